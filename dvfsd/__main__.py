@@ -1,0 +1,3 @@
+from dvfsd.cli.main import main
+
+main()

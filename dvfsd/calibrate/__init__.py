@@ -1,0 +1,1 @@
+"""Synthetic kernels, clock sweeps, and fitting a profile."""

@@ -1,0 +1,1 @@
+"""The files that operators write: the configuration and profiles."""

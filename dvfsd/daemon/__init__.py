@@ -1,0 +1,1 @@
+"""The life cycle: the loop, signals, systemd, the control socket and schedules."""

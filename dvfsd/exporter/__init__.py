@@ -1,0 +1,1 @@
+"""Prometheus metrics from the latest snapshot. A scrape never calls NVML."""

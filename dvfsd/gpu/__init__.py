@@ -1,0 +1,1 @@
+"""The hardware boundary: one protocol, with NVML and recorded traces behind it."""

@@ -1,0 +1,50 @@
+"""The one interface to GPUs. Reading and writing are separate objects, so a reader cannot write.
+
+Every method may raise GpuError, and with a real driver may hang for minutes.
+"""
+
+from collections.abc import Set
+from typing import Protocol
+
+from dvfsd.records import Card, Counter, Sample
+
+
+class Gpu(Protocol):
+    """One GPU, read-only. It is used from one thread at a time."""
+
+    @property
+    def card(self) -> Card: ...
+
+    def read(self, counters: Set[Counter]) -> Sample:
+        """Read these counters. One that fails is left None; only a GPU that is gone raises."""
+
+
+class Controls(Protocol):
+    """One GPU's settings. Only the actuator holds one."""
+
+    def lock_clocks(self, min_mhz: int, max_mhz: int) -> None: ...
+
+    def unlock_clocks(self) -> None: ...
+
+    def application_clocks_mhz(self) -> tuple[int, int]:
+        """The memory clock and the SM clock."""
+
+    def set_application_clocks(self, mem_mhz: int, sm_mhz: int) -> None: ...
+
+    def power_limit_w(self) -> float: ...
+
+    def set_power_limit(self, limit_w: float) -> None: ...
+
+
+class Driver(Protocol):
+    """A node's GPUs."""
+
+    def connect(self) -> int:
+        """Open the driver, if it is not open, and count its GPUs."""
+
+    def open(self, index: int) -> Gpu: ...
+
+    def controls(self, index: int) -> Controls: ...
+
+    def close(self) -> None:
+        """Let go of the driver. What was opened is void; `connect` starts again."""

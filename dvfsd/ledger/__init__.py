@@ -1,0 +1,1 @@
+"""Energy, baseline and delay by GPU, class and job, and their storage."""

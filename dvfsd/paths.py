@@ -1,0 +1,44 @@
+"""Where dvfsd's files live."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from dvfsd.errors import DvfsdError
+
+CONFIG_FILE = Path("/etc/dvfsd/config.yaml")
+SYSTEM_RUNTIME_DIR = Path("/run/dvfsd")
+
+
+def shipped(folder: str) -> Path:
+    """A folder that ships with dvfsd: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).parent
+    installed = package / "data" / folder
+    return installed if installed.is_dir() else package.parent / folder
+
+
+def runtime_dir(*, simulated: bool = False) -> Path:
+    """The home of this process's journal, instance lock and socket.
+
+    The configuration has no say, so that a broken one cannot hide the journal.
+    """
+    if chosen := os.environ.get("DVFSD_RUNTIME_DIR"):
+        return Path(chosen) / "simulated" if simulated else Path(chosen)
+    if os.geteuid() == 0 and not simulated:
+        return SYSTEM_RUNTIME_DIR
+    base = Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir())
+    return base / f"dvfsd-{os.geteuid()}{'-simulated' if simulated else ''}"
+
+
+def make_own_dir(path: Path) -> Path:
+    """Create a directory, refusing one that another user could have planted files in."""
+    try:
+        path.mkdir(mode=0o755, parents=True, exist_ok=True)
+        owner = path.lstat().st_uid
+    except OSError as error:
+        raise DvfsdError(
+            f"cannot create {path}: {error.strerror}. Set DVFSD_RUNTIME_DIR to a directory you can write."
+        ) from error
+    if owner != os.geteuid():
+        raise DvfsdError(f"{path} belongs to another user. Set DVFSD_RUNTIME_DIR to a directory of your own.")
+    return path

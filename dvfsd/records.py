@@ -1,0 +1,341 @@
+"""The immutable records that pass between packages.
+
+A name carries its unit. A share runs from 0 to 1, a `_pct` from 0 to 100, and a `_s` that is a point in
+time is on the monotonic clock unless it says `wall`. None means "no reading", never zero.
+"""
+
+from collections.abc import Mapping
+from enum import Enum
+
+from msgspec import Struct
+
+
+class WorkClass(str, Enum):
+    COMPUTE = "compute"
+    MEMORY = "memory"
+    COMMUNICATION = "communication"
+    IDLE = "idle"
+    UNKNOWN = "unknown"
+
+
+class Mode(str, Enum):
+    OBSERVE = "observe"
+    CONTROL = "control"
+
+
+class PolicyName(str, Enum):
+    ADAPTIVE = "adaptive"
+    FIXED = "fixed"
+
+
+class Lever(str, Enum):
+    LOCKED_CLOCKS = "locked_clocks"
+    APPLICATION_CLOCKS = "application_clocks"
+    POWER_LIMIT = "power_limit"
+    NONE = "none"
+
+
+class Link(str, Enum):
+    PCIE = "pcie"
+    NVLINK = "nvlink"
+    C2C = "c2c"  # The CPU-GPU link of a Grace Hopper module.
+
+
+class Counter(str, Enum):
+    """A group of readings that a card may or may not have, and that is read as one."""
+
+    UTILIZATION = "utilization"
+    CLOCKS = "clocks"
+    POWER = "power"
+    EVENT_REASONS = "event_reasons"
+    TEMPERATURE = "temperature"
+    POWER_LIMIT = "power_limit"
+    PROCESSES = "processes"
+    MEDIA = "media"  # Video engines and the display.
+    ENERGY = "energy"  # Costs 4 to 7 ms of CPU.
+    PCIE = "pcie"  # Blocks for 21 ms in each direction, and sees only that time.
+    NVLINK = "nvlink"
+    GPM = "gpm"  # Costs 2 to 4 ms of CPU, and needs over 100 ms between reads.
+
+
+class Instant(Struct, frozen=True):
+    monotonic_s: float
+    wall_s: float
+    wall_synchronised: bool = True  # False only when the node's clock is known to be adrift.
+
+
+# From the GPU boundary.
+
+
+class Card(Struct, frozen=True):
+    """What does not change about one physical GPU, found by reads alone."""
+
+    uuid: str
+    index: int
+    name: str
+    architecture: str = "unknown"  # In lower case: "volta", "hopper".
+    board: str = ""  # Shared by the two GPUs of a Titan Z or K80.
+    pci_bus_id: str = ""
+    minor_number: int | None = None  # The N of /dev/nvidiaN.
+    simulated: bool = False
+    counters: frozenset[Counter] = frozenset()
+    clocks_mhz: tuple[int, ...] = ()  # Supported SM clocks, ascending. May be empty.
+    max_sm_mhz: int | None = None
+    default_sm_mhz: int | None = None  # The default application clock.
+    min_power_limit_w: float | None = None
+    max_power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
+    link_capacity_bytes_s: Mapping[Link, float] = {}  # In each direction.
+    levers: tuple[Lever, ...] = ()  # Those that it should have, best first.
+    no_lever_reason: str = ""  # Why there is none: MIG, vGPU, age.
+
+
+class Traffic(Struct, frozen=True):
+    tx_bytes_s: float
+    rx_bytes_s: float
+
+
+class Gpm(Struct, frozen=True):
+    """The fine counters of Hopper and later cards, over the time since they were last read."""
+
+    graphics_pct: float | None = None
+    sm_pct: float | None = None
+    occupancy_pct: float | None = None
+    int_pct: float | None = None
+    tensor_pct: float | None = None
+    dram_pct: float | None = None
+    fp64_pct: float | None = None
+    fp32_pct: float | None = None
+    fp16_pct: float | None = None
+    links: Mapping[Link, Traffic] = {}
+
+
+class Sample(Struct, frozen=True):
+    """Readings as the driver gave them, unchecked."""
+
+    util_gpu_pct: float | None = None
+    util_mem_pct: float | None = None
+    sm_mhz: int | None = None
+    mem_mhz: int | None = None
+    power_w: float | None = None  # A 1 s mean on most recent cards.
+    power_instant_w: float | None = None
+    event_reasons: int | None = None  # NVML's bit mask.
+    temp_c: float | None = None
+    power_limit_w: float | None = None
+    pids: tuple[int, ...] | None = None
+    media_active: bool | None = None  # Encoding, decoding or driving a display.
+    energy_j: float | None = None  # Since the driver loaded.
+    pcie: Traffic | None = None
+    nvlink: Traffic | None = None  # Over the time since it was last read.
+    gpm: Gpm | None = None
+
+
+class Setting(Struct, frozen=True):
+    """What dvfsd imposes on one GPU. None leaves that side as it was found."""
+
+    cap_mhz: int | None = None
+    power_limit_w: float | None = None
+
+
+FULL_SPEED = Setting()
+
+
+# From the sampler.
+
+
+class JobKind(str, Enum):
+    SLURM = "slurm"
+    POD = "pod"
+    PROCESS = "process"
+
+
+class Job(Struct, frozen=True):
+    id: str  # Unique on the node, across kinds. A Slurm job's is the same on every node.
+    kind: JobKind
+
+
+class Signal(str, Enum):
+    """A quantity that is proportional to the progress of given work, at any clock."""
+
+    MEMORY = "memory"  # utilization.memory, in whole percents that saturate at 100.
+    DRAM = "dram"  # GPM's share of peak bandwidth, in percent.
+    ARITHMETIC = "arithmetic"  # GPM's pipe activity in percent, times the clock as a share of the top one.
+    LINK = "link"  # The busiest link's traffic, in percent of its capacity.
+
+
+class Progress(Struct, frozen=True):
+    """One fresh reading of a signal, over a window that lies wholly under one setting."""
+
+    signal: Signal
+    rate_pct: float  # Per second of the window, busy or not.
+    busy_share: float  # Of that same window.
+
+
+class Observation(Struct, frozen=True):
+    """One GPU over the window between two polls. Slow counters repeat their last recent reading."""
+
+    uuid: str
+    start_s: float
+    end_s: float
+    setting: Setting  # In force during the window.
+    work_class: WorkClass
+    settled: bool = True  # False while the readings may still span a change of setting.
+    jobs: tuple[Job, ...] | None = None  # Empty: no process. None: cannot tell.
+    busy_share: float | None = None
+    progress: tuple[Progress, ...] = ()
+    doubt: str = ""  # Why the counters cannot be believed just now, if they contradict each other.
+    energy_j: float | None = None  # Used in this window; never negative.
+    energy_from_counter: bool = False  # Else it is integrated power.
+    power_w: float | None = None  # The most instantaneous reading that the card has.
+    power_limit_w: float | None = None
+    sm_mhz: int | None = None
+    mem_mhz: int | None = None
+    util_mem_pct: float | None = None
+    temp_c: float | None = None
+    throttles: frozenset[str] | None = None  # Of "power", "thermal", "hardware", "sync_boost".
+    links: Mapping[Link, Traffic] = {}
+
+    @property
+    def window_s(self) -> float:
+        return self.end_s - self.start_s
+
+
+# To and from the policy.
+
+
+class CurvePoint(Struct, frozen=True):
+    sm_mhz: int
+    relative_power: float  # Both are 1 at the curve's highest clock.
+    relative_time: float
+
+
+class Profile(Struct, frozen=True):
+    """A profile as it applies to one card, with the configuration's clocks laid over it."""
+
+    name: str
+    fixed_clocks_mhz: Mapping[WorkClass, int]  # A class that is absent runs at full speed.
+    min_clocks_mhz: Mapping[WorkClass, int]  # Every class.
+    curves: Mapping[WorkClass, tuple[CurvePoint, ...]]  # Every class, by ascending clock.
+
+
+class Terms(Struct, frozen=True):
+    """What the policy may do with one GPU now, once every layer of settings has had its say."""
+
+    card: Card
+    profile: Profile
+    lever: Lever
+    mode: Mode = Mode.OBSERVE
+    policy: PolicyName = PolicyName.ADAPTIVE
+    slowdown_budget: float = 0.05  # Infinite when unlimited.
+    latency_sensitive: bool = False
+    host_w: float = 0.0
+    hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
+    team: str = ""  # GPUs with the same non-empty team run one job, and share its account.
+    sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.
+    spans_nodes: bool = False  # True only when that is known.
+
+
+class PowerBudget(Struct, frozen=True):
+    name: str
+    uuids: frozenset[str]
+    limit_w: float
+
+
+class BaselineSource(str, Enum):
+    REFERENCE = "reference"  # Measured on this work, in windows with no cap.
+    PROFILE = "profile"  # Modelled from the profile's curves.
+
+
+class Effect(Struct, frozen=True):
+    """What the setting in force is estimated to do to the work, against no cap."""
+
+    slowdown: float = 0.0  # Extra busy time, as a share of the uncapped time.
+    energy_ratio: float = 1.0  # Energy used, over what the same work would have cost.
+    source: BaselineSource = BaselineSource.REFERENCE
+
+
+class Prediction(Struct, frozen=True):
+    """What `control` might save on work that is only observed, as shares of its energy."""
+
+    low_share: float
+    high_share: float
+    has_signal: bool  # False when nothing would let the policy measure this work's progress.
+
+
+class Decision(Struct, frozen=True):
+    setting: Setting  # Always full speed for a GPU that is only observed.
+    reason: str  # One sentence.
+    effect: Effect = Effect()  # On the latest observation, not of the new setting.
+    prediction: Prediction | None = None
+    cause: str = ""  # The reason as one of a few fixed words, for logs and history to group by.
+
+
+# From the ledger and the daemon.
+
+
+class Totals(Struct, frozen=True):
+    """Sums over some stretch of one or more GPUs' time."""
+
+    seconds: float = 0.0
+    busy_s: float = 0.0
+    delay_s: float = 0.0  # The estimated part of busy_s that caps added.
+    capped_s: float = 0.0
+    energy_j: float = 0.0  # Measured.
+    baseline_j: float = 0.0  # Estimated.
+    observed_j: float = 0.0  # The part of energy_j that has a prediction.
+    predicted_low_j: float = 0.0
+    predicted_high_j: float = 0.0
+    no_signal_s: float = 0.0  # The part of observed_busy_s that had no usable signal.
+    observed_busy_s: float = 0.0
+
+    @property
+    def saved_j(self) -> float:
+        return self.baseline_j - self.energy_j
+
+    @property
+    def slowdown(self) -> float:
+        uncapped_s = self.busy_s - self.delay_s
+        return self.delay_s / uncapped_s if uncapped_s > 0 else 0.0
+
+
+class GpuSnapshot(Struct, frozen=True):
+    terms: Terms
+    up: bool
+    problem: str = ""  # Why it is down, or why its lever does not work.
+    observation: Observation | None = None  # The latest.
+    decision: Decision | None = None
+    totals: Totals = Totals()
+    class_totals: Mapping[WorkClass, Totals] = {}
+    clock_changes: int = 0
+    write_failures: int = 0
+    other_owner: bool = False
+
+
+class JobSnapshot(Struct, frozen=True):
+    job: Job
+    uuids: tuple[str, ...]
+    totals: Totals
+    slowdown_budget: float
+
+
+class Health(Struct, frozen=True):
+    """The daemon's own state."""
+
+    config_hash: str = ""
+    config_valid: bool = True  # False after a reload was refused.
+    driver_problem: str = ""
+    detached: bool = False
+    loop_lag_s: float = 0.0
+    cycles: int = 0
+    pending_restores: int = 0  # Journal entries that could not be undone yet.
+    history_problem: str = ""
+    schedule: str = ""  # The window in force.
+    unopened_gpus: Mapping[int, str] = {}  # By index, the problem of each GPU that has never answered.
+
+
+class Snapshot(Struct, frozen=True):
+    wall_s: float
+    gpus: tuple[GpuSnapshot, ...] = ()
+    jobs: tuple[JobSnapshot, ...] = ()
+    power_budgets: tuple[PowerBudget, ...] = ()
+    health: Health = Health()

@@ -1,0 +1,1 @@
+"""Reads counters, rejects bad values, classifies the work and measures its progress."""
