@@ -1,10 +1,22 @@
 """The configuration's keys, types and defaults."""
 
+from collections import Counter
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
+from dvfsd.config import values
+from dvfsd.errors import InputError
 from dvfsd.records import Lever, Mode, PolicyName, WorkClass
+
+# The ranges are wide. They are there to catch a value in the wrong unit, such as GHz or kW.
+Budget = Annotated[float, values.parse_budget]
+Megahertz = Annotated[int, values.whole_number(100, 10_000, "MHz")]
+HostWatts = Annotated[float, values.number(0, 10_000, "W")]
+LimitWatts = Annotated[float, values.number(10, 1_000_000, "W")]
+Directory = Annotated[Path, values.parse_directory]
+TimeOfDay = Annotated[str, values.parse_time_of_day]
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -15,35 +27,40 @@ class Match(Section, frozen=True):
     """Selects GPUs. Every key that is given must match."""
 
     uuid: str | None = None
-    index: int | None = None
+    index: Annotated[int, values.whole_number(0, 1023)] | None = None
     name: str | None = None  # A shell-style pattern.
     board: str | None = None
+    architecture: str | None = None
 
 
 class GpuOverride(Section, frozen=True):
     match: Match
     mode: Mode | None = None
     policy: PolicyName | None = None
-    slowdown_budget: float | None = None
+    slowdown_budget: Budget | None = None
     latency_sensitive: bool | None = None
-    host_watts_per_gpu: float | None = None
-    fixed_clocks_mhz: dict[WorkClass, int] = {}
-    min_clocks_mhz: dict[WorkClass, int] = {}
+    host_watts_per_gpu: HostWatts | None = None
+    fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
+    min_clocks_mhz: dict[WorkClass, Megahertz] = {}
     profile: str | None = None
     lever: Lever | None = None
 
 
 class PowerGroup(Section, frozen=True):
     name: str
-    watts: float
+    watts: LimitWatts
     match: tuple[Match, ...]  # A GPU that fits any of them is in the group.
     per_board: bool = False  # Each board among those GPUs gets these watts to itself.
+
+    def __post_init__(self) -> None:
+        if not self.match:
+            raise InputError("match is empty. List the group's GPUs, like [{index: 0}, {index: 1}].")
 
 
 class JobRule(Section, frozen=True):
     """A budget for Slurm jobs. Every selector that is given must match, and the first such rule wins."""
 
-    slowdown_budget: float
+    slowdown_budget: Budget
     partition: str | None = None
     qos: str | None = None
     account: str | None = None
@@ -52,39 +69,54 @@ class JobRule(Section, frozen=True):
 class Jobs(Section, frozen=True):
     opt_in: bool = False
     allow_opt_out: bool = True
-    min_slowdown_budget: float = 0.0  # The bounds on what a user may ask for.
-    max_slowdown_budget: float = 0.25
+    min_slowdown_budget: Budget = 0.0  # The bounds on what a user may ask for.
+    max_slowdown_budget: Budget = 0.25
     rules: tuple[JobRule, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.min_slowdown_budget > self.max_slowdown_budget:
+            highest = values.format_budget(self.max_slowdown_budget)
+            raise InputError(f"min_slowdown_budget is above max_slowdown_budget ({highest}). Change one.")
 
 
 class Schedule(Section, frozen=True):
     name: str
-    days: tuple[str, ...] = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-    start: str = "00:00"
-    end: str = "24:00"  # An end before the start is on the next day.
-    slowdown_budget: float | None = None
-    gpu_power_budget_watts: float | None = None
+    days: Annotated[tuple[str, ...], values.parse_days] = values.DAYS
+    start: TimeOfDay = "00:00"
+    end: TimeOfDay = "24:00"  # An end before the start is on the next day.
+    slowdown_budget: Budget | None = None
+    gpu_power_budget_watts: LimitWatts | None = None
+
+    def __post_init__(self) -> None:
+        if self.start in (self.end, "24:00"):
+            raise InputError("the window has no length. For a whole day, leave out start and end.")
 
 
 class Config(Section, frozen=True):
     mode: Mode = Mode.OBSERVE
     policy: PolicyName = PolicyName.ADAPTIVE
-    slowdown_budget: float = 0.05  # Infinite when "unlimited".
+    slowdown_budget: Budget = 0.05  # Infinite when "unlimited".
     latency_sensitive: bool = False
-    host_watts_per_gpu: float = 0.0
-    fixed_clocks_mhz: dict[WorkClass, int] = {}
-    min_clocks_mhz: dict[WorkClass, int] = {}
-    gpu_power_budget_watts: float | None = None
+    host_watts_per_gpu: HostWatts = 0.0
+    fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
+    min_clocks_mhz: dict[WorkClass, Megahertz] = {}
+    gpu_power_budget_watts: LimitWatts | None = None
     power_groups: tuple[PowerGroup, ...] = ()
     sync_group: str = "default"
-    listen: str = "127.0.0.1:19480"
-    state_dir: Path = Path("/var/lib/dvfsd")
-    profile_dir: Path = Path("/etc/dvfsd/profiles")
+    listen: Annotated[str, values.parse_listen] = "127.0.0.1:19480"
+    state_dir: Directory = Path("/var/lib/dvfsd")
+    profile_dir: Directory = Path("/etc/dvfsd/profiles")
     gpus: tuple[GpuOverride, ...] = ()
     jobs: Jobs = Jobs()
     schedules: tuple[Schedule, ...] = ()
-    timezone: str | None = None  # For schedules and reports; the node's own by default.
-    history_days: int = 400
-    price_per_kwh: float | None = None
-    currency: str = ""
-    co2_grams_per_kwh: float | None = None
+    timezone: Annotated[str, values.parse_timezone] | None = None  # The node's own by default.
+    history_days: Annotated[int, values.whole_number(1, 36_500, "days")] = 400
+    price_per_kwh: Annotated[float, values.number(0, 1_000_000)] | None = None
+    currency: Annotated[str, str] = ""
+    co2_grams_per_kwh: Annotated[float, values.number(0, 5_000, "g")] | None = None
+
+    def __post_init__(self) -> None:
+        for key, sections in (("power_groups", self.power_groups), ("schedules", self.schedules)):
+            for name, uses in Counter(section.name for section in sections).items():
+                if uses > 1:
+                    raise InputError(f"{key}: the name {values.quoted(name)} is repeated. Rename one.")

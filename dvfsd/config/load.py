@@ -1,0 +1,53 @@
+"""From the configuration file to a Config, and back to what a person would write."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dvfsd import paths
+from dvfsd.config.document import read_document
+from dvfsd.config.schema import Config
+from dvfsd.config.values import format_budget
+
+DEFAULTS = Config()
+HASH_DIGITS = 12  # Enough to tell a fleet's configurations apart at a glance.
+
+
+def config_file(path: Path | None) -> Path | None:
+    """The file to read. Only the default one may be absent, and a broken link is not absent."""
+    if path is not None:
+        return path
+    try:
+        os.lstat(paths.CONFIG_FILE)
+    except FileNotFoundError:
+        return None
+    except OSError:
+        pass  # Reading it will name the cause.
+    return paths.CONFIG_FILE
+
+
+def load_config(path: Path | None, defaults: Config = DEFAULTS) -> Config:
+    file = config_file(path)
+    return read_document(file, defaults) if file else defaults
+
+
+def as_document(config: Config) -> dict[str, Any]:
+    """Plain values that load as the same configuration."""
+    document: dict[str, Any] = _readable(msgspec.to_builtins(config, enc_hook=str))
+    return document
+
+
+def config_hash(config: Config) -> str:
+    """The same for any two files that mean the same."""
+    return hashlib.sha256(msgspec.json.encode(as_document(config), order="sorted")).hexdigest()[:HASH_DIGITS]
+
+
+def _readable(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _readable(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_readable(item) for item in value]
+    return format_budget(value) if key.endswith("slowdown_budget") and value is not None else value

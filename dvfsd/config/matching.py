@@ -1,0 +1,42 @@
+"""Which settings apply to one card."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from dvfsd.config.schema import Config, Match
+from dvfsd.records import Card, Lever, Mode, PolicyName, WorkClass
+
+
+class CardConfig(Struct, frozen=True):
+    """The global settings with every matching override laid over them, in the file's order."""
+
+    mode: Mode
+    policy: PolicyName
+    slowdown_budget: float
+    latency_sensitive: bool
+    host_watts_per_gpu: float
+    fixed_clocks_mhz: Mapping[WorkClass, int]
+    min_clocks_mhz: Mapping[WorkClass, int]
+    profile: str | None = None
+    lever: Lever | None = None
+
+
+def matches(match: Match, card: Card) -> bool:
+    exact = ((match.uuid, card.uuid), (match.board, card.board), (match.architecture, card.architecture))
+    return (
+        all(wanted is None or wanted.casefold() == actual.casefold() for wanted, actual in exact)
+        and match.index in (None, card.index)
+        and (match.name is None or fnmatchcase(card.name.casefold(), match.name.casefold()))
+    )
+
+
+def for_card(config: Config, card: Card) -> CardConfig:
+    settings = {name: getattr(config, name, None) for name in CardConfig.__struct_fields__}
+    for override in config.gpus:
+        if matches(override.match, card):
+            for name, under in settings.items():
+                if (value := getattr(override, name)) is not None:
+                    settings[name] = under | value if isinstance(under, dict) else value
+    return CardConfig(**settings)  # type: ignore[arg-type]

@@ -1,0 +1,154 @@
+"""Single values, from the text that people type. Each parser raises InputError with the cause and the fix."""
+
+import difflib
+import math
+import re
+import zoneinfo
+from collections.abc import Callable, Iterable
+from enum import Enum
+from pathlib import Path
+from typing import TypeVar
+
+from dvfsd.errors import InputError
+
+DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+DAYS = tuple(name[:3] for name in DAY_NAMES)
+MAX_QUOTED_CHARS = 60  # Enough to recognise a value, and a message stays one line.
+
+_NUMBER = r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)"
+_EXPONENT = r"(?:e[-+]?[0-9]{1,3})?"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+_Choice = TypeVar("_Choice", bound=Enum)
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= MAX_QUOTED_CHARS else text[:MAX_QUOTED_CHARS] + "...")
+
+
+def suggest(text: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a wrong word, or else all of them."""
+    choices, word = list(choices), text.lower()[:MAX_QUOTED_CHARS]
+    near = difflib.get_close_matches(word, choices, n=1) or [choice for choice in choices if word in choice]
+    return f"Did you mean {near[0]!r}?" if len(near) == 1 else f"Use one of: {', '.join(choices)}."
+
+
+def parse_budget(text: str) -> float:
+    """A slowdown budget as a share, which is infinite for "unlimited"."""
+    word = text.strip().lower()
+    if word == "unlimited":
+        return math.inf
+    if percent := re.fullmatch(rf"({_NUMBER})\s*%", word):
+        share = float(f"{percent[1]}e-2")  # Dividing by 100 would make 1.1% differ from 0.011.
+    elif re.fullmatch(_NUMBER + _EXPONENT, word):
+        share = float(word)
+        if 1 <= share <= 100:
+            raise InputError(f"{quoted(text)} is ambiguous. Write {share:g}% or {share / 100:g}.")
+    else:
+        raise InputError(f"{quoted(text)} is not a slowdown budget. Write it like 5%, 0.05 or unlimited.")
+    if not 0 <= share <= 1:
+        raise InputError(f"{quoted(text)} is out of range. Write 0% to 100%, or unlimited.")
+    return share
+
+
+def format_budget(share: float) -> str:
+    return "unlimited" if math.isinf(share) else f"{share * 100:.6f}".rstrip("0").rstrip(".") + "%"
+
+
+def number(low: float, high: float, unit: str = "") -> Callable[[str], float]:
+    """A parser of numbers in this range, which may be followed by their unit."""
+
+    def parse(text: str) -> float:
+        found = re.fullmatch(rf"({_NUMBER}{_EXPONENT})\s*(?:{unit})?", text, re.IGNORECASE)
+        if not found:
+            raise InputError(f"{quoted(text)} is not a number. Use digits, with a point for decimals.")
+        if not low <= float(found[1]) <= high:
+            span = f"{low:,} to {high:,} {unit}".strip()
+            raise InputError(f"{quoted(text)} is out of range. Use a value from {span}.")
+        return float(found[1])
+
+    return parse
+
+
+def whole_number(low: int, high: int, unit: str = "") -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        value = number(low, high, unit)(text)
+        if not value.is_integer():
+            raise InputError(f"{quoted(text)} is not a whole number. Round it.")
+        return int(value)
+
+    return parse
+
+
+def parse_boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise InputError(f"{quoted(text)} is neither true nor false. Write one of those.")
+    return _BOOLEANS[text.lower()]
+
+
+def parse_choice(choices: type[_Choice], text: str) -> _Choice:
+    try:
+        return choices(text.lower())
+    except ValueError:
+        hint = suggest(text, (choice.value for choice in choices))
+        raise InputError(f"{quoted(text)} is not one of the choices. {hint}") from None
+
+
+def parse_name(text: str) -> str:
+    if not text or not text.isprintable():
+        raise InputError(f"{quoted(text)} cannot be a name. Write one line of text.")
+    return text
+
+
+def parse_directory(text: str) -> Path:
+    # A relative path would mean one place to the service and another to `dvfsd report`.
+    if not text.startswith("/") or not text.isprintable():
+        raise InputError(f"{quoted(text)} is not an absolute path. Write it in full, starting with /.")
+    return Path(text)
+
+
+def split_listen(text: str) -> tuple[str, int]:
+    """The host and port of an address to listen on."""
+    found = re.fullmatch(r"(?:([a-z0-9_.-]{1,253})|\[([a-z0-9:.%]+)\]):([0-9]{1,5})", text.lower())
+    if not found or int(found[3]) > 65535:
+        raise InputError(
+            f"{quoted(text)} is not an address and port. "
+            'Write it like 127.0.0.1:19480, 0.0.0.0:19480 or "[::1]:19480".'
+        )
+    return found[1] or found[2], int(found[3])
+
+
+def parse_listen(text: str) -> str:
+    split_listen(text)
+    return text.lower()
+
+
+def parse_time_of_day(text: str) -> str:
+    found = re.fullmatch(r"([0-9]{1,2}):([0-5][0-9])(?::00)?", text)
+    if not found or (int(found[1]), int(found[2])) > (24, 0):
+        raise InputError(f"{quoted(text)} is not a time of day. Use the 24-hour clock, like 06:30 or 22:00.")
+    return f"{int(found[1]):02}:{found[2]}"
+
+
+def parse_days(text: str) -> tuple[str, ...]:
+    """Days of the week, from names and ranges such as "mon-thu, Sunday"."""
+    chosen: set[int] = set()
+    for item in text.split(","):
+        first, dash, last = item.partition("-")
+        start, end = _weekday(first), _weekday(last if dash else first)
+        chosen.update((start + step) % 7 for step in range((end - start) % 7 + 1))
+    return tuple(DAYS[day] for day in sorted(chosen))
+
+
+def _weekday(text: str) -> int:
+    word = text.strip().lower()
+    if word[:3] not in DAYS or not DAY_NAMES[DAYS.index(word[:3])].startswith(word):
+        raise InputError(f"{quoted(word)} is not a day. Write days like [sat, sun] or mon-fri.")
+    return DAYS.index(word[:3])
+
+
+def parse_timezone(text: str) -> str:
+    zones = {zone.lower(): zone for zone in zoneinfo.available_timezones()}
+    if text.lower() not in zones:
+        raise InputError(f"{quoted(text)} is not a time zone known here. Write it like Europe/Prague or UTC.")
+    return zones[text.lower()]
