@@ -1,0 +1,28 @@
+"""The Slurm job or Kubernetes pod that a process's control groups name."""
+
+import re
+
+from dvfsd.records import Job, JobKind
+
+# Each pattern starts at the root of the hierarchy, where only root can create a group. A user can make a
+# "job_7" in a subtree delegated to them, and must not get job 7's budget or add to its account.
+_LAYOUTS = (
+    (JobKind.SLURM, r"/slurm(?:_[^/]+)?/uid_\d+/job_(\d+)"),
+    # From Slurm 26.05 the name is the job's opaque SLUID, which only its prolog can tie to its number.
+    (JobKind.SLURM, r"/system\.slice/(?:[^/]+_)?slurmstepd\.scope/(?:job_(\d+)|(s[0-9A-Za-z]{13}))"),
+    (JobKind.POD, r"/kubepods/(?:[a-z]+/)?pod([0-9a-f-]+)"),
+    (
+        JobKind.POD,
+        r"/kubepods\.slice/(?:kubepods-[a-z]+\.slice/)?kubepods-(?:[a-z]+-)?pod([0-9a-f_]+)\.slice",
+    ),
+)
+_PATTERNS = [(kind, re.compile(rf"^\d+:[^:\n]*:{path}(?:/|$)", re.M | re.A)) for kind, path in _LAYOUTS]
+
+
+def job_in_cgroups(listing: str) -> Job | None:
+    """Read the text of /proc/PID/cgroup, which has one line for each hierarchy."""
+    for kind, pattern in _PATTERNS:
+        if found := pattern.search(listing):
+            name = next(filter(None, found.groups()))
+            return Job(name if kind is JobKind.SLURM else f"pod-{name.replace('_', '-')}", kind)
+    return None

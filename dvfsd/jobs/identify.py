@@ -1,0 +1,102 @@
+"""From a pid to its job: the Slurm job or pod that holds it, else the command that launched it."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import takewhile
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.jobs.cgroups import job_in_cgroups
+from dvfsd.records import Job, JobKind
+
+CACHED_PROCESSES = 4096  # 64 GPUs with 64 processes on each.
+MAX_ANCESTORS = 64  # Far deeper than any real tree, and an end to one that changes while it is read.
+
+# Names as the kernel keeps them, cut to 15 characters.
+SHELLS = re.compile(r"(ba|da|a|z|k|mk|c|tc|fi)?sh")
+# These start commands that have nothing to do with each other.
+MANAGERS = re.compile(
+    r"systemd|init|supervisord|runsv|s6-supervise|crond?|atd|sshd.*|tmux.*|screen|SCREEN|login"
+    r"|jupyter.*|containerd-shim|conmon|xargs|gnome-shell|plasmashell"
+)
+# These start the ranks of one job, often each through a wrapper script.
+RANK_LAUNCHERS = re.compile(
+    r"mpirun|mpiexec.*|orterun|orted|prterun|prted|hydra_pmi_proxy|torchrun|pt_elastic|deepspeed|accelerate"
+)
+_STEP_TITLE = re.compile(r"slurmstepd: \[(\d+)\.", re.A)
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    parent_pid: int
+    start_tick: int  # With the pid, it names one process for as long as the machine is up.
+    name: str
+    cgroups: str
+
+
+class Identifier:
+    """Names the job of a pid, or None for one that does not exist. Threads may share it."""
+
+    def __init__(self, proc: Path = Path("/proc")) -> None:
+        self._proc = proc
+        # Remembering also keeps a rank in its job after its launcher has exited.
+        self._remembered = lru_cache(CACHED_PROCESSES)(self._identify)
+
+    def __call__(self, pid: int) -> Job | None:
+        try:
+            _, _, start_tick = self._stat(pid)
+            return self._remembered(pid, start_tick)
+        except OSError:
+            return None
+
+    def _identify(self, pid: int, start_tick: int) -> Job:
+        process = self._process(pid)
+        if job := job_in_cgroups(process.cgroups):
+            return job
+        lineage = self._lineage(process)
+        if job := next(filter(None, map(self._slurm_step, lineage)), None):
+            return job
+        launcher = _launcher(lineage)
+        return Job(f"pid-{launcher.pid}-{launcher.start_tick}", JobKind.PROCESS)
+
+    def _lineage(self, process: Process) -> list[Process]:
+        """The process, then its ancestors below init, as far as they can be read."""
+        lineage = [process]
+        while lineage[-1].parent_pid > 1 and len(lineage) <= MAX_ANCESTORS:
+            try:
+                lineage.append(self._process(lineage[-1].parent_pid))
+            except OSError:
+                break
+        return lineage
+
+    def _slurm_step(self, process: Process) -> Job | None:
+        """Where Slurm makes no cgroups, a step's supervisor has the job in its title. Only root's counts."""
+        if process.name != "slurmstepd" or "\nUid:\t0\t" not in self._read(process.pid, "status"):
+            return None
+        title = _STEP_TITLE.match(self._read(process.pid, "cmdline"))
+        return Job(title[1], JobKind.SLURM) if title else None
+
+    def _process(self, pid: int) -> Process:
+        name, parent_pid, start_tick = self._stat(pid)
+        return Process(pid, parent_pid, start_tick, name, self._read(pid, "cgroup"))
+
+    def _stat(self, pid: int) -> tuple[str, int, int]:
+        # A process chooses its own name, which may hold spaces and brackets.
+        head, _, tail = self._read(pid, "stat").rpartition(")")
+        fields = tail.split()
+        return head.partition("(")[2], int(fields[1]), int(fields[19])
+
+    def _read(self, pid: int, file: str) -> str:
+        return (self._proc / f"{pid}/{file}").read_bytes().decode(errors="replace")
+
+
+def _launcher(lineage: Sequence[Process]) -> Process:
+    """The command that a shell or service manager started, of which the first process is a part."""
+    own, *ancestors = lineage
+    family = list(takewhile(lambda p: p.cgroups == own.cgroups and not MANAGERS.fullmatch(p.name), ancestors))
+    # A shell below a launcher of ranks is a wrapper script. Any other shell runs separate commands.
+    wrapped = max((depth for depth, p in enumerate(family) if RANK_LAUNCHERS.fullmatch(p.name)), default=0)
+    above = takewhile(lambda p: not SHELLS.fullmatch(p.name), family[wrapped:])
+    return [own, *above][-1]

@@ -1,0 +1,47 @@
+"""Which jobs are on one GPU, and which of them leads, steadied against the noise in process lists."""
+
+import math
+
+from dvfsd.records import Job, JobKind, Observation
+
+LINGER_S = 5.0  # A list that is empty for less than this is a blip, or a job restarting its workers.
+QUIET_S = 2.0  # A GPU with no work for this long is between jobs, not between two bursts of one.
+BUSY_SHARE = 0.05  # A resident context or a display stays below this.
+
+
+class Presence:
+    """The lead is the job whose account pays for the GPU's slowdown.
+
+    It stays while its processes do, so that a helper process changes nothing. It passes to a newcomer
+    that brings work to a quiet GPU, so that a display server or an idle notebook does not lead for ever.
+    """
+
+    def __init__(self) -> None:
+        self.jobs: tuple[Job, ...] = ()
+        self.lead: Job | None = None
+        self._newcomer: Job | None = None
+        self._listed_s = self._busy_s = -math.inf
+
+    def update(self, observation: Observation) -> None:
+        now_s, jobs = observation.end_s, observation.jobs
+        if jobs:
+            arrivals = [job for job in jobs if job not in self.jobs]
+            if arrivals and now_s - self._busy_s >= QUIET_S:
+                self._newcomer = arrivals[-1]
+            self.jobs, self._listed_s = jobs, now_s
+        elif jobs is not None and now_s - self._listed_s >= LINGER_S:
+            self.jobs = ()
+        if (observation.busy_share or 0.0) >= BUSY_SHARE:
+            if self._newcomer in self.jobs:
+                self.lead = self._newcomer
+            self._newcomer, self._busy_s = None, now_s
+        self._elect()
+
+    def remove(self, job: Job) -> None:
+        self.jobs = tuple(other for other in self.jobs if other != job)
+        self._elect()
+
+    def _elect(self) -> None:
+        candidates = [job for job in self.jobs if job.kind is not JobKind.PROCESS] or self.jobs
+        if self.lead not in candidates:
+            self.lead = candidates[-1] if candidates else None

@@ -1,0 +1,67 @@
+"""Announcements as files in the runtime directory, which outlive the daemon but not a reboot.
+
+The prolog and epilog keep these themselves, so a choice made while the daemon is down still counts.
+"""
+
+import logging
+import os
+from pathlib import Path
+
+import msgspec
+
+from dvfsd import paths
+from dvfsd.errors import DvfsdError
+from dvfsd.jobs.announcement import Announcement
+from dvfsd.jobs.registry import MAX_JOBS
+
+FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class _Stored(msgspec.Struct, frozen=True):
+    format: int
+    job: msgspec.Raw
+
+
+def save_announcement(announcement: Announcement) -> None:
+    folder = paths.make_own_dir(paths.make_own_dir(paths.runtime_dir()) / "jobs")
+    draft = folder / f"{announcement.job_id}.draft"
+    try:
+        draft.write_bytes(msgspec.json.encode({"format": FORMAT, "job": announcement}))
+        draft.replace(draft.with_suffix(".json"))
+        files = list(folder.glob("*.json"))
+        if len(files) > MAX_JOBS:
+            min(files, key=os.path.getmtime).unlink()
+    except OSError as error:
+        raise DvfsdError(f"cannot note the job in {folder}: {error.strerror}.") from error
+
+
+def take_announcement(job_id: str) -> Announcement | None:
+    """Remove a job's file, and return what it said."""
+    file = paths.runtime_dir() / "jobs" / f"{job_id}.json"
+    announcement = _load(file)
+    if announcement:
+        file.unlink(missing_ok=True)
+    return announcement
+
+
+def load_announcements() -> list[Announcement]:
+    """Oldest first. A file that cannot be used is logged and left as it is."""
+    found = filter(None, map(_load, (paths.runtime_dir() / "jobs").glob("*.json")))
+    return sorted(found, key=lambda announcement: announcement.announced_wall_s)
+
+
+def _load(file: Path) -> Announcement | None:
+    try:
+        if file.stat().st_uid != os.geteuid():
+            raise ValueError("it belongs to another user")
+        stored = msgspec.json.decode(file.read_bytes(), type=_Stored)
+        if stored.format > FORMAT:
+            raise ValueError("a newer dvfsd wrote it")
+        return msgspec.json.decode(stored.job, type=Announcement)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        log.warning("ignoring %s, so that job gets the default settings: %s", file, error)
+        return None
