@@ -1,0 +1,93 @@
+"""Who has asked for which GPUs to run at full speed, and the file that carries that across a restart."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from dvfsd.errors import DvfsdError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+FILE_NAME = "holds.json"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class Hold(Struct, frozen=True):
+    """It covers one GPU, one job, or with neither the whole node."""
+
+    uuid: str | None = None
+    job_id: str | None = None
+    reason: str = ""
+    until_s: float | None = None  # The monotonic clock runs on across a restart, and nobody steps it.
+    detach: bool = False
+    owner_pid: int | None = None  # None for the operator's.
+    lend: bool = False
+
+    def covers(self, uuid: str, job_ids: Collection[str] = ()) -> bool:
+        return self.job_id in job_ids if self.job_id else self.uuid in (None, uuid)
+
+    def replaces(self, other: "Hold") -> bool:
+        return (self.uuid, self.job_id, self.owner_pid, self.detach) == (
+            other.uuid,
+            other.job_id,
+            other.owner_pid,
+            other.detach,
+        )
+
+    @property
+    def clause(self) -> str:
+        owner = "the operator" if self.owner_pid is None else f"process {self.owner_pid}"
+        return f"held by {owner} ({self.reason})" if self.reason else f"held by {owner}"
+
+    @property
+    def target(self) -> str:
+        return f"job {self.job_id}" if self.job_id else self.uuid or "every GPU"
+
+    def lapsed(self, now_s: float) -> bool:
+        if self.owner_pid is not None and not Path(f"/proc/{self.owner_pid}").exists():
+            return True
+        return self.until_s is not None and now_s >= self.until_s
+
+
+class _Stored(Struct):
+    format: int
+    boot_id: str = ""  # Process ids and monotonic times mean nothing after a reboot.
+    holds: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+def without_gpus(holds: tuple[Hold, ...], uuids: Collection[str], node: Collection[str]) -> tuple[Hold, ...]:
+    """Lift the operator's holds on some GPUs. One on the whole node stays on its other GPUs."""
+    kept: list[Hold] = []
+    for hold in holds:
+        if hold.owner_pid is not None or hold.job_id or hold.detach:
+            kept.append(hold)
+        else:
+            rest = (uuid for uuid in node if hold.covers(uuid) and uuid not in uuids)
+            kept.extend(msgspec.structs.replace(hold, uuid=uuid) for uuid in rest)
+    return tuple(kept)
+
+
+def save_holds(directory: Path, holds: tuple[Hold, ...]) -> None:
+    path, scratch = directory / FILE_NAME, directory / f"{FILE_NAME}.new"
+    stored = _Stored(FORMAT, _BOOT_ID.read_text().strip(), msgspec.Raw(msgspec.json.encode(holds)))
+    scratch.write_bytes(msgspec.json.encode(stored))
+    scratch.replace(path)
+
+
+def load_holds(directory: Path) -> tuple[Hold, ...]:
+    path = directory / FILE_NAME
+    try:
+        stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
+        if stored.format != FORMAT:
+            raise DvfsdError(f"{path} is from a newer dvfsd. Run that version, or delete the file.")
+        holds = msgspec.json.decode(stored.holds, type=tuple[Hold, ...])
+        return holds if stored.boot_id == _BOOT_ID.read_text().strip() else ()
+    except FileNotFoundError:
+        return ()
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        log.warning("cannot read %s (%s), so every GPU is held until `dvfsd resume`", path, error)
+        return (Hold(reason="the saved holds were unreadable"),)

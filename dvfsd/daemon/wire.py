@@ -1,0 +1,56 @@
+"""What both ends of the control socket do with it."""
+
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from dvfsd.errors import DvfsdError
+
+SOCKET_NAME = "control.sock"
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Peer(NamedTuple):
+    pid: int
+    uid: int
+
+    @property
+    def trusted(self) -> bool:
+        return self.uid in (0, os.geteuid())
+
+
+def peer_of(connection: socket.socket) -> Peer:
+    """Who is at the other end, on the kernel's word."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _gid = _CREDENTIALS.unpack(credentials)
+    return Peer(pid, uid)
+
+
+@contextmanager
+def socket_address(directory: Path) -> Iterator[str]:
+    """A name for the directory's socket that fits in an address's 108 bytes, however long its path."""
+    descriptor = os.open(directory, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET_NAME}"
+    finally:
+        os.close(descriptor)
+
+
+def read_line(connection: socket.socket, max_bytes: int, deadline_s: float) -> bytes:
+    """One deadline covers the whole line, so a peer gains nothing by sending it slowly."""
+    line = b""
+    while not line.endswith(b"\n"):
+        if (left_s := deadline_s - time.monotonic()) <= 0:
+            raise TimeoutError
+        connection.settimeout(left_s)
+        if not (chunk := connection.recv(max_bytes + 1)):
+            break
+        line += chunk
+        if len(line) > max_bytes:
+            raise DvfsdError(f"a control message may be {max_bytes} bytes at most.")
+    return line
