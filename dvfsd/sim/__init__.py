@@ -1,1 +1,1 @@
-"""Simulated nodes behind the GPU protocol, with ground truth. Only the command line imports this."""
+"""Simulated nodes behind the GPU protocol, with ground truth for tests and benchmarks."""

@@ -1,0 +1,119 @@
+"""One simulated card as it truly is: its settings, the clock that it holds, its heat and its energy."""
+
+import math
+from bisect import bisect_right
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from dvfsd.records import Card
+from dvfsd.sim.kernels import IDLE, IDLE_RIPPLE
+from dvfsd.sim.specs import CardSpec
+from dvfsd.sim.timeline import Timeline
+from dvfsd.sim.work import Activity, Work
+
+# NVML's event reasons.
+GPU_IDLE = 0x1
+POWER_CAP = 0x4
+THERMAL_SLOWDOWN = 0x20
+
+INLET_C = 30.0
+SLOWDOWN_C = 83.0
+# A card that is held at the slowdown temperature settles a little below it, as clocks come in steps.
+HOT_C = SLOWDOWN_C - 1.0
+HEAT_LAG_S = 20.0
+# The longest window that a reading looks back over, apart from utilization's.
+MEMORY_S = 1.5
+
+
+class Truth(Struct, frozen=True):
+    """Since the card was made. No reading shows these exactly."""
+
+    work_s: float  # In seconds at the boost clock.
+    busy_s: float
+    energy_j: float
+
+
+class OperatingPoint(NamedTuple):
+    sm_mhz: int
+    event_reasons: int
+    activity: Activity
+
+
+class SimCard:
+    def __init__(self, spec: CardSpec, card: Card, now_s: float) -> None:
+        self.spec = spec
+        self.card = card
+        self.lock_mhz: tuple[int, int] | None = None
+        self.application_mhz = spec.boost_mhz
+        self.limit_w = spec.limit_w
+        self.pids: tuple[int, ...] = ()
+        self.ceiling_mhz = spec.boost_mhz  # These two follow the settings after a delay.
+        self._enforced_w = spec.limit_w
+        self._points: dict[tuple[Work, bool], OperatingPoint] = {}
+        self.point = self.empty_point()
+        self.timeline = Timeline(now_s, self.point.activity, MEMORY_S + 2 * spec.refresh_s)
+        self._heat = (now_s, self._settling_c())
+
+    def enforce_settings(self) -> None:
+        wanted_mhz = min(self.lock_mhz[1] if self.lock_mhz else self.application_mhz, self.spec.boost_mhz)
+        self.ceiling_mhz = self.spec.clocks_mhz[max(bisect_right(self.spec.clocks_mhz, wanted_mhz) - 1, 0)]
+        self._enforced_w = self.limit_w
+        self._points.clear()
+
+    def empty_point(self) -> OperatingPoint:
+        if self.lock_mhz:
+            # The worst that has been reported: a lock keeps an empty card out of its resting state.
+            return OperatingPoint(self.ceiling_mhz, GPU_IDLE, self._activity(IDLE, self.ceiling_mhz))
+        resting = Activity(power_w=self.spec.power.empty_w * self.spec.power_scale, ripple=IDLE_RIPPLE)
+        return OperatingPoint(self.spec.clocks_mhz[0], GPU_IDLE, resting)
+
+    def point_for(self, work: Work, now_s: float) -> OperatingPoint:
+        """The highest clock at which the work keeps within the cap, the power limit and the cooling."""
+        key = (work, self.temperature_c(now_s) >= HOT_C)
+        if key not in self._points:
+            self._points[key] = self._find_point(*key)
+        return self._points[key]
+
+    def run(self, point: OperatingPoint, now_s: float) -> None:
+        self._heat = (now_s, self.temperature_c(now_s))
+        self.point = point
+        self.timeline.switch(now_s, point.activity)
+
+    def temperature_c(self, now_s: float) -> float:
+        since_s, start_c = self._heat
+        settling_c = self._settling_c()
+        return settling_c + (start_c - settling_c) * math.exp((since_s - now_s) / HEAT_LAG_S)
+
+    def overheats_s(self) -> float:
+        """When the present activity will bring a cool card to the slowdown temperature, if ever."""
+        since_s, start_c = self._heat
+        settling_c = self._settling_c()
+        if settling_c <= SLOWDOWN_C or start_c >= HOT_C:
+            return math.inf
+        return since_s + HEAT_LAG_S * math.log((settling_c - start_c) / (settling_c - SLOWDOWN_C))
+
+    def truth(self, now_s: float) -> Truth:
+        totals = self.timeline.mark(now_s).totals
+        return Truth(work_s=totals.speed, busy_s=totals.busy, energy_j=totals.power_w)
+
+    def _settling_c(self) -> float:
+        return INLET_C + self.spec.full_load_rise_c * self.point.activity.power_w / self.spec.limit_w
+
+    def _activity(self, work: Work, sm_mhz: int) -> Activity:
+        activity = work.at(self.spec, sm_mhz)
+        return activity._replace(power_w=activity.power_w * self.spec.power_scale)
+
+    def _find_point(self, work: Work, hot: bool) -> OperatingPoint:
+        cooled_w = (
+            self.spec.limit_w * (SLOWDOWN_C - INLET_C) / self.spec.full_load_rise_c if hot else math.inf
+        )
+        allowed_w = min(self._enforced_w, cooled_w)
+        activity = self._activity(work, self.ceiling_mhz)
+        if activity.power_w <= allowed_w:
+            return OperatingPoint(self.ceiling_mhz, 0, activity)
+        clocks = [mhz for mhz in self.spec.clocks_mhz if mhz <= self.ceiling_mhz]
+        fitting = bisect_right(clocks, allowed_w, key=lambda mhz: self._activity(work, mhz).power_w)
+        sm_mhz = clocks[max(fitting - 1, 0)]
+        reason = THERMAL_SLOWDOWN if cooled_w < self._enforced_w else POWER_CAP
+        return OperatingPoint(sm_mhz, reason, self._activity(work, sm_mhz))

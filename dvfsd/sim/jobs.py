@@ -1,0 +1,93 @@
+"""Simulated jobs. A job is a series of steps, and its cards take each step together."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from random import Random
+
+from msgspec import Struct
+
+from dvfsd.records import Job
+from dvfsd.sim.card import SimCard
+from dvfsd.sim.kernels import IDLE
+from dvfsd.sim.work import Work, blend
+
+
+class Step(Struct, frozen=True):
+    """A stretch of one kind of work.
+
+    On several cards it stands for many short iterations, in each of which every card waits for the slowest.
+    """
+
+    work: Work
+    work_s: float = math.inf  # How long it takes at the boost clock.
+    shares: tuple[float, ...] = ()  # Each card's part of that time, where they are not all 1.
+    waiting: Work = IDLE  # What a card does while it waits.
+
+
+def rest(seconds: float = math.inf) -> Step:
+    """The job keeps its context and runs nothing."""
+    return Step(IDLE, seconds)
+
+
+class Serving:
+    """A server that takes requests one at a time, as they arrive at random."""
+
+    def __init__(self, request: Sequence[Step], load: float, duration_s: float, seed: int) -> None:
+        """`load` is the share of the time that it is busy at the boost clock."""
+        self._request = request
+        self._mean_gap_s = sum(step.work_s for step in request) / load
+        self._duration_s = duration_s
+        self._seed = seed
+        self.latencies_s: list[float] = []
+
+    def steps(self, now: Callable[[], float]) -> Iterator[Step]:
+        """The same requests arrive at the same times, however fast they are served."""
+        random = Random(self._seed)
+        arrival_s = now()
+        end_s = arrival_s + self._duration_s
+        while (arrival_s := arrival_s + random.expovariate(1 / self._mean_gap_s)) < end_s:
+            if arrival_s > now():
+                yield rest(arrival_s - now())
+            for step in self._request:
+                yield Step(step.work, step.work_s * random.uniform(0.5, 1.5))
+            self.latencies_s.append(now() - arrival_s)
+
+
+class Run:
+    """One job on its cards."""
+
+    def __init__(self, job: Job, cards: Sequence[SimCard], steps: Iterable[Step], now_s: float) -> None:
+        self.job = job
+        self.cards = cards
+        self.finish_s: float | None = None
+        self.step_ends_s = now_s
+        self._steps = iter(steps)
+        self._step = rest(0)
+        self._pace = 1.0
+
+    def plan(self, now_s: float) -> float | None:
+        """Set each card going at its present clock. Returns when to plan again, or None at the end."""
+        if now_s < self.step_ends_s:
+            left_s = (self.step_ends_s - now_s) * self._pace
+        elif step := next(self._steps, None):
+            self._step, left_s = step, step.work_s
+        else:
+            return None
+        self._pace = self._run_cards(now_s)
+        self.step_ends_s = now_s + left_s / self._pace
+        return min(self.step_ends_s, *(card.overheats_s() for card in self.cards))
+
+    def _run_cards(self, now_s: float) -> float:
+        step = self._step
+        points = [card.point_for(step.work, now_s) for card in self.cards]
+        shares = step.shares or (1.0,) * len(points)
+        # Work with no speed is a pause, which lasts as long at any clock.
+        times = [share / (point.activity.speed or 1.0) for share, point in zip(shares, points, strict=True)]
+        slowest = max(times)
+        for card, point, time in zip(self.cards, points, times, strict=True):
+            if time < slowest:
+                waiting = card.point_for(step.waiting, now_s).activity
+                card.run(point._replace(activity=blend(point.activity, waiting, time / slowest)), now_s)
+            else:
+                card.run(point, now_s)
+        return 1 / slowest

@@ -1,0 +1,134 @@
+"""The named nodes of `dvfsd run --simulate`, on which jobs come and go for ever."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from random import Random
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.errors import InputError
+from dvfsd.records import Job, JobKind
+from dvfsd.sim.card import SimCard
+from dvfsd.sim.jobs import Serving, Step, rest
+from dvfsd.sim.kernels import KERNELS, SPIN
+from dvfsd.sim.specs import A100, GTX_1080_TI, H100, RTX_8000, TITAN_V, V100, CardSpec
+from dvfsd.sim.world import SimNode, World
+
+JOB_S = (180.0, 600.0)
+GAP_S = (5.0, 30.0)  # The cards stand empty between jobs.
+DGX2_POWER_SPREAD = 0.23  # Between its hungriest and its most frugal card.
+REQUEST = (Step(KERNELS["tensor"], 0.15), Step(KERNELS["decode"], 0.45))  # Prefill, then decoding.
+
+
+class Queue(Struct, frozen=True):
+    """Jobs that take turns on some of a node's cards."""
+
+    indices: tuple[int, ...]
+    kinds: tuple[str, ...]  # Each is a kernel's name, or one of the kinds in `_steps`.
+
+
+class Layout(Struct, frozen=True):
+    specs: tuple[CardSpec, ...]
+    queues: tuple[Queue, ...]
+
+
+def _varied(spec: CardSpec, cards: int, spread: float) -> tuple[CardSpec, ...]:
+    """Cards of one model, from the most frugal to the hungriest, in an order that looks like none."""
+    ranks = [index * 7 % cards for index in range(cards)]
+    return tuple(replace(spec, power_scale=(1 + spread) ** (rank / (cards - 1) - 0.5)) for rank in ranks)
+
+
+NODES = {
+    "dgx2": Layout(
+        _varied(V100, 16, DGX2_POWER_SPREAD),
+        (
+            Queue((0,), ("stream", "fp32")),
+            Queue((1,), ("fp32", "stencil")),
+            Queue((2,), ("host_transfer", "decode")),
+            Queue((3,), ("notebook", "stream")),
+            Queue((4, 5, 6, 7), ("training", "pipeline")),
+            Queue((8, 9), ("collective", "training")),
+            Queue((10,), ("tensor", "fp64")),
+            Queue((11,), ("phases", "launches")),
+            Queue((12,), ("serving", "phases")),
+            Queue((13,), ("stencil", "tensor")),
+            Queue((14,), ("decode", "notebook")),
+        ),
+    ),
+    "h100": Layout(
+        _varied(H100, 8, 0.06),
+        (
+            Queue((0,), ("stream", "fp32")),
+            Queue((1,), ("tensor", "phases")),
+            Queue((2,), ("host_transfer", "serving")),
+            Queue((3,), ("notebook", "decode")),
+            Queue((4, 5), ("training", "collective", "pipeline")),
+            Queue((6,), ("serving", "stencil")),
+            Queue((7,), ("phases", "launches")),
+        ),
+    ),
+    "mixed": Layout(
+        (GTX_1080_TI, GTX_1080_TI, *_varied(TITAN_V, 6, 0.1)),
+        (
+            Queue((0,), ("stream", "fp32")),
+            Queue((1,), ("fp32", "notebook")),
+            Queue((2,), ("stream", "fp64")),
+            Queue((3,), ("notebook", "stencil")),
+            Queue((4, 5), ("training", "pipeline")),
+            Queue((6,), ("phases", "host_transfer")),
+            Queue((7,), ("fp64", "decode")),
+        ),
+    ),
+    "mixed-a100": Layout(
+        (*_varied(RTX_8000, 3, 0.1), A100),
+        (
+            Queue((0,), ("stream", "fp32")),
+            Queue((1,), ("fp32", "phases")),
+            Queue((2,), ("notebook", "serving")),
+            Queue((3,), ("training", "tensor", "decode")),
+        ),
+    ),
+}
+DEFAULT_NODE = "dgx2"
+
+
+def build_node(name: str, clock: Callable[[], float], seed: int = 0, *, empty: bool = False) -> SimNode:
+    if name not in NODES:
+        raise InputError(f"There is no simulated node called {name!r}. Choose one of: {', '.join(NODES)}.")
+    world = World(clock, seed)
+    node = world.add_node(NODES[name].specs)
+    job_numbers = count(1001)
+    with world.present():
+        for queue in () if empty else NODES[name].queues:
+            cards = [node.cards[index] for index in queue.indices]
+            _keep_busy(world, cards, queue.kinds, lambda: Job(str(next(job_numbers)), JobKind.SLURM))
+    return node
+
+
+def _keep_busy(
+    world: World, cards: Sequence[SimCard], kinds: Sequence[str], new_job: Callable[[], Job]
+) -> None:
+    # A generator of its own keeps each queue's jobs the same, whatever is done to the clocks.
+    random = Random(world.random.getrandbits(64))
+    turns = count()
+
+    def start_next() -> None:
+        steps = _steps(kinds[next(turns) % len(kinds)], len(cards), world, random)
+        world.start(steps, cards, new_job(), then=lambda: world.after(random.uniform(*GAP_S), start_next))
+
+    start_next()
+
+
+def _steps(kind: str, cards: int, world: World, random: Random) -> Iterable[Step]:
+    duration_s = random.uniform(*JOB_S)
+    if kind == "serving":
+        return Serving(REQUEST, 0.55, duration_s, random.getrandbits(64)).steps(lambda: world.now_s)
+    if kind == "phases":
+        return [Step(KERNELS["stream"], 30), Step(KERNELS["fp32"], 30)] * round(duration_s / 60)
+    if kind == "notebook":
+        return [rest(75), Step(KERNELS["training"], 15)] * round(duration_s / 90)
+    if kind == "pipeline":
+        shares = tuple(1 - 0.3 * stage / (cards - 1) for stage in range(cards))
+        return [Step(KERNELS["training"], duration_s, shares, waiting=SPIN)]
+    return [Step(KERNELS[kind], duration_s)]

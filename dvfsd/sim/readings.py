@@ -1,0 +1,150 @@
+"""A simulated card as NVML would show it: late, rounded, clipped and noisy."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Set
+from random import Random
+
+from dvfsd.records import Counter, Gpm, Link, Sample, Traffic
+from dvfsd.sim.card import POWER_CAP, THERMAL_SLOWDOWN, SimCard
+from dvfsd.sim.timeline import mean_between
+from dvfsd.sim.work import Activity
+
+# These follow what an H100 with driver 580 shows.
+POWER_REFRESH_S = 0.1  # Also the energy counter's.
+POWER_MEAN_S = 1.0
+POWER_RIPPLE_GAIN = 5.0  # Instantaneous power moves this many times as much as the counters do.
+RIPPLE_WINDOW_S = 0.2
+PCIE_WINDOW_S = 0.02
+SHORTEST_GPM_WINDOW_S = 0.02  # Over less, the driver answers with nothing of use.
+THROTTLED_CLOCK_RIPPLE = 0.027  # The card hunts around the clock that its limit allows.
+LINK_CHATTER_BYTES_S = 1e6  # What a link carries when nothing uses it.
+
+
+class Readings:
+    def __init__(self, card: SimCard, random: Random, now_s: float) -> None:
+        self._card = card
+        self._random = random
+        self._phase_s = now_s - random.uniform(0, card.spec.refresh_s)
+        self._energy_origin_j = random.uniform(1e5, 1e7)
+        self._utilization: tuple[float, int, int | None] = (-math.inf, 0, None)
+        self._marks = dict.fromkeys((Counter.GPM, Counter.NVLINK), card.timeline.mark(now_s))
+
+    def read(self, counters: Set[Counter], now_s: float) -> Sample:
+        card = self._card
+        has = (card.spec.counters & counters).__contains__
+        busy_pct, memory_pct = self._utilization_pct(now_s) if has(Counter.UTILIZATION) else (None, None)
+        power_w, instant_w = self._power_w(now_s) if has(Counter.POWER) else (None, None)
+        return Sample(
+            util_gpu_pct=busy_pct,
+            util_mem_pct=memory_pct,
+            sm_mhz=self._sm_mhz() if has(Counter.CLOCKS) else None,
+            mem_mhz=card.spec.mem_mhz if has(Counter.CLOCKS) else None,
+            power_w=power_w,
+            power_instant_w=instant_w,
+            event_reasons=card.point.event_reasons if has(Counter.EVENT_REASONS) else None,
+            temp_c=round(card.temperature_c(now_s)) if has(Counter.TEMPERATURE) else None,
+            power_limit_w=card.limit_w if has(Counter.POWER_LIMIT) else None,
+            pids=card.pids if has(Counter.PROCESSES) else None,
+            media_active=False if has(Counter.MEDIA) else None,
+            energy_j=self._energy_j(now_s) if has(Counter.ENERGY) else None,
+            pcie=self._pcie(now_s) if has(Counter.PCIE) else None,
+            nvlink=self._nvlink(now_s) if has(Counter.NVLINK) else None,
+            gpm=self._gpm(now_s) if has(Counter.GPM) else None,
+        )
+
+    def _refreshed_s(self, now_s: float, period_s: float) -> float:
+        return self._phase_s + (now_s - self._phase_s) // period_s * period_s
+
+    def _noise(self, ripple: float, window_s: float = RIPPLE_WINDOW_S) -> float:
+        return max(self._random.gauss(1, ripple * math.sqrt(RIPPLE_WINDOW_S / window_s)), 0)
+
+    def _utilization_pct(self, now_s: float) -> tuple[int, int | None]:
+        spec = self._card.spec
+        end_s = self._refreshed_s(now_s, spec.refresh_s)
+        if end_s != self._utilization[0]:
+            mean = self._card.timeline.mean(end_s - spec.refresh_s, end_s)
+            noise = self._noise(mean.ripple, spec.refresh_s)
+            # A card that is always busy reads 100 however its work varies.
+            busy = mean.busy + min(mean.busy, 1 - mean.busy) * (noise - 1)
+            memory_pct = (
+                None if spec.memory_gain is None else _whole_pct(mean.dram * spec.memory_gain * noise)
+            )
+            self._utilization = (end_s, _whole_pct(busy), memory_pct)
+        return self._utilization[1:]
+
+    def _power_w(self, now_s: float) -> tuple[float, float | None]:
+        timeline = self._card.timeline
+        end_s = self._refreshed_s(now_s, POWER_REFRESH_S)
+        latest = timeline.mean(end_s - POWER_REFRESH_S, end_s)
+        instant_w = round(latest.power_w * self._noise(latest.ripple * POWER_RIPPLE_GAIN), 3)
+        if not self._card.spec.averages_power:
+            return instant_w, None
+        mean = timeline.mean(end_s - POWER_MEAN_S, end_s)
+        return round(mean.power_w * self._noise(mean.ripple, POWER_MEAN_S), 3), instant_w
+
+    def _energy_j(self, now_s: float) -> float:
+        used_j = self._card.timeline.mark(self._refreshed_s(now_s, POWER_REFRESH_S)).totals.power_w
+        return round(self._energy_origin_j + used_j, 3)
+
+    def _sm_mhz(self) -> int:
+        point = self._card.point
+        if not point.event_reasons & (POWER_CAP | THERMAL_SLOWDOWN):
+            return point.sm_mhz
+        clocks = self._card.spec.clocks_mhz
+        half_step_mhz = (clocks[-1] - clocks[-2]) / 2
+        hunting_mhz = point.sm_mhz * self._noise(THROTTLED_CLOCK_RIPPLE) + half_step_mhz
+        return clocks[max(bisect_right(clocks, min(hunting_mhz, self._card.ceiling_mhz)) - 1, 0)]
+
+    def _pcie(self, now_s: float) -> Traffic:
+        mean = self._card.timeline.mean(now_s - PCIE_WINDOW_S, now_s)
+        return _traffic(mean, Link.PCIE, self._noise(mean.ripple, PCIE_WINDOW_S))
+
+    def _since_last_read(
+        self, counter: Counter, now_s: float, shortest_s: float
+    ) -> tuple[Activity, float] | None:
+        """The mean activity since this counter was last read, and the noise on it."""
+        first = self._marks[counter]
+        last = self._marks[counter] = self._card.timeline.mark(now_s)
+        if now_s - first.time_s <= shortest_s:
+            return None
+        mean = mean_between(first, last)
+        return mean, self._noise(mean.ripple, now_s - first.time_s)
+
+    def _nvlink(self, now_s: float) -> Traffic | None:
+        window = self._since_last_read(Counter.NVLINK, now_s, 0)
+        return None if window is None else _traffic(window[0], Link.NVLINK, window[1])
+
+    def _gpm(self, now_s: float) -> Gpm | None:
+        window = self._since_last_read(Counter.GPM, now_s, SHORTEST_GPM_WINDOW_S)
+        if window is None:
+            return None
+        mean, noise = window
+        spec = self._card.spec
+        shares = {
+            "graphics_pct": mean.graphics,
+            "sm_pct": mean.sm,
+            "occupancy_pct": mean.occupancy,
+            "dram_pct": mean.dram * noise,
+            "int_pct": mean.integer * noise,
+            "tensor_pct": mean.tensor * noise,
+            "fp64_pct": mean.fp64 * noise,
+            "fp32_pct": mean.fp32 * noise,
+            "fp16_pct": mean.fp16 * noise,
+        }
+        return Gpm(
+            **{name: min(max(100 * shares[name], 0.0), 100.0) for name in spec.gpm_metrics},
+            links={link: _traffic(mean, link, noise) for link in spec.links},
+        )
+
+
+def _whole_pct(share: float) -> int:
+    return min(max(round(100 * share), 0), 100)
+
+
+def _traffic(mean: Activity, link: Link, noise: float) -> Traffic:
+    if link is Link.NVLINK:
+        both_ways = LINK_CHATTER_BYTES_S + mean.nvlink_bytes_s * noise
+        return Traffic(tx_bytes_s=both_ways, rx_bytes_s=both_ways)
+    received = mean.pcie_bytes_s if link is Link.PCIE else mean.c2c_bytes_s
+    return Traffic(tx_bytes_s=LINK_CHATTER_BYTES_S, rx_bytes_s=LINK_CHATTER_BYTES_S + received * noise)

@@ -1,0 +1,151 @@
+"""The simulated card models. docs/simulator.md says which numbers are fitted and which are assumed."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.records import Counter, Gpm, Lever, Link
+
+GPM_METRICS = frozenset(Gpm.__struct_fields__) - {"links"}
+_ALL_COUNTERS = frozenset(Counter)
+_PCIE_3 = 15.75e9
+
+
+class PowerModel(Struct, frozen=True):
+    """Voltage stays at its floor up to `knee_mhz`, then rises in a line with the clock."""
+
+    knee_mhz: float
+    floor_voltage: float  # As a share of the voltage at the boost clock.
+    empty_w: float
+    idle_w: float  # With a context, at the boost clock.
+    core_w: float  # Added by work of intensity 1 at the boost clock.
+    dram_w: float  # Added by traffic at peak bandwidth.
+
+
+class CardSpec(Struct, frozen=True):
+    name: str
+    architecture: str
+    clocks_mhz: tuple[int, ...]
+    boost_mhz: int  # Held under load with no cap. On a GeForce card it lies below the listed maximum.
+    mem_mhz: int
+    power: PowerModel
+    min_limit_w: float
+    limit_w: float
+    links: Mapping[Link, float]  # Bytes a second in each direction.
+    counters: frozenset[Counter] = _ALL_COUNTERS - {Counter.GPM}
+    gpm_metrics: frozenset[str] = GPM_METRICS
+    levers: tuple[Lever, ...] = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT)
+    refresh_s: float = 0.2  # Of utilization.
+    memory_gain: float | None = 1.28  # utilization.memory over the share of peak bandwidth.
+    averages_power: bool = False  # Power is a 1 s mean, with the instantaneous value beside it.
+    power_scale: float = 1.0  # Sets one card apart from others of its model.
+    full_load_rise_c: float = 40.0  # Over the inlet, at the default limit. Poor cooling raises it.
+
+    def voltage(self, sm_mhz: float) -> float:
+        power = self.power
+        rise = max(sm_mhz - power.knee_mhz, 0) / (self.boost_mhz - power.knee_mhz)
+        return power.floor_voltage + (1 - power.floor_voltage) * rise
+
+    def idle_w(self, sm_mhz: float) -> float:
+        """What a card draws while a process holds a context and runs nothing."""
+        power = self.power
+        floor = power.floor_voltage**2
+        rise = (self.voltage(sm_mhz) ** 2 - floor) / (1 - floor)
+        return power.empty_w + (power.idle_w - power.empty_w) * rise
+
+
+def clock_ladder(low_mhz: int, top_mhz: int, step_mhz: float) -> tuple[int, ...]:
+    steps = int((top_mhz - low_mhz) / step_mhz)
+    return tuple(int(top_mhz - step * step_mhz) for step in range(steps, -1, -1))
+
+
+V100 = CardSpec(
+    name="Tesla V100-SXM3-32GB",
+    architecture="volta",
+    clocks_mhz=clock_ladder(135, 1530, 7.5),
+    boost_mhz=1530,
+    mem_mhz=877,
+    power=PowerModel(knee_mhz=950, floor_voltage=0.72, empty_w=40, idle_w=62, core_w=230, dram_w=65),
+    min_limit_w=100,
+    limit_w=350,
+    links={Link.PCIE: _PCIE_3, Link.NVLINK: 150e9},
+)
+A100 = CardSpec(
+    name="NVIDIA A100-SXM4-80GB",
+    architecture="ampere",
+    clocks_mhz=clock_ladder(210, 1410, 15),
+    boost_mhz=1410,
+    mem_mhz=1593,
+    power=PowerModel(knee_mhz=1050, floor_voltage=0.78, empty_w=46, idle_w=67, core_w=320, dram_w=110),
+    min_limit_w=100,
+    limit_w=400,
+    links={Link.PCIE: 2 * _PCIE_3, Link.NVLINK: 300e9},
+)
+H100 = CardSpec(
+    name="NVIDIA H100 80GB HBM3",
+    architecture="hopper",
+    clocks_mhz=clock_ladder(345, 1980, 15),
+    boost_mhz=1980,
+    mem_mhz=2619,
+    power=PowerModel(knee_mhz=1080, floor_voltage=0.72, empty_w=72, idle_w=120, core_w=720, dram_w=270),
+    min_limit_w=200,
+    limit_w=700,
+    links={Link.PCIE: 4 * _PCIE_3, Link.NVLINK: 450e9},
+    counters=_ALL_COUNTERS,
+    averages_power=True,
+    full_load_rise_c=31,
+)
+GH200 = replace(H100, name="NVIDIA GH200 480GB", links={**H100.links, Link.C2C: 450e9})
+RTX_8000 = CardSpec(
+    name="Quadro RTX 8000",
+    architecture="turing",
+    clocks_mhz=clock_ladder(300, 2100, 15),
+    boost_mhz=1710,
+    mem_mhz=6500,
+    power=PowerModel(knee_mhz=1300, floor_voltage=0.8, empty_w=25, idle_w=60, core_w=170, dram_w=80),
+    min_limit_w=100,
+    limit_w=260,
+    links={Link.PCIE: _PCIE_3},
+    counters=_ALL_COUNTERS - {Counter.GPM, Counter.NVLINK},
+    levers=(Lever.LOCKED_CLOCKS, Lever.POWER_LIMIT),
+)
+RTX_2080_TI = replace(RTX_8000, name="NVIDIA GeForce RTX 2080 Ti", mem_mhz=6800, limit_w=250)
+TITAN_V = replace(
+    V100,
+    name="NVIDIA TITAN V",
+    clocks_mhz=clock_ladder(135, 1912, 7.5),
+    boost_mhz=1537,
+    mem_mhz=850,
+    limit_w=250,
+    links=RTX_8000.links,
+    counters=RTX_8000.counters,
+    levers=RTX_8000.levers,
+)
+GTX_1080_TI = CardSpec(
+    name="NVIDIA GeForce GTX 1080 Ti",
+    architecture="pascal",
+    clocks_mhz=clock_ladder(139, 1911, 12.5),
+    boost_mhz=1861,
+    mem_mhz=5005,
+    power=PowerModel(knee_mhz=1300, floor_voltage=0.75, empty_w=15, idle_w=60, core_w=170, dram_w=70),
+    min_limit_w=125,
+    limit_w=250,
+    links={Link.PCIE: _PCIE_3},
+    counters=RTX_8000.counters - {Counter.ENERGY},
+    levers=(Lever.POWER_LIMIT,),
+)
+P100 = replace(
+    V100,
+    name="Tesla P100-PCIE-16GB",
+    architecture="pascal",
+    clocks_mhz=clock_ladder(544, 1328, 12.5),
+    boost_mhz=1328,
+    mem_mhz=715,
+    power=PowerModel(knee_mhz=850, floor_voltage=0.78, empty_w=26, idle_w=36, core_w=150, dram_w=55),
+    min_limit_w=125,
+    limit_w=250,
+    links=GTX_1080_TI.links,
+    counters=GTX_1080_TI.counters,
+    levers=(Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT),
+)

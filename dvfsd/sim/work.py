@@ -1,0 +1,37 @@
+"""The seam between a simulated card and what it runs."""
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+from dvfsd.sim.specs import CardSpec
+
+
+class Activity(NamedTuple):
+    """What a card is doing, as rates. All but power and link traffic are shares from 0 to 1."""
+
+    speed: float = 0.0  # Of the work's speed at the boost clock.
+    power_w: float = 0.0
+    busy: float = 0.0
+    graphics: float = 0.0  # Below `busy` when a copy engine works alone.
+    sm: float = 0.0
+    occupancy: float = 0.0
+    dram: float = 0.0  # Of peak bandwidth.
+    integer: float = 0.0  # This and the other pipes: of the cycles at the present clock.
+    tensor: float = 0.0
+    fp64: float = 0.0
+    fp32: float = 0.0
+    fp16: float = 0.0
+    pcie_bytes_s: float = 0.0  # Towards the card.
+    nvlink_bytes_s: float = 0.0  # In each direction.
+    c2c_bytes_s: float = 0.0  # Towards the card.
+    ripple: float = 0.0  # The relative standard deviation of a counter from one 200 ms to the next.
+
+
+class Work(Hashable, Protocol):
+    def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
+        """What a card of this model does while it runs the work at this clock."""
+
+
+def blend(first: Activity, second: Activity, first_share: float) -> Activity:
+    """Two activities that take turns faster than any counter can show."""
+    return Activity(*[b + (a - b) * first_share for a, b in zip(first, second, strict=True)])
