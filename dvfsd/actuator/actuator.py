@@ -1,0 +1,204 @@
+"""The only code that imposes a setting on a GPU: the journal first, then the driver."""
+
+import threading
+from contextlib import suppress
+from typing import BinaryIO
+
+from msgspec.structs import replace
+
+from dvfsd.actuator import levers
+from dvfsd.actuator.journal import Entry, Journal, JournalError, Position
+from dvfsd.actuator.owner import Lock, Owner, watch
+from dvfsd.actuator.restore import undo_entries
+from dvfsd.errors import DvfsdError, Fault, GpuError
+from dvfsd.gpu.protocol import Controls
+from dvfsd.records import FULL_SPEED, Card, Lever, Observation, Setting
+
+CLOCK_LEVERS = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS)
+REFUSALS = (Fault.NOT_SUPPORTED, Fault.NO_PERMISSION)  # These changed nothing, and would only recur.
+
+
+class Actuator:
+    """One card's settings. One thread uses it, though any thread may close it."""
+
+    def __init__(self, card: Card, controls: Controls, journal: Journal, lever: Lever) -> None:
+        self.clock_changes = 0
+        self.write_failures = 0
+        self.refusals: dict[Lever, str] = {}
+        self._card = card
+        self._controls = controls
+        self._journal = journal
+        self._lever = lever
+        self._entries: dict[Lever, Entry] = {}  # Kept here too, so that an undo works with no journal.
+        self._failed_undos: set[Lever] = set()
+        self._owner = Owner()
+        self._claim: BinaryIO | None = None
+        self._in_flight = threading.Lock()
+        self._closed = False
+
+    @property
+    def setting(self) -> Setting:
+        """What is in force, which may differ from what was asked for."""
+        capped = self._lever in CLOCK_LEVERS and not self._stands_aside()
+        clocks = self._applied(self._lever) if capped else None
+        limit = self._applied(Lever.POWER_LIMIT)
+        return Setting(clocks[-1] if clocks else None, limit[0] / 1000 if limit else None)
+
+    @property
+    def other_owner(self) -> str:
+        return self._owner.problem
+
+    @property
+    def undo_pending(self) -> bool:
+        return bool(self._failed_undos)
+
+    def watch(self, observation: Observation) -> None:
+        self._owner = watch(self._owner, self._card, observation)
+
+    def apply(self, setting: Setting) -> None:
+        try:
+            with self._in_flight:
+                if not self._closed:
+                    self._apply(setting)
+        finally:
+            if self._closed:
+                self.close()  # A close that found this call in flight has left the undoing to it.
+
+    def close(self) -> None:
+        """Undo everything and set nothing more. What cannot be undone is left to the journal."""
+        self._closed = True
+        if not self._in_flight.acquire(blocking=False):
+            return
+        try:
+            self._apply(FULL_SPEED)
+        finally:
+            self._entries.clear()
+            self._failed_undos.clear()
+            self._release_claim()
+            self._in_flight.release()
+
+    def __enter__(self) -> "Actuator":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _apply(self, setting: Setting) -> None:
+        try:
+            if setting != FULL_SPEED:
+                self._take_claim()
+            try:
+                self._steer(Lever.POWER_LIMIT, setting.power_limit_w)
+            finally:
+                self._steer_clock(setting.cap_mhz)
+        except DvfsdError:
+            self.write_failures += 1
+            raise
+        finally:
+            if setting == FULL_SPEED and not self._entries:
+                self._release_claim()
+
+    def _steer_clock(self, cap_mhz: int | None) -> None:
+        if self._lever not in CLOCK_LEVERS:
+            if cap_mhz is not None:
+                raise DvfsdError(f"GPU {self._card.index} has no lever for its clock. See `dvfsd doctor`.")
+            return
+        if self._stands_aside():
+            if self._owner.lock is Lock.THEIRS:
+                self._forget(self._lever)
+                return
+            if not self._closed:
+                return
+        if self._owner.problem or (self._owner.suspect and self._lever not in self._entries):
+            cap_mhz = None
+        before_mhz = self.setting.cap_mhz
+        try:
+            self._steer(self._lever, cap_mhz)
+        except DvfsdError:
+            if cap_mhz is not None:
+                with suppress(DvfsdError):  # The cap that stays in force may be far too low.
+                    self._undo(self._lever)
+            raise
+        finally:
+            self.clock_changes += self.setting.cap_mhz != before_mhz
+
+    def _stands_aside(self) -> bool:
+        """Only a lock needs this care: the other levers can be read, to see whose they are."""
+        return self._lever is Lever.LOCKED_CLOCKS and self._owner.lock is not Lock.OURS
+
+    def _steer(self, lever: Lever, ceiling: float | None) -> None:
+        if ceiling is None:
+            self._undo(lever)
+            return
+        if lever in self.refusals:
+            raise DvfsdError(self.refusals[lever])
+        position = levers.read(self._controls, lever)
+        if lever in self._entries and not levers.is_ours(self._entries[lever], position):
+            self._forget(lever)  # Whoever moved it has chosen what "as found" now means.
+        entry = self._entries.get(lever) or Entry(self._card.uuid, lever, found=position)
+        target = levers.choose(self._card, lever, ceiling, entry.found)
+        if target == entry.found:
+            self._undo(lever)
+        elif target != entry.applied or entry.pending is not None:
+            # After a write of unknown outcome, a lever that can be read says which way it went.
+            moved = position not in (levers.UNLOCKED, entry.found)
+            self._move(replace(entry, applied=position) if moved else entry, target)
+
+    def _move(self, entry: Entry, target: Position) -> None:
+        lever = entry.lever
+        first_write = lever not in self._entries
+        self._record(replace(entry, pending=target))
+        try:
+            levers.move(self._controls, lever, target)
+        except GpuError as error:
+            if error.fault in REFUSALS:
+                self.refusals[lever] = f"the lever {lever.value} was refused: {error}"
+                if first_write:
+                    self._forget(lever)
+            raise
+        self._failed_undos.discard(lever)
+        self._entries[lever] = replace(entry, applied=target, pending=None)
+        with suppress(JournalError):  # What is on file already covers this position.
+            self._journal.write(self._entries[lever])
+
+    def _undo(self, lever: Lever) -> None:
+        if lever not in self._entries:
+            return
+        try:
+            levers.undo(self._controls, self._entries[lever])
+        except GpuError:
+            self._failed_undos.add(lever)
+            # The undo may have landed all the same, so the next setting is written even if it is unchanged.
+            entry = self._entries[lever]
+            self._entries[lever] = replace(entry, pending=entry.pending or entry.applied)
+            raise
+        self._forget(lever)
+
+    def _record(self, entry: Entry) -> None:
+        self._journal.write(entry)
+        self._entries[entry.lever] = entry
+
+    def _forget(self, lever: Lever) -> None:
+        self._failed_undos.discard(lever)
+        if entry := self._entries.pop(lever, None):
+            self._journal.remove(entry)
+
+    def _applied(self, lever: Lever) -> Position | None:
+        entry = self._entries.get(lever)
+        return entry.applied if entry else None
+
+    def _take_claim(self) -> None:
+        if self._claim is not None:
+            return
+        self._claim = self._journal.claim(self._card.uuid)
+        try:
+            # Otherwise a dead process's setting would be taken for the card's own.
+            undo_entries(self._journal, self._card.uuid, self._controls)
+        except DvfsdError:
+            self._release_claim()
+            raise
+
+    def _release_claim(self) -> None:
+        if self._claim is not None:
+            self._claim.close()
+            self._claim = None

@@ -1,0 +1,127 @@
+"""Telling from a card's clock that something else controls it. Pure, and best effort.
+
+A card has one lock, with no owner and no getter: setting it replaces anyone else's, and so does resetting it.
+"""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.records import Card, Observation
+
+BUSY_SHARE = 0.8  # Under a lighter load the driver may lower the clock by itself.
+CLOCK_TOLERANCE = 0.03  # A few steps of the clock.
+NEAR_POWER_LIMIT = 0.9  # Above this share of its limit a card may throttle between two readings.
+CONFIRM_S = 3.0  # Well past the time that a clock takes to ramp, or a throttle reason to show.
+BACK_OFF_S = 60.0  # After a cap was overridden, so that two owners do not fight over the lock.
+# A GeForce card lists a top clock that it never reaches. Its base clock is over half of that, and it parks
+# under a third of it.
+BASE_SHARE_OF_TOP = 0.5
+PARKED_SHARE_OF_TOP = 0.35
+
+
+class Sign(Enum):
+    """What one observation says."""
+
+    NOTHING = auto()
+    EMPTY = auto()
+    NORMAL = auto()
+    ABOVE_CAP = auto()
+    TOO_SLOW = auto()
+
+
+class Lock(Enum):
+    """Whose lock the card has, if dvfsd had set one."""
+
+    OURS = auto()  # Or one that slows nothing. Reset it.
+    THEIRS = auto()  # It has replaced ours. Forget ours.
+    UNSURE = auto()  # Ours may lie behind whatever is slowing the card. Leave it, but journalled.
+
+
+class Owner(Struct, frozen=True):
+    problem: str = ""  # A clause, once another owner is confirmed.
+    lock: Lock = Lock.OURS
+    suspect: bool = False  # Slow with no cap: a new cap might replace a lock that is not yet confirmed.
+    sign: Sign = Sign.NOTHING
+    sign_for_s: float = 0.0
+    back_off_until_s: float = 0.0
+    cap_mhz: int | None = None  # The latest cap, which is remembered while the lock is in doubt.
+    sm_mhz: int | None = None
+    sm_before_cap_mhz: int | None = None
+
+
+def watch(owner: Owner, card: Card, seen: Observation) -> Owner:
+    if seen.setting.cap_mhz != owner.cap_mhz and owner.lock is not Lock.UNSURE:
+        owner = replace(owner, cap_mhz=seen.setting.cap_mhz, sm_before_cap_mhz=owner.sm_mhz)
+    if not seen.settled:
+        return owner
+    sign = _sign(card, seen)
+    # The first sighting starts the count, so that one long gap between polls proves nothing.
+    for_s = owner.sign_for_s + seen.window_s if sign is owner.sign else 0.0
+    owner = replace(owner, sign=sign, sign_for_s=for_s, sm_mhz=seen.sm_mhz, suspect=_suspect(card, seen))
+    if for_s < CONFIRM_S:
+        return owner
+    if owner.problem:
+        return _reconsider(owner, seen)
+    return _accuse(owner, card, seen) if sign in (Sign.ABOVE_CAP, Sign.TOO_SLOW) else owner
+
+
+def _accuse(owner: Owner, card: Card, seen: Observation) -> Owner:
+    if owner.cap_mhz is None:
+        return replace(owner, problem=f"something else holds its clock at {seen.sm_mhz} MHz")
+    if owner.sign is Sign.TOO_SLOW:
+        lock = Lock.UNSURE
+    elif _below(seen.sm_mhz, _normal_mhz(card)) and owner.sm_before_cap_mhz not in (None, seen.sm_mhz):
+        lock = Lock.THEIRS  # The reading has moved, so this is no stuck counter over a cap that works.
+    else:
+        lock = Lock.OURS
+    problem = f"something else moved its clock to {seen.sm_mhz} MHz under a cap of {owner.cap_mhz} MHz"
+    return replace(owner, problem=problem, lock=lock, back_off_until_s=seen.end_s + BACK_OFF_S)
+
+
+def _reconsider(owner: Owner, seen: Observation) -> Owner:
+    if owner.lock is Lock.UNSURE:
+        freed = owner.sign is Sign.TOO_SLOW and not _below(seen.sm_mhz, owner.cap_mhz)
+        back_at_cap = freed and not _below(owner.cap_mhz, seen.sm_mhz)
+        if back_at_cap or owner.sign is Sign.NORMAL:
+            return replace(owner, lock=Lock.OURS)
+        return replace(owner, lock=Lock.THEIRS) if freed else owner
+    if owner.sign in (Sign.NORMAL, Sign.EMPTY) and seen.end_s >= owner.back_off_until_s:
+        return Owner(sm_mhz=seen.sm_mhz)
+    return owner
+
+
+def _sign(card: Card, seen: Observation) -> Sign:
+    if seen.jobs == () and not seen.busy_share:
+        return Sign.EMPTY
+    if seen.sm_mhz is None or (seen.busy_share or 0.0) < BUSY_SHARE:
+        return Sign.NOTHING
+    cap_mhz = seen.setting.cap_mhz
+    if _below(cap_mhz, seen.sm_mhz):
+        return Sign.ABOVE_CAP
+    if _below(seen.sm_mhz, _normal_mhz(card)) and (cap_mhz is None or _below(seen.sm_mhz, cap_mhz)):
+        return Sign.NOTHING if _may_be_throttled(seen) else Sign.TOO_SLOW
+    return Sign.NORMAL
+
+
+def _suspect(card: Card, seen: Observation) -> bool:
+    """Busy or not, so that the cap for an idle context does not erase a site's lock either."""
+    if seen.setting.cap_mhz is not None or _may_be_throttled(seen):
+        return False
+    parked = not seen.busy_share and _below(seen.sm_mhz, (card.max_sm_mhz or 0) * PARKED_SHARE_OF_TOP)
+    return _below(seen.sm_mhz, _normal_mhz(card)) and not parked
+
+
+def _normal_mhz(card: Card) -> float:
+    """The least clock that a busy card holds when nothing restrains it."""
+    return card.default_sm_mhz or (card.max_sm_mhz or 0) * BASE_SHARE_OF_TOP
+
+
+def _may_be_throttled(seen: Observation) -> bool:
+    near_limit = seen.power_w and seen.power_limit_w and seen.power_w > seen.power_limit_w * NEAR_POWER_LIMIT
+    return bool(seen.throttles is None or seen.throttles or near_limit)
+
+
+def _below(mhz: float | None, other_mhz: float | None) -> bool:
+    return mhz is not None and other_mhz is not None and mhz < other_mhz * (1 - CLOCK_TOLERANCE)

@@ -1,0 +1,106 @@
+"""Undoing what the journal lists, and nothing else."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
+
+from dvfsd.actuator import levers
+from dvfsd.actuator.journal import Journal
+from dvfsd.errors import DvfsdError, GpuError
+from dvfsd.gpu.protocol import Controls, Driver
+
+DEADLINE_S = 4.0  # A healthy card is restored in well under a second, and a hung one may take minutes.
+# With no persistence mode, opening the driver wakes every card, which takes a second or two for each.
+CONNECT_DEADLINE_S = 30.0
+
+
+class Restored(Struct, frozen=True):
+    restored: tuple[str, ...] = ()
+    failed: Mapping[str, str] = {}  # By UUID, why. These stay in the journal.
+
+
+def undo_entries(journal: Journal, uuid: str, controls: Controls) -> None:
+    """Undo a card that the caller has claimed. One lever's failure does not hold up another."""
+    errors = []
+    for entry in journal.entries():
+        if entry.uuid == uuid:
+            try:
+                levers.undo(controls, entry)
+                journal.remove(entry)
+            except DvfsdError as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def restore_card(journal: Journal, uuid: str, controls: Controls) -> None:
+    if any(entry.uuid == uuid for entry in journal.entries()):
+        with journal.claim(uuid):
+            undo_entries(journal, uuid, controls)
+
+
+def restore_journal(
+    driver: Driver,
+    journal: Journal,
+    deadline_s: float = DEADLINE_S,
+    connect_deadline_s: float = CONNECT_DEADLINE_S,
+) -> Restored:
+    """Restore all the cards at once, each on a thread that is abandoned if its call hangs."""
+    uuids = {entry.uuid for entry in journal.entries()}
+    if not uuids:
+        return Restored()
+    try:
+        count = _connect(driver, connect_deadline_s)
+    except DvfsdError as error:
+        return Restored(failed=dict.fromkeys(sorted(uuids), str(error)))
+
+    # Indices change, and a lookup by UUID can fail for another card's fault. So ask each index who it is.
+    problems = dict.fromkeys(uuids, "it was not among the GPUs that answered")
+    threads = [_start(partial(_restore_index, driver, journal, i, uuids, problems)) for i in range(count)]
+    end_s = time.monotonic() + deadline_s
+    for thread in threads:
+        thread.join(end_s - time.monotonic())
+    failed = dict(sorted(problems.copy().items()))
+    return Restored(tuple(sorted(uuids - failed.keys())), failed)
+
+
+def _restore_index(
+    driver: Driver, journal: Journal, index: int, uuids: Set[str], problems: dict[str, str]
+) -> None:
+    with suppress(GpuError):  # A card that cannot say who it is keeps the problem that it was given.
+        uuid = driver.open(index).card.uuid
+        if uuid not in uuids:
+            return
+        problems[uuid] = "the driver did not answer in time"
+        try:
+            restore_card(journal, uuid, driver.controls(index))
+            del problems[uuid]
+        except DvfsdError as error:
+            problems[uuid] = str(error)
+
+
+def _connect(driver: Driver, deadline_s: float) -> int:
+    outcome: list[int | GpuError] = []
+
+    def connect() -> None:
+        try:
+            outcome.append(driver.connect())
+        except GpuError as error:
+            outcome.append(error)
+
+    _start(connect).join(deadline_s)
+    if not outcome:
+        raise DvfsdError(f"the NVIDIA driver did not open within {deadline_s:g} s")
+    if isinstance(outcome[0], GpuError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def _start(task: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=task, name="restore", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,42 @@
+"""`dvfsd restore`."""
+
+import os
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.actuator.lock import instance_lock
+from dvfsd.actuator.restore import restore_journal
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
+from dvfsd.text import printable
+
+
+def restore(config: ConfigOption = None, json: JsonOption = False) -> None:
+    """Undo what the journal lists. The configuration is not read, so a broken one does no harm."""
+    directory = runtime_dir()
+    if (
+        not os.environ.get("DVFSD_RUNTIME_DIR")
+        and os.geteuid() != 0
+        and Journal(SYSTEM_RUNTIME_DIR).entries()
+    ):
+        raise DvfsdError(f"only root can undo the journal in {SYSTEM_RUNTIME_DIR}. Run `sudo dvfsd restore`.")
+    journal = Journal(directory)
+    with instance_lock(directory):
+        result = restore_journal(NvmlDriver(), journal)
+
+    if json:
+        print_json({"restored": result.restored, "failed": result.failed})
+    elif result.restored:
+        print("\n".join(f"Restored {printable(uuid)}." for uuid in result.restored))
+    elif not result.failed:
+        print("Nothing to restore.")
+
+    if result.failed:
+        by_problem: dict[str, list[str]] = {}
+        for uuid, problem in result.failed.items():
+            by_problem.setdefault(problem.rstrip("."), []).append(printable(uuid))
+        lines = [f"could not restore {', '.join(uuids)}: {problem}." for problem, uuids in by_problem.items()]
+        raise DvfsdError(
+            "\n".join([*lines, "The journal is kept. Run `dvfsd restore` again, or start dvfsd."])
+        )
