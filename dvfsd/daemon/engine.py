@@ -161,8 +161,8 @@ class Engine:
         )
 
     def _attribute(self, observation: Observation) -> Observation:
-        observation = self.registry.attribute(observation, self._cards)
         gpu = self._gpus[observation.uuid]
+        observation = self.registry.attribute(observation, gpu.configured.card)
         if gpu.observation is None or observation.jobs != gpu.observation.jobs:
             self.invalidate()
         gpu.observation = observation
