@@ -1,0 +1,114 @@
+"""A steady class from noisy counters: smoothing, the effect of a cap, and a short wait before a change."""
+
+from collections import deque
+
+from msgspec.structs import replace
+
+from dvfsd.records import Gpm, WorkClass
+from dvfsd.sampler.rules import Evidence, judge
+from dvfsd.sampler.windows import NEVER_IDLE_POWER_SHARE, Reading, mean, pipes_pct
+
+# Longer than a training step's ups and downs. With the wait, a new class is still named within 3 s.
+SMOOTHING_S = 1.5
+CONFIRM_S = 0.5
+# utilization.memory over the share of peak bandwidth: 1.28 on an H100, 1.1 to 1.4 on an A100.
+UTILIZATION_PER_BANDWIDTH = 1.28
+# A short burst on a link proves little, so its traffic is never spread over less of the time than this.
+LINK_MIN_BUSY = 0.5
+# What an idle card shows of housekeeping, on its links, its memory or its engines.
+IDLE_ACTIVITY = 0.02
+# An idle context's share of the power limit on data-centre cards, until this card shows its own.
+ASSUMED_IDLE_POWER = 0.2
+# Power falls at least as fast as the clock down to about here, where the voltage reaches its floor.
+VOLTAGE_FLOOR_CLOCK = 0.6
+# Evidence may fall this much further than the clock did, and still be taken for the same work.
+SAME_WORK = 0.8
+
+
+class Classifier:
+    def __init__(self) -> None:
+        self._class = WorkClass.UNKNOWN
+        self._readings: deque[Reading] = deque()
+        self._idle_power = ASSUMED_IDLE_POWER
+        self._reference: Evidence | None = None  # This work, at the highest clock at which it was seen.
+        self._candidate = self._class
+        self._candidate_since_s = 0.0
+
+    def update(self, reading: Reading, gpm: Gpm | None, link: float | None, *, may_idle: bool) -> WorkClass:
+        """The class now, given the latest GPM window and link share."""
+        readings = self._readings
+        readings.append(reading)
+        while readings[0].at_s < reading.at_s - SMOOTHING_S:
+            readings.popleft()
+
+        if may_idle and self._is_quiet(gpm, link):
+            self._class = self._candidate = WorkClass.IDLE
+            self._reference = None
+            self._learn_idle_power(reading)
+            return self._class
+        if self._class is WorkClass.IDLE:
+            # Idle ends at once, and its zeros must not water down the new work.
+            self._class = WorkClass.UNKNOWN
+            readings.clear()
+            readings.append(reading)
+
+        evidence = self._evidence(gpm, link)
+        if not any(each.capped for each in readings):
+            self._reference = evidence
+        verdict = judge(as_uncapped(evidence, self._reference), self._idle_power, self._class)
+        if verdict is not self._candidate:
+            self._candidate, self._candidate_since_s = verdict, reading.at_s
+        elif verdict is not self._class and reading.at_s - self._candidate_since_s >= CONFIRM_S:
+            self._class, self._reference = verdict, evidence
+        return self._class
+
+    def _is_quiet(self, gpm: Gpm | None, link: float | None) -> bool:
+        latest = self._readings[-1]
+        return (
+            all(each.util_gpu_pct == 0 for each in self._readings)
+            and (latest.power_share or 0) < NEVER_IDLE_POWER_SHARE
+            and (link or 0) < IDLE_ACTIVITY
+            and (gpm is None or (gpm.graphics_pct or 0) / 100 < IDLE_ACTIVITY)
+        )
+
+    def _learn_idle_power(self, reading: Reading) -> None:
+        # Only a context holds the clock up on an idle card, and that is the state that a stuck kernel mimics.
+        clock = reading.clock_share or 0
+        if reading.power_share and not reading.capped and clock >= VOLTAGE_FLOOR_CLOCK:
+            self._idle_power = min(reading.power_share / clock, NEVER_IDLE_POWER_SHARE)
+
+    def _evidence(self, gpm: Gpm | None, link: float | None) -> Evidence:
+        readings = self._readings
+        gpm = gpm or Gpm()
+        busy_pct = max(mean([each.util_gpu_pct for each in readings]) or 0, gpm.graphics_pct or 0)
+        per_busy = 1 / max(busy_pct, 1)
+        coarse_pct = (mean([each.util_mem_pct for each in readings]) or 0) / UTILIZATION_PER_BANDWIDTH
+        clock = mean([each.clock_share for each in readings]) or 1.0
+        return Evidence(
+            busy=busy_pct / 100,
+            clock=clock,
+            memory=max(coarse_pct, gpm.dram_pct or 0) * per_busy,
+            link=(link or 0) / max(busy_pct / 100, LINK_MIN_BUSY),
+            power=(mean([each.power_share for each in readings]) or 0) / max(clock, VOLTAGE_FLOOR_CLOCK),
+            pipe=max(pipes_pct(gpm), default=0) * per_busy,
+            sms=None if gpm.sm_pct is None else gpm.sm_pct * per_busy,
+        )
+
+
+def as_uncapped(evidence: Evidence, reference: Evidence | None) -> Evidence:
+    """Undo a cap's effect: a quantity that fell no further than the clock explains has not really fallen."""
+    if reference is None or evidence.clock >= reference.clock:
+        return evidence
+    least = SAME_WORK * evidence.clock / reference.clock
+
+    def restored(now: float, before: float) -> float:
+        return before if least * before <= now < before else now
+
+    return replace(
+        evidence,
+        memory=restored(evidence.memory, reference.memory),
+        link=restored(evidence.link, reference.link),
+        power=restored(evidence.power, reference.power),
+        # The same arithmetic fills more of a slower pipe.
+        pipe=evidence.pipe * evidence.clock / reference.clock,
+    )

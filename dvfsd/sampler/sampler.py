@@ -1,0 +1,221 @@
+"""From one GPU's counters to observations, reading each counter no more often than it is worth."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Set
+from functools import lru_cache
+from statistics import median_low
+
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import (
+    FULL_SPEED,
+    Card,
+    Counter,
+    Gpm,
+    Job,
+    Link,
+    Observation,
+    Progress,
+    Sample,
+    Setting,
+    Signal,
+    Traffic,
+)
+from dvfsd.sampler import windows
+from dvfsd.sampler.checks import plausible, power_ceiling_w
+from dvfsd.sampler.classifier import Classifier
+from dvfsd.sampler.energy import EnergyMeter
+from dvfsd.sampler.windows import Reading
+
+POLL_S = 0.2  # Utilization has a new value this often.
+
+EVERY_POLL = frozenset({Counter.UTILIZATION, Counter.CLOCKS, Counter.POWER, Counter.EVENT_REASONS})
+# Each reading of these ends one window and begins the next.
+WINDOWED = frozenset({Counter.GPM, Counter.NVLINK, Counter.PCIE, Counter.TEMPERATURE})
+WINDOW_S = 1.0  # GPM and PCIe cost 2 to 4 ms of CPU a reading.
+MIN_WINDOW_S = 0.1  # Over a shorter time, GPM reports success with zeros.
+PROCESSES_S = 0.8  # So that a new job is seen within a second.
+POWER_LIMIT_S = 1.0
+ENERGY_S = 10.0  # It costs 4 to 7 ms of CPU.
+RETRY_S = 1.0
+
+CLOCK_DELAY_S = 0.1  # From a setter's return until the card runs at the new clock.
+# A utilization covers 200 ms, and may have been computed 200 ms before it is read.
+UTILIZATION_SETTLE_S = CLOCK_DELAY_S + 0.4
+MEAN_POWER_SETTLE_S = CLOCK_DELAY_S + 1.1
+# On these, nvmlDeviceGetPowerUsage is itself instantaneous. On later cards it is a 1 s mean.
+INSTANT_POWER_ARCHITECTURES = frozenset({"kepler", "maxwell", "pascal", "volta", "turing"})
+
+PCIE_READINGS = 3  # Each sees only 20 ms, so the class goes by their median.
+MAX_PID = 2**22  # Linux allows no more.
+THROTTLE_BITS = {"power": 0x4, "thermal": 0x20 | 0x40, "hardware": 0x8 | 0x80, "sync_boost": 0x10}
+
+
+class Sampler:
+    def __init__(self, gpu: Gpu, identify: Callable[[int], Job | None]) -> None:
+        self._gpu = gpu
+        self._card = card = gpu.card
+        self._identify = identify
+        self._every_poll = EVERY_POLL & card.counters
+        self._meter = EnergyMeter(power_ceiling_w(card))
+        self._classifier = Classifier()
+        self._polled_s: float | None = None
+        self._setting = FULL_SPEED
+        self._changed_s = -math.inf
+        self._busy = False
+        self._jobs: tuple[Job, ...] | None = None
+        self._may_idle = True
+        self._processes_due_s = self._energy_due_s = self._limit_due_s = -math.inf
+        self._limit_w: float | None = None
+        self._temp_c: float | None = None
+
+        self._window_start_s = -math.inf
+        self._window: list[Reading] = []
+        self._gpm: Gpm | None = None
+        self._links: Mapping[Link, Traffic] = {}
+        self._link_share: float | None = None
+        self._pcie_shares: deque[float] = deque(maxlen=PCIE_READINGS)
+        self._gpm_doubt = self._zero_doubt = ""
+
+    def poll(self, now_s: float, setting: Setting, set_at_s: float | None = None) -> Observation:
+        """Observe the time since the last poll.
+
+        A new `setting` is taken to have been applied straight after that poll, unless `set_at_s` says when.
+        """
+        start_s = now_s if self._polled_s is None else self._polled_s
+        if setting != self._setting:
+            self._setting, self._changed_s = setting, start_s if set_at_s is None else set_at_s
+            self._limit_due_s = now_s
+        window_ends = self._window_ends(now_s)
+        counters = self._due(now_s, window_ends)
+        raw = self._gpu.read(counters)
+        sample = plausible(raw, self._card)
+        self._polled_s = now_s
+        if Counter.POWER_LIMIT in counters:
+            self._limit_w, self._limit_due_s = sample.power_limit_w, now_s + POWER_LIMIT_S
+
+        power_w = sample.power_instant_w or sample.power_w
+        reading = self._reading(now_s, sample, power_w)
+        self._window.append(reading)
+        progress = self._end_window(now_s, sample) if window_ends else []
+        if reading.settled and sample.util_mem_pct is not None and sample.util_gpu_pct is not None:
+            progress.append(Progress(Signal.MEMORY, sample.util_mem_pct, sample.util_gpu_pct / 100))
+        self._follow_processes(now_s, sample, counters)
+        if Counter.MEDIA in counters:
+            self._may_idle = sample.media_active is False
+        if Counter.ENERGY in counters:
+            self._energy_due_s = now_s + (ENERGY_S if sample.energy_j and power_w else RETRY_S)
+
+        return Observation(
+            uuid=self._card.uuid,
+            start_s=start_s,
+            end_s=now_s,
+            setting=setting,
+            work_class=self._classifier.update(reading, self._gpm, self._link_share, may_idle=self._may_idle),
+            settled=now_s - self._changed_s >= _settle_s(sample, self._card),
+            jobs=self._jobs,
+            busy_share=None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100,
+            progress=tuple(progress),
+            doubt=self._doubt(raw, sample),
+            energy_j=self._meter.add(now_s - start_s, power_w, sample.energy_j),
+            energy_from_counter=self._meter.from_counter,
+            power_w=power_w,
+            power_limit_w=self._limit_w,
+            sm_mhz=sample.sm_mhz,
+            mem_mhz=sample.mem_mhz,
+            util_mem_pct=sample.util_mem_pct,
+            temp_c=self._temp_c,
+            throttles=None if sample.event_reasons is None else _throttles(sample.event_reasons),
+            links=self._links,
+        )
+
+    def _window_ends(self, now_s: float) -> bool:
+        length_s = now_s - self._window_start_s
+        # A window that spans a change measures nothing, so it is cut short once the clock has followed.
+        spans_change = self._window_start_s < self._changed_s + CLOCK_DELAY_S <= now_s
+        return length_s >= WINDOW_S - POLL_S / 2 or (spans_change and length_s > MIN_WINDOW_S)
+
+    def _due(self, now_s: float, window_ends: bool) -> Set[Counter]:
+        due = set(WINDOWED) if window_ends else set()
+        if self._gpm and Link.PCIE in self._gpm.links:
+            due.discard(Counter.PCIE)
+        if window_ends and not self._busy:
+            due.add(Counter.MEDIA)
+        if now_s >= self._processes_due_s - POLL_S / 2:
+            due.add(Counter.PROCESSES)
+        if now_s >= self._limit_due_s - POLL_S / 2:
+            due.add(Counter.POWER_LIMIT)
+        if now_s >= self._energy_due_s - POLL_S / 2:
+            due.add(Counter.ENERGY)
+        return self._every_poll | (due & self._card.counters) if due else self._every_poll
+
+    def _reading(self, now_s: float, sample: Sample, power_w: float | None) -> Reading:
+        top_mhz = self._card.max_sm_mhz
+        limit_w = self._card.default_power_limit_w or self._limit_w
+        return Reading(
+            at_s=now_s,
+            util_gpu_pct=sample.util_gpu_pct,
+            util_mem_pct=sample.util_mem_pct,
+            clock_share=sample.sm_mhz / top_mhz if sample.sm_mhz and top_mhz else None,
+            power_share=power_w / limit_w if power_w and limit_w else None,
+            capped=self._setting != FULL_SPEED,
+            settled=now_s - self._changed_s >= UTILIZATION_SETTLE_S,
+        )
+
+    def _end_window(self, now_s: float, sample: Sample) -> list[Progress]:
+        readings, start_s = self._window, self._window_start_s
+        self._window, self._window_start_s, self._temp_c = [], now_s, sample.temp_c
+        began = math.isfinite(start_s)
+        self._gpm = gpm = sample.gpm if began else None
+        # A window cut short is too brief to hold one counter against another, so the last verdict stands.
+        if began and now_s - start_s >= WINDOW_S - POLL_S / 2:
+            self._gpm_doubt = windows.gpm_contradiction(gpm, readings, self._card) if gpm else ""
+            self._zero_doubt = windows.utilization_contradiction(gpm, readings)
+        if self._gpm_doubt:
+            self._gpm = gpm = None
+        self._note_links(sample, gpm)
+        if not began or start_s < self._changed_s + CLOCK_DELAY_S:
+            return []
+        return windows.window_progress(gpm, windows.link_share(self._links, self._card), readings)
+
+    def _note_links(self, sample: Sample, gpm: Gpm | None) -> None:
+        links = {Link.NVLINK: sample.nvlink} if sample.nvlink else {}
+        links.update(gpm.links if gpm else {})
+        self._link_share = windows.link_share(links, self._card)
+        if sample.pcie and Link.PCIE not in links:
+            links[Link.PCIE] = sample.pcie
+            self._pcie_shares.append(windows.link_share({Link.PCIE: sample.pcie}, self._card) or 0)
+            self._link_share = max(self._link_share or 0, median_low(self._pcie_shares))
+        self._links = links
+
+    def _follow_processes(self, now_s: float, sample: Sample, counters: Set[Counter]) -> None:
+        work_began = bool(sample.util_gpu_pct) and not self._busy
+        self._busy = bool(sample.util_gpu_pct)
+        if Counter.PROCESSES in counters:
+            pids = sample.pids
+        elif work_began and Counter.PROCESSES in self._card.counters:
+            pids = self._gpu.read({Counter.PROCESSES}).pids
+        else:
+            return
+        self._processes_due_s = now_s + PROCESSES_S
+        jobs = {job for pid in pids or () if 0 < pid <= MAX_PID and (job := self._identify(pid))}
+        # A busy GPU that lists no process has one that is hidden from us, as from inside a container.
+        empty = pids == () and not self._busy
+        self._jobs = tuple(sorted(jobs, key=lambda job: job.id)) if jobs or empty else None
+
+    def _doubt(self, raw: Sample, sample: Sample) -> str:
+        if (raw.util_gpu_pct, raw.util_mem_pct) != (sample.util_gpu_pct, sample.util_mem_pct):
+            return "utilization reads outside 0 to 100%"
+        return self._gpm_doubt or self._zero_doubt
+
+
+def _settle_s(sample: Sample, card: Card) -> float:
+    only_mean_power = sample.power_instant_w is None and sample.power_w is not None
+    if only_mean_power and card.architecture not in INSTANT_POWER_ARCHITECTURES:
+        return MEAN_POWER_SETTLE_S
+    return UTILIZATION_SETTLE_S
+
+
+@lru_cache(maxsize=64)
+def _throttles(event_reasons: int) -> frozenset[str]:
+    return frozenset(name for name, bits in THROTTLE_BITS.items() if event_reasons & bits)

@@ -1,0 +1,91 @@
+"""What the costly counters say about the second or so between two of their readings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+
+from dvfsd.records import Card, Gpm, Link, Progress, Signal, Traffic
+
+# Utilization trails the work by up to 0.4 s and samples only part of the time, so it and GPM may
+# differ honestly. One of them at zero for a whole window, with the other above this, is not honest.
+CLEARLY_BUSY_PCT = 60.0
+CLEARLY_MOVING_DATA_PCT = 10.0
+# Below these, a counter shows only the driver's own housekeeping.
+NO_ACTIVITY_PCT = 0.01
+NO_TRAFFIC_SHARE = 0.002
+# Even a 70 W card that holds a context idles at under half of its power limit.
+NEVER_IDLE_POWER_SHARE = 0.6
+
+
+class Reading(Struct, frozen=True):
+    """The cheap counters at one poll."""
+
+    at_s: float
+    util_gpu_pct: float | None
+    util_mem_pct: float | None
+    clock_share: float | None  # Of the card's top clock.
+    power_share: float | None  # Of its default power limit.
+    capped: bool
+    settled: bool  # The utilization and the clock lie wholly under the present setting.
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def link_share(links: Mapping[Link, Traffic], card: Card) -> float | None:
+    """The busiest direction of the busiest link, against that link's own capacity."""
+    shares = (
+        max(traffic.tx_bytes_s, traffic.rx_bytes_s) / capacity
+        for link, traffic in links.items()
+        if (capacity := card.link_capacity_bytes_s.get(link))
+    )
+    return max(shares, default=None)
+
+
+def pipes_pct(gpm: Gpm) -> list[float]:
+    pipes = (gpm.int_pct, gpm.tensor_pct, gpm.fp64_pct, gpm.fp32_pct, gpm.fp16_pct)
+    return [pipe for pipe in pipes if pipe is not None]
+
+
+def gpm_contradiction(gpm: Gpm, readings: Sequence[Reading], card: Card) -> str:
+    """Why the fine counters cannot be believed, if they cannot."""
+    if gpm.graphics_pct is None:
+        return ""
+    no_dram = gpm.dram_pct is not None and gpm.dram_pct < NO_ACTIVITY_PCT
+    if no_dram and all((each.util_mem_pct or 0) >= CLEARLY_MOVING_DATA_PCT for each in readings):
+        return "the fine counters show no memory traffic while utilization does"
+    # A copy engine alone is busy with no graphics activity, but it moves data.
+    copying = (link_share(gpm.links, card) or 0) >= NO_TRAFFIC_SHARE or (gpm.dram_pct or 0) >= 1
+    busy = all((each.util_gpu_pct or 0) >= CLEARLY_BUSY_PCT for each in readings)
+    if busy and gpm.graphics_pct < NO_ACTIVITY_PCT and not copying:
+        return "the fine counters read zero on a busy GPU"
+    return ""
+
+
+def utilization_contradiction(gpm: Gpm | None, readings: Sequence[Reading]) -> str:
+    """Why a utilization of zero cannot be believed, if it cannot."""
+    if any(each.util_gpu_pct != 0 for each in readings):
+        return ""
+    if gpm and (gpm.graphics_pct or 0) >= CLEARLY_BUSY_PCT:
+        return "utilization reads zero while the fine counters show work"
+    if all((each.power_share or 0) >= NEVER_IDLE_POWER_SHARE for each in readings):
+        return "utilization reads zero while the GPU draws a busy card's power"
+    return ""
+
+
+def window_progress(gpm: Gpm | None, link: float | None, readings: Sequence[Reading]) -> list[Progress]:
+    """The signals of a window that lies wholly under one setting."""
+    progress = []
+    if gpm and gpm.graphics_pct is not None:
+        busy_share = min(gpm.graphics_pct / 100, 1.0)
+        if gpm.dram_pct is not None:
+            progress.append(Progress(Signal.DRAM, gpm.dram_pct, busy_share))
+        clock_share = mean(each.clock_share for each in readings)
+        if clock_share is not None and (pipes := pipes_pct(gpm)):
+            progress.append(Progress(Signal.ARITHMETIC, sum(pipes) * clock_share, busy_share))
+    busy_pct = mean(each.util_gpu_pct for each in readings if each.settled)
+    if link is not None and busy_pct is not None:
+        progress.append(Progress(Signal.LINK, 100 * link, busy_pct / 100))
+    return progress

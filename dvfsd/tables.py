@@ -1,0 +1,121 @@
+"""Reading CSV as programs write it and as spreadsheets save it again."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.errors import InputError
+from dvfsd.text import printable
+
+DELIMITERS = ",;\t"
+MAX_TITLE_LINES = 20  # How far down the header may be.
+NO_READING = frozenset({"", "n/a", "[n/a]", "#n/a", "na", "nan", "null", "none", "-"})
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+
+
+def spreadsheet_text(text: str) -> str:
+    """Text for a cell, such that a spreadsheet does not run it as a formula."""
+    text = printable(text).strip()
+    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+
+
+class Row(Struct, frozen=True):
+    path: Path
+    line: int
+    columns: Mapping[str, int]  # The position of each, by its name in lower case.
+    cells: Sequence[str]
+    decimal_mark: str
+
+    def text(self, column: str) -> str:
+        cell = self.cells[self.columns[column]].strip() if column in self.columns else ""
+        return cell[1:] if cell.startswith("'") else cell
+
+    def number(self, column: str) -> float | None:
+        """The cell's value, or None if it is empty or the table has no such column."""
+        cell = self.text(column)
+        if cell.lower() in NO_READING:
+            return None
+        grouping_mark = "." if self.decimal_mark == "," else ","
+        whole, mark, fraction = "".join(cell.replace("\N{MINUS SIGN}", "-").split()).partition(
+            self.decimal_mark
+        )
+        if _GROUPED[grouping_mark].fullmatch(whole):
+            whole = whole.replace(grouping_mark, "")
+        plain = f"{whole}.{fraction}" if mark else whole
+        if not _NUMBER.fullmatch(plain) or not math.isfinite(value := float(plain)):
+            raise self.error(column, f"{cell[:40]!r} is not a number. Write a plain one, or leave it empty")
+        return value
+
+    def error(self, column: str, problem: str) -> InputError:
+        return InputError(f"{self.path}, row {self.line}, column {column}: {problem}.")
+
+
+def read_table(path: Path, *, kind: str, required: Sequence[str], max_bytes: int) -> Iterator[Row]:
+    """The rows under the header, which is the first line that names a required column."""
+    text = _read_text(path, kind, max_bytes)
+    try:
+        yield from _rows(path, text, kind, required)
+    except csv.Error as error:
+        raise InputError(f"{path} is not a CSV {kind}: {error}. Save it again as CSV.") from error
+
+
+def _read_text(path: Path, kind: str, max_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+        if len(content) > max_bytes:
+            raise InputError(f"{path} is over the limit of {max_bytes / 2**20:g} MiB for a {kind}. Split it.")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read the {kind} {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save the {kind} as CSV in UTF-8.") from error
+
+
+def _rows(path: Path, text: str, kind: str, required: Sequence[str]) -> Iterator[Row]:
+    lines = io.StringIO(text, newline="")
+    header_line, delimiter, header = _find_header(path, lines, kind, required)
+    columns = {name: position for position, name in enumerate(header) if name}
+    # Where a comma does not part the cells it may be the decimal mark, and then a point groups thousands.
+    comma = re.search(rf"(^|{delimiter})[ \"-]*[\d.]+,\d+[ \"]*({delimiter}|\r|$)", text, re.MULTILINE)
+    decimal_mark = "," if delimiter != "," and comma else "."
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    for cells in reader:
+        line = header_line + reader.line_num
+        if not "".join(cells).strip() or cells[0].startswith("#") or _names(cells[:1]) == header[:1] != [""]:
+            continue  # Blank, a comment, or the header again where files were joined.
+        if "".join(cells[len(header) :]).strip():
+            raise InputError(
+                f"{path}, row {line} has {len(cells)} cells under a header of {len(header)}. "
+                f"Put quotes around any cell that holds {delimiter!r}."
+            )
+        yield Row(path, line, columns, cells + [""] * (len(header) - len(cells)), decimal_mark)
+
+
+def _find_header(
+    path: Path, lines: Iterator[str], kind: str, required: Sequence[str]
+) -> tuple[int, str, list[str]]:
+    missing = list(required)
+    for number, line in zip(range(1, MAX_TITLE_LINES + 1), lines, strict=False):
+        delimiter = max(DELIMITERS, key=line.count)
+        header = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        missing = min(missing, [name for name in required if name not in header], key=len)
+        if missing:
+            continue
+        named = [name for name in header if name]
+        if len(set(named)) < len(named):
+            raise InputError(f"{path}, row {number} names a column twice. Remove one of the two.")
+        return number, delimiter, header
+    raise InputError(f"{path} is not a {kind}: no header names {', '.join(missing)}. Add that column.")
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return ["_".join(cell.lower().split()) for cell in cells]
