@@ -112,7 +112,7 @@ def load_profiles(config: Config) -> Profiles:
 
 def _read_folder(folder: Path, ignore: type[OSError] = FileNotFoundError) -> tuple[Source, ...]:
     try:
-        entries = sorted(folder.iterdir())
+        entries = sorted(folder.iterdir(), key=lambda path: path.stem)
     except ignore:
         return ()
     except OSError as error:

@@ -1,0 +1,82 @@
+"""The sweep format: a CSV file of run time and power for each workload at each clock."""
+
+import csv
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from dvfsd.errors import InputError
+from dvfsd.tables import Row, read_table, spreadsheet_text
+
+MAX_BYTES = 4 * 1024 * 1024  # About 30,000 rows: ten times the largest published sweep that we know.
+MIN_MHZ, MAX_MHZ = 100, 10_000  # Wide, to catch a column in GHz or Hz.
+
+MEASURED = "dvfsd"  # The sources of dvfsd's own sweeps.
+SIMULATED = "dvfsd-simulated"
+
+
+class SweepRow(msgspec.Struct, frozen=True, kw_only=True):
+    source: str
+    card: str
+    workload: str  # One named like "memory/stream" declares its class.
+    sm_mhz: int
+    mem_mhz: int | None = None
+    time_s: float  # For a fixed amount of work.
+    power_w: float
+    dram_util: float | None = None  # This and the rest are shares of the card's peak.
+    sm_util: float | None = None
+    fp_util: float | None = None
+    tensor_util: float | None = None
+
+
+def read_sweep(path: Path) -> list[SweepRow]:
+    """Every complete row. One with no clock, time or power is a gap, and is left out."""
+    table = read_table(path, kind="sweep", required=("sm_mhz", "time_s", "power_w"), max_bytes=MAX_BYTES)
+    rows = [row for row in map(_read_row, table) if row]
+    if not rows:
+        raise InputError(f"{path} has no row with all of sm_mhz, time_s and power_w. Is it the right file?")
+    return rows
+
+
+def format_sweep(rows: Iterable[SweepRow]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(SweepRow.__struct_fields__)
+    writer.writerows(map(_cell, msgspec.structs.astuple(row)) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, str):
+        return spreadsheet_text(value)
+    return "" if value is None else f"{value:.7g}"
+
+
+def _read_row(row: Row) -> SweepRow | None:
+    sm_mhz, time_s, power_w = (_positive(row, column) for column in ("sm_mhz", "time_s", "power_w"))
+    if sm_mhz is None or time_s is None or power_w is None:
+        return None
+    if not MIN_MHZ <= sm_mhz <= MAX_MHZ:
+        raise row.error("sm_mhz", f"{sm_mhz:g} is not a clock in MHz. Use values from {MIN_MHZ} to {MAX_MHZ}")
+    mem_mhz = _positive(row, "mem_mhz")
+    return SweepRow(
+        source=row.text("source"),
+        card=row.text("card"),
+        workload=row.text("workload"),
+        sm_mhz=round(sm_mhz),
+        mem_mhz=None if mem_mhz is None else round(mem_mhz),
+        time_s=time_s,
+        power_w=power_w,
+        dram_util=row.number("dram_util"),
+        sm_util=row.number("sm_util"),
+        fp_util=row.number("fp_util"),
+        tensor_util=row.number("tensor_util"),
+    )
+
+
+def _positive(row: Row, column: str) -> float | None:
+    """Scripts write 0 or -1 for a run that failed."""
+    value = row.number(column)
+    return value if value is not None and value > 0 else None

@@ -1,0 +1,83 @@
+# Hopper: H100, H200, GH200.
+#
+# Measured by others: H200 by Ayesha Afzal et al. (github.com/AyeshaAfzal91/GPU-Energy-Sweetspot).
+#
+# This is the thinnest of the profiles: 12 points whose power is good to 2 to 8%, and one of the two workloads
+# sits at a 600 W limit from 1410 MHz up. `dvfsd calibrate` will do better.
+#
+# Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
+# a card whose top clock lies outside top_clocks_mhz is an assumption too.
+#
+# profiles/regenerate.py writes this file. To change a number, add a profile of your own.
+format: 1
+match:
+  - {architecture: "hopper"}
+top_clocks_mhz: [1755, 1980]
+
+# For the fixed policy.
+fixed_clocks_mhz:
+  compute: 1673  # By its curve: -5% energy, +5% time.
+  memory: 1163  # By its curve: -26% energy, +5% time.
+  communication: 1163  # By its curve: -26% energy, +5% time.
+  idle: 1095  # By its curve: -37% energy, +0% time.
+
+# The adaptive policy's floor: each class's least-energy clock.
+min_clocks_mhz:
+  compute: 1005  # By its curve: -25% energy, +51% time.
+  memory: 1110  # By its curve: -27% energy, +6% time.
+  communication: 1110  # By its curve: -27% energy, +6% time.
+  idle: 1095  # By its curve: -37% energy, +0% time.
+  unknown: 1005  # By its curve: -25% energy, +51% time.
+
+# Power, and time for the same work, relative to the highest clock.
+curves:
+  # Measured: the mean of 2 workloads.
+  compute:
+    810: {power: 0.419, time: 1.906}
+    1005: {power: 0.496, time: 1.511}
+    1200: {power: 0.649, time: 1.293}
+    1320: {power: 0.726, time: 1.188}
+    1545: {power: 0.862, time: 1.076}
+    1800: {power: 0.948, time: 1.023}
+    1980: {power: 1.000, time: 1.000}
+  # Assumed, by analogy with the V100 and A100: no sweep has memory-bound work.
+  memory:
+    900: {power: 0.660, time: 1.160}
+    1110: {power: 0.690, time: 1.060}
+    1320: {power: 0.740, time: 1.020}
+    1530: {power: 0.830, time: 1.010}
+    1755: {power: 0.920, time: 1.000}
+    1980: {power: 1.000, time: 1.000}
+  # Assumed to be like memory: no sweep of transfers has been published.
+  communication:
+    900: {power: 0.660, time: 1.160}
+    1110: {power: 0.690, time: 1.060}
+    1320: {power: 0.740, time: 1.020}
+    1530: {power: 0.830, time: 1.010}
+    1755: {power: 0.920, time: 1.000}
+    1980: {power: 1.000, time: 1.000}
+  # Measured on an H100 by Kyungmi Lee et al. (the EnergAIzer artifact). Its clock is the knee of this curve.
+  idle:
+    360: {power: 0.602, time: 1.000}
+    480: {power: 0.602, time: 1.000}
+    600: {power: 0.602, time: 1.000}
+    720: {power: 0.604, time: 1.000}
+    840: {power: 0.608, time: 1.000}
+    960: {power: 0.616, time: 1.000}
+    1095: {power: 0.625, time: 1.000}
+    1215: {power: 0.654, time: 1.000}
+    1335: {power: 0.702, time: 1.000}
+    1455: {power: 0.774, time: 1.000}
+    1575: {power: 0.854, time: 1.000}
+    1695: {power: 0.916, time: 1.000}
+    1815: {power: 0.976, time: 1.000}
+    1980: {power: 1.000, time: 1.000}
+  # Measured: the mean of 2 workloads.
+  unknown:
+    810: {power: 0.419, time: 1.906}
+    1005: {power: 0.496, time: 1.511}
+    1200: {power: 0.649, time: 1.293}
+    1320: {power: 0.726, time: 1.188}
+    1545: {power: 0.862, time: 1.076}
+    1800: {power: 0.948, time: 1.023}
+    1980: {power: 1.000, time: 1.000}

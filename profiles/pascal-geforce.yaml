@@ -1,0 +1,69 @@
+# Pascal GeForce and Titan cards: GTX 1080 Ti, Titan X.
+#
+# Measured by others: GTX 1080 Ti by Wang and Chu (github.com/HKBU-HPML: NV-DVFS-Benchmark and
+# GPU-DVFS-Job-Schedule).
+#
+# The sweep spans only 1600 to 2000 MHz and shows almost no saving, which is why these cards do not share the
+# P100's profile.
+#
+# Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
+# a card whose top clock lies outside top_clocks_mhz is an assumption too.
+#
+# profiles/regenerate.py writes this file. To change a number, add a profile of your own.
+format: 1
+match:
+  - {name: "*GTX*", architecture: "pascal"}
+  - {name: "*TITAN*", architecture: "pascal"}
+top_clocks_mhz: [1911, 2000]
+
+# For the fixed policy.
+fixed_clocks_mhz:
+  memory: 1600  # By its curve: -2% energy, +1% time.
+  communication: 1600  # By its curve: -2% energy, +1% time.
+  idle: 1321  # By its curve: -29% energy, +0% time.
+
+# The adaptive policy's floor: each class's least-energy clock.
+min_clocks_mhz:
+  compute: 2000  # By its curve: -0% energy, +0% time.
+  memory: 1600  # By its curve: -2% energy, +1% time.
+  communication: 1600  # By its curve: -2% energy, +1% time.
+  idle: 1321  # By its curve: -29% energy, +0% time.
+  unknown: 2000  # By its curve: -0% energy, +0% time.
+
+# Power, and time for the same work, relative to the highest clock.
+curves:
+  # Measured: the mean of 17 workloads.
+  compute:
+    1600: {power: 0.889, time: 1.219}
+    1800: {power: 0.953, time: 1.088}
+    2000: {power: 1.000, time: 1.000}
+  # Measured: the mean of 10 workloads.
+  memory:
+    1600: {power: 0.969, time: 1.008}
+    1800: {power: 0.989, time: 1.004}
+    2000: {power: 1.000, time: 1.000}
+  # Assumed to be like memory: no sweep of transfers has been published.
+  communication:
+    1600: {power: 0.969, time: 1.008}
+    1800: {power: 0.989, time: 1.004}
+    2000: {power: 1.000, time: 1.000}
+  # Assumed: the A100's idle curve, stretched to this top clock.
+  idle:
+    285: {power: 0.661, time: 1.000}
+    407: {power: 0.664, time: 1.000}
+    529: {power: 0.667, time: 1.000}
+    651: {power: 0.672, time: 1.000}
+    773: {power: 0.674, time: 1.000}
+    895: {power: 0.679, time: 1.000}
+    1016: {power: 0.688, time: 1.000}
+    1138: {power: 0.697, time: 1.000}
+    1321: {power: 0.712, time: 1.000}
+    1443: {power: 0.735, time: 1.000}
+    1565: {power: 0.774, time: 1.000}
+    1687: {power: 0.825, time: 1.000}
+    1911: {power: 1.000, time: 1.000}
+  # Measured: the mean of 20 workloads.
+  unknown:
+    1600: {power: 0.896, time: 1.202}
+    1800: {power: 0.956, time: 1.082}
+    2000: {power: 1.000, time: 1.000}

@@ -1,0 +1,76 @@
+# Pascal data-centre cards: P100, P40, P4.
+#
+# Measured by others: P100 by Wang and Chu (github.com/HKBU-HPML: NV-DVFS-Benchmark and
+# GPU-DVFS-Job-Schedule).
+#
+# The sweep has only five clocks, so the floors are coarse.
+#
+# Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
+# a card whose top clock lies outside top_clocks_mhz is an assumption too.
+#
+# profiles/regenerate.py writes this file. To change a number, add a profile of your own.
+format: 1
+match:
+  - {architecture: "pascal"}
+top_clocks_mhz: [1328]
+
+# For the fixed policy.
+fixed_clocks_mhz:
+  compute: 1254  # By its curve: -7% energy, +5% time.
+  memory: 810  # By its curve: -22% energy, +4% time.
+  communication: 810  # By its curve: -22% energy, +4% time.
+  idle: 918  # By its curve: -29% energy, +0% time.
+
+# The adaptive policy's floor: each class's least-energy clock.
+min_clocks_mhz:
+  compute: 1012  # By its curve: -14% energy, +27% time.
+  memory: 810  # By its curve: -22% energy, +4% time.
+  communication: 810  # By its curve: -22% energy, +4% time.
+  idle: 918  # By its curve: -29% energy, +0% time.
+  unknown: 1012  # By its curve: -15% energy, +25% time.
+
+# Power, and time for the same work, relative to the highest clock.
+curves:
+  # Measured: the mean of 21 workloads.
+  compute:
+    607: {power: 0.526, time: 2.068}
+    810: {power: 0.602, time: 1.564}
+    1012: {power: 0.677, time: 1.268}
+    1202: {power: 0.812, time: 1.085}
+    1328: {power: 1.000, time: 1.000}
+  # Measured: the mean of 7 workloads.
+  memory:
+    607: {power: 0.719, time: 1.106}
+    810: {power: 0.749, time: 1.043}
+    1012: {power: 0.775, time: 1.016}
+    1202: {power: 0.855, time: 1.006}
+    1328: {power: 1.000, time: 1.000}
+  # Assumed to be like memory: no sweep of transfers has been published.
+  communication:
+    607: {power: 0.719, time: 1.106}
+    810: {power: 0.749, time: 1.043}
+    1012: {power: 0.775, time: 1.016}
+    1202: {power: 0.855, time: 1.006}
+    1328: {power: 1.000, time: 1.000}
+  # Assumed: the A100's idle curve, stretched to this top clock.
+  idle:
+    198: {power: 0.661, time: 1.000}
+    283: {power: 0.664, time: 1.000}
+    367: {power: 0.667, time: 1.000}
+    452: {power: 0.672, time: 1.000}
+    537: {power: 0.674, time: 1.000}
+    622: {power: 0.679, time: 1.000}
+    706: {power: 0.688, time: 1.000}
+    791: {power: 0.697, time: 1.000}
+    918: {power: 0.712, time: 1.000}
+    1003: {power: 0.735, time: 1.000}
+    1088: {power: 0.774, time: 1.000}
+    1173: {power: 0.825, time: 1.000}
+    1328: {power: 1.000, time: 1.000}
+  # Measured: the mean of 23 workloads.
+  unknown:
+    607: {power: 0.533, time: 2.003}
+    810: {power: 0.608, time: 1.533}
+    1012: {power: 0.683, time: 1.252}
+    1202: {power: 0.815, time: 1.080}
+    1328: {power: 1.000, time: 1.000}

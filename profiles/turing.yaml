@@ -1,0 +1,83 @@
+# Turing: RTX 8000, RTX 2080 Ti, T4.
+#
+# Measured by others: RTX 8000 by Qiang Wang et al. (github.com/blackjack2015/NV-DVFS-Benchmark).
+#
+# The workloads are microbenchmarks. The sweep ends at 1710 MHz, and dvfsd extends the curves from there.
+#
+# Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
+# a card whose top clock lies outside top_clocks_mhz is an assumption too.
+#
+# profiles/regenerate.py writes this file. To change a number, add a profile of your own.
+format: 1
+match:
+  - {architecture: "turing"}
+top_clocks_mhz: [1710, 2175]
+
+# For the fixed policy.
+fixed_clocks_mhz:
+  compute: 1625  # By its curve: -6% energy, +5% time.
+  memory: 1195  # By its curve: -26% energy, +5% time.
+  communication: 1195  # By its curve: -26% energy, +5% time.
+  idle: 1182  # By its curve: -29% energy, +0% time.
+
+# The adaptive policy's floor: each class's least-energy clock.
+min_clocks_mhz:
+  compute: 1305  # By its curve: -18% energy, +29% time.
+  memory: 1110  # By its curve: -27% energy, +7% time.
+  communication: 1110  # By its curve: -27% energy, +7% time.
+  idle: 1182  # By its curve: -29% energy, +0% time.
+  unknown: 1305  # By its curve: -19% energy, +25% time.
+
+# Power, and time for the same work, relative to the highest clock.
+curves:
+  # Measured: the mean of 81 workloads.
+  compute:
+    705: {power: 0.446, time: 2.372}
+    870: {power: 0.473, time: 1.947}
+    1110: {power: 0.554, time: 1.515}
+    1305: {power: 0.638, time: 1.293}
+    1410: {power: 0.696, time: 1.203}
+    1605: {power: 0.874, time: 1.062}
+    1710: {power: 1.000, time: 1.000}
+  # Measured: the mean of 31 workloads.
+  memory:
+    705: {power: 0.600, time: 1.265}
+    870: {power: 0.618, time: 1.199}
+    1110: {power: 0.684, time: 1.067}
+    1215: {power: 0.715, time: 1.046}
+    1410: {power: 0.785, time: 1.020}
+    1605: {power: 0.911, time: 1.004}
+    1710: {power: 1.000, time: 1.000}
+  # Assumed to be like memory: no sweep of transfers has been published.
+  communication:
+    705: {power: 0.600, time: 1.265}
+    870: {power: 0.618, time: 1.199}
+    1110: {power: 0.684, time: 1.067}
+    1215: {power: 0.715, time: 1.046}
+    1410: {power: 0.785, time: 1.020}
+    1605: {power: 0.911, time: 1.004}
+    1710: {power: 1.000, time: 1.000}
+  # Assumed: the A100's idle curve, stretched to this top clock.
+  idle:
+    255: {power: 0.661, time: 1.000}
+    364: {power: 0.664, time: 1.000}
+    473: {power: 0.667, time: 1.000}
+    582: {power: 0.672, time: 1.000}
+    691: {power: 0.674, time: 1.000}
+    800: {power: 0.679, time: 1.000}
+    910: {power: 0.688, time: 1.000}
+    1019: {power: 0.697, time: 1.000}
+    1182: {power: 0.712, time: 1.000}
+    1292: {power: 0.735, time: 1.000}
+    1401: {power: 0.774, time: 1.000}
+    1510: {power: 0.825, time: 1.000}
+    1710: {power: 1.000, time: 1.000}
+  # Measured: the mean of 107 workloads.
+  unknown:
+    705: {power: 0.463, time: 2.174}
+    870: {power: 0.490, time: 1.817}
+    1110: {power: 0.570, time: 1.439}
+    1305: {power: 0.652, time: 1.248}
+    1410: {power: 0.709, time: 1.171}
+    1605: {power: 0.879, time: 1.052}
+    1710: {power: 1.000, time: 1.000}

@@ -1,0 +1,93 @@
+# Volta: V100, Titan V.
+#
+# Measured by others: V100 by Qiang Wang et al. (github.com/blackjack2015/NV-DVFS-Benchmark); V100 by Wang and
+# Chu (github.com/HKBU-HPML: NV-DVFS-Benchmark and GPU-DVFS-Job-Schedule); V100 (300 W) by Yijia Zhang et al.
+# (github.com/zyjopensource/GPU-DVFS-Dataset).
+#
+# Only the last sweep goes above 1380 MHz. No Titan V was measured.
+#
+# Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
+# a card whose top clock lies outside top_clocks_mhz is an assumption too.
+#
+# profiles/regenerate.py writes this file. To change a number, add a profile of your own.
+format: 1
+match:
+  - {architecture: "volta"}
+top_clocks_mhz: [1380, 1597]
+
+# For the fixed policy.
+fixed_clocks_mhz:
+  compute: 1433  # By its curve: -7% energy, +5% time.
+  memory: 981  # By its curve: -32% energy, +5% time.
+  communication: 981  # By its curve: -32% energy, +5% time.
+  idle: 954  # By its curve: -29% energy, +0% time.
+
+# The adaptive policy's floor: each class's least-energy clock.
+min_clocks_mhz:
+  compute: 952  # By its curve: -24% energy, +51% time.
+  memory: 952  # By its curve: -32% energy, +6% time.
+  communication: 952  # By its curve: -32% energy, +6% time.
+  idle: 954  # By its curve: -29% energy, +0% time.
+  unknown: 952  # By its curve: -25% energy, +37% time.
+
+# Power, and time for the same work, relative to the highest clock.
+curves:
+  # Measured: the mean of 29 workloads.
+  compute:
+    502: {power: 0.338, time: 2.907}
+    600: {power: 0.368, time: 2.492}
+    705: {power: 0.411, time: 2.079}
+    802: {power: 0.446, time: 1.797}
+    952: {power: 0.505, time: 1.511}
+    1080: {power: 0.580, time: 1.346}
+    1207: {power: 0.676, time: 1.218}
+    1335: {power: 0.782, time: 1.112}
+    1530: {power: 1.000, time: 1.000}
+  # Measured: the mean of 30 workloads.
+  memory:
+    405: {power: 0.385, time: 2.378}
+    502: {power: 0.440, time: 2.031}
+    705: {power: 0.542, time: 1.386}
+    802: {power: 0.588, time: 1.201}
+    952: {power: 0.640, time: 1.056}
+    1080: {power: 0.687, time: 1.030}
+    1207: {power: 0.756, time: 1.018}
+    1335: {power: 0.843, time: 1.010}
+    1530: {power: 1.000, time: 1.000}
+  # Assumed to be like memory: no sweep of transfers has been published.
+  communication:
+    405: {power: 0.385, time: 2.378}
+    502: {power: 0.440, time: 2.031}
+    705: {power: 0.542, time: 1.386}
+    802: {power: 0.588, time: 1.201}
+    952: {power: 0.640, time: 1.056}
+    1080: {power: 0.687, time: 1.030}
+    1207: {power: 0.756, time: 1.018}
+    1335: {power: 0.843, time: 1.010}
+    1530: {power: 1.000, time: 1.000}
+  # Assumed: the A100's idle curve, stretched to this top clock.
+  idle:
+    206: {power: 0.661, time: 1.000}
+    294: {power: 0.664, time: 1.000}
+    382: {power: 0.667, time: 1.000}
+    470: {power: 0.672, time: 1.000}
+    558: {power: 0.674, time: 1.000}
+    646: {power: 0.679, time: 1.000}
+    734: {power: 0.688, time: 1.000}
+    822: {power: 0.697, time: 1.000}
+    954: {power: 0.712, time: 1.000}
+    1042: {power: 0.735, time: 1.000}
+    1130: {power: 0.774, time: 1.000}
+    1219: {power: 0.825, time: 1.000}
+    1380: {power: 1.000, time: 1.000}
+  # Measured: the mean of 52 workloads.
+  unknown:
+    502: {power: 0.358, time: 2.685}
+    600: {power: 0.392, time: 2.295}
+    705: {power: 0.439, time: 1.902}
+    802: {power: 0.482, time: 1.633}
+    952: {power: 0.544, time: 1.375}
+    1080: {power: 0.617, time: 1.242}
+    1207: {power: 0.710, time: 1.148}
+    1335: {power: 0.817, time: 1.070}
+    1530: {power: 1.000, time: 1.000}
