@@ -1,5 +1,7 @@
 """What a Slurm prolog tells dvfsd about a job."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from dvfsd.records import Card
@@ -10,12 +12,16 @@ class Allocation(Struct, frozen=True):
 
     uuids: tuple[str, ...] = ()
     minor_numbers: tuple[int, ...] = ()  # The N of /dev/nvidiaN.
-    indices: tuple[int, ...] = ()  # NVML's, which follow the PCI bus.
+    positions: tuple[int, ...] = ()  # In NVML's order, among the cards that Slurm manages.
+    among_minor_numbers: tuple[int, ...] = ()  # Those cards, unless it manages all.
 
-    def includes(self, card: Card) -> bool:
-        return (
-            card.uuid in self.uuids or card.minor_number in self.minor_numbers or card.index in self.indices
-        )
+    def includes(self, card: Card, cards: Iterable[Card]) -> bool:
+        if card.uuid in self.uuids or card.minor_number in self.minor_numbers:
+            return True
+        managed = self.among_minor_numbers
+        left_out = [other.index for other in cards if managed and other.minor_number not in managed]
+        position = card.index - sum(index < card.index for index in left_out)
+        return card.index not in left_out and position in self.positions
 
 
 class Announcement(Struct, frozen=True):

@@ -50,8 +50,8 @@ class JobRegistry:
         job, announcement = Job(job_id, JobKind.SLURM), self._announced.pop(job_id, None)
         uuids = tuple(
             uuid
-            for uuid, card in self._cards.items()
-            if job in self._presence[uuid].jobs or (announcement and announcement.gpus.includes(card))
+            for uuid in self._cards
+            if job in self._presence[uuid].jobs or (announcement and self._was_given(announcement, uuid))
         )
         for uuid in uuids:
             self._presence[uuid].remove(job)
@@ -97,6 +97,9 @@ class JobRegistry:
 
     def _holder(self, uuid: str) -> Announcement | None:
         """The job that was last given this GPU, so that one whose epilog never came gives way."""
-        card = self._cards.get(uuid)
-        newest_first = reversed(self._announced.values())
-        return next((known for known in newest_first if card and known.gpus.includes(card)), None)
+        return next(
+            (known for known in reversed(self._announced.values()) if self._was_given(known, uuid)), None
+        )
+
+    def _was_given(self, announcement: Announcement, uuid: str) -> bool:
+        return uuid in self._cards and announcement.gpus.includes(self._cards[uuid], self._cards.values())

@@ -1,0 +1,70 @@
+"""`dvfsd job start` and `dvfsd job end`.
+
+These report failure like any command. The shipped scripts around them are what always exits 0 in time.
+"""
+
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+
+import typer
+
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.config.load import load_config
+from dvfsd.daemon.client import NoDaemonError, request
+from dvfsd.daemon.messages import Done, JobEnded, JobEndRequest, JobStartRequest
+from dvfsd.jobs import slurm, store
+from dvfsd.jobs.announcement import Allocation, Announcement
+from dvfsd.jobs.record import append_record, job_record
+
+REPLY_TIMEOUT_S = 1.3  # The daemon waits up to 1 s for a GPU, and a prolog or epilog has 2 s in all.
+
+job = typer.Typer(help="Tell the daemon of a Slurm job, from a prolog or epilog.", no_args_is_help=True)
+
+
+@job.command()
+def start(config: ConfigOption = None) -> None:
+    """Announce the job in Slurm's environment variables, with its GPUs and its user's choice."""
+    announcement = slurm.announce(os.environ, time.time())
+    # The user's choice goes first, so that a slow controller or a bad configuration cannot lose it.
+    _warn(_announce(announcement))
+    if announcement.gpus == Allocation():
+        return
+    if "SLURM_JOB_END_TIME" not in os.environ or (
+        not announcement.qos and any(rule.qos for rule in load_config(config).jobs.rules)
+    ):
+        _announce(slurm.ask_controller(announcement, os.environ))
+
+
+@job.command()
+def end(config: ConfigOption = None, json: JsonOption = False) -> None:
+    """Return the job's GPUs to full speed, and add its record to state_dir/jobs.jsonl. Prints JSON."""
+    job_id = slurm.job_id(os.environ)
+    announcement = store.take_announcement(job_id)
+    ended = request(JobEndRequest(job_id), JobEnded, timeout_s=REPLY_TIMEOUT_S)
+    _warn(ended.warning)
+    record = job_record(
+        job_id,
+        ended.job,
+        node=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        end_wall_s=time.time(),
+        simulated=ended.simulated,
+        partial=announcement is None or announcement.announced_wall_s < ended.daemon_start_wall_s,
+    )
+    print_json(record)
+    if ended.job or (announcement and announcement.gpus != Allocation()):
+        append_record(record, load_config(config).state_dir)
+
+
+def _announce(announcement: Announcement) -> str:
+    store.save_announcement(announcement)
+    with suppress(NoDaemonError):
+        return request(JobStartRequest(announcement), Done, timeout_s=REPLY_TIMEOUT_S).warning
+    return "no daemon is running. It will learn of this job when it starts."
+
+
+def _warn(warning: str) -> None:
+    if warning:
+        print(f"dvfsd: {warning}", file=sys.stderr)
