@@ -1,0 +1,116 @@
+"""Installing dvfsd as a systemd service."""
+
+import shlex
+import stat
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from dvfsd.config.schema import Config
+from dvfsd.errors import DvfsdError
+from dvfsd.paths import CONFIG_FILE, shipped
+
+UNIT = "dvfsd.service"
+UNIT_FILE = Path("/etc/systemd/system") / UNIT
+SLURM_DIR = CONFIG_FILE.parent / "slurm"
+
+_SHIPPED_COMMAND = "/opt/dvfsd/bin/dvfsd"
+_HIDDEN_BY_SANDBOX = (Path("/tmp"), Path("/var/tmp"))  # By the unit's PrivateTmp.
+_BETTER_PLACE = "Install dvfsd as root into /opt/dvfsd, with a Python that root owns"
+
+
+def own_command() -> list[str]:
+    """This very installation. -I keeps the working directory and PYTHONPATH off root's import path."""
+    return [sys.executable, "-I", "-m", "dvfsd"]
+
+
+def own_code() -> list[Path]:
+    """The places that this installation runs code from."""
+    libraries = (Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))
+    return [Path(sys.executable), Path(__file__).parent, *libraries]
+
+
+def check_fit_for_root(code: Iterable[Path]) -> None:
+    """Refuse code that the service could not see, or that another user could swap for their own."""
+    for path in code:
+        for part in (path, path.resolve(), *path.parents, *path.resolve().parents):
+            status = part.stat()
+            if part in _HIDDEN_BY_SANDBOX:
+                raise DvfsdError(f"the service's sandbox hides {part}, and so {path}. {_BETTER_PLACE}.")
+            others_write = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
+            if status.st_uid or status.st_mode & others_write:
+                raise DvfsdError(
+                    f"a user other than root can change {part}, and the service would run that as root. "
+                    f"{_BETTER_PLACE}."
+                )
+
+
+def render_unit(command: Sequence[str], config_file: Path | None, state_dir: Path) -> str:
+    text = (shipped("systemd") / UNIT).read_text(encoding="utf-8")
+    if config_file:
+        # Only arguments have variables expanded in them; the program's own path does not.
+        argument = _unit_word(str(config_file).replace("$", "$$"))
+        text = text.replace(f"{_SHIPPED_COMMAND} run", f"{_SHIPPED_COMMAND} run --config {argument}")
+    if state_dir != Config().state_dir:
+        text = text.replace("StateDirectory=dvfsd", f"ReadWritePaths={_unit_word(f'-{state_dir}')}")
+    if set(command[0]) & set("\"'\\") or not command[0].isprintable():
+        raise DvfsdError(f"systemd cannot run {command[0]!r}: it has a quote or backslash. {_BETTER_PLACE}.")
+    return text.replace(f"={_SHIPPED_COMMAND} ", f"={' '.join(map(_unit_word, command))} ")
+
+
+def render_slurm_script(name: str, command: Sequence[str], config_file: Path | None) -> str:
+    text = (shipped("slurm") / name).read_text(encoding="utf-8")
+    if config_file:
+        text = text.replace(" </dev/null", f" --config {shlex.quote(str(config_file))} </dev/null")
+    return text.replace(" dvfsd job ", f" {shlex.join(command)} job ")
+
+
+def write_files(root: Path, config_file: Path | None, state_dir: Path) -> list[Path]:
+    """Write the unit and the Slurm scripts, and an example configuration unless there is one."""
+    command = own_command()
+    files = {
+        UNIT_FILE: (render_unit(command, config_file, state_dir), 0o644),
+        SLURM_DIR / "prolog": (render_slurm_script("prolog", command, config_file), 0o755),
+        SLURM_DIR / "epilog": (render_slurm_script("epilog", command, config_file), 0o755),
+    }
+    example = under(root, CONFIG_FILE)
+    if not (config_file or example.exists() or example.is_symlink()):
+        files[CONFIG_FILE] = ((shipped("systemd") / CONFIG_FILE.name).read_text(encoding="utf-8"), 0o644)
+    try:
+        under(root, state_dir).mkdir(parents=True, exist_ok=True)
+        return [_replace(under(root, path), text, mode) for path, (text, mode) in files.items()]
+    except OSError as error:
+        raise DvfsdError(f"cannot write {error.filename or root}: {error.strerror}.") from error
+
+
+def under(root: Path, path: Path) -> Path:
+    return root / path.relative_to("/")
+
+
+def systemd_is_running() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def systemctl(*arguments: str) -> None:
+    done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise DvfsdError(
+            f"`systemctl {' '.join(arguments)}` failed: {' '.join(done.stderr.split())} "
+            "`journalctl -u dvfsd` has dvfsd's own messages."
+        )
+
+
+def _unit_word(word: str) -> str:
+    escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%")
+    return escaped if shlex.quote(word) == word else f'"{escaped}"'
+
+
+def _replace(file: Path, text: str, mode: int) -> Path:
+    """In one step, since Slurm may run a script at any moment and drains the node if half is there."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{file.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    draft.chmod(mode)
+    return draft.replace(file)
