@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Where .ci/unpack-tools puts Prometheus.
+export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin
+
+.PHONY: run test lint test-install test-systemd benchmark
+.DELETE_ON_ERROR:
+
+# Observe this machine's GPUs, or tune a simulated node if it has none. ARGS go to `dvfsd run`.
+run: $(VENV)/.runtime
+	@if $(BIN)/python -c 'from dvfsd.gpu.nvml import NvmlDriver; assert NvmlDriver().connect()' 2>/dev/null; \
+	then exec $(BIN)/dvfsd run --config systemd/config.yaml $(ARGS); fi; \
+	echo 'No NVIDIA GPU answers here (`dvfsd doctor` says why), so dvfsd will tune a simulated node.'; \
+	exec $(BIN)/dvfsd run $(ARGS) --simulate
+
+# Tests that need gcc, Prometheus, Slurm, a browser or root are skipped without them, unless CI=true.
+test: $(VENV)/.dev
+	$(BIN)/pytest -ra $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict dvfsd
+
+# Install from a wheel and from a git URL, on the oldest and the newest Python at hand.
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -ra tests/system/check_install.py
+
+# Run the unit under a real systemd in QEMU. Needs root, qemu-system-x86, debootstrap and gcc.
+test-systemd: $(VENV)/.dev .cache/guest
+	$(BIN)/pytest -ra tests/system/check_systemd.py
+
+benchmark: $(VENV)/.dev
+	$(if $(SWEEPS),,$(error Name a folder of measured sweeps: make benchmark SWEEPS=DIR))
+	$(BIN)/python -m benchmarks.savings "$(SWEEPS)" $(ARGS)
+
+.cache/guest:
+	tests/system/build-guest $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+	{ echo 'dvfsd needs Python 3.10 or later. Name one: make PYTHON=python3.12' >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/.runtime
