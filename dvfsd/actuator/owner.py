@@ -82,11 +82,9 @@ def _accuse(owner: Owner, card: Card, seen: Observation) -> Owner:
 
 def _reconsider(owner: Owner, seen: Observation) -> Owner:
     if owner.lock is Lock.UNSURE:
-        freed = owner.sign is Sign.TOO_SLOW and not _below(seen.sm_mhz, owner.cap_mhz)
-        back_at_cap = freed and not _below(owner.cap_mhz, seen.sm_mhz)
-        if back_at_cap or owner.sign is Sign.NORMAL:
-            return replace(owner, lock=Lock.OURS)
-        return replace(owner, lock=Lock.THEIRS) if freed else owner
+        at_our_cap = not _below(seen.sm_mhz, owner.cap_mhz) and not _below(owner.cap_mhz, seen.sm_mhz)
+        gone = owner.sign is Sign.NORMAL or (owner.sign is Sign.TOO_SLOW and at_our_cap)
+        return replace(owner, lock=Lock.OURS) if gone else owner
     if owner.sign in (Sign.NORMAL, Sign.EMPTY) and seen.end_s >= owner.back_off_until_s:
         return Owner(sm_mhz=seen.sm_mhz)
     return owner
