@@ -1,0 +1,112 @@
+"""A phase's slowdown and energy at any cap, from the few caps that were measured, and the best cap on it."""
+
+from itertools import pairwise
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.policy.clocks import floor_mhz, stretch
+from dvfsd.policy.model import expected_ratios
+from dvfsd.policy.phase import Phase
+from dvfsd.policy.slowdown import busy_slowdown, wall_slowdown
+from dvfsd.records import Terms
+
+WORTHWHILE = 0.005  # A smaller saving is within the noise of the power readings.
+
+
+class Point(Struct, frozen=True):
+    stretch: float
+    slowdown: float  # The likely value of what the budget limits.
+    at_most: float
+    time_ratio: float  # Of the whole run, waiting included.
+    energy_ratio: float
+
+
+class Curve(Struct, frozen=True):
+    phase: Phase
+    paced: bool  # The card waits for a slower one, so only what it adds to the run time counts.
+    points: tuple[Point, ...]  # By rising stretch, from no cap.
+
+
+NO_CAP = Point(0.0, 0.0, 0.0, 1.0, 1.0)
+
+
+def measured_point(phase: Phase, cap_mhz: int, *, paced: bool) -> Point:
+    busy = busy_slowdown(phase, cap_mhz)
+    wall = wall_slowdown(phase, cap_mhz, busy)
+    judged = wall if paced else busy
+    power_ratio = phase.capped[cap_mhz].power_w.mean / phase.reference.power_w.mean
+    time_ratio = 1 + wall.likely
+    most = stretch(phase.reference_mhz, cap_mhz)
+    return Point(most, judged.likely, judged.at_most, time_ratio, power_ratio * time_ratio)
+
+
+def _carried(slowdown: float, from_stretch: float, to_stretch: float) -> float:
+    """The slowdown at another cap, if time moves in step with the clock. It can move no faster."""
+    return (1 + slowdown) * (1 + to_stretch) / (1 + from_stretch) - 1
+
+
+def fit(phase: Phase, *, paced: bool) -> Curve:
+    caps = sorted((cap for cap in phase.capped if cap < phase.reference_mhz), reverse=True)
+    points = [measured_point(phase, cap_mhz, paced=paced) for cap_mhz in caps]
+    # A point that is too good to lead to the next one down was flattered by its signal.
+    checked = [
+        replace(point, at_most=max(point.at_most, _carried(lower.slowdown, lower.stretch, point.stretch)))
+        for point, lower in pairwise(points)
+    ]
+    return Curve(phase, paced, (NO_CAP, *checked, *points[-1:]))
+
+
+def _between(left: Point, right: Point, at_stretch: float) -> Point:
+    share = (at_stretch - left.stretch) / (right.stretch - left.stretch)
+    return Point(
+        at_stretch,
+        left.slowdown + share * (right.slowdown - left.slowdown),
+        left.at_most + share * (right.at_most - left.at_most),
+        left.time_ratio + share * (right.time_ratio - left.time_ratio),
+        left.energy_ratio + share * (right.energy_ratio - left.energy_ratio),
+    )
+
+
+def point_at(curve: Curve, terms: Terms, cap_mhz: int | None) -> Point:
+    reference_mhz = curve.phase.reference_mhz
+    at_stretch = stretch(reference_mhz, cap_mhz)
+    if cap_mhz is None or at_stretch == 0:
+        return NO_CAP
+    left = [point for point in curve.points if point.stretch < at_stretch]
+    right = [point for point in curve.points if point.stretch >= at_stretch]
+    if right:
+        # Run time is convex in the stretch, so every chord bounds it from above. Taking the lowest also
+        # discounts a window in which another node's cap held the job back.
+        at_most = min(_between(one, other, at_stretch).at_most for one in left for other in right)
+        return replace(_between(left[-1], right[0], at_stretch), at_most=at_most)
+    last = left[-1]
+    power, time = expected_ratios(
+        terms.profile, curve.phase.work_class, reference_mhz / (1 + last.stretch), cap_mhz
+    )
+    return Point(
+        at_stretch,
+        (1 + last.slowdown) * time - 1,
+        _carried(last.at_most, last.stretch, at_stretch),
+        last.time_ratio * time,
+        last.energy_ratio * power * time,
+    )
+
+
+def cost(curve: Curve, terms: Terms, cap_mhz: int | None) -> float:
+    """The energy of GPU and host for a fixed amount of work, as a share of that with no cap."""
+    point, gpu_w = point_at(curve, terms, cap_mhz), curve.phase.reference.power_w.mean
+    return (gpu_w * point.energy_ratio + terms.host_w * point.time_ratio) / (gpu_w + terms.host_w)
+
+
+def best_cap(curve: Curve, terms: Terms, allowance: float, most_stretch: float) -> int | None:
+    """The cap of least energy among those whose slowdown, with its uncertainty, is within the allowance."""
+    reference_mhz = curve.phase.reference_mhz
+    lowest_mhz = max(floor_mhz(terms, curve.phase.work_class), reference_mhz / (1 + most_stretch))
+    best, least_cost = None, 1 - WORTHWHILE
+    for cap_mhz in reversed(terms.card.clocks_mhz):
+        if not lowest_mhz <= cap_mhz < reference_mhz or point_at(curve, terms, cap_mhz).at_most > allowance:
+            continue
+        if (this_cost := cost(curve, terms, cap_mhz)) < least_cost:
+            best, least_cost = cap_mhz, this_cost
+    return best

@@ -1,0 +1,118 @@
+"""A phase is a stretch of steady work: its reference, what caps did to it, and how to tell it from others."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.policy.clocks import stretch
+from dvfsd.policy.measurement import Measurement, Tally, is_busy
+from dvfsd.records import Observation, Signal, WorkClass
+
+MAX_CAPS_KEPT = 12  # A full survey and the last few holds.
+SLACK_PCT = 1.5  # Whole-percent counters differ by this much for no reason.
+STEADY_SPREAD = 0.12  # Training steps vary by 3% from poll to poll, bursty serving by 25% and more.
+LIKE = (
+    0.17  # Wider than any probe on another node can slow the job, so that one is not taken for a new phase.
+)
+SAME = 0.025  # Two windows of unchanged work agree within this, beyond their noise.
+SAME_POWER = 0.10  # Power also drifts as the card warms up.
+SURPRISE = 0.25  # Beyond this, a few polls are enough to know that the work has changed.
+SURPRISE_POLLS = 2
+
+
+class Phase(Struct, frozen=True):
+    work_class: WorkClass  # As seen with no cap: under one, memory-bound work looks compute-bound.
+    reference: Measurement
+    power_limit_w: float | None  # A reference holds only under the limit that it was taken at.
+    capped: Mapping[int, Measurement] = {}  # By cap, the most recently measured last.
+
+    @property
+    def reference_mhz(self) -> float:
+        """The clock that the card really holds, which under a power or thermal limit is not its top one."""
+        return self.reference.sm_mhz.mean
+
+    def with_window(self, cap_mhz: int, window: Measurement) -> "Phase":
+        earlier = self.capped.get(cap_mhz)
+        others = [entry for entry in self.capped.items() if entry[0] != cap_mhz][1 - MAX_CAPS_KEPT :]
+        return replace(self, capped={**dict(others), cap_mhz: earlier.merged(window) if earlier else window})
+
+
+def is_steady(window: Measurement) -> bool:
+    # A link is read for only 20 ms at a time, so its spread says little of the work.
+    rates = [rate for signal, rate in window.rates_pct.items() if signal is not Signal.LINK]
+    return (
+        window.busy_share.spread <= STEADY_SPREAD
+        and window.power_w.spread <= STEADY_SPREAD * window.power_w.mean
+        and all(rate.spread <= STEADY_SPREAD * rate.mean + SLACK_PCT for rate in rates)
+    )
+
+
+def _close(one: Tally, other: Tally, tolerance: float, slack: float = 0.0) -> bool:
+    allowed = tolerance * max(one.mean, other.mean) + 3 * (one.error + other.error) + slack
+    return abs(one.mean - other.mean) <= allowed
+
+
+def agree(one: Measurement, other: Measurement, tolerance: float) -> bool:
+    """Whether two windows at one setting could be the same work."""
+    return (
+        one.rates_pct.keys() == other.rates_pct.keys()
+        and _close(one.busy_share, other.busy_share, tolerance, SLACK_PCT / 100)
+        and _close(one.sm_mhz, other.sm_mhz, tolerance)
+        and _close(one.power_w, other.power_w, max(tolerance, SAME_POWER))
+        and all(
+            _close(rate, other.rates_pct[key], tolerance, SLACK_PCT) for key, rate in one.rates_pct.items()
+        )
+    )
+
+
+def same_limit(phase: Phase, power_limit_w: float | None) -> bool:
+    if phase.power_limit_w is None or power_limit_w is None:
+        return True
+    return abs(power_limit_w - phase.power_limit_w) <= SAME * phase.power_limit_w
+
+
+def _within(value: float, reference: float, most_stretch: float, slack: float = 0.0) -> bool:
+    return (
+        reference / (1 + most_stretch) * (1 - SURPRISE) - slack <= value <= reference * (1 + SURPRISE) + slack
+    )
+
+
+def _could_be(phase: Phase, reading: Observation) -> bool:
+    """Whether one poll shows what this phase could do under the cap in force."""
+    reference = phase.reference
+    most = stretch(phase.reference_mhz, reading.setting.cap_mhz)
+    rates_fit = all(
+        _within(entry.rate_pct / entry.busy_share, reference.rates_pct[entry.signal].mean, most, SLACK_PCT)
+        for entry in reading.progress
+        if entry.signal is Signal.MEMORY and entry.signal in reference.rates_pct and is_busy(entry)
+    )
+    # Power falls at most with the cube of the clock, since voltage falls at most in step with it.
+    power_fits = reading.power_w is None or _within(
+        reading.power_w, reference.power_w.mean, (1 + most) ** 3 - 1
+    )
+    still_busy = (reading.busy_share or 0.0) >= reference.busy_share.mean - 2 * SURPRISE
+    return rates_fit and power_fits and still_busy and same_limit(phase, reading.power_limit_w)
+
+
+def has_ended(phase: Phase, readings: Sequence[Observation]) -> bool:
+    """The quick test, run on every poll: the last few cannot be this phase."""
+    latest = readings[-SURPRISE_POLLS:]
+    return len(latest) == SURPRISE_POLLS and not any(_could_be(phase, reading) for reading in latest)
+
+
+def continues(phase: Phase, cap_mhz: int | None, window: Measurement) -> bool:
+    """The close test, run on every whole window: it looks as this phase did before at this cap."""
+    before = phase.reference if cap_mhz is None else phase.capped.get(cap_mhz)
+    if before is not None:
+        return is_steady(window) and agree(before, window, 2 * SAME)
+    rates = phase.reference.rates_pct
+    return (
+        is_steady(window)
+        and window.rates_pct.keys() == rates.keys()
+        # A cap never speeds work up. If it seems to, the reference was not this work's.
+        and all(
+            rate.mean <= rates[key].mean or _close(rate, rates[key], 2 * SAME, SLACK_PCT)
+            for key, rate in window.rates_pct.items()
+        )
+    )

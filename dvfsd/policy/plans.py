@@ -1,0 +1,129 @@
+"""The cap that each GPU of a team gets in each step, and the sentence that explains it."""
+
+import math
+
+from msgspec.structs import replace
+
+from dvfsd.policy.clocks import cap_at, floor_mhz, stretch
+from dvfsd.policy.curve import WORTHWHILE, Curve, best_cap, cost, point_at
+from dvfsd.policy.member import Member, Plan
+from dvfsd.policy.model import expected_ratios
+from dvfsd.policy.slowdown import is_saturated, usable_signals
+from dvfsd.policy.team import Team, caution
+from dvfsd.records import Effect, Terms, WorkClass
+
+KEEP_MARGIN = 0.003  # A cap this close to the allowance is kept, so that noise does not move the clock.
+SLACK_STRETCH = (
+    0.05  # Beyond what its slowdown explains, a compute-bound card's stretch is time spent waiting.
+)
+
+REFERENCE = Plan(None, "At full speed for a few seconds, to measure the work without a cap.")
+WAITING = Plan(None, "At full speed because the GPU has no work to measure.")
+
+
+def effect_on(curve: Curve, terms: Terms, cap_mhz: int | None) -> Effect:
+    point = point_at(curve, terms, cap_mhz)
+    return Effect(point.slowdown, point.energy_ratio)
+
+
+def probing(team: Team, uuid: str, cap_mhz: int | None) -> Member:
+    member = team.members[uuid]
+    if cap_mhz is None or member.curve is None:
+        return replace(
+            member, plan=Plan(None, "At full speed while another GPU of the job tries a lower clock.")
+        )
+    reason = f"Capped at {cap_mhz} MHz for a few seconds, to measure what that costs."
+    return replace(member, plan=Plan(cap_mhz, reason, effect_on(member.curve, team.terms[uuid], cap_mhz)))
+
+
+def blended(team: Team, uuid: str) -> Member:
+    """The safe bound, taken from the highest clock of the blend, if the profile expects it to save."""
+    member, terms = team.members[uuid], team.terms[uuid]
+    wanted_mhz = max(member.highest_mhz / (1 + min(team.allowance, team.budget)), floor_mhz(terms, None))
+    cap_mhz = cap_at(terms.card, wanted_mhz, member.highest_mhz) if uuid in team.tuned else None
+    why = caution(team) or "the work changes too fast to measure"
+    if cap_mhz is not None:
+        power, time = expected_ratios(terms.profile, WorkClass.UNKNOWN, member.highest_mhz, cap_mhz)
+        gpu_w = terms.card.default_power_limit_w or 0.0
+        if (power * gpu_w + terms.host_w) * time > gpu_w + terms.host_w:
+            cap_mhz = None
+    if cap_mhz is None:
+        plan = Plan(
+            None, f"At full speed because {why}, and no cap is both sure to fit the budget and worth it."
+        )
+    else:
+        plan = Plan(cap_mhz, f"Capped at {cap_mhz} MHz, the safe bound, because {why}.")
+    return replace(member, plan=plan, cause="safe_bound")
+
+
+def _only_safe_bound(team: Team, curve: Curve) -> str:
+    measurable = curve.paced or usable_signals(curve.phase)
+    return caution(team) or ("" if measurable else "no counter shows this work's progress")
+
+
+def chosen_cap_mhz(team: Team, uuid: str, *, present_mhz: int | None) -> int | None:
+    curve, terms = team.members[uuid].curve, team.terms[uuid]
+    if curve is None or uuid not in team.tuned:
+        return None
+    # A surplus is spent only where the cost can be seen.
+    unseen = _only_safe_bound(team, curve) or is_saturated(curve.phase)
+    allowance = min(team.allowance, team.budget) if unseen else team.allowance
+    best_mhz = best_cap(curve, terms, allowance, allowance if caution(team) else math.inf)
+    keep = (
+        present_mhz is not None
+        and point_at(curve, terms, present_mhz).at_most <= allowance + KEEP_MARGIN
+        and cost(curve, terms, present_mhz) <= cost(curve, terms, best_mhz) + WORTHWHILE / 2
+    )
+    return present_mhz if keep else best_mhz
+
+
+def _pace_setter(team: Team, uuid: str, cap_mhz: int) -> str | None:
+    """The GPU that this one waits for, if it has slack: the busiest, and of those the least capped."""
+    curves = {other: member.curve for other, member in team.members.items() if member.curve}
+    curve = curves[uuid]
+    point = point_at(curve, team.terms[uuid], cap_mhz)
+    bound_elsewhere = curve.phase.work_class in (WorkClass.MEMORY, WorkClass.COMMUNICATION)
+    if not curve.paced and (bound_elsewhere or point.stretch - point.slowdown < SLACK_STRETCH):
+        return None
+
+    def stretch_of(other: str) -> float:
+        return stretch(curves[other].phase.reference_mhz, team.members[other].plan.cap_mhz)
+
+    slowest = max(
+        curves,
+        key=lambda other: (round(curves[other].phase.reference.busy_share.mean, 1), -stretch_of(other)),
+    )
+    return (
+        slowest
+        if slowest != uuid and (curve.paced or stretch_of(slowest) < point.stretch - SLACK_STRETCH)
+        else None
+    )
+
+
+def holding(team: Team, uuid: str) -> Member:
+    """Explain the cap in the member's plan, with the latest figures."""
+    member, terms = team.members[uuid], team.terms[uuid]
+    curve, cap_mhz = member.curve, member.plan.cap_mhz
+    if curve is None:
+        return replace(member, plan=WAITING)
+    if cap_mhz is None:
+        reason = "At full speed because no lower clock saves energy within the budget."
+        return replace(member, plan=Plan(None, reason), cause="no_saving")
+    effect = effect_on(curve, terms, cap_mhz)
+    figures = f"{1 - effect.energy_ratio:.0%} less energy for {effect.slowdown:.1%} more time"
+    if why := _only_safe_bound(team, curve):
+        cause, reason = "safe_bound", f"the safe bound, because {why}"
+    elif slowest := _pace_setter(team, uuid, cap_mhz):
+        card = team.terms[slowest].card
+        cause, reason = (
+            "slack",
+            f"to just keep up with GPU {card.index} ({card.name}), which sets the pace: {figures}",
+        )
+    elif is_saturated(curve.phase):
+        cause, reason = (
+            "saturated",
+            "a margin above the lowest clock at which the memory counter still read 100%",
+        )
+    else:
+        cause, reason = "measured", f"where this {curve.phase.work_class.value} work measures {figures}"
+    return replace(member, plan=Plan(cap_mhz, f"Capped at {cap_mhz} MHz, {reason}.", effect), cause=cause)

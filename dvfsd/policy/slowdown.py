@@ -1,0 +1,118 @@
+"""How much one cap slowed a phase.
+
+The same work moves the same bytes and does the same arithmetic at any clock. So the slowdown is a signal's
+rate in the reference over its rate under the cap.
+"""
+
+import math
+
+from msgspec import Struct
+
+from dvfsd.policy.clocks import stretch
+from dvfsd.policy.measurement import Measurement, Tally, is_busy
+from dvfsd.policy.phase import Phase
+from dvfsd.records import Observation, Signal, WorkClass
+
+# Below these rates a signal may come from a polling kernel, or be lost in rounding.
+WEAKEST_PCT = {Signal.MEMORY: 10.0, Signal.DRAM: 3.0, Signal.ARITHMETIC: 3.0, Signal.LINK: 3.0}
+ROUNDING_PCT = 0.29  # The standard error of rounding to whole percents. Averaging a steady value keeps it.
+LEAST_NOISE = 0.003  # Of one reading: two that happen to agree do not prove a noiseless signal.
+STANDARD_ERRORS = 1.0  # Added to each estimate. The account corrects the rest over the following minutes.
+
+# utilization.memory reads 100 from about 78% of peak bandwidth, while streaming kernels reach 92%.
+SATURATED_PCT = 99.5
+HIDDEN_SLOWDOWN = 92 / 78 - 1
+
+
+class Slowdown(Struct, frozen=True):
+    likely: float
+    at_most: float  # With its uncertainty. This is what must fit the budget.
+
+
+def _tells(signal: Signal, rate_pct: float, work_class: WorkClass) -> bool:
+    # A transfer that overlaps other work keeps its pace however slow that work gets.
+    fits = signal is not Signal.LINK or work_class is WorkClass.COMMUNICATION
+    return fits and rate_pct >= WEAKEST_PCT[signal]
+
+
+def shows_progress(observation: Observation) -> bool:
+    return any(
+        is_busy(entry) and _tells(entry.signal, entry.rate_pct / entry.busy_share, observation.work_class)
+        for entry in observation.progress
+    )
+
+
+def usable_signals(phase: Phase) -> list[Signal]:
+    rates = phase.reference.rates_pct
+    coarse = Signal.MEMORY if Signal.DRAM in rates else None  # GPM counts the same traffic more finely.
+    return [
+        key for key, rate in rates.items() if key is not coarse and _tells(key, rate.mean, phase.work_class)
+    ]
+
+
+def is_saturated(phase: Phase) -> bool:
+    """Whether the phase is judged by a memory counter that is stuck at its top."""
+    return (
+        Signal.MEMORY in usable_signals(phase)
+        and phase.reference.rates_pct[Signal.MEMORY].highest >= SATURATED_PCT
+    )
+
+
+def still_saturated(phase: Phase, cap_mhz: int) -> bool:
+    rate = phase.capped[cap_mhz].rates_pct.get(Signal.MEMORY)
+    return rate is not None and rate.mean >= SATURATED_PCT
+
+
+def _relative_error(signal: Signal, rate: Tally) -> float:
+    noise = max(rate.error / rate.mean, LEAST_NOISE / math.sqrt(rate.count))
+    return math.hypot(noise, ROUNDING_PCT / rate.mean if signal is Signal.MEMORY else 0.0)
+
+
+def _by_signal(signal: Signal, reference: Measurement, capped: Measurement) -> Slowdown:
+    before, after = reference.rates_pct[signal], capped.rates_pct.get(signal)
+    if after is None or after.mean <= 0:
+        return Slowdown(math.inf, math.inf)
+    ratio = before.mean / after.mean
+    error = math.hypot(_relative_error(signal, before), _relative_error(signal, after))
+    return Slowdown(ratio - 1, ratio * (1 + STANDARD_ERRORS * error) - 1)
+
+
+def _behind_saturation(phase: Phase, cap_mhz: int) -> Slowdown:
+    """Bound what a counter stuck at 100 hides, from the lowest cap at which it still reads 100.
+
+    There the work may have lost all of the hidden bandwidth. Bandwidth falls gently at first and then in
+    step with the clock, so above that cap the loss is taken to shrink with the square of the stretch.
+    """
+    still_full = [cap for cap in phase.capped if still_saturated(phase, cap)]
+    if cap_mhz in still_full:
+        last_full = stretch(phase.reference_mhz, min(still_full))
+        share = stretch(phase.reference_mhz, cap_mhz) / last_full if last_full else 0.0
+        return Slowdown(HIDDEN_SLOWDOWN * share**2 / 2, HIDDEN_SLOWDOWN * share**2)
+    shown = _by_signal(Signal.MEMORY, phase.reference, phase.capped[cap_mhz])
+    return Slowdown(
+        (1 + shown.likely) * (1 + HIDDEN_SLOWDOWN / 4) - 1, (1 + shown.at_most) * (1 + HIDDEN_SLOWDOWN) - 1
+    )
+
+
+def busy_slowdown(phase: Phase, cap_mhz: int) -> Slowdown:
+    """The extra busy time at a cap that was measured. With several signals, the worst is believed."""
+    estimates = [
+        _behind_saturation(phase, cap_mhz)
+        if signal is Signal.MEMORY and is_saturated(phase)
+        else _by_signal(signal, phase.reference, phase.capped[cap_mhz])
+        for signal in usable_signals(phase)
+    ]
+    most = stretch(phase.reference_mhz, cap_mhz)
+    worst = max(estimates, key=lambda estimate: estimate.at_most, default=Slowdown(most, most))
+    return Slowdown(min(max(worst.likely, 0.0), most), min(max(worst.at_most, 0.0), most))
+
+
+def wall_slowdown(phase: Phase, cap_mhz: int, busy: Slowdown) -> Slowdown:
+    """The extra run time: less than the extra busy time, when that fills what was waiting."""
+    before, after = phase.reference.busy_share, phase.capped[cap_mhz].busy_share
+    filled = max(after.mean / before.mean, 1.0)
+    error = STANDARD_ERRORS * math.hypot(before.error / before.mean, after.error / after.mean)
+    return Slowdown(
+        max((1 + busy.likely) / filled - 1, 0.0),
+        min(max((1 + busy.at_most) / filled * (1 + error) - 1, 0.0), busy.at_most),
+    )
