@@ -173,7 +173,8 @@ class Ledger:
             self._pending.popitem(last=False)
 
     def _charge(self, job: Job, stretch: _Stretch, part: _Sums) -> None:
-        account = self._jobs[job.id] = self._jobs.pop(job.id, None) or _JobAccount(job)
+        account = self._jobs.setdefault(job.id, _JobAccount(job))
+        self._jobs.move_to_end(job.id)
         if stretch.observation.uuid not in account.uuids:
             account.uuids += (stretch.observation.uuid,)
         account.sums = _plus(account.sums, part)

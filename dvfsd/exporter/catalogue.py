@@ -1,0 +1,282 @@
+"""Every metric: its name, its meaning, and where a snapshot holds its value.
+
+A name that ends in `_total` is a counter. A value of None leaves the series out.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from dvfsd import __version__
+from dvfsd.records import (
+    BaselineSource,
+    Counter,
+    GpuSnapshot,
+    JobSnapshot,
+    Observation,
+    PowerBudget,
+    Snapshot,
+    Totals,
+    WorkClass,
+)
+
+HERTZ_PER_MHZ = 1e6
+THROTTLE_REASONS = ("power", "thermal", "hardware", "sync_boost")
+
+Subject = TypeVar("Subject")
+Series = Iterable[tuple[Mapping[str, str], float | None]]
+
+
+@dataclass(frozen=True)
+class Metric(Generic[Subject]):
+    name: str
+    meaning: str
+    read: Callable[[Subject], float | Series | None]  # One value, or one for each set of further labels.
+
+
+def _flag(value: bool) -> str:
+    return "true" if value else "false"
+
+
+def _hertz(mhz: int | None) -> float | None:
+    return None if mhz is None else mhz * HERTZ_PER_MHZ
+
+
+def _if_metered(totals: Totals, joules: float) -> float | None:
+    """No GPU runs on nothing, so zero joules means that there has been no reading."""
+    return joules if totals.energy_j > 0 else None
+
+
+def _gpu_info(gpu: GpuSnapshot) -> Series:
+    terms, card = gpu.terms, gpu.terms.card
+    counted = gpu.observation.energy_from_counter if gpu.observation else Counter.ENERGY in card.counters
+    baseline = gpu.decision.effect.source if gpu.decision else BaselineSource.REFERENCE
+    labels = {
+        "name": card.name,
+        "architecture": card.architecture,
+        "board": card.board,
+        "lever": terms.lever.value,
+        "profile": terms.profile.name,
+        "mode": terms.mode.value,
+        "policy": terms.policy.value,
+        "energy_source": "counter" if counted else "power",
+        "baseline_source": baseline.value,
+        "simulated": _flag(card.simulated),
+    }
+    return [(labels, 1)]
+
+
+def _by_class(gpu: GpuSnapshot, read: Callable[[Totals], float | None]) -> Series:
+    return [({"class": each.value}, read(gpu.class_totals.get(each, Totals()))) for each in WorkClass]
+
+
+def _predicted(gpu: GpuSnapshot) -> Series:
+    if not gpu.totals.observed_j:
+        return []
+    return [({"bound": "low"}, gpu.totals.predicted_low_j), ({"bound": "high"}, gpu.totals.predicted_high_j)]
+
+
+def _throttles(seen: Observation) -> Series:
+    if seen.throttles is None:
+        return []
+    return [({"reason": reason}, reason in seen.throttles) for reason in THROTTLE_REASONS]
+
+
+def _link_rates(seen: Observation) -> Series:
+    for link, traffic in seen.links.items():
+        yield {"link": link.value, "direction": "tx"}, traffic.tx_bytes_s
+        yield {"link": link.value, "direction": "rx"}, traffic.rx_bytes_s
+
+
+def _node_info(node: Snapshot) -> Series:
+    simulated = any(gpu.terms.card.simulated for gpu in node.gpus)
+    return [({"simulated": _flag(simulated), "schedule": node.health.schedule}, 1)]
+
+
+GPU_UP = Metric[GpuSnapshot]("dvfsd_gpu_up", "1 while fresh samples arrive.", lambda gpu: gpu.up)
+
+GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
+    GPU_UP,
+    Metric(
+        "dvfsd_gpu_info", "What the card is, how it is tuned, and where its figures come from.", _gpu_info
+    ),
+    Metric(
+        "dvfsd_gpu_energy_joules_total",
+        "Measured energy.",
+        lambda gpu: _if_metered(gpu.totals, gpu.totals.energy_j),
+    ),
+    Metric(
+        "dvfsd_gpu_baseline_energy_joules_total",
+        "Estimated energy of the same work with no cap.",
+        lambda gpu: _if_metered(gpu.totals, gpu.totals.baseline_j),
+    ),
+    Metric(
+        "dvfsd_gpu_energy_saved_joules",
+        "Baseline minus measured energy since the start; may be negative.",
+        lambda gpu: _if_metered(gpu.totals, gpu.totals.saved_j),
+    ),
+    Metric("dvfsd_gpu_busy_seconds_total", "Time busy.", lambda gpu: gpu.totals.busy_s),
+    Metric(
+        "dvfsd_gpu_delay_seconds_total",
+        "Estimated part of the busy time that caps added.",
+        lambda gpu: gpu.totals.delay_s,
+    ),
+    Metric(
+        "dvfsd_gpu_capped_seconds_total",
+        "Time under a clock cap or power limit that dvfsd set.",
+        lambda gpu: gpu.totals.capped_s,
+    ),
+    Metric(
+        "dvfsd_gpu_class_seconds_total",
+        "Time in each class of work.",
+        lambda gpu: _by_class(gpu, lambda totals: totals.seconds),
+    ),
+    Metric(
+        "dvfsd_gpu_class_energy_joules_total",
+        "Measured energy in each class of work.",
+        lambda gpu: _by_class(gpu, lambda totals: _if_metered(gpu.totals, totals.energy_j)),
+    ),
+    Metric(
+        "dvfsd_gpu_predicted_saving_joules_total",
+        "Range that control is predicted to save on work that was only observed; none of it was saved.",
+        _predicted,
+    ),
+    Metric(
+        "dvfsd_gpu_observed_energy_joules_total",
+        "Measured energy of the work that the prediction covers.",
+        lambda gpu: gpu.totals.observed_j or None,
+    ),
+    Metric(
+        "dvfsd_gpu_observed_busy_seconds_total",
+        "Busy time that the prediction covers.",
+        lambda gpu: gpu.totals.observed_busy_s if gpu.totals.observed_j else None,
+    ),
+    Metric(
+        "dvfsd_gpu_no_signal_seconds_total",
+        "Part of the observed busy time with no usable signal of progress.",
+        lambda gpu: gpu.totals.no_signal_s if gpu.totals.observed_j else None,
+    ),
+    Metric(
+        "dvfsd_gpu_no_signal_ratio",
+        "Share of the observed busy time since the start with no usable signal of progress.",
+        lambda gpu: gpu.totals.no_signal_s / busy_s if (busy_s := gpu.totals.observed_busy_s) else None,
+    ),
+    Metric(
+        "dvfsd_gpu_slowdown_budget_ratio",
+        "Slowdown budget in force; +Inf when unlimited.",
+        lambda gpu: gpu.terms.slowdown_budget,
+    ),
+    Metric(
+        "dvfsd_gpu_held", "1 while a hold keeps the card at full speed.", lambda gpu: bool(gpu.terms.hold)
+    ),
+    Metric(
+        "dvfsd_gpu_link_capacity_bytes_per_second",
+        "Capacity of each link in one direction.",
+        lambda gpu: [
+            ({"link": link.value}, rate) for link, rate in gpu.terms.card.link_capacity_bytes_s.items()
+        ],
+    ),
+    Metric("dvfsd_gpu_clock_changes_total", "Changes of setting written.", lambda gpu: gpu.clock_changes),
+    Metric(
+        "dvfsd_gpu_write_failures_total",
+        "Changes of setting that failed.",
+        lambda gpu: gpu.write_failures,
+    ),
+    Metric(
+        "dvfsd_gpu_other_owner",
+        "1 while someone else seems to set the clock, and dvfsd leaves it alone.",
+        lambda gpu: gpu.other_owner,
+    ),
+)
+
+# Served only while the GPU is up: a stale reading is no reading.
+READING_METRICS: tuple[Metric[Observation], ...] = (
+    Metric("dvfsd_gpu_power_watts", "Measured power.", lambda seen: seen.power_w),
+    Metric(
+        "dvfsd_gpu_power_limit_watts", "Power limit that the card enforces.", lambda seen: seen.power_limit_w
+    ),
+    Metric(
+        "dvfsd_gpu_power_cap_watts",
+        "Power limit that dvfsd set; absent with none.",
+        lambda seen: seen.setting.power_limit_w,
+    ),
+    Metric(
+        "dvfsd_gpu_workload_class",
+        "1 for the present class of work, 0 for the others.",
+        lambda seen: [({"class": each.value}, each is seen.work_class) for each in WorkClass],
+    ),
+    Metric("dvfsd_gpu_sm_clock_hertz", "Observed SM clock.", lambda seen: _hertz(seen.sm_mhz)),
+    Metric(
+        "dvfsd_gpu_clock_cap_hertz",
+        "Requested ceiling on the SM clock; absent with no cap.",
+        lambda seen: _hertz(seen.setting.cap_mhz),
+    ),
+    Metric("dvfsd_gpu_memory_clock_hertz", "Observed memory clock.", lambda seen: _hertz(seen.mem_mhz)),
+    Metric("dvfsd_gpu_temperature_celsius", "Temperature of the GPU.", lambda seen: seen.temp_c),
+    Metric("dvfsd_gpu_throttled", "1 for each reason that holds the clock down.", _throttles),
+    Metric("dvfsd_gpu_link_bytes_per_second", "Traffic on each link.", _link_rates),
+)
+
+JOB_METRICS: tuple[Metric[JobSnapshot], ...] = (
+    Metric(
+        "dvfsd_job_energy_joules_total",
+        "The job's part of its GPUs' measured energy.",
+        lambda job: _if_metered(job.totals, job.totals.energy_j),
+    ),
+    Metric(
+        "dvfsd_job_baseline_energy_joules_total",
+        "Estimated energy of the job's work with no cap.",
+        lambda job: _if_metered(job.totals, job.totals.baseline_j),
+    ),
+    Metric(
+        "dvfsd_job_busy_seconds_total",
+        "The job's part of its GPUs' busy time.",
+        lambda job: job.totals.busy_s,
+    ),
+    Metric(
+        "dvfsd_job_delay_seconds_total",
+        "Estimated part of the job's busy time that caps added.",
+        lambda job: job.totals.delay_s,
+    ),
+    Metric(
+        "dvfsd_job_slowdown_budget_ratio",
+        "The job's slowdown budget; +Inf when unlimited.",
+        lambda job: job.slowdown_budget,
+    ),
+    Metric(
+        "dvfsd_job_info",
+        "Whether the job is a Slurm job, a pod or a process tree.",
+        lambda job: [({"kind": job.job.kind.value}, 1)],
+    ),
+)
+
+POWER_BUDGET_METRICS: tuple[Metric[PowerBudget], ...] = (
+    Metric("dvfsd_power_budget_watts", "Power that a group of GPUs shares.", lambda budget: budget.limit_w),
+)
+
+NODE_METRICS: tuple[Metric[Snapshot], ...] = (
+    Metric("dvfsd_build_info", "The version of dvfsd.", lambda _: [({"version": __version__}, 1)]),
+    Metric("dvfsd_node_info", "Whether the node is simulated, and the schedule window in force.", _node_info),
+    Metric(
+        "dvfsd_config_info",
+        "A hash of the configuration in force.",
+        lambda node: [({"hash": node.health.config_hash}, 1)],
+    ),
+    Metric("dvfsd_config_valid", "0 after a reload was refused.", lambda node: node.health.config_valid),
+    Metric(
+        "dvfsd_driver_up",
+        "1 while the NVIDIA driver is open.",
+        lambda node: not (node.health.driver_problem or node.health.detached),
+    ),
+    Metric("dvfsd_detached", "1 while a hold has let go of the driver.", lambda node: node.health.detached),
+    Metric(
+        "dvfsd_history_up", "0 while history cannot be written.", lambda node: not node.health.history_problem
+    ),
+    Metric(
+        "dvfsd_pending_restores",
+        "Journalled settings that could not be undone yet.",
+        lambda node: node.health.pending_restores,
+    ),
+    Metric("dvfsd_loop_lag_seconds", "How late the control loop runs.", lambda node: node.health.loop_lag_s),
+    Metric("dvfsd_loop_cycles_total", "Cycles of the control loop.", lambda node: node.health.cycles),
+)

@@ -1,0 +1,160 @@
+"""The history file: its tables, and how entries are added to them and pruned from them."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec.structs import asdict, astuple
+
+from dvfsd.errors import DvfsdError
+from dvfsd.ledger.ledger import Entry
+from dvfsd.records import BaselineSource, Card, Totals
+
+FORMAT = 1
+APPLICATION_ID = 0x64766673  # "dvfs", which tells this file from another program's database.
+NO_JOB = ""
+
+
+class Usage(Totals, frozen=True):
+    """Totals, with what a report needs to qualify them. Every table of sums has these columns."""
+
+    profile_saved_j: float = 0.0  # The part of saved_j whose baseline was modelled from a profile.
+    host_j: float = 0.0  # At the host watts configured at the time.
+    host_delay_j: float = 0.0  # The part of host_j spent during delay_s.
+    unhosted_delay_s: float = 0.0  # The part of delay_s during which no host watts were configured.
+    allowed_delay_s: float = 0.0  # What the budgets in force allowed; infinite if one was unlimited.
+
+
+SUMS = Usage.__struct_fields__
+_SUM_COLUMNS = ", ".join(f"{name} REAL NOT NULL" for name in SUMS)
+_ADD_SUMS = ", ".join(f"{name} = {name} + excluded.{name}" for name in SUMS)
+_SUM_SLOTS = ", ".join("?" for _ in SUMS)
+
+# `usage` holds everything. The next three are its sums, kept so that a year's report need not read it.
+_TABLES = {
+    "usage": f"job TEXT, hour INTEGER, gpu INTEGER, class TEXT, {_SUM_COLUMNS}, "
+    "PRIMARY KEY (job, hour, gpu, class)",
+    "class_hours": f"hour INTEGER, class TEXT, {_SUM_COLUMNS}, PRIMARY KEY (hour, class)",
+    "gpu_hours": f"gpu INTEGER, hour INTEGER, {_SUM_COLUMNS}, PRIMARY KEY (gpu, hour)",
+    "jobs": f"job TEXT PRIMARY KEY, first_hour INTEGER, last_hour INTEGER, {_SUM_COLUMNS}",
+    "gpus": "uuid TEXT PRIMARY KEY, gpu INTEGER UNIQUE, nvml_index INTEGER, name TEXT, simulated INTEGER",
+    "caps": "job TEXT, cause TEXT, reason TEXT, lowest_mhz INTEGER, highest_mhz INTEGER, "
+    "lowest_limit_w REAL, seconds REAL, capped_s REAL, busy_s REAL, delay_s REAL, PRIMARY KEY (job, cause)",
+}
+
+# SQLite's min and max of a NULL are NULL, hence the coalescing.
+_ADD_CAP = """
+    INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, cause) DO UPDATE SET
+        reason = excluded.reason,
+        lowest_mhz = coalesce(min(lowest_mhz, excluded.lowest_mhz), lowest_mhz, excluded.lowest_mhz),
+        highest_mhz = coalesce(max(highest_mhz, excluded.highest_mhz), highest_mhz, excluded.highest_mhz),
+        lowest_limit_w = coalesce(
+            min(lowest_limit_w, excluded.lowest_limit_w), lowest_limit_w, excluded.lowest_limit_w),
+        seconds = seconds + excluded.seconds, capped_s = capped_s + excluded.capped_s,
+        busy_s = busy_s + excluded.busy_s, delay_s = delay_s + excluded.delay_s
+"""
+
+
+class DamagedError(DvfsdError):
+    """The file is not a sound dvfsd history."""
+
+
+def is_damage(error: Exception) -> bool:
+    """sqlite3 raises its base class for a corrupt file, and subclasses for a full disk and the rest."""
+    return isinstance(error, DamagedError) or type(error) is sqlite3.DatabaseError
+
+
+def has_tables(connection: sqlite3.Connection, path: Path) -> bool:
+    """False for a new, empty file. Raises for one that this version must not read or write."""
+    (application,) = connection.execute("PRAGMA application_id").fetchone()
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT:
+        raise DvfsdError(
+            f"{path} is in format {version}, from a newer dvfsd; this one knows format {FORMAT} and leaves "
+            "the file untouched. Upgrade dvfsd, or move the file away."
+        )
+    tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+    if tables and not (application == APPLICATION_ID and tables >= _TABLES.keys()):
+        raise DamagedError("it does not hold dvfsd's tables")
+    return bool(tables)
+
+
+def prepare(connection: sqlite3.Connection, path: Path) -> None:
+    """Make an empty file a history. It keeps SQLite's default journal: a reader of WAL needs write access."""
+    if not has_tables(connection, path):
+        tables = "".join(
+            f"CREATE TABLE {name} ({columns}) WITHOUT ROWID;" for name, columns in _TABLES.items()
+        )
+        marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
+        connection.executescript(f"BEGIN; {marks} {tables} COMMIT")
+
+
+def check_pages(connection: sqlite3.Connection) -> None:
+    """Read the whole file, since damage to old pages would otherwise show only in a report."""
+    if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise DamagedError("it fails SQLite's integrity check")
+
+
+def add(connection: sqlite3.Connection, entries: Sequence[Entry]) -> None:
+    """Add all of the entries or none."""
+    with connection:
+        gpus = _number_gpus(connection, {entry.card.uuid: entry.card for entry in entries}.values())
+        for entry in entries:
+            _add_entry(connection, entry, gpus[entry.card.uuid])
+
+
+def prune(connection: sqlite3.Connection, before_wall_s: float) -> None:
+    with connection:
+        for table in ("usage", "class_hours", "gpu_hours"):
+            connection.execute(f"DELETE FROM {table} WHERE hour < ?", [before_wall_s])
+        connection.execute(
+            "DELETE FROM caps WHERE job IN (SELECT job FROM jobs WHERE last_hour < ?)", [before_wall_s]
+        )
+        connection.execute("DELETE FROM jobs WHERE last_hour < ?", [before_wall_s])
+
+
+def _number_gpus(connection: sqlite3.Connection, cards: Iterable[Card]) -> dict[str, int]:
+    connection.executemany(
+        "INSERT INTO gpus VALUES (?, (SELECT count(*) FROM gpus), ?, ?, ?) ON CONFLICT (uuid) "
+        "DO UPDATE SET nvml_index = excluded.nvml_index WHERE nvml_index != excluded.nvml_index",
+        [(card.uuid, card.index, card.name, card.simulated) for card in cards],
+    )
+    return dict(connection.execute("SELECT uuid, gpu FROM gpus"))
+
+
+def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
+    job = entry.job.id if entry.job else NO_JOB
+    hour, work_class, sums = entry.hour_wall_s, entry.work_class.value, astuple(_usage(entry))
+    for table, columns, key in (
+        ("usage", "job, hour, gpu, class", (job, hour, gpu, work_class)),
+        ("class_hours", "hour, class", (hour, work_class)),
+        ("gpu_hours", "gpu, hour", (gpu, hour)),
+    ):
+        connection.execute(
+            f"INSERT INTO {table} VALUES ({'?, ' * len(key)}{_SUM_SLOTS}) "
+            f"ON CONFLICT ({columns}) DO UPDATE SET {_ADD_SUMS}",
+            key + sums,
+        )
+    connection.execute(
+        f"INSERT INTO jobs VALUES (?, ?, ?, {_SUM_SLOTS}) ON CONFLICT (job) DO UPDATE SET {_ADD_SUMS}, "
+        "first_hour = min(first_hour, excluded.first_hour), last_hour = max(last_hour, excluded.last_hour)",
+        (job, hour, hour, *sums),
+    )
+    if entry.job:
+        setting, totals = entry.setting, entry.totals
+        imposed = (setting.cap_mhz, setting.cap_mhz, setting.power_limit_w)
+        times = (totals.seconds, totals.capped_s, totals.busy_s, totals.delay_s)
+        connection.execute(_ADD_CAP, (job, entry.cause, entry.reason, *imposed, *times))
+
+
+def _usage(entry: Entry) -> Usage:
+    totals = entry.totals
+    uncapped_s = totals.busy_s - totals.delay_s
+    return Usage(
+        **asdict(totals),
+        profile_saved_j=totals.saved_j if entry.source is BaselineSource.PROFILE else 0.0,
+        host_j=entry.host_w * totals.seconds,
+        host_delay_j=entry.host_w * totals.delay_s,
+        unhosted_delay_s=0.0 if entry.host_w else totals.delay_s,
+        allowed_delay_s=entry.slowdown_budget * uncapped_s if uncapped_s > 0 else 0.0,
+    )

@@ -1,0 +1,78 @@
+"""A real Prometheus on loopback, and promtool."""
+
+import json
+import re
+import subprocess
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+
+from tests.support.needs import need_program
+
+MONITORING = Path(__file__).parents[2] / "monitoring"
+DEADLINE_S = 90.0
+
+Found = TypeVar("Found")
+Vector = list[tuple[dict[str, str], float]]
+
+
+def promtool(*arguments: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    command = [need_program("promtool"), *arguments]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
+
+
+@dataclass(frozen=True)
+class Prometheus:
+    url: str
+    pid: int
+
+    def api(self, path: str, **parameters: str) -> dict:
+        address = f"{self.url}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
+        with urllib.request.urlopen(address, timeout=DEADLINE_S) as response:
+            return json.load(response)["data"]
+
+    def query(self, expression: str) -> Vector:
+        results = self.api("query", query=expression)["result"]
+        return [(result["metric"], float(result["value"][1])) for result in results]
+
+    def wait_for(self, expression: str) -> Vector:
+        return _poll(lambda: self.query(expression), lambda: f"no data for {expression}")
+
+
+@contextmanager
+def running_prometheus(directory: Path, targets: Sequence[str], interval: str = "1s") -> Iterator[Prometheus]:
+    """Run the shipped configuration and rules, with only the targets and the intervals changed."""
+    config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
+    config["global"] = {"scrape_interval": interval, "evaluation_interval": interval}
+    config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
+    config["scrape_configs"][0]["static_configs"] = [{"targets": list(targets)}]
+    (directory / "prometheus.yml").write_text(yaml.safe_dump(config))
+    log = directory / "prometheus.log"
+    command = [
+        need_program("prometheus"),
+        f"--config.file={directory / 'prometheus.yml'}",
+        f"--storage.tsdb.path={directory / 'tsdb'}",
+        "--web.listen-address=127.0.0.1:0",
+    ]
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        try:
+            _poll(lambda: "Server is ready" in log.read_text(), log.read_text)
+            port = _poll(lambda: re.search(r"127\.0\.0\.1:([1-9]\d*)", log.read_text()), log.read_text)[1]
+            yield Prometheus(f"http://127.0.0.1:{port}", process.pid)
+        finally:
+            process.kill()
+
+
+def _poll(look: Callable[[], Found | None], explain: Callable[[], str]) -> Found:
+    deadline_s = time.monotonic() + DEADLINE_S
+    while not (found := look()):
+        assert time.monotonic() < deadline_s, explain()
+        time.sleep(0.2)
+    return found
