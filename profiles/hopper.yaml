@@ -16,18 +16,18 @@ top_clocks_mhz: [1755, 1980]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1673  # By its curve: -5% energy, +5% time.
-  memory: 1163  # By its curve: -26% energy, +5% time.
-  communication: 1163  # By its curve: -26% energy, +5% time.
-  idle: 1095  # By its curve: -37% energy, +0% time.
+  compute: 1673  # By its curve, 5% less energy in 5% more time.
+  memory: 1163  # By its curve, 26% less energy in 5% more time.
+  communication: 1163  # By its curve, 26% less energy in 5% more time.
+  idle: 1110  # By its curve, 37% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 1005  # By its curve: -25% energy, +51% time.
-  memory: 1110  # By its curve: -27% energy, +6% time.
-  communication: 1110  # By its curve: -27% energy, +6% time.
-  idle: 1095  # By its curve: -37% energy, +0% time.
-  unknown: 1005  # By its curve: -25% energy, +51% time.
+  compute: 1005  # By its curve, 25% less energy in 51% more time.
+  memory: 1110  # By its curve, 27% less energy in 6% more time.
+  communication: 1110  # By its curve, 27% less energy in 6% more time.
+  idle: 1110  # By its curve, 37% less energy in 0% more time.
+  unknown: 1005  # By its curve, 25% less energy in 51% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -64,13 +64,13 @@ curves:
     720: {power: 0.604, time: 1.000}
     840: {power: 0.608, time: 1.000}
     960: {power: 0.616, time: 1.000}
-    1095: {power: 0.625, time: 1.000}
-    1215: {power: 0.654, time: 1.000}
-    1335: {power: 0.702, time: 1.000}
-    1455: {power: 0.774, time: 1.000}
-    1575: {power: 0.854, time: 1.000}
-    1695: {power: 0.916, time: 1.000}
-    1815: {power: 0.976, time: 1.000}
+    1110: {power: 0.626, time: 1.000}
+    1230: {power: 0.657, time: 1.000}
+    1350: {power: 0.708, time: 1.000}
+    1470: {power: 0.784, time: 1.000}
+    1590: {power: 0.860, time: 1.000}
+    1710: {power: 0.921, time: 1.000}
+    1830: {power: 0.982, time: 1.000}
     1980: {power: 1.000, time: 1.000}
   # Measured: the mean of 2 workloads.
   unknown:

@@ -18,17 +18,17 @@ top_clocks_mhz: [1911, 2000]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  memory: 1600  # By its curve: -2% energy, +1% time.
-  communication: 1600  # By its curve: -2% energy, +1% time.
-  idle: 1321  # By its curve: -29% energy, +0% time.
+  memory: 1600  # By its curve, 2% less energy in 1% more time.
+  communication: 1600  # By its curve, 2% less energy in 1% more time.
+  idle: 1342  # By its curve, 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 2000  # By its curve: -0% energy, +0% time.
-  memory: 1600  # By its curve: -2% energy, +1% time.
-  communication: 1600  # By its curve: -2% energy, +1% time.
-  idle: 1321  # By its curve: -29% energy, +0% time.
-  unknown: 2000  # By its curve: -0% energy, +0% time.
+  compute: 2000  # By its curve, 0% less energy in 0% more time.
+  memory: 1600  # By its curve, 2% less energy in 1% more time.
+  communication: 1600  # By its curve, 2% less energy in 1% more time.
+  idle: 1342  # By its curve, 29% less energy in 0% more time.
+  unknown: 2000  # By its curve, 0% less energy in 0% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -49,18 +49,18 @@ curves:
     2000: {power: 1.000, time: 1.000}
   # Assumed: the A100's idle curve, stretched to this top clock.
   idle:
-    285: {power: 0.661, time: 1.000}
-    407: {power: 0.664, time: 1.000}
-    529: {power: 0.667, time: 1.000}
-    651: {power: 0.672, time: 1.000}
+    285: {power: 0.660, time: 1.000}
+    407: {power: 0.665, time: 1.000}
+    529: {power: 0.668, time: 1.000}
+    651: {power: 0.673, time: 1.000}
     773: {power: 0.674, time: 1.000}
     895: {power: 0.679, time: 1.000}
     1016: {power: 0.688, time: 1.000}
     1138: {power: 0.697, time: 1.000}
-    1321: {power: 0.712, time: 1.000}
-    1443: {power: 0.735, time: 1.000}
-    1565: {power: 0.774, time: 1.000}
-    1687: {power: 0.825, time: 1.000}
+    1342: {power: 0.713, time: 1.000}
+    1464: {power: 0.740, time: 1.000}
+    1586: {power: 0.781, time: 1.000}
+    1708: {power: 0.834, time: 1.000}
     1911: {power: 1.000, time: 1.000}
   # Measured: the mean of 20 workloads.
   unknown:

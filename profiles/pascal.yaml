@@ -16,18 +16,18 @@ top_clocks_mhz: [1328]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1254  # By its curve: -7% energy, +5% time.
-  memory: 810  # By its curve: -22% energy, +4% time.
-  communication: 810  # By its curve: -22% energy, +4% time.
-  idle: 918  # By its curve: -29% energy, +0% time.
+  compute: 1254  # By its curve, 7% less energy in 5% more time.
+  memory: 810  # By its curve, 22% less energy in 4% more time.
+  communication: 810  # By its curve, 22% less energy in 4% more time.
+  idle: 932  # By its curve, 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 1012  # By its curve: -14% energy, +27% time.
-  memory: 810  # By its curve: -22% energy, +4% time.
-  communication: 810  # By its curve: -22% energy, +4% time.
-  idle: 918  # By its curve: -29% energy, +0% time.
-  unknown: 1012  # By its curve: -15% energy, +25% time.
+  compute: 1012  # By its curve, 14% less energy in 27% more time.
+  memory: 810  # By its curve, 22% less energy in 4% more time.
+  communication: 810  # By its curve, 22% less energy in 4% more time.
+  idle: 932  # By its curve, 29% less energy in 0% more time.
+  unknown: 1012  # By its curve, 15% less energy in 25% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -54,18 +54,18 @@ curves:
     1328: {power: 1.000, time: 1.000}
   # Assumed: the A100's idle curve, stretched to this top clock.
   idle:
-    198: {power: 0.661, time: 1.000}
-    283: {power: 0.664, time: 1.000}
-    367: {power: 0.667, time: 1.000}
-    452: {power: 0.672, time: 1.000}
+    198: {power: 0.660, time: 1.000}
+    283: {power: 0.665, time: 1.000}
+    367: {power: 0.668, time: 1.000}
+    452: {power: 0.673, time: 1.000}
     537: {power: 0.674, time: 1.000}
     622: {power: 0.679, time: 1.000}
     706: {power: 0.688, time: 1.000}
     791: {power: 0.697, time: 1.000}
-    918: {power: 0.712, time: 1.000}
-    1003: {power: 0.735, time: 1.000}
-    1088: {power: 0.774, time: 1.000}
-    1173: {power: 0.825, time: 1.000}
+    932: {power: 0.713, time: 1.000}
+    1017: {power: 0.740, time: 1.000}
+    1102: {power: 0.781, time: 1.000}
+    1187: {power: 0.834, time: 1.000}
     1328: {power: 1.000, time: 1.000}
   # Measured: the mean of 23 workloads.
   unknown:

@@ -33,7 +33,7 @@ ENERGAIZER = "Kyungmi Lee et al. (the EnergAIzer artifact)"
 
 IDLE_FILES = {"A100": "idle-watts-by-mhz-a100-pcie.json", "H100": "idle-watts-by-mhz-h100.json"}
 
-# Power falls by about as much as on the measured V100 and A100, and levels off where the H100's idle power does.
+# Power falls about as far as on the V100 and A100, and levels off where the H100's idle power does.
 HOPPER_MEMORY = tuple(
     CurvePoint(*point)
     for point in [
@@ -99,7 +99,7 @@ FAMILIES = {
         [Match(architecture="turing")],
         [1710, 2175],
         [Part("hkbu-dcgm.csv", "RTX 8000", DCGM)],
-        "The workloads are microbenchmarks. The sweep ends at 1710 MHz, and dvfsd extends the curves from there.",
+        "The workloads are microbenchmarks. The sweep ends at 1710 MHz, so higher clocks are extrapolated.",
     ),
     "ampere": Family(
         "Ampere: A100, A30, A40, RTX 3090.",
@@ -110,7 +110,7 @@ FAMILIES = {
             Part("perseus.csv", "A100 SXM 80GB", PERSEUS),
             Part("ucl-giordano.csv", "A100 PCIe 80GB", UCL),
         ],
-        "Only the A100 was used. Ali's SPEC ACCEL runs are left out, since their times include set-up on the host.",
+        "Only A100s were used. Ali's SPEC ACCEL runs are left out, as their times include the host's set-up.",
         idle_card="A100",
     ),
     "hopper": Family(

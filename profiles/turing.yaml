@@ -2,7 +2,7 @@
 #
 # Measured by others: RTX 8000 by Qiang Wang et al. (github.com/blackjack2015/NV-DVFS-Benchmark).
 #
-# The workloads are microbenchmarks. The sweep ends at 1710 MHz, and dvfsd extends the curves from there.
+# The workloads are microbenchmarks. The sweep ends at 1710 MHz, so higher clocks are extrapolated.
 #
 # Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
 # a card whose top clock lies outside top_clocks_mhz is an assumption too.
@@ -15,18 +15,18 @@ top_clocks_mhz: [1710, 2175]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1625  # By its curve: -6% energy, +5% time.
-  memory: 1195  # By its curve: -26% energy, +5% time.
-  communication: 1195  # By its curve: -26% energy, +5% time.
-  idle: 1182  # By its curve: -29% energy, +0% time.
+  compute: 1625  # By its curve, 6% less energy in 5% more time.
+  memory: 1195  # By its curve, 26% less energy in 5% more time.
+  communication: 1195  # By its curve, 26% less energy in 5% more time.
+  idle: 1201  # By its curve, 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 1305  # By its curve: -18% energy, +29% time.
-  memory: 1110  # By its curve: -27% energy, +7% time.
-  communication: 1110  # By its curve: -27% energy, +7% time.
-  idle: 1182  # By its curve: -29% energy, +0% time.
-  unknown: 1305  # By its curve: -19% energy, +25% time.
+  compute: 1305  # By its curve, 18% less energy in 29% more time.
+  memory: 1110  # By its curve, 27% less energy in 7% more time.
+  communication: 1110  # By its curve, 27% less energy in 7% more time.
+  idle: 1201  # By its curve, 29% less energy in 0% more time.
+  unknown: 1305  # By its curve, 19% less energy in 25% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -59,18 +59,18 @@ curves:
     1710: {power: 1.000, time: 1.000}
   # Assumed: the A100's idle curve, stretched to this top clock.
   idle:
-    255: {power: 0.661, time: 1.000}
-    364: {power: 0.664, time: 1.000}
-    473: {power: 0.667, time: 1.000}
-    582: {power: 0.672, time: 1.000}
+    255: {power: 0.660, time: 1.000}
+    364: {power: 0.665, time: 1.000}
+    473: {power: 0.668, time: 1.000}
+    582: {power: 0.673, time: 1.000}
     691: {power: 0.674, time: 1.000}
     800: {power: 0.679, time: 1.000}
     910: {power: 0.688, time: 1.000}
     1019: {power: 0.697, time: 1.000}
-    1182: {power: 0.712, time: 1.000}
-    1292: {power: 0.735, time: 1.000}
-    1401: {power: 0.774, time: 1.000}
-    1510: {power: 0.825, time: 1.000}
+    1201: {power: 0.713, time: 1.000}
+    1310: {power: 0.740, time: 1.000}
+    1419: {power: 0.781, time: 1.000}
+    1528: {power: 0.834, time: 1.000}
     1710: {power: 1.000, time: 1.000}
   # Measured: the mean of 107 workloads.
   unknown:

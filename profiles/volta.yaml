@@ -17,18 +17,18 @@ top_clocks_mhz: [1380, 1597]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1433  # By its curve: -7% energy, +5% time.
-  memory: 981  # By its curve: -32% energy, +5% time.
-  communication: 981  # By its curve: -32% energy, +5% time.
-  idle: 954  # By its curve: -29% energy, +0% time.
+  compute: 1433  # By its curve, 7% less energy in 5% more time.
+  memory: 981  # By its curve, 32% less energy in 5% more time.
+  communication: 981  # By its curve, 32% less energy in 5% more time.
+  idle: 969  # By its curve, 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 952  # By its curve: -24% energy, +51% time.
-  memory: 952  # By its curve: -32% energy, +6% time.
-  communication: 952  # By its curve: -32% energy, +6% time.
-  idle: 954  # By its curve: -29% energy, +0% time.
-  unknown: 952  # By its curve: -25% energy, +37% time.
+  compute: 952  # By its curve, 24% less energy in 51% more time.
+  memory: 952  # By its curve, 32% less energy in 6% more time.
+  communication: 952  # By its curve, 32% less energy in 6% more time.
+  idle: 969  # By its curve, 29% less energy in 0% more time.
+  unknown: 952  # By its curve, 25% less energy in 37% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -67,18 +67,18 @@ curves:
     1530: {power: 1.000, time: 1.000}
   # Assumed: the A100's idle curve, stretched to this top clock.
   idle:
-    206: {power: 0.661, time: 1.000}
-    294: {power: 0.664, time: 1.000}
-    382: {power: 0.667, time: 1.000}
-    470: {power: 0.672, time: 1.000}
+    206: {power: 0.660, time: 1.000}
+    294: {power: 0.665, time: 1.000}
+    382: {power: 0.668, time: 1.000}
+    470: {power: 0.673, time: 1.000}
     558: {power: 0.674, time: 1.000}
     646: {power: 0.679, time: 1.000}
     734: {power: 0.688, time: 1.000}
     822: {power: 0.697, time: 1.000}
-    954: {power: 0.712, time: 1.000}
-    1042: {power: 0.735, time: 1.000}
-    1130: {power: 0.774, time: 1.000}
-    1219: {power: 0.825, time: 1.000}
+    969: {power: 0.713, time: 1.000}
+    1057: {power: 0.740, time: 1.000}
+    1145: {power: 0.781, time: 1.000}
+    1233: {power: 0.834, time: 1.000}
     1380: {power: 1.000, time: 1.000}
   # Measured: the mean of 52 workloads.
   unknown:

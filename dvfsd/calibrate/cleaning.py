@@ -13,7 +13,7 @@ MIN_CLOCKS = 3  # Fewer cannot show where the energy is least.
 CLOCK_STEP_MHZ = 5  # No card has finer steps, so clocks that were read back within one are repeats.
 NOISE = 1.10  # Two runs may contradict each other by this factor before one is taken for a fault.
 POWER_EXPONENT = 3  # Power grows with the clock and the square of a voltage that rises no faster than it.
-SMOOTHING_SHARE = 0.03  # Of the top clock. It averages a dense sweep, and leaves the knee of a coarse one.
+SMOOTHING_SHARE = 0.02  # Of the top clock. It averages a dense sweep, and leaves the knee of a coarse one.
 
 
 def clean_curve(rows: Sequence[SweepRow]) -> tuple[CurvePoint, ...]:

@@ -57,7 +57,8 @@ def _match_line(match: Match) -> str:
 
 def _clock_line(name: str, curve: Curve, sm_mhz: int) -> str:
     point = point_at(curve, sm_mhz)
-    return f"  {name}: {sm_mhz}  # By its curve: {-saving(point):+.0%} energy, {point.relative_time - 1:+.0%} time."
+    slowdown = point.relative_time - 1
+    return f"  {name}: {sm_mhz}  # By its curve, {saving(point):.0%} less energy in {slowdown:.0%} more time."
 
 
 def _thinned(fit: ClassFit) -> Curve:

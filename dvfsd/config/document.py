@@ -159,7 +159,10 @@ def _fields(node: yaml.Node, record: type[msgspec.Struct], key: str) -> dict[str
     for name, (at, value) in sorted(entries.items(), key=lambda entry: entry[0] != "format"):
         if name not in known:
             raise _Misfit(at, key, f"the key {quoted(at.value)} is unknown. {suggest(name, known)}")
-        fields[name] = _convert(value, known[name].type, f"{key}.{name}" if key else name)
+        inner_key = f"{key}.{name}" if key else name
+        if known[name].required and _is_null(value):  # An empty `match:` would select every GPU.
+            raise _Misfit(value, inner_key, "this has no value. Give it one.")
+        fields[name] = _convert(value, known[name].type, inner_key)
     for field in known.values():
         if field.required and field.name not in fields:
             raise _Misfit(node, key, f"the key {field.name!r} is missing. Add it.")

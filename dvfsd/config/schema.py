@@ -18,6 +18,8 @@ LimitWatts = Annotated[float, values.number(10, 1_000_000, "W")]
 Directory = Annotated[Path, values.parse_directory]
 TimeOfDay = Annotated[str, values.parse_time_of_day]
 
+NODE_BUDGET = "node"  # The name under which gpu_power_budget_watts is reported, beside the power groups.
+
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
@@ -53,6 +55,8 @@ class PowerGroup(Section, frozen=True):
     per_board: bool = False  # Each board among those GPUs gets these watts to itself.
 
     def __post_init__(self) -> None:
+        if self.name == NODE_BUDGET:
+            raise InputError(f"the name {NODE_BUDGET!r} is taken by gpu_power_budget_watts. Choose another.")
         if not self.match:
             raise InputError("match is empty. List the group's GPUs, like [{index: 0}, {index: 1}].")
 
