@@ -14,6 +14,7 @@ from dvfsd.policy import plans
 from dvfsd.policy.measurement import WINDOW_S, Measurement, measure
 from dvfsd.policy.member import (
     Member,
+    Plan,
     learned,
     recognised,
     with_new_window,
@@ -59,8 +60,7 @@ def advance(team: Team, now: Instant) -> Team:
 
 
 def wait_for_work(team: Team, now_s: float) -> Team:
-    """Work that starts after a pause starts on all of the job's nodes at once, with no cap on any."""
-    return replace(_begin(team, Step.REFERENCE, now_s, plans.WAITING), phase_since_s=now_s, in_step=True)
+    return replace(_begin(team, Step.REFERENCE, now_s, plans.WAITING), phase_since_s=now_s)
 
 
 def _begin_slot(team: Team, start_s: float) -> Team:
@@ -153,7 +153,7 @@ def _explained(team: Team) -> Team:
     return replace(team, members={uuid: plans.holding(team, uuid) for uuid in team.members})
 
 
-def _begin(team: Team, step: Step, start_s: float, plan: plans.Plan) -> Team:
+def _begin(team: Team, step: Step, start_s: float, plan: Plan) -> Team:
     team = each_member(_next_window(team, start_s), lambda member: replace(member, plan=plan))
     return replace(team, step=step, step_since_s=start_s)
 

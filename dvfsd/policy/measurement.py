@@ -73,7 +73,7 @@ def _tally(values_and_weights: Iterable[tuple[float | None, float | None]]) -> T
 
 
 def measure(window: Sequence[Observation], start_s: float) -> Measurement | None:
-    """Sum up the window that began at `start_s`. None if the GPU did no work or a basic counter is missing."""
+    """Sum up the window that began at `start_s`. None without work or without a basic counter."""
     readings = [reading for reading in window if LEAD_S <= reading.end_s - start_s <= WINDOW_S - TAIL_S]
     busy = _tally((reading.busy_share, 1.0) for reading in readings)
     power = _tally((reading.power_w or None, 1.0) for reading in readings)

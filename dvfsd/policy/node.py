@@ -97,7 +97,7 @@ def _new_team(
 ) -> Team:
     """A new job inherits nothing. If it was not seen to start, its other nodes may be capped already."""
     now_s = now.monotonic_s
-    saw_start = first_seen and all(now_s - watches[uuid].first_seen_s > SILENT_S for uuid in roster)
+    saw_start = first_seen and all(watches[uuid].sees_starts for uuid in roster)
     return Team({}, frozenset(), {}, saw_start, Step.REFERENCE, now_s, now_s, now_s)
 
 
@@ -120,9 +120,10 @@ def _advanced(
     team = replace(team, terms=roster, tuned=tuned, members=members, clock_adrift=adrift)
     if changed:
         team = adaptive.on_new_terms(team, now.monotonic_s)
-    # Well before the idle cap is due, so that the card is first seen idle with no cap.
+    # Well before the idle cap is due, so that the card is first seen idle with no cap. After such a pause
+    # the job starts again on all of its nodes at once.
     if all(watches[uuid].idle_s >= IDLE_S / 2 for uuid in roster):
-        return adaptive.wait_for_work(replace(team, short_phases=0), now.monotonic_s)
+        return adaptive.wait_for_work(replace(team, short_phases=0, in_step=True), now.monotonic_s)
     return adaptive.advance(team, now)
 
 

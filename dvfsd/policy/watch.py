@@ -17,6 +17,7 @@ class Watch(Struct, frozen=True):
     active_s: float  # When it was last seen doing anything, or could not be seen to be idle.
     progress_s: float = -math.inf  # When a progress signal was last strong enough to use.
     uncapped: Observation | None = None  # The last one with no setting in force.
+    sees_starts: bool = False  # A job that appears now is new, not one that ran before the watch began.
 
     @property
     def idle_s(self) -> float:
@@ -35,6 +36,7 @@ def watched(watch: Watch | None, observation: Observation, *, has_signal: bool) 
         watch.active_s if idle else now_s,
         now_s if has_signal else watch.progress_s,
         observation if observation.setting == FULL_SPEED and observation.settled else watch.uncapped,
+        watch.sees_starts or observation.jobs == () or now_s - watch.first_seen_s > SILENT_S,
     )
 
 
