@@ -1,0 +1,71 @@
+"""What follows from NVML's facts about a card: its architecture, its levers and its links' capacity."""
+
+from msgspec import Struct
+
+from dvfsd.records import Lever
+
+# NVML's numbers, from nvml.h.
+ARCHITECTURES = {
+    2: "kepler",
+    3: "maxwell",
+    4: "pascal",
+    5: "volta",
+    6: "turing",
+    7: "ampere",
+    8: "ada",
+    9: "hopper",
+    10: "blackwell",
+    13: "rubin",
+}
+VOLTA = 5  # The first with locked clocks. A card newer than its driver knows reports a larger number.
+CONSUMER_BRANDS = frozenset(
+    {5, 6}
+)  # GeForce and Titan: some read application clocks, yet refuse to set them.
+VGPU_MODES = frozenset({2, 3, 4})  # A vGPU guest, or its host. Pass-through (1) is a whole card.
+
+# Per lane and direction, after line coding.
+PCIE_LANE_BYTES_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
+# Per link and direction from NVLink 2 to 4, for a driver that does not give the speed.
+USUAL_NVLINK_BYTES_S = 25e9
+
+
+class LeverFacts(Struct, frozen=True):
+    architecture: int | None
+    brand: int | None
+    mig_enabled: bool
+    virtualization: int | None
+    lists_clocks: bool
+    reads_application_clocks: bool
+    power_limit_adjustable: bool
+
+
+def expected_levers(facts: LeverFacts) -> tuple[tuple[Lever, ...], str]:
+    """The levers that a card should have, best first, or why it has none. Only a write could prove one."""
+    if facts.mig_enabled:
+        return (), "MIG is enabled, and all slices share one clock"
+    if facts.virtualization in VGPU_MODES:
+        return (), "it is a vGPU, whose clock other guests share"
+    expected = {
+        Lever.LOCKED_CLOCKS: facts.lists_clocks and (facts.architecture or 0) >= VOLTA,
+        Lever.APPLICATION_CLOCKS: (
+            facts.lists_clocks and facts.reads_application_clocks and facts.brand not in CONSUMER_BRANDS
+        ),
+        Lever.POWER_LIMIT: facts.power_limit_adjustable,
+    }
+    levers = tuple(lever for lever, present in expected.items() if present)
+    return levers, "" if levers else "neither its clocks nor its power limit can be set"
+
+
+def pcie_capacity_bytes_s(generation: int | None, width: int | None) -> float:
+    """Zero when unknown."""
+    return PCIE_LANE_BYTES_S.get(generation or 0, 0.0) * (width or 0)
+
+
+def nvlink_capacity_bytes_s(links_active: list[bool], link_speed_mb_s: float | None) -> float:
+    """All links together, to peers or to NVSwitches alike. Zero when the card has none.
+
+    Links to a switch stay down until the fabric manager trains them, which may be after dvfsd starts. So
+    while none is up, all count.
+    """
+    links = sum(links_active) or len(links_active)
+    return links * (link_speed_mb_s * 1e6 if link_speed_mb_s else USUAL_NVLINK_BYTES_S)
