@@ -1,6 +1,7 @@
 """The simulator's own model of work: a roofline with a rounded knee, and power that follows voltage."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.records import Link
 from dvfsd.sim.specs import CardSpec
@@ -65,11 +66,23 @@ class Kernel(Struct, frozen=True):
         at_clock = (self.knee / clock_share) ** self.sharpness + 1
         return float((at_clock / (self.knee**self.sharpness + 1)) ** (1 / self.sharpness))
 
+    def flop_s(self, spec: CardSpec) -> float:
+        """Its arithmetic at the boost clock. A pipe that the card lacks does none."""
+        pipes = {"tensor": self.tensor, "fp16": self.fp16, "fp32": self.fp32, "fp64": self.fp64}
+        return sum(pipes[pipe] * peak for pipe, peak in spec.flop_s.items())
+
+    def bytes_s(self, spec: CardSpec) -> float:
+        """What it moves at the boost clock: over its link if it uses one, else to and from memory."""
+        return self.link_share * spec.links[self._link_on(spec)] or self.dram * spec.dram_bytes_s
+
+    def _link_on(self, spec: CardSpec) -> Link:
+        return self.link if self.link in spec.links else Link.PCIE
+
     def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
         clock_share = sm_mhz / spec.boost_mhz
         speed = 1 / self.relative_time(clock_share)
         per_cycle = speed / clock_share
-        link = self.link if self.link in spec.links else Link.PCIE
+        link = self._link_on(spec)
         traffic = self.link_share * spec.links[link] * speed
         core_w = spec.power.core_w * self.intensity * spec.voltage(sm_mhz) ** 2
         running = Activity(
@@ -125,3 +138,17 @@ KERNELS = {
         ripple=0.01,
     ),
 }
+
+
+def ladder(spec: CardSpec, flop_per_byte: float) -> Kernel:
+    """A memory stream with this much single-precision arithmetic on each byte."""
+    stream, arithmetic = KERNELS["stream"], KERNELS["fp32"]
+    balance = flop_per_byte * stream.bytes_s(spec) / arithmetic.flop_s(spec)
+    stream_share, arithmetic_share = min(1 / balance, 1), min(balance, 1)
+    return replace(
+        stream,
+        knee=max(stream.knee, balance),
+        intensity=max(stream.intensity * stream_share, arithmetic.intensity * arithmetic_share),
+        dram=stream.dram * stream_share,
+        fp32=arithmetic.fp32 * arithmetic_share,
+    )

@@ -33,6 +33,8 @@ class CardSpec(Struct, frozen=True):
     min_limit_w: float
     limit_w: float
     links: Mapping[Link, float]  # Bytes a second in each direction.
+    dram_bytes_s: float
+    flop_s: Mapping[str, float]  # By pipe, at the boost clock.
     counters: frozenset[Counter] = _ALL_COUNTERS - {Counter.GPM}
     gpm_metrics: frozenset[str] = GPM_METRICS
     levers: tuple[Lever, ...] = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT)
@@ -70,6 +72,8 @@ V100 = CardSpec(
     min_limit_w=100,
     limit_w=350,
     links={Link.PCIE: _PCIE_3, Link.NVLINK: 150e9},
+    dram_bytes_s=900e9,
+    flop_s={"tensor": 125e12, "fp16": 31.4e12, "fp32": 15.7e12, "fp64": 7.8e12},
 )
 A100 = CardSpec(
     name="NVIDIA A100-SXM4-80GB",
@@ -81,6 +85,8 @@ A100 = CardSpec(
     min_limit_w=100,
     limit_w=400,
     links={Link.PCIE: 2 * _PCIE_3, Link.NVLINK: 300e9},
+    dram_bytes_s=2039e9,
+    flop_s={"tensor": 312e12, "fp16": 78e12, "fp32": 19.5e12, "fp64": 9.7e12},
 )
 H100 = CardSpec(
     name="NVIDIA H100 80GB HBM3",
@@ -92,6 +98,8 @@ H100 = CardSpec(
     min_limit_w=200,
     limit_w=700,
     links={Link.PCIE: 4 * _PCIE_3, Link.NVLINK: 450e9},
+    dram_bytes_s=3350e9,
+    flop_s={"tensor": 1070e12, "fp16": 134e12, "fp32": 67e12, "fp64": 33.5e12},
     counters=_ALL_COUNTERS,
     averages_power=True,
     full_load_rise_c=31,
@@ -107,6 +115,8 @@ RTX_8000 = CardSpec(
     min_limit_w=100,
     limit_w=260,
     links={Link.PCIE: _PCIE_3},
+    dram_bytes_s=624e9,
+    flop_s={"tensor": 126e12, "fp16": 31.5e12, "fp32": 15.8e12, "fp64": 0.49e12},
     counters=_ALL_COUNTERS - {Counter.GPM, Counter.NVLINK},
     levers=(Lever.LOCKED_CLOCKS, Lever.POWER_LIMIT),
 )
@@ -119,6 +129,7 @@ TITAN_V = replace(
     mem_mhz=850,
     limit_w=250,
     links=RTX_8000.links,
+    dram_bytes_s=653e9,
     counters=RTX_8000.counters,
     levers=RTX_8000.levers,
 )
@@ -132,6 +143,8 @@ GTX_1080_TI = CardSpec(
     min_limit_w=125,
     limit_w=250,
     links={Link.PCIE: _PCIE_3},
+    dram_bytes_s=440e9,
+    flop_s={"fp16": 0.21e12, "fp32": 13.3e12, "fp64": 0.42e12},
     counters=RTX_8000.counters - {Counter.ENERGY},
     levers=(Lever.POWER_LIMIT,),
 )
@@ -146,6 +159,8 @@ P100 = replace(
     min_limit_w=125,
     limit_w=250,
     links=GTX_1080_TI.links,
+    dram_bytes_s=732e9,
+    flop_s={"fp16": 19e12, "fp32": 9.5e12, "fp64": 4.8e12},
     counters=GTX_1080_TI.counters,
     levers=(Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT),
 )
