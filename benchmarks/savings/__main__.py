@@ -1,0 +1,78 @@
+"""python -m benchmarks.savings SWEEPS_DIR"""
+
+import argparse
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.savings import dynamics, steady, teams
+from benchmarks.savings.curves import load_suites
+from benchmarks.savings.study import Study
+from benchmarks.savings.tables import misses
+from dvfsd.config.values import parse_budget
+from dvfsd.errors import DvfsdError
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(steady.v100, steady.rivals, steady.unlimited, steady.observe),
+        *(dynamics.phases, dynamics.serving, dynamics.idle, dynamics.throttled),
+        *(teams.synchronous, teams.fleet, teams.slack, teams.transfers, teams.mixed),
+        steady.cards,
+    )
+}
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.savings",
+        description="Score dvfsd against ground truth in simulated time. Exits 1 if it misses a target.",
+    )
+    parser.add_argument("sweeps", type=Path, metavar="SWEEPS_DIR", help="a folder of measured clock sweeps")
+    parser.add_argument(
+        "--sections",
+        nargs="+",
+        choices=SECTIONS,
+        default=list(SECTIONS),
+        metavar="NAME",
+        help=", ".join(SECTIONS),
+    )
+    parser.add_argument(
+        "--budgets",
+        nargs="+",
+        default=["2%", "5%", "10%"],
+        metavar="BUDGET",
+        help="for v100, rivals and cards",
+    )
+    parser.add_argument(
+        "--programs", nargs="+", default=[], metavar="TEXT", help="only those with this in their name"
+    )
+    parser.add_argument("--per-job", action="store_true", help="also print a row for each program")
+    parser.add_argument("--seed", type=int, default=0, help="for start times, arrivals and noise")
+    parser.add_argument(
+        "--workers", type=int, choices=range(1, 257), default=2, metavar="N", help="processes"
+    )
+    return parser.parse_args()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    budgets = [parse_budget(text) for text in arguments.budgets]
+    suites = load_suites(arguments.sweeps)
+    missed = 0
+    with ProcessPoolExecutor(arguments.workers) as pool:
+        study = Study(suites, budgets, arguments.programs, arguments.per_job, arguments.seed, pool)
+        for name in arguments.sections:
+            for table in SECTIONS[name](study):
+                if table.rows:
+                    print(table, flush=True)
+                    missed += len(misses(table.rows))
+    print(f"Targets missed: {missed}.")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(run(_arguments()))
+    except DvfsdError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

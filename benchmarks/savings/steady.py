@@ -1,0 +1,265 @@
+"""Steady five-minute jobs, one for each measured program, under dvfsd and its rivals."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+from benchmarks.savings.curves import Program, with_gpm
+from benchmarks.savings.harness import Outcome, best_saving, control, held, steady, tuned
+from benchmarks.savings.study import MEASURED, TARGET_BUDGET, Study
+from benchmarks.savings.tables import POINT, Figure, Row, Table, at_least, at_most, counters, percent, points
+from dvfsd.records import Mode, PolicyName
+from dvfsd.sim.specs import CardSpec
+from dvfsd.sim.work import Work
+
+# With GPM and without.
+SHARE_OF_BEST = {True: 0.85, False: 0.75}
+REPORTING_ERROR = {True: 1.5 * POINT, False: 2.5 * POINT}
+JOBS_PER_OVERRUN = 15
+WORST_SLOWDOWN = 0.12
+CHANGES_A_MINUTE = 6
+SETTLED_S = 120.0
+UNLIMITED_GAP = 3 * POINT
+# What makes a program one of the two pure kinds, judged at this share of the top clock: the part of the
+# clock's loss that shows in its run time.
+KIND_CLOCK_SHARE, COMPUTE_BOUND, MEMORY_BOUND = 0.79, 0.85, 0.2
+
+
+class Score(Struct, frozen=True):
+    name: str
+    saving: float
+    slowdown: float
+    best: float  # The best saving within the budget.
+    outcome: Outcome
+
+    @property
+    def credited(self) -> float:
+        return min(self.saving, self.best)
+
+    @property
+    def reporting_error(self) -> float:
+        return abs(self.outcome.reported_saving - self.saving)
+
+    @property
+    def changes_a_minute(self) -> float:
+        settled = [time_s for time_s, _ in self.outcome.cards[0].caps if time_s > SETTLED_S]
+        return len(settled) * 60 / (self.outcome.time_s - SETTLED_S)
+
+
+def score(name: str, spec: CardSpec, work: Work, outcome: Outcome, budget: float) -> Score:
+    uncapped = held([spec], steady(work))
+    best = best_saving([spec], steady(work), budget)
+    return Score(name, outcome.saving(uncapped), outcome.slowdown(uncapped), best, outcome)
+
+
+def run_program(program: Program, gpm: bool, settings: dict, seed: int) -> Score:
+    spec, config = with_gpm(program.spec, gpm), control(**settings)
+    outcome = tuned([spec], steady(program), config, f"{seed} {program.name}")
+    return score(program.name, spec, program, outcome, config.slowdown_budget)
+
+
+def run_all(study: Study, programs: Sequence[Program], gpm: bool, **settings: object) -> list[Score]:
+    return study.map(run_program, [(program, gpm, settings) for program in programs])
+
+
+def summary(
+    scores: Sequence[Score], budget: float, targets_gpm: bool | None = None
+) -> dict[str, Figure | str]:
+    """With `targets_gpm`, each figure is judged against the target for those counters."""
+    saving, best = fmean(each.credited for each in scores), fmean(each.best for each in scores)
+    over = sum(each.slowdown > budget + POINT for each in scores)
+    figures = {
+        "Share of best": at_least(saving / best if best else 1.0, SHARE_OF_BEST[bool(targets_gpm)]),
+        "Over budget by 1 point": Figure(
+            f"{over} of {len(scores)}", f"≤ 1 in {JOBS_PER_OVERRUN}", over * JOBS_PER_OVERRUN <= len(scores)
+        ),
+        "Worst slowdown": at_most(max(each.slowdown for each in scores), WORST_SLOWDOWN),
+    }
+    if scores[0].outcome.cards[0].reported.seconds:
+        error = fmean(each.reporting_error for each in scores)
+        figures["Reporting error"] = at_most(error, REPORTING_ERROR[bool(targets_gpm)], points)
+        changes = max(each.changes_a_minute for each in scores)
+        figures["Most changes a minute"] = at_most(changes, CHANGES_A_MINUTE, "{:.1f}".format)
+    shown = {column: figure.text if targets_gpm is None else figure for column, figure in figures.items()}
+    return {"Mean saving": percent(saving), "Best": percent(best), **shown}
+
+
+def job_table(title: str, scores: Sequence[Score]) -> Table:
+    rows = [
+        {
+            "Program": each.name,
+            "Saving": percent(each.saving),
+            "Best": percent(each.best),
+            "Lost": percent(each.best - each.credited),
+            "Slowdown": percent(each.slowdown),
+            "Reported saving": percent(each.outcome.reported_saving),
+            "Reported slowdown": percent(each.outcome.cards[0].reported.slowdown),
+            "Changes a minute": f"{each.changes_a_minute:.1f}",
+            "Last cap": str(next((cap for _, cap in reversed(each.outcome.cards[0].caps) if cap), "none")),
+        }
+        for each in sorted(scores, key=lambda each: each.credited - each.best)
+    ]
+    return Table(title, MEASURED, rows)
+
+
+def v100(study: Study) -> Iterator[Table]:
+    programs, rows = study.chosen(study.headline), []
+    for budget in study.budgets if programs else ():
+        for gpm in (True, False):
+            scores = run_all(study, programs, gpm, slowdown_budget=budget)
+            judged = gpm if budget == TARGET_BUDGET else None
+            rows.append(
+                {"Budget": percent(budget), "Counters": counters(gpm), **summary(scores, budget, judged)}
+            )
+            if study.per_job:
+                yield job_table(f"Each V100 program at {percent(budget)}, {counters(gpm)}", scores)
+    yield Table(f"{len(programs)} V100 programs", MEASURED, rows)
+
+
+def cards(study: Study) -> Iterator[Table]:
+    rows = []
+    for suite in study.suites:
+        programs = study.chosen(suite)
+        if not programs or suite.name == "V100":
+            continue
+        has_counters = any(program.has_counters for program in programs)
+        for budget in study.budgets:
+            for gpm in (True, False) if has_counters else (False,):
+                scores = run_all(study, programs, gpm, slowdown_budget=budget)
+                shown = counters(gpm) if has_counters else "none in the sweep"
+                rows.append(
+                    {
+                        "Card": suite.name,
+                        "Budget": percent(budget),
+                        "Counters": shown,
+                        **summary(scores, budget),
+                    }
+                )
+                if study.per_job:
+                    yield job_table(f"{suite.name} at {percent(budget)}, {shown}", scores)
+    note = "Every card is taken to accept locked clocks. Where a sweep has no counters, the card shows none."
+    yield Table("Other cards", f"{MEASURED} {note}", rows)
+
+
+def _held_at(program: Program, sm_mhz: int, best: float) -> Score:
+    uncapped, run = (held([program.spec], steady(program), caps) for caps in ((), [sm_mhz]))
+    return Score(program.name, run.saving(uncapped), run.slowdown(uncapped), best, run)
+
+
+def _activity_rule_mhz(program: Program, efficient_mhz: int) -> int:
+    """Where GEOPM's rule settles: between an efficient clock and the top one, in step with SM activity."""
+    spec, sm_mhz = program.spec, program.spec.boost_mhz
+    for _ in range(10):
+        wanted_mhz = efficient_mhz + (spec.boost_mhz - efficient_mhz) * program.at(spec, sm_mhz).sm
+        sm_mhz = min(spec.clocks_mhz, key=lambda mhz: abs(mhz - wanted_mhz))
+    return sm_mhz
+
+
+def _held_rivals(programs: Sequence[Program], budget: float) -> dict[str, list[Score]]:
+    curves = []
+    for program in programs:
+        best = best_saving([program.spec], steady(program), budget)
+        curves.append({mhz: _held_at(program, mhz, best) for mhz in program.spec.clocks_mhz})
+    common = sorted(set.intersection(*map(set, curves)))
+    safe = [mhz for mhz in common if all(curve[mhz].slowdown <= budget for curve in curves)]
+    single_mhz = max(safe, key=lambda mhz: sum(curve[mhz].saving for curve in curves))
+    efficient_mhz = max(common, key=lambda mhz: sum(curve[mhz].saving for curve in curves))
+    return {
+        "No tuning": [curve[max(curve)] for curve in curves],
+        f"Best single clock ({single_mhz} MHz)": [curve[single_mhz] for curve in curves],
+        f"Clock by SM activity (from {efficient_mhz} MHz)": [
+            curve[_activity_rule_mhz(program, efficient_mhz)]
+            for program, curve in zip(programs, curves, strict=True)
+        ],
+        "Best clock for each job": [
+            max((each for each in curve.values() if each.slowdown <= budget), key=lambda each: each.saving)
+            for curve in curves
+        ],
+    }
+
+
+def rivals(study: Study) -> Iterator[Table]:
+    programs, rows = study.chosen(study.headline), []
+    for budget in study.budgets if programs else ():
+        results = _held_rivals(programs, budget)
+        for gpm in (True, False):
+            scores = run_all(study, programs, gpm, slowdown_budget=budget, policy=PolicyName.FIXED)
+            results[f"dvfsd `fixed`, {counters(gpm)}"] = scores
+        rows += [
+            {"Budget": percent(budget), "Policy": policy, **summary(scores, budget)}
+            for policy, scores in results.items()
+        ]
+    note = "The rule on SM activity is GEOPM's, taken at its resting point, so it pays nothing to get there."
+    yield Table(f"Other policies on the same {len(programs)} V100 programs", f"{MEASURED} {note}", rows)
+
+
+def _kind(program: Program) -> str:
+    spec = program.spec
+    sm_mhz = round(KIND_CLOCK_SHARE * spec.boost_mhz)
+    felt = (1 / program.at(spec, sm_mhz).speed - 1) / (spec.boost_mhz / sm_mhz - 1)
+    return (
+        "compute-bound" if felt >= COMPUTE_BOUND else "memory-bound" if felt <= MEMORY_BOUND else "in between"
+    )
+
+
+def unlimited_row(kind: str, gpm: bool, scores: Sequence[Score], judged: bool = True) -> Row:
+    gaps = [each.best - each.saving for each in scores]
+    mean_gap, worst_gap = (at_most(gap, UNLIMITED_GAP, points) for gap in (fmean(gaps), max(gaps)))
+    return {
+        "Work": kind,
+        "Counters": counters(gpm),
+        "Mean saving": percent(fmean(each.saving for each in scores)),
+        "At the least-energy clock": percent(fmean(each.best for each in scores)),
+        "Highest saving": percent(max(each.saving for each in scores)),
+        "Mean slowdown": percent(fmean(each.slowdown for each in scores)),
+        "Within 3 points": f"{sum(gap <= UNLIMITED_GAP for gap in gaps)} of {len(gaps)}",
+        "Mean gap": mean_gap if judged else mean_gap.text,
+        "Worst gap": worst_gap if judged else worst_gap.text,
+    }
+
+
+def unlimited(study: Study) -> Iterator[Table]:
+    programs, rows = study.chosen(study.headline), []
+    for gpm in (True, False):
+        scores = run_all(study, programs, gpm, slowdown_budget=math.inf)
+        for kind in sorted(set(map(_kind, programs))):
+            of_kind = [each for program, each in zip(programs, scores, strict=True) if _kind(program) == kind]
+            rows.append(unlimited_row(kind, gpm, of_kind, judged=kind != "in between"))
+        if study.per_job:
+            yield job_table(f"Each V100 program with no budget, {counters(gpm)}", scores)
+    yield Table("V100 programs with `slowdown_budget: unlimited`", MEASURED, rows)
+
+
+def prediction_row(gpm: bool, observed: Sequence[Score], controlled: Sequence[Score]) -> Row:
+    totals = [each.outcome.cards[0].reported for each in observed]
+    ranges = [
+        (each.predicted_low_j / each.energy_j, each.predicted_high_j / each.energy_j) for each in totals
+    ]
+    savings = [each.saving for each in controlled]
+    inside = sum(
+        low - POINT <= true <= high + POINT for (low, high), true in zip(ranges, savings, strict=True)
+    )
+    low, high, saving = fmean(low for low, _ in ranges), fmean(high for _, high in ranges), fmean(savings)
+    return {
+        "Counters": counters(gpm),
+        "Mean predicted": f"{percent(low)} to {percent(high)}",
+        "Mean saved by control": Figure(percent(saving), "in that range", low <= saving <= high),
+        "Jobs within 1 point of their range": f"{inside} of {len(savings)}",
+        "Busy time with no signal": percent(
+            sum(t.no_signal_s for t in totals) / sum(t.busy_s for t in totals)
+        ),
+        "Writes while observing": at_most(sum(len(each.outcome.cards[0].caps) for each in observed), 0, str),
+    }
+
+
+def observe(study: Study) -> Iterator[Table]:
+    programs = study.chosen(study.headline)
+    rows = [
+        prediction_row(gpm, run_all(study, programs, gpm, mode=Mode.OBSERVE), run_all(study, programs, gpm))
+        for gpm in ((True, False) if programs else ())
+    ]
+    yield Table(
+        "What `observe` predicts for the V100 programs, and what `control` then saves", MEASURED, rows
+    )

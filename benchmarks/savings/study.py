@@ -1,0 +1,51 @@
+"""What every section of the benchmark is given."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from benchmarks.savings.curves import HEADLINE, Program, Suite
+from dvfsd.errors import InputError
+
+T = TypeVar("T")
+
+TARGET_BUDGET = 0.05  # The targets are set for this one.
+MEASURED = (
+    "Simulated, on other people's measured curves. GPM and `utilization.memory` are synthesised from "
+    "the sweeps' own counters, and noise is added."
+)
+MODELLED = "Simulated, on the simulator's own model. No measured curves lie behind these figures."
+
+
+@dataclass(frozen=True)
+class Study:
+    suites: Sequence[Suite]
+    budgets: Sequence[float]
+    only: Sequence[str]  # Parts of programs' names. Empty: every program.
+    per_job: bool
+    seed: int
+    pool: Executor
+
+    def map(self, case: Callable[..., T], arguments: Iterable[tuple]) -> list[T]:
+        """Run the case on each set of arguments, followed by the seed."""
+        futures = [self.pool.submit(case, *each, self.seed) for each in arguments]
+        return [future.result() for future in futures]
+
+    def chosen(self, suite: Suite) -> list[Program]:
+        wanted = [part.lower() for part in self.only] or [""]
+        return [program for program in suite.programs if any(part in program.name.lower() for part in wanted)]
+
+    @property
+    def headline(self) -> Suite:
+        if self.suites[0].name != HEADLINE:
+            raise InputError(
+                "This section needs the V100 sweeps hkbu-dcgm and hkbu-nvprof. Try `--sections cards`."
+            )
+        return self.suites[0]
+
+    def program(self, name: str) -> Program:
+        for program in self.headline.programs:
+            if program.name == name:
+                return program
+        raise InputError(f"This section needs the V100 sweep of {name}. Choose others with --sections.")
