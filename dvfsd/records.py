@@ -189,6 +189,7 @@ class Observation(Struct, frozen=True):
     energy_j: float | None = None  # Used in this window; never negative.
     energy_from_counter: bool = False  # Else it is integrated power.
     power_w: float | None = None  # The most instantaneous reading that the card has.
+    mean_power_w: float | None = None  # The card's own mean over the last second, where it keeps one.
     power_limit_w: float | None = None
     sm_mhz: int | None = None
     mem_mhz: int | None = None

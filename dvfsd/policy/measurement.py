@@ -20,7 +20,6 @@ class Tally(Struct, frozen=True):
     count: float
     mean: float
     variance: float
-    highest: float
 
     @property
     def spread(self) -> float:
@@ -35,13 +34,14 @@ class Tally(Struct, frozen=True):
         count = min(self.count, READINGS_KEPT) + newer.count
         share, step = newer.count / count, newer.mean - self.mean
         variance = (1 - share) * (self.variance + share * step**2) + share * newer.variance
-        return Tally(count, self.mean + share * step, variance, max(self.highest, newer.highest))
+        return Tally(count, self.mean + share * step, variance)
 
 
 class Measurement(Struct, frozen=True):
     busy_share: Tally
     power_w: Tally
     sm_mhz: Tally
+    saturated_share: float  # Of the polls, those in which utilization.memory read 100.
     rates_pct: Mapping[
         Signal, Tally
     ]  # Per busy second: when requests set the pace, per second never changes.
@@ -51,6 +51,7 @@ class Measurement(Struct, frozen=True):
             self.busy_share.merged(newer.busy_share),
             self.power_w.merged(newer.power_w),
             self.sm_mhz.merged(newer.sm_mhz),
+            (self.saturated_share + newer.saturated_share) / 2,
             {
                 signal: self.rates_pct[signal].merged(rate) if signal in self.rates_pct else rate
                 for signal, rate in newer.rates_pct.items()
@@ -69,14 +70,17 @@ def _tally(values_and_weights: Iterable[tuple[float | None, float | None]]) -> T
     total = sum(weight for _, weight in pairs)
     mean = sum(value * weight for value, weight in pairs) / total
     variance = sum((value - mean) ** 2 * weight for value, weight in pairs) / total
-    return Tally(len(pairs), mean, variance, max(value for value, _ in pairs))
+    return Tally(len(pairs), mean, variance)
 
 
 def measure(window: Sequence[Observation], start_s: float) -> Measurement | None:
     """Sum up the window that began at `start_s`. None without work or without a basic counter."""
     readings = [reading for reading in window if LEAD_S <= reading.end_s - start_s <= WINDOW_S - TAIL_S]
     busy = _tally((reading.busy_share, 1.0) for reading in readings)
-    power = _tally((reading.power_w or None, 1.0) for reading in readings)
+    # Instantaneous power swings by a tenth on steady work, so the card's own mean is much the better.
+    late = [reading for reading in readings if reading.end_s - start_s >= SLOW_LEAD_S]
+    power = _tally((reading.mean_power_w or None, 1.0) for reading in late)
+    power = power or _tally((reading.power_w or None, 1.0) for reading in readings)
     clock = _tally((reading.sm_mhz or None, reading.busy_share) for reading in readings)
     if busy is None or power is None or clock is None or busy.mean < BUSY_SHARE:
         return None
@@ -90,4 +94,7 @@ def measure(window: Sequence[Observation], start_s: float) -> Measurement | None
         signal: _tally((p.rate_pct / p.busy_share, p.busy_share) for p in progress if p.signal is signal)
         for signal in Signal
     }
-    return Measurement(busy, power, clock, {signal: rate for signal, rate in rates.items() if rate})
+    saturated = sum(reading.util_mem_pct == 100 for reading in readings) / len(readings)
+    return Measurement(
+        busy, power, clock, saturated, {signal: rate for signal, rate in rates.items() if rate}
+    )

@@ -88,9 +88,8 @@ def _could_be(phase: Phase, reading: Observation) -> bool:
         if entry.signal is Signal.MEMORY and entry.signal in reference.rates_pct and is_busy(entry)
     )
     # Power falls at most with the cube of the clock, since voltage falls at most in step with it.
-    power_fits = reading.power_w is None or _within(
-        reading.power_w, reference.power_w.mean, (1 + most) ** 3 - 1
-    )
+    power_w = reading.mean_power_w or reading.power_w
+    power_fits = power_w is None or _within(power_w, reference.power_w.mean, (1 + most) ** 3 - 1)
     still_busy = (reading.busy_share or 0.0) >= reference.busy_share.mean - 2 * SURPRISE
     return rates_fit and power_fits and still_busy and same_limit(phase, reading.power_limit_w)
 

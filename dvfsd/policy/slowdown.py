@@ -9,19 +9,20 @@ import math
 from msgspec import Struct
 
 from dvfsd.policy.clocks import stretch
-from dvfsd.policy.measurement import Measurement, Tally, is_busy
+from dvfsd.policy.measurement import Measurement, is_busy
 from dvfsd.policy.phase import Phase
 from dvfsd.records import Observation, Signal, WorkClass
 
 # Below these rates a signal may come from a polling kernel, or be lost in rounding.
-WEAKEST_PCT = {Signal.MEMORY: 10.0, Signal.DRAM: 3.0, Signal.ARITHMETIC: 3.0, Signal.LINK: 3.0}
+WEAKEST_PCT = {Signal.MEMORY: 10.0, Signal.DRAM: 3.0, Signal.ARITHMETIC: 5.0, Signal.LINK: 3.0}
 ROUNDING_PCT = 0.29  # The standard error of rounding to whole percents. Averaging a steady value keeps it.
 LEAST_NOISE = 0.003  # Of one reading: two that happen to agree do not prove a noiseless signal.
 STANDARD_ERRORS = 1.0  # Added to each estimate. The account corrects the rest over the following minutes.
 
 # utilization.memory reads 100 from about 78% of peak bandwidth, while streaming kernels reach 92%.
-SATURATED_PCT = 99.5
 HIDDEN_SLOWDOWN = 92 / 78 - 1
+SATURATED_SHARE = 0.25  # With fewer polls than this at 100, clipping hardly moves the mean.
+POLLS_PER_SLOW_READING = 5
 
 
 class Slowdown(Struct, frozen=True):
@@ -52,20 +53,22 @@ def usable_signals(phase: Phase) -> list[Signal]:
 
 def is_saturated(phase: Phase) -> bool:
     """Whether the phase is judged by a memory counter that is stuck at its top."""
-    return (
-        Signal.MEMORY in usable_signals(phase)
-        and phase.reference.rates_pct[Signal.MEMORY].highest >= SATURATED_PCT
-    )
+    return Signal.MEMORY in usable_signals(phase) and phase.reference.saturated_share > SATURATED_SHARE
 
 
 def still_saturated(phase: Phase, cap_mhz: int) -> bool:
-    rate = phase.capped[cap_mhz].rates_pct.get(Signal.MEMORY)
-    return rate is not None and rate.mean >= SATURATED_PCT
+    return phase.capped[cap_mhz].saturated_share > 1 - SATURATED_SHARE
 
 
-def _relative_error(signal: Signal, rate: Tally) -> float:
-    noise = max(rate.error / rate.mean, LEAST_NOISE / math.sqrt(rate.count))
-    return math.hypot(noise, ROUNDING_PCT / rate.mean if signal is Signal.MEMORY else 0.0)
+def _relative_error(signal: Signal, window: Measurement) -> float:
+    rate = window.rates_pct[signal]
+    if signal is Signal.MEMORY:
+        return math.hypot(rate.error, ROUNDING_PCT) / rate.mean
+    # A window holds only a reading or two of the slow signals, so the fast one shows how the work ripples.
+    fast = window.rates_pct.get(Signal.MEMORY)
+    ripple = fast.spread / fast.mean if fast and fast.mean >= WEAKEST_PCT[Signal.MEMORY] else 0.0
+    noise = max(ripple / math.sqrt(POLLS_PER_SLOW_READING), LEAST_NOISE)
+    return max(rate.error / rate.mean, noise / math.sqrt(rate.count))
 
 
 def _by_signal(signal: Signal, reference: Measurement, capped: Measurement) -> Slowdown:
@@ -73,7 +76,7 @@ def _by_signal(signal: Signal, reference: Measurement, capped: Measurement) -> S
     if after is None or after.mean <= 0:
         return Slowdown(math.inf, math.inf)
     ratio = before.mean / after.mean
-    error = math.hypot(_relative_error(signal, before), _relative_error(signal, after))
+    error = math.hypot(_relative_error(signal, reference), _relative_error(signal, capped))
     return Slowdown(ratio - 1, ratio * (1 + STANDARD_ERRORS * error) - 1)
 
 
