@@ -1,0 +1,47 @@
+"""What every test gets: no real GPU, a runtime directory of its own, and repeatable property tests."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.support import no_real_gpu
+from tests.support.standin import COMPILER, Standin, build_library
+
+no_real_gpu.install()
+
+hypothesis.settings.register_profile("dvfsd", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("dvfsd")
+
+
+@pytest.fixture(autouse=True)
+def runtime_dir(monkeypatch):
+    """Not under tmp_path, whose name can be too long for a Unix socket."""
+    path = Path(tempfile.mkdtemp(dir=no_real_gpu.ROOT))
+    monkeypatch.setenv("DVFSD_RUNTIME_DIR", str(path))
+    monkeypatch.delenv("NOTIFY_SOCKET", raising=False)  # The suite may itself run as a systemd service.
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def standin_library():
+    """The folder of the compiled stand-in NVML."""
+    if not shutil.which(COMPILER):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"the stand-in NVML needs a C compiler, and there is no `{COMPILER}`")
+    return build_library(no_real_gpu.STANDIN_DIR)
+
+
+@pytest.fixture
+def standin(standin_library, tmp_path_factory, monkeypatch):
+    """A node with no cards yet, which this process and its children see through the real pynvml."""
+    node = Standin.create(tmp_path_factory.mktemp("standin") / "node", standin_library)
+    for name, value in node.env.items():
+        monkeypatch.setenv(name, value)
+    yield node
+    for gpu in node.gpus:
+        gpu.recover()  # Frees any thread that is still hung in a call.
