@@ -157,9 +157,13 @@ class Actuator:
                     self._forget(lever)
             raise
         self._failed_undos.discard(lever)
-        self._entries[lever] = replace(entry, applied=target, pending=None)
-        with suppress(JournalError):  # What is on file already covers this position.
+        # A position that the driver chose for itself must not pass for someone else's, and be left there.
+        landed = levers.read(self._controls, lever) or target
+        self._entries[lever] = replace(entry, applied=landed, pending=None if landed == target else target)
+        with suppress(JournalError):  # The entry on file already covers the write.
             self._journal.write(self._entries[lever])
+        if landed != target:
+            raise DvfsdError(f"the driver accepted a new {lever.value} setting, but reports another")
 
     def _undo(self, lever: Lever) -> None:
         if lever not in self._entries:

@@ -20,6 +20,8 @@ def read(controls: Controls, lever: Lever) -> Position:
 def choose(card: Card, lever: Lever, ceiling: float, found: Position) -> Position:
     """The highest position under a ceiling in MHz or watts, else the lowest. Never above the one found."""
     if lever is Lever.POWER_LIMIT:
+        if ceiling * 1000 >= found[0]:
+            return found
         return min(found, (round(max(int(ceiling), card.min_power_limit_w or 0) * 1000),))
     clocks_mhz = card.clocks_mhz or (0, int(ceiling))
     cap_mhz = max((mhz for mhz in clocks_mhz if mhz <= ceiling), default=clocks_mhz[0])

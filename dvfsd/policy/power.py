@@ -30,6 +30,7 @@ class _Gpu(Struct, frozen=True):
     found_w: float  # The limit as found: the most that it may be given.
     exposed_w: float  # The most that its limit may be, now or when a write in flight lands.
     seen_s: float
+    sampled: bool = False  # Until then, `found_w` is a guess and `seen_s` is when the wait began.
     asked_w: float = math.inf
     asked_s: float = -math.inf
     peak_w: float | None = None  # Since the last plan.
@@ -115,11 +116,11 @@ def share_power(
 
     shared = dict(decisions)
     for uuid in (uuid for uuid in gpus if _can_limit(terms[uuid])):
-        if _responds(gpus[uuid], now_s):
+        if gpus[uuid].sampled and _responds(gpus[uuid], now_s):
             wanted_w = min(state.plan_w[uuid], decisions[uuid].setting.power_limit_w or math.inf)
             gpus[uuid] = _ask(gpus, uuid, wanted_w, budgets, now_s)
         if gpus[uuid].asked_w < math.inf:
-            shared[uuid] = _lay_over(decisions[uuid], gpus[uuid], _tightest(uuid, state))
+            shared[uuid] = _lay_over(decisions[uuid], gpus[uuid], *_tightest(uuid, state))
     return replace(state, gpus=gpus), shared
 
 
@@ -139,13 +140,14 @@ def _least_w(card: Card) -> float:
 
 
 def _unseen(card: Card, now_s: float) -> _Gpu:
-    full_w = card.max_power_limit_w or card.default_power_limit_w or 0.0
-    return _Gpu(found_w=full_w, exposed_w=full_w, seen_s=now_s)
+    most_w = card.max_power_limit_w or card.default_power_limit_w or 0.0
+    return _Gpu(found_w=card.default_power_limit_w or most_w, exposed_w=most_w, seen_s=now_s)
 
 
 def _observe(gpu: _Gpu, seen: Observation) -> _Gpu:
     ours_w = seen.setting.power_limit_w
-    found_w = (seen.power_limit_w if ours_w is None and seen.settled else None) or gpu.found_w
+    untouched = ours_w is None and (seen.settled or not gpu.sampled)
+    found_w = (seen.power_limit_w if untouched else None) or gpu.found_w
     limit_w = max(ours_w or found_w, seen.power_limit_w or 0.0)
     # Once a window has begun after the latest request, no earlier request can still be on its way.
     in_flight_w = min(gpu.asked_w, found_w) if seen.start_s > gpu.asked_s else gpu.exposed_w
@@ -154,6 +156,7 @@ def _observe(gpu: _Gpu, seen: Observation) -> _Gpu:
         found_w=found_w,
         exposed_w=max(limit_w, in_flight_w),
         seen_s=seen.end_s,
+        sampled=True,
         peak_w=gpu.peak_w if seen.power_w is None else max(seen.power_w, gpu.peak_w or 0.0),
         throttled_s=seen.end_s if "power" in (seen.throttles or ()) else gpu.throttled_s,
     )
@@ -238,12 +241,13 @@ def _ask(
 
 
 def _tightest(uuid: str, state: PowerState) -> tuple[PowerBudget, float]:
-    own = (budget for budget in state.basis.budgets if uuid in budget.uuids)
-    return min(((budget, _room_w(budget, state.plan_w)) for budget in own), key=lambda pair: pair[1])
+    """The card's budget with the least room, and that room. Of those that are full, the smallest."""
+    rooms_w = {b: _room_w(b, state.plan_w) for b in state.basis.budgets if uuid in b.uuids}
+    budget = min(rooms_w, key=lambda budget: (rooms_w[budget] // GRAIN_W, len(budget.uuids)))
+    return budget, rooms_w[budget]
 
 
-def _lay_over(decision: Decision, gpu: _Gpu, tightest: tuple[PowerBudget, float]) -> Decision:
-    budget, room_w = tightest
+def _lay_over(decision: Decision, gpu: _Gpu, budget: PowerBudget, room_w: float) -> Decision:
     if gpu.asked_w == decision.setting.power_limit_w and room_w >= 0:
         return decision
     decision = replace(decision, setting=replace(decision.setting, power_limit_w=gpu.asked_w))
