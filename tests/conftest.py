@@ -1,6 +1,5 @@
 """What every test gets: no real GPU, a runtime directory of its own, and repeatable property tests."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ import hypothesis
 import pytest
 
 from tests.support import no_real_gpu
+from tests.support.needs import need
 from tests.support.standin import COMPILER, Standin, build_library
 
 no_real_gpu.install()
@@ -30,9 +30,7 @@ def runtime_dir(monkeypatch):
 @pytest.fixture(scope="session")
 def standin_library():
     """The folder of the compiled stand-in NVML."""
-    if not shutil.which(COMPILER):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"the stand-in NVML needs a C compiler, and there is no `{COMPILER}`")
+    need(shutil.which(COMPILER), "needs a C compiler to build the stand-in NVML")
     return build_library(no_real_gpu.STANDIN_DIR)
 
 

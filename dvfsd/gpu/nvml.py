@@ -118,7 +118,12 @@ class NvmlControls:
 
     def set_application_clocks(self, mem_mhz: int, sm_mhz: int) -> None:
         with self._calling("set the application clocks of") as handle:
-            nv.nvmlDeviceSetApplicationsClocks(handle, mem_mhz, sm_mhz)
+            kinds = (nv.NVML_CLOCK_MEM, nv.NVML_CLOCK_GRAPHICS)
+            defaults = [_fact(nv.nvmlDeviceGetDefaultApplicationsClock, handle, kind) for kind in kinds]
+            if [mem_mhz, sm_mhz] == defaults:
+                nv.nvmlDeviceResetApplicationsClocks(handle)  # Setting any clocks turns auto boost off.
+            else:
+                nv.nvmlDeviceSetApplicationsClocks(handle, mem_mhz, sm_mhz)
 
     def power_limit_w(self) -> float:
         with self._calling("read the power limit of") as handle:
@@ -191,6 +196,8 @@ def _describe(index: int, handle: Handle) -> Card:
     architecture = _fact(nv.nvmlDeviceGetArchitecture, handle)
     board_id = _fact(nv.nvmlDeviceGetBoardId, handle)
     pci = _fact(nv.nvmlDeviceGetPciInfo, handle)
+    pcie_gen = _fact(nv.nvmlDeviceGetMaxPcieLinkGeneration, handle)  # An idle link shifts down from this.
+    pcie_width = _fact(nv.nvmlDeviceGetMaxPcieLinkWidth, handle)
     clocks_mhz = _fact(_supported_clocks_mhz, handle) or ()
     min_mw, max_mw = _fact(nv.nvmlDeviceGetPowerManagementLimitConstraints, handle) or (0, 0)
     default_mw = _fact(nv.nvmlDeviceGetPowerManagementDefaultLimit, handle) or 0
@@ -222,7 +229,9 @@ def _describe(index: int, handle: Handle) -> Card:
         min_power_limit_w=min_mw / 1000 or None,
         max_power_limit_w=max_mw / 1000 or None,
         default_power_limit_w=default_mw / 1000 or None,
-        link_capacity_bytes_s=_link_capacities(handle),
+        pcie_gen=pcie_gen,
+        pcie_width=pcie_width,
+        link_capacity_bytes_s=_link_capacities(handle, facts.pcie_capacity_bytes_s(pcie_gen, pcie_width)),
         levers=levers,
         no_lever_reason=no_lever_reason,
     )
@@ -235,17 +244,13 @@ def _supported_clocks_mhz(handle: Handle) -> tuple[int, ...]:
     return tuple(sorted(set(clocks_mhz)))
 
 
-def _link_capacities(handle: Handle) -> dict[Link, float]:
+def _link_capacities(handle: Handle, pcie_bytes_s: float) -> dict[Link, float]:
     states = (_fact(nv.nvmlDeviceGetNvLinkState, handle, link) for link in range(nv.NVML_NVLINK_MAX_LINKS))
     [nvlink_mb_s] = _fact(_fields, handle, nv.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON) or [0.0]
     c2c_fields = (nv.NVML_FI_DEV_C2C_LINK_COUNT, nv.NVML_FI_DEV_C2C_LINK_GET_MAX_BW)
     c2c_links, c2c_mb_s = _fact(_fields, handle, *c2c_fields) or (0, 0)
     capacities = {
-        # The maximum, because an idle link shifts down.
-        Link.PCIE: facts.pcie_capacity_bytes_s(
-            _fact(nv.nvmlDeviceGetMaxPcieLinkGeneration, handle),
-            _fact(nv.nvmlDeviceGetMaxPcieLinkWidth, handle),
-        ),
+        Link.PCIE: pcie_bytes_s,
         Link.NVLINK: facts.nvlink_capacity_bytes_s(
             [bool(up) for up in states if up is not None], nvlink_mb_s
         ),

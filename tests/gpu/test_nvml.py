@@ -226,6 +226,13 @@ def test_each_lever_moves_the_card(standin, driver):
     assert standin.writes()[-1] == Write(0, "SetPowerManagementLimit", (150_500,), Code.SUCCESS)
 
 
+def test_default_application_clocks_are_reset_so_that_auto_boost_returns(standin, driver):
+    standin.add("p100").application_mhz = (715, 544)
+    driver.controls(0).set_application_clocks(715, 1328)
+    assert [write.call for write in standin.writes()] == ["ResetApplicationsClocks"]
+    assert driver.controls(0).application_clocks_mhz() == (715, 1328)
+
+
 @pytest.mark.parametrize(
     ("code", "fault", "words"),
     [

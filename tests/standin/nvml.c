@@ -342,6 +342,11 @@ int nvmlDeviceSetApplicationsClocks(struct card *card, uint mem_mhz, uint sm_mhz
     return set(card, __func__, valid, &card->application_mem_mhz, mem_mhz, &card->application_sm_mhz, sm_mhz);
 }
 
+int nvmlDeviceResetApplicationsClocks(struct card *card) {
+    uint mem_mhz = card->model.mem_mhz, sm_mhz = card->model.default_mhz;
+    return set(card, __func__, 1, &card->application_mem_mhz, mem_mhz, &card->application_sm_mhz, sm_mhz);
+}
+
 int nvmlDeviceSetPowerManagementLimit(struct card *card, uint limit_mw) {
     int valid = card->model.min_limit_mw <= limit_mw && limit_mw <= card->model.default_limit_mw;
     return set(card, __func__, valid, &card->limit_mw, limit_mw, NULL, 0);

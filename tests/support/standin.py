@@ -16,7 +16,7 @@ from tests.support.standin_state import FOR_EVER, HANG, MODELS, POWER_MW, WORK, 
 LIBRARY_NAME = "libnvidia-ml.so.1"
 SOURCE_DIR = Path(__file__).parents[1] / "standin"
 COMPILER = os.environ.get("CC", "cc")
-ARGUMENT_COUNTS = {"ResetGpuLockedClocks": 0, "SetPowerManagementLimit": 1}  # The others take two.
+ARGUMENT_COUNTS = {"ResetGpuLockedClocks": 0, "ResetApplicationsClocks": 0, "SetPowerManagementLimit": 1}
 
 
 class Code(IntEnum):

@@ -75,7 +75,7 @@ def _model(name, architecture, clocks_mhz, mem_mhz, limits_w, pcie_generation, l
 
 
 _OLD = "GetTotalEnergyConsumption SetGpuLockedClocks ResetGpuLockedClocks GetMigMode"
-_GEFORCE = "SetApplicationsClocks GetMigMode"
+_GEFORCE = "SetApplicationsClocks ResetApplicationsClocks GetMigMode"
 _H100 = ("NVIDIA H100 80GB HBM3", 9, (345, 1980, 15), 2619, (200, 700), 5)
 
 MODELS = {
