@@ -1,0 +1,120 @@
+"""From a history file to a report."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from datetime import datetime, tzinfo
+from enum import Enum
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.config.schema import Config
+from dvfsd.config.values import quoted
+from dvfsd.errors import DvfsdError
+from dvfsd.ledger.history import FLUSH_S
+from dvfsd.ledger.ledger import HOUR_S
+from dvfsd.ledger.store import Usage
+from dvfsd.report import period
+from dvfsd.report.figures import Rates, Row, add_up, make_row, rates_for
+from dvfsd.report.outlook import Outlook, judge
+from dvfsd.report.queries import Cap, Queries, reading
+
+MOST_SLOWED_JOBS = 5
+# The policy aims to stay within a point of the budget, and needs about a minute to settle.
+BUDGET_TOLERANCE = 0.01
+JUDGED_BUSY_S = 60.0
+
+
+class By(str, Enum):
+    PERIOD = "period"  # Hours, days or months, whichever fits.
+    HOUR = "hour"
+    DAY = "day"
+    WEEK = "week"
+    MONTH = "month"
+    YEAR = "year"
+    GPU = "gpu"
+    CLASS = "class"
+    JOB = "job"
+
+
+class Question(Struct, frozen=True):
+    span: period.Span = period.Span()
+    zone: tzinfo | None = None
+    groupings: tuple[By, ...] = (By.PERIOD,)
+    job_id: str | None = None
+    job_limit: int | None = None
+
+
+class Jobs(Struct, frozen=True):
+    count: int
+    over_budget: int
+    most_slowed: list[Row]
+
+
+class Report(Struct, frozen=True):
+    simulated: bool
+    since: datetime | None  # The bounds of the hours that have figures.
+    until: datetime | None
+    rates: Rates
+    total: Row
+    tables: dict[By, list[Row]]
+    jobs: Jobs
+    control: Outlook | None
+    job_id: str | None
+    caps: tuple[Cap, ...]
+
+
+def build_report(path: Path, config: Config, question: Question) -> Report:
+    with reading(path, question.span, question.job_id) as queries:
+        hours = queries.by_hour()
+        if question.job_id is not None and not (hours and question.job_id):
+            raise DvfsdError(
+                f"{path} holds nothing on job {quoted(question.job_id)} in that period. Ask on a node where "
+                f"it ran, at least {FLUSH_S:.0f} s after it began; `dvfsd report --by job` lists the ids."
+            )
+        total = add_up(hours.values())
+        rates = rates_for(config, total)
+        groupings = [_fitting(hours) if by is By.PERIOD else by for by in question.groupings]
+        most_slowed = _job_rows(queries.most_delayed_jobs(MOST_SLOWED_JOBS), rates)
+        return Report(
+            simulated=queries.simulated(),
+            since=_moment(min(hours), question.zone) if hours else None,
+            until=_moment(max(hours) + HOUR_S, question.zone) if hours else None,
+            rates=rates,
+            total=make_row("total", "Total", total, rates),
+            tables={by: _rows(by, queries, hours, question, rates) for by in groupings},
+            jobs=Jobs(*queries.count_jobs(JUDGED_BUSY_S, BUDGET_TOLERANCE), most_slowed),
+            control=judge(total, hours.values(), rates) if question.job_id is None else None,
+            job_id=question.job_id,
+            caps=queries.caps(),
+        )
+
+
+def _fitting(hours: Collection[int]) -> By:
+    return By(period.fitting_unit(max(hours, default=0) - min(hours, default=0)))
+
+
+def _moment(wall_s: float, zone: tzinfo | None) -> datetime:
+    return datetime.fromtimestamp(wall_s, zone).astimezone(zone)
+
+
+def _rows(
+    by: By, queries: Queries, hours: Mapping[int, Usage], question: Question, rates: Rates
+) -> list[Row]:
+    if by is By.GPU:
+        return [
+            make_row(uuid, f"{index} {name}", usage, rates)
+            for (uuid, index, name), usage in queries.by_gpu().items()
+        ]
+    if by is By.CLASS:
+        return [make_row(name, name, usage, rates) for name, usage in queries.by_class().items()]
+    if by is By.JOB:
+        return _job_rows(queries.by_job(question.job_limit), rates)
+    periods = defaultdict(list)
+    for hour, usage in hours.items():
+        periods[period.label(hour, by.value, question.zone)].append(usage)
+    return [make_row(name, name, add_up(parts), rates) for name, parts in periods.items()]
+
+
+def _job_rows(jobs: Mapping[str, Usage], rates: Rates) -> list[Row]:
+    return [make_row(job, job or "(no job)", usage, rates) for job, usage in jobs.items()]

@@ -1,0 +1,146 @@
+"""Reading sums out of a history file."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.config.schema import Config
+from dvfsd.errors import DvfsdError
+from dvfsd.ledger import store
+from dvfsd.ledger.history import history_path, system_history_path
+from dvfsd.ledger.store import NO_JOB, SUMS, Usage
+from dvfsd.report.period import Span
+
+_COLUMNS = ", ".join(SUMS)
+_ADDED = ", ".join(f"total({name}) AS {name}" for name in SUMS)
+_IN_SPAN = "hour >= :since AND hour < :until"
+
+# A job that lies wholly in the span has its sums ready. Only one that crosses an edge is added up by hour.
+_WHOLLY_INSIDE = "first_hour >= max(:since, (SELECT min(hour) FROM class_hours)) AND last_hour < :until"
+_JOBS = f"""
+    SELECT job, {_COLUMNS} FROM jobs WHERE {_WHOLLY_INSIDE}
+    UNION ALL
+    SELECT job, {_ADDED} FROM usage WHERE {_IN_SPAN} AND job IN (
+        SELECT job FROM jobs WHERE last_hour >= :since AND first_hour < :until AND NOT ({_WHOLLY_INSIDE})
+    ) GROUP BY job
+"""
+
+
+class Cap(Struct, frozen=True):
+    """All of a job's time that had one cause."""
+
+    cause: str
+    reason: str  # The last sentence given for it.
+    lowest_cap_mhz: int | None
+    highest_cap_mhz: int | None
+    lowest_power_limit_watts: float | None
+    gpu_seconds: float
+    capped_seconds: float
+    busy_seconds: float
+    estimated_delay_seconds: float
+
+
+def find_history(config: Config, *, simulated: bool) -> Path:
+    """The system's history, else this user's, else that of this user's simulation."""
+    places = [] if simulated else [system_history_path(config), history_path(config, simulated=False)]
+    places.append(history_path(config, simulated=True))
+    for path in places:
+        try:
+            if path.exists():
+                return path
+        except OSError as error:
+            raise DvfsdError(f"cannot read {path}: {error.strerror}. Ask for access to it.") from error
+    raise DvfsdError(
+        f"there is no history at {places[0]}. Start `dvfsd run{' --simulate' if simulated else ''}`, "
+        "or pass the --config that it runs with."
+    )
+
+
+class Queries:
+    """The sums within one span, for the whole node or for one job."""
+
+    def __init__(self, connection: sqlite3.Connection, span: Span, job_id: str | None) -> None:
+        self._connection = connection
+        self._job_id = job_id
+        self._parameters = {"since": span.since_wall_s, "until": span.until_wall_s, "job": job_id}
+
+    def simulated(self) -> bool:
+        return bool(self._ask("SELECT max(simulated) FROM gpus").fetchone()[0])
+
+    def by_hour(self) -> dict[int, Usage]:
+        return {hour: Usage(*sums) for hour, *sums in self._grouped("hour", "class_hours")}
+
+    def by_class(self) -> dict[str, Usage]:
+        return {name: Usage(*sums) for name, *sums in self._grouped("class", "class_hours")}
+
+    def by_gpu(self) -> dict[tuple[str, int, str], Usage]:
+        """Keyed by UUID, latest index and name."""
+        usage = {gpu: Usage(*sums) for gpu, *sums in self._grouped("gpu", "gpu_hours")}
+        cards = self._ask("SELECT gpu, uuid, nvml_index, name FROM gpus ORDER BY nvml_index, gpu")
+        return {(uuid, index, name): usage[gpu] for gpu, uuid, index, name in cards if gpu in usage}
+
+    def by_job(self, limit: int | None) -> dict[str, Usage]:
+        """Those that used the most energy come first."""
+        return self._jobs("true", "energy_j", limit)
+
+    def most_delayed_jobs(self, limit: int) -> dict[str, Usage]:
+        return self._jobs(f"delay_s > 0 AND job != '{NO_JOB}'", "delay_s", limit)
+
+    def count_jobs(self, least_busy_s: float, tolerance: float) -> tuple[int, int]:
+        """All jobs, and those at least this busy that were slowed past their budget by this much."""
+        over = f"busy_s >= {least_busy_s} AND delay_s > allowed_delay_s + {tolerance} * (busy_s - delay_s)"
+        count, over_count = self._ask(
+            f"SELECT count(*), total({over}) FROM ({self._job_source()}) WHERE job != '{NO_JOB}'"
+        ).fetchone()
+        return count, int(over_count)
+
+    def caps(self) -> tuple[Cap, ...]:
+        """Over the job's whole life, whatever the span."""
+        rows = self._ask(
+            "SELECT cause, reason, lowest_mhz, highest_mhz, lowest_limit_w, seconds, capped_s, busy_s, "
+            "delay_s FROM caps WHERE job = :job ORDER BY seconds DESC"
+        )
+        return tuple(Cap(*row) for row in rows)
+
+    def _jobs(self, condition: str, largest: str, limit: int | None) -> dict[str, Usage]:
+        rows = self._ask(
+            f"SELECT * FROM ({self._job_source()}) WHERE {condition} "
+            f"ORDER BY {largest} DESC LIMIT {limit or -1}"
+        )
+        return {job: Usage(*sums) for job, *sums in rows}
+
+    def _job_source(self) -> str:
+        return _JOBS if self._job_id is None else self._sums_by("job", "usage")
+
+    def _grouped(self, column: str, table: str) -> sqlite3.Cursor:
+        return self._ask(f"{self._sums_by(column, table)} ORDER BY {column}")
+
+    def _sums_by(self, column: str, table: str) -> str:
+        source = f"{table} WHERE" if self._job_id is None else "usage WHERE job = :job AND"
+        return f"SELECT {column}, {_ADDED} FROM {source} {_IN_SPAN} GROUP BY {column}"
+
+    def _ask(self, sql: str) -> sqlite3.Cursor:
+        return self._connection.execute(sql, self._parameters)
+
+
+@contextmanager
+def reading(path: Path, span: Span, job_id: str | None) -> Iterator[Queries]:
+    """One consistent view of a file that the daemon may be writing."""
+    try:
+        # `rw` never creates, reads a file that this user may not write, and lets root roll back a crash.
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as connection:
+            connection.execute("BEGIN")
+            if not store.has_tables(connection, path):
+                raise DvfsdError(f"{path} is empty. The daemon's log says why it keeps no history.")
+            yield Queries(connection, span, job_id)
+    except (sqlite3.Error, store.DamagedError) as error:
+        if store.is_damage(error):
+            raise DvfsdError(
+                f"{path} is damaged ({error}). Restart dvfsd, which sets it aside and starts afresh."
+            ) from error
+        raise DvfsdError(
+            f"cannot read {path}: {error}. Check that you may read it, and try again."
+        ) from error
