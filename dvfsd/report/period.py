@@ -60,7 +60,7 @@ def _parse(text: str, now: datetime) -> tuple[Span, float]:
     words = " ".join(re.sub(r"(?<=[a-z])[-_]", " ", text.lower()).split())
     words = {"today": "this day", "yesterday": "last day"}.get(words, words)
     try:
-        if found := re.fullmatch(r"(?:last )?(\d{1,5}) ?(h|hours?|d|days?|w|weeks?)", words):
+        if found := re.fullmatch(r"(?:last )?([1-9]\d{0,4}) ?(h|hours?|d|days?|w|weeks?)", words):
             hours = int(found[1]) * {"h": 1, "d": 24, "w": 168}[found[2][0]]
             since_wall_s = _hour_of(now) - (hours - 1) * HOUR_S
             return Span(since_wall_s), since_wall_s

@@ -1,0 +1,128 @@
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import astuple, replace
+
+from dvfsd.ledger import ledger as module
+from dvfsd.ledger.ledger import Ledger
+from dvfsd.records import FULL_SPEED, Decision, Effect, Prediction, Totals, WorkClass
+from tests.support.ledger import CAP, CAPPED, UNCAPPED, observed, terms, window
+
+
+def test_baseline_and_delay_follow_from_the_effect():
+    ledger = Ledger()
+    decision = Decision(CAP, "", Effect(slowdown=0.25, energy_ratio=0.8))
+    ledger.add(window(seconds=10, busy_share=0.5, energy_j=800, setting=CAP), decision, terms(), 0)
+    totals = ledger.totals("GPU-0")
+    assert totals == Totals(seconds=10, busy_s=5, delay_s=1, capped_s=10, energy_j=800, baseline_j=1000)
+    assert totals.slowdown == 0.25
+
+
+def test_a_saving_may_be_negative():
+    ledger = Ledger()
+    ledger.add(window(energy_j=125, setting=CAP), Decision(CAP, "", Effect(0.3, 1.25)), terms(), 0)
+    assert ledger.totals("GPU-0").saved_j == -25
+
+
+def test_a_prediction_is_never_a_saving():
+    ledger = Ledger()
+    ledger.add(window(), observed(0.125, 0.25), terms(), 0)
+    ledger.add(window(busy_share=0.5), observed(0, 0.125, has_signal=False), terms(), 0)
+    totals = ledger.totals("GPU-0")
+    assert (totals.saved_j, totals.delay_s, totals.capped_s) == (0, 0, 0)
+    assert (totals.observed_j, totals.predicted_low_j, totals.predicted_high_j) == (2000, 125, 375)
+    assert (totals.no_signal_s, totals.observed_busy_s) == (0.5, 1.5)
+
+
+def test_classes_and_gpus_are_kept_apart():
+    ledger = Ledger()
+    for gpu, work_class in [(0, WorkClass.MEMORY), (1, WorkClass.IDLE), (0, WorkClass.COMPUTE)] * 2:
+        ledger.add(window(gpu, work_class=work_class), UNCAPPED, terms(gpu), 0)
+    by_class = {work_class: totals.energy_j for work_class, totals in ledger.class_totals("GPU-0").items()}
+    assert by_class == {WorkClass.MEMORY: 2000, WorkClass.COMPUTE: 2000}
+    assert [ledger.totals(f"GPU-{gpu}").energy_j for gpu in range(3)] == [4000, 2000, 0]
+
+
+def test_jobs_that_share_a_gpu_sum_to_what_it_used():
+    ledger = Ledger()
+    ledger.add(window(jobs=["a", "b", "b", "c", "d"]), UNCAPPED, terms(), 0)
+    assert [job.totals.energy_j for job in ledger.recent_jobs()] == [250] * 4
+
+
+@pytest.mark.parametrize("jobs", [None, ()])
+def test_unattributed_energy_is_still_counted(jobs):
+    ledger = Ledger()
+    ledger.add(window(jobs=jobs), UNCAPPED, terms(), 0)
+    assert ledger.totals("GPU-0").energy_j == 1000
+    assert [(entry.job, entry.totals.energy_j) for entry in ledger.drain()] == [(None, 1000)]
+
+
+def test_a_finished_job_leaves_the_list_but_can_still_be_asked_for():
+    ledger = Ledger()
+    for gpu in (0, 1):
+        ledger.add(window(gpu, jobs=["7"]), UNCAPPED, terms(gpu, slowdown_budget=0.1), 0)
+    ledger.add(window(start_s=60), UNCAPPED, terms(), 0)
+    assert [job.job.id for job in ledger.recent_jobs()] == ["7"]
+    ledger.add(window(start_s=600), UNCAPPED, terms(), 0)
+    assert ledger.recent_jobs() == ()
+    job = ledger.job("7")
+    assert (job.uuids, job.totals.energy_j, job.slowdown_budget) == (("GPU-0", "GPU-1"), 2000, 0.1)
+
+
+def test_memory_is_bounded_and_a_long_job_outlives_many_short_ones():
+    ledger = Ledger()
+    count = 3 * module.MAX_JOBS
+    for number in range(count):
+        ledger.add(window(start_s=number, jobs=["long", str(number)]), UNCAPPED, terms(), number)
+    assert sum(ledger.job(str(number)) is not None for number in range(count)) < module.MAX_JOBS
+    assert len(ledger.drain()) == module.MAX_PENDING
+    assert ledger.job("long").totals.energy_j == 500 * count
+    assert ledger.totals("GPU-0").energy_j == 1000 * count
+
+
+def test_entries_are_by_hour_and_are_handed_over_once():
+    ledger = Ledger()
+    for wall_s in (3598, 3599, 3600, 10):  # The last is a wall clock that stepped back.
+        ledger.add(window(), UNCAPPED, terms(), wall_s)
+    assert [(entry.hour_wall_s, entry.totals.seconds) for entry in ledger.drain()] == [(0, 3), (3600, 1)]
+    assert ledger.drain() == []
+
+
+def test_a_window_gets_the_reason_for_the_setting_that_it_ran_under():
+    ledger = Ledger()
+    for setting, decision in [(FULL_SPEED, UNCAPPED), (FULL_SPEED, CAPPED), (CAP, CAPPED), (CAP, UNCAPPED)]:
+        ledger.add(window(setting=setting), decision, terms(), 0)
+    booked = [(entry.setting, entry.cause, entry.totals.seconds) for entry in ledger.drain()]
+    assert booked == [(FULL_SPEED, "compute", 2), (CAP, "measured", 2)]
+
+
+ANY = st.floats(-1e6, 1e6, allow_subnormal=False).map(lambda x: round(x, 6)) | st.sampled_from(
+    [math.nan, math.inf, -math.inf]
+)
+STEPS = st.tuples(
+    st.builds(
+        window,
+        seconds=st.floats(-1, 5),
+        jobs=st.none() | st.lists(st.sampled_from("abc")),
+        work_class=st.sampled_from(WorkClass),
+        busy_share=st.none() | ANY,
+        energy_j=st.none() | ANY,
+    ),
+    st.builds(Effect, ANY, ANY),
+    st.none() | st.builds(Prediction, ANY, ANY, st.booleans()),
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(STEPS, max_size=15))
+def test_counters_never_fall_whatever_arrives(steps):
+    ledger, before = Ledger(), Totals()
+    for seen, effect, prediction in steps:
+        ledger.add(seen, replace(CAPPED, effect=effect, prediction=prediction), terms(), 0)
+        after = ledger.totals("GPU-0")
+        assert all(old <= new < math.inf for old, new in zip(astuple(before), astuple(after), strict=True))
+        before = after
+    assert sum(job.totals.energy_j for job in ledger.recent_jobs()) <= before.energy_j * (1 + 1e-12)
+    assert sum(entry.totals.energy_j for entry in ledger.drain()) == pytest.approx(before.energy_j)

@@ -1,0 +1,264 @@
+"""`dvfsd report`, through its command line."""
+
+import csv
+import io
+import json
+import math
+import re
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+from typer.testing import CliRunner
+
+from dvfsd.cli.main import build_app
+from dvfsd.errors import DvfsdError, InputError
+from dvfsd.records import BaselineSource, Effect, Setting, WorkClass
+from tests.support.ledger import CAPPED, KWH, UNCAPPED, hour, observed, terms, wall, write_history
+from tests.support.needs import need_program
+
+MARCH = "2026-03-01 10:00"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "history.sqlite"
+
+
+@pytest.fixture
+def report(tmp_path):
+    def run(*arguments, settings="", zone="UTC"):
+        config = tmp_path / "config.yaml"
+        config.write_text(f"state_dir: {tmp_path}\ntimezone: {zone}\n{settings}")
+        command = ["report", "--config", str(config), *map(str, arguments)]
+        result = CliRunner().invoke(build_app("report"), command, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    return run
+
+
+def kwh_by_key(document):
+    return {row["key"]: row["energy_joules"] / KWH for row in document["rows"]}
+
+
+@pytest.fixture
+def two_months(path):
+    write_history(
+        path,
+        hour("2026-02-28 23:00", jobs=["1"]),
+        hour("2026-03-01 00:00", jobs=["1"]),
+        hour("2026-03-02 00:00", on=terms(1), jobs=["2", "3"], work_class=WorkClass.COMPUTE),
+        hour("2026-03-02 01:00", UNCAPPED, work_class=WorkClass.IDLE),
+    )
+
+
+@pytest.mark.usefixtures("two_months")
+@pytest.mark.parametrize(
+    ("by", "rows"),
+    [
+        ("day", {"2026-03-01": 1, "2026-03-02": 2}),
+        ("week", {"2026-W09": 1, "2026-W10": 2}),
+        ("GPU", {"GPU-0": 2, "GPU-1": 1}),
+        ("class", {"memory": 1, "compute": 1, "idle": 1}),
+        ("job", {"1": 1, "2": 0.5, "3": 0.5, "": 1}),
+    ],
+)
+def test_every_grouping_of_a_month_adds_up_to_its_total(report, by, rows):
+    document = report("2026-03", "--by", by, "--json")
+    assert kwh_by_key(document) == rows
+    assert (document["format"], document["total"]["energy_joules"]) == (1, 3 * KWH)
+
+
+@pytest.mark.usefixtures("two_months")
+def test_months_end_at_local_midnight(report):
+    assert kwh_by_key(report("--by", "month", "--json")) == {"2026-02": 1, "2026-03": 3}
+    assert kwh_by_key(report("--by", "month", "--json", zone="Europe/Berlin")) == {"2026-03": 4}
+
+
+@pytest.mark.usefixtures("two_months")
+def test_an_empty_period_has_no_energy_rather_than_zero(report, tmp_path):
+    assert report("2020", "--json")["total"]["energy_joules"] is None
+    assert "nothing was recorded" in report("2020", "--by", "job")
+    report("2020", "--html", tmp_path / "page.html")
+    assert "nothing was recorded" in (tmp_path / "page.html").read_text()
+
+
+def test_a_card_with_no_power_reading_has_no_energy_rather_than_zero(report, path):
+    write_history(path, hour(MARCH, energy_j=None))
+    total = report("--json")["total"]
+    assert (total["busy_seconds"], total["energy_joules"], total["estimated_saved_joules"]) == (
+        3600,
+        None,
+        None,
+    )
+    assert re.search(r"Used +- kWh", report())
+
+
+def test_money_and_co2_are_of_the_saving_net_of_the_host(report, path):
+    write_history(path, hour(MARCH, on=terms(host_w=1800)))
+    settings = "price_per_kwh: 0.5\ncurrency: EUR\nco2_grams_per_kwh: 400\n"
+    total = report("--json", settings=settings)["total"]
+    assert (total["cost"], total["co2_grams"]) == (0.5, 400)
+    assert total["estimated_saved_joules"] == pytest.approx(0.25 * KWH)
+    assert total["estimated_net_saved_joules"] == pytest.approx(0.2 * KWH)
+    assert (total["estimated_saved_cost"], total["estimated_saved_co2_grams"]) == pytest.approx((0.1, 80))
+    assert re.search(
+        r"Net of the host +0.200 kWh +estimated +0.10 EUR, 0.0800 kg CO2", report(settings=settings)
+    )
+
+
+def test_host_watts_set_later_apply_to_time_recorded_without(report, path):
+    write_history(path, hour(MARCH), hour(MARCH, on=terms(1, host_w=1800)))
+    assert report("--json")["total"]["estimated_net_saved_joules"] is None
+    assert "host's power is not set" in report()
+    total = report("--json", settings="host_watts_per_gpu: 900")["total"]
+    assert total["estimated_net_saved_joules"] == pytest.approx(0.425 * KWH)
+
+
+def test_a_saving_modelled_from_a_profile_says_so(report, path):
+    modelled = replace(CAPPED, effect=Effect(0, 0.5, BaselineSource.PROFILE))
+    write_history(path, hour(MARCH), hour(MARCH, modelled))
+    assert "1.00 kWh of the saving is modelled from a profile" in report()
+
+
+def test_it_names_who_was_slowed_and_counts_those_past_their_budget(report, path):
+    slow = replace(CAPPED, effect=Effect(0.2, 0.9))
+    unlimited = terms(slowdown_budget=math.inf)
+    write_history(
+        path,
+        hour(MARCH, jobs=["within"]),
+        hour(MARCH, slow, jobs=["over"]),
+        hour(MARCH, replace(CAPPED, effect=Effect(0.5, 0.9)), unlimited, jobs=["unlimited"]),
+        hour(MARCH, UNCAPPED, jobs=["untouched"]),
+        hour(MARCH, slow),
+    )
+    jobs = report("--json")["jobs"]
+    assert (jobs["count"], jobs["over_budget"]) == (4, 1)
+    assert [row["key"] for row in jobs["most_slowed"]] == ["unlimited", "over", "within"]
+
+
+def test_a_job_gets_its_caps_their_reasons_and_its_slowdown(report, path):
+    lower = replace(CAPPED, setting=Setting(900))
+    limited = replace(CAPPED, setting=Setting(power_limit_w=200), cause="power", reason="Power is shared.")
+    write_history(path, *(hour(MARCH, each, jobs=["42"]) for each in (CAPPED, lower, limited)))
+    write_history(path, hour(MARCH, UNCAPPED, jobs=["43"]))
+    text = report("--job", "42")
+    assert "Yes, by an estimated 2.9% of its busy time; its budget was 5.0%." in text
+    assert re.search(r"900 to 1005 MHz +2.00 h +3 min +Memory-bound work keeps its pace\.", text)
+    assert re.search(r"down to 200 W .* Power is shared\.", text)
+    assert report("--job", "42", "--json")["total"]["energy_joules"] == 3 * KWH
+    assert "No. dvfsd never capped" in report("--job", "43")
+    with pytest.raises(DvfsdError, match="nothing on job"):
+        report("--job", "42' OR '1'='1")
+
+
+@pytest.mark.parametrize(
+    ("days", "low", "high", "settings", "verdict", "answer"),
+    [
+        (2, 0.1, 0.2, "", "too_early", "Too early to say: 48 h observed"),
+        (7, 0.1, 0.2, "", "yes", "A year like this: 877 to 1,753 kWh."),
+        (7, 0.1, 0.2, "host_watts_per_gpu: 1600", "maybe", "take back up to 8.0 points"),
+        (7, 0.01, 0.2, "", "maybe", "Perhaps."),
+        (7, 0.0, 0.02, "", "no", "No. Even the high end"),
+    ],
+)
+def test_observing_answers_whether_control_is_worth_it(
+    report, path, days, low, high, settings, verdict, answer
+):
+    decisions = [observed(low, high, has_signal=number % 4 > 0) for number in range(days * 24)]
+    write_history(path, *(hour(wall(MARCH) + 3600 * number, each) for number, each in enumerate(decisions)))
+    document, text = report("--json", settings=settings), report(settings=settings)
+    assert (document["control"]["verdict"], document["total"]["estimated_saved_joules"]) == (verdict, 0)
+    assert answer in text
+    assert "25% of the busy time had no usable signal" in text
+    assert "Saved" not in text
+
+
+def test_simulated_figures_are_never_called_measured(report, path, tmp_path):
+    write_history(tmp_path / "history-simulated.sqlite", hour(MARCH, on=terms(simulated=True)))
+    report("--html", tmp_path / "page.html")
+    page = re.sub(r"<style>.*</style>|<[^>]*>", " ", (tmp_path / "page.html").read_text(), flags=re.S)
+    for text in (report(), page):
+        assert "SIMULATED" in text
+        assert "measured" not in text
+    assert next(csv.DictReader(io.StringIO(report("--csv"))))["source"] == "simulated"
+    write_history(path, hour(MARCH))
+    assert [report(*flag, "--json")["simulated"] for flag in ([], ["--simulated"])] == [False, True]
+
+
+def test_csv_holds_numbers_and_no_formula(report, path):
+    names = ["=1+1", "+1", " -1", "@SUM(A1)", "\t=1", "a;=1", 'a,"b"\n=1']
+    write_history(path, hour(MARCH, replace(CAPPED, effect=Effect(0.1, 1.25)), jobs=names))
+    text = report("--by", "job", "--csv")
+    rows = list(csv.DictReader(io.StringIO(text)))
+    assert len(rows) == len(names) == len(text.splitlines()) - 1
+    cells = [cell for row in rows for cell in (row["job"] + ";" + row["label"]).split(";")]
+    assert not [cell for cell in cells if cell.lstrip().startswith(("=", "+", "-", "@"))]
+    assert sum(float(row["energy_kwh"]) for row in rows) == pytest.approx(1)
+    assert sum(float(row["estimated_saved_kwh"]) for row in rows) == pytest.approx(-0.2)
+
+
+def test_names_cannot_move_the_cursor(report, path):
+    write_history(path, hour(MARCH, on=terms(name="\x1b[2Jcard"), jobs=["\x1b[2Jjob"]))
+    text = report("--by", "gpu") + report("--job", "\x1b[2Jjob")
+    assert "\x1b" not in text
+    assert r"\x1b[2Jcard" in text
+
+
+def test_each_fault_gets_one_message(report, path, tmp_path):
+    with pytest.raises(DvfsdError, match=r"no history at .*Start `dvfsd run`"):
+        report()
+    write_history(path, hour(MARCH))
+    with pytest.raises(InputError, match="choose one"):
+        report("--csv", "--json")
+    with pytest.raises(DvfsdError, match=r"cannot write .*No such file"):
+        report("--html", tmp_path / "missing" / "page.html")
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("PRAGMA user_version = 2")
+    for content, message in [(path.read_bytes(), "newer dvfsd"), (b"x" * 999, "damaged"), (b"", "empty")]:
+        path.write_bytes(content)
+        with pytest.raises(DvfsdError, match=message):
+            report()
+        assert path.read_bytes() == content
+
+
+# The page forbids scripts, so another page holds it in a frame and inspects it from outside.
+INSPECTOR = """<iframe src="page.html" width="1000" height="800" onload="
+    const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
+    document.body.textContent = JSON.stringify({
+        fetched: this.contentWindow.performance.getEntriesByType('resource').length,
+        foreign: all('script, img, link, [src], [href]').length,
+        overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+        hostile: all('tbody th').filter(cell => cell.innerText.endsWith('onerror=alert(1)>')).length,
+        fills: [...new Set(all('.charts rect').map(bar => getComputedStyle(bar).fill))].length,
+        bars: all('.charts rect.measured').map(bar => bar.getBoundingClientRect().height),
+        tiles: all('.tile').map(tile => tile.innerText.split(/\\n+/).slice(0, 3)),
+    })"></iframe>"""
+
+
+def test_the_page_in_a_real_browser(report, path, tmp_path):
+    hostile = '"></th><img src=x onerror=alert(1)>'
+    write_history(
+        path,
+        hour(MARCH, on=terms(name=hostile), jobs=[hostile]),
+        hour("2026-03-01 11:00", observed(0.1, 0.2), terms(1), energy_j=2 * KWH),
+    )
+    report("--html", tmp_path / "page.html", settings="price_per_kwh: 1\ncurrency: <img>")
+    (tmp_path / "inspector.html").write_text(INSPECTOR)
+    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --no-proxy-server"
+    command = [need_program("chromium"), *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
+    command += ["--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'browser'}", "--dump-dom"]
+    dom = subprocess.check_output([*command, (tmp_path / "inspector.html").as_uri()], text=True)
+    seen = json.loads(re.search(r"<body>(.*)</body>", dom)[1])
+    assert (seen["fetched"], seen["foreign"], seen["overflow"]) == (0, 0, False)
+    assert (seen["hostile"], seen["fills"]) == (3, 3)
+    assert seen["bars"][1] / seen["bars"][0] == pytest.approx(2, rel=0.01)
+    assert seen["tiles"] == [
+        ["measured", "Used", "3.00 kWh"],
+        ["estimated", "Saved", "0.250 kWh"],
+        ["estimated", "Slowdown", "1.4%"],
+        ["predicted", "Could save", "0.200 to 0.400 kWh"],
+    ]

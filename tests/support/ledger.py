@@ -1,0 +1,71 @@
+"""Small records, and histories made of them, for the tests of the ledger and of what reads it."""
+
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import datetime, timezone
+from pathlib import Path
+
+from dvfsd.ledger import store
+from dvfsd.ledger.ledger import Entry, Ledger
+from dvfsd.records import (
+    FULL_SPEED,
+    Card,
+    Decision,
+    Effect,
+    Job,
+    JobKind,
+    Lever,
+    Observation,
+    Prediction,
+    Profile,
+    Setting,
+    Terms,
+    WorkClass,
+)
+
+KWH = 3.6e6
+CAP = Setting(cap_mhz=1005)
+UNCAPPED = Decision(FULL_SPEED, "Compute-bound work runs at full speed.", cause="compute")
+# Of 3600 s under this decision, 100 s are delay; of 1 kWh used, the baseline is 1.25 kWh.
+CAPPED = Decision(CAP, "Memory-bound work keeps its pace.", Effect(1 / 35, 0.8), cause="measured")
+
+
+def observed(low: float, high: float, has_signal: bool = True) -> Decision:
+    return Decision(
+        FULL_SPEED, "Only observed.", prediction=Prediction(low, high, has_signal), cause="observe"
+    )
+
+
+def wall(text: str) -> float:
+    return datetime.fromisoformat(text).replace(tzinfo=timezone.utc).timestamp()
+
+
+def terms(index: int = 0, *, name: str = "Tesla V100", simulated: bool = False, **fields) -> Terms:
+    card = Card(f"GPU-{index}", index, name, "volta", simulated=simulated)
+    return Terms(card, Profile("volta", {}, {}, {}), Lever.LOCKED_CLOCKS, **fields)
+
+
+def window(
+    gpu: int = 0, start_s: float = 0.0, seconds: float = 1.0, jobs: Sequence[str] | None = (), **fields
+) -> Observation:
+    known = None if jobs is None else tuple(Job(job, JobKind.SLURM) for job in jobs)
+    fields = {"setting": FULL_SPEED, "work_class": WorkClass.MEMORY, "busy_share": 1.0, **fields}
+    fields.setdefault("energy_j", 1000.0 * seconds)
+    return Observation(f"GPU-{gpu}", start_s, start_s + seconds, jobs=known, **fields)
+
+
+def hour(when: str | float, decision: Decision = CAPPED, on: Terms | None = None, **fields) -> list[Entry]:
+    """The entries of one busy hour, in which a GPU uses 1 kWh unless told otherwise."""
+    on = on or terms()
+    ledger = Ledger()
+    seen = window(on.card.index, seconds=3600.0, setting=decision.setting, **fields)
+    ledger.add(seen, decision, on, wall(when) if isinstance(when, str) else when)
+    return ledger.drain()
+
+
+def write_history(path: Path, *hours: Sequence[Entry]) -> Path:
+    with closing(sqlite3.connect(path)) as connection:
+        store.prepare(connection, path)
+        store.add(connection, [entry for entries in hours for entry in entries])
+    return path
