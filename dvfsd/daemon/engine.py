@@ -26,6 +26,7 @@ from dvfsd.records import (
     GpuSnapshot,
     Health,
     Instant,
+    Job,
     Lever,
     Observation,
     PowerBudget,
@@ -36,7 +37,7 @@ from dvfsd.records import (
 
 # Terms are worked out again at once when a job, a hold or a card changes. Time alone moves them too (a
 # job's time limit, a schedule), but nothing there is urgent.
-TERMS_LIFETIME_S = 2.0
+TERMS_LIFETIME_S = 1.0
 
 
 class ProfileSource(Protocol):
@@ -59,6 +60,7 @@ class _Gpu:
     configured: Terms  # From the configuration alone.
     condition: Condition
     observation: Observation | None = None
+    allocated_to: tuple[Job, ...] = ()  # By the scheduler, whether or not they have a process on it.
 
 
 class Engine:
@@ -123,9 +125,7 @@ class Engine:
             self._power, self.power_budgets, self.terms, observations, decisions, now
         )
         for observation in observations:
-            self.ledger.add(
-                observation, decisions[observation.uuid], self.terms[observation.uuid], now.wall_s
-            )
+            self._book(observation, decisions[observation.uuid], now)
         self._decisions, self._wall_s = decisions, now.wall_s
         return decisions
 
@@ -168,6 +168,12 @@ class Engine:
         gpu.observation = observation
         return observation
 
+    def _book(self, observation: Observation, decision: Decision, now: Instant) -> None:
+        """A job pays for a GPU that it was given and leaves empty, though to the policy that GPU is empty."""
+        if not observation.jobs and (jobs := self._gpus[observation.uuid].allocated_to):
+            observation = replace(observation, jobs=jobs)
+        self.ledger.add(observation, decision, self.terms[observation.uuid], now.wall_s)
+
     def _resolve_terms(self, now: Instant) -> None:
         self.registry.expire(now)
         if (window := window_at(self.config, now.wall_s)) != self._window:
@@ -180,6 +186,7 @@ class Engine:
         gpu = self._gpus[uuid]
         occupancy = self.registry.occupancy(uuid, now)
         job_ids = [job.id for job in occupancy.jobs]
+        gpu.allocated_to = tuple(tenant.job for tenant in occupancy.tenants if tenant.announcement)
         terms = gpu.configured
         held = next((hold.clause for hold in self._holds if hold.covers(uuid, job_ids)), "")
         if why := held or gpu.condition.other_owner or gpu.condition.down:

@@ -59,11 +59,13 @@ class _Stored(Struct):
     holds: msgspec.Raw = msgspec.Raw(b"[]")
 
 
-def without_gpus(holds: tuple[Hold, ...], uuids: Collection[str], node: Collection[str]) -> tuple[Hold, ...]:
-    """Lift the operator's holds on some GPUs. One on the whole node stays on its other GPUs."""
+def without_gpus(
+    holds: tuple[Hold, ...], owner_pid: int | None, uuids: Collection[str], node: Collection[str]
+) -> tuple[Hold, ...]:
+    """Lift one owner's holds on some GPUs. One on the whole node stays on its other GPUs."""
     kept: list[Hold] = []
     for hold in holds:
-        if hold.owner_pid is not None or hold.job_id or hold.detach:
+        if hold.owner_pid != owner_pid or hold.job_id or hold.detach:
             kept.append(hold)
         else:
             rest = (uuid for uuid in node if hold.covers(uuid) and uuid not in uuids)

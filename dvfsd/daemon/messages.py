@@ -98,6 +98,7 @@ class HoldStatus(Struct, frozen=True):
     reason: str
     remaining_seconds: float | None
     detach: bool
+    owner_pid: int | None  # Of the command that holds it. None for the operator.
 
 
 class Status(Struct, frozen=True):

@@ -1,0 +1,177 @@
+"""The daemon from start to stop."""
+
+import logging
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd import __version__
+from dvfsd.actuator.journal import Journal
+from dvfsd.actuator.lock import instance_lock
+from dvfsd.actuator.restore import restore_journal
+from dvfsd.config.load import load_config
+from dvfsd.config.profiles import load_profiles
+from dvfsd.config.schema import Config
+from dvfsd.daemon.commands import Commands
+from dvfsd.daemon.crew import Crew
+from dvfsd.daemon.engine import Engine
+from dvfsd.daemon.holds import load_holds
+from dvfsd.daemon.loop import Loop
+from dvfsd.daemon.notify import notify
+from dvfsd.daemon.server import control_socket
+from dvfsd.daemon.services import Services
+from dvfsd.daemon.timing import Bell
+from dvfsd.daemon.worker import Exchange
+from dvfsd.errors import DvfsdError, InputError
+from dvfsd.gpu.protocol import Driver
+from dvfsd.jobs.store import load_announcements
+from dvfsd.paths import runtime_dir
+from dvfsd.policy.power import check_power_budgets
+from dvfsd.records import Job, Mode
+
+log = logging.getLogger(__name__)
+
+ROLL_CALL_S = 10.0  # How long readiness waits for a driver that is slow to open.
+
+
+class Node(Struct, frozen=True):
+    driver: Driver
+    identify: Callable[[int], Job | None]
+    simulation: str = ""  # The simulated node's name.
+
+
+class Signals:
+    """A signal only sets a flag, which is read between cycles."""
+
+    def __init__(self, bell: Bell) -> None:
+        self.stop = False
+        self.reload = False
+        self._bell = bell
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, _frame: object) -> None:
+        if number == signal.SIGHUP:
+            self.reload = True
+        else:
+            self.stop = True
+        self._bell.ring()
+
+
+def run_daemon(node: Node, config_path: Path | None) -> bool:
+    """Run until told to stop. Returns True if the process must be replaced to load a new driver library."""
+    simulated, exchange = bool(node.simulation), Exchange(Bell())
+    signals = Signals(exchange.loop_bell)
+    directory = runtime_dir(simulated=simulated)
+    journal = Journal(directory)
+    read_config = partial(load_config, config_path, Config(mode=Mode.CONTROL) if simulated else Config())
+
+    with instance_lock(directory):
+        _undo_earlier_run(node, journal)  # First, so that nothing else that is wrong can prevent it.
+        config = read_config()
+        crew = Crew(node.driver, node.identify, journal, exchange)
+        loop = Loop(Engine(config, load_profiles(config)), crew)
+        loop.set_holds(load_holds(directory))
+        with (
+            closing(Services(loop, read_config, simulated=simulated)) as services,
+            control_socket(directory, Commands(loop, directory, simulated=simulated).handle),
+        ):
+            for announcement in [] if simulated else load_announcements():
+                loop.engine.registry.start(announcement)
+            try:
+                _introduce(node, config)
+                crew.start()
+                _serve(loop, services, signals)
+            finally:
+                restart = crew.library_replaced and not signals.stop
+                notify("RELOADING=1" if restart else "STOPPING=1")
+                crew.stop()
+        if restart:
+            log.info("the driver's library was replaced; starting again to load the new one")
+        else:
+            _confirm_restored(crew)
+    return restart
+
+
+def _serve(loop: Loop, services: Services, signals: Signals) -> None:
+    deadline_s = time.monotonic() + ROLL_CALL_S
+    while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
+        loop.turn()
+    check_power_budgets(loop.engine.config, loop.engine.cards)
+    services.do_chores()
+    services.announce()
+    notify("READY=1")
+
+    cards = loop.engine.cards
+    while not (signals.stop or loop.crew.library_replaced):
+        if signals.reload:
+            signals.reload = False
+            services.start_reload()
+        loop.turn()
+        services.do_chores()
+        if loop.engine.cards is not cards:
+            cards = loop.engine.cards
+            _warn_of_power_budgets(loop.engine)
+
+
+def _all_answered(loop: Loop) -> bool:
+    """Whether the snapshot has each GPU's first sample or its problem, or the reason why there are none."""
+    snapshot, crew = loop.latest(), loop.crew
+    health = snapshot.health
+    if not crew.workers:
+        return health.detached or bool(crew.problem and crew.problem == health.driver_problem)
+    answered = sum(gpu.up or bool(gpu.problem) for gpu in snapshot.gpus) + len(health.unopened_gpus)
+    return answered >= len(crew.workers)
+
+
+def _warn_of_power_budgets(engine: Engine) -> None:
+    """A card that turns up late must not stop the daemon, even if a budget has no room for it."""
+    try:
+        check_power_budgets(engine.config, engine.cards)
+    except InputError as error:
+        log.error("%s", error)
+
+
+def _undo_earlier_run(node: Node, journal: Journal) -> None:
+    if node.simulation:  # Simulated cards ended with their process, settings and all.
+        shutil.rmtree(journal.folder, ignore_errors=True)
+        return
+    outcome = restore_journal(node.driver, journal)
+    for uuid in outcome.restored:
+        log.info("%s: undid the settings of an earlier run", uuid)
+    for uuid, why in outcome.failed.items():
+        log.warning(
+            "%s: the settings of an earlier run are not undone yet, and will be retried: %s", uuid, why
+        )
+
+
+def _introduce(node: Node, config: Config) -> None:
+    log.info("dvfsd %s: mode %s, policy %s", __version__, config.mode.value, config.policy.value)
+    if node.simulation:
+        verb = "tuning" if config.mode is Mode.CONTROL else "observing"
+        log.info(
+            "%s the simulated node %s: no real GPU is touched, and no figure is measured",
+            verb,
+            node.simulation,
+        )
+    elif os.geteuid() != 0 and Mode.CONTROL in (config.mode, *(override.mode for override in config.gpus)):
+        log.warning("an ordinary user has no permission to set clocks. Run as root, or set `mode: observe`.")
+
+
+def _confirm_restored(crew: Crew) -> None:
+    """Entries under a hold that lends the card belong to the command that borrowed it."""
+    journalled = {entry.uuid for entry in crew.journal.entries()}
+    hung = {worker.card.uuid for worker in crew.workers if worker.card and worker.thread.is_alive()}
+    if left := crew.journal.orphans() | (journalled & hung):
+        raise DvfsdError(
+            f"stopped, but could not restore {', '.join(sorted(left))}. "
+            "The journal keeps them: run `dvfsd restore` once they answer."
+        )
+    log.info("stopped; every GPU is as it was found")

@@ -1,0 +1,176 @@
+"""The loop: take the workers' observations, step the engine, hand out orders, publish a snapshot.
+
+It alone touches the engine. Other threads post events to it, and it waits for none of them.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from dvfsd.config.load import config_hash
+from dvfsd.daemon.crew import Crew
+from dvfsd.daemon.engine import Condition, Engine
+from dvfsd.daemon.holds import Hold
+from dvfsd.daemon.timing import Clock, next_tick
+from dvfsd.daemon.worker import SILENCE_S, Worker
+from dvfsd.daemon.writer import HANDS_OFF, Orders
+from dvfsd.errors import DvfsdError
+from dvfsd.records import Card, Decision, Health, Mode, Snapshot
+from dvfsd.sampler.sampler import POLL_S
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# How long a cycle waits for a slow poll; PCIe throughput blocks for 42 ms. New work may take 200 ms to show
+# in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
+GRACE_S = 0.07
+CALL_TIMEOUT_S = 3.0
+
+_UNHEARD = Condition()
+
+
+class Loop:
+    def __init__(self, engine: Engine, crew: Crew) -> None:
+        self.engine = engine
+        self.crew = crew
+        self.holds: tuple[Hold, ...] = ()
+        self.health = Health(config_hash=config_hash(engine.config))
+        self._clock = Clock()
+        self.now = self._clock.now()
+        self._exchange = crew.exchange
+        self._events: deque[Callable[[], None]] = deque()
+        self._cards: dict[str, Card] = {}
+        self._snapshot = Snapshot(self.now.wall_s, health=self.health)
+        self._lag_s = 0.0
+        self._cycles = 0
+        self._exchange.tick = next_tick(self.now.monotonic_s)
+
+    def latest(self) -> Snapshot:
+        """For any thread. A loop that has stalled must not leave its GPUs looking well."""
+        snapshot = self._snapshot
+        if (age_s := time.monotonic() - self._exchange.cycled_s) <= SILENCE_S:
+            return snapshot
+        gpus = tuple(
+            replace(gpu, up=False, problem="the daemon's loop has stalled.") for gpu in snapshot.gpus
+        )
+        return replace(snapshot, gpus=gpus, health=replace(snapshot.health, loop_lag_s=age_s))
+
+    def post(self, event: Callable[[], None]) -> None:
+        """From any thread, have the loop run this between two cycles."""
+        self._events.append(event)
+        self._exchange.loop_bell.ring()
+
+    def call(self, change: Callable[[], T]) -> T:
+        """From another thread, make a change and wait until the workers have the orders that follow."""
+        outcome: SimpleQueue[T | DvfsdError] = SimpleQueue()
+
+        def event() -> None:
+            try:
+                result = change()
+            except DvfsdError as error:
+                outcome.put(error)
+            else:
+                self._cycle()
+                outcome.put(result)
+
+        self.post(event)
+        try:
+            answer = outcome.get(timeout=CALL_TIMEOUT_S)
+        except Empty:
+            raise DvfsdError("the daemon's loop has stalled or is stopping. See its log.") from None
+        if isinstance(answer, DvfsdError):
+            raise answer
+        return answer
+
+    def set_holds(self, holds: tuple[Hold, ...]) -> None:
+        self.holds = holds
+        self.engine.set_holds(holds)
+        self.crew.want_detached(any(hold.detach for hold in holds))
+
+    def turn(self) -> None:
+        """Sleep until there is something to do, and do it. That is at most a poll and its grace."""
+        exchange = self._exchange
+        due_s = exchange.tick * POLL_S
+        exchange.loop_bell.wait(due_s + GRACE_S - time.monotonic())
+        while self._events:
+            self._events.popleft()()
+        if time.monotonic() >= due_s + (GRACE_S if exchange.awaited else 0):
+            self._lag_s = time.monotonic() - due_s
+            self._cycle()
+            now_s = self.now.monotonic_s
+            exchange.awaited = {worker.index for worker in self.crew.workers if not worker.trouble(now_s)}
+            exchange.tick = max(next_tick(now_s), exchange.tick + 1)
+
+    def _cycle(self) -> None:
+        exchange, workers = self._exchange, self.crew.workers
+        observations = [exchange.observations.popleft() for _ in range(len(exchange.observations))]
+        self.now = self._clock.now()
+        self._drop_lapsed_holds()
+        self._note_conditions(workers)
+        decisions = self.engine.cycle([each for each in observations if each.uuid in self._cards], self.now)
+        exchange.cycled_s = self.now.monotonic_s
+        self._give_orders(workers, decisions)
+        self._cycles += 1
+        self._snapshot = self.engine.snapshot(self._health(workers))
+
+    def _drop_lapsed_holds(self) -> None:
+        if lapsed := [hold for hold in self.holds if hold.lapsed(self.now.monotonic_s)]:
+            log.info("the hold on %s has ended", ", ".join(hold.target for hold in lapsed))
+            self.set_holds(tuple(hold for hold in self.holds if hold not in lapsed))
+
+    def _note_conditions(self, workers: tuple[Worker, ...]) -> None:
+        troubles = {}
+        for worker in workers:
+            if card := worker.card:
+                if card != self._cards.get(card.uuid) and worker.thread.is_alive():
+                    self._admit(card)
+                troubles[card.uuid] = worker.trouble(self.now.monotonic_s)
+        absent = "detached from the driver until `dvfsd resume`." if self.crew.detached else "it is not open."
+        for uuid in self._cards:
+            condition = self._exchange.conditions.get(uuid, _UNHEARD)
+            down = troubles.get(uuid, absent)
+            self.engine.set_condition(uuid, replace(condition, down=down) if down else condition)
+
+    def _admit(self, card: Card) -> None:
+        """A card that had this index before has been replaced, or will be admitted under another."""
+        for other in [each for each in self._cards.values() if each.index == card.index]:
+            if other.uuid != card.uuid:
+                del self._cards[other.uuid]
+                self.engine.remove(other.uuid)
+        self._cards[card.uuid] = card
+        self.engine.add(card)
+
+    def _give_orders(self, workers: tuple[Worker, ...], decisions: dict[str, Decision]) -> None:
+        before, orders = self._exchange.orders, {}
+        for uuid, terms in self.engine.terms.items():
+            lent = any(hold.lend and hold.covers(uuid) for hold in self.holds)
+            controlled = terms.mode is Mode.CONTROL and not lent
+            orders[uuid] = Orders(terms.lever, decisions[uuid].setting) if controlled else HANDS_OFF
+        if orders != before:
+            self._exchange.orders = orders
+            for worker in workers:
+                if (card := worker.card) and orders.get(card.uuid) != before.get(card.uuid):
+                    worker.bell.ring()
+
+    def _health(self, workers: tuple[Worker, ...]) -> Health:
+        crew, now_s = self.crew, self.now.monotonic_s
+        opening = "" if workers or crew.detached else "the NVIDIA driver has not answered yet."
+        failed_undos = sum(writer.undo_pending for worker in workers if (writer := worker.writer))
+        known = {card.index for card in self._cards.values()}
+        return replace(
+            self.health,
+            driver_problem=crew.problem or opening,
+            detached=crew.detached,
+            loop_lag_s=self._lag_s,
+            cycles=self._cycles,
+            pending_restores=len(self._exchange.orphans) + failed_undos,
+            unopened_gpus={
+                w.index: why for w in workers if w.index not in known and (why := w.trouble(now_s))
+            },
+        )

@@ -1,0 +1,77 @@
+"""One log line for each change of state, and few for a state that keeps changing."""
+
+import logging
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from dvfsd.records import GpuSnapshot, Snapshot
+
+log = logging.getLogger(__name__)
+
+# One topic gets this many lines in this time. After that it waits, then tells how things stand.
+BURST = 6
+BURST_S = 600.0
+
+
+@dataclass
+class _Topic:
+    seen: str = ""
+    told: str = ""
+    untold_changes: int = 0
+    told_s: deque[float] = field(default_factory=lambda: deque([-math.inf] * BURST, maxlen=BURST))
+
+
+class Narrator:
+    def __init__(self) -> None:
+        self._topics: defaultdict[tuple[str, int], _Topic] = defaultdict(_Topic)
+        self._now_s = 0.0
+
+    def review(self, snapshot: Snapshot, now_s: float) -> None:
+        self._now_s, health = now_s, snapshot.health
+        waiting = health.driver_problem and f"{health.driver_problem} Waiting for the driver."
+        self._problem(("driver", 0), "", waiting, "the NVIDIA driver is open")
+        pending = "some settings could not be undone; they stay in the journal and are retried"
+        self._problem(
+            ("journal", 0), "", pending if health.pending_restores else "", "every setting is undone"
+        )
+        schedule = f"schedule {health.schedule} is in force" if health.schedule else "no schedule is in force"
+        self._tell(("schedule", 0), health.schedule, logging.INFO, schedule)
+        for index, why in health.unopened_gpus.items():
+            self._problem(("down", index), f"GPU {index}: ", f"down: {why}", "")
+        if not health.detached:
+            for gpu in snapshot.gpus:
+                self._review_gpu(gpu)
+
+    def _review_gpu(self, gpu: GpuSnapshot) -> None:
+        terms, card = gpu.terms, gpu.terms.card
+        prefix = f"GPU {card.index}: "
+        setup = f"{card.name} ({card.uuid}), mode {terms.mode.value}, lever {terms.lever.value}"
+        setup += f", profile {terms.profile.name}"
+        self._tell(("setup", card.index), setup, logging.INFO, prefix + setup)
+        if not gpu.up:
+            if gpu.problem:
+                self._problem(("down", card.index), prefix, f"down: {gpu.problem}", "")
+            return
+        self._problem(("down", card.index), prefix, "", "up again")
+        self._problem(("write", card.index), prefix, gpu.problem, "it takes its settings again")
+        doubt = gpu.observation.doubt if gpu.observation else ""
+        self._problem(("doubt", card.index), prefix, doubt, "its counters can be believed again")
+        if gpu.decision:
+            level = logging.WARNING if gpu.other_owner else logging.INFO
+            state = terms.hold or gpu.decision.cause
+            self._tell(("clock", card.index), state, level, prefix + gpu.decision.reason)
+
+    def _problem(self, key: tuple[str, int], prefix: str, problem: str, recovery: str) -> None:
+        self._tell(key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery))
+
+    def _tell(self, key: tuple[str, int], state: str, level: int, line: str) -> None:
+        topic = self._topics[key]
+        topic.untold_changes += state != topic.seen
+        topic.seen = state
+        if state == topic.told or self._now_s - topic.told_s[0] < BURST_S:
+            return
+        skipped = topic.untold_changes - 1
+        log.log(level, "%s%s", line, f" ({skipped} earlier changes were not logged)" if skipped > 0 else "")
+        topic.told, topic.untold_changes = state, 0
+        topic.told_s.append(self._now_s)

@@ -1,0 +1,90 @@
+"""From the daemon's own records to the small, stable form in which it reports them."""
+
+from collections.abc import Iterable
+
+from dvfsd import __version__
+from dvfsd.daemon.holds import Hold
+from dvfsd.daemon.messages import GpuStatus, HoldStatus, ShareRange, Status
+from dvfsd.records import GpuSnapshot, Health, Mode, Snapshot, Totals
+
+
+def node_status(snapshot: Snapshot, holds: Iterable[Hold], now_s: float, *, simulated: bool) -> Status:
+    health = snapshot.health
+    unopened = (GpuStatus(index, False, f"Down: {why}") for index, why in health.unopened_gpus.items())
+    return Status(
+        version=__version__,
+        simulated=simulated,
+        gpus=tuple(sorted([*map(_gpu_status, snapshot.gpus), *unopened], key=lambda gpu: gpu.index)),
+        holds=tuple(_hold_status(hold, now_s) for hold in holds),
+        schedule=health.schedule or None,
+        problems=_problems(health, snapshot.gpus),
+    )
+
+
+def summary(snapshot: Snapshot) -> str:
+    """The one line that `systemctl status` shows."""
+    health = snapshot.health
+    if health.driver_problem:
+        return "Waiting for the NVIDIA driver"
+    if health.detached:
+        return "Detached from the NVIDIA driver until `dvfsd resume`"
+    up = [gpu for gpu in snapshot.gpus if gpu.up]
+    controlled = sum(gpu.terms.mode is Mode.CONTROL for gpu in up)
+    down = len(snapshot.gpus) - len(up) + len(health.unopened_gpus)
+    refused = "" if health.config_valid else "; the last reload was refused"
+    return f"GPUs: {controlled} controlled, {len(up) - controlled} observed, {down} down{refused}"
+
+
+def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
+    card, totals = gpu.terms.card, gpu.totals
+    now = gpu.observation if gpu.up else None
+    # An observed GPU has no saving, not a saving of zero, unless it was controlled earlier.
+    tuned = gpu.terms.mode is Mode.CONTROL or totals.capped_s > 0
+    if gpu.up and gpu.decision:
+        reason = gpu.decision.reason
+    else:
+        reason = f"Down: {gpu.problem}" if gpu.problem else "No sample has arrived yet."
+    return GpuStatus(
+        index=card.index,
+        up=gpu.up,
+        reason=reason,
+        uuid=card.uuid,
+        name=card.name,
+        mode=gpu.terms.mode,
+        lever=gpu.terms.lever,
+        work_class=now.work_class if now else None,
+        job_ids=tuple(job.id for job in now.jobs or ()) if now else (),
+        sm_clock_mhz=now.sm_mhz if now else None,
+        clock_cap_mhz=now.setting.cap_mhz if now else None,
+        power_watts=now.power_w if now else None,
+        power_limit_watts=now.power_limit_w if now else None,
+        energy_joules=totals.energy_j,
+        baseline_energy_joules=totals.baseline_j,
+        busy_seconds=totals.busy_s,
+        delay_seconds=totals.delay_s,
+        saving_ratio=totals.saved_j / totals.baseline_j if tuned and totals.baseline_j else None,
+        slowdown_ratio=totals.slowdown if tuned else None,
+        predicted_saving_ratio=_predicted(totals) if gpu.terms.mode is Mode.OBSERVE else None,
+    )
+
+
+def _predicted(totals: Totals) -> ShareRange | None:
+    if not totals.observed_j:
+        return None
+    return ShareRange(totals.predicted_low_j / totals.observed_j, totals.predicted_high_j / totals.observed_j)
+
+
+def _hold_status(hold: Hold, now_s: float) -> HoldStatus:
+    remaining_s = None if hold.until_s is None else max(hold.until_s - now_s, 0.0)
+    return HoldStatus(hold.uuid, hold.job_id, hold.reason, remaining_s, hold.detach, hold.owner_pid)
+
+
+def _problems(health: Health, gpus: Iterable[GpuSnapshot]) -> tuple[str, ...]:
+    problems = (
+        health.driver_problem,
+        "" if health.config_valid else "the last reload was refused, so the old configuration applies.",
+        "some settings could not be undone yet; they are retried." if health.pending_restores else "",
+        health.history_problem and f"history is not being kept: {health.history_problem}",
+        *(f"GPU {gpu.terms.card.index}: {gpu.problem}" for gpu in gpus if gpu.up and gpu.problem),
+    )
+    return tuple(filter(None, problems))

@@ -1,0 +1,52 @@
+"""The daemon's clocks, and a way to sleep that no step of the wall clock can stretch."""
+
+import ctypes
+import math
+import os
+import select
+import time
+import weakref
+
+from dvfsd.records import Instant
+from dvfsd.sampler.sampler import POLL_S
+
+SYNC_CHECK_S = 60.0  # A clock drifts by milliseconds in that time, which is nothing beside a reference slot.
+_TIME_ERROR = 5  # What adjtimex(2) returns while the kernel holds the clock to be unsynchronised.
+_TIMEX_BYTES = 256  # Room for a struct timex. All zeros ask for no change.
+
+
+def next_tick(now_s: float) -> int:
+    """Every worker polls at tick * POLL_S, so that the loop wakes once for all of them."""
+    return math.floor(now_s / POLL_S) + 1
+
+
+class Bell:
+    """Wakes one thread. Before Python 3.11, the timeouts of `threading` run on the wall clock."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.eventfd(0, os.EFD_CLOEXEC)
+        self._poll = select.poll()
+        self._poll.register(self._descriptor, select.POLLIN)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def ring(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+        os.eventfd_write(self._descriptor, 1)
+
+    def wait(self, timeout_s: float) -> None:
+        if self._poll.poll(max(timeout_s, 0.0) * 1000):
+            os.eventfd_read(self._descriptor)
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._adjtimex = ctypes.CDLL(None).adjtimex
+        self._synchronised = True
+        self._check_due_s = -math.inf
+
+    def now(self) -> Instant:
+        now_s = time.monotonic()
+        if now_s >= self._check_due_s:
+            self._synchronised = self._adjtimex(ctypes.create_string_buffer(_TIMEX_BYTES)) != _TIME_ERROR
+            self._check_due_s = now_s + SYNC_CHECK_S
+        return Instant(now_s, time.time(), self._synchronised)

@@ -1,0 +1,137 @@
+"""One GPU's thread. It makes all of that GPU's calls, so a call that hangs stops nothing else."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from functools import partial
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.daemon.engine import Condition
+from dvfsd.daemon.timing import Bell, next_tick
+from dvfsd.daemon.writer import HANDS_OFF, Orders, Writer
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Driver, Gpu
+from dvfsd.records import Card, Counter, Job, Observation
+from dvfsd.sampler.sampler import POLL_S, Sampler
+
+log = logging.getLogger(__name__)
+
+SILENCE_S = 3.0  # Rides out a slow call or a few bad readings, and still shows a bad card within 5 s.
+REOPEN_S = 2.0  # A lost GPU is tried this often.
+STALL_S = 5.0  # After this long without a cycle, nobody is watching over the caps.
+MAX_UNREAD = 4096  # Observations kept for a loop that has stalled: 12 s of 64 GPUs.
+
+
+@dataclass
+class Exchange:
+    """What the loop and the workers share. Each access is one atomic step, so neither waits for a lock."""
+
+    loop_bell: Bell
+    observations: deque[Observation] = field(default_factory=partial(deque, maxlen=MAX_UNREAD))
+    conditions: dict[str, Condition] = field(default_factory=dict)
+    orders: dict[str, Orders] = field(default_factory=dict)
+    orphans: Set[str] = frozenset()  # GPUs with journal entries that no actuator answers for.
+    cycled_s: float = field(default_factory=time.monotonic)
+    tick: int = 0
+    awaited: set[int] = field(default_factory=set)  # The workers that have yet to poll for that tick.
+
+    def polled(self, index: int, tick: int) -> None:
+        if tick == self.tick and index in self.awaited:
+            self.awaited.discard(index)
+            if not self.awaited:
+                self.loop_bell.ring()
+
+
+class Worker:
+    def __init__(
+        self,
+        index: int,
+        driver: Driver,
+        identify: Callable[[int], Job | None],
+        journal: Journal,
+        exchange: Exchange,
+    ) -> None:
+        self.index = index
+        self.card: Card | None = None
+        self.writer: Writer | None = None
+        self.bell = Bell()
+        self.thread = threading.Thread(target=self._run, name=f"gpu-{index}", daemon=True)
+        self._driver = driver
+        self._identify = identify
+        self._journal = journal
+        self._exchange = exchange
+        self._stopping = False
+        self._error = ""
+        self._answered_s = self._believed_s = time.monotonic()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.bell.ring()
+
+    def trouble(self, now_s: float) -> str:
+        """Why the GPU counts as down, if it does."""
+        if self._error:
+            return self._error
+        if now_s - self._answered_s > SILENCE_S:
+            return "a call to the driver has hung. Look for an Xid in `dmesg`."
+        if now_s - self._believed_s > SILENCE_S:
+            return "its readings are missing or impossible. Compare them with `nvidia-smi`."
+        return ""
+
+    def _run(self) -> None:
+        while not self._stopping:
+            try:
+                self._serve(self._driver.open(self.index))
+            except DvfsdError as error:
+                self._error = str(error)
+            except Exception as error:  # A bug that one card's readings trip must cost only that card.
+                if self._error != (problem := f"dvfsd failed on it with {error!r}. Please report this."):
+                    log.exception("GPU %d: internal error", self.index)
+                self._error = problem
+            if not self._stopping:
+                self.bell.wait(REOPEN_S)
+
+    def _serve(self, gpu: Gpu) -> None:
+        exchange, card = self._exchange, gpu.card
+        sampler = Sampler(gpu, self._identify)
+        earlier = exchange.conditions.get(card.uuid, Condition())
+        writer = Writer(card, partial(self._driver.controls, self.index), self._journal, earlier)
+        self.card, self.writer = card, writer
+        tick, setting, set_at_s = next_tick(time.monotonic()), writer.setting, None
+        try:
+            while not self._stopping:
+                self.bell.wait(tick * POLL_S - time.monotonic())
+                if (now_s := time.monotonic()) >= tick * POLL_S:
+                    self._report(card, sampler.poll(now_s, setting, set_at_s), writer, tick)
+                    tick = next_tick(time.monotonic())
+                self._write(card.uuid, writer)
+                if writer.setting != setting:
+                    setting, set_at_s = writer.setting, time.monotonic()
+        finally:
+            writer.close()
+            exchange.conditions[card.uuid] = writer.condition
+
+    def _report(self, card: Card, observation: Observation, writer: Writer, tick: int) -> None:
+        self._error, self._answered_s = "", observation.end_s
+        if _believable(card, observation):
+            self._believed_s = observation.end_s
+        writer.watch(observation)
+        self._exchange.observations.append(observation)
+        self._exchange.polled(self.index, tick)
+
+    def _write(self, uuid: str, writer: Writer) -> None:
+        exchange, now_s = self._exchange, time.monotonic()
+        unwatched = self._stopping or now_s - exchange.cycled_s > STALL_S
+        writer.clear_leftovers(uuid in exchange.orphans, now_s)
+        writer.obey(HANDS_OFF if unwatched else exchange.orders.get(uuid, HANDS_OFF), now_s)
+        exchange.conditions[uuid] = writer.condition
+
+
+def _believable(card: Card, observation: Observation) -> bool:
+    """Everything rests on utilization. A card without it, as under MIG, is judged by what it has."""
+    if Counter.UTILIZATION in card.counters:
+        return observation.busy_share is not None
+    return (observation.power_w, observation.sm_mhz, observation.temp_c) != (None, None, None)
