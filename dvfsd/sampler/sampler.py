@@ -9,7 +9,6 @@ from statistics import median_low
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import (
     FULL_SPEED,
-    Card,
     Counter,
     Gpm,
     Job,
@@ -20,6 +19,7 @@ from dvfsd.records import (
     Setting,
     Signal,
     Traffic,
+    WorkClass,
 )
 from dvfsd.sampler import windows
 from dvfsd.sampler.checks import plausible, power_ceiling_w
@@ -33,11 +33,15 @@ EVERY_POLL = frozenset({Counter.UTILIZATION, Counter.CLOCKS, Counter.POWER, Coun
 # Each reading of these ends one window and begins the next.
 WINDOWED = frozenset({Counter.GPM, Counter.NVLINK, Counter.PCIE, Counter.TEMPERATURE})
 WINDOW_S = 1.0  # GPM and PCIe cost 2 to 4 ms of CPU a reading.
+IDLE_WINDOW_S = 2.6  # An idle GPU has less to tell, and new work ends the window.
 MIN_WINDOW_S = 0.1  # Over a shorter time, GPM reports success with zeros.
-PROCESSES_S = 0.8  # So that a new job is seen within a second.
-POWER_LIMIT_S = 1.0
-ENERGY_S = 10.0  # It costs 4 to 7 ms of CPU.
-RETRY_S = 1.0
+PERIODS_S = {
+    Counter.PROCESSES: 0.8,  # So that a new job is seen within a second.
+    Counter.POWER_LIMIT: 1.0,
+    Counter.MEDIA: IDLE_WINDOW_S,  # And only at zero utilization, when it decides whether the GPU is idle.
+    Counter.ENERGY: 10.0,  # It costs 4 to 7 ms of CPU.
+}
+ENERGY_RETRY_S = 1.0
 
 CLOCK_DELAY_S = 0.1  # From a setter's return until the card runs at the new clock.
 # A utilization covers 200 ms, and may have been computed 200 ms before it is read.
@@ -54,18 +58,18 @@ THROTTLE_BITS = {"power": 0x4, "thermal": 0x20 | 0x40, "hardware": 0x8 | 0x80, "
 class Sampler:
     def __init__(self, gpu: Gpu, identify: Callable[[int], Job | None]) -> None:
         self._gpu = gpu
-        self._card = card = gpu.card
+        self._card = gpu.card
         self._identify = identify
-        self._every_poll = EVERY_POLL & card.counters
-        self._meter = EnergyMeter(power_ceiling_w(card))
+        self._meter = EnergyMeter(power_ceiling_w(gpu.card))
         self._classifier = Classifier()
+        self._class = WorkClass.UNKNOWN
         self._polled_s: float | None = None
         self._setting = FULL_SPEED
         self._changed_s = -math.inf
         self._busy = False
         self._jobs: tuple[Job, ...] | None = None
         self._may_idle = True
-        self._processes_due_s = self._energy_due_s = self._limit_due_s = -math.inf
+        self._due_s = dict.fromkeys(PERIODS_S, -math.inf)
         self._limit_w: float | None = None
         self._temp_c: float | None = None
 
@@ -85,34 +89,33 @@ class Sampler:
         start_s = now_s if self._polled_s is None else self._polled_s
         if setting != self._setting:
             self._setting, self._changed_s = setting, start_s if set_at_s is None else set_at_s
-            self._limit_due_s = now_s
+            self._due_s[Counter.POWER_LIMIT] = now_s
         window_ends = self._window_ends(now_s)
         counters = self._due(now_s, window_ends)
         raw = self._gpu.read(counters)
         sample = plausible(raw, self._card)
         self._polled_s = now_s
-        if Counter.POWER_LIMIT in counters:
-            self._limit_w, self._limit_due_s = sample.power_limit_w, now_s + POWER_LIMIT_S
-
         power_w = sample.power_instant_w or sample.power_w
+        self._note_slow_counters(now_s, sample, counters)
+
         reading = self._reading(now_s, sample, power_w)
         self._window.append(reading)
         progress = self._end_window(now_s, sample) if window_ends else []
         if reading.settled and sample.util_mem_pct is not None and sample.util_gpu_pct is not None:
             progress.append(Progress(Signal.MEMORY, sample.util_mem_pct, sample.util_gpu_pct / 100))
-        self._follow_processes(now_s, sample, counters)
-        if Counter.MEDIA in counters:
-            self._may_idle = sample.media_active is False
-        if Counter.ENERGY in counters:
-            self._energy_due_s = now_s + (ENERGY_S if sample.energy_j and power_w else RETRY_S)
+        self._follow_processes(sample, counters)
+        self._class = self._classifier.update(reading, self._gpm, self._link_share, may_idle=self._may_idle)
+        mean_power_w = None if self._card.architecture in INSTANT_POWER_ARCHITECTURES else sample.power_w
+        lagging_power = mean_power_w is not None and sample.power_instant_w is None
 
         return Observation(
             uuid=self._card.uuid,
             start_s=start_s,
             end_s=now_s,
             setting=setting,
-            work_class=self._classifier.update(reading, self._gpm, self._link_share, may_idle=self._may_idle),
-            settled=now_s - self._changed_s >= _settle_s(sample, self._card),
+            work_class=self._class,
+            settled=now_s - self._changed_s
+            >= (MEAN_POWER_SETTLE_S if lagging_power else UTILIZATION_SETTLE_S),
             jobs=self._jobs,
             busy_share=None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100,
             progress=tuple(progress),
@@ -120,6 +123,7 @@ class Sampler:
             energy_j=self._meter.add(now_s - start_s, power_w, sample.energy_j),
             energy_from_counter=self._meter.from_counter,
             power_w=power_w,
+            mean_power_w=mean_power_w,
             power_limit_w=self._limit_w,
             sm_mhz=sample.sm_mhz,
             mem_mhz=sample.mem_mhz,
@@ -133,21 +137,30 @@ class Sampler:
         length_s = now_s - self._window_start_s
         # A window that spans a change measures nothing, so it is cut short once the clock has followed.
         spans_change = self._window_start_s < self._changed_s + CLOCK_DELAY_S <= now_s
-        return length_s >= WINDOW_S - POLL_S / 2 or (spans_change and length_s > MIN_WINDOW_S)
+        if spans_change:
+            return length_s > MIN_WINDOW_S
+        return length_s >= (IDLE_WINDOW_S if self._class is WorkClass.IDLE else WINDOW_S) - POLL_S / 2
 
     def _due(self, now_s: float, window_ends: bool) -> Set[Counter]:
-        due = set(WINDOWED) if window_ends else set()
+        due = {counter for counter, due_s in self._due_s.items() if now_s >= due_s - POLL_S / 2}
+        if window_ends:
+            due |= WINDOWED
         if self._gpm and Link.PCIE in self._gpm.links:
             due.discard(Counter.PCIE)
-        if window_ends and not self._busy:
-            due.add(Counter.MEDIA)
-        if now_s >= self._processes_due_s - POLL_S / 2:
-            due.add(Counter.PROCESSES)
-        if now_s >= self._limit_due_s - POLL_S / 2:
-            due.add(Counter.POWER_LIMIT)
-        if now_s >= self._energy_due_s - POLL_S / 2:
-            due.add(Counter.ENERGY)
-        return self._every_poll | (due & self._card.counters) if due else self._every_poll
+        if self._busy:
+            due.discard(Counter.MEDIA)
+        return (EVERY_POLL | due) & self._card.counters
+
+    def _note_slow_counters(self, now_s: float, sample: Sample, counters: Set[Counter]) -> None:
+        for counter in PERIODS_S.keys() & counters:
+            self._due_s[counter] = now_s + PERIODS_S[counter]
+        if Counter.POWER_LIMIT in counters:
+            self._limit_w = sample.power_limit_w
+        if Counter.MEDIA in counters:
+            self._may_idle = sample.media_active is False
+        has_power = sample.power_w or sample.power_instant_w
+        if Counter.ENERGY in counters and not (sample.energy_j and has_power):
+            self._due_s[Counter.ENERGY] = now_s + ENERGY_RETRY_S
 
     def _reading(self, now_s: float, sample: Sample, power_w: float | None) -> Reading:
         top_mhz = self._card.max_sm_mhz
@@ -188,7 +201,7 @@ class Sampler:
             self._link_share = max(self._link_share or 0, median_low(self._pcie_shares))
         self._links = links
 
-    def _follow_processes(self, now_s: float, sample: Sample, counters: Set[Counter]) -> None:
+    def _follow_processes(self, sample: Sample, counters: Set[Counter]) -> None:
         work_began = bool(sample.util_gpu_pct) and not self._busy
         self._busy = bool(sample.util_gpu_pct)
         if Counter.PROCESSES in counters:
@@ -197,7 +210,6 @@ class Sampler:
             pids = self._gpu.read({Counter.PROCESSES}).pids
         else:
             return
-        self._processes_due_s = now_s + PROCESSES_S
         jobs = {job for pid in pids or () if 0 < pid <= MAX_PID and (job := self._identify(pid))}
         # A busy GPU that lists no process has one that is hidden from us, as from inside a container.
         empty = pids == () and not self._busy
@@ -207,13 +219,6 @@ class Sampler:
         if (raw.util_gpu_pct, raw.util_mem_pct) != (sample.util_gpu_pct, sample.util_mem_pct):
             return "utilization reads outside 0 to 100%"
         return self._gpm_doubt or self._zero_doubt
-
-
-def _settle_s(sample: Sample, card: Card) -> float:
-    only_mean_power = sample.power_instant_w is None and sample.power_w is not None
-    if only_mean_power and card.architecture not in INSTANT_POWER_ARCHITECTURES:
-        return MEAN_POWER_SETTLE_S
-    return UTILIZATION_SETTLE_S
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,74 @@
+"""The synthetic kernels, and the interface through which a real or simulated GPU runs them."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from dvfsd.gpu.protocol import Driver
+from dvfsd.records import Card, WorkClass
+
+# From well below any card's balance of arithmetic to bandwidth, to well above it.
+LADDER_FLOP_PER_BYTE = (1, 4, 16, 64, 256)
+
+
+class Kernel(Struct, frozen=True):
+    name: str
+    work_class: WorkClass | None  # The one that it is built for. None where that depends on the card.
+    unit: str  # Of its work: "FLOP" or "B".
+    intensity: int | None = None  # FLOP per byte, on the ladder.
+
+
+def _rung(intensity: int) -> Kernel:
+    ends = {LADDER_FLOP_PER_BYTE[0]: WorkClass.MEMORY, LADDER_FLOP_PER_BYTE[-1]: WorkClass.COMPUTE}
+    return Kernel(f"ladder-{intensity}", ends.get(intensity), "FLOP", intensity)
+
+
+KERNELS = (
+    Kernel("fp16", WorkClass.COMPUTE, "FLOP"),
+    Kernel("fp32", WorkClass.COMPUTE, "FLOP"),
+    Kernel("fp64", WorkClass.COMPUTE, "FLOP"),
+    Kernel("tensor", WorkClass.COMPUTE, "FLOP"),
+    Kernel("stream", WorkClass.MEMORY, "B"),
+    *map(_rung, LADDER_FLOP_PER_BYTE),
+    Kernel("host-to-gpu", WorkClass.COMMUNICATION, "B"),
+    Kernel("gpu-to-host", WorkClass.COMMUNICATION, "B"),
+    Kernel("peer", WorkClass.COMMUNICATION, "B"),
+)
+IDLE = Kernel("idle", WorkClass.IDLE, "B")  # Holds a context and does no work.
+
+
+class Tally(Struct, frozen=True):
+    """Work finished, and when the last of it was. Two tallies give a rate with no rounding to batches."""
+
+    work: float
+    at_s: float
+
+
+class Runner(Protocol):
+    """Runs one kernel at a time on one GPU, in the background."""
+
+    def offers(self, kernel: Kernel) -> bool: ...
+
+    def start(self, kernel: Kernel) -> None:
+        """Build the kernel, check its result and set it running. Raises DvfsdError."""
+
+    def tally(self) -> Tally:
+        """Raises DvfsdError if the kernel has failed since it started."""
+
+    def stop(self) -> None:
+        """Safe to repeat."""
+
+
+class RunnerFactory(Protocol):
+    def __call__(self, card: Card, peer: Card | None = None) -> Runner:
+        """A runner for this card, whose GPU-to-GPU transfers go to `peer`."""
+
+
+class Rig(Struct, frozen=True):
+    """A node to measure, with the time in which it runs."""
+
+    driver: Driver
+    runner: RunnerFactory
+    now_s: Callable[[], float]
+    sleep: Callable[[float], None]

@@ -1,0 +1,168 @@
+"""`dvfsd bench`: what synthetic kernels achieve and cost on this node's GPUs."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Annotated
+
+import typer
+from msgspec import Struct
+
+from dvfsd.calibrate.bench import Failure, Measurement, Station, measure, power_spread, rate_lost
+from dvfsd.calibrate.kernels import KERNELS, Kernel, Rig
+from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
+from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
+from dvfsd.cli.rig import build_rig
+from dvfsd.config.load import load_config
+from dvfsd.errors import DvfsdError, InputError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import Counter
+from dvfsd.text import printable
+
+SECONDS = 3.0
+MAX_SECONDS = 86_400
+SUSTAINED_SECONDS = 300.0  # Heat sinks take minutes to warm through.
+SUSTAINED_STRETCHES = 10
+SUSTAINED_KERNEL = "tensor"  # The hottest.
+HEADER = ("kernel", "GPU", "rate", "watts", "per joule", "MHz", "°C", "throttled", "for heat", "class")
+PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
+
+
+class Loss(Struct, frozen=True):
+    kernel: str
+    gpu: int
+    rate_lost_share: float
+
+
+def bench(
+    node: NodeArgument = None,
+    gpus: GpusOption = None,
+    kernel_names: Annotated[
+        list[str] | None,
+        typer.Option("--kernel", metavar="NAME", help="Only this kernel; may be repeated. Default: all."),
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option("--duration", help="Seconds for each kernel. Default: 3; sustained, 300.")
+    ] = None,
+    sustained: Annotated[
+        bool, typer.Option("--sustained", help="Run long, and show what heat costs. Default kernel: tensor.")
+    ] = False,
+    simulate: SimulateOption = False,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure each GPU with synthetic kernels. Changes no setting."""
+    load_config(config)
+    if seconds is None:
+        seconds = SUSTAINED_SECONDS if sustained else SECONDS
+    stretches = SUSTAINED_STRETCHES if sustained else 1
+    if not stretches <= seconds <= MAX_SECONDS:
+        raise InputError(f"--duration must be from {stretches} to {MAX_SECONDS} seconds.")
+    kernels = _kernels(kernel_names or ([SUSTAINED_KERNEL] if sustained else []))
+    rig = build_rig(simulated_node(node, simulate))
+    outcomes: list[Measurement | Failure] = []
+    with closing(rig.driver):
+        stations = _stations(rig, open_gpus(rig.driver, gpus))
+        for kernel in kernels:
+            if any(station.runner.offers(kernel) for station in stations):
+                print(f"Running {kernel.name} for {seconds:g} s.", file=sys.stderr)
+                outcomes += measure(rig, stations, kernel, seconds, stretches)
+            else:
+                print(f"Skipping {kernel.name}, which the chosen GPUs cannot run.", file=sys.stderr)
+    if not outcomes:
+        raise DvfsdError(
+            "nothing was measured. Choose other kernels with --kernel, or other GPUs with --gpu."
+        )
+    results = [each for each in outcomes if isinstance(each, Measurement)]
+    failures = [each for each in outcomes if isinstance(each, Failure)]
+    _report([station.gpu for station in stations], results, failures, as_json=as_json)
+    if failures:
+        raise DvfsdError("\n".join(failure.problem for failure in failures))
+
+
+def _kernels(names: Sequence[str]) -> list[Kernel]:
+    by_name = {kernel.name: kernel for kernel in KERNELS}
+    wanted = dict.fromkeys(name.strip().lower() for name in names)
+    if unknown := [name for name in wanted if name not in by_name]:
+        raise InputError(f"there is no kernel {unknown[0]!r}. Choose from {', '.join(by_name)}.")
+    return [by_name[name] for name in wanted or by_name]
+
+
+def _stations(rig: Rig, gpus: Sequence[Gpu]) -> list[Station]:
+    for gpu in gpus:
+        if gpu.read({Counter.PROCESSES}).pids:
+            print(
+                f"GPU {gpu.card.index} is in use, so these figures will include that work.", file=sys.stderr
+            )
+    # Each GPU sends to the next of those chosen, in a ring.
+    peers = [gpu.card for gpu in (*gpus[1:], gpus[0])] if len(gpus) > 1 else [None]
+    return [Station(gpu, rig.runner(gpu.card, peer)) for gpu, peer in zip(gpus, peers, strict=True)]
+
+
+def _report(
+    gpus: Sequence[Gpu], results: Sequence[Measurement], failures: Sequence[Failure], *, as_json: bool
+) -> None:
+    cards = [gpu.card for gpu in gpus]
+    names = dict.fromkeys(each.kernel for each in results)
+    spreads = {
+        name: spread
+        for name in names
+        if (spread := power_spread([each for each in results if each.kernel == name])) is not None
+    }
+    losses = [
+        Loss(name, card.index, lost)
+        for name in names
+        for card in cards
+        if (lost := rate_lost([r for r in results if (r.kernel, r.gpu) == (name, card.index)])) is not None
+    ]
+    simulated = any(card.simulated for card in cards)
+    if as_json:
+        print_json(
+            {
+                "simulated": simulated,
+                "gpus": [{"gpu": card.index, "uuid": card.uuid, "name": card.name} for card in cards],
+                "results": results,
+                "power_spread_share": spreads,
+                "sustained": losses,
+                "failures": failures,
+            }
+        )
+        return
+    if simulated:
+        print("SIMULATED node: these figures come from a model.")
+    for name in dict.fromkeys(card.name for card in cards):
+        print(f"GPU {', '.join(str(card.index) for card in cards if card.name == name)}: {printable(name)}")
+    skipped = 0 if losses else 1  # Only a sustained run has a column for time.
+    print(format_table(("from", *HEADER)[skipped:], [_cells(each)[skipped:] for each in results]))
+    for name, spread in spreads.items():
+        print(f"{name}: power differs by {spread:.1%} between GPUs.")
+    for loss in losses:
+        print(f"{loss.kernel} on GPU {loss.gpu}: {loss.rate_lost_share:.1%} of its rate was lost by the end.")
+
+
+def _cells(result: Measurement) -> list[object]:
+    def shown(value: float | None, form: str) -> str | None:
+        return None if value is None else format(value, form)
+
+    missed = result.built_for not in (None, result.work_class)
+    return [
+        f"{result.start_seconds:g} s",
+        result.kernel,
+        result.gpu,
+        _scaled(result.work_per_second, f"{result.unit}/s"),
+        shown(result.power_watts, ".0f"),
+        _scaled(result.work_per_joule, result.unit),
+        shown(result.sm_clock_mhz, ".0f"),
+        shown(result.temperature_celsius, ".0f"),
+        shown(result.throttled_share, ".0%"),
+        shown(result.thermal_share, ".0%"),
+        result.work_class.value
+        + (f" (built for {result.built_for.value})" if result.built_for and missed else ""),
+    ]
+
+
+def _scaled(value: float | None, unit: str) -> str | None:
+    if value is None:
+        return None
+    size, prefix = next(((size, prefix) for size, prefix in PREFIXES if value >= size), (1, ""))
+    return f"{value / size:#.4g} {prefix}{unit}"
