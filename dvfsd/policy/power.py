@@ -12,10 +12,22 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.curves import point_at
 from dvfsd.config.matching import matches
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.errors import InputError
-from dvfsd.records import Card, Decision, Instant, Lever, Mode, Observation, PowerBudget, Terms
+from dvfsd.records import (
+    Card,
+    Decision,
+    Instant,
+    Lever,
+    Mode,
+    Observation,
+    PowerBudget,
+    Profile,
+    Terms,
+    WorkClass,
+)
 from dvfsd.text import printable
 
 NODE_BUDGET = "node"
@@ -24,6 +36,7 @@ UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no l
 HEADROOM = 1.1  # Over a card's peak draw, so that noise does not throttle it.
 WORTHWHILE_SHARE = 0.03  # A new plan must move some card by this much of its limit as found.
 GRAIN_W = 5.0  # Watts are handed out in pieces of this size.
+WAITING_CLASSES = (WorkClass.MEMORY, WorkClass.COMMUNICATION)  # Past some clock, more watts buy no work.
 
 
 class _Gpu(Struct, frozen=True):
@@ -33,7 +46,8 @@ class _Gpu(Struct, frozen=True):
     sampled: bool = False  # Until then, `found_w` is a guess and `seen_s` is when the wait began.
     asked_w: float = math.inf
     asked_s: float = -math.inf
-    peak_w: float | None = None  # Since the last plan.
+    demand_w: float = math.inf  # Its greatest need over the last whole period.
+    peak_need_w: float = math.inf  # And over this one so far. A first period is too short to judge by.
     throttled_s: float = -math.inf  # When its power limit last held it back.
 
     @property
@@ -103,21 +117,27 @@ def share_power(
     }
     for seen in observations:
         if seen.uuid in gpus:
-            gpus[seen.uuid] = _observe(gpus[seen.uuid], seen)
+            gpus[seen.uuid] = _observe(gpus[seen.uuid], seen, terms[seen.uuid].profile)
     gpus = {uuid: _expect(gpu, terms[uuid], now_s) for uuid, gpu in gpus.items()}
 
     basis = _Basis(tuple(budgets), {uuid: _range_w(gpu, terms[uuid], now_s) for uuid, gpu in gpus.items()})
-    if basis != state.basis or now_s - state.planned_s >= PLAN_S:
-        plan_w = _plan(basis, {uuid: _demand_w(gpu, decisions[uuid]) for uuid, gpu in gpus.items()})
-        if basis == state.basis and not _worthwhile(plan_w, state.plan_w, gpus):
-            plan_w = dict(state.plan_w)
-        gpus = {uuid: replace(gpu, peak_w=None) for uuid, gpu in gpus.items()}
-        state = PowerState(gpus, basis, plan_w, now_s)
+    if due := now_s - state.planned_s >= PLAN_S:
+        gpus = {
+            uuid: replace(g, demand_w=g.peak_need_w or g.demand_w, peak_need_w=0.0)
+            for uuid, g in gpus.items()
+        }
+        state = replace(state, planned_s=now_s)
+    if due or basis != state.basis:
+        plan_w = _plan(
+            basis, {uuid: min(gpus[uuid].demand_w, _own_limit_w(decisions[uuid])) for uuid in gpus}
+        )
+        if basis != state.basis or _worthwhile(plan_w, state.plan_w, gpus):
+            state = replace(state, basis=basis, plan_w=plan_w)
 
     shared = dict(decisions)
     for uuid in (uuid for uuid in gpus if _can_limit(terms[uuid])):
         if gpus[uuid].sampled and _responds(gpus[uuid], now_s):
-            wanted_w = min(state.plan_w[uuid], decisions[uuid].setting.power_limit_w or math.inf)
+            wanted_w = min(state.plan_w[uuid], _own_limit_w(decisions[uuid]))
             gpus[uuid] = _ask(gpus, uuid, wanted_w, budgets, now_s)
         if gpus[uuid].asked_w < math.inf:
             shared[uuid] = _lay_over(decisions[uuid], gpus[uuid], *_tightest(uuid, state))
@@ -144,7 +164,7 @@ def _unseen(card: Card, now_s: float) -> _Gpu:
     return _Gpu(found_w=card.default_power_limit_w or most_w, exposed_w=most_w, seen_s=now_s)
 
 
-def _observe(gpu: _Gpu, seen: Observation) -> _Gpu:
+def _observe(gpu: _Gpu, seen: Observation, profile: Profile) -> _Gpu:
     ours_w = seen.setting.power_limit_w
     untouched = ours_w is None and (seen.settled or not gpu.sampled)
     found_w = (seen.power_limit_w if untouched else None) or gpu.found_w
@@ -157,7 +177,7 @@ def _observe(gpu: _Gpu, seen: Observation) -> _Gpu:
         exposed_w=max(limit_w, in_flight_w),
         seen_s=seen.end_s,
         sampled=True,
-        peak_w=gpu.peak_w if seen.power_w is None else max(seen.power_w, gpu.peak_w or 0.0),
+        peak_need_w=max(gpu.peak_need_w, _need_w(seen, profile) if seen.settled else 0.0),
         throttled_s=seen.end_s if "power" in (seen.throttles or ()) else gpu.throttled_s,
     )
 
@@ -185,10 +205,22 @@ def _range_w(gpu: _Gpu, terms: Terms, now_s: float) -> tuple[float, float]:
 # The plan.
 
 
-def _demand_w(gpu: _Gpu, decision: Decision) -> float:
-    """A card that its limit holds back would use more, and nothing tells how much."""
-    demand_w = math.inf if gpu.held_back or gpu.peak_w is None else gpu.peak_w * HEADROOM
-    return min(demand_w, decision.setting.power_limit_w or math.inf)
+def _need_w(seen: Observation, profile: Profile) -> float:
+    """The watts that a card would turn into work, going by one observation."""
+    if seen.power_w is None:
+        return math.inf
+    throttled = "power" in (seen.throttles or ())
+    enough_mhz = profile.fixed_clocks_mhz.get(seen.work_class)
+    if seen.work_class in WAITING_CLASSES and enough_mhz and seen.sm_mhz:
+        curve = profile.curves[seen.work_class]
+        ratio = point_at(curve, enough_mhz).relative_power / point_at(curve, seen.sm_mhz).relative_power
+        return seen.power_w * (ratio if throttled else min(ratio, 1.0)) * HEADROOM
+    return math.inf if throttled else seen.power_w * HEADROOM
+
+
+def _own_limit_w(decision: Decision) -> float:
+    """The clock policy's limit, on a card that has no other lever."""
+    return decision.setting.power_limit_w or math.inf
 
 
 def _plan(basis: _Basis, demands_w: Mapping[str, float]) -> dict[str, float]:
@@ -258,4 +290,4 @@ def _lay_over(decision: Decision, gpu: _Gpu, budget: PowerBudget, room_w: float)
         reason = f"Limited to {gpu.asked_w:g} W, its share of {what}."
     else:
         return decision
-    return replace(decision, reason=reason, cause="power budget")
+    return replace(decision, reason=reason, cause="power_budget")

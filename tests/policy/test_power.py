@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
+from dvfsd.config.matching import for_card
+from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config, Match, PowerGroup, Schedule
 from dvfsd.errors import InputError
 from dvfsd.policy.power import PLAN_S, PowerState, check_power_budgets, power_budgets, share_power
@@ -195,6 +197,33 @@ def test_limits_never_sum_to_more_than_a_budget_in_any_order_of_writes(tmp_path,
             assert (node.setting(index).power_limit_w or 0) <= found_w[index]
             seen_w.add(tuple(node.limits_w))
     assert len(seen_w) > 10
+
+
+def test_an_old_reading_does_not_confirm_a_lowering_while_a_raise_may_be_in_flight(node):
+    node.config = Config(gpu_power_budget_watts=1600, power_groups=(PAIR,))
+    node.run(3 * PLAN_S)
+    node.config = Config(gpu_power_budget_watts=1600)
+    node.run(1, deaf=[0])
+    in_flight = node.setting(0)
+    assert in_flight.power_limit_w > node.limits_w[0]
+
+    node.config = Config(gpu_power_budget_watts=1600, power_groups=(PAIR,))
+    node.run(1, silent=[0])
+    node.poll(0)
+    node.run(1, silent=[0])
+    node.actuators[0].apply(in_flight)
+    assert sum(node.limits_w) <= 1600
+
+
+def test_memory_bound_work_gives_up_the_watts_that_buy_it_nothing(tmp_path):
+    node = Node(tmp_path, Config(gpu_power_budget_watts=500), (V100, V100))
+    config = Config(state_dir=tmp_path, profile_dir=tmp_path)
+    profile = load_profiles(config).for_card(node.cards[1], for_card(config, node.cards[1]))
+    node.terms = {uuid: replace(terms, profile=profile) for uuid, terms in node.terms.items()}
+    node.start(HUNGRY, Step(KERNELS["stream"]))
+    node.run(12 * PLAN_S)
+    assert node.limits_w[0] > node.limits_w[1] + 100
+    assert node.sim.truth(1).work_s > 0.95 * node.now_s
 
 
 def k80(index):
