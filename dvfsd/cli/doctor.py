@@ -1,0 +1,76 @@
+"""`dvfsd doctor`."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum
+
+import typer
+from msgspec.structs import asdict
+
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.config.load import load_config
+from dvfsd.daemon.checkup import Checkup, GpuCheckup, check_node
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.records import Counter, Mode
+from dvfsd.text import printable
+
+
+def doctor(config: ConfigOption = None, json: JsonOption = False) -> None:
+    """Show each card's counters, lever and profile, and what stands in the way of control. Only reads."""
+    driver = NvmlDriver()
+    checkup = check_node(driver, load_config(config))
+    version = None if checkup.driver_problem else driver.version()
+    if json:
+        print_json({"driver_version": version, **asdict(checkup)})
+    elif version:
+        print("\n".join(map(printable, _lines(checkup, version))))
+    if checkup.driver_problem:
+        raise DvfsdError(checkup.driver_problem)
+    if not _works_as_configured(checkup):
+        raise typer.Exit(1)
+
+
+def _works_as_configured(checkup: Checkup) -> bool:
+    """An obstacle to control is no failure on a GPU that is only meant to be observed."""
+    blocked = (gpu.mode is Mode.CONTROL and (gpu.obstacles or checkup.obstacles) for gpu in checkup.gpus)
+    return all(gpu.up for gpu in checkup.gpus) and not any(blocked) and not checkup.daemon_problems
+
+
+def _lines(checkup: Checkup, version: str) -> Iterator[str]:
+    yield f"NVIDIA driver {version}; the daemon is {'running' if checkup.daemon_running else 'not running'}."
+    for gpu in checkup.gpus:
+        yield ""
+        yield from _gpu_lines(gpu) if gpu.up else [f"GPU {gpu.index}: down"]
+    yield ""
+    if checkup.daemon_problems:
+        yield "The running daemon reports:"
+        yield from (f"  {problem}" for problem in checkup.daemon_problems)
+    of_gpus = (f"GPU {gpu.index}: {obstacle}" for gpu in checkup.gpus for obstacle in gpu.obstacles)
+    if obstacles := [*checkup.obstacles, *of_gpus]:
+        yield "In the way of control:"
+        yield from (f"  {obstacle}" for obstacle in obstacles)
+    elif not checkup.daemon_problems:
+        yield "Nothing that can be read stands in the way of control. `dvfsd selftest` tries each lever."
+
+
+def _gpu_lines(gpu: GpuCheckup) -> Iterator[str]:
+    links = gpu.link_capacity_bytes_per_second
+    fallbacks = _names(lever for lever in gpu.levers if lever is not gpu.lever)
+    details = {
+        "uuid": gpu.uuid,
+        "mode": gpu.mode and gpu.mode.value,
+        "profile": gpu.profile,
+        "lever": gpu.lever and gpu.lever.value + (fallbacks and f" (it also has {fallbacks})"),
+        "clocks": gpu.sm_clock_range_mhz and "{} to {} MHz".format(*gpu.sm_clock_range_mhz),
+        "limit": gpu.power_limit_watts and f"{gpu.power_limit_watts:g} W",
+        "links": ", ".join(f"{link.value} {rate / 1e9:.0f} GB/s" for link, rate in links.items()),
+        "counters": _names(counter for counter in gpu.counters if counter not in gpu.failing_counters),
+        "failing": _names(gpu.failing_counters),
+        "lacks": _names(counter for counter in Counter if counter not in gpu.counters),
+    }
+    yield f"GPU {gpu.index}: {gpu.name} ({gpu.architecture}, board {gpu.board or 'unknown'})"
+    yield from (f"  {label:<9} {text}" for label, text in details.items() if text)
+
+
+def _names(members: Iterable[Enum]) -> str:
+    return ", ".join(member.value for member in members)

@@ -1,0 +1,128 @@
+"""`dvfsd doctor`, on the stand-in NVML."""
+
+import json
+import subprocess
+
+import pytest
+from typer.testing import CliRunner
+
+from dvfsd.actuator.journal import Entry, Journal
+from dvfsd.cli.main import build_app
+from dvfsd.daemon import checkup
+from dvfsd.records import Counter, Lever
+from tests.support.daemon import DVFSD
+from tests.support.standin import Code
+
+ALL_CAPABILITIES = "000001ffffffffff"
+HOST_UID_MAP = "         0          0 4294967295\n"
+
+
+@pytest.fixture
+def doctor(standin, tmp_path, monkeypatch):
+    """Runs the command as root on the host would, unless told otherwise."""
+    monkeypatch.setattr(checkup, "OWN_PROCESS", tmp_path)
+
+    def run(*options, config="", capabilities=ALL_CAPABILITIES, uid_map=HOST_UID_MAP):
+        (tmp_path / "status").write_text(f"Name:\tdvfsd\nCapEff:\t{capabilities}\n")
+        (tmp_path / "uid_map").write_text(uid_map)
+        (tmp_path / "config.yaml").write_text(f"state_dir: {tmp_path}\n{config}")
+        arguments = ["doctor", "--config", str(tmp_path / "config.yaml"), *options]
+        result = CliRunner().invoke(build_app("doctor"), arguments, catch_exceptions=False)
+        assert standin.writes() == []
+        return result
+
+    return run
+
+
+def test_every_counter_has_a_reading_that_shows_it_works():
+    assert checkup.READINGS.keys() == set(Counter)
+
+
+def test_a_healthy_card_is_ready(standin, doctor):
+    gpu = standin.add("h100")
+    result = doctor(config="mode: control")
+    assert result.exit_code == 0
+    for text in (gpu.uuid, "locked_clocks", "hopper", "345 to 1980 MHz", "nvlink 450 GB/s", "gpm", "Nothing"):
+        assert text in result.output
+    assert "failing" not in result.output
+
+
+def test_json_gives_each_card_its_own_lever_profile_and_obstacles(standin, doctor):
+    for kind in ("v100", "p100", "gtx1080ti", "mig", "vgpu"):
+        standin.add(kind)
+    report = json.loads(doctor("--json").output)
+    gpus = report["gpus"]
+    assert (report["format"], report["driver_version"], report["obstacles"]) == (1, "580.0-standin", [])
+    assert [gpu["lever"] for gpu in gpus] == [
+        "locked_clocks",
+        "application_clocks",
+        "power_limit",
+        "none",
+        "none",
+    ]
+    assert [gpu["profile"] for gpu in gpus[:2]] == ["volta", "pascal"]
+    assert "energy" not in gpus[2]["counters"]
+    assert gpus[0]["obstacles"] == gpus[1]["obstacles"] == []
+    for gpu, words in zip(gpus[2:], ("policy: fixed", "MIG", "vGPU"), strict=True):
+        assert words in gpu["obstacles"][0]
+
+
+@pytest.mark.parametrize(("mode", "exit_code"), [("observe", 0), ("control", 1)])
+@pytest.mark.parametrize(
+    ("process", "words"),
+    [({"capabilities": "00000000a80425fb"}, "CAP_SYS_ADMIN"), ({"uid_map": "0 0 1\n"}, "PrivateUsers")],
+)
+def test_missing_privilege_is_named_and_fails_only_control(standin, doctor, mode, exit_code, process, words):
+    standin.add("h100")
+    result = doctor(config=f"mode: {mode}", **process)
+    assert words in result.output
+    assert result.exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("gpus: [{match: {index: 0}, lever: locked_clocks}]", "lacks the configured lever"),
+        ("gpu_power_budget_watts: 50", "125 W"),
+    ],
+)
+def test_a_configuration_that_the_cards_cannot_meet_is_an_obstacle(standin, doctor, config, words):
+    standin.add("p100")
+    assert words in doctor(config=config).output.partition("In the way of control")[2]
+
+
+def test_settings_left_by_an_earlier_run_are_shown_and_not_touched(standin, doctor, runtime_dir):
+    journal = Journal(runtime_dir)
+    uuid = standin.add("h100").uuid
+    with journal.claim(uuid):
+        journal.write(Entry(uuid=uuid, lever=Lever.LOCKED_CLOCKS, found=(), applied=(345, 900)))
+    assert "dvfsd restore" in doctor().output
+    assert len(journal.entries()) == 1
+
+
+def test_bad_cards_do_not_hide_the_others(standin, doctor, monkeypatch):
+    monkeypatch.setattr(checkup, "CARDS_S", 3.0)
+    standin.add("h100").hang()
+    standin.add("h100").fail(Code.UNKNOWN)
+    standin.add("h100").report_nonsense()
+    standin.add("h100")
+    result = doctor("--json")
+    hung, lost, raving, healthy = json.loads(result.output)["gpus"]
+    assert result.exit_code == 1
+    assert "did not answer" in hung["obstacles"][0]
+    assert "unknown error" in lost["obstacles"][0]
+    assert "utilization" in raving["failing_counters"]
+    assert (healthy["up"], healthy["obstacles"], healthy["failing_counters"]) == (True, [], [])
+
+
+def test_a_cards_name_cannot_move_the_cursor(standin, doctor):
+    standin.add("h100", name=b"H100\x1b[2J\nGPU 9: forged")
+    assert "H100\\x1b[2J\\nGPU 9" in doctor().output
+
+
+def test_with_no_driver_there_is_one_message_and_still_json():
+    result = subprocess.run([*DVFSD, "doctor", "--json"], capture_output=True, text=True)
+    [message] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "no NVIDIA driver is installed" in message
+    assert json.loads(result.stdout)["driver_problem"] in message
