@@ -18,18 +18,18 @@ top_clocks_mhz: [1410]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1289  # By its curve, 13% less energy in 5% more time.
-  memory: 1005  # By its curve, 31% less energy in 0% more time.
-  communication: 1005  # By its curve, 31% less energy in 0% more time.
-  idle: 990  # By its curve, 29% less energy in 0% more time.
+  compute: 1289  # Measured: 13% less energy in 5% more time.
+  memory: 1005  # Measured: 31% less energy in 0% more time.
+  communication: 1005  # Assumed: 31% less energy in 0% more time.
+  idle: 990  # Measured: 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 1080  # By its curve, 29% less energy in 23% more time.
-  memory: 1005  # By its curve, 31% less energy in 0% more time.
-  communication: 1005  # By its curve, 31% less energy in 0% more time.
-  idle: 990  # By its curve, 29% less energy in 0% more time.
-  unknown: 1080  # By its curve, 30% less energy in 22% more time.
+  compute: 1080  # Measured: 29% less energy in 23% more time.
+  memory: 1005  # Measured: 31% less energy in 0% more time.
+  communication: 1005  # Assumed: 31% less energy in 0% more time.
+  idle: 990  # Measured: 29% less energy in 0% more time.
+  unknown: 1080  # Measured: 30% less energy in 22% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -57,7 +57,7 @@ curves:
     1185: {power: 0.770, time: 1.000}
     1275: {power: 0.839, time: 1.000}
     1410: {power: 1.000, time: 1.000}
-  # Assumed to be like memory: no sweep of transfers has been published.
+  # Assumed: the same as memory. We found no sweep of transfers.
   communication:
     510: {power: 0.546, time: 1.513}
     600: {power: 0.553, time: 1.488}
@@ -69,7 +69,7 @@ curves:
     1185: {power: 0.770, time: 1.000}
     1275: {power: 0.839, time: 1.000}
     1410: {power: 1.000, time: 1.000}
-  # Measured on an A100 by Kyungmi Lee et al. (the EnergAIzer artifact). Its clock is the knee of this curve.
+  # Measured: an A100, by Kyungmi Lee et al. (the EnergAIzer artifact). Its clock is this curve's knee.
   idle:
     210: {power: 0.660, time: 1.000}
     300: {power: 0.665, time: 1.000}

@@ -3,7 +3,7 @@
 # Measured by others: H200 by Ayesha Afzal et al. (github.com/AyeshaAfzal91/GPU-Energy-Sweetspot).
 #
 # This is the thinnest of the profiles: 12 points whose power is good to 2 to 8%, and one of the two workloads
-# sits at a 600 W limit from 1410 MHz up. `dvfsd calibrate` will do better.
+# meets its 600 W limit at 1410 MHz and ends there. `dvfsd calibrate` will do better.
 #
 # Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
 # a card whose top clock lies outside top_clocks_mhz is an assumption too.
@@ -16,31 +16,30 @@ top_clocks_mhz: [1755, 1980]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1673  # By its curve, 5% less energy in 5% more time.
-  memory: 1163  # By its curve, 26% less energy in 5% more time.
-  communication: 1163  # By its curve, 26% less energy in 5% more time.
-  idle: 1110  # By its curve, 37% less energy in 0% more time.
+  compute: 1795  # Measured: 6% less energy in 5% more time.
+  memory: 1163  # Assumed: 26% less energy in 5% more time.
+  communication: 1163  # Assumed: 26% less energy in 5% more time.
+  idle: 1110  # Measured: 37% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 1005  # By its curve, 25% less energy in 51% more time.
-  memory: 1110  # By its curve, 27% less energy in 6% more time.
-  communication: 1110  # By its curve, 27% less energy in 6% more time.
-  idle: 1110  # By its curve, 37% less energy in 0% more time.
-  unknown: 1005  # By its curve, 25% less energy in 51% more time.
+  compute: 1005  # Measured: 32% less energy in 70% more time.
+  memory: 1110  # Assumed: 27% less energy in 6% more time.
+  communication: 1110  # Assumed: 27% less energy in 6% more time.
+  idle: 1110  # Measured: 37% less energy in 0% more time.
+  unknown: 1005  # Measured: 32% less energy in 70% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
   # Measured: the mean of 2 workloads.
   compute:
-    810: {power: 0.419, time: 1.906}
-    1005: {power: 0.496, time: 1.511}
-    1200: {power: 0.649, time: 1.293}
-    1320: {power: 0.726, time: 1.188}
-    1545: {power: 0.862, time: 1.076}
-    1800: {power: 0.948, time: 1.023}
-    1980: {power: 1.000, time: 1.000}
-  # Assumed, by analogy with the V100 and A100: no sweep has memory-bound work.
+    810: {power: 0.337, time: 2.139}
+    1005: {power: 0.399, time: 1.696}
+    1200: {power: 0.522, time: 1.451}
+    1320: {power: 0.584, time: 1.332}
+    1545: {power: 0.743, time: 1.158}
+    1920: {power: 1.000, time: 1.000}
+  # Assumed: like the V100's and A100's. We found no such sweep.
   memory:
     900: {power: 0.660, time: 1.160}
     1110: {power: 0.690, time: 1.060}
@@ -48,7 +47,7 @@ curves:
     1530: {power: 0.830, time: 1.010}
     1755: {power: 0.920, time: 1.000}
     1980: {power: 1.000, time: 1.000}
-  # Assumed to be like memory: no sweep of transfers has been published.
+  # Assumed: the same as memory. We found no sweep of transfers.
   communication:
     900: {power: 0.660, time: 1.160}
     1110: {power: 0.690, time: 1.060}
@@ -56,7 +55,7 @@ curves:
     1530: {power: 0.830, time: 1.010}
     1755: {power: 0.920, time: 1.000}
     1980: {power: 1.000, time: 1.000}
-  # Measured on an H100 by Kyungmi Lee et al. (the EnergAIzer artifact). Its clock is the knee of this curve.
+  # Measured: an H100, by Kyungmi Lee et al. (the EnergAIzer artifact). Its clock is this curve's knee.
   idle:
     360: {power: 0.602, time: 1.000}
     480: {power: 0.602, time: 1.000}
@@ -74,10 +73,9 @@ curves:
     1980: {power: 1.000, time: 1.000}
   # Measured: the mean of 2 workloads.
   unknown:
-    810: {power: 0.419, time: 1.906}
-    1005: {power: 0.496, time: 1.511}
-    1200: {power: 0.649, time: 1.293}
-    1320: {power: 0.726, time: 1.188}
-    1545: {power: 0.862, time: 1.076}
-    1800: {power: 0.948, time: 1.023}
-    1980: {power: 1.000, time: 1.000}
+    810: {power: 0.337, time: 2.139}
+    1005: {power: 0.399, time: 1.696}
+    1200: {power: 0.522, time: 1.451}
+    1320: {power: 0.584, time: 1.332}
+    1545: {power: 0.743, time: 1.158}
+    1920: {power: 1.000, time: 1.000}

@@ -18,17 +18,17 @@ top_clocks_mhz: [1911, 2000]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  memory: 1600  # By its curve, 2% less energy in 1% more time.
-  communication: 1600  # By its curve, 2% less energy in 1% more time.
-  idle: 1342  # By its curve, 29% less energy in 0% more time.
+  memory: 1600  # Measured: 2% less energy in 1% more time.
+  communication: 1600  # Assumed: 2% less energy in 1% more time.
+  idle: 1342  # Assumed: 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 2000  # By its curve, 0% less energy in 0% more time.
-  memory: 1600  # By its curve, 2% less energy in 1% more time.
-  communication: 1600  # By its curve, 2% less energy in 1% more time.
-  idle: 1342  # By its curve, 29% less energy in 0% more time.
-  unknown: 2000  # By its curve, 0% less energy in 0% more time.
+  compute: 2000  # Measured: 0% less energy in 0% more time.
+  memory: 1600  # Measured: 2% less energy in 1% more time.
+  communication: 1600  # Assumed: 2% less energy in 1% more time.
+  idle: 1342  # Assumed: 29% less energy in 0% more time.
+  unknown: 2000  # Measured: 0% less energy in 0% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -42,12 +42,12 @@ curves:
     1600: {power: 0.969, time: 1.008}
     1800: {power: 0.989, time: 1.004}
     2000: {power: 1.000, time: 1.000}
-  # Assumed to be like memory: no sweep of transfers has been published.
+  # Assumed: the same as memory. We found no sweep of transfers.
   communication:
     1600: {power: 0.969, time: 1.008}
     1800: {power: 0.989, time: 1.004}
     2000: {power: 1.000, time: 1.000}
-  # Assumed: the A100's idle curve, stretched to this top clock.
+  # Assumed: the A100's curve, stretched to this top clock.
   idle:
     285: {power: 0.660, time: 1.000}
     407: {power: 0.665, time: 1.000}

@@ -16,18 +16,18 @@ top_clocks_mhz: [1328]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1254  # By its curve, 7% less energy in 5% more time.
-  memory: 810  # By its curve, 22% less energy in 4% more time.
-  communication: 810  # By its curve, 22% less energy in 4% more time.
-  idle: 932  # By its curve, 29% less energy in 0% more time.
+  compute: 1254  # Measured: 7% less energy in 5% more time.
+  memory: 810  # Measured: 22% less energy in 4% more time.
+  communication: 810  # Assumed: 22% less energy in 4% more time.
+  idle: 932  # Assumed: 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 1012  # By its curve, 14% less energy in 27% more time.
-  memory: 810  # By its curve, 22% less energy in 4% more time.
-  communication: 810  # By its curve, 22% less energy in 4% more time.
-  idle: 932  # By its curve, 29% less energy in 0% more time.
-  unknown: 1012  # By its curve, 15% less energy in 25% more time.
+  compute: 1012  # Measured: 14% less energy in 27% more time.
+  memory: 810  # Measured: 22% less energy in 4% more time.
+  communication: 810  # Assumed: 22% less energy in 4% more time.
+  idle: 932  # Assumed: 29% less energy in 0% more time.
+  unknown: 1012  # Measured: 15% less energy in 25% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -45,14 +45,14 @@ curves:
     1012: {power: 0.775, time: 1.016}
     1202: {power: 0.855, time: 1.006}
     1328: {power: 1.000, time: 1.000}
-  # Assumed to be like memory: no sweep of transfers has been published.
+  # Assumed: the same as memory. We found no sweep of transfers.
   communication:
     607: {power: 0.719, time: 1.106}
     810: {power: 0.749, time: 1.043}
     1012: {power: 0.775, time: 1.016}
     1202: {power: 0.855, time: 1.006}
     1328: {power: 1.000, time: 1.000}
-  # Assumed: the A100's idle curve, stretched to this top clock.
+  # Assumed: the A100's curve, stretched to this top clock.
   idle:
     198: {power: 0.660, time: 1.000}
     283: {power: 0.665, time: 1.000}

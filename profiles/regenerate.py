@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from dvfsd.calibrate.cleaning import clean_curve
 from dvfsd.calibrate.fit import ClassFit, Curve, fit_class, fit_sweep
-from dvfsd.calibrate.profile_text import format_profile
+from dvfsd.calibrate.profile_text import Origin, format_profile, mean_of
 from dvfsd.calibrate.sweep import SweepRow, read_sweep
 from dvfsd.config.schema import Match
 from dvfsd.errors import DvfsdError
@@ -119,7 +119,7 @@ FAMILIES = {
         [1755, 1980],
         [Part("fau-h200-spot.csv", "H200", FAU, declared="compute/")],
         "This is the thinnest of the profiles: 12 points whose power is good to 2 to 8%, and one of the two "
-        "workloads sits at a 600 W limit from 1410 MHz up. `dvfsd calibrate` will do better.",
+        "workloads meets its 600 W limit at 1410 MHz and ends there. `dvfsd calibrate` will do better.",
         idle_card="H100",
         assumed_memory=HOPPER_MEMORY,
     ),
@@ -144,26 +144,30 @@ def idle_curve(folder: Path, card: str) -> Curve:
     )
 
 
-def fit_idle(folder: Path, family: Family) -> tuple[ClassFit, str]:
+def fit_idle(folder: Path, family: Family) -> tuple[ClassFit, Origin]:
     if family.idle_card:
         fit = fit_class(WorkClass.IDLE, idle_curve(folder, family.idle_card))
-        return fit, f"Measured on an {family.idle_card} by {ENERGAIZER}. Its clock is the knee of this curve."
+        return fit, Origin(
+            "Measured", f"an {family.idle_card}, by {ENERGAIZER}. Its clock is this curve's knee."
+        )
     a100 = idle_curve(folder, "A100")
     stretch = family.top_clocks_mhz[0] / a100[-1].sm_mhz
     curve = tuple(replace(point, sm_mhz=round(point.sm_mhz * stretch)) for point in a100)
-    return fit_class(WorkClass.IDLE, curve), "Assumed: the A100's idle curve, stretched to this top clock."
+    return fit_class(WorkClass.IDLE, curve), Origin(
+        "Assumed", "the A100's curve, stretched to this top clock."
+    )
 
 
 def format_family(folder: Path, family: Family) -> str:
     classes = fit_sweep(row for part in family.parts for row in read_part(folder, part)).classes
-    origins = {each: f"Measured: the mean of {fit.workloads} workloads." for each, fit in classes.items()}
+    origins = {each: Origin("Measured", mean_of(fit)) for each, fit in classes.items()}
     if family.assumed_memory:
         classes[WorkClass.MEMORY] = fit_class(WorkClass.MEMORY, family.assumed_memory)
-        origins[WorkClass.MEMORY] = (
-            "Assumed, by analogy with the V100 and A100: no sweep has memory-bound work."
-        )
+        origins[WorkClass.MEMORY] = Origin("Assumed", "like the V100's and A100's. We found no such sweep.")
     classes[WorkClass.COMMUNICATION] = classes[WorkClass.MEMORY]
-    origins[WorkClass.COMMUNICATION] = "Assumed to be like memory: no sweep of transfers has been published."
+    origins[WorkClass.COMMUNICATION] = Origin(
+        "Assumed", "the same as memory. We found no sweep of transfers."
+    )
     classes[WorkClass.IDLE], origins[WorkClass.IDLE] = fit_idle(folder, family)
     paragraphs = [
         family.title,

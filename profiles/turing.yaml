@@ -15,18 +15,18 @@ top_clocks_mhz: [1710, 2175]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1625  # By its curve, 6% less energy in 5% more time.
-  memory: 1195  # By its curve, 26% less energy in 5% more time.
-  communication: 1195  # By its curve, 26% less energy in 5% more time.
-  idle: 1201  # By its curve, 29% less energy in 0% more time.
+  compute: 1625  # Measured: 6% less energy in 5% more time.
+  memory: 1195  # Measured: 26% less energy in 5% more time.
+  communication: 1195  # Assumed: 26% less energy in 5% more time.
+  idle: 1201  # Assumed: 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 1305  # By its curve, 18% less energy in 29% more time.
-  memory: 1110  # By its curve, 27% less energy in 7% more time.
-  communication: 1110  # By its curve, 27% less energy in 7% more time.
-  idle: 1201  # By its curve, 29% less energy in 0% more time.
-  unknown: 1305  # By its curve, 19% less energy in 25% more time.
+  compute: 1305  # Measured: 18% less energy in 29% more time.
+  memory: 1110  # Measured: 27% less energy in 7% more time.
+  communication: 1110  # Assumed: 27% less energy in 7% more time.
+  idle: 1201  # Assumed: 29% less energy in 0% more time.
+  unknown: 1305  # Measured: 19% less energy in 25% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -48,7 +48,7 @@ curves:
     1410: {power: 0.785, time: 1.020}
     1605: {power: 0.911, time: 1.004}
     1710: {power: 1.000, time: 1.000}
-  # Assumed to be like memory: no sweep of transfers has been published.
+  # Assumed: the same as memory. We found no sweep of transfers.
   communication:
     705: {power: 0.600, time: 1.265}
     870: {power: 0.618, time: 1.199}
@@ -57,7 +57,7 @@ curves:
     1410: {power: 0.785, time: 1.020}
     1605: {power: 0.911, time: 1.004}
     1710: {power: 1.000, time: 1.000}
-  # Assumed: the A100's idle curve, stretched to this top clock.
+  # Assumed: the A100's curve, stretched to this top clock.
   idle:
     255: {power: 0.660, time: 1.000}
     364: {power: 0.665, time: 1.000}

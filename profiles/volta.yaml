@@ -17,18 +17,18 @@ top_clocks_mhz: [1380, 1597]
 
 # For the fixed policy.
 fixed_clocks_mhz:
-  compute: 1433  # By its curve, 7% less energy in 5% more time.
-  memory: 981  # By its curve, 32% less energy in 5% more time.
-  communication: 981  # By its curve, 32% less energy in 5% more time.
-  idle: 969  # By its curve, 29% less energy in 0% more time.
+  compute: 1433  # Measured: 7% less energy in 5% more time.
+  memory: 981  # Measured: 32% less energy in 5% more time.
+  communication: 981  # Assumed: 32% less energy in 5% more time.
+  idle: 969  # Assumed: 29% less energy in 0% more time.
 
 # The adaptive policy's floor: each class's least-energy clock.
 min_clocks_mhz:
-  compute: 952  # By its curve, 24% less energy in 51% more time.
-  memory: 952  # By its curve, 32% less energy in 6% more time.
-  communication: 952  # By its curve, 32% less energy in 6% more time.
-  idle: 969  # By its curve, 29% less energy in 0% more time.
-  unknown: 952  # By its curve, 25% less energy in 37% more time.
+  compute: 952  # Measured: 24% less energy in 51% more time.
+  memory: 952  # Measured: 32% less energy in 6% more time.
+  communication: 952  # Assumed: 32% less energy in 6% more time.
+  idle: 969  # Assumed: 29% less energy in 0% more time.
+  unknown: 952  # Measured: 25% less energy in 38% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
@@ -54,7 +54,7 @@ curves:
     1207: {power: 0.756, time: 1.018}
     1335: {power: 0.843, time: 1.010}
     1530: {power: 1.000, time: 1.000}
-  # Assumed to be like memory: no sweep of transfers has been published.
+  # Assumed: the same as memory. We found no sweep of transfers.
   communication:
     405: {power: 0.385, time: 2.378}
     502: {power: 0.440, time: 2.031}
@@ -65,7 +65,7 @@ curves:
     1207: {power: 0.756, time: 1.018}
     1335: {power: 0.843, time: 1.010}
     1530: {power: 1.000, time: 1.000}
-  # Assumed: the A100's idle curve, stretched to this top clock.
+  # Assumed: the A100's curve, stretched to this top clock.
   idle:
     206: {power: 0.660, time: 1.000}
     294: {power: 0.665, time: 1.000}
@@ -82,12 +82,12 @@ curves:
     1380: {power: 1.000, time: 1.000}
   # Measured: the mean of 52 workloads.
   unknown:
-    502: {power: 0.358, time: 2.685}
-    600: {power: 0.392, time: 2.295}
-    705: {power: 0.439, time: 1.902}
-    802: {power: 0.482, time: 1.633}
-    952: {power: 0.544, time: 1.375}
-    1080: {power: 0.617, time: 1.242}
-    1207: {power: 0.710, time: 1.148}
-    1335: {power: 0.817, time: 1.070}
+    502: {power: 0.357, time: 2.688}
+    600: {power: 0.391, time: 2.298}
+    705: {power: 0.438, time: 1.904}
+    802: {power: 0.480, time: 1.635}
+    952: {power: 0.542, time: 1.377}
+    1080: {power: 0.615, time: 1.244}
+    1207: {power: 0.708, time: 1.149}
+    1335: {power: 0.816, time: 1.070}
     1530: {power: 1.000, time: 1.000}

@@ -14,11 +14,13 @@ CLOCK_STEP_MHZ = 5  # No card has finer steps, so clocks that were read back wit
 NOISE = 1.10  # Two runs may contradict each other by this factor before one is taken for a fault.
 POWER_EXPONENT = 3  # Power grows with the clock and the square of a voltage that rises no faster than it.
 SMOOTHING_SHARE = 0.02  # Of the top clock. It averages a dense sweep, and leaves the knee of a coarse one.
+PLATEAU_SPREAD = 0.02  # Runs whose power and time agree this closely ran at the same clock.
+PLATEAU_WIDTH = 0.05  # Of the clock. Over less, any two runs agree that closely.
 
 
 def clean_curve(rows: Sequence[SweepRow]) -> tuple[CurvePoint, ...]:
     """Power and time relative to the highest clock; empty if too few runs can be believed."""
-    points = _without_faults(_medians(rows))
+    points = _without_throttled_top(_without_faults(_medians(rows)))
     if len(points) < MIN_CLOCKS:
         return ()
     clocks = [point.sm_mhz for point in points]
@@ -71,6 +73,26 @@ def _without_faults(points: Sequence[CurvePoint]) -> list[CurvePoint]:
         for other in conflicts.pop(worst):
             conflicts[other].remove(worst)
     return list(conflicts)
+
+
+def _without_throttled_top(points: list[CurvePoint]) -> list[CurvePoint]:
+    """Curves go by the clock that a card holds. Past its power limit, a higher request changes nothing."""
+    top, edge = points[-1], len(points) - 1
+    while edge and _alike(points[edge - 1], top):
+        edge -= 1
+    if not edge or points[edge].sm_mhz > (1 - PLATEAU_WIDTH) * top.sm_mhz:
+        return points
+    below, limit = points[edge - 1 : edge + 1]
+    # Power that is flat by nature stays so below. Under a limit it falls at least as fast as the clock.
+    steep = below.relative_power / limit.relative_power <= below.sm_mhz / limit.sm_mhz
+    return points[: edge + 1] if steep and below.relative_time > limit.relative_time else points
+
+
+def _alike(one: CurvePoint, other: CurvePoint) -> bool:
+    return all(
+        math.isclose(*pair, rel_tol=PLATEAU_SPREAD)
+        for pair in ((one.relative_power, other.relative_power), (one.relative_time, other.relative_time))
+    )
 
 
 def _energy(point: CurvePoint) -> float:

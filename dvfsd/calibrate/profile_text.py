@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import msgspec
 
@@ -17,30 +18,42 @@ LINE_CHARS = 110
 CURVE_STEP_SHARE = 0.06  # Of the top clock: about a dozen lines a curve, and interpolation does the rest.
 
 
+class Origin(msgspec.Struct, frozen=True):
+    """Where one class's numbers came from."""
+
+    basis: Literal["Measured", "Assumed", "Simulated"]
+    detail: str
+
+
 def format_profile(
     paragraphs: Sequence[str],
     match: Sequence[Match],
     classes: Mapping[WorkClass, ClassFit],
-    origins: Mapping[WorkClass, str],
+    origins: Mapping[WorkClass, Origin],
     top_clocks_mhz: Sequence[int] = (),
 ) -> str:
-    """`paragraphs` head the file, and `origins` says for each class where its numbers came from."""
     fits = [(each.value, classes[each], origins[each]) for each in WorkClass if each in classes]
     lines = ["\n#\n".join(map(_comment, paragraphs)), f"format: {FORMAT}", "match:", *map(_match_line, match)]
     if top_clocks_mhz:
         lines.append(f"top_clocks_mhz: {list(top_clocks_mhz)}")
     lines += ["", "# For the fixed policy.", "fixed_clocks_mhz:"]
-    lines += [_clock_line(name, fit.curve, fit.fixed_mhz) for name, fit, _ in fits if fit.fixed_mhz]
+    lines += [
+        _clock_line(name, fit.curve, fit.fixed_mhz, origin) for name, fit, origin in fits if fit.fixed_mhz
+    ]
     lines += ["", "# The adaptive policy's floor: each class's least-energy clock.", "min_clocks_mhz:"]
-    lines += [_clock_line(name, fit.curve, fit.min_mhz) for name, fit, _ in fits]
+    lines += [_clock_line(name, fit.curve, fit.min_mhz, origin) for name, fit, origin in fits]
     lines += ["", "# Power, and time for the same work, relative to the highest clock.", "curves:"]
     for name, fit, origin in fits:
-        lines += [_comment(origin, "  "), f"  {name}:"]
+        lines += [_comment(f"{origin.basis}: {origin.detail}", "  "), f"  {name}:"]
         lines += [
             f"    {point.sm_mhz}: {{power: {point.relative_power:.3f}, time: {point.relative_time:.3f}}}"
             for point in _thinned(fit)
         ]
     return "\n".join(lines) + "\n"
+
+
+def mean_of(fit: ClassFit) -> str:
+    return "one workload." if fit.workloads == 1 else f"the mean of {fit.workloads} workloads."
 
 
 def _comment(text: str, indent: str = "") -> str:
@@ -55,10 +68,10 @@ def _match_line(match: Match) -> str:
     return f"  - {{{', '.join(keys)}}}"
 
 
-def _clock_line(name: str, curve: Curve, sm_mhz: int) -> str:
+def _clock_line(name: str, curve: Curve, sm_mhz: int, origin: Origin) -> str:
     point = point_at(curve, sm_mhz)
-    slowdown = point.relative_time - 1
-    return f"  {name}: {sm_mhz}  # By its curve, {saving(point):.0%} less energy in {slowdown:.0%} more time."
+    effect = f"{saving(point):.0%} less energy in {point.relative_time - 1:.0%} more time"
+    return f"  {name}: {sm_mhz}  # {origin.basis}: {effect}."
 
 
 def _thinned(fit: ClassFit) -> Curve:

@@ -10,8 +10,9 @@ import msgspec
 from dvfsd.errors import InputError
 from dvfsd.tables import Row, read_table, spreadsheet_text
 
-MAX_BYTES = 4 * 1024 * 1024  # About 30,000 rows: ten times the largest published sweep that we know.
+MAX_BYTES = 4 * 1024 * 1024  # About 30,000 rows: ten times the largest published sweep that we know of.
 MIN_MHZ, MAX_MHZ = 100, 10_000  # Wide, to catch a column in GHz or Hz.
+MAX_MAGNITUDE = 1e18  # Any unit fits, and no product or ratio overflows.
 
 MEASURED = "dvfsd"  # The sources of dvfsd's own sweeps.
 SIMULATED = "dvfsd-simulated"
@@ -79,4 +80,8 @@ def _read_row(row: Row) -> SweepRow | None:
 def _positive(row: Row, column: str) -> float | None:
     """Scripts write 0 or -1 for a run that failed."""
     value = row.number(column)
-    return value if value is not None and value > 0 else None
+    if value is None or value <= 0:
+        return None
+    if not 1 / MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+        raise row.error(column, f"{value:g} is out of range. Check its unit")
+    return value

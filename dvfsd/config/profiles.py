@@ -18,8 +18,9 @@ from dvfsd.records import Card, CurvePoint, Profile, WorkClass
 FORMAT = 1
 GENERIC = "generic"
 SUFFIXES = (".yaml", ".yml")
+MAX_RATIO = 100  # Far beyond what a clock can do to power or time.
 
-Ratio = Annotated[float, values.number(0.01, 100)]
+Ratio = Annotated[float, values.number(1 / MAX_RATIO, MAX_RATIO)]
 
 
 def _parse_format(text: str) -> int:

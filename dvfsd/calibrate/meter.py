@@ -1,0 +1,69 @@
+"""One GPU's energy and behaviour over a stretch of time."""
+
+from dvfsd.calibrate.kernels import Rig
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import Counter, Job, JobKind, Observation, Setting
+from dvfsd.sampler.checks import power_ceiling_w
+from dvfsd.sampler.sampler import Sampler
+
+TICK_POLL_S = 0.005  # About what a reading of the counter costs.
+TICK_WAIT_S = 0.3  # The counter moves every 100 ms; one that has not by now is stuck.
+MIN_RUN_S = 1.0  # Over less, one of those steps is more than a tenth of a job's energy.
+
+
+def _each_process(pid: int) -> Job:
+    return Job(str(pid), JobKind.PROCESS)
+
+
+class Meter:
+    """Reads the card's energy counter, and integrates its power in case there is no counter to believe."""
+
+    def __init__(self, gpu: Gpu, rig: Rig) -> None:
+        self.card = gpu.card
+        self.observations: list[Observation] = []  # Since the start of the stretch.
+        self._gpu = gpu
+        self._rig = rig
+        self._sampler = Sampler(gpu, _each_process)
+        self._start: tuple[float, float | None] = (rig.now_s(), None)
+
+    def poll(self, setting: Setting) -> Observation:
+        observation = self._sampler.poll(self._rig.now_s(), setting)
+        self.observations.append(observation)
+        return observation
+
+    def start(self, *, on_tick: bool = False) -> None:
+        self.observations = []
+        self._start = self._read_counter(on_tick)
+
+    def energy_j(self, end_s: float) -> float:
+        """From the start until a moment just past, such as the end of a job."""
+        if (seconds := end_s - self._start[0]) < MIN_RUN_S:
+            raise DvfsdError(f"the job ended after {seconds:.1f} s, too soon to measure. Give it more work.")
+        last_w = next((seen.power_w for seen in reversed(self.observations) if seen.power_w), 0.0)
+        power_w = self.power_w()
+        now_s = self._rig.now_s()
+        return power_w * (now_s - self._start[0]) - last_w * (now_s - end_s)
+
+    def power_w(self, *, on_tick: bool = False) -> float:
+        """The mean since the start."""
+        (start_s, start_j), (end_s, end_j) = self._start, self._read_counter(on_tick)
+        if start_j is not None and end_j is not None:
+            counted_w = (end_j - start_j) / (end_s - start_s)
+            if 0 < counted_w <= power_ceiling_w(self.card):
+                return counted_w
+        readings = [
+            (seen.power_w, seen.window_s) for seen in self.observations if seen.power_w and seen.window_s
+        ]
+        if not readings:
+            raise DvfsdError(f"GPU {self.card.index} reports neither energy nor power. See `dvfsd doctor`.")
+        return sum(watts * seconds for watts, seconds in readings) / sum(seconds for _, seconds in readings)
+
+    def _read_counter(self, on_tick: bool) -> tuple[float, float | None]:
+        """The counter may be 100 ms old, which is 5% of a short stretch. Just after it moves, it is fresh."""
+        first_j = counter_j = self._gpu.read({Counter.ENERGY}).energy_j
+        deadline_s = self._rig.now_s() + TICK_WAIT_S
+        while on_tick and first_j is not None and counter_j == first_j and self._rig.now_s() < deadline_s:
+            self._rig.sleep(TICK_POLL_S)
+            counter_j = self._gpu.read({Counter.ENERGY}).energy_j
+        return self._rig.now_s(), counter_j

@@ -1,0 +1,57 @@
+"""What `dvfsd calibrate` prints when it has written a profile."""
+
+from dvfsd.calibrate.fit import ClassFit, saving
+from dvfsd.calibrate.results import Results
+from dvfsd.cli.common import format_table, print_json
+from dvfsd.cli.experiment import SIMULATED_NOTICE
+from dvfsd.config.curves import point_at
+from dvfsd.config.profiles import SUFFIXES, calibrated_dir
+from dvfsd.config.schema import Config
+from dvfsd.text import printable
+
+HEADER = ("class", "workloads", "least energy at", "saving", "slowdown")
+
+
+def print_summary(results: Results, config: Config, json: bool) -> None:
+    fit = results.fit
+    if json:
+        files = {"profile": results.profile, "sweep": results.sweep, "plot": results.plot}
+        classes = {work_class.value: _fields(fitted) for work_class, fitted in fit.classes.items()}
+        print_json({"simulated": results.simulated, **files, "classes": classes, "skipped": fit.skipped})
+        return
+    print(format_table(HEADER, ((each.value, *_cells(fitted)) for each, fitted in fit.classes.items())))
+    lines = ["", SIMULATED_NOTICE] if results.simulated else [""]
+    if fit.skipped:
+        lines.append(f"Left out, for too few believable runs: {', '.join(fit.skipped)}.")
+    lines += [
+        f"Sweep:   {results.sweep}",
+        f"Plot:    {results.plot or 'none, since matplotlib (the plot extra) is missing'}",
+        f"Profile: {results.profile}",
+        _how_to_use(results, config),
+    ]
+    print("\n".join(map(printable, lines)))
+
+
+def _fields(fitted: ClassFit) -> dict[str, float | None]:
+    best = point_at(fitted.curve, fitted.min_mhz)
+    return {
+        "min_clock_mhz": fitted.min_mhz,
+        "saving_ratio": saving(best),
+        "slowdown_ratio": best.relative_time - 1,
+        "fixed_clock_mhz": fitted.fixed_mhz,
+        "workloads": fitted.workloads,
+    }
+
+
+def _cells(fitted: ClassFit) -> tuple[int, str, str, str]:
+    best = point_at(fitted.curve, fitted.min_mhz)
+    return fitted.workloads, f"{best.sm_mhz} MHz", f"{saving(best):.1%}", f"{best.relative_time - 1:.1%}"
+
+
+def _how_to_use(results: Results, config: Config) -> str:
+    cards = " or ".join(each.uuid or repr(each.name) for each in results.match)
+    scope = f"It applies to {cards}." if cards else "It has no `match`, so choose it with a `profile` key."
+    folders = (calibrated_dir(config).resolve(), config.profile_dir.resolve())
+    if results.profile.resolve().parent in folders and results.profile.suffix in SUFFIXES:
+        return f"{scope} The daemon reads it at its next start, or on `systemctl reload dvfsd`."
+    return f"{scope} To use it, put it in {config.profile_dir} and reload the daemon."

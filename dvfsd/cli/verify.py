@@ -1,0 +1,136 @@
+"""`dvfsd verify`."""
+
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Annotated
+
+import typer
+from msgspec.structs import asdict, replace
+
+from dvfsd import __version__
+from dvfsd.calibrate.gpus import occupant, select_gpus
+from dvfsd.calibrate.kernels import Rig
+from dvfsd.calibrate.tuners import RunningTuner, SteppedTuner
+from dvfsd.calibrate.verify import Comparison, Estimate, Run, Side, Tuner, alternate, compare
+from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
+from dvfsd.cli.experiment import (
+    SIMULATED_NOTICE,
+    Experiment,
+    GpusOption,
+    SimulateOption,
+    interruptible,
+    open_experiment,
+)
+from dvfsd.config.load import config_hash, load_config
+from dvfsd.config.matching import for_card
+from dvfsd.config.schema import Config
+from dvfsd.config.values import format_budget
+from dvfsd.errors import DvfsdError, InputError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import Card, Mode
+from dvfsd.text import printable
+
+SHORT_RUN_S = 120.0  # The adaptive policy spends a good part of a shorter run on finding its clock.
+
+
+def verify(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The job and its arguments.")],
+    runs: Annotated[int, typer.Option(min=2, max=100, help="How many runs held, and how many tuned.")] = 3,
+    gpu: GpusOption = None,
+    simulate: SimulateOption = False,
+    config: ConfigOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time a job with the daemon held and tuning, and compare that with what dvfsd claims."""
+    settings = load_config(config, Config(mode=Mode.CONTROL if simulate else Mode.OBSERVE))
+    with open_experiment(simulate, command) as experiment:
+        if not experiment.command:
+            raise InputError("no job was given. Put it last, like `dvfsd verify -- ./job`.")
+        launch = experiment.launcher()
+        gpus = select_gpus(experiment.rig.driver, gpu or (["0"] if simulate else []))
+        occupied = [each for each in gpus if occupant(each)]
+        if not gpu:
+            gpus = [each for each in gpus if each not in occupied] or gpus
+        with _tuner(experiment, gpus, settings) as (tuner, tuned_rig), interruptible(tuned_rig) as rig:
+            if not any(tuner.controls(each.card.uuid) for each in gpus):
+                raise DvfsdError("the daemon only observes these GPUs. Set `mode: control` and reload it.")
+            visible = [each.card for each in gpus] if gpu else []
+            done = list(_with_progress(alternate(rig, tuner, launch, gpus, visible, runs), 2 * runs + 1))[1:]
+    used = [each for each in gpus if each.card.uuid in done[-1].uuids]
+    cards, result = [each.card for each in used], compare(done)
+    notes = [SIMULATED_NOTICE] if simulate else []
+    notes += [
+        f"GPU {each.card.index} was not empty, so others' work counts too."
+        for each in used
+        if each in occupied
+    ]
+    if result.held.seconds.mean < SHORT_RUN_S:
+        notes.append(
+            f"A job that runs for over {SHORT_RUN_S:.0f} s gives the adaptive policy time to settle."
+        )
+    if json:
+        about = {"version": __version__, "simulated": simulate, "command": experiment.command}
+        listed = [{"index": card.index, "uuid": card.uuid, "name": card.name} for card in cards]
+        print_json({**about, "gpus": listed, **asdict(result), "runs": done, "notes": notes})
+    else:
+        print(
+            "\n".join(
+                [*_heading(experiment.command, cards, settings), "", _table(result), "", *notes]
+            ).rstrip()
+        )
+
+
+@contextmanager
+def _tuner(experiment: Experiment, gpus: Sequence[Gpu], config: Config) -> Iterator[tuple[Tuner, Rig]]:
+    """The daemon, and a rig on which it is at work."""
+    if experiment.node is None:
+        yield RunningTuner(), experiment.rig
+        return
+    tuner = SteppedTuner(experiment.rig, gpus, experiment.node.identify, experiment.journal, config)
+    with closing(tuner):
+        yield tuner, replace(experiment.rig, sleep=tuner.sleep)
+
+
+def _with_progress(runs: Iterable[Run], total: int) -> Iterator[Run]:
+    print(f"Running the job {total} times.", file=sys.stderr)
+    for number, run in enumerate(runs, 1):
+        kind = "warm-up" if number == 1 else "tuned" if run.tuned else "held"
+        print(
+            f"Run {number} of {total}, {kind}: {run.seconds:.1f} s, {run.energy_joules:.0f} J",
+            file=sys.stderr,
+        )
+        yield run
+
+
+def _heading(command: Sequence[str], cards: Sequence[Card], config: Config) -> Iterator[str]:
+    yield printable(f"dvfsd {__version__} verify -- {shlex.join(command)}")
+    yield f"Configuration on file: {config_hash(config)}"
+    for card in cards:
+        settings = for_card(config, card)
+        terms = f"policy {settings.policy.value}, budget {format_budget(settings.slowdown_budget)}"
+        yield printable(f"GPU {card.index}: {card.name}, {terms}")
+
+
+def _table(result: Comparison) -> str:
+    def side(name: str, runs: Side) -> list[str]:
+        time, energy = runs.seconds, runs.energy_joules
+        return [
+            f"{name}, {time.runs} runs",
+            f"{time.mean:.2f} s +/- {time.deviation:.2f}",
+            f"{energy.mean:.0f} J +/- {energy.deviation:.0f}",
+        ]
+
+    def change(estimate: Estimate, sign: int) -> str:
+        return f"{sign * estimate.measured:+.1%} +/- {100 * estimate.standard_error:.1f}"
+
+    slowdown, saving = result.slowdown_ratio, result.saving_ratio
+    rows = [
+        side("held", result.held),
+        side("tuned", result.tuned),
+        ["change by stopwatch and meter", change(slowdown, 1), change(saving, -1)],
+        ["change that dvfsd claimed", f"{slowdown.claimed:+.1%}", f"{0 - saving.claimed:+.1%}"],
+    ]
+    legend = "+/- is the standard deviation between runs, and for a change its standard error."
+    return f"{format_table(['', 'run time', 'GPU energy'], rows)}\n\n{legend}"
