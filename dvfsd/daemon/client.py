@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dvfsd.daemon.messages import Body, Done, Envelope, HoldRequest, Request, ResumeRequest, decode, encode
-from dvfsd.daemon.wire import read_line, socket_address
+from dvfsd.daemon.wire import peer_of, read_line, socket_address
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
 
@@ -89,6 +89,10 @@ def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
     with socket.socket(socket.AF_UNIX) as connection, socket_address(directory) as address:
         connection.settimeout(timeout_s)
         connection.connect(address)
+        # Anyone can make a directory in /tmp under the name that this user's daemon would have.
+        guessed = directory != SYSTEM_RUNTIME_DIR and not os.environ.get("DVFSD_RUNTIME_DIR")
+        if guessed and not peer_of(connection).trusted:
+            raise ConnectionRefusedError
         connection.sendall(line)
         if not (reply := read_line(connection, MAX_REPLY_BYTES, deadline_s)):
             raise ConnectionResetError

@@ -57,10 +57,13 @@ class Narrator:
         self._problem(("write", card.index), prefix, gpu.problem, "it takes its settings again")
         doubt = gpu.observation.doubt if gpu.observation else ""
         self._problem(("doubt", card.index), prefix, doubt, "its counters can be believed again")
-        if gpu.decision:
-            level = logging.WARNING if gpu.other_owner else logging.INFO
-            state = terms.hold or gpu.decision.cause
-            self._tell(("clock", card.index), state, level, prefix + gpu.decision.reason)
+        contested = f"left alone: {terms.hold}" if gpu.other_owner else ""
+        self._problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
+        # A gap in the data is brief, or has had a line of its own above.
+        if (decision := gpu.decision) and decision.cause != "no_data" and not gpu.other_owner:
+            self._tell(
+                ("clock", card.index), terms.hold or decision.cause, logging.INFO, prefix + decision.reason
+            )
 
     def _problem(self, key: tuple[str, int], prefix: str, problem: str, recovery: str) -> None:
         self._tell(key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery))
@@ -72,6 +75,6 @@ class Narrator:
         if state == topic.told or self._now_s - topic.told_s[0] < BURST_S:
             return
         skipped = topic.untold_changes - 1
-        log.log(level, "%s%s", line, f" ({skipped} earlier changes were not logged)" if skipped > 0 else "")
+        log.log(level, "%s%s", line, f" (changes not logged: {skipped})" if skipped > 0 else "")
         topic.told, topic.untold_changes = state, 0
         topic.told_s.append(self._now_s)

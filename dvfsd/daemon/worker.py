@@ -13,7 +13,7 @@ from dvfsd.daemon.engine import Condition
 from dvfsd.daemon.timing import Bell, next_tick
 from dvfsd.daemon.writer import HANDS_OFF, Orders, Writer
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.protocol import Driver, Gpu
+from dvfsd.gpu.protocol import Driver
 from dvfsd.records import Card, Counter, Job, Observation
 from dvfsd.sampler.sampler import POLL_S, Sampler
 
@@ -82,52 +82,68 @@ class Worker:
         return ""
 
     def _run(self) -> None:
-        while not self._stopping:
-            try:
-                self._serve(self._driver.open(self.index))
-            except DvfsdError as error:
-                self._error = str(error)
-            except Exception as error:  # A bug that one card's readings trip must cost only that card.
-                if self._error != (problem := f"dvfsd failed on it with {error!r}. Please report this."):
-                    log.exception("GPU %d: internal error", self.index)
-                self._error = problem
-            if not self._stopping:
-                self.bell.wait(REOPEN_S)
-
-    def _serve(self, gpu: Gpu) -> None:
-        exchange, card = self._exchange, gpu.card
-        sampler = Sampler(gpu, self._identify)
-        earlier = exchange.conditions.get(card.uuid, Condition())
-        writer = Writer(card, partial(self._driver.controls, self.index), self._journal, earlier)
-        self.card, self.writer = card, writer
-        tick, setting, set_at_s = next_tick(time.monotonic()), writer.setting, None
         try:
             while not self._stopping:
-                self.bell.wait(tick * POLL_S - time.monotonic())
-                if (now_s := time.monotonic()) >= tick * POLL_S:
-                    self._report(card, sampler.poll(now_s, setting, set_at_s), writer, tick)
-                    tick = next_tick(time.monotonic())
-                self._write(card.uuid, writer)
-                if writer.setting != setting:
-                    setting, set_at_s = writer.setting, time.monotonic()
+                self._attempt(self._serve)
+                if not self._stopping:
+                    self.bell.wait(REOPEN_S)
+                    self._attempt(self._write)  # A card that cannot be read may still let its cap go.
         finally:
-            writer.close()
-            exchange.conditions[card.uuid] = writer.condition
+            self._close_writer()
 
-    def _report(self, card: Card, observation: Observation, writer: Writer, tick: int) -> None:
-        self._error, self._answered_s = "", observation.end_s
+    def _attempt(self, task: Callable[[], object]) -> None:
+        try:
+            task()
+        except DvfsdError as error:
+            self._error = str(error)
+        except Exception as error:  # A bug that one card's readings trip must cost only that card.
+            if self._error != (problem := f"dvfsd failed on it with {error!r}. Please report this."):
+                log.exception("GPU %d: internal error", self.index)
+            self._error = problem
+
+    def _serve(self) -> None:
+        """Poll on every tick, and obey new orders as soon as the bell tells of them."""
+        gpu = self._driver.open(self.index)
+        sampler, writer = Sampler(gpu, self._identify), self._writer_for(gpu.card)
+        self.card = gpu.card
+        tick = next_tick(time.monotonic())
+        while not self._stopping:
+            self.bell.wait(tick * POLL_S - time.monotonic())
+            if (now_s := time.monotonic()) >= tick * POLL_S:
+                observation = sampler.poll(now_s, writer.setting, writer.set_at_s)
+                writer.watch(observation)
+                self._report(gpu.card, observation, tick)
+                tick = next_tick(time.monotonic())
+            self._write()
+
+    def _report(self, card: Card, observation: Observation, tick: int) -> None:
         if _believable(card, observation):
             self._believed_s = observation.end_s
-        writer.watch(observation)
+        self._answered_s, self._error = observation.end_s, ""
         self._exchange.observations.append(observation)
         self._exchange.polled(self.index, tick)
 
-    def _write(self, uuid: str, writer: Writer) -> None:
-        exchange, now_s = self._exchange, time.monotonic()
+    def _write(self) -> None:
+        if (writer := self.writer) is None:
+            return
+        exchange, uuid, now_s = self._exchange, writer.card.uuid, time.monotonic()
         unwatched = self._stopping or now_s - exchange.cycled_s > STALL_S
         writer.clear_leftovers(uuid in exchange.orphans, now_s)
         writer.obey(HANDS_OFF if unwatched else exchange.orders.get(uuid, HANDS_OFF), now_s)
         exchange.conditions[uuid] = writer.condition
+
+    def _writer_for(self, card: Card) -> Writer:
+        """One writer outlasts a card's lapses, so that a failed read does not lift a power budget."""
+        if self.writer is None or self.writer.card != card:
+            self._close_writer()
+            earlier = self._exchange.conditions.get(card.uuid, Condition())
+            self.writer = Writer(card, partial(self._driver.controls, self.index), self._journal, earlier)
+        return self.writer
+
+    def _close_writer(self) -> None:
+        if writer := self.writer:
+            writer.close()
+            self._exchange.conditions[writer.card.uuid] = writer.condition
 
 
 def _believable(card: Card, observation: Observation) -> bool:

@@ -1,6 +1,7 @@
 """The part of a worker that may change its GPU. It has no controls unless its orders name a lever."""
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -29,9 +30,10 @@ class Writer:
     def __init__(
         self, card: Card, controls: Callable[[], Controls], journal: Journal, earlier: Condition
     ) -> None:
-        """`earlier` carries the card's counts on from before it was lost or detached."""
+        """`earlier` carries the card's counts on from before a detach."""
         self.tried = HANDS_OFF  # The last orders that were carried out, or that failed.
-        self._card = card
+        self.card = card
+        self.set_at_s: float | None = None  # When the setting in force last changed.
         self._controls = controls
         self._journal = journal
         self._actuator: Actuator | None = None
@@ -69,6 +71,7 @@ class Writer:
     def obey(self, orders: Orders, now_s: float) -> None:
         if orders == self.tried and (now_s < self._retry_s or orders.lever is None):
             return
+        before = self.setting
         # An actuator whose lever was refused stays on, since it may be holding the card to a power budget.
         refused = orders.lever is Lever.NONE and self._lever in self._refusals
         if orders.lever is not self._lever and not refused:
@@ -77,7 +80,7 @@ class Writer:
         try:
             if orders.lever is not None:
                 if self._actuator is None:
-                    self._actuator = Actuator(self._card, self._controls(), self._journal, orders.lever)
+                    self._actuator = Actuator(self.card, self._controls(), self._journal, orders.lever)
                 self._actuator.apply(orders.setting)
         except DvfsdError as error:
             self._refusals.update(self._actuator.refusals if self._actuator else {})
@@ -85,6 +88,8 @@ class Writer:
         else:
             self._problem, self._retry_s = "", -math.inf
         self.tried = orders
+        if self.setting != before:
+            self.set_at_s = time.monotonic()
 
     def clear_leftovers(self, any_left: bool, now_s: float) -> None:
         """Undo what an earlier run, a failed undo or a dead `calibrate` left, whatever the mode."""
@@ -94,7 +99,7 @@ class Writer:
             self._restore_retry_s = now_s + RETRY_S
             try:
                 with suppress(CardBusy):  # Whoever has claimed it undoes them first.
-                    restore_card(self._journal, self._card.uuid, self._controls())
+                    restore_card(self._journal, self.card.uuid, self._controls())
                 self._restore_problem = ""
             except DvfsdError as error:
                 self._restore_problem = f"a setting could not be undone yet: {error}"
