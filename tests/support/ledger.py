@@ -6,6 +6,8 @@ from contextlib import closing
 from datetime import datetime, timezone
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dvfsd.ledger import store
 from dvfsd.ledger.ledger import Entry, Ledger
 from dvfsd.records import (
@@ -13,14 +15,21 @@ from dvfsd.records import (
     Card,
     Decision,
     Effect,
+    GpuSnapshot,
     Job,
     JobKind,
+    JobSnapshot,
     Lever,
+    Link,
     Observation,
+    PowerBudget,
     Prediction,
     Profile,
     Setting,
+    Snapshot,
     Terms,
+    Totals,
+    Traffic,
     WorkClass,
 )
 
@@ -69,3 +78,22 @@ def write_history(path: Path, *hours: Sequence[Entry]) -> Path:
         store.prepare(connection, path)
         store.add(connection, [entry for entries in hours for entry in entries])
     return path
+
+
+def full_snapshot() -> Snapshot:
+    """A node of one GPU, with a value for every metric."""
+    card = replace(terms().card, link_capacity_bytes_s={Link.PCIE: 16e9})
+    seen = window(
+        setting=Setting(1005, 200.0),
+        power_w=180.5,
+        power_limit_w=200.0,
+        sm_mhz=990,
+        mem_mhz=877,
+        temp_c=61.0,
+        throttles=frozenset({"thermal"}),
+        links={Link.PCIE: Traffic(1e9, 2e9)},
+    )
+    totals = Totals(100, 80, 2, 50, 20_000, 25_000, 5000, 250, 750, 5, 20)
+    gpu = GpuSnapshot(replace(terms(), card=card), True, "", seen, CAPPED, totals, {WorkClass.MEMORY: totals})
+    job = JobSnapshot(Job("42", JobKind.SLURM), (card.uuid,), totals, 0.05)
+    return Snapshot(0.0, (gpu,), (job,), (PowerBudget("node", frozenset({card.uuid}), 200.0),))

@@ -6,7 +6,7 @@ import subprocess
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,6 @@ def promtool(*arguments: str | Path, stdin: str = "") -> subprocess.CompletedPro
 @dataclass(frozen=True)
 class Prometheus:
     url: str
-    pid: int
 
     def api(self, path: str, **parameters: str) -> dict:
         address = f"{self.url}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
@@ -47,12 +46,17 @@ class Prometheus:
 
 
 @contextmanager
-def running_prometheus(directory: Path, targets: Sequence[str], interval: str = "1s") -> Iterator[Prometheus]:
-    """Run the shipped configuration and rules, with only the targets and the intervals changed."""
+def running_prometheus(
+    directory: Path, targets: Sequence[str] | Mapping[str, str], interval: str = "1s"
+) -> Iterator[Prometheus]:
+    """Run the shipped configuration and rules on these addresses, which may be keyed by instance name."""
+    named = targets if isinstance(targets, Mapping) else {address: address for address in targets}
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": interval, "evaluation_interval": interval}
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
-    config["scrape_configs"][0]["static_configs"] = [{"targets": list(targets)}]
+    config["scrape_configs"][0]["static_configs"] = [
+        {"targets": [address], "labels": {"instance": name}} for name, address in named.items()
+    ]
     (directory / "prometheus.yml").write_text(yaml.safe_dump(config))
     log = directory / "prometheus.log"
     command = [
@@ -65,7 +69,7 @@ def running_prometheus(directory: Path, targets: Sequence[str], interval: str = 
         try:
             _poll(lambda: "Server is ready" in log.read_text(), log.read_text)
             port = _poll(lambda: re.search(r"127\.0\.0\.1:([1-9]\d*)", log.read_text()), log.read_text)[1]
-            yield Prometheus(f"http://127.0.0.1:{port}", process.pid)
+            yield Prometheus(f"http://127.0.0.1:{port}")
         finally:
             process.kill()
 

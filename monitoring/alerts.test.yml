@@ -1,0 +1,255 @@
+# Cases for `promtool test rules`. Each holds series that must fire and near misses that must not.
+rule_files: [rules.yml, alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a daemon that stays down, not one that restarts
+    interval: 1m
+    input_series:
+      - series: up{job="dvfsd", instance="a"}
+        values: 0x10
+      - series: up{job="dvfsd", instance="b"}
+        values: 1x7 0x2
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: DvfsdDown
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: DvfsdDown
+        exp_alerts:
+          - exp_labels: {job: "dvfsd", instance: "a", severity: "warning"}
+            exp_annotations:
+              summary: "dvfsd on a does not answer. See `systemctl status dvfsd`."
+
+  - name: a lost GPU and a lost driver, not a detached node
+    interval: 1m
+    input_series:
+      - series: dvfsd_gpu_up{instance="a", gpu="0", uuid="a0"}
+        values: 0x15
+      - series: dvfsd_gpu_up{instance="a", gpu="1", uuid="a1"}
+        values: 1x15
+      - series: dvfsd_driver_up{instance="a"}
+        values: 1x15
+      - series: dvfsd_gpu_up{instance="b", gpu="0", uuid="b0"}
+        values: 0x15
+      - series: dvfsd_driver_up{instance="b"}
+        values: 0x15
+      - series: dvfsd_detached{instance="b"}
+        values: 1x15
+      - series: dvfsd_driver_up{instance="c"}
+        values: 0x15
+      - series: dvfsd_detached{instance="c"}
+        values: 0x15
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: DvfsdGpuDown
+        exp_alerts:
+          - exp_labels: {instance: "a", gpu: "0", uuid: "a0", severity: "critical"}
+            exp_annotations:
+              summary: "GPU 0 of a is hung or lost. See `dvfsd status`."
+      - eval_time: 15m
+        alertname: DvfsdNoDriver
+        exp_alerts:
+          - exp_labels: {instance: "c", severity: "warning"}
+            exp_annotations:
+              summary: "dvfsd on c cannot open the NVIDIA driver. Run `dvfsd doctor`."
+
+  - name: a restore that keeps failing, not one whose retry works
+    interval: 1m
+    input_series:
+      - series: dvfsd_pending_restores{instance="a"}
+        values: 1x5
+      - series: dvfsd_pending_restores{instance="b"}
+        values: 0x3 1 0
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: DvfsdRestoreFailed
+        exp_alerts:
+          - exp_labels: {instance: "a", severity: "critical"}
+            exp_annotations:
+              summary: "A GPU of a may be left capped. See `journalctl -u dvfsd`."
+
+  - name: 11% on a 5% budget, not 5.3%, the fixed policy, a power budget or a wider budget
+    interval: 1m
+    input_series:
+      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+6x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="0", uuid="a0"}
+        values: 0.05x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="1", uuid="a1"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="1", uuid="a1"}
+        values: 0+3x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="1", uuid="a1"}
+        values: 0.05x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="2", uuid="a2"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="2", uuid="a2"}
+        values: 0+6x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="2", uuid="a2"}
+        values: 0.05x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="3", uuid="a3"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="3", uuid="a3"}
+        values: 0+6x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="3", uuid="a3"}
+        values: 0.05x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="4", uuid="a4"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="4", uuid="a4"}
+        values: 0+6x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="4", uuid="a4"}
+        values: 0.2x60
+      - series: dvfsd_gpu_info{instance="a", gpu="2", uuid="a2", policy="fixed"}
+        values: 1x60
+      - series: dvfsd_gpu_power_cap_watts{instance="a", gpu="3", uuid="a3"}
+        values: 200x60
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: DvfsdBudgetExceeded
+        exp_alerts:
+          - exp_labels: {instance: "a", gpu: "0", uuid: "a0", severity: "warning"}
+            exp_annotations:
+              summary: "GPU 0 of a is slowed past its budget. `dvfsd hold` ends that."
+
+  - name: a cap that costs energy, not one that breaks even or saves
+    interval: 1m
+    input_series:
+      - series: dvfsd_gpu_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+10000x60
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+9500x60
+      - series: dvfsd_gpu_energy_joules_total{instance="a", gpu="1", uuid="a1"}
+        values: 0+10000x60
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="a", gpu="1", uuid="a1"}
+        values: 0+10000x60
+      - series: dvfsd_gpu_energy_joules_total{instance="a", gpu="2", uuid="a2"}
+        values: 0+10000x60
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="a", gpu="2", uuid="a2"}
+        values: 0+12000x60
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: DvfsdNegativeSaving
+        exp_alerts:
+          - exp_labels: {instance: "a", gpu: "0", uuid: "a0", severity: "warning"}
+            exp_annotations:
+              summary: "Caps cost energy on GPU 0 of a. Run `dvfsd calibrate`."
+
+  - name: lasting heat, not a moment of it or the power limit
+    interval: 1m
+    input_series:
+      - series: dvfsd_gpu_throttled{instance="a", gpu="0", uuid="a0", reason="thermal"}
+        values: 1x30
+      - series: dvfsd_gpu_throttled{instance="a", gpu="1", uuid="a1", reason="thermal"}
+        values: 0x25 1 0x3
+      - series: dvfsd_gpu_throttled{instance="a", gpu="2", uuid="a2", reason="power"}
+        values: 1x30
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: DvfsdThermalThrottling
+        exp_alerts:
+          - exp_labels: {instance: "a", gpu: "0", uuid: "a0", reason: "thermal", severity: "warning"}
+            exp_annotations:
+              summary: "Heat slows GPU 0 of a. Check its cooling."
+
+  - name: a card far above its siblings, not one 23% above, on other work or of another model
+    interval: 1m
+    input_series:
+      - series: dvfsd_gpu_info{instance="a", gpu="0", uuid="a0", name="V100"}
+        values: 1x60
+      - series: dvfsd_gpu_class_seconds_total{instance="a", gpu="0", uuid="a0", class="memory"}
+        values: 0+60x60
+      - series: dvfsd_gpu_class_energy_joules_total{instance="a", gpu="0", uuid="a0", class="memory"}
+        values: 0+19800x60
+      - series: dvfsd_gpu_info{instance="a", gpu="1", uuid="a1", name="V100"}
+        values: 1x60
+      - series: dvfsd_gpu_class_seconds_total{instance="a", gpu="1", uuid="a1", class="memory"}
+        values: 0+60x60
+      - series: dvfsd_gpu_class_energy_joules_total{instance="a", gpu="1", uuid="a1", class="memory"}
+        values: 0+12000x60
+      - series: dvfsd_gpu_info{instance="a", gpu="2", uuid="a2", name="V100"}
+        values: 1x60
+      - series: dvfsd_gpu_class_seconds_total{instance="a", gpu="2", uuid="a2", class="memory"}
+        values: 0+60x60
+      - series: dvfsd_gpu_class_energy_joules_total{instance="a", gpu="2", uuid="a2", class="memory"}
+        values: 0+12000x60
+      - series: dvfsd_gpu_info{instance="a", gpu="3", uuid="a3", name="V100"}
+        values: 1x60
+      - series: dvfsd_gpu_class_seconds_total{instance="a", gpu="3", uuid="a3", class="memory"}
+        values: 0+60x60
+      - series: dvfsd_gpu_class_energy_joules_total{instance="a", gpu="3", uuid="a3", class="memory"}
+        values: 0+14760x60
+      - series: dvfsd_gpu_info{instance="a", gpu="4", uuid="a4", name="V100"}
+        values: 1x60
+      - series: dvfsd_gpu_class_seconds_total{instance="a", gpu="4", uuid="a4", class="compute"}
+        values: 0+60x60
+      - series: dvfsd_gpu_class_energy_joules_total{instance="a", gpu="4", uuid="a4", class="compute"}
+        values: 0+24000x60
+      - series: dvfsd_gpu_info{instance="a", gpu="5", uuid="a5", name="H100"}
+        values: 1x60
+      - series: dvfsd_gpu_class_seconds_total{instance="a", gpu="5", uuid="a5", class="memory"}
+        values: 0+60x60
+      - series: dvfsd_gpu_class_energy_joules_total{instance="a", gpu="5", uuid="a5", class="memory"}
+        values: 0+36000x60
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: DvfsdPowerOutlier
+        exp_alerts:
+          - exp_labels: {instance: "a", gpu: "0", uuid: "a0", name: "V100", class: "memory", severity: "info"}
+            exp_annotations:
+              summary: "GPU 0 of a draws far more than its siblings. Run `dvfsd bench`."
+
+  - name: history and configuration
+    interval: 1m
+    input_series:
+      - series: dvfsd_history_up{instance="a"}
+        values: 0x20
+      - series: dvfsd_history_up{instance="b"}
+        values: 1x20
+      - series: dvfsd_config_valid{instance="a"}
+        values: 1x20
+      - series: dvfsd_config_valid{instance="b"}
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DvfsdHistoryNotKept
+        exp_alerts:
+          - exp_labels: {instance: "a", severity: "warning"}
+            exp_annotations:
+              summary: "dvfsd on a cannot write its history. See `dvfsd status`."
+      - eval_time: 20m
+        alertname: DvfsdConfigRefused
+        exp_alerts:
+          - exp_labels: {instance: "b", severity: "warning"}
+            exp_annotations:
+              summary: "dvfsd on b kept its old configuration. Run `dvfsd check-config`."
+
+  - name: the fleet's saving, across a restart, with a simulated node kept apart
+    interval: 1m
+    input_series:
+      - series: dvfsd_node_info{instance="a", simulated="false"}
+        values: 1x10
+      - series: dvfsd_gpu_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+6000x10
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+7500x10
+      - series: dvfsd_node_info{instance="b", simulated="false"}
+        values: 1x10
+      - series: dvfsd_gpu_energy_joules_total{instance="b", gpu="0", uuid="b0"}
+        values: 0+6000x7 6000+6000x2
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="b", gpu="0", uuid="b0"}
+        values: 0+7500x7 7500+7500x2
+      - series: dvfsd_node_info{instance="c", simulated="true"}
+        values: 1x10
+      - series: dvfsd_gpu_energy_joules_total{instance="c", gpu="0", uuid="c0"}
+        values: 0+6000x10
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="c", gpu="0", uuid="c0"}
+        values: 0+12000x10
+    promql_expr_test:
+      - eval_time: 10m
+        expr: round(fleet:dvfsd_gpu_saved_joules:rate5m)
+        exp_samples:
+          - {labels: '{simulated="false"}', value: 50}
+          - {labels: '{simulated="true"}', value: 100}

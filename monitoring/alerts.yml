@@ -1,0 +1,89 @@
+# Load rules.yml too. `promtool test rules alerts.test.yml` runs the cases.
+groups:
+  - name: dvfsd-alerts
+    rules:
+      - alert: DvfsdDown
+        expr: up{job="dvfsd"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "dvfsd on {{ $labels.instance }} does not answer. See `systemctl status dvfsd`."
+
+      # `hold --detach` takes the driver and every GPU down on purpose.
+      - alert: DvfsdNoDriver
+        expr: dvfsd_driver_up == 0 unless on (instance) dvfsd_detached == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "dvfsd on {{ $labels.instance }} cannot open the NVIDIA driver. Run `dvfsd doctor`."
+
+      - alert: DvfsdGpuDown
+        expr: dvfsd_gpu_up == 0 unless on (instance) dvfsd_driver_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} is hung or lost. See `dvfsd status`."
+
+      - alert: DvfsdRestoreFailed
+        expr: dvfsd_pending_restores > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A GPU of {{ $labels.instance }} may be left capped. See `journalctl -u dvfsd`."
+
+      # One point of tolerance, on a GPU that was busy for a tenth of the time. The `fixed` policy and a
+      # power budget both outrank the slowdown budget.
+      - alert: DvfsdBudgetExceeded
+        expr: |
+          rate(dvfsd_gpu_delay_seconds_total[30m])
+          / (rate(dvfsd_gpu_busy_seconds_total[30m]) - rate(dvfsd_gpu_delay_seconds_total[30m]) > 0.1)
+          > max_over_time(dvfsd_gpu_slowdown_budget_ratio[30m]) + 0.01
+          unless on (instance, uuid)
+          (dvfsd_gpu_info{policy="fixed"} or last_over_time(dvfsd_gpu_power_cap_watts[30m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} is slowed past its budget. `dvfsd hold` ends that."
+
+      - alert: DvfsdNegativeSaving
+        expr: rate(dvfsd_gpu_energy_joules_total[30m]) > 1.01 * rate(dvfsd_gpu_baseline_energy_joules_total[30m])
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Caps cost energy on GPU {{ $labels.gpu }} of {{ $labels.instance }}. Run `dvfsd calibrate`."
+
+      - alert: DvfsdThermalThrottling
+        expr: avg_over_time(dvfsd_gpu_throttled{reason="thermal"}[10m]) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Heat slows GPU {{ $labels.gpu }} of {{ $labels.instance }}. Check its cooling."
+
+      # Siblings are three or more cards of one model, in one node, on one class of work. Healthy cards
+      # differ by up to about a quarter.
+      - alert: DvfsdPowerOutlier
+        expr: |
+          gpu:dvfsd_working_watts:ratio_rate30m
+          > on (instance, name, class) group_left ()
+          (
+            1.4 * quantile by (instance, name, class) (0.5, gpu:dvfsd_working_watts:ratio_rate30m)
+            and count by (instance, name, class) (gpu:dvfsd_working_watts:ratio_rate30m) >= 3
+          )
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} draws far more than its siblings. Run `dvfsd bench`."
+
+      - alert: DvfsdHistoryNotKept
+        expr: dvfsd_history_up == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "dvfsd on {{ $labels.instance }} cannot write its history. See `dvfsd status`."
+
+      - alert: DvfsdConfigRefused
+        expr: dvfsd_config_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "dvfsd on {{ $labels.instance }} kept its old configuration. Run `dvfsd check-config`."
