@@ -1,5 +1,6 @@
 """Recorded counters: the columns of a trace, and GPUs that play one back."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from dvfsd.records import Card, Counter, Gpm, Lever, Link, Sample, Setting, Traf
 from dvfsd.tables import Row, read_table, spreadsheet_text
 
 FORMAT = 1
-MAX_BYTES = 256 * 2**20  # About 8 hours of an 8-GPU node.
+MAX_BYTES = 128 * 2**20  # About 4 hours of an 8-GPU node.
 MAX_GPUS = 64
 MAX_PROCESSES = 1024
 KILO = 1e3
@@ -56,20 +57,26 @@ CARD_COLUMNS = (
     "c2c_capacity_kb_s",
     "simulated",
 )
-COLUMNS = (
-    "t_s",
-    "gpu",
-    "uuid",
-    "cap_mhz",
-    *(column for columns in COUNTER_COLUMNS.values() for column in columns),
-    *CARD_COLUMNS,
-    "format",
-)
 
 # Where a trace does not give a link's capacity, take an H100's. Too high a guess only understates traffic.
 ASSUMED_CAPACITY_BYTES_S = {Link.PCIE: pcie_capacity_bytes_s(5, 16), Link.NVLINK: 450e9, Link.C2C: 450e9}
+# For a trace with no architecture column, so that it still finds its family's profile.
+ARCHITECTURE_NAMES = {
+    "hopper": r"\bG?H[128]00\b",
+    "ampere": r"\bA(100|800|30|40|10)\b",
+    "turing": r"\b(T4|RTX 20[678]0|RTX 8000)\b",
+    "volta": r"\b(V100S?|TITAN V)\b",
+    "pascal": r"\b(P100|P40|GTX 10[5-8]0)\b",
+}
 CLOCK_STEP_MHZ = 15  # A trace does not list the card's clocks.
 MAX_CLOCK_MHZ = 10_000
+
+
+def trace_columns(cards: Sequence[Card]) -> list[str]:
+    """A counter that none of the cards has gets no column."""
+    counters = [counter for counter in COUNTER_COLUMNS if any(counter in card.counters for card in cards)]
+    readings = [column for counter in counters for column in COUNTER_COLUMNS[counter]]
+    return ["t_s", "gpu", "uuid", "cap_mhz", *readings, *CARD_COLUMNS, "format"]
 
 
 def trace_row(t_s: float, card: Card, sample: Sample, cap_mhz: int | None) -> dict[str, object]:
@@ -196,11 +203,15 @@ def _card(row: Row, position: int) -> Card:
         Link.C2C: (row.number("c2c_capacity_kb_s") or 0) * KILO,
     }
     index = _integer(row, "gpu")
+    name = row.text("gpu_name") or "unknown card"
+    by_name = (
+        family for family, names in ARCHITECTURE_NAMES.items() if re.search(names, name, re.IGNORECASE)
+    )
     return Card(
         uuid=row.text("uuid") or f"trace-{position}",
         index=position if index is None else index,
-        name=row.text("gpu_name") or "unknown card",
-        architecture=row.text("architecture").lower() or "unknown",
+        name=name,
+        architecture=row.text("architecture").lower() or next(by_name, "unknown"),
         simulated=bool(_flag(row, "simulated")),
         counters=frozenset(counters),
         clocks_mhz=tuple(range(top_mhz, top_mhz // 6, -CLOCK_STEP_MHZ))[::-1] if top_mhz else (),

@@ -38,7 +38,7 @@ MIN_WINDOW_S = 0.1  # Over a shorter time, GPM reports success with zeros.
 PERIODS_S = {
     Counter.PROCESSES: 0.8,  # So that a new job is seen within a second.
     Counter.POWER_LIMIT: 1.0,
-    Counter.MEDIA: IDLE_WINDOW_S,  # And only at zero utilization, when it decides whether the GPU is idle.
+    Counter.MEDIA: 5.0,  # And only at zero utilization, when it decides whether the GPU is idle.
     Counter.ENERGY: 10.0,  # It costs 4 to 7 ms of CPU.
 }
 ENERGY_RETRY_S = 1.0
@@ -213,7 +213,10 @@ class Sampler:
         jobs = {job for pid in pids or () if 0 < pid <= MAX_PID and (job := self._identify(pid))}
         # A busy GPU that lists no process has one that is hidden from us, as from inside a container.
         empty = pids == () and not self._busy
-        self._jobs = tuple(sorted(jobs, key=lambda job: job.id)) if jobs or empty else None
+        found = tuple(sorted(jobs, key=lambda job: job.id)) if jobs or empty else None
+        if found != self._jobs and Counter.MEDIA not in counters:
+            self._due_s[Counter.MEDIA] = -math.inf  # Video comes and goes with its process.
+        self._jobs = found
 
     def _doubt(self, raw: Sample, sample: Sample) -> str:
         if (raw.util_gpu_pct, raw.util_mem_pct) != (sample.util_gpu_pct, sample.util_mem_pct):

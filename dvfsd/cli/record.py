@@ -1,0 +1,129 @@
+"""`dvfsd record`: write the GPUs' counters to a trace, by reads alone."""
+
+import csv
+import math
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
+from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.rig import SimulatedClock
+from dvfsd.config.load import load_config
+from dvfsd.daemon.client import NoDaemonError, request
+from dvfsd.daemon.messages import Status, StatusRequest
+from dvfsd.errors import DvfsdError, GpuError, InputError
+from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.gpu.trace import MAX_BYTES, trace_columns, trace_row
+from dvfsd.records import Sample
+from dvfsd.sampler.sampler import POLL_S
+from dvfsd.sim.nodes import NODES, build_node
+
+MAX_POLL_BYTES = 2**16  # More than the rows of 64 GPUs take.
+
+Rows = list[dict[str, object]]
+
+
+def record(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The trace to write.")],
+    node: NodeArgument = None,
+    seconds: Annotated[
+        float | None, typer.Option("--duration", help="Seconds to record. Default: until Ctrl-C.")
+    ] = None,
+    gpus: GpusOption = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite FILE if it exists.")] = False,
+    simulate: SimulateOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Write a trace of the GPUs' counters, for `dvfsd replay`. Changes no setting."""
+    load_config(config)
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise InputError("--duration must be a number of seconds above zero.")
+    if simulate and node and str(file) in NODES:  # As in `record --simulate h100 FILE`.
+        file, node = Path(node), str(file)
+    simulated = simulated_node(node, simulate)
+    # A simulation of known length need not wait for real time.
+    clock = SimulatedClock() if simulated and seconds else None
+    now_s, sleep = (clock.now_s, clock.sleep) if clock else (time.monotonic, time.sleep)
+    driver = build_node(simulated, now_s) if simulated else NvmlDriver()
+    with closing(driver):
+        chosen = open_gpus(driver, gpus)
+        polls = _polls(chosen, seconds or math.inf, now_s, sleep, ask_daemon=not simulated)
+        rows = _write(file, trace_columns([gpu.card for gpu in chosen]), polls, force=force)
+    print(f"Wrote {rows} rows{' of a SIMULATED node' if simulated else ''} to {file}.")
+
+
+def _write(file: Path, columns: Sequence[str], polls: Iterator[Rows], *, force: bool) -> int:
+    written = size = 0
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with (
+            file.open("w" if force else "x", encoding="utf-8", newline="") as out,
+            suppress(KeyboardInterrupt),
+        ):
+            writer = csv.DictWriter(out, columns, extrasaction="ignore", lineterminator="\n")
+            writer.writeheader()
+            print(f"Recording to {file}. Ctrl-C ends it.", file=sys.stderr)
+            for rows in polls:
+                size += sum(map(writer.writerow, rows))
+                written += len(rows)
+                out.flush()
+                if size > MAX_BYTES - MAX_POLL_BYTES:
+                    print(f"Stopped at {MAX_BYTES >> 20} MiB, the most that replay reads.", file=sys.stderr)
+                    break
+    except FileExistsError as error:
+        raise InputError(f"{file} exists. Choose another name, or overwrite it with --force.") from error
+    except OSError as error:
+        raise DvfsdError(f"cannot write {file}: {error.strerror}. Choose another place.") from error
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+    return written
+
+
+def _polls(
+    gpus: Sequence[Gpu],
+    seconds: float,
+    now_s: Callable[[], float],
+    sleep: Callable[[float], None],
+    *,
+    ask_daemon: bool,
+) -> Iterator[Rows]:
+    began_s = now_s()
+    caps: Mapping[str | None, int | None] = {}
+    # A thread for each GPU, since its PCIe counters block for 42 ms.
+    with ThreadPoolExecutor(len(gpus)) as pool:
+        while (t_s := now_s() - began_s) < max(seconds, POLL_S) - POLL_S / 2:
+            if ask_daemon:
+                caps = _caps(caps)
+            samples = zip(gpus, pool.map(_read, gpus), strict=True)
+            yield [trace_row(t_s, gpu.card, sample, caps.get(gpu.card.uuid)) for gpu, sample in samples]
+            # A poll that ran late skips a turn, since GPM is blind to a window that is too short.
+            elapsed_s = now_s() - began_s
+            sleep(math.ceil(elapsed_s / POLL_S + 0.5) * POLL_S - elapsed_s)
+
+
+def _read(gpu: Gpu) -> Sample:
+    """A GPU that is gone leaves empty cells, and costs the others nothing."""
+    try:
+        return gpu.read(gpu.card.counters)
+    except GpuError:
+        return Sample()
+
+
+def _caps(last: Mapping[str | None, int | None]) -> Mapping[str | None, int | None]:
+    """The caps that a running daemon has set. A card cannot be asked for its own."""
+    try:
+        status = request(StatusRequest(), Status, simulated=False, timeout_s=POLL_S / 2)
+    except NoDaemonError:
+        return {}
+    except DvfsdError:
+        return last
+    return {gpu.uuid: gpu.clock_cap_mhz for gpu in status.gpus}
