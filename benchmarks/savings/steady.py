@@ -6,7 +6,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from benchmarks.savings.curves import Program, with_gpm
+from benchmarks.savings.curves import HEADLINE, Program, with_gpm
 from benchmarks.savings.harness import Outcome, best_saving, control, held, steady, tuned
 from benchmarks.savings.study import MEASURED, TARGET_BUDGET, Study
 from benchmarks.savings.tables import POINT, Figure, Row, Table, at_least, at_most, counters, percent, points
@@ -115,14 +115,14 @@ def v100(study: Study) -> Iterator[Table]:
             )
             if study.per_job:
                 yield job_table(f"Each V100 program at {percent(budget)}, {counters(gpm)}", scores)
-    yield Table(f"{len(programs)} V100 programs", MEASURED, rows)
+    yield Table(f"V100 programs ({len(programs)})", MEASURED, rows)
 
 
 def cards(study: Study) -> Iterator[Table]:
     rows = []
     for suite in study.suites:
         programs = study.chosen(suite)
-        if not programs or suite.name == "V100":
+        if not programs or suite.name == HEADLINE:
             continue
         has_counters = any(program.has_counters for program in programs)
         for budget in study.budgets:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from benchmarks.savings.curves import with_gpm
 from benchmarks.savings.harness import (
+    JOB_S,
     Host,
     Outcome,
     Placement,
@@ -25,6 +26,7 @@ from benchmarks.savings.steady import REPORTING_ERROR
 from benchmarks.savings.study import MEASURED, MODELLED, TARGET_BUDGET, Study
 from benchmarks.savings.tables import POINT, Row, Table, at_least, at_most, counters, holds, percent, points
 from dvfsd.records import Counter, Lever, Mode
+from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
 from dvfsd.sim.nodes import DGX2_POWER_SPREAD, NODES
 from dvfsd.sim.specs import GH200, GTX_1080_TI, H100, RTX_2080_TI, V100, CardSpec
@@ -35,6 +37,7 @@ WAYS_OF_WAITING = {"idle": IDLE, "spinning": SPIN}
 SLOPED_PROGRAMS = ("hkbu-dcgm/transpose", "hkbu-dcgm/BlackScholes")
 SHARE_OF_ONE_GPU = 0.7
 SHARE_OF_SLACK = 0.7
+ITERATION_S = 0.47  # Long enough for single waits to show in the counters.
 IMBALANCE = 0.01  # No job divides quite evenly.
 CLOCKS_APART_S, ADRIFT_S = 0.05, 120.0
 EARLY_START_S, LATE_START_S = (-20.0, -1.0), (20.0, 60.0)
@@ -47,6 +50,7 @@ class Cluster(Struct, frozen=True):
     observers: int = 0  # Nodes that only observe.
     synchronised: bool = True
     announced: bool = True
+    late_starts: bool = True
 
     def __str__(self) -> str:
         notes = [
@@ -54,6 +58,7 @@ class Cluster(Struct, frozen=True):
             f"{self.observers} observing" if self.observers else "",
             "" if self.synchronised else "clocks adrift",
             "" if self.announced else "no scheduler",
+            "" if self.late_starts else "no late daemon",
         ]
         return ", ".join(filter(None, notes))
 
@@ -61,6 +66,7 @@ class Cluster(Struct, frozen=True):
 SMALL_CLUSTERS = (
     Cluster(1, 8),
     Cluster(2, 2),
+    Cluster(2, 2, late_starts=False),
     Cluster(2, 2, announced=False),
     Cluster(4, 1, observers=2),
     Cluster(2, 2, synchronised=False),
@@ -92,7 +98,9 @@ def _hosts(cluster: Cluster, spec: CardSpec, random: Random) -> list[Host]:
         Host(
             specs=(spec,) * cluster.gpus,
             config=control(mode=Mode.OBSERVE if node < cluster.observers else Mode.CONTROL),
-            starts_s=random.uniform(*(LATE_START_S if node % LATE_EVERY == 1 else EARLY_START_S)),
+            starts_s=random.uniform(
+                *(LATE_START_S if cluster.late_starts and node % LATE_EVERY == 1 else EARLY_START_S)
+            ),
             clock_error_s=apart_s * node / max(cluster.nodes - 1, 1),
             synchronised=cluster.synchronised,
         )
@@ -134,7 +142,7 @@ def _synchronous_table(study: Study, title: str, *choices: tuple) -> Table:
     for name, gpm, cluster, waiting in product(*choices):
         program = study.program(name)
         cases.append((name.partition("/")[2], with_gpm(program.spec, gpm), program, cluster, waiting))
-    note = "How the cards wait for each other is modelled. One daemon in four starts 20 to 60 s into the job."
+    note = "How the cards wait for each other is modelled. The second daemon of every four starts 20 to 60 s into the job."
     return Table(title, f"{MEASURED} {note}", study.map(synchronous_case, cases))
 
 
@@ -148,9 +156,14 @@ def fleet(study: Study) -> Iterator[Table]:
     yield _synchronous_table(study, "A synchronous job on 64 nodes", *choices)
 
 
-def slack_case(name: str, kernel: str, waiting: str, seed: int) -> Row:
+def slack_case(name: str, kernel: str, waiting: str, long_iterations: bool, seed: int) -> Row:
     specs, shares = SLACK[name]
-    script = steady(KERNELS[kernel], shares=shares, waiting=WAYS_OF_WAITING[waiting])
+    step = Step(KERNELS[kernel], JOB_S, shares, WAYS_OF_WAITING[waiting])
+    iteration = replace(step, work_s=ITERATION_S, one_iteration=True)
+
+    def script(_now: object) -> list[Step]:
+        return [iteration] * round(JOB_S / ITERATION_S) if long_iterations else [step]
+
     uncapped = held(specs, script)
     run = tuned(specs, script, control(), f"{seed} {name} {kernel} {waiting}")
     pacer = shares.index(max(shares))
@@ -159,7 +172,8 @@ def slack_case(name: str, kernel: str, waiting: str, seed: int) -> Row:
         return 1 - outcome.cards[index].energy_j / uncapped.cards[index].energy_j
 
     def possible(index: int) -> float:
-        runs = (held(specs, script, [None] * index + [mhz]) for mhz in specs[index].clocks_mhz)
+        # At a steady clock, the length of an iteration changes neither time nor energy.
+        runs = (held(specs, lambda _now: [step], [None] * index + [mhz]) for mhz in specs[index].clocks_mhz)
         return max(saving(each, index) for each in runs if each.slowdown(uncapped) <= TARGET_BUDGET)
 
     waiters = {index: (saving(run, index), possible(index)) for index in range(len(specs)) if index != pacer}
@@ -167,6 +181,7 @@ def slack_case(name: str, kernel: str, waiting: str, seed: int) -> Row:
         "Case": name,
         "Work": kernel,
         "Waiting": waiting,
+        "Iteration": f"{ITERATION_S} s" if long_iterations else "short",
         "Slowdown": at_most(run.slowdown(uncapped), TARGET_BUDGET),
         "Saved on each card with slack": ", ".join(
             f"{percent(got)} of {percent(best)}" for got, best in waiters.values()
@@ -181,7 +196,7 @@ def slack_case(name: str, kernel: str, waiting: str, seed: int) -> Row:
 
 
 def slack(study: Study) -> Iterator[Table]:
-    rows = study.map(slack_case, product(SLACK, ("training", "fp32"), WAYS_OF_WAITING))
+    rows = study.map(slack_case, product(SLACK, ("training", "fp32"), WAYS_OF_WAITING, (False, True)))
     yield Table("Cards that wait for a slower one", MODELLED, rows)
 
 
@@ -232,6 +247,7 @@ def mixed_case(name: str, seed: int) -> list[Row]:
                 "Slowdown": at_most(run.slowdown(uncapped), TARGET_BUDGET + POINT),
                 "Saving": percent(run.saving(uncapped)),
                 "Tuned if it can be, else left alone": holds(bool(card.caps) == tunable),
+                "Why not": "" if tunable else " ".join(sorted(card.reasons)),
             }
         )
     return rows

@@ -13,15 +13,13 @@ from dvfsd.sim.work import Work, blend
 
 
 class Step(Struct, frozen=True):
-    """A stretch of one kind of work.
-
-    On several cards it stands for many short iterations, in each of which every card waits for the slowest.
-    """
+    """A stretch of one kind of work. On several cards, every card waits for the slowest."""
 
     work: Work
     work_s: float = math.inf  # How long it takes at the boost clock.
     shares: tuple[float, ...] = ()  # Each card's part of that time, where they are not all 1.
     waiting: Work = IDLE  # What a card does while it waits.
+    one_iteration: bool = False  # Else it stands for many, too short for any counter to show the waits.
 
 
 def rest(seconds: float = math.inf) -> Step:
@@ -60,34 +58,42 @@ class Run:
         self.job = job
         self.cards = cards
         self.finish_s: float | None = None
-        self.step_ends_s = now_s
         self._steps = iter(steps)
         self._step = rest(0)
-        self._pace = 1.0
+        self._ends_s = [now_s] * len(cards)  # When each card will have done its part of the step,
+        self._paces = [1.0] * len(cards)  # and how much of the step's `work_s` it does each second.
+
+    @property
+    def step_ends_s(self) -> float:
+        return max(self._ends_s)
 
     def plan(self, now_s: float) -> float | None:
         """Set each card going at its present clock. Returns when to plan again, or None at the end."""
         if now_s < self.step_ends_s:
-            left_s = (self.step_ends_s - now_s) * self._pace
+            left_s = [(end_s - now_s) * pace for end_s, pace in zip(self._ends_s, self._paces, strict=True)]
         elif step := next(self._steps, None):
-            self._step, left_s = step, step.work_s
+            self._step, left_s = step, [step.work_s] * len(self.cards)
         else:
             return None
-        self._pace = self._run_cards(now_s)
-        self.step_ends_s = now_s + left_s / self._pace
-        return min(self.step_ends_s, *(card.overheats_s() for card in self.cards))
+        self._run_cards(left_s, now_s)
+        self._ends_s = [now_s + max(left, 0) / pace for left, pace in zip(left_s, self._paces, strict=True)]
+        changes_s = [end_s for end_s in self._ends_s if end_s > now_s] or [now_s]
+        return min(*changes_s, *(card.overheats_s() for card in self.cards))
 
-    def _run_cards(self, now_s: float) -> float:
+    def _run_cards(self, left_s: Sequence[float], now_s: float) -> None:
         step = self._step
         points = [card.point_for(step.work, now_s) for card in self.cards]
         shares = step.shares or (1.0,) * len(points)
         # Work with no speed is a pause, which lasts as long at any clock.
-        times = [share / (point.activity.speed or 1.0) for share, point in zip(shares, points, strict=True)]
-        slowest = max(times)
-        for card, point, time in zip(self.cards, points, times, strict=True):
-            if time < slowest:
+        own = [(point.activity.speed or 1.0) / share for share, point in zip(shares, points, strict=True)]
+        self._paces = own if step.one_iteration else [min(own)] * len(own)
+        for card, point, left, pace, own_pace in zip(
+            self.cards, points, left_s, self._paces, own, strict=True
+        ):
+            if left <= 0:
+                card.run(card.point_for(step.waiting, now_s), now_s)
+            elif pace < own_pace:
                 waiting = card.point_for(step.waiting, now_s).activity
-                card.run(point._replace(activity=blend(point.activity, waiting, time / slowest)), now_s)
+                card.run(point._replace(activity=blend(point.activity, waiting, pace / own_pace)), now_s)
             else:
                 card.run(point, now_s)
-        return 1 / slowest

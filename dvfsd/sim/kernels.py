@@ -7,14 +7,14 @@ from dvfsd.records import Link
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.work import Activity, blend
 
-# On an H100, idle power moves by 0.1% between readings, which is five times this.
+# Makes idle power move by 0.1% between readings, as an H100's does.
 IDLE_RIPPLE = 0.0002
 # A kernel that polls for a peer adds 17 W to an H100's 120 W.
 SPIN_INTENSITY = 0.025
 
 
 class Idle(Struct, frozen=True):
-    """A process that holds a context and runs nothing. Its pause lasts as long at any clock."""
+    """A process that holds a context and runs nothing."""
 
     def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
         return Activity(power_w=spec.idle_w(sm_mhz), ripple=IDLE_RIPPLE)
@@ -107,15 +107,16 @@ class Kernel(Struct, frozen=True):
         return blend(running, IDLE.at(spec, sm_mhz), running_s / (running_s + 1 - self.busy))
 
 
+# docs/simulator.md says where each one's numbers come from.
 KERNELS = {
     "tensor": Kernel(2.0, 4, 1.3, dram=0.3, occupancy=0.14, integer=0.014, tensor=0.93, ripple=0.01),
     "fp16": Kernel(4.0, 4, 0.6, dram=0.001, occupancy=0.89, integer=0.012, fp16=0.97),
-    "fp32": Kernel(4.0, 4, 0.72, dram=0.07, occupancy=0.12, integer=0.057, fp32=0.77),
+    "fp32": Kernel(1.46, 6, 0.74, dram=0.07, occupancy=0.12, integer=0.057, fp32=0.77),
     "fp64": Kernel(4.0, 4, 0.75, dram=0.001, occupancy=0.89, integer=0.012, fp64=0.97),
-    "stream": Kernel(0.62, 20, 0.2, dram=0.9, occupancy=0.8, integer=0.057),
-    "stencil": Kernel(0.68, 6, 0.4, dram=0.74, occupancy=0.87, integer=0.2, fp64=0.15),
+    "stream": Kernel(0.64, 20, 0.2, dram=0.9, occupancy=0.8, integer=0.057),
+    "stencil": Kernel(0.72, 20, 0.4, dram=0.74, occupancy=0.87, integer=0.2, fp64=0.15),
     "training": Kernel(
-        0.9, 3, 0.42, dram=0.55, sm=0.91, integer=0.22, tensor=0.12, fp32=0.03, busy=0.99, ripple=0.01
+        0.84, 4, 0.42, dram=0.55, sm=0.91, integer=0.22, tensor=0.12, fp32=0.03, busy=0.99, ripple=0.01
     ),
     "decode": Kernel(
         0.6, 4, 0.19, dram=0.69, sm=0.65, occupancy=0.09, integer=0.011, tensor=0.02, ripple=0.003

@@ -13,7 +13,7 @@ from dvfsd.sim.work import Activity
 # These follow what an H100 with driver 580 shows.
 POWER_REFRESH_S = 0.1  # Also the energy counter's.
 POWER_MEAN_S = 1.0
-POWER_RIPPLE_GAIN = 5.0  # Instantaneous power moves this many times as much as the counters do.
+POWER_RIPPLE_GAIN = 6.0  # Instantaneous power moves this many times as much as the counters do.
 RIPPLE_WINDOW_S = 0.2
 PCIE_WINDOW_S = 0.02
 SHORTEST_GPM_WINDOW_S = 0.02  # Over less, the driver answers with nothing of use.

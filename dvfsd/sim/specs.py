@@ -35,6 +35,7 @@ class CardSpec(Struct, frozen=True):
     links: Mapping[Link, float]  # Bytes a second in each direction.
     dram_bytes_s: float
     flop_s: Mapping[str, float]  # By pipe, at the boost clock.
+    pcie_gen: int = 3
     counters: frozenset[Counter] = _ALL_COUNTERS - {Counter.GPM}
     gpm_metrics: frozenset[str] = GPM_METRICS
     levers: tuple[Lever, ...] = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT)
@@ -68,7 +69,7 @@ V100 = CardSpec(
     clocks_mhz=clock_ladder(135, 1530, 7.5),
     boost_mhz=1530,
     mem_mhz=877,
-    power=PowerModel(knee_mhz=950, floor_voltage=0.72, empty_w=40, idle_w=62, core_w=230, dram_w=65),
+    power=PowerModel(knee_mhz=1000, floor_voltage=0.82, empty_w=30, idle_w=55, core_w=240, dram_w=60),
     min_limit_w=100,
     limit_w=350,
     links={Link.PCIE: _PCIE_3, Link.NVLINK: 150e9},
@@ -81,12 +82,13 @@ A100 = CardSpec(
     clocks_mhz=clock_ladder(210, 1410, 15),
     boost_mhz=1410,
     mem_mhz=1593,
-    power=PowerModel(knee_mhz=1050, floor_voltage=0.78, empty_w=46, idle_w=67, core_w=320, dram_w=110),
+    power=PowerModel(knee_mhz=1125, floor_voltage=0.86, empty_w=46, idle_w=67, core_w=320, dram_w=80),
     min_limit_w=100,
     limit_w=400,
     links={Link.PCIE: 2 * _PCIE_3, Link.NVLINK: 300e9},
     dram_bytes_s=2039e9,
     flop_s={"tensor": 312e12, "fp16": 78e12, "fp32": 19.5e12, "fp64": 9.7e12},
+    pcie_gen=4,
 )
 H100 = CardSpec(
     name="NVIDIA H100 80GB HBM3",
@@ -94,12 +96,13 @@ H100 = CardSpec(
     clocks_mhz=clock_ladder(345, 1980, 15),
     boost_mhz=1980,
     mem_mhz=2619,
-    power=PowerModel(knee_mhz=1080, floor_voltage=0.72, empty_w=72, idle_w=120, core_w=720, dram_w=270),
+    power=PowerModel(knee_mhz=1080, floor_voltage=0.82, empty_w=72, idle_w=120, core_w=720, dram_w=270),
     min_limit_w=200,
     limit_w=700,
     links={Link.PCIE: 4 * _PCIE_3, Link.NVLINK: 450e9},
     dram_bytes_s=3350e9,
     flop_s={"tensor": 1070e12, "fp16": 134e12, "fp32": 67e12, "fp64": 33.5e12},
+    pcie_gen=5,
     counters=_ALL_COUNTERS,
     averages_power=True,
     full_load_rise_c=31,
@@ -111,7 +114,7 @@ RTX_8000 = CardSpec(
     clocks_mhz=clock_ladder(300, 2100, 15),
     boost_mhz=1710,
     mem_mhz=6500,
-    power=PowerModel(knee_mhz=1300, floor_voltage=0.8, empty_w=25, idle_w=60, core_w=170, dram_w=80),
+    power=PowerModel(knee_mhz=1350, floor_voltage=0.97, empty_w=25, idle_w=60, core_w=170, dram_w=50),
     min_limit_w=100,
     limit_w=260,
     links={Link.PCIE: _PCIE_3},
@@ -139,7 +142,7 @@ GTX_1080_TI = CardSpec(
     clocks_mhz=clock_ladder(139, 1911, 12.5),
     boost_mhz=1861,
     mem_mhz=5005,
-    power=PowerModel(knee_mhz=1300, floor_voltage=0.75, empty_w=15, idle_w=60, core_w=170, dram_w=70),
+    power=PowerModel(knee_mhz=1300, floor_voltage=0.82, empty_w=15, idle_w=60, core_w=170, dram_w=70),
     min_limit_w=125,
     limit_w=250,
     links={Link.PCIE: _PCIE_3},
@@ -155,7 +158,7 @@ P100 = replace(
     clocks_mhz=clock_ladder(544, 1328, 12.5),
     boost_mhz=1328,
     mem_mhz=715,
-    power=PowerModel(knee_mhz=850, floor_voltage=0.78, empty_w=26, idle_w=36, core_w=150, dram_w=55),
+    power=PowerModel(knee_mhz=1125, floor_voltage=0.89, empty_w=26, idle_w=36, core_w=150, dram_w=40),
     min_limit_w=125,
     limit_w=250,
     links=GTX_1080_TI.links,

@@ -130,6 +130,8 @@ class World:
             max_power_limit_w=spec.limit_w,
             default_power_limit_w=spec.limit_w,
             link_capacity_bytes_s=spec.links,
+            pcie_gen=spec.pcie_gen,
+            pcie_width=16,
             levers=spec.levers,
         )
 

@@ -1,0 +1,82 @@
+"""The sampler, policy, actuator and ledger in a closed loop with one simulated GPU."""
+
+import math
+
+import pytest
+
+from benchmarks.savings import dynamics, steady
+from benchmarks.savings.harness import control, safe_mhz, tuned
+from benchmarks.savings.harness import steady as steady_job
+from benchmarks.savings.tables import misses
+from dvfsd.records import Mode
+from dvfsd.sim.kernels import KERNELS
+from dvfsd.sim.specs import H100, P100, V100
+
+BUDGET = 0.05
+CARDS = pytest.mark.parametrize("spec", [H100, V100], ids=["with GPM", "without"])
+
+
+def run(spec, kernel, **settings):
+    config = control(**settings)
+    outcome = tuned([spec], steady_job(KERNELS[kernel]), config, kernel)
+    return steady.score(kernel, spec, KERNELS[kernel], outcome, config.slowdown_budget)
+
+
+@CARDS
+def test_steady_jobs_get_most_of_the_best_saving_within_budget_and_are_told_the_truth(spec):
+    scores = [run(spec, kernel) for kernel in ("stream", "stencil", "decode", "training", "fp32")]
+    assert misses([steady.summary(scores, BUDGET, targets_gpm=spec is H100)]) == []
+
+
+@pytest.mark.parametrize("budget", [0.02, 0.1])
+def test_other_budgets_are_used_and_kept(budget):
+    assert budget / 2 < run(V100, "training", slowdown_budget=budget).slowdown < budget + 0.01
+
+
+def test_application_clocks_serve_as_the_lever():
+    result = run(P100, "decode")
+    assert result.saving > result.best / 2
+    assert result.slowdown < BUDGET + 0.01
+
+
+@pytest.mark.parametrize("kernel", ["fp32", "stream"])
+def test_with_no_budget_a_kernel_lands_at_its_least_energy_clock(kernel):
+    assert misses([steady.unlimited_row(kernel, False, [run(V100, kernel, slowdown_budget=math.inf)])]) == []
+
+
+def test_latency_sensitive_work_stays_at_the_safe_bound():
+    caps = run(H100, "stream", latency_sensitive=True).outcome.cards[0].caps
+    assert [cap_mhz for _, cap_mhz in caps] == [safe_mhz(H100, BUDGET)]
+
+
+@CARDS
+def test_observe_writes_nothing_and_predicts_what_control_saves(spec):
+    kernels = ("stream", "training", "fp32")
+    observed = [run(spec, kernel, mode=Mode.OBSERVE) for kernel in kernels]
+    assert [each.saving for each in observed] == pytest.approx([0] * 3, abs=1e-9)
+    assert (
+        misses([steady.prediction_row(spec is H100, observed, [run(spec, kernel) for kernel in kernels])])
+        == []
+    )
+
+
+@CARDS
+@pytest.mark.parametrize("phase_s", [0.4, 4.0, 15.0, 40.0])
+def test_phases_stay_within_budget_and_long_ones_beat_the_safe_clock(spec, phase_s):
+    assert misses([dynamics.phases_case("", spec, [KERNELS["stream"], KERNELS["fp32"]], phase_s, 0)]) == []
+
+
+@CARDS
+@pytest.mark.parametrize("latency_sensitive", [False, True])
+def test_a_servers_busy_time_stays_within_budget(spec, latency_sensitive):
+    assert misses([dynamics.serving_case(spec, 0.6, latency_sensitive, 0)]) == []
+
+
+@CARDS
+def test_an_idle_context_is_capped_and_promptly_released(spec):
+    assert misses([dynamics.idle_case(spec, 0)]) == []
+
+
+@pytest.mark.parametrize("name", dynamics.THROTTLED)
+def test_a_throttled_card_is_judged_against_the_clock_that_it_holds(name):
+    assert misses([dynamics.throttled_case(name, 0)]) == []

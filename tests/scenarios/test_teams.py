@@ -1,0 +1,55 @@
+"""The same closed loop for jobs that span cards and nodes, and for nodes whose cards differ."""
+
+import pytest
+
+from benchmarks.savings import teams
+from benchmarks.savings.tables import misses
+from dvfsd.sim.kernels import KERNELS
+from dvfsd.sim.specs import H100, V100
+
+TWO_CARDS, V100_STAGES, H100_STAGES = teams.SLACK
+
+
+@pytest.mark.parametrize(
+    ("spec", "cluster", "waiting"),
+    [
+        (V100, teams.Cluster(1, 3), "spinning"),
+        (H100, teams.Cluster(2, 1), "spinning"),
+        (V100, teams.Cluster(2, 1, announced=False), "idle"),
+        (V100, teams.Cluster(2, 1, observers=1), "spinning"),
+        (H100, teams.Cluster(2, 1, synchronised=False), "spinning"),
+    ],
+    ids=lambda value: getattr(value, "architecture", str(value)),
+)
+def test_a_synchronous_job_does_not_ratchet_past_its_budget(spec, cluster, waiting):
+    assert misses([teams.synchronous_case("training", spec, KERNELS["training"], cluster, waiting, 0)]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "waiting", "long_iterations"),
+    [
+        (TWO_CARDS, "spinning", False),
+        (TWO_CARDS, "idle", True),
+        (V100_STAGES, "idle", False),
+        (H100_STAGES, "spinning", False),
+    ],
+)
+def test_a_card_with_slack_slows_until_it_just_keeps_up(name, waiting, long_iterations):
+    assert misses([teams.slack_case(name, "training", waiting, long_iterations, 0)]) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["PCIe to a V100", "CPU-GPU link of a GH200", "Collective on 4 H100s, NVLink"]
+)
+def test_transfers_are_capped_as_far_as_their_link_rate_holds(name):
+    assert misses([teams.transfer_case(name, 0.05, 0)]) == []
+
+
+def test_cards_of_one_model_each_get_their_own_true_baseline():
+    assert misses(teams.mixed_case("23% apart", 0)) == []
+
+
+def test_a_mixed_node_tunes_the_cards_that_it_can_and_says_why_not_the_others():
+    rows = teams.mixed_case("mixed", 0)
+    assert misses(rows) == []
+    assert ["power limit" in row["Why not"] for row in rows] == [True] * 2 + [False] * 6
