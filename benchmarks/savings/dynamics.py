@@ -1,7 +1,7 @@
 """Work that changes on one GPU: phases, requests, pauses, and a card that throttles."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, product
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from random import Random
 from statistics import quantiles
 
@@ -105,16 +105,18 @@ def _cap_at(run: Outcome, time_s: float) -> int | None:
 
 
 def idle_case(spec: CardSpec, seed: int) -> Row:
-    """Each burst lasts as long at any clock, so that the pauses end at known times."""
-    random = Random(seed)
-    pauses_s = [random.uniform(*PAUSE_S) for _ in range(PAUSES)]
-    burst = Step(_Unhurried(), BURST_S)
+    wakes_s: list[float] = []
 
-    def script(_now: object) -> list[Step]:
-        return [step for pause_s in pauses_s for step in (rest(pause_s), burst)]
+    def script(now: Callable[[], float]) -> Iterator[Step]:
+        random = Random(seed)
+        wakes_s.clear()
+        for _ in range(PAUSES):
+            yield rest(random.uniform(*PAUSE_S))
+            wakes_s.append(now())
+            yield Step(KERNELS["fp32"], BURST_S)
 
+    uncapped = held([spec], script)
     run = tuned([spec], script, control(), f"{seed} idle")
-    wakes_s = [end_s - BURST_S for end_s in accumulate(pause_s + BURST_S for pause_s in pauses_s)]
     released_s = [written_s + SETTING_DELAY_S for written_s, cap in run.cards[0].caps if cap is None]
     capped = [wake_s for wake_s in wakes_s if _cap_at(run, wake_s)]
     delays_s = [
@@ -126,16 +128,10 @@ def idle_case(spec: CardSpec, seed: int) -> Row:
         "Utilization refreshes every": f"{spec.refresh_s:g} s",
         "Pauses that end capped": at_least(len(capped), PAUSES, str),
         "Slowest return to full speed": slowest if spec.refresh_s <= PROMPT_REFRESH_S else slowest.text,
-        "Saving": percent(run.saving(held([spec], script))),
+        "Extra busy time": at_most(run.cards[0].busy_s / uncapped.cards[0].busy_s - 1, TARGET_BUDGET + POINT),
+        "Saving": percent(run.saving(uncapped)),
         "Reported": percent(run.reported_saving),
     }
-
-
-class _Unhurried:
-    """Arithmetic to look at, which lasts as long at any clock."""
-
-    def at(self, spec: CardSpec, sm_mhz: int):
-        return KERNELS["fp32"].at(spec, sm_mhz)._replace(speed=1.0)
 
 
 def idle(study: Study) -> Iterator[Table]:

@@ -142,7 +142,7 @@ def _synchronous_table(study: Study, title: str, *choices: tuple) -> Table:
     for name, gpm, cluster, waiting in product(*choices):
         program = study.program(name)
         cases.append((name.partition("/")[2], with_gpm(program.spec, gpm), program, cluster, waiting))
-    note = "How the cards wait for each other is modelled. The second daemon of every four starts 20 to 60 s into the job."
+    note = "The waiting is modelled. The second daemon of every four starts 20 to 60 s into the job."
     return Table(title, f"{MEASURED} {note}", study.map(synchronous_case, cases))
 
 
