@@ -13,14 +13,17 @@ from dvfsd.policy.measurement import Measurement, is_busy
 from dvfsd.policy.phase import Phase
 from dvfsd.records import Observation, Signal, WorkClass
 
-# Below these rates a signal may come from a polling kernel, or be lost in rounding.
-WEAKEST_PCT = {Signal.MEMORY: 10.0, Signal.DRAM: 3.0, Signal.ARITHMETIC: 5.0, Signal.LINK: 3.0}
+# Below these rates a signal may come from a polling kernel, or one count is a whole 5% budget.
+WEAKEST_PCT = {Signal.MEMORY: 20.0, Signal.DRAM: 3.0, Signal.ARITHMETIC: 5.0, Signal.LINK: 3.0}
 ROUNDING_PCT = 0.29  # The standard error of rounding to whole percents. Averaging a steady value keeps it.
 LEAST_NOISE = 0.003  # Of one reading: two that happen to agree do not prove a noiseless signal.
 STANDARD_ERRORS = 1.0  # Added to each estimate. The account corrects the rest over the following minutes.
 
 # utilization.memory reads 100 from about 78% of peak bandwidth, while streaming kernels reach 92%.
 HIDDEN_SLOWDOWN = 92 / 78 - 1
+# An assumption. A roofline loses nothing until its knee, and a mix of kernels loses in a straight line (a
+# power of 1). Streaming programs lie between the two.
+KNEE_POWER = 2.5
 SATURATED_SHARE = 0.25  # With fewer polls than this at 100, clipping hardly moves the mean.
 POLLS_PER_SLOW_READING = 5
 
@@ -80,21 +83,40 @@ def _by_signal(signal: Signal, reference: Measurement, capped: Measurement) -> S
     return Slowdown(ratio - 1, ratio * (1 + STANDARD_ERRORS * error) - 1)
 
 
+def _hidden_slowdown(phase: Phase) -> float:
+    """The most that the work can have slowed by the time that the counter leaves 100.
+
+    Run time is convex in the stretch. So where two caps read below 100, the slope between them is also the
+    steepest that it can have had above them.
+    """
+    below = sorted((cap for cap in phase.capped if not still_saturated(phase, cap)), reverse=True)
+    rates = [phase.capped[cap].rates_pct.get(Signal.MEMORY) for cap in below]
+    if len(below) < 2 or not rates[0] or not rates[-1] or not rates[-1].mean:
+        return HIDDEN_SLOWDOWN
+    first, last = stretch(phase.reference_mhz, below[0]), stretch(phase.reference_mhz, below[-1])
+    slope = ((rates[0].mean + 2 * ROUNDING_PCT) / rates[-1].mean - 1) / max(last - first, LEAST_NOISE)
+    kept = 1 - first * max(slope, 0.0)  # Of the uncapped speed, at the first of the two caps.
+    true_pct = rates[0].mean / kept if kept > 0 else math.inf
+    return min(max(true_pct / phase.reference.rates_pct[Signal.MEMORY].mean - 1, 0.0), HIDDEN_SLOWDOWN)
+
+
 def _behind_saturation(phase: Phase, cap_mhz: int) -> Slowdown:
     """Bound what a counter stuck at 100 hides, from the lowest cap at which it still reads 100.
 
-    There the work may have lost all of the hidden bandwidth. Bandwidth falls gently at first and then in
-    step with the clock, so above that cap the loss is taken to shrink with the square of the stretch.
+    There the work may have lost all of the hidden bandwidth. Above that cap the loss shrinks quickly.
     """
-    still_full = [cap for cap in phase.capped if still_saturated(phase, cap)]
-    if cap_mhz in still_full:
-        last_full = stretch(phase.reference_mhz, min(still_full))
-        share = stretch(phase.reference_mhz, cap_mhz) / last_full if last_full else 0.0
-        return Slowdown(HIDDEN_SLOWDOWN * share**2 / 2, HIDDEN_SLOWDOWN * share**2)
-    shown = _by_signal(Signal.MEMORY, phase.reference, phase.capped[cap_mhz])
-    return Slowdown(
-        (1 + shown.likely) * (1 + HIDDEN_SLOWDOWN / 4) - 1, (1 + shown.at_most) * (1 + HIDDEN_SLOWDOWN) - 1
-    )
+    hidden = _hidden_slowdown(phase)
+    if not still_saturated(phase, cap_mhz):
+        shown = _by_signal(Signal.MEMORY, phase.reference, phase.capped[cap_mhz])
+        return Slowdown((1 + shown.likely) * (1 + hidden / 2) - 1, (1 + shown.at_most) * (1 + hidden) - 1)
+    last_full = stretch(phase.reference_mhz, min(cap for cap in phase.capped if still_saturated(phase, cap)))
+    at_most = hidden * (stretch(phase.reference_mhz, cap_mhz) / last_full) ** KNEE_POWER if last_full else 0.0
+    return Slowdown(at_most / 2, at_most)
+
+
+def shown_slowdown(phase: Phase, cap_mhz: int) -> float:
+    """The slowdown that the memory counter shows, whatever it may hide."""
+    return _by_signal(Signal.MEMORY, phase.reference, phase.capped[cap_mhz]).likely
 
 
 def busy_slowdown(phase: Phase, cap_mhz: int) -> Slowdown:

@@ -2,7 +2,7 @@
 
 from dvfsd.policy.clocks import cap_at, floor_mhz, stretch
 from dvfsd.policy.curve import Curve
-from dvfsd.policy.slowdown import is_saturated, still_saturated, usable_signals
+from dvfsd.policy.slowdown import is_saturated, shown_slowdown, usable_signals
 from dvfsd.policy.team import Team, caution
 from dvfsd.records import Terms
 
@@ -24,7 +24,7 @@ def _next_rung_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
     if next_stretch < deepest.stretch + LEAST_STEP:
         return None
     if is_saturated(phase) and deepest.stretch:
-        promising = still_saturated(phase, min(phase.capped))
+        promising = shown_slowdown(phase, min(phase.capped)) <= budget + CLEARLY_OVER
     else:
         promising = bool(usable_signals(phase)) or curve.paced
         promising = promising and deepest.slowdown <= budget + CLEARLY_OVER
