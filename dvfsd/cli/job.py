@@ -18,8 +18,7 @@ from dvfsd.daemon.messages import Done, JobEnded, JobEndRequest, JobStartRequest
 from dvfsd.jobs import slurm, store
 from dvfsd.jobs.announcement import Allocation, Announcement
 from dvfsd.jobs.record import append_record, job_record
-
-REPLY_TIMEOUT_S = 1.3  # The daemon waits up to 1 s for a GPU, and a prolog or epilog has 2 s in all.
+from dvfsd.paths import runtime_dir
 
 job = typer.Typer(help="Tell the daemon of a Slurm job, from a prolog or epilog.", no_args_is_help=True)
 
@@ -43,12 +42,17 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
     """Return the job's GPUs to full speed, and add its record to state_dir/jobs.jsonl. Prints JSON."""
     job_id = slurm.job_id(os.environ)
     announcement = store.take_announcement(job_id)
-    ended = request(JobEndRequest(job_id), JobEnded, timeout_s=REPLY_TIMEOUT_S)
+    try:
+        ended = request(JobEndRequest(job_id), JobEnded)
+    except NoDaemonError:
+        _undo_what_a_dead_daemon_left()
+        raise
     _warn(ended.warning)
     record = job_record(
         job_id,
         ended.job,
         node=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        node_count=announcement.node_count if announcement else None,
         end_wall_s=time.time(),
         simulated=ended.simulated,
         partial=announcement is None or announcement.announced_wall_s < ended.daemon_start_wall_s,
@@ -61,8 +65,18 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
 def _announce(announcement: Announcement) -> str:
     store.save_announcement(announcement)
     with suppress(NoDaemonError):
-        return request(JobStartRequest(announcement), Done, timeout_s=REPLY_TIMEOUT_S).warning
+        return request(JobStartRequest(announcement), Done).warning
     return "no daemon is running. It will learn of this job when it starts."
+
+
+def _undo_what_a_dead_daemon_left() -> None:
+    # Imported here, since loading NVML's binding would slow every other prolog and epilog.
+    from dvfsd.actuator.journal import Journal
+    from dvfsd.actuator.restore import restore_journal
+    from dvfsd.gpu.nvml import NvmlDriver
+
+    for uuid, problem in restore_journal(NvmlDriver(), Journal(runtime_dir())).failed.items():
+        _warn(f"could not restore {uuid}: {problem}")
 
 
 def _warn(warning: str) -> None:

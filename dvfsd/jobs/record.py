@@ -13,7 +13,14 @@ FILE_NAME = "jobs.jsonl"
 
 
 def job_record(
-    job_id: str, job: JobSnapshot | None, *, node: str, end_wall_s: float, simulated: bool, partial: bool
+    job_id: str,
+    job: JobSnapshot | None,
+    *,
+    node: str,
+    node_count: int | None,
+    end_wall_s: float,
+    simulated: bool,
+    partial: bool,
 ) -> dict[str, object]:
     """Joules and seconds add up across a job's nodes. The ratio is this node's alone."""
     totals = job.totals if job else Totals()
@@ -21,6 +28,7 @@ def job_record(
         "format": FORMAT,
         "job_id": job_id,
         "node": node,
+        "node_count": node_count,
         "end_time": round(end_wall_s),
         "gpus": job.uuids if job else (),
         "simulated": simulated,

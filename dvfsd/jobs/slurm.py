@@ -12,7 +12,7 @@ from dvfsd.jobs import gres
 from dvfsd.jobs.announcement import Allocation, Announcement
 from dvfsd.jobs.comment import directives
 
-SQUEUE_TIMEOUT_S = 0.8  # A busy controller must not use up the prolog's two seconds.
+SQUEUE_TIMEOUT_S = 15.0  # Slurm allows a busy controller 10 s.
 SQUEUE_FORMAT = "%A %e %D %q %a"
 MAX_LIMIT_S = 364 * 86400  # Slurm ends a job with no limit a year after its start.
 

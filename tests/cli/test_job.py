@@ -1,0 +1,84 @@
+"""The prolog and epilog scripts when dvfsd is in no state to help, and `dvfsd job` by itself."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from dvfsd.daemon.service import render_slurm_script
+from dvfsd.paths import shipped
+from tests.support.daemon import DVFSD, running_daemon, wait_until
+from tests.support.needs import need_program
+
+DEADLINE_S = 2.0
+ATTEMPTS = 3  # The deadline is the script's. A busy test machine may add to any one run.
+JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0", "SLURM_JOB_END_TIME": "4000000000"}
+CAPPING = "mode: control\npolicy: fixed\nfixed_clocks_mhz: {memory: 1005}\n"
+
+
+def assert_exits_0_in_time(script, env):
+    need_program("setsid")
+    for _ in range(ATTEMPTS):
+        start_s = time.monotonic()
+        # Like Slurm, this also waits for whatever still holds the script's output open.
+        assert subprocess.run(["/bin/sh", "-c", script], env=env, capture_output=True).returncode == 0
+        if time.monotonic() - start_s < DEADLINE_S:
+            return
+    pytest.fail(f"never done within {DEADLINE_S} s")
+
+
+@pytest.mark.parametrize("name", ["prolog", "epilog"])
+@pytest.mark.parametrize(
+    "command",
+    [DVFSD, ["/removed/bin/python"], ["sh", "-c", "trap '' TERM; sleep 5 & wait"]],
+    ids=["stopped", "uninstalled", "hung"],
+)
+def test_the_scripts_exit_0_in_time(name, command):
+    assert_exits_0_in_time(render_slurm_script(name, command, None), os.environ | JOB)
+
+
+@pytest.mark.parametrize("name", ["prolog", "epilog"])
+def test_the_scripts_as_shipped_need_no_path(name, runtime_dir):
+    assert os.access(shipped("slurm") / name, os.X_OK)
+    assert_exits_0_in_time((shipped("slurm") / name).read_text(), {"DVFSD_RUNTIME_DIR": str(runtime_dir)})
+
+
+def test_the_scripts_exit_0_in_time_when_the_daemon_is_frozen(tmp_path):
+    with running_daemon(tmp_path) as daemon:
+        daemon.process.send_signal(signal.SIGSTOP)
+        for name in ("prolog", "epilog"):
+            assert_exits_0_in_time(render_slurm_script(name, DVFSD, daemon.config_path), daemon.env | JOB)
+
+
+def test_a_slow_command_still_finishes_after_slurm_has_cleared_the_script_away(runtime_dir):
+    need_program("setsid")
+    script = render_slurm_script("prolog", ["sh", "-c", "sleep 2; echo finished"], None)
+    subprocess.run(["/bin/sh", "-c", f"trap 'kill -KILL 0' EXIT\n{script}"], start_new_session=True)
+    assert wait_until((runtime_dir / "prolog.log").read_text) == "finished\n"
+
+
+def test_the_epilog_restores_what_a_killed_daemon_left(tmp_path, standin):
+    gpu = standin.add("v100", work="memory")
+    with running_daemon(tmp_path, CAPPING, env=JOB) as daemon:
+        daemon.wait_until(lambda: gpu.lock_mhz)
+    ended = daemon.cli("job", "end")
+    assert (ended.returncode, ended.stdout, gpu.lock_mhz) == (1, "", None)
+    assert "no daemon is running" in ended.stderr
+
+
+def test_a_record_from_a_simulated_node_says_so_and_a_job_with_no_gpu_leaves_none(tmp_path):
+    with running_daemon(tmp_path, args=["--simulate"], env={"SLURM_JOB_ID": "999999"}) as daemon:
+        assert daemon.cli("job", "start").returncode == 0
+        record = json.loads(daemon.cli("job", "end", "--config", daemon.config_path).stdout)
+    assert {"format": 1, "simulated": True, "gpus": [], "energy_joules": 0}.items() <= record.items()
+    assert not (daemon.state_dir / "jobs.jsonl").exists()
+
+
+def test_outside_slurm_it_says_where_it_belongs():
+    environ = os.environ | {"SLURM_JOB_ID": ""}
+    done = subprocess.run([*DVFSD, "job", "start"], env=environ, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "prolog or epilog" in done.stderr

@@ -1,0 +1,39 @@
+"""Small builders for tests of job identity and terms."""
+
+from dvfsd.jobs.announcement import Allocation, Announcement
+from dvfsd.records import FULL_SPEED, Card, Instant, Job, JobKind, Observation, WorkClass
+
+# No card's device number is its index, as on many real boards.
+CARDS = [Card(f"GPU-{index}", index, "V100", minor_number=minor) for index, minor in enumerate((2, 3, 1, 0))]
+START_WALL_S = 1_800_000_000.0
+
+
+def at(seconds):
+    return Instant(seconds, START_WALL_S + seconds)
+
+
+def slurm(job_id):
+    return Job(job_id, JobKind.SLURM)
+
+
+def process(pid):
+    return Job(f"pid-{pid}-1", JobKind.PROCESS)
+
+
+def announced(job_id, *indices, **details):
+    gpus = Allocation(uuids=tuple(CARDS[index].uuid for index in indices))
+    return Announcement(job_id, START_WALL_S, gpus, **details)
+
+
+def see(registry, jobs, seconds=0.0, *, index=0, busy=True):
+    """Show the registry one GPU's processes, and return the jobs that it makes of them."""
+    observation = Observation(
+        CARDS[index].uuid,
+        seconds - 0.2,
+        seconds,
+        FULL_SPEED,
+        WorkClass.COMPUTE if busy else WorkClass.IDLE,
+        jobs=None if jobs is None else tuple(jobs),
+        busy_share=float(busy),
+    )
+    return registry.attribute(observation, CARDS[index]).jobs
