@@ -1,0 +1,65 @@
+"""A real daemon that controls stand-in cards, with clocks that the tests can predict."""
+
+from contextlib import contextmanager
+
+from tests.support.daemon import running_daemon
+from tests.support.standin import Code, StandinGpu
+
+# Each is a supported clock of the stand-in's H100 and V100, and at or above their profiles' floors.
+CAPS_MHZ = {"compute": 1410, "memory": 1215, "communication": 1125, "idle": 1140}
+CONTROL = f"mode: control\npolicy: fixed\nfixed_clocks_mhz: {CAPS_MHZ}\n"
+CYCLES_PER_S = 5
+FAULTS = {
+    "hung": StandinGpu.hang,
+    "lost": lambda gpu: gpu.fail(Code.UNKNOWN),
+    "nonsense": StandinGpu.report_nonsense,
+}
+
+
+def cap_of(gpu):
+    return gpu.lock_mhz and gpu.lock_mhz[1]
+
+
+def metric(daemon, gpu, name, **labels):
+    return daemon.metric(f"dvfsd_gpu_{name}", gpu=str(gpu.index), **labels)
+
+
+def info(daemon, gpu):
+    [series] = daemon.metrics("dvfsd_gpu_info", uuid=gpu.uuid)
+    return series.labels
+
+
+def status(daemon, gpu):
+    return daemon.status().gpus[gpu.index]
+
+
+def log_lines(daemon, gpu, text=""):
+    return [line for line in daemon.log().splitlines() if f"GPU {gpu.index}: " in line and text in line]
+
+
+def wait_for_cap(daemon, work_class, *gpus):
+    daemon.wait_until(lambda: all(cap_of(gpu) == CAPS_MHZ[work_class] for gpu in gpus))
+
+
+def wait_for_age(daemon, age_s):
+    """Wait until the daemon has had so long to act, counted in its own cycles in case the machine is busy."""
+    daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") >= age_s * CYCLES_PER_S)
+
+
+def let_run(daemon, duration_s):
+    wait_for_age(daemon, daemon.metric("dvfsd_loop_cycles_total") / CYCLES_PER_S + duration_s)
+
+
+def energy_ratio(daemon, gpu, during):
+    """Energy served over energy really used, across a call of `during`."""
+    served_j, used_j = metric(daemon, gpu, "energy_joules_total"), gpu.energy_j
+    during()
+    return (metric(daemon, gpu, "energy_joules_total") - served_j) / (gpu.energy_j - used_j)
+
+
+@contextmanager
+def capping(folder, *gpus, config="", env=None):
+    """A daemon that has capped these cards, which run memory-bound work."""
+    with running_daemon(folder, CONTROL + config, env=env) as daemon:
+        wait_for_cap(daemon, "memory", *gpus)
+        yield daemon
