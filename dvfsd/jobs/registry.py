@@ -1,15 +1,16 @@
 """The jobs that a scheduler has announced, and who is on each GPU. No I/O, and no clock of its own."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.jobs.announcement import Announcement
+from dvfsd.jobs.announcement import Allocation, Announcement
 from dvfsd.jobs.presence import Presence
 from dvfsd.records import Card, Instant, Job, JobKind, Observation
 
-MAX_JOBS = 1024  # More than a node runs at once, so only jobs whose epilog never came are pushed out.
+MAX_JOBS = 512  # More than a node runs at once, so only jobs whose epilog never came are pushed out.
 OVERDUE_S = 600.0  # Slurm has killed a job by this long after its limit, unless the limit was extended.
 VACATED_S = 5.0  # Full speed for the rest of the epilog, whose health checks expect it.
 
@@ -59,47 +60,51 @@ class JobRegistry:
         return uuids
 
     def expire(self, now: Instant) -> None:
-        """Forget jobs whose epilog never came: those well past their limit, with no process on a GPU."""
-        for job_id, announcement in list(self._announced.items()):
-            if announcement.end_wall_s is not None and now.wall_s > announcement.end_wall_s + OVERDUE_S:
-                job = Job(job_id, JobKind.SLURM)
-                if not any(job in presence.jobs for presence in self._presence.values()):
-                    del self._announced[job_id]
+        """A job well past its limit loses its claim to GPUs, and is forgotten once its processes go too."""
+        for job_id, known in list(self._announced.items()):
+            if known.end_wall_s is None or now.wall_s <= known.end_wall_s + OVERDUE_S:
+                continue
+            if any(Job(job_id, JobKind.SLURM) in presence.jobs for presence in self._presence.values()):
+                self._announced[job_id] = replace(known, gpus=Allocation())
+            else:
+                del self._announced[job_id]
 
     def attribute(self, observation: Observation, card: Card) -> Observation:
         """Note who is on the GPU, and return the observation with Slurm's jobs under their numbers."""
         self._cards[card.uuid] = card
         if self._announced and observation.jobs:
-            named = (self._named(job, card.uuid) for job in observation.jobs)
+            named = (name for job in observation.jobs for name in self._names(job, card.uuid))
             observation = replace(observation, jobs=tuple(dict.fromkeys(named)))
-        self._presence[observation.uuid].update(observation)
+        self._presence[card.uuid].update(observation)
         return observation
 
     def occupancy(self, uuid: str, now: Instant) -> Occupancy:
+        """The jobs with a process on the GPU, or else those that were given it."""
         presence = self._presence[uuid]
-        tenants = {job: Tenant(job, self._announced.get(job.id)) for job in presence.jobs}
-        lead = tenants[presence.lead] if presence.lead else None
-        if lead is None and (holder := self._holder(uuid)):
-            lead = Tenant(Job(holder.job_id, JobKind.SLURM), holder)
-            tenants[lead.job] = lead
+        jobs = presence.jobs or _jobs(self._holders(uuid))
+        tenants = {job: Tenant(job, self._announced.get(job.id)) for job in jobs}
+        lead = tenants[presence.lead or jobs[-1]] if jobs else None
         just_vacated = uuid in self._vacated_s and now.monotonic_s - self._vacated_s[uuid] < VACATED_S
         return Occupancy(tuple(tenants.values()), lead, just_vacated)
 
-    def _named(self, job: Job, uuid: str) -> Job:
-        """A job's own number is better evidence than its allocation, which rests on reading gres.conf."""
-        if job.kind is JobKind.POD or (job.kind is JobKind.SLURM and job.id.isdigit()):
-            return job
-        by_sluid = (known for known in self._announced.values() if known.sluid == job.id)
-        known = next(by_sluid, None) or self._holder(uuid)
-        if known is None or (job.kind is JobKind.SLURM and known.sluid not in ("", job.id)):
-            return job
-        return Job(known.job_id, JobKind.SLURM)
-
-    def _holder(self, uuid: str) -> Announcement | None:
-        """The job that was last given this GPU, so that one whose epilog never came gives way."""
-        return next(
-            (known for known in reversed(self._announced.values()) if self._was_given(known, uuid)), None
+    def _names(self, job: Job, uuid: str) -> tuple[Job, ...]:
+        """A job's own name is better evidence than an allocation, which may be shared or stale."""
+        if job.kind is JobKind.PROCESS:
+            return _jobs(self._holders(uuid)) or (job,)
+        if job.kind is JobKind.POD or job.id.isdigit():
+            return (job,)
+        return (
+            _jobs(known for known in self._announced.values() if known.sluid == job.id)
+            or _jobs(known for known in self._holders(uuid) if not known.sluid)
+            or (job,)
         )
+
+    def _holders(self, uuid: str) -> list[Announcement]:
+        return [known for known in self._announced.values() if self._was_given(known, uuid)]
 
     def _was_given(self, announcement: Announcement, uuid: str) -> bool:
         return uuid in self._cards and announcement.gpus.includes(self._cards[uuid], self._cards.values())
+
+
+def _jobs(announcements: Iterable[Announcement]) -> tuple[Job, ...]:
+    return tuple(Job(known.job_id, JobKind.SLURM) for known in announcements)

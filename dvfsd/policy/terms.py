@@ -52,12 +52,8 @@ def _budget(tenant: Tenant, jobs: Jobs, default: float) -> float:
 
 
 def _applies(rule: JobRule, job: Announcement) -> bool:
-    # Slurm folds accounts and QOS names to lower case, but not partitions.
-    return (
-        rule.partition in (None, job.partition)
-        and (rule.qos is None or rule.qos.lower() == job.qos.lower())
-        and (rule.account is None or rule.account.lower() == job.account.lower())
-    )
+    pairs = ((rule.partition, job.partition), (rule.qos, job.qos), (rule.account, job.account))
+    return all(wanted is None or wanted.casefold() == found.casefold() for wanted, found in pairs)
 
 
 def _hold(tenant: Tenant, jobs: Jobs, now: Instant) -> str:

@@ -63,6 +63,19 @@ def test_processes_with_no_cgroup_belong_to_the_job_that_was_given_the_gpu(regis
     assert see(registry, [TRAINING], index=1) == (TRAINING,)
 
 
+def test_a_process_that_could_be_either_of_two_jobs_counts_as_both(registry):
+    registry.start(announced("7", 0))
+    registry.start(announced("8", 0))
+    assert see(registry, [TRAINING]) == (slurm("7"), slurm("8"))
+
+
+def test_a_job_long_past_its_limit_stops_claiming_other_processes(registry):
+    registry.start(announced("7", 0, end_wall_s=START_WALL_S + 60))
+    assert see(registry, [TRAINING]) == (slurm("7"),)
+    registry.expire(at(61 + OVERDUE_S))
+    assert see(registry, [TRAINING], 62 + OVERDUE_S) == (TRAINING,)
+
+
 def test_an_opaque_cgroup_name_becomes_the_jobs_number(registry):
     registry.start(announced("7", 0, sluid="sAAAAAAAAAAAAA"))
     registry.start(announced("8", 0, sluid="sBBBBBBBBBBBBB"))
@@ -104,7 +117,9 @@ def test_the_end_of_a_job_vacates_what_it_was_given_and_what_it_used(registry):
 def test_jobs_whose_epilog_never_came_give_way_and_are_bounded(registry):
     for number in range(MAX_JOBS + 1):
         registry.start(announced(str(number), 0))
-    assert see(registry, [TRAINING]) == (slurm(str(MAX_JOBS)),)
+    newest = slurm(str(MAX_JOBS))
+    see(registry, [newest])
+    assert registry.occupancy("GPU-0", at(0)).jobs == (newest,)
     assert registry.announcement("0") is None
     assert registry.announcement("1") is not None
 
