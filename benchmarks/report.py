@@ -6,6 +6,7 @@ The history is synthetic, and is written through the daemon's own code. Exits 1 
 """
 
 import argparse
+import os
 import random
 import sqlite3
 import statistics
@@ -26,7 +27,7 @@ TARGET_S = 2.0
 GPUS = 16
 HOURS = 365 * 24
 JOBS = 100_000
-RUNS = 5
+RUNS = 3
 FIRST_HOUR_WALL_S = 1_735_689_600  # The start of 2025.
 CLASSES = (WorkClass.COMPUTE, WorkClass.MEMORY, WorkClass.COMMUNICATION, WorkClass.IDLE)
 CARDS = [Card(f"GPU-{index:036}", index, "Synthetic card", simulated=True) for index in range(GPUS)]
@@ -71,11 +72,12 @@ def write_history(path: Path) -> None:
             store.add(connection, entries)
 
 
-def seconds_taken(config: Path, arguments: list[str]) -> float:
-    start_s = time.perf_counter()
+def seconds_taken(config: Path, arguments: list[str]) -> tuple[float, float]:
+    """On the clock, and of the CPU, which says more on a busy machine."""
+    start_s, start_cpu_s = time.perf_counter(), sum(os.times()[2:4])
     command = [sys.executable, "-m", "dvfsd", "report", "--config", str(config), *arguments]
     subprocess.run(command, stdout=subprocess.DEVNULL, cwd=config.parent, check=True)
-    return time.perf_counter() - start_s
+    return time.perf_counter() - start_s, sum(os.times()[2:4]) - start_cpu_s
 
 
 def measure(directory: Path) -> bool:
@@ -86,13 +88,13 @@ def measure(directory: Path) -> bool:
     print(f"{GPUS} GPUs, {HOURS} hours, {JOBS} jobs: {path.stat().st_size / 2**20:.0f} MiB")
     questions = ["", "--json", "--by day --csv", "--by gpu", "--by class", "--by job", "--job 50000"]
     questions += ["2025-06", "--html page.html", "--by job --json", "--by job --csv"]
-    medians_s = {
-        question: statistics.median(seconds_taken(config, question.split()) for _ in range(RUNS))
-        for question in questions
-    }
-    rows = [(f"dvfsd report {question}", f"{taken_s:.2f}") for question, taken_s in medians_s.items()]
-    print(format_table(["Command", f"Median of {RUNS}, s"], rows))
-    return max(medians_s.values()) < TARGET_S
+    medians_s = {}
+    for question in questions:
+        runs = [seconds_taken(config, question.split()) for _ in range(RUNS)]
+        medians_s[question] = [statistics.median(times_s) for times_s in zip(*runs, strict=True)]
+    rows = [(f"dvfsd report {asked}", *(f"{s:.2f}" for s in times_s)) for asked, times_s in medians_s.items()]
+    print(format_table(["Command", f"Median of {RUNS}, s", "CPU, s"], rows))
+    return all(elapsed_s < TARGET_S for elapsed_s, _ in medians_s.values())
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def report(
         span=choose_span(" ".join(period) if period else None, since, until, datetime.now(zone)),
         zone=zone,
         groupings=tuple(groupings),
-        job_id=job and job.strip(),
+        job_id=job and job.strip().encode(errors="replace").decode(),
         job_limit=None if json or csv else JOBS_SHOWN,
     )
     answer = build_report(find_history(settings, simulated=simulated), settings, question)
@@ -98,6 +98,8 @@ def _paragraphs(report: Report) -> Iterator[str]:
     yield format_table(first, others)
     for by, rows in report.tables.items():
         yield _table(report, wording.grouping_title(by), [*rows, report.total])
+        if by is By.JOB and len(rows) == JOBS_SHOWN:
+            yield f"These are the {JOBS_SHOWN} that used the most; --csv and --json list them all."
     if report.job_id is None and report.jobs.most_slowed:
         yield _table(report, "Most delayed jobs", report.jobs.most_slowed)
         yield wording.jobs_sentence(report)

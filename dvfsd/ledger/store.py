@@ -8,7 +8,7 @@ from msgspec.structs import asdict, astuple
 
 from dvfsd.errors import DvfsdError
 from dvfsd.ledger.ledger import Entry
-from dvfsd.records import BaselineSource, Card, Totals
+from dvfsd.records import FULL_SPEED, BaselineSource, Card, Totals
 
 FORMAT = 1
 APPLICATION_ID = 0x64766673  # "dvfs", which tells this file from another program's database.
@@ -38,20 +38,21 @@ _TABLES = {
     "gpu_hours": f"gpu INTEGER, hour INTEGER, {_SUM_COLUMNS}, PRIMARY KEY (gpu, hour)",
     "jobs": f"job TEXT PRIMARY KEY, first_hour INTEGER, last_hour INTEGER, {_SUM_COLUMNS}",
     "gpus": "uuid TEXT PRIMARY KEY, gpu INTEGER UNIQUE, nvml_index INTEGER, name TEXT, simulated INTEGER",
-    "caps": "job TEXT, cause TEXT, reason TEXT, lowest_mhz INTEGER, highest_mhz INTEGER, "
-    "lowest_limit_w REAL, seconds REAL, capped_s REAL, busy_s REAL, delay_s REAL, PRIMARY KEY (job, cause)",
+    "caps": "job TEXT, cause TEXT, capped INTEGER, reason TEXT, reason_s REAL, lowest_mhz INTEGER, "
+    "highest_mhz INTEGER, lowest_limit_w REAL, seconds REAL, delay_s REAL, PRIMARY KEY (job, cause, capped)",
 }
 
+# The sentence that is kept is the one that held longest, so not that of a passing probe.
 # SQLite's min and max of a NULL are NULL, hence the coalescing.
 _ADD_CAP = """
-    INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, cause) DO UPDATE SET
-        reason = excluded.reason,
+    INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, cause, capped) DO UPDATE SET
+        reason = CASE WHEN excluded.reason_s >= reason_s THEN excluded.reason ELSE reason END,
+        reason_s = max(reason_s, excluded.reason_s),
         lowest_mhz = coalesce(min(lowest_mhz, excluded.lowest_mhz), lowest_mhz, excluded.lowest_mhz),
         highest_mhz = coalesce(max(highest_mhz, excluded.highest_mhz), highest_mhz, excluded.highest_mhz),
         lowest_limit_w = coalesce(
             min(lowest_limit_w, excluded.lowest_limit_w), lowest_limit_w, excluded.lowest_limit_w),
-        seconds = seconds + excluded.seconds, capped_s = capped_s + excluded.capped_s,
-        busy_s = busy_s + excluded.busy_s, delay_s = delay_s + excluded.delay_s
+        seconds = seconds + excluded.seconds, delay_s = delay_s + excluded.delay_s
 """
 
 
@@ -143,8 +144,8 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
     if entry.job:
         setting, totals = entry.setting, entry.totals
         imposed = (setting.cap_mhz, setting.cap_mhz, setting.power_limit_w)
-        times = (totals.seconds, totals.capped_s, totals.busy_s, totals.delay_s)
-        connection.execute(_ADD_CAP, (job, entry.cause, entry.reason, *imposed, *times))
+        why = (entry.cause, setting != FULL_SPEED, entry.reason, totals.seconds)
+        connection.execute(_ADD_CAP, (job, *why, *imposed, totals.seconds, totals.delay_s))
 
 
 def _usage(entry: Entry) -> Usage:

@@ -1,9 +1,10 @@
 """A report for other programs: as CSV, and as the fields of its JSON."""
 
-import csv
+import re
 from operator import attrgetter
 from typing import TextIO
 
+from msgspec import json
 from msgspec.structs import asdict
 
 from dvfsd.report.build import Report
@@ -11,7 +12,7 @@ from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.text import printable
 
 # A spreadsheet runs a cell that begins with one of these.
-_FORMULA_STARTS = ("=", "+", "-", "@")
+_FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+@-])')
 _FIGURES = tuple(name for name in Row.__struct_fields__ if name not in ("key", "label"))
 
 
@@ -27,17 +28,16 @@ def write_csv(report: Report, output: TextIO) -> None:
     source = "simulated" if report.simulated else "real"
     scales = [JOULES_PER_KWH if name.endswith("_joules") else 1 for name in _FIGURES]
     figures = attrgetter(*_FIGURES)
-    writer = csv.writer(output)
-    writer.writerow([by.value, "label", "source", *(name.replace("_joules", "_kwh") for name in _FIGURES)])
+    header = [by.value, "label", "source", *(name.replace("_joules", "_kwh") for name in _FIGURES)]
+    output.write(",".join(header) + "\n")
     for row in rows:
-        cells = [
-            "" if value is None else f"{value / scale:.9g}"
-            for value, scale in zip(figures(row), scales, strict=True)
-        ]
-        writer.writerow([_inert(row.key), _inert(row.label), source, *cells])
+        values = [value and value / scale for value, scale in zip(figures(row), scales, strict=True)]
+        # The csv module takes seconds to print the numbers of a year's jobs.
+        numbers = json.encode(values)[1:-1].decode().replace("null", "")
+        output.write(f"{_cell(row.key)},{_cell(row.label)},{source},{numbers}\n")
 
 
-def _inert(text: str) -> str:
+def _cell(text: str) -> str:
     """Text that stays text, also where a spreadsheet splits cells at semicolons."""
-    pieces = printable(text).split(";")
-    return ";".join(f"'{each}" if each.lstrip(' "').startswith(_FORMULA_STARTS) else each for each in pieces)
+    inert = _FORMULA_START.sub(r"\1'", printable(text))
+    return '"' + inert.replace('"', '""') + '"'

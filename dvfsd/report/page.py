@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
+from typing import cast
 
 from dvfsd import __version__
 from dvfsd.report import wording
 from dvfsd.report.build import By, Report
 from dvfsd.report.chart import PATTERNS, Bar, bar_chart
 from dvfsd.report.figures import JOULES_PER_KWH, Row
+from dvfsd.report.period import Unit, labels_between
 from dvfsd.report.wording import Origin
 from dvfsd.text import printable
 
@@ -60,7 +62,7 @@ def _sections(report: Report) -> Iterator[str]:
         answer = _answer(wording.control_answer(report, report.control))
         yield _section(f"{wording.CONTROL_QUESTION} {_tag(report, Origin.PREDICTED)}", answer)
     (charted_by, charted), *others = report.tables.items()
-    yield f'<div class="charts">{"".join(_charts(report, charted))}</div>'
+    yield f'<div class="charts">{"".join(_charts(report, charted_by, charted))}</div>'
     if report.job_id is None and report.jobs.most_slowed:
         table = _table(report, By.JOB, report.jobs.most_slowed)
         yield _section("Most delayed jobs", f"<p>{wording.jobs_sentence(report)}</p>{table}")
@@ -94,10 +96,14 @@ def _caps(report: Report) -> str:
     return f'<table class="caps"><thead><tr>{header}</tr></thead><tbody>{body}</tbody></table>'
 
 
-def _charts(report: Report, rows: Sequence[Row]) -> Iterator[str]:
+def _charts(report: Report, by: By, rows: Sequence[Row]) -> Iterator[str]:
+    labels = {row.label for row in rows}
+    if report.since and report.until:  # A period with no figures shows as a gap.
+        labels |= labels_between(report.since, report.until, cast(Unit, by.value))
+    slots = {label: slot for slot, label in enumerate(sorted(labels))}
     used: list[Bar] = []
     saved: list[Bar] = []
-    for slot, row in enumerate(rows):
+    for row in rows:
         for bars, origin, ends_j in (
             (used, Origin.MEASURED, [row.energy_joules]),
             (saved, Origin.ESTIMATED, [row.estimated_saved_joules if row.capped_seconds else None]),
@@ -106,12 +112,12 @@ def _charts(report: Report, rows: Sequence[Row]) -> Iterator[str]:
             if ends_kwh := [end / JOULES_PER_KWH for end in ends_j if end is not None]:
                 hint = f"{row.label}: {' to '.join(map(wording.number, ends_kwh))} kWh, {origin.word(report)}"
                 low, high = [0.0, *ends_kwh][-2:]
-                bars.append(Bar(slot, origin, low, high, hint))
+                bars.append(Bar(slots[row.label], origin, low, high, hint))
     saved_title = "Saving, kWh" if report.total.capped_seconds else "Could save, kWh"
     for title, bars in (("Used, kWh", used), (saved_title, saved)):
         if bars:
             tags = " ".join(_tag(report, origin) for origin in sorted({bar.origin for bar in bars}))
-            yield _section(f"{title} {tags}", bar_chart(title, [row.label for row in rows], bars))
+            yield _section(f"{title} {tags}", bar_chart(title, list(slots), bars))
 
 
 def _table(report: Report, by: By, rows: Sequence[Row]) -> str:

@@ -48,6 +48,12 @@ def label(wall_s: float, unit: Unit, zone: tzinfo | None) -> str:
     return datetime.fromtimestamp(wall_s, zone).strftime(_LABEL_FORMATS[unit])
 
 
+def labels_between(since: datetime, until: datetime, unit: Unit) -> set[str]:
+    step_s = HOUR_S if unit == "hour" else 24 * HOUR_S
+    moments_s = range(int(since.timestamp()), int(until.timestamp()), step_s)
+    return {label(wall_s, unit, since.tzinfo) for wall_s in moments_s}
+
+
 def fitting_unit(length_s: float) -> Unit:
     """The finest unit that keeps a table to about a screen."""
     if length_s <= 48 * HOUR_S:

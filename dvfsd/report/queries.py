@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from operator import itemgetter
 from pathlib import Path
 
 from msgspec import Struct
@@ -30,16 +31,14 @@ _JOBS = f"""
 
 
 class Cap(Struct, frozen=True):
-    """All of a job's time that had one cause."""
+    """All of a job's time that had one cause, either capped or at full speed."""
 
     cause: str
-    reason: str  # The last sentence given for it.
+    reason: str  # The sentence that held longest.
     lowest_cap_mhz: int | None
     highest_cap_mhz: int | None
     lowest_power_limit_watts: float | None
     gpu_seconds: float
-    capped_seconds: float
-    busy_seconds: float
     estimated_delay_seconds: float
 
 
@@ -100,17 +99,17 @@ class Queries:
     def caps(self) -> tuple[Cap, ...]:
         """Over the job's whole life, whatever the span."""
         rows = self._ask(
-            "SELECT cause, reason, lowest_mhz, highest_mhz, lowest_limit_w, seconds, capped_s, busy_s, "
-            "delay_s FROM caps WHERE job = :job ORDER BY seconds DESC"
+            "SELECT cause, reason, lowest_mhz, highest_mhz, lowest_limit_w, seconds, delay_s "
+            "FROM caps WHERE job = :job ORDER BY seconds DESC"
         )
         return tuple(Cap(*row) for row in rows)
 
     def _jobs(self, condition: str, largest: str, limit: int | None) -> dict[str, Usage]:
-        rows = self._ask(
-            f"SELECT * FROM ({self._job_source()}) WHERE {condition} "
-            f"ORDER BY {largest} DESC LIMIT {limit or -1}"
-        )
-        return {job: Usage(*sums) for job, *sums in rows}
+        # SQLite would sort a whole year of jobs through a temporary file.
+        best = "" if limit is None else f"ORDER BY {largest} DESC LIMIT {limit}"
+        rows = self._ask(f"SELECT {_COLUMNS}, job FROM ({self._job_source()}) WHERE {condition} {best}")
+        ranked = sorted(rows, key=itemgetter(SUMS.index(largest)), reverse=True)
+        return {row[-1]: Usage(*row[:-1]) for row in ranked}
 
     def _job_source(self) -> str:
         return _JOBS if self._job_id is None else self._sums_by("job", "usage")

@@ -126,8 +126,8 @@ def notes(report: Report) -> list[str]:
 
 def jobs_sentence(report: Report) -> str:
     return (
-        f"Jobs: {report.jobs.count:,}. Slowed more than {BUDGET_TOLERANCE * 100:g} point past their budget, "
-        f"of those busy for {JUDGED_BUSY_S:g} s or more: {report.jobs.over_budget:,}."
+        f"{report.jobs.over_budget:,} of {report.jobs.count:,} jobs went over {BUDGET_TOLERANCE * 100:g} "
+        f"point past their budget (those busy under {JUDGED_BUSY_S:g} s are not judged)."
     )
 
 

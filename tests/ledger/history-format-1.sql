@@ -2,8 +2,8 @@
 PRAGMA application_id = 1685481075;
 PRAGMA user_version = 1;
 BEGIN TRANSACTION;
-CREATE TABLE caps (job TEXT, cause TEXT, reason TEXT, lowest_mhz INTEGER, highest_mhz INTEGER, lowest_limit_w REAL, seconds REAL, capped_s REAL, busy_s REAL, delay_s REAL, PRIMARY KEY (job, cause)) WITHOUT ROWID;
-INSERT INTO "caps" VALUES('42','measured','Memory-bound work keeps its pace.',1005,1005,NULL,7200.0,7200.0,7200.0,200.0);
+CREATE TABLE caps (job TEXT, cause TEXT, capped INTEGER, reason TEXT, reason_s REAL, lowest_mhz INTEGER, highest_mhz INTEGER, lowest_limit_w REAL, seconds REAL, delay_s REAL, PRIMARY KEY (job, cause, capped)) WITHOUT ROWID;
+INSERT INTO "caps" VALUES('42','measured',1,'Memory-bound work keeps its pace.',3600.0,1005,1005,NULL,7200.0,200.0);
 CREATE TABLE class_hours (hour INTEGER, class TEXT, seconds REAL NOT NULL, busy_s REAL NOT NULL, delay_s REAL NOT NULL, capped_s REAL NOT NULL, energy_j REAL NOT NULL, baseline_j REAL NOT NULL, observed_j REAL NOT NULL, predicted_low_j REAL NOT NULL, predicted_high_j REAL NOT NULL, no_signal_s REAL NOT NULL, observed_busy_s REAL NOT NULL, profile_saved_j REAL NOT NULL, host_j REAL NOT NULL, host_delay_j REAL NOT NULL, unhosted_delay_s REAL NOT NULL, allowed_delay_s REAL NOT NULL, PRIMARY KEY (hour, class)) WITHOUT ROWID;
 INSERT INTO "class_hours" VALUES(1772359200,'memory',3600.0,3600.0,100.0,3600.0,3600000.0,4500000.0,0.0,0.0,0.0,0.0,0.0,0.0,540000.0,15000.0,0.0,175.0);
 INSERT INTO "class_hours" VALUES(1772362800,'memory',7200.0,7200.0,100.0,3600.0,7200000.0,8100000.0,3600000.0,360000.0,720000.0,0.0,3600.0,0.0,540000.0,15000.0,0.0,355.0);

@@ -14,7 +14,7 @@ import pytest
 from dvfsd.config.schema import Config
 from dvfsd.ledger.history import DAY_S, History, history_path
 from dvfsd.report.build import By, Question, build_report
-from tests.support.daemon import wait_until
+from tests.support.daemon import running_daemon, wait_until
 from tests.support.ledger import KWH, hour, write_history
 
 ROOT = Path(__file__).parents[2]
@@ -76,6 +76,15 @@ def test_what_could_not_be_written_is_written_once_the_directory_works(tmp_path)
     (tmp_path / "state").unlink()
     history.close(timeout_s=60)
     assert (history.problem, stored_kwh(path)) == ("", 1)
+
+
+def test_a_daemon_that_can_keep_no_history_still_tunes_and_says_so(tmp_path):
+    (tmp_path / "state").write_text("a file where the directory should be")
+    with running_daemon(tmp_path, "mode: control\npolicy: fixed\n", ("--simulate", "h100")) as daemon:
+        daemon.wait_until(lambda: daemon.metric("dvfsd_history_up") == 0)
+        daemon.wait_until(lambda: daemon.metrics("dvfsd_gpu_clock_cap_hertz"))
+        assert daemon.stop() == 0
+        assert daemon.log().count("history is not being kept") == 1
 
 
 def test_a_directory_removed_while_running_comes_back(tmp_path):

@@ -17,6 +17,7 @@ from tests.support.ledger import full_snapshot
 from tests.support.needs import need_program
 from tests.support.prometheus import MONITORING, promtool, running_prometheus
 
+MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 QUERIES = {
     f"{panel['title']}: {target['legendFormat']}": target["expr"]
@@ -66,8 +67,11 @@ def test_every_alert_has_a_case_in_which_it_fires_and_a_row_in_the_manual():
     fired = {
         test["alertname"] for case in cases for test in case.get("alert_rule_test", []) if test["exp_alerts"]
     }
-    manual = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
-    assert {rule["alert"] for rule in rules} == fired == set(re.findall(r"^\| `(Dvfsd\w+)`", manual, re.M))
+    assert (
+        {rule["alert"] for rule in rules}
+        == fired
+        == set(re.findall(r"^\| `(Dvfsd\w+)`", MANUAL.read_text(), re.M))
+    )
 
 
 def test_rules_and_alerts_name_only_metrics_that_are_served():
@@ -104,6 +108,31 @@ def test_every_panel_gets_data(prometheus, title):
     results = wait_until(lambda: prometheus.query(as_grafana_would(QUERIES[title], prometheus)))
     assert all(math.isfinite(value) for _, value in results)
     assert set(re.findall(r"{{(\w+)}}", title)) <= results[0][0].keys()
+
+
+def test_the_manuals_queries_get_data(prometheus):
+    queries = re.findall(r"\| `((?:fleet:|sum).*)` \|$", MANUAL.read_text(), re.M)
+    assert len(queries) == 6
+    for query in queries:
+        prometheus.wait_for(query.replace("[30d:1m]", "[1m:1s]"))
+
+
+def test_the_manuals_join_with_dcgm_exporter(tmp_path):
+    series = {
+        'DCGM_FI_DEV_FB_USED{UUID="GPU-0", instance="a:9400"}': "512",
+        'dvfsd_gpu_workload_class{uuid="GPU-0", instance="a:19480", class="memory"}': "1",
+        'dvfsd_gpu_workload_class{uuid="GPU-0", instance="a:19480", class="idle"}': "0",
+    }
+    joined = {"labels": '{UUID="GPU-0", uuid="GPU-0", instance="a:9400", class="memory"}', "value": 512}
+    join = re.search(r"```promql(.*?)```", MANUAL.read_text(), re.S)[1]
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": value} for name, value in series.items()],
+        "promql_expr_test": [{"expr": join, "eval_time": "0m", "exp_samples": [joined]}],
+    }
+    (tmp_path / "join.yml").write_text(yaml.safe_dump({"tests": [case]}))
+    result = promtool("test", "rules", tmp_path / "join.yml")
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_every_variable_has_choices(prometheus):

@@ -8,6 +8,7 @@ import re
 import sqlite3
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -15,7 +16,9 @@ from typer.testing import CliRunner
 
 from dvfsd.cli.main import build_app
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.records import BaselineSource, Effect, Setting, WorkClass
+from dvfsd.ledger.store import SUMS
+from dvfsd.records import BaselineSource, Effect, Setting, Totals, WorkClass
+from tests.support.daemon import running_daemon
 from tests.support.ledger import CAPPED, KWH, UNCAPPED, hour, observed, terms, wall, write_history
 from tests.support.needs import need_program
 
@@ -138,6 +141,63 @@ def test_it_names_who_was_slowed_and_counts_those_past_their_budget(report, path
     jobs = report("--json")["jobs"]
     assert (jobs["count"], jobs["over_budget"]) == (4, 1)
     assert [row["key"] for row in jobs["most_slowed"]] == ["unlimited", "over", "within"]
+
+
+def test_a_passing_probe_does_not_supply_the_reason(report, path):
+    (steady,) = hour(MARCH, jobs=["42"])
+    probe = replace(steady, setting=Setting(600), reason="A probe.", totals=Totals(seconds=3))
+    reference = replace(probe, setting=Setting(), reason="A reference.")
+    write_history(path, [probe, steady, probe, reference])
+    caps = [(cap["lowest_cap_mhz"], cap["reason"]) for cap in report("--job", "42", "--json")["caps"]]
+    assert caps == [(600, CAPPED.reason), (None, "A reference.")]
+
+
+def test_a_table_that_leaves_jobs_out_says_so(report, path):
+    write_history(path, *(hour(MARCH, jobs=[f"job-{n}"], energy_j=n) for n in range(1, 41)))
+    text = report("--by", "job")
+    assert re.search(
+        r"Slowdown\njob-40 .*\njob-16 [^\n]*\nTotal .*--csv and --json list them all", text, re.S
+    )
+    assert [row["key"] for row in report("--by", "job", "--json")["rows"]] == [
+        f"job-{n}" for n in range(40, 0, -1)
+    ]
+
+
+def test_a_day_with_no_figures_is_a_gap_in_the_chart(report, path, tmp_path):
+    write_history(path, *(hour(f"2026-03-0{day} 10:00") for day in (1, 2, 5)))
+    report("--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    first, second, fifth = map(float, re.findall(r'<rect class="measured" x="([\d.]+)"', page))
+    assert fifth - second == pytest.approx(3 * (second - first), abs=0.5)
+
+
+def test_the_manual_names_every_field_and_table(report, path):
+    write_history(path, hour(MARCH, observed(0.1, 0.2), jobs=["42"]))
+    node, job = report("--json"), report("--json", "--job", "42")
+    objects = [node, node["total"], node["rates"], node["jobs"], node["control"], job["caps"][0]]
+    with closing(sqlite3.connect(path)) as connection:
+        objects.append({name for (name,) in connection.execute("SELECT tbl_name FROM sqlite_master")})
+    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
+    assert [name for names in [*objects, SUMS] for name in names if f"`{name}`" not in manual] == []
+
+
+def test_a_daemon_reports_what_it_exported(tmp_path):
+    with running_daemon(tmp_path, "mode: control\npolicy: fixed\n", ("--simulate", "h100")) as daemon:
+        daemon.wait_until(
+            lambda: sum(each.value for each in daemon.metrics("dvfsd_gpu_energy_saved_joules")) > 0
+        )
+        exported = {
+            each.labels["uuid"]: each.value for each in daemon.metrics("dvfsd_gpu_energy_joules_total")
+        }
+        daemon.stop()
+        document = json.loads(
+            daemon.cli("report", "--by", "gpu", "--json", "--config", daemon.config_path).stdout
+        )
+    assert document["simulated"]
+    assert document["total"]["estimated_saved_joules"] > 0
+    assert [
+        row["key"] for row in document["rows"] if row["energy_joules"] >= exported[row["key"]] * 0.999
+    ] == list(exported)
 
 
 def test_a_job_gets_its_caps_their_reasons_and_its_slowdown(report, path):
