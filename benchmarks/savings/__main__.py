@@ -10,7 +10,7 @@ from benchmarks.savings.curves import load_suites
 from benchmarks.savings.study import Study
 from benchmarks.savings.tables import misses
 from dvfsd.config.values import parse_budget
-from dvfsd.errors import DvfsdError
+from dvfsd.errors import DvfsdError, InputError
 
 SECTIONS = {
     section.__name__: section
@@ -61,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     missed = 0
     with ProcessPoolExecutor(arguments.workers) as pool:
         study = Study(suites, budgets, arguments.programs, arguments.per_job, arguments.seed, pool)
+        if not any(map(study.chosen, suites)):
+            raise InputError("No program's name holds any text of --programs. --per-job lists the names.")
         for name in arguments.sections:
             for table in SECTIONS[name](study):
                 if table.rows:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from benchmarks.savings.curves import Program, load_suites
 from benchmarks.savings.tables import Row, Table, percent
+from dvfsd.errors import InputError
 from dvfsd.sim.kernels import Kernel
 from dvfsd.sim.specs import A100, P100, RTX_8000, V100, CardSpec
 
@@ -114,7 +115,10 @@ def kernel_row(program: Program) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.savings.fit", description=__doc__)
     parser.add_argument("sweeps", type=Path, metavar="SWEEPS_DIR")
-    suites = {suite.name: suite.programs for suite in load_suites(parser.parse_args().sweeps)}
+    try:
+        suites = {suite.name: suite.programs for suite in load_suites(parser.parse_args().sweeps)}
+    except InputError as error:
+        parser.error(str(error))
     source = "Fitted to other people's measured curves. An error is one program's root mean square."
     print(Table("Cards", source, [card_row(suites[name], SUITES[name]) for name in SUITES if name in suites]))
     programs = [program for name in suites if name.startswith("V100") for program in suites[name]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 from statistics import fmean
 
 from msgspec import Struct
@@ -10,6 +11,9 @@ from benchmarks.savings.curves import HEADLINE, Program, with_gpm
 from benchmarks.savings.harness import Outcome, best_saving, control, held, steady, tuned
 from benchmarks.savings.study import MEASURED, TARGET_BUDGET, Study
 from benchmarks.savings.tables import POINT, Figure, Row, Table, at_least, at_most, counters, percent, points
+from dvfsd.config.load import config_hash
+from dvfsd.config.schema import Config
+from dvfsd.config.values import format_budget
 from dvfsd.records import Mode, PolicyName
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.work import Work
@@ -54,14 +58,18 @@ def score(name: str, spec: CardSpec, work: Work, outcome: Outcome, budget: float
     return Score(name, outcome.saving(uncapped), outcome.slowdown(uncapped), best, outcome)
 
 
-def run_program(program: Program, gpm: bool, settings: dict, seed: int) -> Score:
-    spec, config = with_gpm(program.spec, gpm), control(**settings)
+def run_program(program: Program, gpm: bool, config: Config, seed: int) -> Score:
+    spec = with_gpm(program.spec, gpm)
     outcome = tuned([spec], steady(program), config, f"{seed} {program.name}")
     return score(program.name, spec, program, outcome, config.slowdown_budget)
 
 
 def run_all(study: Study, programs: Sequence[Program], gpm: bool, **settings: object) -> list[Score]:
-    return study.map(run_program, [(program, gpm, settings) for program in programs])
+    config = control(**settings)
+    key = (tuple(programs), gpm, config_hash(config))
+    if key not in study.results:
+        study.results[key] = study.map(run_program, [(program, gpm, config) for program in programs])
+    return study.results[key]
 
 
 def summary(
@@ -111,10 +119,14 @@ def v100(study: Study) -> Iterator[Table]:
             scores = run_all(study, programs, gpm, slowdown_budget=budget)
             judged = gpm if budget == TARGET_BUDGET else None
             rows.append(
-                {"Budget": percent(budget), "Counters": counters(gpm), **summary(scores, budget, judged)}
+                {
+                    "Budget": format_budget(budget),
+                    "Counters": counters(gpm),
+                    **summary(scores, budget, judged),
+                }
             )
             if study.per_job:
-                yield job_table(f"Each V100 program at {percent(budget)}, {counters(gpm)}", scores)
+                yield job_table(f"Each V100 program at {format_budget(budget)}, {counters(gpm)}", scores)
     yield Table(f"V100 programs ({len(programs)})", MEASURED, rows)
 
 
@@ -132,13 +144,13 @@ def cards(study: Study) -> Iterator[Table]:
                 rows.append(
                     {
                         "Card": suite.name,
-                        "Budget": percent(budget),
+                        "Budget": format_budget(budget),
                         "Counters": shown,
                         **summary(scores, budget),
                     }
                 )
                 if study.per_job:
-                    yield job_table(f"{suite.name} at {percent(budget)}, {shown}", scores)
+                    yield job_table(f"{suite.name} at {format_budget(budget)}, {shown}", scores)
     note = "Every card is taken to accept locked clocks. Where a sweep has no counters, the card shows none."
     yield Table("Other cards", f"{MEASURED} {note}", rows)
 
@@ -184,15 +196,15 @@ def rivals(study: Study) -> Iterator[Table]:
     programs, rows = study.chosen(study.headline), []
     for budget in study.budgets if programs else ():
         results = _held_rivals(programs, budget)
-        for gpm in (True, False):
-            scores = run_all(study, programs, gpm, slowdown_budget=budget, policy=PolicyName.FIXED)
-            results[f"dvfsd `fixed`, {counters(gpm)}"] = scores
+        for policy, gpm in product((PolicyName.FIXED, PolicyName.ADAPTIVE), (True, False)):
+            scores = run_all(study, programs, gpm, slowdown_budget=budget, policy=policy)
+            results[f"dvfsd `{policy.value}`, {counters(gpm)}"] = scores
         rows += [
-            {"Budget": percent(budget), "Policy": policy, **summary(scores, budget)}
+            {"Budget": format_budget(budget), "Policy": policy, **summary(scores, budget)}
             for policy, scores in results.items()
         ]
     note = "The rule on SM activity is GEOPM's, taken at its resting point, so it pays nothing to get there."
-    yield Table(f"Other policies on the same {len(programs)} V100 programs", f"{MEASURED} {note}", rows)
+    yield Table(f"Policies compared on the V100 programs ({len(programs)})", f"{MEASURED} {note}", rows)
 
 
 def _kind(program: Program) -> str:

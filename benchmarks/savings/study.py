@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from benchmarks.savings.curves import HEADLINE, Program, Suite
@@ -26,6 +26,7 @@ class Study:
     per_job: bool
     seed: int
     pool: Executor
+    results: dict[tuple, list] = field(default_factory=dict)  # Runs that several sections share.
 
     def map(self, case: Callable[..., T], arguments: Iterable[tuple]) -> list[T]:
         """Run the case on each set of arguments, followed by the seed."""

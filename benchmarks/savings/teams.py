@@ -25,6 +25,7 @@ from benchmarks.savings.harness import (
 from benchmarks.savings.steady import REPORTING_ERROR
 from benchmarks.savings.study import MEASURED, MODELLED, TARGET_BUDGET, Study
 from benchmarks.savings.tables import POINT, Row, Table, at_least, at_most, counters, holds, percent, points
+from dvfsd.config.values import format_budget
 from dvfsd.records import Counter, Lever, Mode
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
@@ -209,7 +210,7 @@ def transfer_case(name: str, budget: float, seed: int) -> Row:
     safe_saving = held(specs, script, [safe_mhz(specs[0], TARGET_BUDGET)] * len(specs)).saving(uncapped)
     return {
         "Case": name,
-        "Budget": percent(budget) if budget < math.inf else "unlimited",
+        "Budget": format_budget(budget),
         "Slowdown": at_most(slowdown, budget) if budget < math.inf else percent(slowdown),
         "Saving": percent(run.saving(uncapped)),
         "Best": percent(best_saving(specs, script, budget)),

@@ -72,7 +72,7 @@ def test_the_command_prints_each_figure_with_its_target_and_source(folder):
         "measured curves",
         "≥ 85.0%",
         "| hkbu-dcgm/flat |",
-        "| A40 (other) | 5.0% | none in the sweep |",
+        "| A40 (other) | 5% | none in the sweep |",
     ):
         assert text in done.stdout
     assert done.returncode == ("MISS" in done.stdout)
@@ -82,3 +82,9 @@ def test_a_folder_without_sweeps_gets_one_clear_message(tmp_path):
     done = benchmark(tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith(f"{tmp_path} holds no sweeps.")
+
+
+def test_a_choice_of_no_programs_is_an_error_and_not_a_pass(folder):
+    done = benchmark(folder, "--sections", "v100", "--programs", "flta")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "--programs" in done.stderr
