@@ -15,12 +15,12 @@ from dvfsd.cli.common import format_table
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon.engine import Engine
-from dvfsd.records import Instant, Mode, PolicyName
+from dvfsd.records import Instant, Mode
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import A100, H100, V100, CardSpec
-from dvfsd.sim.world import SimNode, World
+from dvfsd.sim.world import World
 
 RUN_S = 300.0
 CARDS = {"V100": V100, "A100": A100, "H100": H100}
@@ -31,7 +31,7 @@ PAIRS = (("tensor", "host_transfer"), ("tensor", "decode"), ("fp32", "launches")
 class Scene:
     def __init__(self, spec: CardSpec, kernels: list[str]) -> None:
         self.now_s = 0.0
-        self.node: SimNode = World(lambda: self.now_s).add_node([spec] * len(kernels))
+        self.node = World(lambda: self.now_s).add_node([spec] * len(kernels))
         for index, kernel in enumerate(kernels):
             self.node.start([Step(KERNELS[kernel])], [index])
 
@@ -54,7 +54,6 @@ def with_dvfsd(scene: Scene, budget_w: float) -> tuple[list[float], float]:
         # With no slowdown allowed the clock policy sets no caps, which leaves the sharing to be judged.
         config = Config(
             mode=Mode.CONTROL,
-            policy=PolicyName.ADAPTIVE,
             slowdown_budget=0.0,
             gpu_power_budget_watts=budget_w,
             state_dir=Path(folder),
@@ -92,7 +91,7 @@ def compare(name: str, hungry: str, light: str, share: float) -> tuple[list[str]
 
     gain = throughput(shared) / throughput(equal) - 1
     figures = [f"{throughput(equal):.1%}", f"{throughput(shared):.1%}", f"{gain:+.1%}", f"{highest_w:g}"]
-    return [name, hungry, light, str(budget_w), *figures], highest_w <= budget_w
+    return [name, hungry, light, str(budget_w), *figures], highest_w <= budget_w and round(gain, 3) >= 0
 
 
 def main() -> None:
@@ -102,8 +101,8 @@ def main() -> None:
     )
     header = ["card", "hungry", "light", "budget W", "equal split", "dvfsd", "gain", "highest sum W"]
     print(format_table(header, [row for row, _ in results]))
-    if not all(within for _, within in results):
-        sys.exit("The limits summed to more than a budget.")
+    if not all(passed for _, passed in results):
+        sys.exit("The limits summed to more than a budget, or sharing lost to the equal split.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The three levers behind one shape: read a position, choose one, move to one, and undo."""
 
+from collections.abc import Sequence
+
 from dvfsd.actuator.journal import Entry, Position
 from dvfsd.errors import Fault, GpuError
 from dvfsd.gpu.protocol import Controls
@@ -23,11 +25,17 @@ def choose(card: Card, lever: Lever, ceiling: float, found: Position) -> Positio
         if ceiling * 1000 >= found[0]:
             return found
         return min(found, (round(max(int(ceiling), card.min_power_limit_w or 0) * 1000),))
-    clocks_mhz = card.clocks_mhz or (0, int(ceiling))
-    cap_mhz = max((mhz for mhz in clocks_mhz if mhz <= ceiling), default=clocks_mhz[0])
     if lever is Lever.APPLICATION_CLOCKS:
-        return min(found, (found[0], cap_mhz))
-    return (clocks_mhz[0], cap_mhz)
+        if ceiling >= found[1]:
+            return found
+        # The default clock is no ceiling, since it lets the card boost.
+        ceilings_mhz = [mhz for mhz in card.clocks_mhz if mhz != card.default_sm_mhz]
+        return min(found, (found[0], _snap(ceiling, ceilings_mhz)))
+    return (card.clocks_mhz[0], _snap(ceiling, card.clocks_mhz))
+
+
+def _snap(ceiling_mhz: float, clocks_mhz: Sequence[int]) -> int:
+    return max((mhz for mhz in clocks_mhz if mhz <= ceiling_mhz), default=clocks_mhz[0])
 
 
 def move(controls: Controls, lever: Lever, position: Position) -> None:

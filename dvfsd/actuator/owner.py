@@ -13,7 +13,7 @@ from dvfsd.records import Card, Observation
 BUSY_SHARE = 0.8  # Under a lighter load the driver may lower the clock by itself.
 CLOCK_TOLERANCE = 0.03  # A few steps of the clock.
 NEAR_POWER_LIMIT = 0.9  # Above this share of its limit a card may throttle between two readings.
-CONFIRM_S = 3.0  # Well past the time that a clock takes to ramp, or a throttle reason to show.
+CONFIRM_S = 5.0  # Some cards are reported to take 4 s to come down to a new lock under load.
 BACK_OFF_S = 60.0  # After a cap was overridden, so that two owners do not fight over the lock.
 # A GeForce card lists a top clock that it never reaches. Its base clock is over half of that, and it parks
 # under a third of it.

@@ -12,9 +12,9 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from dvfsd.config.schema import Config, Schedule
+from dvfsd.config.values import DAYS
 from dvfsd.records import Instant
 
-DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 LOOK_AHEAD_MINUTES = 24 * 60  # Keeps the search for an edge to a few milliseconds.
 STEP_S = 1.0  # The wall clock has been set if it moves this far against the monotonic one.
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from dvfsd.config.curves import point_at
 from dvfsd.config.matching import matches
-from dvfsd.config.schema import Config, Schedule
+from dvfsd.config.schema import NODE_BUDGET, Config, Schedule
 from dvfsd.errors import InputError
 from dvfsd.records import (
     Card,
@@ -30,7 +30,6 @@ from dvfsd.records import (
 )
 from dvfsd.text import printable
 
-NODE_BUDGET = "node"
 PLAN_S = 5.0  # Long enough for a card to settle under its limit and to show its peaks.
 UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no longer counted on.
 HEADROOM = 1.1  # Over a card's peak draw, so that noise does not throttle it.
@@ -90,11 +89,11 @@ def check_power_budgets(config: Config, cards: Collection[Card]) -> None:
         for budget in power_budgets(config, cards, window):
             least_w = sum(_least_w(card) for card in cards if card.uuid in budget.uuids)
             if budget.limit_w < least_w:
-                key = f"gpu_power_budget_watts of schedule '{window.name}'" if window else None
+                key = "gpu_power_budget_watts" + (f" of schedule '{window.name}'" if window else "")
                 if budget.name != NODE_BUDGET:
                     key = f"power group '{budget.name}'"
                 raise InputError(
-                    f"{printable(key or 'gpu_power_budget_watts')} is {budget.limit_w:g} W, but the lowest "
+                    f"{printable(key)} is {budget.limit_w:g} W, but the lowest "
                     f"power limits of its GPUs add up to {least_w:g} W. Raise it to at least that."
                 )
 

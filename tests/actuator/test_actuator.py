@@ -79,11 +79,13 @@ def test_a_cap_is_a_ceiling_on_a_supported_clock(gpu, actuator, asked_mhz, cap_m
     assert actuator.setting == Setting(cap_mhz)
 
 
-def test_a_card_that_lists_no_clocks_gets_the_cap_as_asked(standin):
-    gpu = standin.add("h100", step_mhz=0)
-    with actuator_for(gpu, Lever.LOCKED_CLOCKS) as actuator:
-        actuator.apply(Setting(1000))
-        assert gpu.lock_mhz == (0, 1000)
+def test_a_cap_is_never_the_default_application_clock_which_would_let_the_card_boost(standin):
+    gpu = standin.add("v100", default_mhz=1305)
+    mem_mhz, default_mhz = gpu.application_mhz
+    gpu.application_mhz = (mem_mhz, 1530)
+    with actuator_for(gpu, Lever.APPLICATION_CLOCKS) as actuator:
+        actuator.apply(Setting(default_mhz))
+        assert default_mhz - 30 < gpu.application_mhz[1] < default_mhz
 
 
 def test_a_cap_on_a_card_with_no_clock_lever_is_an_error(standin):
@@ -254,7 +256,7 @@ def work(gpu, actuator):
     sampler = Sampler(driver.open(gpu.index), lambda pid: None)
     now_s = 0.0
 
-    def work(setting, for_s=6):
+    def work(setting, for_s=8):
         nonlocal now_s
         for _ in range(round(for_s / POLL_S)):
             now_s += POLL_S

@@ -60,7 +60,7 @@ def test_a_lock_that_was_there_first_is_suspected_at_once_and_reported_until_it_
     assert watcher.see(1200, for_s=0.2).suspect
     assert "1200 MHz" in watcher.see(1200).problem
     assert watcher.see(1200, for_s=2 * BACK_OFF_S).problem
-    assert not watcher.see(1980, for_s=4).problem
+    assert not watcher.see(1980, for_s=6).problem
 
 
 def test_a_slow_idle_context_is_suspected_but_not_reported():
@@ -78,7 +78,7 @@ def test_the_report_ends_with_the_job():
 def test_a_cap_that_was_reset_is_tried_again_after_a_pause():
     watcher = Watcher(H100)
     watcher.see(1005, 1005)
-    owner = watcher.see(1980, 1005, for_s=4)
+    owner = watcher.see(1980, 1005, for_s=6)
     assert owner.problem
     assert owner.lock is Lock.OURS
     assert watcher.see(1980, for_s=BACK_OFF_S / 2).problem
@@ -104,6 +104,6 @@ def test_a_stuck_reading_does_not_make_us_abandon_our_lock():
 def test_a_lower_clock_may_hide_our_lock_until_it_lifts(afterwards_mhz):
     watcher = Watcher(H100)
     watcher.see(1005, 1005)
-    assert watcher.see(600, 1005, for_s=4).lock is Lock.UNSURE
+    assert watcher.see(600, 1005, for_s=6).lock is Lock.UNSURE
     assert watcher.see(600, for_s=2 * BACK_OFF_S).lock is Lock.UNSURE
-    assert watcher.see(afterwards_mhz, for_s=3.6).lock is Lock.OURS
+    assert watcher.see(afterwards_mhz, for_s=6).lock is Lock.OURS

@@ -9,6 +9,7 @@ import pytest
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.daemon.schedule import Calendar, next_edge_s, window_at
 from dvfsd.records import Instant
+from tests.support.daemon import running_daemon
 
 WEEKDAYS = ("mon", "tue", "wed", "thu", "fri")
 PEAK = Schedule("peak", WEEKDAYS, "17:00", "20:00", gpu_power_budget_watts=1500)
@@ -144,3 +145,25 @@ def test_apscheduler_is_not_imported_without_schedules():
         "Calendar(print).follow(Config()); sys.exit('apscheduler' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_daemon_follows_windows_from_its_start_and_across_reloads(standin, tmp_path):
+    gpus = [standin.add("h100", "compute"), standin.add("h100", "idle")]
+    base = "mode: control\nslowdown_budget: 5%\n"
+    always = "schedules: [{name: always, slowdown_budget: 20%%, gpu_power_budget_watts: %d}]\n"
+
+    def limits_w():
+        return [gpu.power_limit_w for gpu in gpus]
+
+    with running_daemon(tmp_path, base + always % 800) as daemon:
+        daemon.wait_until(lambda: limits_w() == [600, 200])
+        assert daemon.metric("dvfsd_node_info", schedule="always") == 1
+        assert daemon.metric("dvfsd_gpu_slowdown_budget_ratio", gpu="0") == 0.2
+
+        daemon.reload(base + always % 300)
+        daemon.wait_for_log("add up to 400 W")
+        assert limits_w() == [600, 200]
+
+        daemon.reload(base)
+        daemon.wait_until(lambda: limits_w() == [700, 700])
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_slowdown_budget_ratio", gpu="0") == 0.05)
