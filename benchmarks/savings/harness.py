@@ -16,6 +16,7 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon.engine import Condition, Engine
+from dvfsd.daemon.loop import OBSERVE_POLL_S
 from dvfsd.jobs.announcement import Allocation, Announcement
 from dvfsd.records import Instant, Job, JobKind, Mode, Totals
 from dvfsd.sampler.sampler import POLL_S, Sampler
@@ -106,6 +107,7 @@ class _Daemon:
     def __init__(self, host: Host, node: SimNode, wall_s: float, uptime_s: float, runtime_dir: Path) -> None:
         self.engine = Engine(host.config, shipped_profiles())
         self.node = node
+        self.poll_s = POLL_S if host.config.mode is Mode.CONTROL else OBSERVE_POLL_S
         self.caps: dict[str, list[tuple[float, int | None]]] = {card.card.uuid: [] for card in node.cards}
         self.reasons: dict[str, set[str]] = {uuid: set() for uuid in self.caps}
         self._origin = Instant(uptime_s, wall_s + host.clock_error_s, host.synchronised)
@@ -206,7 +208,7 @@ def play(hosts: Sequence[Host], placements: Sequence[Placement], seed: str) -> l
         polls = sorted((host.starts_s - random.uniform(0, POLL_S), index) for index, host in enumerate(hosts))
         while not (watches and all(watch.outcome for watch in watches)):
             due_s, index = polls[0]
-            heapq.heapreplace(polls, (due_s + POLL_S, index))
+            heapq.heapreplace(polls, (due_s + daemons[index].poll_s, index))
             clock.now_s = max(clock.now_s, due_s + random.uniform(0, POLL_JITTER_S))
             daemons[index].cycle(clock.now_s)
         for daemon in daemons:
