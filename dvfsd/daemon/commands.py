@@ -55,13 +55,13 @@ class Commands:
             case ResumeRequest():
                 return self._resume(request, _owner(request, peer))
             case JobStartRequest():
-                return Done(self._loop.call(lambda: self._start_job(request.announcement)))
+                return Done(self._loop.change(lambda: self._start_job(request.announcement)))
             case JobEndRequest():
                 return self._end_job(request.job_id)
 
     def _hold(self, request: HoldRequest, owner_pid: int | None) -> Done:
         _check(request)
-        uuids = self._loop.call(lambda: self._add_holds(request, owner_pid))
+        uuids = self._loop.change(lambda: self._add_holds(request, owner_pid))
         warning = self._save_holds()
         if request.detach and not _wait_for(lambda: self._loop.latest().health.detached, HOLD_WAIT_S):
             raise DvfsdError(
@@ -94,7 +94,7 @@ class Commands:
         return uuids
 
     def _resume(self, request: ResumeRequest, owner_pid: int | None) -> Done:
-        remark = self._loop.call(lambda: self._lift_holds(request, owner_pid))
+        remark = self._loop.change(lambda: self._lift_holds(request, owner_pid))
         return Done(self._save_holds() or remark)
 
     def _lift_holds(self, request: ResumeRequest, owner_pid: int | None) -> str:
@@ -134,10 +134,10 @@ class Commands:
             loop.set_holds(tuple(hold for hold in loop.holds if hold.job_id != job_id))
             return self._engine.registry.end(job_id, loop.now)
 
-        late = self._wait_for_full_speed(loop.call(end), EPILOG_WAIT_S)
+        late = self._wait_for_full_speed(loop.change(end), EPILOG_WAIT_S)
         if held:
             self._save_holds()
-        job = loop.call(lambda: self._engine.ledger.job(job_id))
+        job = loop.ask(lambda: self._engine.ledger.job(job_id))
         return JobEnded(job, self._simulated, self._start_wall_s, late)
 
     def _uuids(self, names: Iterable[str]) -> list[str]:

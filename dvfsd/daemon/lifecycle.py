@@ -123,7 +123,7 @@ def _serve(loop: Loop, services: Services, signals: Signals) -> None:
 
 def _all_answered(loop: Loop) -> bool:
     """Whether the snapshot has each GPU's first sample or its problem, or the reason why there are none."""
-    snapshot, crew = loop.latest(), loop.crew
+    snapshot, crew = loop.publish(), loop.crew
     health = snapshot.health
     if not crew.workers:
         return health.detached or bool(crew.problem and crew.problem == health.driver_problem)

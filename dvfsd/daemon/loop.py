@@ -1,4 +1,4 @@
-"""The loop: take the workers' observations, step the engine, hand out orders, publish a snapshot.
+"""The loop: take the workers' observations, step the engine, hand out orders.
 
 It alone touches the engine. Other threads post events to it, and it waits for none of them.
 """
@@ -7,6 +7,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from dvfsd.config.load import config_hash
 from dvfsd.daemon.crew import Crew
 from dvfsd.daemon.engine import Condition, Engine
 from dvfsd.daemon.holds import Hold
-from dvfsd.daemon.timing import Clock, next_tick
+from dvfsd.daemon.timing import Clock, next_tick_s
 from dvfsd.daemon.worker import SILENCE_S, Worker
 from dvfsd.daemon.writer import HANDS_OFF, Orders
 from dvfsd.errors import DvfsdError
@@ -30,7 +31,10 @@ T = TypeVar("T")
 # How long a cycle waits for a slow poll; PCIe throughput blocks for 42 ms. New work may take 200 ms to show
 # in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
 GRACE_S = 0.07
-CALL_TIMEOUT_S = 3.0
+# The fast poll is for lifting caps and timing references. A node that only observes has neither.
+OBSERVE_POLL_S = 0.5
+ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
+PUBLISH_TIMEOUT_S = 0.04  # After this, a scrape makes do with the snapshot of a second or so ago.
 
 _UNHEARD = Condition()
 
@@ -49,44 +53,59 @@ class Loop:
         self._snapshot = Snapshot(self.now.wall_s, health=self.health)
         self._lag_s = 0.0
         self._cycles = 0
-        self._exchange.tick = next_tick(self.now.monotonic_s)
+        self._exchange.tick_s = next_tick_s(self.now.monotonic_s, POLL_S)
+
+    def publish(self) -> Snapshot:
+        """On the loop's thread. Most cycles have no reader, so a snapshot is built only when asked for."""
+        if self._snapshot.health.cycles != self._cycles:
+            self._snapshot = self.engine.snapshot(self._health())
+        return self._snapshot
 
     def latest(self) -> Snapshot:
-        """For any thread. A loop that has stalled must not leave its GPUs looking well."""
-        snapshot = self._snapshot
-        if (age_s := time.monotonic() - self._exchange.cycled_s) <= SILENCE_S:
-            return snapshot
-        gpus = tuple(
-            replace(gpu, up=False, problem="the daemon's loop has stalled.") for gpu in snapshot.gpus
-        )
-        return replace(snapshot, gpus=gpus, health=replace(snapshot.health, loop_lag_s=age_s))
+        """From another thread. A loop that has stalled must not leave its GPUs looking well."""
+        if (age_s := time.monotonic() - self._exchange.cycled_s) > SILENCE_S:
+            old = self._snapshot
+            gpus = tuple(replace(gpu, up=False, problem="the daemon's loop has stalled.") for gpu in old.gpus)
+            return replace(old, gpus=gpus, health=replace(old.health, loop_lag_s=age_s))
+        if self._snapshot.health.cycles != self._cycles:
+            with suppress(DvfsdError):
+                self.ask(self.publish, PUBLISH_TIMEOUT_S)
+        return self._snapshot
 
     def post(self, event: Callable[[], None]) -> None:
         """From any thread, have the loop run this between two cycles."""
         self._events.append(event)
         self._exchange.loop_bell.ring()
 
-    def call(self, change: Callable[[], T]) -> T:
-        """From another thread, make a change and wait until the workers have the orders that follow."""
+    def ask(self, question: Callable[[], T], timeout_s: float = ASK_TIMEOUT_S) -> T:
+        """From another thread, have the loop run this, and wait for its result."""
         outcome: SimpleQueue[T | DvfsdError] = SimpleQueue()
 
         def event() -> None:
             try:
-                result = change()
+                outcome.put(question())
             except DvfsdError as error:
                 outcome.put(error)
-            else:
-                self._cycle()
-                outcome.put(result)
 
         self.post(event)
         try:
-            answer = outcome.get(timeout=CALL_TIMEOUT_S)
+            answer = outcome.get(timeout=timeout_s)
         except Empty:
             raise DvfsdError("the daemon's loop has stalled or is stopping. See its log.") from None
         if isinstance(answer, DvfsdError):
             raise answer
         return answer
+
+    def change(self, action: Callable[[], T]) -> T:
+        """As `ask`, and the workers have the orders that follow from it by the time this returns."""
+
+        def act_and_cycle() -> T:
+            result = action()
+            self._cycle()
+            self.publish()
+            return result
+
+        return self.ask(act_and_cycle)
 
     def set_holds(self, holds: tuple[Hold, ...]) -> None:
         self.holds = holds
@@ -96,7 +115,7 @@ class Loop:
     def turn(self) -> None:
         """Sleep until there is something to do, and do it. That is at most a poll and its grace."""
         exchange = self._exchange
-        due_s = exchange.tick * POLL_S
+        due_s = exchange.tick_s
         exchange.loop_bell.wait(due_s + GRACE_S - time.monotonic())
         while self._events:
             self._events.popleft()()
@@ -105,7 +124,7 @@ class Loop:
             self._cycle()
             now_s = self.now.monotonic_s
             exchange.awaited = {worker.index for worker in self.crew.workers if not worker.trouble(now_s)}
-            exchange.tick = max(next_tick(now_s), exchange.tick + 1)
+            exchange.tick_s = next_tick_s(now_s, exchange.poll_s)
 
     def _cycle(self) -> None:
         exchange, workers = self._exchange, self.crew.workers
@@ -117,7 +136,6 @@ class Loop:
         exchange.cycled_s = self.now.monotonic_s
         self._give_orders(workers, decisions)
         self._cycles += 1
-        self._snapshot = self.engine.snapshot(self._health(workers))
 
     def _drop_lapsed_holds(self) -> None:
         if lapsed := [hold for hold in self.holds if hold.lapsed(self.now.monotonic_s)]:
@@ -154,12 +172,13 @@ class Loop:
             orders[uuid] = Orders(terms.lever, decisions[uuid].setting) if controlled else HANDS_OFF
         if orders != before:
             self._exchange.orders = orders
+            self._exchange.poll_s = POLL_S if any(each.lever for each in orders.values()) else OBSERVE_POLL_S
             for worker in workers:
                 if (card := worker.card) and orders.get(card.uuid) != before.get(card.uuid):
                     worker.bell.ring()
 
-    def _health(self, workers: tuple[Worker, ...]) -> Health:
-        crew, now_s = self.crew, self.now.monotonic_s
+    def _health(self) -> Health:
+        crew, workers, now_s = self.crew, self.crew.workers, self.now.monotonic_s
         opening = "" if workers or crew.detached else "the NVIDIA driver has not answered yet."
         failed_undos = sum(writer.undo_pending for worker in workers if (writer := worker.writer))
         known = {card.index for card in self._cards.values()}

@@ -61,9 +61,9 @@ class Narrator:
         self._problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
         # A gap in the data is brief, or has had a line of its own above.
         if (decision := gpu.decision) and decision.cause != "no_data" and not gpu.other_owner:
-            self._tell(
-                ("clock", card.index), terms.hold or decision.cause, logging.INFO, prefix + decision.reason
-            )
+            # The adaptive policy moves the clock as a routine; the fixed one only when the class changes.
+            state = terms.hold or (decision.reason if decision.cause == "fixed" else decision.cause)
+            self._tell(("clock", card.index), state, logging.INFO, prefix + decision.reason)
 
     def _problem(self, key: tuple[str, int], prefix: str, problem: str, recovery: str) -> None:
         self._tell(key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery))

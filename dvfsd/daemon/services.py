@@ -21,7 +21,7 @@ from dvfsd.policy.power import check_power_budgets
 
 log = logging.getLogger(__name__)
 
-CHORES_S = 1.0  # Often enough for a log and for any watchdog, at a fifth of the cost of doing it every cycle.
+CHORES_S = 0.95  # A whole number of cycles, about a second: often enough for a log and for any watchdog.
 HISTORY_CLOSE_S = 1.0  # Its share of the 5 s that a stop may take.
 
 
@@ -50,7 +50,7 @@ class Services:
         if now_s < self._chores_due_s:
             return
         self._chores_due_s = now_s + CHORES_S
-        snapshot = loop.latest()
+        snapshot = loop.publish()
         self._narrator.review(snapshot, now_s)
         notify("WATCHDOG=1")
         if (line := summary(snapshot)) != self._summary:
@@ -82,7 +82,7 @@ class Services:
                 check_power_budgets(config, loop.engine.cards)
                 if config.listen != loop.engine.config.listen:
                     self._move_metrics(config.listen)
-                loop.call(lambda: self._adopt(config, profiles))
+                loop.change(lambda: self._adopt(config, profiles))
                 self._calendar.follow(config)
                 log.info("reloaded the configuration (%s)", loop.health.config_hash)
             except DvfsdError as error:

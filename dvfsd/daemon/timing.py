@@ -8,16 +8,15 @@ import time
 import weakref
 
 from dvfsd.records import Instant
-from dvfsd.sampler.sampler import POLL_S
 
 SYNC_CHECK_S = 60.0  # A clock drifts by milliseconds in that time, which is nothing beside a reference slot.
 _TIME_ERROR = 5  # What adjtimex(2) returns while the kernel holds the clock to be unsynchronised.
 _TIMEX_BYTES = 256  # Room for a struct timex. All zeros ask for no change.
 
 
-def next_tick(now_s: float) -> int:
-    """Every worker polls at tick * POLL_S, so that the loop wakes once for all of them."""
-    return math.floor(now_s / POLL_S) + 1
+def next_tick_s(now_s: float, poll_s: float) -> float:
+    """Every worker polls at the same moments, so that the loop wakes once for all of them."""
+    return (math.floor(now_s / poll_s) + 1) * poll_s
 
 
 class Bell:

@@ -10,7 +10,7 @@ from functools import partial
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.engine import Condition
-from dvfsd.daemon.timing import Bell, next_tick
+from dvfsd.daemon.timing import Bell, next_tick_s
 from dvfsd.daemon.writer import HANDS_OFF, Orders, Writer
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Driver
@@ -35,11 +35,12 @@ class Exchange:
     orders: dict[str, Orders] = field(default_factory=dict)
     orphans: Set[str] = frozenset()  # GPUs with journal entries that no actuator answers for.
     cycled_s: float = field(default_factory=time.monotonic)
-    tick: int = 0
+    poll_s: float = POLL_S
+    tick_s: float = 0.0
     awaited: set[int] = field(default_factory=set)  # The workers that have yet to poll for that tick.
 
-    def polled(self, index: int, tick: int) -> None:
-        if tick == self.tick and index in self.awaited:
+    def polled(self, index: int, tick_s: float) -> None:
+        if tick_s == self.tick_s and index in self.awaited:
             self.awaited.discard(index)
             if not self.awaited:
                 self.loop_bell.ring()
@@ -106,22 +107,22 @@ class Worker:
         gpu = self._driver.open(self.index)
         sampler, writer = Sampler(gpu, self._identify), self._writer_for(gpu.card)
         self.card = gpu.card
-        tick = next_tick(time.monotonic())
+        tick_s = next_tick_s(time.monotonic(), self._exchange.poll_s)
         while not self._stopping:
-            self.bell.wait(tick * POLL_S - time.monotonic())
-            if (now_s := time.monotonic()) >= tick * POLL_S:
+            self.bell.wait(tick_s - time.monotonic())
+            if (now_s := time.monotonic()) >= tick_s:
                 observation = sampler.poll(now_s, writer.setting, writer.set_at_s)
                 writer.watch(observation)
-                self._report(gpu.card, observation, tick)
-                tick = next_tick(time.monotonic())
+                self._report(gpu.card, observation, tick_s)
+                tick_s = next_tick_s(time.monotonic(), self._exchange.poll_s)
             self._write()
 
-    def _report(self, card: Card, observation: Observation, tick: int) -> None:
+    def _report(self, card: Card, observation: Observation, tick_s: float) -> None:
         if _believable(card, observation):
             self._believed_s = observation.end_s
         self._answered_s, self._error = observation.end_s, ""
         self._exchange.observations.append(observation)
-        self._exchange.polled(self.index, tick)
+        self._exchange.polled(self.index, tick_s)
 
     def _write(self) -> None:
         if (writer := self.writer) is None:

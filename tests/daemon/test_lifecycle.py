@@ -1,0 +1,199 @@
+"""The real daemon from start to stop, through the real pynvml on the stand-in NVML."""
+
+import shutil
+import socket
+import sqlite3
+import sys
+
+import pytest
+
+from dvfsd.actuator.journal import Journal
+from tests.support import daemon as support
+from tests.support.daemon import PATIENCE_S, DaemonProcess, running_daemon
+from tests.support.standin import LIBRARY_NAME, Code
+
+CONTROL = "mode: control\npolicy: fixed\nfixed_clocks_mhz: {memory: 1005, compute: 1305, idle: 600}\n"
+
+
+def wait_for_caps(daemon, *gpus):
+    daemon.wait_until(lambda: all(gpu.lock_mhz for gpu in gpus))
+
+
+def refusal(daemon, exit_status):
+    """The one message of a start that fails."""
+    assert daemon.process.wait(PATIENCE_S) == exit_status, daemon.log()
+    assert "Traceback" not in daemon.log()
+    [message] = [line for line in daemon.log().splitlines() if line.startswith("dvfsd: ")]
+    return message
+
+
+def test_control_caps_each_class_and_a_stop_leaves_every_card_as_found(standin, tmp_path):
+    memory, compute, empty = (standin.add("h100", work) for work in ("memory", "compute", "empty"))
+    old = standin.add("p100", "memory", power_limit_w=200)
+    found = standin.settings()
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        daemon.wait_until(lambda: memory.sm_mhz == 1005 and compute.sm_mhz == 1305 and old.writes())
+        assert daemon.stop() == 0
+    assert standin.settings() == found
+    assert empty.writes() == []
+    assert Journal(daemon.runtime_dir).entries() == []
+    with sqlite3.connect(daemon.state_dir / "history.sqlite") as history:
+        assert any(memory.uuid in statement for statement in history.iterdump())
+
+
+def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    with running_daemon(tmp_path) as daemon, socket.create_server(("127.0.0.1", 0)) as taken:
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_workload_class", **{"class": "memory"}))
+        assert standin.writes() == []
+        [observing] = daemon.metrics("dvfsd_config_info")
+
+        daemon.reload(CONTROL)
+        wait_for_caps(daemon, gpu)
+        [controlling] = daemon.metrics("dvfsd_config_info")
+        assert controlling.labels != observing.labels
+
+        busy_port = f"listen: 127.0.0.1:{taken.getsockname()[1]}\n"
+        for bad, cause in [("mdoe: observe\n", "mdoe"), (busy_port, "already in use")]:
+            daemon.reload(bad)
+            daemon.wait_for_log(cause)
+            assert "keeping the old configuration" in daemon.log().partition(cause)[0].splitlines()[-1]
+            daemon.wait_until(lambda: daemon.metric("dvfsd_config_valid") == 0)
+            assert daemon.metrics("dvfsd_config_info") == [controlling]
+            assert gpu.lock_mhz
+
+        taken.close()
+        daemon.reload(busy_port)
+        daemon.wait_until(lambda: gpu.lock_mhz is None)
+        daemon.wait_until(lambda: daemon.address == busy_port.split()[1])
+        assert daemon.metric("dvfsd_config_valid") == 1
+
+
+def test_a_start_that_fails_still_undoes_a_killed_run_and_a_second_instance_undoes_nothing(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        wait_for_caps(daemon, gpu)
+        assert "already running" in refusal(DaemonProcess(tmp_path, CONTROL), 1)
+    assert gpu.lock_mhz
+    assert "slowdown_budget" in refusal(DaemonProcess(tmp_path, "slowdown_budget: 5\n"), 2)
+    assert gpu.lock_mhz is None
+
+
+def test_a_port_in_use_and_an_impossible_power_budget_are_refused(standin, tmp_path):
+    standin.add("h100")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        daemon = DaemonProcess(tmp_path, f"listen: 127.0.0.1:{taken.getsockname()[1]}\n")
+        assert "`listen`" in refusal(daemon, 1)
+    assert "50 W" in refusal(DaemonProcess(tmp_path, "mode: control\ngpu_power_budget_watts: 50\n"), 2)
+    assert standin.writes() == []
+
+
+def test_it_waits_for_a_driver_and_then_undoes_the_last_run_even_while_observing(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        wait_for_caps(daemon, gpu)
+    standin.fail_init(Code.DRIVER_NOT_LOADED)
+    with running_daemon(tmp_path) as daemon:
+        assert daemon.metric("dvfsd_driver_up") == 0
+        assert daemon.metric("dvfsd_pending_restores") == 1
+        daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") > 12)
+        standin.fail_init(None)
+        daemon.wait_until(lambda: gpu.lock_mhz is None and daemon.metric("dvfsd_gpu_up"))
+        daemon.wait_until(lambda: daemon.metric("dvfsd_pending_restores") == 0)
+        assert daemon.log().count("Waiting for the driver") == 1
+
+
+def test_a_replaced_driver_library_is_loaded_by_starting_again_in_place(standin, tmp_path):
+    standin.add("h100")
+    library = shutil.copytree(standin.library_dir, tmp_path / "lib") / LIBRARY_NAME
+    standin.fail_init(Code.LIB_RM_VERSION_MISMATCH)
+    with running_daemon(tmp_path, env={"LD_LIBRARY_PATH": str(library.parent)}) as daemon:
+        shutil.copy(library, tmp_path / "upgrade").replace(library)
+        daemon.wait_until(lambda: daemon.log().count("serving metrics") == 2)
+        standin.fail_init(None)
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up"))
+        assert daemon.log().count("starting again") == 1
+
+
+def test_systemd_hears_of_each_stage(standin, tmp_path, runtime_dir):
+    standin.add("h100")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(runtime_dir / "notify"))
+        manager.settimeout(PATIENCE_S)
+
+        def heard_until(message):
+            return list(iter(lambda: manager.recv(1000).decode(), message))
+
+        with running_daemon(tmp_path, env={"NOTIFY_SOCKET": manager.getsockname()}) as daemon:
+            assert "STATUS=GPUs: 0 controlled, 1 observed, 0 down" in heard_until("READY=1")
+            heard_until("WATCHDOG=1")
+            daemon.reload("not: valid\n")
+            assert "RELOADING=1" in heard_until("READY=1")
+            assert daemon.stop() == 0
+            assert "READY=1" not in heard_until("STOPPING=1")
+
+
+@pytest.mark.parametrize("fault", ["raise RuntimeError('a bug')", "time.sleep(600)"])
+def test_a_loop_that_crashes_or_stalls_leaves_no_cap(standin, tmp_path, monkeypatch, fault):
+    gpu, trigger = standin.add("h100", "memory"), tmp_path / "trigger"
+    program = f"""
+import os, time
+from dvfsd.cli.main import main
+from dvfsd.daemon.engine import Engine
+def cycle(*args, real=Engine.cycle):
+    if os.path.exists({str(trigger)!r}):
+        {fault}
+    return real(*args)
+Engine.cycle = cycle
+main()
+"""
+    monkeypatch.setattr(support, "DVFSD", (sys.executable, "-c", program))
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        wait_for_caps(daemon, gpu)
+        trigger.touch()
+        daemon.wait_until(lambda: gpu.lock_mhz is None)
+        if "raise" in fault:
+            assert daemon.process.wait(PATIENCE_S) == 1
+        else:
+            assert daemon.metric("dvfsd_gpu_up") == 0
+            assert daemon.metric("dvfsd_loop_lag_seconds") > 3
+
+
+def test_bad_cards_cost_only_themselves_and_rejoin(standin, tmp_path):
+    gpus = [standin.add("h100", "memory") for _ in range(4)]
+    well, hung, lost, mad = gpus
+
+    def up():
+        return [sample.value for sample in daemon.metrics("dvfsd_gpu_up")]
+
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        wait_for_caps(daemon, *gpus)
+        hung.hang()
+        lost.fail(Code.UNKNOWN)
+        mad.report_nonsense()
+        well.run("compute")
+        daemon.wait_until(lambda: up() == [1, 0, 0, 0] and well.sm_mhz == 1305 and mad.lock_mhz is None)
+        assert hung.hung_calls == 1
+        for gpu in gpus:
+            gpu.recover()
+            gpu.run("compute")
+        daemon.wait_until(lambda: up() == [1] * 4 and all(gpu.sm_mhz == 1305 for gpu in gpus))
+
+        hung.hang()
+        mad.hang("GetUtilizationRates")
+        daemon.wait_until(lambda: hung.hung_calls and mad.hung_calls)
+        assert daemon.stop() == 1
+    assert [gpu for gpu in gpus if gpu.lock_mhz] == [hung]
+    assert f"could not restore {hung.uuid}." in daemon.log()
+
+
+def test_a_refused_lever_is_reported_once_and_not_tried_again(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    gpu.fail(Code.NO_PERMISSION, "SetGpuLockedClocks")
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        daemon.wait_for_log("Run dvfsd as root")
+        cycles = daemon.metric("dvfsd_loop_cycles_total")
+        daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") > cycles + 12)
+        assert daemon.metrics("dvfsd_gpu_info", lever="none")
+        assert "no permission" in daemon.status().problems[0]
+        assert daemon.log().count("Run dvfsd as root") == len(gpu.writes()) == 1
