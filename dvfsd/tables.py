@@ -31,24 +31,26 @@ class Row(Struct, frozen=True):
     path: Path
     line: int
     columns: Mapping[str, int]  # The position of each, by its name in lower case.
-    cells: Sequence[str]
-    decimal_mark: str
+    cells: Sequence[str]  # Fewer than the header has, if the row ends early.
+    decimal_mark: str | None  # None if the file shows neither, or both.
 
     def text(self, column: str) -> str:
-        cell = self.cells[self.columns[column]].strip() if column in self.columns else ""
-        return cell[1:] if cell.startswith("'") else cell
+        position = self.columns.get(column, len(self.cells))
+        return " ".join(self.cells[position].split()).removeprefix("'") if position < len(self.cells) else ""
 
     def number(self, column: str) -> float | None:
         """The cell's value, or None if it is empty or the table has no such column."""
         cell = self.text(column)
         if cell.lower() in NO_READING:
             return None
-        grouping_mark = "." if self.decimal_mark == "," else ","
-        whole, mark, fraction = "".join(cell.replace("\N{MINUS SIGN}", "-").split()).partition(
-            self.decimal_mark
-        )
-        if _GROUPED[grouping_mark].fullmatch(whole):
-            whole = whole.replace(grouping_mark, "")
+        if self.decimal_mark is None and _GROUPED[","].fullmatch(cell):
+            raise self.error(
+                column, f"the comma in {cell!r} may mark decimals or thousands. Write it without"
+            )
+        decimal_mark, grouping_mark = (",", ".") if self.decimal_mark == "," else (".", ",")
+        whole, mark, fraction = cell.replace("\N{MINUS SIGN}", "-").partition(decimal_mark)
+        if _GROUPED[grouping_mark].fullmatch(grouped := whole.replace(" ", grouping_mark)):
+            whole = grouped.replace(grouping_mark, "")
         plain = f"{whole}.{fraction}" if mark else whole
         if not _NUMBER.fullmatch(plain) or not math.isfinite(value := float(plain)):
             raise self.error(column, f"{cell[:40]!r} is not a number. Write a plain one, or leave it empty")
@@ -84,20 +86,33 @@ def _rows(path: Path, text: str, kind: str, required: Sequence[str]) -> Iterator
     lines = io.StringIO(text, newline="")
     header_line, delimiter, header = _find_header(path, lines, kind, required)
     columns = {name: position for position, name in enumerate(header) if name}
-    # Where a comma does not part the cells it may be the decimal mark, and then a point groups thousands.
-    comma = re.search(rf"(^|{delimiter})[ \"-]*[\d.]+,\d+[ \"]*({delimiter}|\r|$)", text, re.MULTILINE)
-    decimal_mark = "," if delimiter != "," and comma else "."
+    decimal_mark = _decimal_mark(text, delimiter)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     for cells in reader:
         line = header_line + reader.line_num
-        if not "".join(cells).strip() or cells[0].startswith("#") or _names(cells[:1]) == header[:1] != [""]:
-            continue  # Blank, a comment, or the header again where files were joined.
+        if not "".join(cells).strip() or cells[0].startswith("# "):
+            continue
+        if _names(cells[:1]) == header[:1] and _names(cells) == header:
+            continue  # Where two files were joined.
         if "".join(cells[len(header) :]).strip():
             raise InputError(
                 f"{path}, row {line} has {len(cells)} cells under a header of {len(header)}. "
                 f"Put quotes around any cell that holds {delimiter!r}."
             )
-        yield Row(path, line, columns, cells + [""] * (len(header) - len(cells)), decimal_mark)
+        yield Row(path, line, columns, cells, decimal_mark)
+
+
+def _decimal_mark(text: str, delimiter: str) -> str | None:
+    """The mark in a number where it cannot be one that groups thousands."""
+
+    def marks_decimals(mark: str, edge: str) -> bool:
+        number = rf"0\{mark}\d+|\d[\d.,]{{0,20}}\{mark}(\d\d?|\d{{4,20}})"
+        return bool(re.search(rf"{edge}-?({number})([eE][+-]?\d+)?{edge}", text))
+
+    if delimiter == ",":
+        return "," if marks_decimals(",", edge='"') else "."
+    marks = [mark for mark in ",." if marks_decimals(mark, edge=f'[{delimiter}"\r\n]')]
+    return marks[0] if len(marks) == 1 else None
 
 
 def _find_header(

@@ -137,7 +137,9 @@ def _report(
     for name, spread in spreads.items():
         print(f"{name}: power differs by {spread:.1%} between GPUs.")
     for loss in losses:
-        print(f"{loss.kernel} on GPU {loss.gpu}: {loss.rate_lost_share:.1%} of its rate was lost by the end.")
+        print(
+            f"{loss.kernel} on GPU {loss.gpu}: its rate changed by {-loss.rate_lost_share:+.1%} over the run."
+        )
 
 
 def _cells(result: Measurement) -> list[object]:

@@ -22,7 +22,7 @@ from dvfsd.daemon.messages import Status, StatusRequest
 from dvfsd.errors import DvfsdError, GpuError, InputError
 from dvfsd.gpu.nvml import NvmlDriver
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.trace import MAX_BYTES, trace_columns, trace_row
+from dvfsd.gpu.trace_format import MAX_BYTES, trace_columns, trace_row
 from dvfsd.records import Sample
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.nodes import NODES, build_node

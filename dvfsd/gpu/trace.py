@@ -1,4 +1,4 @@
-"""Recorded counters: the columns of a trace, and GPUs that play one back."""
+"""Reading a trace, as GPUs that play it back."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -9,54 +9,23 @@ from msgspec.structs import replace
 
 from dvfsd.errors import InputError
 from dvfsd.gpu.nvml_facts import pcie_capacity_bytes_s
-from dvfsd.records import Card, Counter, Gpm, Lever, Link, Sample, Setting, Traffic
-from dvfsd.tables import Row, read_table, spreadsheet_text
-
-FORMAT = 1
-MAX_BYTES = 128 * 2**20  # About 4 hours of an 8-GPU node.
-MAX_GPUS = 64
-MAX_PROCESSES = 1024
-KILO = 1e3
-MEBI = 2**20
-
-GPM_SHARES = tuple(name for name in Gpm.__struct_fields__ if name.endswith("_pct"))
-
-
-def _pair(prefix: str, unit: str) -> tuple[str, str]:
-    return f"{prefix}_tx_{unit}", f"{prefix}_rx_{unit}"
-
-
-PCIE_COLUMNS = _pair("pcie", "kb_s")
-NVLINK_COLUMNS = _pair("nvlink", "kb_s")
-GPM_LINK_COLUMNS = {link: _pair(f"gpm_{link.value}", "mib_s") for link in Link}
-COUNTER_COLUMNS = {
-    Counter.UTILIZATION: ("util_gpu_pct", "util_mem_pct"),
-    Counter.CLOCKS: ("sm_mhz", "mem_mhz"),
-    Counter.POWER: ("power_mw", "power_instant_mw"),
-    Counter.ENERGY: ("energy_mj",),
-    Counter.TEMPERATURE: ("temp_c",),
-    Counter.EVENT_REASONS: ("event_reasons",),
-    Counter.PROCESSES: ("processes",),
-    Counter.MEDIA: ("media_active",),
-    Counter.POWER_LIMIT: ("power_limit_mw",),
-    Counter.PCIE: PCIE_COLUMNS,
-    Counter.NVLINK: NVLINK_COLUMNS,
-    Counter.GPM: (
-        *(f"gpm_{name}" for name in GPM_SHARES),
-        *(column for pair in GPM_LINK_COLUMNS.values() for column in pair),
-    ),
-}
-CARD_COLUMNS = (
-    "gpu_name",
-    "architecture",
-    "max_sm_mhz",
-    "default_power_limit_mw",
-    "pcie_gen",
-    "pcie_width",
-    "nvlink_capacity_kb_s",
-    "c2c_capacity_kb_s",
-    "simulated",
+from dvfsd.gpu.trace_format import (
+    COUNTER_COLUMNS,
+    FORMAT,
+    GPM_LINK_COLUMNS,
+    GPM_SHARES,
+    KILO,
+    MAX_BYTES,
+    MEBI,
+    NVLINK_COLUMNS,
+    PCIE_COLUMNS,
 )
+from dvfsd.records import Card, Counter, Gpm, Lever, Link, Sample, Setting, Traffic
+from dvfsd.tables import Row, read_table
+
+MAX_GPUS = 64
+MAX_TIME_S = 1e10  # Leaves room for Unix time.
+MAX_PROCESSES = 1024
 
 # Where a trace does not give a link's capacity, take an H100's. Too high a guess only understates traffic.
 ASSUMED_CAPACITY_BYTES_S = {Link.PCIE: pcie_capacity_bytes_s(5, 16), Link.NVLINK: 450e9, Link.C2C: 450e9}
@@ -70,58 +39,6 @@ ARCHITECTURE_NAMES = {
 }
 CLOCK_STEP_MHZ = 15  # A trace does not list the card's clocks.
 MAX_CLOCK_MHZ = 10_000
-
-
-def trace_columns(cards: Sequence[Card]) -> list[str]:
-    """A counter that none of the cards has gets no column."""
-    counters = [counter for counter in COUNTER_COLUMNS if any(counter in card.counters for card in cards)]
-    readings = [column for counter in counters for column in COUNTER_COLUMNS[counter]]
-    return ["t_s", "gpu", "uuid", "cap_mhz", *readings, *CARD_COLUMNS, "format"]
-
-
-def trace_row(t_s: float, card: Card, sample: Sample, cap_mhz: int | None) -> dict[str, object]:
-    """One row, by column. None stands for an empty cell."""
-    gpm = sample.gpm or Gpm()
-    row: dict[str, object] = {
-        "t_s": round(t_s, 3),
-        "gpu": card.index,
-        "uuid": spreadsheet_text(card.uuid),
-        "cap_mhz": cap_mhz,
-        "util_gpu_pct": _whole(sample.util_gpu_pct),
-        "util_mem_pct": _whole(sample.util_mem_pct),
-        "sm_mhz": sample.sm_mhz,
-        "mem_mhz": sample.mem_mhz,
-        "power_mw": _whole(sample.power_w, KILO),
-        "power_instant_mw": _whole(sample.power_instant_w, KILO),
-        "power_limit_mw": _whole(sample.power_limit_w, KILO),
-        "energy_mj": _whole(sample.energy_j, KILO),
-        "temp_c": _whole(sample.temp_c),
-        "event_reasons": sample.event_reasons,
-        "processes": None if sample.pids is None else len(sample.pids),
-        "media_active": _whole(sample.media_active),
-        **{f"gpm_{name}": round(pct, 2) for name in GPM_SHARES if (pct := getattr(gpm, name)) is not None},
-        "gpu_name": spreadsheet_text(card.name),
-        "architecture": card.architecture,
-        "max_sm_mhz": card.max_sm_mhz,
-        "default_power_limit_mw": _whole(card.default_power_limit_w, KILO),
-        "pcie_gen": card.pcie_gen,
-        "pcie_width": card.pcie_width,
-        "nvlink_capacity_kb_s": _whole(card.link_capacity_bytes_s.get(Link.NVLINK), 1 / KILO),
-        "c2c_capacity_kb_s": _whole(card.link_capacity_bytes_s.get(Link.C2C), 1 / KILO),
-        "simulated": int(card.simulated),
-        "format": FORMAT,
-    }
-    for (tx, rx), traffic in ((PCIE_COLUMNS, sample.pcie), (NVLINK_COLUMNS, sample.nvlink)):
-        if traffic:
-            row[tx], row[rx] = round(traffic.tx_bytes_s / KILO), round(traffic.rx_bytes_s / KILO)
-    for link, traffic in gpm.links.items():
-        tx, rx = GPM_LINK_COLUMNS[link]
-        row[tx], row[rx] = round(traffic.tx_bytes_s / MEBI, 2), round(traffic.rx_bytes_s / MEBI, 2)
-    return row
-
-
-def _whole(value: float | None, scale: float = 1) -> int | None:
-    return None if value is None else round(value * scale)
 
 
 class TraceGpu:
@@ -173,16 +90,20 @@ def play_trace(path: Path) -> Iterator[Moment]:
     for row in read_table(path, kind="trace", required=["t_s"], max_bytes=MAX_BYTES):
         if (row.number("format") or FORMAT) > FORMAT:
             raise row.error("format", f"this dvfsd reads traces up to format {FORMAT}. Upgrade it")
+        if len(row.cells) <= max(row.columns.values()):
+            raise InputError(
+                f"{path}, row {row.line} has fewer cells than the header. Complete or remove it."
+            )
         t_s = row.number("t_s")
-        if t_s is None:
-            raise row.error("t_s", "the time is missing. Fill it in, or remove the row")
+        if t_s is None or not 0 <= t_s <= MAX_TIME_S:
+            raise row.error("t_s", "the time is missing or impossible. Give it in seconds, or remove the row")
         key = row.text("uuid").casefold() or row.text("gpu")
         if key not in gpus:
             if len(gpus) == MAX_GPUS:
                 raise row.error("uuid", f"a trace may hold at most {MAX_GPUS} GPUs. Split it")
             gpus[key] = TraceGpu(_card(row, len(gpus)))
         gpus[key].advance(row, t_s)
-        yield Moment(t_s, gpus[key], Setting(cap_mhz=_integer(row, "cap_mhz") or None))
+        yield Moment(t_s, gpus[key], Setting(cap_mhz=_clock(row, "cap_mhz")))
     if not gpus:
         raise InputError(f"{path} has a header and no rows. Record the trace again.")
 
@@ -193,9 +114,7 @@ def _card(row: Row, position: int) -> Card:
         raise InputError(f"{row.path} has no util_gpu_pct column, so its work cannot be classified. Add it.")
     if not row.text("media_active"):
         counters.discard(Counter.MEDIA)  # Another GPU of the node may have what this one lacks.
-    top_mhz = _integer(row, "max_sm_mhz")
-    if top_mhz is not None and not 0 < top_mhz <= MAX_CLOCK_MHZ:
-        raise row.error("max_sm_mhz", f"no GPU has a top clock of {top_mhz} MHz. Give it in MHz")
+    top_mhz = _clock(row, "max_sm_mhz")
     limit_mw = row.number("default_power_limit_mw") or row.number("power_limit_mw")
     capacities = {
         Link.PCIE: pcie_capacity_bytes_s(_integer(row, "pcie_gen"), _integer(row, "pcie_width")),
@@ -242,7 +161,8 @@ def _sample(row: Row) -> Sample:
         if processes is not None and 0 <= processes <= MAX_PROCESSES
         else None,
         media_active=_flag(row, "media_active"),
-        energy_j=_thousandths(row, "energy_mj"),
+        # A spreadsheet rounds a long count to 1.23457E+11, and integrated power is truer than that.
+        energy_j=None if "e+" in row.text("energy_mj").lower() else _thousandths(row, "energy_mj"),
         pcie=_traffic(row, PCIE_COLUMNS, KILO),
         nvlink=_traffic(row, NVLINK_COLUMNS, KILO),
         gpm=Gpm(**shares, links=links) if links or set(shares.values()) != {None} else None,
@@ -252,6 +172,13 @@ def _sample(row: Row) -> Sample:
 def _integer(row: Row, column: str) -> int | None:
     value = row.number(column)
     return None if value is None else round(value)
+
+
+def _clock(row: Row, column: str) -> int | None:
+    mhz = _integer(row, column)
+    if mhz is not None and not 0 < mhz <= MAX_CLOCK_MHZ:
+        raise row.error(column, f"no GPU runs at {mhz:g} MHz. Give the clock in MHz, or leave it empty")
+    return mhz
 
 
 def _thousandths(row: Row, column: str) -> float | None:

@@ -5,12 +5,13 @@ from collections import deque
 from msgspec.structs import replace
 
 from dvfsd.records import Gpm, WorkClass
-from dvfsd.sampler.rules import Evidence, judge
+from dvfsd.sampler.rules import VOLTAGE_FLOOR_CLOCK, Evidence, judge
 from dvfsd.sampler.windows import NEVER_IDLE_POWER_SHARE, Reading, mean, pipes_pct
 
 # Longer than a training step's ups and downs. With the wait, a new class is still named within 3 s.
-SMOOTHING_S = 1.5
-CONFIRM_S = 0.5
+# Neither is a whole number of polls, so that jitter cannot add or drop one.
+SMOOTHING_S = 1.55
+CONFIRM_S = 0.45
 # utilization.memory over the share of peak bandwidth: 1.28 on an H100, 1.1 to 1.4 on an A100.
 UTILIZATION_PER_BANDWIDTH = 1.28
 # A short burst on a link proves little, so its traffic is never spread over less of the time than this.
@@ -19,8 +20,6 @@ LINK_MIN_BUSY = 0.5
 IDLE_ACTIVITY = 0.02
 # An idle context's share of the power limit on data-centre cards, until this card shows its own.
 ASSUMED_IDLE_POWER = 0.2
-# Power falls at least as fast as the clock down to about here, where the voltage reaches its floor.
-VOLTAGE_FLOOR_CLOCK = 0.6
 # Evidence may fall this much further than the clock did, and still be taken for the same work.
 SAME_WORK = 0.8
 
@@ -83,13 +82,12 @@ class Classifier:
         busy_pct = max(mean([each.util_gpu_pct for each in readings]) or 0, gpm.graphics_pct or 0)
         per_busy = 1 / max(busy_pct, 1)
         coarse_pct = (mean([each.util_mem_pct for each in readings]) or 0) / UTILIZATION_PER_BANDWIDTH
-        clock = mean([each.clock_share for each in readings]) or 1.0
         return Evidence(
             busy=busy_pct / 100,
-            clock=clock,
+            clock=mean([each.clock_share for each in readings]) or 1.0,
             memory=max(coarse_pct, gpm.dram_pct or 0) * per_busy,
             link=(link or 0) / max(busy_pct / 100, LINK_MIN_BUSY),
-            power=(mean([each.power_share for each in readings]) or 0) / max(clock, VOLTAGE_FLOOR_CLOCK),
+            power=mean([each.power_share for each in readings]) or 0,
             pipe=max(pipes_pct(gpm), default=0) * per_busy,
             sms=None if gpm.sm_pct is None else gpm.sm_pct * per_busy,
         )
@@ -104,11 +102,16 @@ def as_uncapped(evidence: Evidence, reference: Evidence | None) -> Evidence:
     def restored(now: float, before: float) -> float:
         return before if least * before <= now < before else now
 
+    same_power = (
+        evidence.power <= reference.power
+        and evidence.power_at_top_clock >= least * reference.power_at_top_clock
+    )
     return replace(
         evidence,
+        power=reference.power if same_power else evidence.power,
+        clock=reference.clock if same_power else evidence.clock,
         memory=restored(evidence.memory, reference.memory),
         link=restored(evidence.link, reference.link),
-        power=restored(evidence.power, reference.power),
         # The same arithmetic fills more of a slower pipe.
         pipe=evidence.pipe * evidence.clock / reference.clock,
     )

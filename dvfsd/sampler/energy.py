@@ -1,9 +1,12 @@
 """Energy per window: power is integrated, and corrected now and then from the card's costly counter."""
 
+from collections import deque
+
 # The counter moves in steps of 100 ms. Spreading a correction keeps that step out of any one window.
 CORRECTION_S = 2.0
 # Allows for those steps when judging whether the card could have used what the counter says.
 COUNTER_SLACK_S = 0.5
+MEAN_POWER_S = 1.0  # What the card's mean covers.
 
 
 class EnergyMeter:
@@ -11,17 +14,25 @@ class EnergyMeter:
         self.from_counter = False
         self._ceiling_w = ceiling_w
         self._last_power_w: float | None = None
+        self._recent: deque[tuple[float, float]] = deque(maxlen=16)  # Seconds and watts, the latest first.
         self._origin_j: float | None = None
         self._since_origin_s = 0.0
         self._integrated_j = 0.0  # Since the origin.
         self._owed_j = 0.0  # Counted by the card and not yet reported. It may be negative.
 
-    def add(self, window_s: float, power_w: float | None, counter_j: float | None) -> float | None:
+    def add(
+        self, window_s: float, power_w: float | None, counter_j: float | None, mean_w: float | None = None
+    ) -> float | None:
         """The energy used in a window at whose end these were read."""
         known_w = self._last_power_w if power_w is None else power_w
         self._last_power_w = power_w
         integrated_j = (known_w or 0.0) * window_s
-        self._integrated_j += integrated_j
+        self._recent.appendleft((window_s, known_w or 0.0))
+        missed_j = (
+            self._missed_w(mean_w) * min(window_s, MEAN_POWER_S) if mean_w and mean_w != power_w else 0.0
+        )
+        self._owed_j += missed_j
+        self._integrated_j += integrated_j + missed_j
         self._since_origin_s += window_s
         if counter_j is not None:
             self._reconcile(counter_j)
@@ -30,6 +41,16 @@ class EnergyMeter:
         correction_j = max(self._owed_j * min(window_s / CORRECTION_S, 1.0), -integrated_j)
         self._owed_j -= correction_j
         return integrated_j + correction_j
+
+    def _missed_w(self, mean_w: float) -> float:
+        """Instantaneous readings are timely, but only the card's mean covers the time between them."""
+        left_s, seen_j = MEAN_POWER_S, 0.0
+        for window_s, power_w in self._recent:
+            seen_j += power_w * min(window_s, left_s)
+            left_s -= window_s
+            if left_s <= 0:
+                return mean_w - seen_j / MEAN_POWER_S
+        return 0.0
 
     def _reconcile(self, counter_j: float) -> None:
         if self._origin_j is None:

@@ -15,6 +15,8 @@ SMS_WORKING = 0.35
 # Power, from 0 for an idle context to 1 at the limit. Spinning adds about 0.03, and transfers up to 0.3.
 LOAD_WORKING = 0.1
 LOAD_HEAVY = 0.35
+# Power falls about as fast as the clock down to here, where the voltage reaches its floor.
+VOLTAGE_FLOOR_CLOCK = 0.6
 # Below this, whole percents are too coarse to divide by the busy time.
 BARELY_BUSY = 0.1
 # The class in force keeps its place until the evidence is this much short of the threshold.
@@ -28,16 +30,20 @@ class Evidence(Struct, frozen=True):
     clock: float
     memory: float
     link: float
-    power: float  # As it would be at the top clock.
+    power: float
     pipe: float = 0.0  # The busiest arithmetic pipe, where the card has GPM.
     sms: float | None = None
+
+    @property
+    def power_at_top_clock(self) -> float:
+        return self.power / max(self.clock, VOLTAGE_FLOOR_CLOCK)
 
 
 def judge(evidence: Evidence, idle_power: float, present: WorkClass) -> WorkClass:
     def ease(*favoured: WorkClass) -> float:
         return HYSTERESIS if present in favoured else 1.0
 
-    load = (evidence.power - idle_power) / (1 - idle_power)
+    load = (evidence.power_at_top_clock - idle_power) / (1 - idle_power)
     if evidence.sms is not None and evidence.sms < SMS_WORKING * ease(WorkClass.COMPUTE):
         load = 0.0  # Whatever draws the power, it is not the SMs.
     busy = evidence.busy >= BARELY_BUSY * ease(WorkClass.COMPUTE, WorkClass.MEMORY)

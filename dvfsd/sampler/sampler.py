@@ -28,6 +28,7 @@ from dvfsd.sampler.energy import EnergyMeter
 from dvfsd.sampler.windows import Reading
 
 POLL_S = 0.2  # Utilization has a new value this often.
+SLOW_POLL_S = 0.5  # The longest gap at which a new class is still named within 3 s.
 
 EVERY_POLL = frozenset({Counter.UTILIZATION, Counter.CLOCKS, Counter.POWER, Counter.EVENT_REASONS})
 # Each reading of these ends one window and begins the next.
@@ -37,9 +38,9 @@ IDLE_WINDOW_S = 2.6  # An idle GPU has less to tell, and new work ends the windo
 MIN_WINDOW_S = 0.1  # Over a shorter time, GPM reports success with zeros.
 PERIODS_S = {
     Counter.PROCESSES: 0.8,  # So that a new job is seen within a second.
-    Counter.POWER_LIMIT: 1.0,
+    Counter.POWER_LIMIT: 3.0,
     Counter.MEDIA: 5.0,  # And only at zero utilization, when it decides whether the GPU is idle.
-    Counter.ENERGY: 10.0,  # It costs 4 to 7 ms of CPU.
+    Counter.ENERGY: 10.0,  # It costs 4 to 7 ms of CPU, but at 30 s bursty work is out by over 1%.
 }
 ENERGY_RETRY_S = 1.0
 
@@ -50,6 +51,7 @@ MEAN_POWER_SETTLE_S = CLOCK_DELAY_S + 1.1
 # On these, nvmlDeviceGetPowerUsage is itself instantaneous. On later cards it is a 1 s mean.
 INSTANT_POWER_ARCHITECTURES = frozenset({"kepler", "maxwell", "pascal", "volta", "turing"})
 
+CONTRADICTING_POLLS = 5  # Fewer can all fall into the gaps of bursty work.
 PCIE_READINGS = 3  # Each sees only 20 ms, so the class goes by their median.
 MAX_PID = 2**22  # Linux allows no more.
 THROTTLE_BITS = {"power": 0x4, "thermal": 0x20 | 0x40, "hardware": 0x8 | 0x80, "sync_boost": 0x10}
@@ -75,6 +77,7 @@ class Sampler:
 
         self._window_start_s = -math.inf
         self._window: list[Reading] = []
+        self._recent: deque[Reading] = deque(maxlen=CONTRADICTING_POLLS)
         self._gpm: Gpm | None = None
         self._links: Mapping[Link, Traffic] = {}
         self._link_share: float | None = None
@@ -100,13 +103,16 @@ class Sampler:
 
         reading = self._reading(now_s, sample, power_w)
         self._window.append(reading)
+        self._recent.append(reading)
         progress = self._end_window(now_s, sample) if window_ends else []
         if reading.settled and sample.util_mem_pct is not None and sample.util_gpu_pct is not None:
             progress.append(Progress(Signal.MEMORY, sample.util_mem_pct, sample.util_gpu_pct / 100))
         self._follow_processes(sample, counters)
         self._class = self._classifier.update(reading, self._gpm, self._link_share, may_idle=self._may_idle)
         mean_power_w = None if self._card.architecture in INSTANT_POWER_ARCHITECTURES else sample.power_w
-        lagging_power = mean_power_w is not None and sample.power_instant_w is None
+        settle_s = (
+            MEAN_POWER_SETTLE_S if mean_power_w and not sample.power_instant_w else UTILIZATION_SETTLE_S
+        )
 
         return Observation(
             uuid=self._card.uuid,
@@ -114,13 +120,12 @@ class Sampler:
             end_s=now_s,
             setting=setting,
             work_class=self._class,
-            settled=now_s - self._changed_s
-            >= (MEAN_POWER_SETTLE_S if lagging_power else UTILIZATION_SETTLE_S),
+            settled=now_s - self._changed_s >= settle_s,
             jobs=self._jobs,
             busy_share=None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100,
             progress=tuple(progress),
             doubt=self._doubt(raw, sample),
-            energy_j=self._meter.add(now_s - start_s, power_w, sample.energy_j),
+            energy_j=self._meter.add(now_s - start_s, power_w, sample.energy_j, mean_power_w),
             energy_from_counter=self._meter.from_counter,
             power_w=power_w,
             mean_power_w=mean_power_w,
@@ -181,9 +186,9 @@ class Sampler:
         began = math.isfinite(start_s)
         self._gpm = gpm = sample.gpm if began else None
         # A window cut short is too brief to hold one counter against another, so the last verdict stands.
-        if began and now_s - start_s >= WINDOW_S - POLL_S / 2:
-            self._gpm_doubt = windows.gpm_contradiction(gpm, readings, self._card) if gpm else ""
-            self._zero_doubt = windows.utilization_contradiction(gpm, readings)
+        if len(self._recent) == CONTRADICTING_POLLS and now_s - start_s >= WINDOW_S - POLL_S / 2:
+            self._gpm_doubt = windows.gpm_contradiction(gpm, self._recent, self._card) if gpm else ""
+            self._zero_doubt = windows.utilization_contradiction(gpm, self._recent)
         if self._gpm_doubt:
             self._gpm = gpm = None
         self._note_links(sample, gpm)
