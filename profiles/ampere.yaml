@@ -13,7 +13,7 @@
 # profiles/regenerate.py writes this file. To change a number, add a profile of your own.
 format: 1
 match:
-  - {architecture: "ampere"}
+  - {architecture: ampere}
 top_clocks_mhz: [1410]
 
 # For the fixed policy.

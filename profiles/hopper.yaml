@@ -11,7 +11,7 @@
 # profiles/regenerate.py writes this file. To change a number, add a profile of your own.
 format: 1
 match:
-  - {architecture: "hopper"}
+  - {architecture: hopper}
 top_clocks_mhz: [1755, 1980]
 
 # For the fixed policy.

@@ -12,8 +12,8 @@
 # profiles/regenerate.py writes this file. To change a number, add a profile of your own.
 format: 1
 match:
-  - {name: "*GTX*", architecture: "pascal"}
-  - {name: "*TITAN*", architecture: "pascal"}
+  - {name: '*GTX*', architecture: pascal}
+  - {name: '*TITAN*', architecture: pascal}
 top_clocks_mhz: [1911, 2000]
 
 # For the fixed policy.

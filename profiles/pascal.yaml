@@ -11,7 +11,7 @@
 # profiles/regenerate.py writes this file. To change a number, add a profile of your own.
 format: 1
 match:
-  - {architecture: "pascal"}
+  - {architecture: pascal}
 top_clocks_mhz: [1328]
 
 # For the fixed policy.

@@ -10,7 +10,7 @@
 # profiles/regenerate.py writes this file. To change a number, add a profile of your own.
 format: 1
 match:
-  - {architecture: "turing"}
+  - {architecture: turing}
 top_clocks_mhz: [1710, 2175]
 
 # For the fixed policy.

@@ -12,7 +12,7 @@
 # profiles/regenerate.py writes this file. To change a number, add a profile of your own.
 format: 1
 match:
-  - {architecture: "volta"}
+  - {architecture: volta}
 top_clocks_mhz: [1380, 1597]
 
 # For the fixed policy.

@@ -103,7 +103,7 @@ def _smoothed(clocks: Sequence[int], values: Sequence[float]) -> list[float]:
     """Replace each value by the line through its neighbours, which unlike a mean is not skewed by a gap."""
     smoothed = []
     for mhz, value in zip(clocks, values, strict=True):
-        near = [n for n, other in enumerate(clocks) if abs(other - mhz) <= SMOOTHING_SHARE * clocks[-1]]
+        near = [n for n, other in enumerate(clocks) if abs(other - mhz) < SMOOTHING_SHARE * clocks[-1]]
         offsets_mhz, heights = [clocks[n] - mhz for n in near], [values[n] for n in near]
         smoothed.append(linear_regression(offsets_mhz, heights).intercept if len(near) > 1 else value)
     return smoothed

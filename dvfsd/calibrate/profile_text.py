@@ -1,11 +1,12 @@
 """Writing a fit as a commented profile."""
 
-import json
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import msgspec
+import yaml
 
 from dvfsd.calibrate.fit import ClassFit, Curve, saving
 from dvfsd.config.curves import point_at
@@ -64,8 +65,8 @@ def _comment(text: str, indent: str = "") -> str:
 
 
 def _match_line(match: Match) -> str:
-    keys = (f"{key}: {json.dumps(value)}" for key, value in msgspec.structs.asdict(match).items() if value)
-    return f"  - {{{', '.join(keys)}}}"
+    keys = {key: value for key, value in msgspec.structs.asdict(match).items() if value is not None}
+    return "  - " + yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=math.inf).strip()
 
 
 def _clock_line(name: str, curve: Curve, sm_mhz: int, origin: Origin) -> str:

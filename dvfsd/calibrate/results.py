@@ -18,6 +18,7 @@ from dvfsd.config.schema import Match
 from dvfsd.config.values import quoted
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.records import Card
+from dvfsd.text import printable
 
 MAX_NAME_CHARS = 100  # Well within any file system's limit.
 MAX_CLOCKS = 500  # More than any card has, and the fit compares every pair.
@@ -58,7 +59,7 @@ def match_card(card: Card) -> list[Match]:
 
 def match_sweep(rows: Sequence[SweepRow]) -> list[Match]:
     """Cards with the sweep's name in theirs, as a whole word: an A40 is no A4000."""
-    name = glob.escape(rows[0].card.partition("(")[0].strip())
+    name = glob.escape(printable(rows[0].card[:MAX_NAME_CHARS].partition("(")[0].strip()))
     return [Match(name=f"*{name}"), Match(name=f"*{name}[ -]*")] if name and not is_simulated(rows) else []
 
 
@@ -88,9 +89,8 @@ def write_file(path: Path, content: bytes) -> Path:
 def write_results(rows: Sequence[SweepRow], match: Sequence[Match], profile: Path, sweep: Path) -> Results:
     fit, simulated = _fit(rows, sweep), is_simulated(rows)
     check_writable(profile)
-    title = (
-        f"{rows[0].card[:MAX_NAME_CHARS] or 'An unnamed card'}: {'simulated' if simulated else 'measured'}"
-    )
+    card = printable(rows[0].card[:MAX_NAME_CHARS]) or "An unnamed card"
+    title = f"{card}: {'simulated' if simulated else 'measured'}"
     paragraphs = [
         f"{title}, and fitted by dvfsd {__version__} from {sweep.name}.",
         "A class that is absent here takes its numbers from the shipped profile.",

@@ -12,13 +12,14 @@ from msgspec import Struct
 from dvfsd.actuator.actuator import CLOCK_LEVERS, Actuator
 from dvfsd.calibrate import results
 from dvfsd.calibrate.cleaning import MIN_CLOCKS
-from dvfsd.calibrate.gpus import lever_of, occupant, select_gpus
+from dvfsd.calibrate.gpus import lever_of, occupant
 from dvfsd.calibrate.kernels import IDLE, KERNELS, Kernel
 from dvfsd.calibrate.sweep import SweepRow, format_sweep, read_sweep
 from dvfsd.calibrate.sweeper import Sweeper, kernel_seconds, sweep_clocks
 from dvfsd.cli.calibrate_summary import print_summary
+from dvfsd.cli.choosing import SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption
-from dvfsd.cli.experiment import Experiment, SimulateOption, interruptible, open_experiment
+from dvfsd.cli.experiment import Experiment, interruptible, open_experiment
 from dvfsd.config.load import DEFAULTS, load_config
 from dvfsd.config.profiles import calibrated_dir
 from dvfsd.config.schema import Config
@@ -102,7 +103,7 @@ def _default_dir(config: Config, simulated: bool) -> Path:
 
 
 def _choose_gpu(experiment: Experiment, wanted: str, config: Config) -> Gpu:
-    gpu, *others = select_gpus(experiment.rig.driver, [wanted])
+    gpu, *others = open_gpus(experiment.rig.driver, [wanted])
     if others:
         raise InputError("calibrate measures one GPU at a time. Give --gpu one index or UUID.")
     if lever_of(gpu.card, config) not in CLOCK_LEVERS or len(gpu.card.clocks_mhz) < MIN_CLOCKS:
@@ -125,7 +126,7 @@ def _plan(experiment: Experiment, card: Card, kernel_names: Sequence[str], clock
         description = f"{name!r}, which will run {len(clocks_mhz) + 1} times"
         return Plan(clocks_mhz, 1, description, lambda sweeper: sweeper.over_command(launch, name))
     wanted = list(map(_kernel, dict.fromkeys(map(str.lower, kernel_names or DEFAULT_KERNELS))))
-    others = (each for each in select_gpus(experiment.rig.driver, []) if each.card.uuid != card.uuid)
+    others = (each for each in open_gpus(experiment.rig.driver, []) if each.card.uuid != card.uuid)
     peer = next((each.card for each in others if not occupant(each)), None)
     runner = experiment.rig.runner(card, peer)
     kernels = [each for each in wanted if runner.offers(each)]
@@ -174,8 +175,6 @@ def _measure(experiment: Experiment, gpu: Gpu, plan: Plan, config: Config, parti
         if rows:
             results.write_file(partial, format_sweep(rows).encode())
             print(printable(f"What was measured is in {partial}, for --from."), file=sys.stderr)
-        if card.uuid in journal.orphans():
-            print(f"GPU {card.index} could not be put back. Run `dvfsd restore`.", file=sys.stderr)
         raise
     return rows
 

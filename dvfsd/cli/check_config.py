@@ -24,4 +24,4 @@ def check_config(config: ConfigOption = None, json: JsonOption = False) -> None:
     for source in own:
         unused = "" if source.file.match else " (it has no `match`, so only a `profile` key can choose it)"
         print(printable(f"# Profile {source.path} is valid{unused}."))
-    print(yaml.safe_dump(document, sort_keys=False, allow_unicode=True), end="")
+    print(yaml.safe_dump(document, sort_keys=False), end="")

@@ -2,14 +2,13 @@
 
 import shlex
 import signal
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
 
-import typer
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -32,13 +31,6 @@ SIMULATED_NOTICE = "Simulated: these figures come from a model, not from a GPU."
 # Ctrl-Z is among them, since a suspended sweep would keep its cap for as long as it slept.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
 
-SimulateOption = Annotated[
-    bool, typer.Option("--simulate", help="Use an empty simulated node: dgx2, or the one named next.")
-]
-GpusOption = Annotated[
-    list[str] | None, typer.Option("--gpu", metavar="GPU", help="An index or a UUID. May be repeated.")
-]
-
 
 class Experiment(Struct, frozen=True):
     rig: Rig
@@ -46,10 +38,16 @@ class Experiment(Struct, frozen=True):
     command: Sequence[str]
     node: SimNode | None  # If it is simulated.
 
-    def borrow(self, cards: Sequence[Card], reason: str) -> AbstractContextManager[object]:
-        """Have a running daemon leave these cards' settings to us."""
+    @contextmanager
+    def borrow(self, cards: Sequence[Card], reason: str) -> Iterator[None]:
+        """Have a running daemon leave these cards' settings to us, and own up to any that are not undone."""
         uuids = [card.uuid for card in cards]
-        return nullcontext() if self.node else held(uuids, reason, lend=True, simulated=False)
+        try:
+            with nullcontext() if self.node else held(uuids, reason, lend=True, simulated=False):
+                yield
+        finally:
+            for uuid in self.journal.orphans().intersection(uuids):
+                print(f"{uuid} is not yet as it was found. Run `dvfsd restore`.", file=sys.stderr)
 
     def launcher(self) -> Launch:
         if self.node is None:

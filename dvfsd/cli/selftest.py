@@ -1,23 +1,15 @@
 """`dvfsd selftest`."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import typer
 from msgspec import Struct
 
-from dvfsd.calibrate.gpus import lever_of, occupant, select_gpus
+from dvfsd.calibrate.gpus import lever_of, occupant
 from dvfsd.calibrate.kernels import Rig
 from dvfsd.calibrate.selftest import check_lever
+from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
-from dvfsd.cli.experiment import (
-    SIMULATED_NOTICE,
-    Experiment,
-    GpusOption,
-    Interrupted,
-    SimulateOption,
-    interruptible,
-    open_experiment,
-)
+from dvfsd.cli.experiment import SIMULATED_NOTICE, Experiment, Interrupted, interruptible, open_experiment
 from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError, InputError
@@ -36,7 +28,7 @@ class Outcome(Struct, frozen=True):
 
 
 def selftest(
-    node: Annotated[str | None, typer.Argument(metavar="[NODE]", help="After --simulate, the node.")] = None,
+    node: NodeArgument = None,
     gpu: GpusOption = None,
     simulate: SimulateOption = False,
     config: ConfigOption = None,
@@ -51,7 +43,7 @@ def selftest(
     ):
         if experiment.command:
             raise InputError(f"{node!r} is not a simulated node. To choose a GPU, use --gpu.")
-        for each in select_gpus(rig.driver, gpu or []):
+        for each in open_gpus(rig.driver, gpu):
             outcomes.append(outcome := _test(experiment, rig, each, settings))
             if not json:
                 what = f"GPU {outcome.index} ({outcome.name}, {outcome.lever.value})"

@@ -10,19 +10,13 @@ import typer
 from msgspec.structs import asdict, replace
 
 from dvfsd import __version__
-from dvfsd.calibrate.gpus import occupant, select_gpus
+from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels import Rig
 from dvfsd.calibrate.tuners import RunningTuner, SteppedTuner
 from dvfsd.calibrate.verify import Comparison, Estimate, Run, Side, Tuner, alternate, compare
+from dvfsd.cli.choosing import GpusOption, SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
-from dvfsd.cli.experiment import (
-    SIMULATED_NOTICE,
-    Experiment,
-    GpusOption,
-    SimulateOption,
-    interruptible,
-    open_experiment,
-)
+from dvfsd.cli.experiment import SIMULATED_NOTICE, Experiment, interruptible, open_experiment
 from dvfsd.config.load import config_hash, load_config
 from dvfsd.config.matching import for_card
 from dvfsd.config.schema import Config
@@ -49,7 +43,7 @@ def verify(
         if not experiment.command:
             raise InputError("no job was given. Put it last, like `dvfsd verify -- ./job`.")
         launch = experiment.launcher()
-        gpus = select_gpus(experiment.rig.driver, gpu or (["0"] if simulate else []))
+        gpus = open_gpus(experiment.rig.driver, gpu or (["0"] if simulate else None))
         occupied = [each for each in gpus if occupant(each)]
         if not gpu:
             gpus = [each for each in gpus if each not in occupied] or gpus

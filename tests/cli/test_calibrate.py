@@ -1,0 +1,237 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.calibrate.sweep import read_sweep
+from dvfsd.cli.rig import SIMULATED_AS, SimulatedClock
+from dvfsd.config.load import load_config
+from dvfsd.config.matching import for_card
+from dvfsd.config.profiles import load_profiles
+from dvfsd.records import Card, WorkClass
+from dvfsd.sim.kernels import KERNELS
+from dvfsd.sim.nodes import build_node
+from tests.support.daemon import running_daemon, wait_until
+from tests.support.experiments import dvfsd, standin_job
+from tests.support.standin import Code
+
+SWEEP = "card,workload,sm_mhz,time_s,power_w\n" + "".join(
+    f"A40,copy,{mhz},{time_s},{watts}\n"
+    for mhz, time_s, watts in [(900, 1.2, 150), (1200, 1.02, 160), (1500, 1, 200), (1740, 1, 250)]
+)
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / "calibrate.conf"
+    path.write_text(f"state_dir: {tmp_path / 'state'}\nprofile_dir: {tmp_path / 'own'}")
+    return path
+
+
+@pytest.fixture
+def calibrate(config, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)  # Drawing is slow, and one test does it.
+    return lambda *arguments, **more: dvfsd("calibrate", "--config", config, *arguments, **more)
+
+
+def profile_for(config, card):
+    settings = load_config(config)
+    return load_profiles(settings).for_card(card, for_card(settings, card))
+
+
+def true_savings(card, kernels):
+    """By each cap, the mean over these kernels, from the simulator's own model."""
+
+    def energy(kernel, cap_mhz):
+        card.lock_mhz = (0, cap_mhz)
+        card.enforce_settings()
+        activity = card.point_for(KERNELS[SIMULATED_AS.get(kernel, kernel)], 0.0).activity
+        return activity.power_w / activity.speed
+
+    clocks = card.card.clocks_mhz
+    return {
+        mhz: fmean(1 - energy(each, mhz) / energy(each, clocks[-1]) for each in kernels) for mhz in clocks
+    }
+
+
+@pytest.mark.parametrize(("node", "index"), [("dgx2", 0), ("dgx2", 9), ("h100", 1)])
+def test_each_class_gets_its_least_energy_clock_to_within_a_point(calibrate, config, node, index):
+    report = calibrate("--simulate", node, "--gpu", index, "--yes", "--json").json
+    cards = build_node(node, lambda: 0.0, empty=True).cards
+    profile = profile_for(config, cards[index].card)
+    assert report["simulated"] and profile.name == Path(report["profile"]).stem
+    swept = {tuple(row.workload.split("/")) for row in read_sweep(Path(report["sweep"]))}
+    for work_class in (WorkClass.COMPUTE, WorkClass.MEMORY, WorkClass.COMMUNICATION):
+        savings = true_savings(cards[index], [name for kind, name in swept if kind == work_class.value])
+        assert savings[profile.min_clocks_mhz[work_class]] >= max(savings.values()) - 0.01
+    assert report["classes"]["idle"]["saving_ratio"] > 0.2
+    assert profile_for(config, cards[index + 1].card).name != profile.name  # A simulation fits no other card.
+
+
+def test_a_simulated_job_is_swept_under_its_own_class(calibrate):
+    result = calibrate("--simulate", "--", "stream", "10", answer="Y\n")
+    assert re.search(r"^memory +1 +(9\d\d|10\d\d) MHz", result.out, re.MULTILINE)
+    assert "Simulated" in result.out and "matplotlib" in result.out
+    assert "run 9 times" in result.err and re.search(r"7/8 .* about 0:00:1\d left", result.err)
+
+
+def test_a_sweep_becomes_a_profile_for_cards_of_that_name_and_a_plot(config, tmp_path):
+    (tmp_path / "sweep.csv").write_text(SWEEP)
+    report = dvfsd("calibrate", "--config", config, "--from", tmp_path / "sweep.csv", "--json").json
+    assert Path(report["plot"]).read_bytes().startswith(b"\x89PNG")
+    a40 = profile_for(config, Card("GPU-a", 0, "NVIDIA A40", "ampere", max_sm_mhz=1740))
+    assert (a40.name, a40.min_clocks_mhz[WorkClass.MEMORY]) == ("a40", 1200)
+    assert profile_for(config, Card("GPU-b", 1, "NVIDIA RTX A4000", "ampere")).name == "ampere"
+
+
+def test_a_cards_name_stays_text(calibrate, config, tmp_path):
+    name = "../[x]: {a}\nformat: 9 #"
+    (tmp_path / "sweep.csv").write_text(SWEEP.replace("A40", f'"{name}"'))
+    assert calibrate("--from", tmp_path / "sweep.csv").status == 0
+    assert [path.name for path in tmp_path.rglob("*.yaml")] == ["x-a-format-9.yaml"]
+    assert len(load_profiles(load_config(config)).own) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        (SWEEP + "V100,copy,900,1,100\n", [], "several cards. Choose one with --card: 'A40', 'V100'."),
+        (SWEEP + "V100,copy,900,1,100\n", ["--card", "v100"], "no workload with believable runs at 3 clocks"),
+        (SWEEP + "".join(f"A40,b,{mhz},1,1\n" for mhz in range(500, 1100)), [], "limit of 500 different"),
+        (SWEEP, ["--output", "sweep.csv"], "cannot be a profile"),
+        (SWEEP, ["--output", "."], "cannot be a profile"),
+        (SWEEP, ["--simulate"], "--from measures nothing"),
+    ],
+    ids=["cards", "thin", "clocks", "overwrite", "folder", "usage"],
+)
+def test_a_sweep_that_cannot_be_used_writes_nothing(
+    calibrate, tmp_path, monkeypatch, text, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    Path("sweep.csv").write_text(text)
+    result = calibrate("--from", "sweep.csv", *arguments)
+    assert result.status == 2 and message in result.err
+    assert Path("sweep.csv").read_text() == text and not list(tmp_path.rglob("*.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "work", "arguments", "message"),
+    [
+        ("h100", "empty", ["--yes"], "need CuPy"),
+        ("h100", "idle", ["--yes", "--", "true"], f"in use by process {os.getpid()}"),
+        ("h100", "empty", ["--", "true"], "nothing was changed. Answer y"),
+        ("h100", "empty", ["--yes", "--", "false"], "'false' exited with status 1"),
+        ("h100", "empty", ["--yes", "--", "./absent"], "cannot run './absent': No such file"),
+        ("h100", "empty", ["--yes", "--", "true"], "too soon to measure"),
+        ("h100", "empty", ["--yes", "--", "sleep", "1.1"], "did next to no work on GPU 0"),
+        ("h100", "empty", ["--yes", "--output", "/dev/null/p.yaml", "--", "true"], "cannot write"),
+        ("gtx1080ti", "empty", ["--yes"], "no lever that sets its clock"),
+    ],
+)
+def test_what_stands_in_the_way_is_named_before_any_write(
+    calibrate, standin, monkeypatch, kind, work, arguments, message
+):
+    monkeypatch.setitem(sys.modules, "dvfsd.calibrate.kernels_cuda", None)
+    standin.add(kind, work)
+    result = calibrate(*arguments)
+    assert result.status != 0 and message in result.err
+    assert standin.writes() == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "behaviour", "message"),
+    [
+        (lambda gpu: None, "fail", "exited with status 3"),
+        (lambda gpu: gpu.ignore_settings(), "steady", "ran at 1980 MHz under a cap of 855 MHz"),
+        (lambda gpu: gpu.fail(Code.NO_PERMISSION, "SetGpuLockedClocks"), "steady", "root"),
+    ],
+    ids=["job fails", "cap ignored", "no permission"],
+)
+def test_a_failure_leaves_no_cap(calibrate, standin, standin_library, runtime_dir, fault, behaviour, message):
+    gpu = standin.add("h100")
+    fault(gpu)
+    result = calibrate("--yes", "--", *standin_job(standin, standin_library, behaviour))
+    assert result.status == 1 and message in result.err
+    assert gpu.writes() and gpu.lock_mhz is None and Journal(runtime_dir).entries() == []
+
+
+def test_a_job_is_run_at_each_clock_and_its_output_kept_apart(
+    calibrate, standin, standin_library, tmp_path, capfd
+):
+    standin.add("h100", "compute")
+    gpu = standin.add("h100")
+    options = ["--gpu", gpu.uuid, "--clocks", 3, "--output", tmp_path / "job.yaml", "--yes"]
+    calibrate(*options, "--", *standin_job(standin, standin_library))
+    rows = read_sweep(tmp_path / "job.csv")
+    assert [(row.source, row.sm_mhz) for row in rows] == [("dvfsd", mhz) for mhz in (855, 1410, 1980)]
+    assert {write.index for write in standin.writes()} == {1} and gpu.lock_mhz is None
+    printed = capfd.readouterr()
+    assert printed.out == "" and printed.err.count("the job's own output") == 4
+
+
+@contextmanager
+def hanging_sweep(config, job, log, env=None):
+    """A `calibrate` whose job hangs under the first cap, and that job's pid."""
+    command = [sys.executable, "-m", "dvfsd", "calibrate", "--config", config, "--yes", "--", *job]
+    with log.open("w") as file, subprocess.Popen(command, stderr=file, env=env) as process:
+        try:
+            yield process, int(wait_until(lambda: re.search(r"hanging as (\d+)\.", log.read_text()))[1])
+        finally:
+            process.terminate()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_restores_the_card_and_stops_the_job(config, standin, standin_library, tmp_path, stop):
+    gpu, log = standin.add("h100"), tmp_path / "log"
+    with hanging_sweep(config, standin_job(standin, standin_library, "hang"), log) as (process, job_pid):
+        assert gpu.lock_mhz
+        process.send_signal(stop)
+        assert process.wait(60) == 1
+    assert gpu.lock_mhz is None and not Path(f"/proc/{job_pid}").exists()
+    assert log.read_text().endswith(f"dvfsd: stopped by {stop.name}.\n")
+
+
+def test_a_running_daemon_is_held_off_and_undoes_a_killed_sweep(config, standin, standin_library, tmp_path):
+    gpu, job = standin.add("h100"), standin_job(standin, standin_library, "hang")
+    with running_daemon(tmp_path, "mode: control\n") as daemon:
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up", gpu="0"))
+        with hanging_sweep(config, job, tmp_path / "log", daemon.env) as (process, job_pid):
+            assert [(hold.uuid, hold.reason) for hold in daemon.status().holds] == [
+                (gpu.uuid, "dvfsd calibrate")
+            ]
+            assert gpu.lock_mhz[1] == 855
+            process.kill()
+            os.kill(job_pid, signal.SIGKILL)
+        gpu.run("empty")
+        daemon.wait_until(lambda: gpu.lock_mhz is None and not daemon.status().holds)
+
+
+def test_an_interrupted_sweep_keeps_what_it_measured(calibrate, tmp_path, monkeypatch):
+    sleep = SimulatedClock.sleep
+
+    def interrupt_after_30_s(clock, seconds):
+        sleep(clock, seconds)
+        if clock.now_s() > 30:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(SimulatedClock, "sleep", interrupt_after_30_s)
+    result = calibrate("--simulate", "--yes", "--output", tmp_path / "p.yaml")
+    assert result.status == 1 and "p.partial.csv" in result.err
+    assert len(read_sweep(tmp_path / "p.partial.csv")) == 10 and not (tmp_path / "p.yaml").exists()
+
+
+def test_a_daemon_picks_the_profile_up_on_reload(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with running_daemon(tmp_path, args=("--simulate", "mixed-a100")) as daemon:
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_info", gpu="0", profile="turing"))
+        options = ["--config", daemon.config_path, "--kernel", "stream", "--yes", "--json"]
+        name = Path(dvfsd("calibrate", "--simulate", "mixed-a100", *options).json["profile"]).stem
+        daemon.reload("")
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_info", gpu="0", profile=name))

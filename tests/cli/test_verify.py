@@ -1,0 +1,99 @@
+import json
+from statistics import fmean
+
+import pytest
+
+from dvfsd.calibrate.verify import Run, compare
+from dvfsd.sim.world import World
+from tests.support.daemon import running_daemon
+from tests.support.experiments import dvfsd, standin_job
+
+
+@pytest.fixture
+def true_runs(monkeypatch):
+    """Each simulated job's seconds and joules, from the simulator's ground truth."""
+    runs, began = [], {}
+    start, stop = World.start, World.stop
+
+    def totals(world, cards):
+        return world.now_s, sum(card.truth(world.now_s).energy_j for card in cards)
+
+    def noting_start(world, steps, cards, *rest):
+        run = start(world, steps, cards, *rest)
+        began[run] = totals(world, cards)
+        return run
+
+    def noting_stop(world, run):
+        if run in began:
+            runs.append(
+                [end - first for first, end in zip(began.pop(run), totals(world, run.cards), strict=True)]
+            )
+        stop(world, run)
+
+    monkeypatch.setattr(World, "start", noting_start)
+    monkeypatch.setattr(World, "stop", noting_stop)
+    return runs
+
+
+@pytest.mark.parametrize(("work", "gpus"), [("stream", "0"), ("training", "4,5")])
+def test_it_agrees_with_ground_truth(true_runs, work, gpus):
+    report = dvfsd("verify", "--simulate", "--json", "--runs", 2, "--gpu", gpus, "--", work, 150).json
+    assert [run["tuned"] for run in report["runs"]] == [False, True, False, True]
+    for run, (seconds, joules) in zip(report["runs"], true_runs[1:], strict=True):
+        assert (run["seconds"], run["energy_joules"]) == pytest.approx((seconds, joules), rel=0.002)
+    held, tuned = ([fmean(column) for column in zip(*true_runs[n::2], strict=True)] for n in (1, 2))
+    saving, slowdown = 1 - tuned[1] / held[1], tuned[0] / held[0] - 1
+    assert saving > 0.03
+    assert report["saving_ratio"]["measured"] == pytest.approx(saving, abs=0.002)
+    assert report["slowdown_ratio"]["measured"] == pytest.approx(slowdown, abs=0.001)
+    assert report["saving_ratio"]["claimed"] == pytest.approx(saving, abs=0.025)
+
+
+def test_the_spread_and_the_claim_are_worked_out_apart():
+    measured = [(False, 99, 990), (True, 104, 800), (False, 101, 1010), (True, 106, 800)]
+    result = compare([Run(tuned, s, j, 800.0 * tuned, 21.0 * tuned, ()) for tuned, s, j in measured])
+    assert result.held.seconds.deviation == pytest.approx(2**0.5)
+    assert (result.saving_ratio.measured, result.saving_ratio.claimed) == pytest.approx((0.2, 0.5))
+    assert result.saving_ratio.standard_error == pytest.approx(0.008)
+    assert (result.slowdown_ratio.measured, result.slowdown_ratio.claimed) == pytest.approx((0.05, 0.25))
+
+
+def test_the_report_says_what_it_rests_on():
+    out = dvfsd("verify", "--simulate", "h100", "--runs", 2, "--", "fp32", 5).out
+    for part in (
+        "verify -- fp32 5",
+        "H100",
+        "budget 5%",
+        "held, 2 runs",
+        "claimed",
+        "Simulated",
+        "over 120 s",
+    ):
+        assert part in out
+
+
+def test_it_needs_a_daemon_in_control(standin, tmp_path):
+    standin.add("h100")
+    assert "no daemon is running" in dvfsd("verify", "--", "true").err
+    (tmp_path / "config").write_text("mode: observe")
+    assert "only observes" in dvfsd("verify", "--simulate", "--config", tmp_path / "config", "--", "fp32").err
+    assert "cannot run './job'" in dvfsd("verify", "--simulate", "--", "./job").err
+
+
+def test_with_a_running_daemon_only_tuned_runs_are_capped(standin, standin_library, tmp_path):
+    standin.add("h100", "idle")
+    gpu = standin.add("h100")
+    settings = "mode: control\npolicy: fixed\nfixed_clocks_mhz: {memory: 1200, unknown: 1200}\n"
+    with running_daemon(tmp_path, settings) as daemon:
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up", gpu="1"))
+        failed = daemon.cli("verify", "--", "false")
+        assert failed.returncode == 1 and "exited with status 1" in failed.stderr
+        assert daemon.status().holds == ()
+        result = daemon.cli(
+            "verify", "--runs", "2", "--json", "--", *standin_job(standin, standin_library, "await-cap")
+        )
+        assert result.returncode == 0, result.stderr
+        report = json.loads(result.stdout)
+        assert [each["uuid"] for each in report["gpus"]] == [gpu.uuid]
+        assert [run["claimed_saved_joules"] > 1 for run in report["runs"]] == [False, True, False, True]
+        assert [write.args[1] for write in gpu.writes() if write.args] == [1200, 1200]
