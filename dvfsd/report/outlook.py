@@ -18,6 +18,7 @@ HOURS_PER_YEAR = 8766
 class Verdict(str, Enum):
     TOO_EARLY = "too_early"
     YES = "yes"
+    LIKELY = "likely"
     MAYBE = "maybe"
     NO = "no"
 
@@ -38,14 +39,19 @@ def judge(total: Usage, hours: Collection[Usage], rates: Rates) -> Outlook | Non
     observed_hours = sum(hour.observed_j > 0 for hour in hours)
     low, high = total.predicted_low_j / total.observed_j, total.predicted_high_j / total.observed_j
     host = _host_share(total, rates)
-    if observed_hours < ENOUGH_HOURS:
-        verdict = Verdict.TOO_EARLY
-    elif high < WORTHWHILE_SHARE:
-        verdict = Verdict.NO
-    else:
-        verdict = Verdict.YES if low - (host or 0.0) >= WORTHWHILE_SHARE else Verdict.MAYBE
+    enough = observed_hours >= ENOUGH_HOURS
+    verdict = _verdict(low, high, host or 0.0) if enough else Verdict.TOO_EARLY
     joules_per_year = total.observed_j / observed_hours * HOURS_PER_YEAR
     return Outlook(verdict, observed_hours, low, high, host, low * joules_per_year, high * joules_per_year)
+
+
+def _verdict(low: float, high: float, host: float) -> Verdict:
+    """Observing cannot tell how work takes to a lower clock, so the middle of the range counts too."""
+    if low - host >= WORTHWHILE_SHARE:
+        return Verdict.YES
+    if (low + high) / 2 - host >= WORTHWHILE_SHARE:
+        return Verdict.LIKELY
+    return Verdict.MAYBE if high >= WORTHWHILE_SHARE else Verdict.NO
 
 
 def _host_share(total: Usage, rates: Rates) -> float | None:

@@ -158,7 +158,8 @@ def control_answer(report: Report, outlook: Outlook) -> list[str]:
     verdicts = {
         Verdict.TOO_EARLY: f"Too early to say: {outlook.observed_hours} h observed, and it takes a week.",
         Verdict.YES: "Yes. Turn it on for one node, and check the saving with `dvfsd verify`.",
-        Verdict.MAYBE: "Perhaps. The low end of the range is small: try `dvfsd verify` on one node.",
+        Verdict.LIKELY: "Probably, going by the middle of the range. Try `dvfsd verify` on one node.",
+        Verdict.MAYBE: "Only if the saving is near the high end of the range. `dvfsd verify` can tell.",
         Verdict.NO: f"No. Even the high end of the range is under {WORTHWHILE_SHARE:.0%}.",
     }
     lines = [

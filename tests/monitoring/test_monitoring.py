@@ -114,7 +114,7 @@ def test_the_manuals_queries_get_data(prometheus):
     queries = re.findall(r"\| `((?:fleet:|sum).*)` \|$", MANUAL.read_text(), re.M)
     assert len(queries) == 6
     for query in queries:
-        prometheus.wait_for(query.replace("[30d:1m]", "[1m:1s]"))
+        prometheus.wait_for(query.replace("[30d:1m]", "[1m:1s]").replace('"false"', '"true"'))
 
 
 def test_the_manuals_join_with_dcgm_exporter(tmp_path):

@@ -220,8 +220,9 @@ def test_a_job_gets_its_caps_their_reasons_and_its_slowdown(report, path):
     [
         (2, 0.1, 0.2, "", "too_early", "Too early to say: 48 h observed"),
         (7, 0.1, 0.2, "", "yes", "A year like this: 877 to 1,753 kWh."),
-        (7, 0.1, 0.2, "host_watts_per_gpu: 1600", "maybe", "take back up to 8.0 points"),
-        (7, 0.01, 0.2, "", "maybe", "Perhaps."),
+        (7, 0.1, 0.2, "host_watts_per_gpu: 1600", "likely", "take back up to 8.0 points"),
+        (7, 0.01, 0.2, "", "likely", "Probably"),
+        (7, 0.0, 0.05, "", "maybe", "Only if"),
         (7, 0.0, 0.02, "", "no", "No. Even the high end"),
     ],
 )
