@@ -1,5 +1,6 @@
 """`dvfsd status`: what the running daemon is doing with each GPU, and why."""
 
+import re
 import shutil
 import sys
 import textwrap
@@ -24,6 +25,8 @@ REFRESH_S = 1.0
 HEADER = ("GPU", "CLASS", "MHZ", "WATTS", "SAVED", "SLOWER", "REASON")
 SHORT_CLASSES = {WorkClass.COMMUNICATION: "comm"}  # At 80 columns, the reason needs the room.
 MIN_REASON_COLUMNS = 20
+# When a reason must be cut, the first to go is the opening that only repeats the clock's column.
+_OPENING = re.compile(r"^(Capped at \d+ MHz|At full speed|Left as it is)[,:]? (because |where )?")
 
 SimulatedOption = Annotated[
     bool, typer.Option("--simulated", help="Ask the simulated daemon, even if a real one runs too.")
@@ -64,10 +67,14 @@ def render(node: Status, columns: int | None = None, *, one_line_each: bool = Fa
         if line not in table or columns - indent < MIN_REASON_COLUMNS:
             fitted += textwrap.wrap(line, columns, subsequent_indent="  ")
         else:
-            max_lines = 1 if one_line_each else None
-            reason = textwrap.wrap(line[indent:], columns - indent, max_lines=max_lines, placeholder="...")
-            fitted.append(line[:indent] + f"\n{' ' * indent}".join(reason))
+            fitted.append(line[:indent] + _fit_reason(line[indent:], indent, columns, one_line_each))
     return "\n".join(fitted)
+
+
+def _fit_reason(reason: str, indent: int, columns: int, one_line: bool) -> str:
+    if one_line:
+        return textwrap.shorten(_OPENING.sub("", reason), columns - indent, placeholder="...")
+    return f"\n{' ' * indent}".join(textwrap.wrap(reason, columns - indent))
 
 
 def _print_json(node: Status) -> None:

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 HOLD_WAIT_S = 5.0  # Longer than it takes to notice a hung card.
 EPILOG_WAIT_S = 1.0  # An epilog has 2 s in all.
 CHECK_S = 0.02
+MAX_HOLD_DAYS = 365  # More is a slip of the unit; a hold with no duration lasts for ever.
 MAX_REASON_CHARS = 200  # It is repeated in each GPU's line of the status.
 
 
@@ -193,8 +194,8 @@ def _owner(request: HoldRequest | ResumeRequest, peer: Peer) -> int | None:
 def _check(request: HoldRequest) -> None:
     if sum(map(bool, (request.gpus, request.job_id, request.detach))) > 1:
         raise InputError("a hold covers some GPUs, or a job, or with --detach the whole node. Give only one.")
-    if request.for_s is not None and request.for_s <= 0:
-        raise InputError("a hold must last longer than 0 s.")
+    if request.for_s is not None and not 0 < request.for_s <= MAX_HOLD_DAYS * 86400:
+        raise InputError(f"a timed hold must last longer than 0 s, and {MAX_HOLD_DAYS} days at most.")
     if len(request.reason) > MAX_REASON_CHARS:
         raise InputError(f"a reason may have {MAX_REASON_CHARS} characters at most.")
 

@@ -166,7 +166,7 @@ def _introduce(node: Node, config: Config) -> None:
 
 
 def _confirm_restored(crew: Crew) -> None:
-    """Entries under a hold that lends the card belong to the command that borrowed it."""
+    """Any other entry is claimed by a living `calibrate` or `selftest`, which will undo it."""
     journalled = {entry.uuid for entry in crew.journal.entries()}
     hung = {worker.card.uuid for worker in crew.workers if worker.card and worker.thread.is_alive()}
     if left := crew.journal.orphans() | (journalled & hung):

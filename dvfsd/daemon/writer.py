@@ -16,6 +16,7 @@ from dvfsd.gpu.protocol import Controls
 from dvfsd.records import FULL_SPEED, Card, Lever, Observation, Setting
 
 RETRY_S = 2.0  # Soon enough for a failed undo, and seldom enough not to pester a sick driver.
+RECHECK_S = 1.0  # Orders that stand are applied again, which writes only if somebody else has stepped in.
 
 
 class Orders(Struct, frozen=True):
@@ -86,7 +87,7 @@ class Writer:
             self._refusals.update(self._actuator.refusals if self._actuator else {})
             self._problem, self._retry_s = str(error), now_s + RETRY_S
         else:
-            self._problem, self._retry_s = "", -math.inf
+            self._problem, self._retry_s = "", now_s + RECHECK_S
         self.tried = orders
         if self.setting != before:
             self.set_at_s = time.monotonic()

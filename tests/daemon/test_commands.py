@@ -80,6 +80,7 @@ def test_bad_holds_are_refused_and_one_that_cannot_restore_says_so(daemon, stand
         (HoldRequest(job_id="404"), "on no GPU"),
         (HoldRequest(gpus=("0",), detach=True), "only one"),
         (HoldRequest(for_s=0), "longer than 0"),
+        (HoldRequest(for_s=1e300), "365 days"),
         (HoldRequest(reason="x" * 201), "200 characters"),
     ]:
         with pytest.raises(InputError, match=complaint):
