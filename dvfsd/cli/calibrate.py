@@ -45,7 +45,7 @@ class Plan(Struct, frozen=True):
 
 def calibrate(
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Sweep this job, not the kernels.")
+        list[str] | None, typer.Argument(metavar="-- COMMAND", help="Sweep this job, not the kernels.")
     ] = None,
     sweep: Annotated[
         Path | None, typer.Option("--from", metavar="SWEEP", help="Fit this sweep, and touch no GPU.")

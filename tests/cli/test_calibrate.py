@@ -71,7 +71,8 @@ def test_each_class_gets_its_least_energy_clock_to_within_a_point(calibrate, con
     for work_class in (WorkClass.COMPUTE, WorkClass.MEMORY, WorkClass.COMMUNICATION):
         savings = true_savings(cards[index], [name for kind, name in swept if kind == work_class.value])
         assert savings[profile.min_clocks_mhz[work_class]] >= max(savings.values()) - 0.01
-    assert report["classes"]["idle"]["saving_ratio"] > 0.2
+    idle_w, clocks = cards[index].spec.idle_w, cards[index].card.clocks_mhz
+    assert idle_w(profile.min_clocks_mhz[WorkClass.IDLE]) - idle_w(clocks[0]) <= 0.01 * idle_w(clocks[-1])
     assert profile_for(config, cards[index + 1].card).name != profile.name  # A simulation fits no other card.
 
 
