@@ -1,17 +1,28 @@
 """A phase's slowdown and energy at any cap, from the few caps that were measured, and the best cap on it."""
 
+import math
 from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.policy.clocks import floor_mhz, stretch
+from dvfsd.policy.measurement import Measurement
 from dvfsd.policy.model import expected_ratios
 from dvfsd.policy.phase import Phase
-from dvfsd.policy.slowdown import busy_slowdown, wall_slowdown
+from dvfsd.policy.slowdown import Slowdown, busy_slowdown, run_time_ratio
 from dvfsd.records import Terms
 
 WORTHWHILE = 0.005  # A smaller saving is within the noise of the power readings.
+KEEP_UP_SHARE = 0.98  # Of the pace setter's busy time. Any closer, and a late iteration would hold it up.
+
+
+class Pace(Struct, frozen=True):
+    """The GPU that a card visibly waits for."""
+
+    uuid: str
+    busy_share: float
+    slowdown: float = 0.0  # From its own cap.
 
 
 class Point(Struct, frozen=True):
@@ -24,21 +35,30 @@ class Point(Struct, frozen=True):
 
 class Curve(Struct, frozen=True):
     phase: Phase
-    paced: bool  # The card waits for a slower one, so only what it adds to the run time counts.
+    pace: Pace | None
     points: tuple[Point, ...]  # By rising stretch, from no cap.
+    slack: float  # How much slower than at the last point the card could get, and still keep up.
 
 
 NO_CAP = Point(0.0, 0.0, 0.0, 1.0, 1.0)
 
 
-def measured_point(phase: Phase, cap_mhz: int, *, paced: bool) -> Point:
-    busy = busy_slowdown(phase, cap_mhz)
-    wall = wall_slowdown(phase, cap_mhz, busy)
-    judged = wall if paced else busy
-    power_ratio = phase.capped[cap_mhz].power_w.mean / phase.reference.power_w.mean
-    time_ratio = 1 + wall.likely
-    most = stretch(phase.reference_mhz, cap_mhz)
-    return Point(most, judged.likely, judged.at_most, time_ratio, power_ratio * time_ratio)
+def _slack(window: Measurement, pace: Pace) -> float:
+    return KEEP_UP_SHARE * pace.busy_share / (window.busy_share.mean + window.busy_drift / 2) - 1
+
+
+def measured_point(phase: Phase, cap_mhz: int, pace: Pace | None) -> Point:
+    window, busy = phase.capped[cap_mhz], busy_slowdown(phase, cap_mhz)
+    time_ratio = run_time_ratio(phase, cap_mhz, busy.likely)
+    if pace:
+        # Only what a waiting card adds to the run time counts. That is measured and not assumed, since a
+        # process that merely shares the job with a busier one looks the same at first.
+        added = max(time_ratio / (1 + pace.slowdown) - 1, 0.0)
+        busy = Slowdown(time_ratio - 1, added if _slack(window, pace) > 0 else time_ratio - 1)
+    power_ratio = window.power_w.mean / phase.reference.power_w.mean
+    return Point(
+        stretch(phase.reference_mhz, cap_mhz), busy.likely, busy.at_most, time_ratio, power_ratio * time_ratio
+    )
 
 
 def _carried(slowdown: float, from_stretch: float, to_stretch: float) -> float:
@@ -46,15 +66,16 @@ def _carried(slowdown: float, from_stretch: float, to_stretch: float) -> float:
     return (1 + slowdown) * (1 + to_stretch) / (1 + from_stretch) - 1
 
 
-def fit(phase: Phase, *, paced: bool) -> Curve:
+def fit(phase: Phase, pace: Pace | None) -> Curve:
     caps = sorted((cap for cap in phase.capped if cap < phase.reference_mhz), reverse=True)
-    points = [measured_point(phase, cap_mhz, paced=paced) for cap_mhz in caps]
+    points = [measured_point(phase, cap_mhz, pace) for cap_mhz in caps]
     # A point that is too good to lead to the next one down was flattered by its signal.
     checked = [
         replace(point, at_most=max(point.at_most, _carried(lower.slowdown, lower.stretch, point.stretch)))
         for point, lower in pairwise(points)
     ]
-    return Curve(phase, paced, (NO_CAP, *checked, *points[-1:]))
+    slack = _slack(phase.capped[caps[-1]] if caps else phase.reference, pace) if pace else 0.0
+    return Curve(phase, pace, (NO_CAP, *checked, *points[-1:]), slack)
 
 
 def _between(left: Point, right: Point, at_stretch: float) -> Point:
@@ -84,6 +105,12 @@ def point_at(curve: Curve, terms: Terms, cap_mhz: int | None) -> Point:
     power, time = expected_ratios(
         terms.profile, curve.phase.work_class, reference_mhz / (1 + last.stretch), cap_mhz
     )
+    if curve.pace:
+        keeps_up = (1 + at_stretch) / (1 + last.stretch) - 1 <= curve.slack
+        at_most = last.at_most if keeps_up else math.inf
+        return replace(
+            last, stretch=at_stretch, at_most=at_most, energy_ratio=last.energy_ratio * power * time
+        )
     return Point(
         at_stretch,
         (1 + last.slowdown) * time - 1,

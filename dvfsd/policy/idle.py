@@ -7,7 +7,7 @@ from dvfsd.policy.watch import Watch, effect_by_profile
 from dvfsd.records import Decision, Effect, Lever, Observation, PolicyName, Setting, Terms, WorkClass
 
 IDLE_S = 10.0  # Longer than the pauses inside a running job.
-# Work that arrives under the cap is slowed until the next poll. While the job's account is overdrawn, the
+# Work that arrives under the cap is slowed until the next poll. Until the job has earned that back, the
 # wait grows by this much for each second of debt, so that rare short requests are not slowed every time.
 WAIT_PER_DEBT = 1000.0
 

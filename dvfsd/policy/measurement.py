@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
 
 from msgspec import Struct
 
@@ -12,6 +13,7 @@ WINDOW_S = 3.0  # Long enough for two readings of the once-a-second counters, cl
 LEAD_S = 0.6
 SLOW_LEAD_S = 1.3  # A once-a-second reading that arrives sooner began before the window.
 TAIL_S = 0.25
+POLLS_PER_SECOND = 5
 BUSY_SHARE = 0.05  # Below this a window says nothing of the work: its counters are mostly rounding.
 READINGS_KEPT = 40  # How much of the past a tally keeps when merged, so that it follows slow drift.
 
@@ -39,6 +41,7 @@ class Tally(Struct, frozen=True):
 
 class Measurement(Struct, frozen=True):
     busy_share: Tally
+    busy_drift: float  # Its spread from second to second, which the ripple of short iterations leaves out.
     power_w: Tally
     sm_mhz: Tally
     saturated_share: float  # Of the polls, those in which utilization.memory read 100.
@@ -49,6 +52,7 @@ class Measurement(Struct, frozen=True):
     def merged(self, newer: "Measurement") -> "Measurement":
         return Measurement(
             self.busy_share.merged(newer.busy_share),
+            (self.busy_drift + newer.busy_drift) / 2,
             self.power_w.merged(newer.power_w),
             self.sm_mhz.merged(newer.sm_mhz),
             (self.saturated_share + newer.saturated_share) / 2,
@@ -71,6 +75,12 @@ def _tally(values_and_weights: Iterable[tuple[float | None, float | None]]) -> T
     mean = sum(value * weight for value, weight in pairs) / total
     variance = sum((value - mean) ** 2 * weight for value, weight in pairs) / total
     return Tally(len(pairs), mean, variance)
+
+
+def _drift(values: Sequence[float]) -> float:
+    starts = range(max(len(values) - POLLS_PER_SECOND, 0) + 1)
+    seconds = _tally((fmean(values[start : start + POLLS_PER_SECOND]), 1.0) for start in starts)
+    return seconds.spread if seconds else 0.0
 
 
 def measure(window: Sequence[Observation], start_s: float) -> Measurement | None:
@@ -96,5 +106,10 @@ def measure(window: Sequence[Observation], start_s: float) -> Measurement | None
     }
     saturated = sum(reading.util_mem_pct == 100 for reading in readings) / len(readings)
     return Measurement(
-        busy, power, clock, saturated, {signal: rate for signal, rate in rates.items() if rate}
+        busy,
+        _drift([reading.busy_share or 0.0 for reading in readings]),
+        power,
+        clock,
+        saturated,
+        {signal: rate for signal, rate in rates.items() if rate},
     )

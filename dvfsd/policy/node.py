@@ -109,27 +109,28 @@ def _advanced(
     fresh: Mapping[str, Sequence[Observation]],
     now: Instant,
 ) -> Team:
-    members = {
-        uuid: gathered(
-            team.members.get(uuid) or Member(plans.REFERENCE), fresh[uuid], top_clock_mhz(own.card) or 0
-        )
-        for uuid, own in roster.items()
-    }
     adrift = not now.wall_synchronised and any(own.spans_nodes for own in roster.values())
     changed = (roster, tuned, adrift) != (team.terms, team.tuned, team.clock_adrift)
-    team = replace(team, terms=roster, tuned=tuned, members=members, clock_adrift=adrift)
+    team = replace(team, terms=roster, tuned=tuned, clock_adrift=adrift)
+    members, budget = {}, team.budget
+    for uuid, own in roster.items():
+        member = team.members.get(uuid) or Member(plans.REFERENCE)
+        for observation in fresh[uuid]:
+            member = gathered(member, observation, top_clock_mhz(own.card) or 0, budget)
+        members[uuid] = member
+    team = replace(team, members=members)
     if changed:
         team = adaptive.on_new_terms(team, now.monotonic_s)
     # Well before the idle cap is due, so that the card is first seen idle with no cap. After such a pause
     # the job starts again on all of its nodes at once.
-    if all(watches[uuid].idle_s >= IDLE_S / 2 for uuid in roster):
+    if not team.latency_sensitive and all(watches[uuid].idle_s >= IDLE_S / 2 for uuid in roster):
         return adaptive.wait_for_work(replace(team, short_phases=0, in_step=True), now.monotonic_s)
     return adaptive.advance(team, now)
 
 
 def _by_team(team: Team, uuid: str, watch: Watch) -> Decision:
     member, terms, latest = team.members[uuid], team.terms[uuid], watch.latest
-    if team.budget > 0 and (idle := decide_idle(terms, watch, debt_s=max(0.0, -team.balance_s))):
+    if team.budget > 0 and (idle := decide_idle(terms, watch, debt_s=member.wake_debt_s)):
         return idle
     if member.curve is None or watch.idle_s:
         effect = effect_by_profile(terms.profile, latest, member.highest_mhz)
@@ -137,4 +138,9 @@ def _by_team(team: Team, uuid: str, watch: Watch) -> Decision:
         effect = member.plan.effect
     else:
         effect = plans.effect_on(member.curve, terms, latest.setting.cap_mhz)
-    return Decision(Setting(member.plan.cap_mhz), member.plan.reason, effect, cause=member.cause)
+    reason = (
+        "At full speed because the GPU is idle."
+        if watch.idle_s and not member.plan.cap_mhz
+        else member.plan.reason
+    )
+    return Decision(Setting(member.plan.cap_mhz), reason, effect, cause=member.cause)

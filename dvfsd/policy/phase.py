@@ -19,12 +19,16 @@ SAME = 0.025  # Two windows of unchanged work agree within this, beyond their no
 SAME_POWER = 0.10  # Power also drifts as the card warms up.
 SURPRISE = 0.25  # Beyond this, a few polls are enough to know that the work has changed.
 SURPRISE_POLLS = 2
+STEADY_DRIFT = 0.06  # Of a waiting card's busy share. Random requests move it by far more.
+ROOM_C = 25.0
+COOLING_MARGIN_C = 3.0
 
 
 class Phase(Struct, frozen=True):
     work_class: WorkClass  # As seen with no cap: under one, memory-bound work looks compute-bound.
     reference: Measurement
     power_limit_w: float | None  # A reference holds only under the limit that it was taken at.
+    hot_c: float | None  # The temperature, if heat held the reference's clock down.
     capped: Mapping[int, Measurement] = {}  # By cap, the most recently measured last.
 
     @property
@@ -38,7 +42,9 @@ class Phase(Struct, frozen=True):
         return replace(self, capped={**dict(others), cap_mhz: earlier.merged(window) if earlier else window})
 
 
-def is_steady(window: Measurement) -> bool:
+def is_steady(window: Measurement, *, waits: bool) -> bool:
+    if waits:  # Every counter of a card that waits in each iteration swings from poll to poll.
+        return window.busy_drift <= STEADY_DRIFT
     # A link is read for only 20 ms at a time, so its spread says little of the work.
     rates = [rate for signal, rate in window.rates_pct.items() if signal is not Signal.LINK]
     return (
@@ -66,10 +72,27 @@ def agree(one: Measurement, other: Measurement, tolerance: float) -> bool:
     )
 
 
-def same_limit(phase: Phase, power_limit_w: float | None) -> bool:
-    if phase.power_limit_w is None or power_limit_w is None:
+def same_limit(phase: Phase, reading: Observation) -> bool:
+    if phase.power_limit_w is None or reading.power_limit_w is None:
         return True
-    return abs(power_limit_w - phase.power_limit_w) <= SAME * phase.power_limit_w
+    return abs(reading.power_limit_w - phase.power_limit_w) <= SAME * phase.power_limit_w
+
+
+def hot_c(readings: Sequence[Observation]) -> float | None:
+    """The temperature at which the card was thermally throttled, if it was."""
+    return next((reading.temp_c for reading in readings if "thermal" in (reading.throttles or ())), None)
+
+
+def cooled_by_cap(phase: Phase, readings: Sequence[Observation]) -> bool:
+    """Whether a card that was thermally throttled is no cooler now than its cap alone would make it.
+
+    Such a card boosts for the seconds of a reference, to a clock that it could not hold.
+    """
+    temp_c = readings[0].temp_c
+    if phase.hot_c is None or temp_c is None or hot_c(readings[:1]) or not phase.capped:
+        return False
+    power_share = list(phase.capped.values())[-1].power_w.mean / phase.reference.power_w.mean
+    return temp_c >= ROOM_C + (phase.hot_c - ROOM_C) * power_share - COOLING_MARGIN_C
 
 
 def _within(value: float, reference: float, most_stretch: float, slack: float = 0.0) -> bool:
@@ -90,8 +113,9 @@ def _could_be(phase: Phase, reading: Observation) -> bool:
     # Power falls at most with the cube of the clock, since voltage falls at most in step with it.
     power_w = reading.mean_power_w or reading.power_w
     power_fits = power_w is None or _within(power_w, reference.power_w.mean, (1 + most) ** 3 - 1)
+    newly_hot = phase.hot_c is None and hot_c([reading]) is not None
     still_busy = (reading.busy_share or 0.0) >= reference.busy_share.mean - 2 * SURPRISE
-    return rates_fit and power_fits and still_busy and same_limit(phase, reading.power_limit_w)
+    return rates_fit and power_fits and still_busy and same_limit(phase, reading) and not newly_hot
 
 
 def has_ended(phase: Phase, readings: Sequence[Observation]) -> bool:
@@ -102,16 +126,13 @@ def has_ended(phase: Phase, readings: Sequence[Observation]) -> bool:
 
 def continues(phase: Phase, cap_mhz: int | None, window: Measurement) -> bool:
     """The close test, run on every whole window: it looks as this phase did before at this cap."""
-    before = phase.reference if cap_mhz is None else phase.capped.get(cap_mhz)
-    if before is not None:
-        return is_steady(window) and agree(before, window, 2 * SAME)
+    if cap_mhz is None:
+        return agree(phase.reference, window, LIKE)  # The caps of its peers slow it too.
+    if cap_mhz in phase.capped:
+        return agree(phase.capped[cap_mhz], window, 2 * SAME)
     rates = phase.reference.rates_pct
-    return (
-        is_steady(window)
-        and window.rates_pct.keys() == rates.keys()
-        # A cap never speeds work up. If it seems to, the reference was not this work's.
-        and all(
-            rate.mean <= rates[key].mean or _close(rate, rates[key], 2 * SAME, SLACK_PCT)
-            for key, rate in window.rates_pct.items()
-        )
+    # A cap never speeds work up. If it seems to, the reference was not this work's.
+    return window.rates_pct.keys() == rates.keys() and all(
+        rate.mean <= rates[key].mean or _close(rate, rates[key], 2 * SAME, SLACK_PCT)
+        for key, rate in window.rates_pct.items()
     )

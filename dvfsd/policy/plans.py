@@ -1,6 +1,7 @@
 """The cap that each GPU of a team gets in each step, and the sentence that explains it."""
 
 import math
+from statistics import median_low
 
 from msgspec.structs import replace
 
@@ -8,17 +9,14 @@ from dvfsd.policy.clocks import cap_at, floor_mhz, stretch
 from dvfsd.policy.curve import WORTHWHILE, Curve, best_cap, cost, point_at
 from dvfsd.policy.member import Member, Plan
 from dvfsd.policy.model import expected_ratios
+from dvfsd.policy.peers import groups, pace_setter
 from dvfsd.policy.slowdown import is_saturated, usable_signals
 from dvfsd.policy.team import Team, caution
 from dvfsd.records import Effect, Terms, WorkClass
 
 KEEP_MARGIN = 0.003  # A cap this close to the allowance is kept, so that noise does not move the clock.
-SLACK_STRETCH = (
-    0.05  # Beyond what its slowdown explains, a compute-bound card's stretch is time spent waiting.
-)
 
 REFERENCE = Plan(None, "At full speed for a few seconds, to measure the work without a cap.")
-WAITING = Plan(None, "At full speed because the GPU has no work to measure.")
 
 
 def effect_on(curve: Curve, terms: Terms, cap_mhz: int | None) -> Effect:
@@ -57,14 +55,12 @@ def blended(team: Team, uuid: str) -> Member:
 
 
 def _only_safe_bound(team: Team, curve: Curve) -> str:
-    measurable = curve.paced or usable_signals(curve.phase)
+    measurable = curve.pace or usable_signals(curve.phase)
     return caution(team) or ("" if measurable else "no counter shows this work's progress")
 
 
-def chosen_cap_mhz(team: Team, uuid: str, *, present_mhz: int | None) -> int | None:
-    curve, terms = team.members[uuid].curve, team.terms[uuid]
-    if curve is None or uuid not in team.tuned:
-        return None
+def _own_choice_mhz(team: Team, uuid: str, curve: Curve, present_mhz: int | None) -> int | None:
+    terms = team.terms[uuid]
     # A surplus is spent only where the cost can be seen.
     unseen = _only_safe_bound(team, curve) or is_saturated(curve.phase)
     allowance = min(team.allowance, team.budget) if unseen else team.allowance
@@ -77,27 +73,23 @@ def chosen_cap_mhz(team: Team, uuid: str, *, present_mhz: int | None) -> int | N
     return present_mhz if keep else best_mhz
 
 
-def _pace_setter(team: Team, uuid: str, cap_mhz: int) -> str | None:
-    """The GPU that this one waits for, if it has slack: the busiest, and of those the least capped."""
-    curves = {other: member.curve for other, member in team.members.items() if member.curve}
-    curve = curves[uuid]
-    point = point_at(curve, team.terms[uuid], cap_mhz)
-    bound_elsewhere = curve.phase.work_class in (WorkClass.MEMORY, WorkClass.COMMUNICATION)
-    if not curve.paced and (bound_elsewhere or point.stretch - point.slowdown < SLACK_STRETCH):
-        return None
-
-    def stretch_of(other: str) -> float:
-        return stretch(curves[other].phase.reference_mhz, team.members[other].plan.cap_mhz)
-
-    slowest = max(
-        curves,
-        key=lambda other: (round(curves[other].phase.reference.busy_share.mean, 1), -stretch_of(other)),
-    )
-    return (
-        slowest
-        if slowest != uuid and (curve.paced or stretch_of(slowest) < point.stretch - SLACK_STRETCH)
-        else None
-    )
+def chosen_caps_mhz(team: Team, *, keep: bool) -> dict[str, int | None]:
+    """GPUs that do the same work take their median choice, since the lowest would set the pace for all."""
+    caps: dict[str, int | None] = {}
+    for group in groups(team):
+        curves = {uuid: curve for uuid in group if (curve := team.members[uuid].curve)}
+        shared = median_low(
+            stretch(
+                curve.phase.reference_mhz,
+                _own_choice_mhz(team, uuid, curve, team.members[uuid].plan.cap_mhz if keep else None),
+            )
+            for uuid, curve in curves.items()
+        )
+        for uuid, curve in curves.items():
+            terms, reference_mhz = team.terms[uuid], curve.phase.reference_mhz
+            wanted_mhz = max(round(reference_mhz / (1 + shared)), floor_mhz(terms, curve.phase.work_class))
+            caps[uuid] = cap_at(terms.card, wanted_mhz, reference_mhz) if shared else None
+    return caps
 
 
 def holding(team: Team, uuid: str) -> Member:
@@ -105,25 +97,26 @@ def holding(team: Team, uuid: str) -> Member:
     member, terms = team.members[uuid], team.terms[uuid]
     curve, cap_mhz = member.curve, member.plan.cap_mhz
     if curve is None:
-        return replace(member, plan=WAITING)
+        return replace(member, plan=REFERENCE)
     if cap_mhz is None:
         reason = "At full speed because no lower clock saves energy within the budget."
         return replace(member, plan=Plan(None, reason), cause="no_saving")
     effect = effect_on(curve, terms, cap_mhz)
-    figures = f"{1 - effect.energy_ratio:.0%} less energy for {effect.slowdown:.1%} more time"
+    saving = 1 - effect.energy_ratio
+    figures = (
+        f"{abs(saving):.0%} {'less' if saving > 0 else 'more'} energy for {effect.slowdown:.1%} more time"
+    )
     if why := _only_safe_bound(team, curve):
         cause, reason = "safe_bound", f"the safe bound, because {why}"
-    elif slowest := _pace_setter(team, uuid, cap_mhz):
+    elif slowest := pace_setter(team, uuid):
         card = team.terms[slowest].card
-        cause, reason = (
-            "slack",
-            f"to just keep up with GPU {card.index} ({card.name}), which sets the pace: {figures}",
-        )
+        cause, reason = "slack", f"to just keep up with GPU {card.index} ({card.name}), which sets the pace"
     elif is_saturated(curve.phase):
         cause, reason = (
             "saturated",
             "a margin above the lowest clock at which the memory counter still read 100%",
         )
     else:
-        cause, reason = "measured", f"where this {curve.phase.work_class.value} work measures {figures}"
+        verb = "measures" if cap_mhz in curve.phase.capped else "should take"
+        cause, reason = "measured", f"where this {curve.phase.work_class.value} work {verb} {figures}"
     return replace(member, plan=Plan(cap_mhz, f"Capped at {cap_mhz} MHz, {reason}.", effect), cause=cause)

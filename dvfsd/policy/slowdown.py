@@ -9,7 +9,7 @@ import math
 from msgspec import Struct
 
 from dvfsd.policy.clocks import stretch
-from dvfsd.policy.measurement import Measurement, is_busy
+from dvfsd.policy.measurement import POLLS_PER_SECOND, Measurement, is_busy
 from dvfsd.policy.phase import Phase
 from dvfsd.records import Observation, Signal, WorkClass
 
@@ -24,8 +24,8 @@ HIDDEN_SLOWDOWN = 92 / 78 - 1
 # An assumption. A roofline loses nothing until its knee, and a mix of kernels loses in a straight line (a
 # power of 1). Streaming programs lie between the two.
 KNEE_POWER = 2.5
+LIKELY_SHARE = 1 / 3  # Of what may be hidden. Most work that saturates the counter is wholly memory-bound.
 SATURATED_SHARE = 0.25  # With fewer polls than this at 100, clipping hardly moves the mean.
-POLLS_PER_SLOW_READING = 5
 
 
 class Slowdown(Struct, frozen=True):
@@ -70,7 +70,7 @@ def _relative_error(signal: Signal, window: Measurement) -> float:
     # A window holds only a reading or two of the slow signals, so the fast one shows how the work ripples.
     fast = window.rates_pct.get(Signal.MEMORY)
     ripple = fast.spread / fast.mean if fast and fast.mean >= WEAKEST_PCT[Signal.MEMORY] else 0.0
-    noise = max(ripple / math.sqrt(POLLS_PER_SLOW_READING), LEAST_NOISE)
+    noise = max(ripple / math.sqrt(POLLS_PER_SECOND), LEAST_NOISE)
     return max(rate.error / rate.mean, noise / math.sqrt(rate.count))
 
 
@@ -108,10 +108,12 @@ def _behind_saturation(phase: Phase, cap_mhz: int) -> Slowdown:
     hidden = _hidden_slowdown(phase)
     if not still_saturated(phase, cap_mhz):
         shown = _by_signal(Signal.MEMORY, phase.reference, phase.capped[cap_mhz])
-        return Slowdown((1 + shown.likely) * (1 + hidden / 2) - 1, (1 + shown.at_most) * (1 + hidden) - 1)
+        return Slowdown(
+            (1 + shown.likely) * (1 + hidden * LIKELY_SHARE) - 1, (1 + shown.at_most) * (1 + hidden) - 1
+        )
     last_full = stretch(phase.reference_mhz, min(cap for cap in phase.capped if still_saturated(phase, cap)))
     at_most = hidden * (stretch(phase.reference_mhz, cap_mhz) / last_full) ** KNEE_POWER if last_full else 0.0
-    return Slowdown(at_most / 2, at_most)
+    return Slowdown(at_most * LIKELY_SHARE, at_most)
 
 
 def shown_slowdown(phase: Phase, cap_mhz: int) -> float:
@@ -132,12 +134,7 @@ def busy_slowdown(phase: Phase, cap_mhz: int) -> Slowdown:
     return Slowdown(min(max(worst.likely, 0.0), most), min(max(worst.at_most, 0.0), most))
 
 
-def wall_slowdown(phase: Phase, cap_mhz: int, busy: Slowdown) -> Slowdown:
-    """The extra run time: less than the extra busy time, when that fills what was waiting."""
-    before, after = phase.reference.busy_share, phase.capped[cap_mhz].busy_share
-    filled = max(after.mean / before.mean, 1.0)
-    error = STANDARD_ERRORS * math.hypot(before.error / before.mean, after.error / after.mean)
-    return Slowdown(
-        max((1 + busy.likely) / filled - 1, 0.0),
-        min(max((1 + busy.at_most) / filled * (1 + error) - 1, 0.0), busy.at_most),
-    )
+def run_time_ratio(phase: Phase, cap_mhz: int, busy_slowdown: float) -> float:
+    """Run time grows less than busy time, when the extra busy time fills what was waiting."""
+    filled = phase.capped[cap_mhz].busy_share.mean / phase.reference.busy_share.mean
+    return max((1 + busy_slowdown) / max(filled, 1.0), 1.0)

@@ -1,16 +1,19 @@
 """Which caps to probe next. A new phase steps down a ladder that is the same on every node of the job."""
 
+from itertools import pairwise
+
 from dvfsd.policy.clocks import cap_at, floor_mhz, stretch
 from dvfsd.policy.curve import Curve
+from dvfsd.policy.peers import groups
 from dvfsd.policy.slowdown import is_saturated, shown_slowdown, usable_signals
 from dvfsd.policy.team import Team, caution
 from dvfsd.records import Terms
 
 RUNG = 1.11  # Between probes. One rung too far costs at most this for one window.
 LEAST_STEP = 0.025  # A probe this close to a measured cap teaches nothing.
+WIDE_GAP = 1.08  # Beside the least energy found, a gap this wide is probed in the middle.
 CLEARLY_OVER = 0.02  # Past the budget. Other nodes' caps alone can hold the job at its budget.
 OVERDRAFT_S = 1.0  # Probing stops at this debt, and goes on after a later reference.
-ALIKE = 0.06  # Data-parallel peers agree within this. Unequal shares of work do not.
 
 
 def _next_rung_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
@@ -20,32 +23,36 @@ def _next_rung_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
         ratio *= RUNG
     wanted_mhz = max(phase.reference_mhz / ratio, floor_mhz(terms, phase.work_class))
     cap_mhz = cap_at(terms.card, wanted_mhz, phase.reference_mhz)
-    next_stretch = stretch(phase.reference_mhz, cap_mhz)
-    if next_stretch < deepest.stretch + LEAST_STEP:
+    if stretch(phase.reference_mhz, cap_mhz) < deepest.stretch + LEAST_STEP:
         return None
-    if is_saturated(phase) and deepest.stretch:
-        promising = shown_slowdown(phase, min(phase.capped)) <= budget + CLEARLY_OVER
-    else:
-        promising = bool(usable_signals(phase)) or curve.paced
-        promising = promising and deepest.slowdown <= budget + CLEARLY_OVER
-    # A rung that is within the budget in any case is worth its power reading.
-    return (
-        cap_mhz
-        if promising or next_stretch <= budget or deepest.at_most * RUNG + RUNG - 1 <= budget
-        else None
-    )
+    if not usable_signals(phase):
+        return cap_mhz if ratio - 1 <= budget else None  # Only its power is left to learn.
+    saturated = is_saturated(phase) and deepest.stretch
+    slowdown = shown_slowdown(phase, min(phase.capped)) if saturated else deepest.slowdown
+    return cap_mhz if slowdown <= budget + CLEARLY_OVER else None
 
 
-def _alike(team: Team, one: str, other: str) -> bool:
-    first, second = team.members[one].curve, team.members[other].curve
-    if first is None or second is None or team.terms[one].card.name != team.terms[other].card.name:
-        return False
-    these, those = first.phase.reference, second.phase.reference
-    pairs = [(these.rates_pct[signal], those.rates_pct.get(signal)) for signal in usable_signals(first.phase)]
-    return all(
-        that is not None and abs(this.mean - that.mean) <= ALIKE * this.mean + 3 * (this.error + that.error)
-        for this, that in [(these.busy_share, those.busy_share), *pairs]
-    )
+def _between_rungs_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
+    affordable = [point for point in curve.points if point.at_most <= budget]
+    least = min(affordable, key=lambda point: point.energy_ratio)
+    for upper, lower in pairwise(curve.points):
+        wide = (1 + lower.stretch) / (1 + upper.stretch) >= WIDE_GAP
+        if wide and least in (upper, lower) and lower in affordable:
+            reference_mhz = curve.phase.reference_mhz
+            middle_mhz = reference_mhz / (1 + (upper.stretch + lower.stretch) / 2)
+            cap_mhz = cap_at(
+                terms.card, max(middle_mhz, floor_mhz(terms, curve.phase.work_class)), reference_mhz
+            )
+            if cap_mhz not in curve.phase.capped:
+                return cap_mhz
+    return None
+
+
+def _next_probe_mhz(team: Team, uuid: str) -> int | None:
+    curve, terms = team.members[uuid].curve, team.terms[uuid]
+    if curve is None or curve.pace:  # A card that visibly waits has shown its slack already.
+        return None
+    return _next_rung_mhz(curve, terms, team.budget) or _between_rungs_mhz(curve, terms, team.budget)
 
 
 def next_probes(team: Team) -> dict[str, int]:
@@ -56,12 +63,8 @@ def next_probes(team: Team) -> dict[str, int]:
     """
     if caution(team) or team.balance_s < -OVERDRAFT_S or team.budget == 0:
         return {}
-    rungs = {
-        uuid: cap_mhz
-        for uuid, member in team.members.items()
-        if uuid in team.tuned
-        and member.curve
-        and (cap_mhz := _next_rung_mhz(member.curve, team.terms[uuid], team.budget))
-    }
-    first = next(iter(rungs), "")
-    return {uuid: cap_mhz for uuid, cap_mhz in rungs.items() if _alike(team, first, uuid)}
+    for group in groups(team):
+        probes = {uuid: cap_mhz for uuid in group if (cap_mhz := _next_probe_mhz(team, uuid))}
+        if 2 * len(probes) >= len(group):  # A minority that wants to go on has been misled by noise.
+            return probes
+    return {}

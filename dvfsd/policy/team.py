@@ -41,6 +41,10 @@ class Team(Struct, frozen=True):
         return min(UNLIMITED, *(self.terms[uuid].slowdown_budget for uuid in self.tuned))
 
     @property
+    def latency_sensitive(self) -> bool:
+        return any(self.terms[uuid].latency_sensitive for uuid in self.tuned)
+
+    @property
     def allowance(self) -> float:
         """The slowdown to aim for now."""
         return max(0.0, self.budget + self.balance_s / HORIZON_S)
@@ -60,7 +64,7 @@ def charged(team: Team) -> Team:
 
 def caution(team: Team) -> str:
     """Why the team may not go below the safe bound, if it may not."""
-    if any(team.terms[uuid].latency_sensitive for uuid in team.tuned):
+    if team.latency_sensitive:
         return "the GPU is latency-sensitive"
     if team.clock_adrift:
         return "the job spans nodes and this node's clock is not synchronised"
