@@ -105,6 +105,7 @@ def _serve(loop: Loop, services: Services, signals: Signals) -> None:
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()
     check_power_budgets(loop.engine.config, loop.engine.cards)
+    loop.started = True
     services.do_chores()
     services.announce()
     notify("READY=1")

@@ -22,7 +22,7 @@ from dvfsd.daemon.worker import SILENCE_S, Worker
 from dvfsd.daemon.writer import HANDS_OFF, Orders
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card, Decision, Health, Mode, Snapshot
-from dvfsd.sampler.sampler import POLL_S
+from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ T = TypeVar("T")
 # in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
 GRACE_S = 0.07
 # The fast poll is for lifting caps and timing references. A node that only observes has neither.
-OBSERVE_POLL_S = 0.5
+OBSERVE_POLL_S = SLOW_POLL_S
 ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
 PUBLISH_TIMEOUT_S = 0.04  # After this, a scrape makes do with the snapshot of a second or so ago.
 
@@ -43,6 +43,7 @@ class Loop:
     def __init__(self, engine: Engine, crew: Crew) -> None:
         self.engine = engine
         self.crew = crew
+        self.started = False  # Until then nothing is set, since the start may yet be refused.
         self.holds: tuple[Hold, ...] = ()
         self.health = Health(config_hash=config_hash(engine.config))
         self._clock = Clock()
@@ -123,6 +124,8 @@ class Loop:
             self._lag_s = time.monotonic() - due_s
             self._cycle()
             now_s = self.now.monotonic_s
+            modes = {terms.mode for terms in self.engine.terms.values()}
+            exchange.poll_s = OBSERVE_POLL_S if modes == {Mode.OBSERVE} else POLL_S
             exchange.awaited = {worker.index for worker in self.crew.workers if not worker.trouble(now_s)}
             exchange.tick_s = next_tick_s(now_s, exchange.poll_s)
 
@@ -168,11 +171,10 @@ class Loop:
         before, orders = self._exchange.orders, {}
         for uuid, terms in self.engine.terms.items():
             lent = any(hold.lend and hold.covers(uuid) for hold in self.holds)
-            controlled = terms.mode is Mode.CONTROL and not lent
+            controlled = self.started and terms.mode is Mode.CONTROL and not lent
             orders[uuid] = Orders(terms.lever, decisions[uuid].setting) if controlled else HANDS_OFF
         if orders != before:
             self._exchange.orders = orders
-            self._exchange.poll_s = POLL_S if any(each.lever for each in orders.values()) else OBSERVE_POLL_S
             for worker in workers:
                 if (card := worker.card) and orders.get(card.uuid) != before.get(card.uuid):
                     worker.bell.ring()
