@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from statistics import mean, stdev
+from unittest import mock
 
 from benchmarks.node.rig import child, cpu_s, first_gpu, rss_mib, scrape, scratch_folder, verdict
 from dvfsd.cli.common import format_table
@@ -28,6 +29,14 @@ PEER = """
 from nvitop_exporter import cli
 cli.get_ip_address = lambda: "127.0.0.1"
 raise SystemExit(cli.main())
+"""
+# A node in control mode is polled more often. This shows what that costs, with no write to the card.
+AT_CONTROL_RATE = """
+from dvfsd.cli.main import main
+from dvfsd.daemon import loop
+assert loop.OBSERVE_POLL_S > loop.POLL_S
+loop.OBSERVE_POLL_S = loop.POLL_S
+main()
 """
 
 
@@ -74,10 +83,13 @@ def cpu_shares(pids, urls, duration_s, scrape_s):
 def compare_cost(switch, options):
     with (
         observing_daemon() as daemon,
+        mock.patch("tests.support.daemon.DVFSD", (sys.executable, "-c", AT_CONTROL_RATE)),
+        observing_daemon() as brisk,
         running_peer(options.peer) as (peer, peer_url),
         child("-m", "benchmarks.node.bare_loop") as bare,
     ):
-        pids, urls = (daemon.process.pid, peer.pid, bare.pid), (daemon.url, peer_url)
+        pids = (daemon.process.pid, peer.pid, bare.pid, brisk.process.pid)
+        urls = (daemon.url, peer_url, brisk.url)
         cpu_shares(pids, urls, WARM_UP_S, WARM_UP_S)
         phases = []
         for work in ("idle", "compute"):
@@ -85,12 +97,11 @@ def compare_cost(switch, options):
             phases.append(cpu_shares(pids, urls, options.cpu_s, options.scrape_s))
         switch("idle")
         sizes_mib = [rss_mib(pid) for pid in pids]
-    ours, theirs, _ = overall = [mean(shares) for shares in zip(*phases, strict=True)]
+    ours, theirs, *_ = overall = [mean(shares) for shares in zip(*phases, strict=True)]
+    names = ("dvfsd", "nvitop-exporter", "bare loop", "dvfsd, polling as in control")
     rows = [
         (name, f"{idle:.2%}", f"{busy:.2%}", f"{both / theirs:.2f}", f"{mib:.1f}")
-        for name, idle, busy, both, mib in zip(
-            ("dvfsd", "nvitop-exporter", "bare loop"), *phases, overall, sizes_mib, strict=True
-        )
+        for name, idle, busy, both, mib in zip(names, *phases, overall, sizes_mib, strict=True)
     ]
     print(format_table(("", "CPU, GPU idle", "CPU, GPU busy", "of the peer's", "RSS MiB"), rows))
     return [

@@ -137,7 +137,7 @@ def test_with_no_driver_at_boot_the_daemon_waits_and_says_so(standin, tmp_path):
     gpu = standin.add("h100", "memory")
     standin.fail_init(Code.DRIVER_NOT_LOADED)
     with running_daemon(tmp_path, CONTROL) as daemon:
-        wait_for_age(daemon, 3)
+        daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") > 12)  # It has tried again.
         assert daemon.metric("dvfsd_driver_up") == 0
         assert daemon.log().count("driver is not loaded") == 1
         assert "driver is not loaded" in daemon.status().problems[0]

@@ -8,7 +8,6 @@ from tests.support.standin import Code, StandinGpu
 # Each is a supported clock of the stand-in's H100 and V100, and at or above their profiles' floors.
 CAPS_MHZ = {"compute": 1410, "memory": 1215, "communication": 1125, "idle": 1140}
 CONTROL = f"mode: control\npolicy: fixed\nfixed_clocks_mhz: {CAPS_MHZ}\n"
-CYCLES_PER_S = 5
 FAULTS = {
     "hung": StandinGpu.hang,
     "lost": lambda gpu: gpu.fail(Code.UNKNOWN),
@@ -41,13 +40,17 @@ def wait_for_cap(daemon, work_class, *gpus):
     daemon.wait_until(lambda: all(cap_of(gpu) == CAPS_MHZ[work_class] for gpu in gpus))
 
 
+def _age_s(daemon):
+    """The time that the daemon has sampled, which on a busy machine is less than the time since its start."""
+    return sum(series.value for series in daemon.metrics("dvfsd_gpu_class_seconds_total", gpu="0"))
+
+
 def wait_for_age(daemon, age_s):
-    """Wait until the daemon has had so long to act, counted in its own cycles in case the machine is busy."""
-    daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") >= age_s * CYCLES_PER_S)
+    daemon.wait_until(lambda: _age_s(daemon) >= age_s)
 
 
 def let_run(daemon, duration_s):
-    wait_for_age(daemon, daemon.metric("dvfsd_loop_cycles_total") / CYCLES_PER_S + duration_s)
+    wait_for_age(daemon, _age_s(daemon) + duration_s)
 
 
 def energy_ratio(daemon, gpu, during):
