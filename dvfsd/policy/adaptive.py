@@ -18,7 +18,7 @@ from dvfsd.policy.member import learned, recognised, under_plan, with_new_window
 from dvfsd.policy.peers import groups, paces
 from dvfsd.policy.phase import continues, is_steady
 from dvfsd.policy.slots import seconds_into_slot
-from dvfsd.policy.survey import CLEARLY_OVER, next_probes
+from dvfsd.policy.survey import CLEARLY_OVER, LEAST_STEP, next_probes
 from dvfsd.policy.team import UNLIMITED, Step, Team, charged, each_member
 from dvfsd.records import Instant
 
@@ -92,10 +92,9 @@ def _after_reference(team: Team, now_s: float) -> Team:
         for uuid, member in team.members.items()
         if (window := measure(under_plan(member), team.window_since_s))
     }
-    waiting = paces(windows) if windows else {}
-    if not windows or not all(is_steady(window, waits=uuid in waiting) for uuid, window in windows.items()):
+    if not windows or not all(map(is_steady, windows.values())):
         return _on_change(team, now_s)
-    in_slot = team.window_since_s == team.slot_s
+    waiting, in_slot = paces(windows), team.window_since_s == team.slot_s
     members = {
         uuid: recognised(member, windows[uuid], waiting.get(uuid), in_slot=in_slot)
         if uuid in windows
@@ -113,8 +112,7 @@ def _after_cap(team: Team, now_s: float) -> Team:
         if not (readings := under_plan(member)):
             return _hold(team, now_s, keep=team.step is Step.HOLD)  # The cap never took effect.
         window, pace = measure(readings, team.window_since_s), member.curve.pace
-        steady = window is not None and is_steady(window, waits=pace is not None)
-        if window is None or not steady or not continues(member.curve.phase, member.plan.cap_mhz, window):
+        if not (window and is_steady(window) and continues(member.curve.phase, member.plan.cap_mhz, window)):
             return _on_change(team, now_s)
         if pace and pace.uuid in members:
             pace = replace(pace, slowdown=members[pace.uuid].plan.effect.slowdown)
@@ -122,7 +120,7 @@ def _after_cap(team: Team, now_s: float) -> Team:
     team = _with_shared_delays(replace(team, members=members))
     if team.step is Step.PROBE:
         return _probe_or_hold(team, now_s)
-    if now_s - team.step_since_s >= REVIEW_S or _overspends(team):
+    if now_s - team.step_since_s >= REVIEW_S or _overspends(team) or _slack_is_left(team):
         return _hold(team, now_s, keep=True)
     return _explained(_next_window(team, now_s))
 
@@ -139,6 +137,14 @@ def _with_shared_delays(team: Team) -> Team:
 def _overspends(team: Team) -> bool:
     most = team.allowance + CLEARLY_OVER
     return any(member.delay_s > most * (member.busy_s - member.delay_s) for member in team.members.values())
+
+
+def _slack_is_left(team: Team) -> bool:
+    """A waiting card closes in on the pace setter window by window."""
+    return any(
+        member.plan.cap_mhz and member.curve and member.curve.slack > LEAST_STEP
+        for member in team.members.values()
+    )
 
 
 def _probe_or_hold(team: Team, now_s: float) -> Team:

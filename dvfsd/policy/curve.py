@@ -14,7 +14,7 @@ from dvfsd.policy.slowdown import Slowdown, busy_slowdown, run_time_ratio
 from dvfsd.records import Terms
 
 WORTHWHILE = 0.005  # A smaller saving is within the noise of the power readings.
-KEEP_UP_SHARE = 0.98  # Of the pace setter's busy time. Any closer, and a late iteration would hold it up.
+KEEP_UP_SHARE = 0.99  # Of the pace setter's busy time. Any closer, and a late iteration would hold it up.
 
 
 class Pace(Struct, frozen=True):
@@ -44,7 +44,7 @@ NO_CAP = Point(0.0, 0.0, 0.0, 1.0, 1.0)
 
 
 def _slack(window: Measurement, pace: Pace) -> float:
-    return KEEP_UP_SHARE * pace.busy_share / (window.busy_share.mean + window.busy_drift / 2) - 1
+    return KEEP_UP_SHARE * pace.busy_share / (window.busy_share.mean + window.busy_share.error) - 1
 
 
 def measured_point(phase: Phase, cap_mhz: int, pace: Pace | None) -> Point:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
 
 from msgspec import Struct
 
@@ -14,6 +13,7 @@ LEAD_S = 0.6
 SLOW_LEAD_S = 1.3  # A once-a-second reading that arrives sooner began before the window.
 TAIL_S = 0.25
 POLLS_PER_SECOND = 5
+DRIFT_UNDERSTATES = 2.0  # The seconds of one window overlap, so they differ less than separate ones would.
 BUSY_SHARE = 0.05  # Below this a window says nothing of the work: its counters are mostly rounding.
 READINGS_KEPT = 40  # How much of the past a tally keeps when merged, so that it follows slow drift.
 
@@ -22,6 +22,7 @@ class Tally(Struct, frozen=True):
     count: float
     mean: float
     variance: float
+    drift: float  # The spread from second to second, which leaves out the ripple of short iterations.
 
     @property
     def spread(self) -> float:
@@ -29,19 +30,27 @@ class Tally(Struct, frozen=True):
 
     @property
     def error(self) -> float:
-        """The standard error of the mean."""
-        return math.sqrt(self.variance / max(self.count - 1, 1))
+        """The standard error of the mean. A regular ripple averages out faster than noise does."""
+        if_noise = self.spread / math.sqrt(max(self.count - 1, 1))
+        if_ripple = max(
+            DRIFT_UNDERSTATES * self.drift * math.sqrt(POLLS_PER_SECOND / self.count),
+            self.spread / self.count,
+        )
+        return min(if_noise, if_ripple)
 
     def merged(self, newer: "Tally") -> "Tally":
         count = min(self.count, READINGS_KEPT) + newer.count
         share, step = newer.count / count, newer.mean - self.mean
-        variance = (1 - share) * (self.variance + share * step**2) + share * newer.variance
-        return Tally(count, self.mean + share * step, variance)
+
+        def pooled(older_square: float, newer_square: float) -> float:
+            return (1 - share) * (older_square + share * step**2) + share * newer_square
+
+        drift = math.sqrt(pooled(self.drift**2, newer.drift**2))
+        return Tally(count, self.mean + share * step, pooled(self.variance, newer.variance), drift)
 
 
 class Measurement(Struct, frozen=True):
     busy_share: Tally
-    busy_drift: float  # Its spread from second to second, which the ripple of short iterations leaves out.
     power_w: Tally
     sm_mhz: Tally
     saturated_share: float  # Of the polls, those in which utilization.memory read 100.
@@ -52,7 +61,6 @@ class Measurement(Struct, frozen=True):
     def merged(self, newer: "Measurement") -> "Measurement":
         return Measurement(
             self.busy_share.merged(newer.busy_share),
-            (self.busy_drift + newer.busy_drift) / 2,
             self.power_w.merged(newer.power_w),
             self.sm_mhz.merged(newer.sm_mhz),
             (self.saturated_share + newer.saturated_share) / 2,
@@ -67,20 +75,20 @@ def is_busy(reading: Observation | Progress) -> bool:
     return (reading.busy_share or 0.0) >= BUSY_SHARE
 
 
+def _moments(pairs: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    total = sum(weight for _, weight in pairs)
+    mean = sum(value * weight for value, weight in pairs) / total
+    return mean, sum((value - mean) ** 2 * weight for value, weight in pairs) / total
+
+
 def _tally(values_and_weights: Iterable[tuple[float | None, float | None]]) -> Tally | None:
     pairs = [(value, weight) for value, weight in values_and_weights if value is not None and weight]
     if not pairs:
         return None
-    total = sum(weight for _, weight in pairs)
-    mean = sum(value * weight for value, weight in pairs) / total
-    variance = sum((value - mean) ** 2 * weight for value, weight in pairs) / total
-    return Tally(len(pairs), mean, variance)
-
-
-def _drift(values: Sequence[float]) -> float:
-    starts = range(max(len(values) - POLLS_PER_SECOND, 0) + 1)
-    seconds = _tally((fmean(values[start : start + POLLS_PER_SECOND]), 1.0) for start in starts)
-    return seconds.spread if seconds else 0.0
+    # A series too short to smooth is one of the slow counters, each reading of which is a second's mean.
+    span = POLLS_PER_SECOND if len(pairs) > POLLS_PER_SECOND + 1 else 1
+    seconds = [(_moments(pairs[start : start + span])[0], 1.0) for start in range(len(pairs) - span + 1)]
+    return Tally(len(pairs), *_moments(pairs), math.sqrt(_moments(seconds)[1]))
 
 
 def measure(window: Sequence[Observation], start_s: float) -> Measurement | None:
@@ -107,7 +115,6 @@ def measure(window: Sequence[Observation], start_s: float) -> Measurement | None
     saturated = sum(reading.util_mem_pct == 100 for reading in readings) / len(readings)
     return Measurement(
         busy,
-        _drift([reading.busy_share or 0.0 for reading in readings]),
         power,
         clock,
         saturated,

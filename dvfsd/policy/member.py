@@ -71,8 +71,7 @@ def with_new_window(member: Member) -> Member:
 def work_changed(member: Member) -> bool:
     if member.curve is None:
         return sum(map(is_busy, member.readings)) >= SURPRISE_POLLS
-    # Single polls say nothing of a card that waits. The one that it waits for shows a change.
-    return not member.curve.pace and has_ended(member.curve.phase, member.readings)
+    return has_ended(member.curve.phase, member.readings)
 
 
 def learned(member: Member, window: Measurement, pace: Pace | None) -> Member:

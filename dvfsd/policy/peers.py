@@ -22,7 +22,7 @@ def _alike(team: Team, one: str, other: str) -> bool:
     these, those = first.phase.reference, second.phase.reference
     rates = [(these.rates_pct[signal], those.rates_pct.get(signal)) for signal in usable_signals(first.phase)]
     return (first.pace is None and second.pace is None) and all(
-        that is not None and abs(this.mean - that.mean) <= ALIKE * this.mean + 3 * (this.error + that.error)
+        that is not None and abs(this.mean - that.mean) <= ALIKE * this.mean + max(this.error, that.error)
         for this, that in [(these.busy_share, those.busy_share), *rates]
     )
 

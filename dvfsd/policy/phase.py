@@ -1,17 +1,18 @@
 """A phase is a stretch of steady work: its reference, what caps did to it, and how to tell it from others."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.policy.clocks import stretch
-from dvfsd.policy.measurement import Measurement, Tally, is_busy
+from dvfsd.policy.measurement import POLLS_PER_SECOND, Measurement, Tally, is_busy
 from dvfsd.records import Observation, Signal, WorkClass
 
 MAX_CAPS_KEPT = 12  # A full survey and the last few holds.
 SLACK_PCT = 1.5  # Whole-percent counters differ by this much for no reason.
-STEADY_SPREAD = 0.12  # Training steps vary by 3% from poll to poll, bursty serving by 25% and more.
+STEADY_DRIFT = 0.05  # Training varies by 1 or 2% from second to second, bursty serving by 25%.
 LIKE = (
     0.17  # Wider than any probe on another node can slow the job, so that one is not taken for a new phase.
 )
@@ -19,9 +20,8 @@ SAME = 0.025  # Two windows of unchanged work agree within this, beyond their no
 SAME_POWER = 0.10  # Power also drifts as the card warms up.
 SURPRISE = 0.25  # Beyond this, a few polls are enough to know that the work has changed.
 SURPRISE_POLLS = 2
-STEADY_DRIFT = 0.06  # Of a waiting card's busy share. Random requests move it by far more.
-ROOM_C = 25.0
-COOLING_MARGIN_C = 3.0
+ROOM_C = 25.0  # A card's temperature rises above this in step with its power,
+COOLING_MARGIN_C = 3.0  # give or take this.
 
 
 class Phase(Struct, frozen=True):
@@ -42,15 +42,14 @@ class Phase(Struct, frozen=True):
         return replace(self, capped={**dict(others), cap_mhz: earlier.merged(window) if earlier else window})
 
 
-def is_steady(window: Measurement, *, waits: bool) -> bool:
-    if waits:  # Every counter of a card that waits in each iteration swings from poll to poll.
-        return window.busy_drift <= STEADY_DRIFT
-    # A link is read for only 20 ms at a time, so its spread says little of the work.
+def is_steady(window: Measurement) -> bool:
+    # A link is read for only 20 ms at a time, so its readings say little of how steady the work is.
     rates = [rate for signal, rate in window.rates_pct.items() if signal is not Signal.LINK]
+    power = window.power_w  # It may be read at instants, and then its noise does not cancel within a second.
     return (
-        window.busy_share.spread <= STEADY_SPREAD
-        and window.power_w.spread <= STEADY_SPREAD * window.power_w.mean
-        and all(rate.spread <= STEADY_SPREAD * rate.mean + SLACK_PCT for rate in rates)
+        window.busy_share.drift <= STEADY_DRIFT
+        and power.drift <= STEADY_DRIFT * power.mean + power.spread / math.sqrt(POLLS_PER_SECOND)
+        and all(rate.drift <= STEADY_DRIFT * rate.mean + SLACK_PCT for rate in rates)
     )
 
 
@@ -95,10 +94,10 @@ def cooled_by_cap(phase: Phase, readings: Sequence[Observation]) -> bool:
     return temp_c >= ROOM_C + (phase.hot_c - ROOM_C) * power_share - COOLING_MARGIN_C
 
 
-def _within(value: float, reference: float, most_stretch: float, slack: float = 0.0) -> bool:
-    return (
-        reference / (1 + most_stretch) * (1 - SURPRISE) - slack <= value <= reference * (1 + SURPRISE) + slack
-    )
+def _within(value: float, reference: Tally, most_stretch: float, slack: float = 0.0) -> bool:
+    slack += 2 * reference.spread
+    lowest = reference.mean / (1 + most_stretch) * (1 - SURPRISE) - slack
+    return lowest <= value <= reference.mean * (1 + SURPRISE) + slack
 
 
 def _could_be(phase: Phase, reading: Observation) -> bool:
@@ -106,15 +105,16 @@ def _could_be(phase: Phase, reading: Observation) -> bool:
     reference = phase.reference
     most = stretch(phase.reference_mhz, reading.setting.cap_mhz)
     rates_fit = all(
-        _within(entry.rate_pct / entry.busy_share, reference.rates_pct[entry.signal].mean, most, SLACK_PCT)
+        _within(entry.rate_pct / entry.busy_share, reference.rates_pct[entry.signal], most, SLACK_PCT)
         for entry in reading.progress
         if entry.signal is Signal.MEMORY and entry.signal in reference.rates_pct and is_busy(entry)
     )
     # Power falls at most with the cube of the clock, since voltage falls at most in step with it.
     power_w = reading.mean_power_w or reading.power_w
-    power_fits = power_w is None or _within(power_w, reference.power_w.mean, (1 + most) ** 3 - 1)
+    power_fits = power_w is None or _within(power_w, reference.power_w, (1 + most) ** 3 - 1)
+    busy = reference.busy_share
+    still_busy = (reading.busy_share or 0.0) >= busy.mean * (1 - 2 * SURPRISE) - 2 * busy.spread
     newly_hot = phase.hot_c is None and hot_c([reading]) is not None
-    still_busy = (reading.busy_share or 0.0) >= reference.busy_share.mean - 2 * SURPRISE
     return rates_fit and power_fits and still_busy and same_limit(phase, reading) and not newly_hot
 
 

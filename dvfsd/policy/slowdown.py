@@ -69,7 +69,11 @@ def _relative_error(signal: Signal, window: Measurement) -> float:
         return math.hypot(rate.error, ROUNDING_PCT) / rate.mean
     # A window holds only a reading or two of the slow signals, so the fast one shows how the work ripples.
     fast = window.rates_pct.get(Signal.MEMORY)
-    ripple = fast.spread / fast.mean if fast and fast.mean >= WEAKEST_PCT[Signal.MEMORY] else 0.0
+    ripple = (
+        fast.error * math.sqrt(fast.count) / fast.mean
+        if fast and fast.mean >= WEAKEST_PCT[Signal.MEMORY]
+        else 0.0
+    )
     noise = max(ripple / math.sqrt(POLLS_PER_SECOND), LEAST_NOISE)
     return max(rate.error / rate.mean, noise / math.sqrt(rate.count))
 
