@@ -1,5 +1,6 @@
 """The `dvfsd` command: which subcommands exist, and how errors reach the user."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -59,6 +60,15 @@ def build_app(first_argument: str = "") -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A card's name may not fit the locale.
+    # The value of --simulate is optional, which the parser can only take as a separate word.
+    options_end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    sys.argv[:options_end] = [
+        word
+        for argument in sys.argv[:options_end]
+        for word in (argument.split("=", 1) if argument.startswith("--simulate=") else [argument])
+    ]
     try:
         build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="dvfsd")
     except DvfsdError as error:
