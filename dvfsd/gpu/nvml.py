@@ -55,8 +55,9 @@ class NvmlDriver:
             raise connect_error(error.value) from error
 
     def version(self) -> str:
-        with _translated("read the driver's version"):
+        with suppress(nv.NVMLError):
             return str(nv.nvmlSystemGetDriverVersion())
+        return "unknown"
 
     def open(self, index: int) -> "NvmlGpu":
         with _translated(f"open GPU {index}"):
@@ -184,6 +185,8 @@ def _fact(query: Callable[..., T], handle: Handle, *arguments: object) -> T | No
     """None if the card will not say. A passing failure fails the whole opening, which is tried again."""
     try:
         return query(handle, *arguments)
+    except UnicodeDecodeError:  # pynvml decodes whatever bytes the driver left in a name's buffer.
+        return None
     except nv.NVMLError as error:
         if error.value in PASSING:
             raise

@@ -73,6 +73,11 @@ def test_levers_are_expected_from_reads(standin, driver, kind, model, levers, re
     assert bool(card.no_lever_reason) != bool(levers)
 
 
+def test_a_name_that_is_not_text_does_not_cost_the_card(standin, driver):
+    standin.add("h100", name=b"\xf8\x95")
+    assert driver.open(0).card.name == "unknown"
+
+
 def test_a_driver_that_dropped_application_clocks_does_not_offer_them(standin, driver):
     standin.add("h100").fail(Code.DEPRECATED, "ApplicationsClock")
     assert driver.open(0).card.levers == (LOCK, LIMIT)
