@@ -52,6 +52,7 @@ class Loop:
         self._events: deque[Callable[[], None]] = deque()
         self._cards: dict[str, Card] = {}
         self._snapshot = Snapshot(self.now.wall_s, health=self.health)
+        self._detached = False  # As of the last cycle, so that a snapshot agrees with itself.
         self._lag_s = 0.0
         self._cycles = 0
         self._exchange.tick_s = next_tick_s(self.now.monotonic_s, POLL_S)
@@ -130,6 +131,7 @@ class Loop:
             exchange.tick_s = next_tick_s(now_s, exchange.poll_s)
 
     def _cycle(self) -> None:
+        self._detached = self.crew.detached
         exchange, workers = self._exchange, self.crew.workers
         observations = [exchange.observations.popleft() for _ in range(len(exchange.observations))]
         self.now = self._clock.now()
@@ -152,7 +154,7 @@ class Loop:
                 if card != self._cards.get(card.uuid) and worker.thread.is_alive():
                     self._admit(card)
                 troubles[card.uuid] = worker.trouble(self.now.monotonic_s)
-        absent = "detached from the driver until `dvfsd resume`." if self.crew.detached else "it is not open."
+        absent = "detached from the driver until `dvfsd resume`." if self._detached else "it is not open."
         for uuid in self._cards:
             condition = self._exchange.conditions.get(uuid, _UNHEARD)
             down = troubles.get(uuid, absent)
@@ -181,13 +183,15 @@ class Loop:
 
     def _health(self) -> Health:
         crew, workers, now_s = self.crew, self.crew.workers, self.now.monotonic_s
-        opening = "" if workers or crew.detached else "the NVIDIA driver has not answered yet."
+        opening = (
+            "" if workers or crew.detached or self._detached else "the NVIDIA driver has not answered yet."
+        )
         failed_undos = sum(writer.undo_pending for worker in workers if (writer := worker.writer))
         known = {card.index for card in self._cards.values()}
         return replace(
             self.health,
             driver_problem=crew.problem or opening,
-            detached=crew.detached,
+            detached=self._detached,
             loop_lag_s=self._lag_s,
             cycles=self._cycles,
             pending_restores=len(self._exchange.orphans) + failed_undos,
