@@ -25,31 +25,34 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
     if root is None:
         _require_root("install-service")
         service.check_fit_for_root(service.own_code())
-        if not service.systemd_is_running():
-            raise DvfsdError("systemd is not running here. In an image or a chroot, add `--root /`.")
     state_dir = load_config(config).state_dir
     os.umask(0o022)  # Every user may read the configuration and the history.
     for file in service.write_files(root or Path("/"), config.absolute() if config else None, state_dir):
         print(f"Wrote {file}.")
-    if root is None:
+    if root:
+        print("Run `systemctl enable dvfsd` in that system to start it at boot.")
+        return
+    service.systemctl("enable", service.UNIT)
+    if service.systemd_is_running():
         service.systemctl("daemon-reload")
-        service.systemctl("enable", service.UNIT)
         service.systemctl("restart", service.UNIT)
         print("dvfsd is running, and starts at boot. See `dvfsd status`.")
     else:
-        print("Run `systemctl enable dvfsd` in that system to start it at boot.")
+        print("dvfsd starts at boot. It was not started now, because systemd is not running here.")
 
 
 def uninstall_service(config: ConfigOption = None, root: RootOption = None) -> None:
     """Stop and remove the service, and restore the GPUs. The configuration and the history are kept."""
     unit_file = service.under(root or Path("/"), service.UNIT_FILE)
+    installed = root is None and unit_file.exists()
+    live = installed and service.systemd_is_running()
     if root is None:
         _require_root("uninstall-service")
-    live = root is None and unit_file.exists() and service.systemd_is_running()
-    if live:
-        service.systemctl("disable", "--now", service.UNIT)
-    if root is None:
+        if live:
+            service.systemctl("stop", service.UNIT)
         restore()  # If this fails the unit stays, so that there is still something to try again with.
+    if installed:
+        service.systemctl("disable", service.UNIT)
     try:
         unit_file.unlink(missing_ok=True)
     except OSError as error:

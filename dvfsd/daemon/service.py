@@ -94,7 +94,10 @@ def systemd_is_running() -> bool:
 
 
 def systemctl(*arguments: str) -> None:
-    done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)
+    try:
+        done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)
+    except FileNotFoundError:
+        raise DvfsdError("there is no systemctl here. Have your service manager run `dvfsd run`.") from None
     if done.returncode:
         raise DvfsdError(
             f"`systemctl {' '.join(arguments)}` failed: {' '.join(done.stderr.split())} "

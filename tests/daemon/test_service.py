@@ -58,6 +58,12 @@ def test_uninstalling_removes_only_the_unit_and_may_be_repeated(tmp_path):
         assert files(tmp_path) == kept
 
 
+def test_a_machine_without_systemd_gets_one_message(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(DvfsdError, match="no systemctl"):
+        service.systemctl("enable", service.UNIT)
+
+
 def test_a_bad_configuration_installs_nothing(tmp_path):
     (tmp_path / "bad.yaml").write_text("slowdown_budget: 5\n")
     with pytest.raises(InputError, match="ambiguous"):

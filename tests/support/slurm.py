@@ -3,12 +3,13 @@
 import os
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from dvfsd.daemon import service
 from tests.support.daemon import CHECKOUT, PATIENCE_S, wait_until
 from tests.support.needs import need, need_program, need_root
+from tests.support.pids import pids_running
 
 PACKAGES = CHECKOUT / ".cache/slurm"
 NAMESPACES = ("--mount", "--net", "--pid", "--uts")
@@ -81,22 +82,12 @@ class Cluster:
             "sbatch", "--parsable", "--gres=gpu:1", where, *options, f"--wrap=srun sleep {marker}"
         )
         assert submitted.returncode == 0, submitted.stderr
-        wait_until(lambda: len(_sleepers(marker)) == nodes, describe=self.logs)
-        return submitted.stdout.strip(), _sleepers(marker)
+        wait_until(lambda: len(pids_running("/usr/bin/sleep", marker)) == nodes, describe=self.logs)
+        return submitted.stdout.strip(), pids_running("/usr/bin/sleep", marker)
 
     def cancel_all(self):
         self.run("scancel", "--user=root")
         self.wait_until_idle()
-
-
-def _sleepers(marker):
-    """Their pids as a driver would give them, which is as they are outside the namespace."""
-    pids = []
-    for cmdline in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            if cmdline.read_bytes().endswith(f"/sleep\0{marker}\0".encode()):
-                pids.append(int(cmdline.parent.name))
-    return pids
 
 
 @contextmanager

@@ -30,9 +30,10 @@ def run(*command, **options):
 
 @cache
 def interpreters():
-    """By version, each usable Python on the PATH or kept by pyenv or uv."""
+    """By version, each usable Python on the PATH or kept by pyenv or uv, or beside this one."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    folders = [*pyenv.glob("versions/*/bin"), *Path.home().glob(".local/share/uv/python/*/bin")]
+    homes = (pyenv / "versions", Path.home() / ".local/share/uv/python", Path(sys.base_prefix).parent)
+    folders = [folder for home in dict.fromkeys(homes) for folder in home.glob("*/bin")]
     probe = "import ensurepip, json, sys; print(json.dumps([sys.version_info[:2], sys.executable]))"
     found = {}
     for folder in [*folders, *map(Path, os.get_exec_path())]:
@@ -54,7 +55,7 @@ def within_reach(python, folder, monkeypatch):
     """Copy a Python that lives in root's home to where an ordinary user can run it."""
     if subprocess.run(["test", "-x", python], **as_ordinary_user()).returncode == 0:
         return python
-    unneeded = shutil.ignore_patterns("site-packages", "test", "__pycache__", "*.a")
+    unneeded = shutil.ignore_patterns("site-packages", "test", "*.opt-?.pyc", "*.a")
     copy = shutil.copytree(python.parents[1], folder / "python", symlinks=True, ignore=unneeded)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(copy / "lib"), prepend=os.pathsep)
     return copy / "bin" / python.name
@@ -82,7 +83,7 @@ def test_an_ordinary_user_runs_the_simulated_node(source, age, folder, monkeypat
     version = OLDEST if age == "oldest" else max(interpreters())
     need(version in interpreters(), "needs Python 3.10 on the PATH, or from pyenv or uv")
     run(within_reach(interpreters()[version], folder, monkeypatch), "-m", "venv", folder / "venv")
-    run(folder / "venv/bin/pip", "install", "--no-compile", source)
+    run(folder / "venv/bin/pip", "install", source)
 
     home = folder / "home"
     home.mkdir()

@@ -14,7 +14,7 @@ from tests.system.guest import STEPS
 GUEST = CHECKOUT / ".cache/guest"
 GUEST_PYTHON = "3.11"
 VENV = "opt/my dvfsd 100%"  # Awkward for a unit file.
-BOOT_TIMEOUT_S = 600
+BOOT_TIMEOUT_S = 900
 
 CHECK_UNIT = f"""\
 [Unit]
@@ -43,7 +43,7 @@ def fill(root, dist):
     run("chroot", root, "/usr/bin/python3", "-m", "venv", "--without-pip", f"/{VENV}")
     target = root / VENV / f"lib/python{GUEST_PYTHON}/site-packages"
     for_guest = ["--target", target, "--python-version", GUEST_PYTHON, "--only-binary=:all:", "--no-compile"]
-    run(sys.executable, "-m", "pip", "install", *for_guest, *dist.glob("*.whl"))
+    run(sys.executable, "-m", "pip", "-qq", "install", *for_guest, *dist.glob("*.whl"))
     run("chroot", root, "/usr/bin/python3", "-m", "compileall", "-q", f"/{VENV}/lib")
     build_library(root / "opt/standin")
     for folder in ("tests/support", "tests/system"):

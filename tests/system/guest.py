@@ -8,9 +8,10 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support.pids import pids_running
 from tests.support.standin import Code, Standin
 
-PATIENCE_S = 120  # The machine is emulated.
+PATIENCE_S = 240  # The machine is emulated.
 DVFSD = (sys.executable, "-m", "dvfsd")
 CONFIG_FILE = Path("/etc/dvfsd/config.yaml")
 NOBODY = 65534
@@ -31,7 +32,7 @@ def journal():
     return run("journalctl", "--unit=dvfsd", "--output=cat")
 
 
-def wait_until(condition, interval_s=0.05):
+def wait_until(condition, interval_s=0.2):
     deadline_s = time.monotonic() + PATIENCE_S
     while not condition():
         assert time.monotonic() < deadline_s
@@ -51,13 +52,12 @@ def unlocked(node):
 
 
 def assert_restored_then_restarted(node, signal_number):
-    os.kill(int(unit("MainPID")), signal_number)
+    (pid,) = pids_running("dvfsd", "run")
+    os.kill(pid, signal_number)
     wait_until(lambda: unlocked(node))
-    # No new daemon yet, so it was ExecStopPost that restored them.
-    members = Path("/sys/fs/cgroup/system.slice/dvfsd.service/cgroup.procs").read_text().split()
-    assert [Path(f"/proc/{pid}/cmdline").read_text().split("\0")[-2] for pid in members] == ["restore"]
+    assert not pids_running("dvfsd", "run")  # So ExecStopPost restored them, and not the next start.
     wait_for_caps(node, 1200)
-    assert unit("ActiveState") == "active"
+    wait_until(lambda: unit("ActiveState") == "active")
 
 
 def reaches_ready_and_only_observes(node):

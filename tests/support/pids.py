@@ -1,0 +1,15 @@
+"""Finding processes by their command line."""
+
+from contextlib import suppress
+from pathlib import Path
+
+
+def pids_running(*last_words):
+    """As a driver would give them: a process in a nested pid namespace has its pid in this one."""
+    ending = "".join(f"{word}\0" for word in last_words).encode()
+    pids = []
+    for cmdline in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if cmdline.read_bytes().endswith(ending):
+                pids.append(int(cmdline.parent.name))
+    return pids
