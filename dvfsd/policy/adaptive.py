@@ -14,11 +14,19 @@ from msgspec.structs import replace
 
 from dvfsd.policy import plans
 from dvfsd.policy.measurement import WINDOW_S, measure
-from dvfsd.policy.member import learned, recognised, under_plan, with_new_window, without_phase, work_changed
+from dvfsd.policy.member import (
+    learned,
+    recognised,
+    surveyed,
+    under_plan,
+    with_new_window,
+    without_phase,
+    work_changed,
+)
 from dvfsd.policy.peers import groups, paces
 from dvfsd.policy.phase import continues, is_steady
 from dvfsd.policy.slots import seconds_into_slot
-from dvfsd.policy.survey import CLEARLY_OVER, LEAST_STEP, next_probes
+from dvfsd.policy.survey import CLEARLY_OVER, LEAST_STEP, may_probe, next_probes
 from dvfsd.policy.team import UNLIMITED, Step, Team, charged, each_member
 from dvfsd.records import Instant
 
@@ -151,9 +159,10 @@ def _probe_or_hold(team: Team, now_s: float) -> Team:
     # Windows follow on exactly, so that the job's nodes stay in step from one probe to the next.
     start_s = max(team.window_since_s + WINDOW_S, now_s - LATE_S)
     team = _next_window(team, start_s)
-    probes = next_probes(team)
-    if not probes:
+    if not may_probe(team):
         return _hold(team, start_s, keep=False)
+    if not (probes := next_probes(team)):
+        return _hold(each_member(team, lambda member: surveyed(member, team.budget)), start_s, keep=False)
     members = {uuid: plans.probing(team, uuid, probes.get(uuid)) for uuid in team.members}
     return replace(team, members=members, step=Step.PROBE, step_since_s=start_s)
 

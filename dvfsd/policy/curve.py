@@ -1,7 +1,7 @@
 """A phase's slowdown and energy at any cap, from the few caps that were measured, and the best cap on it."""
 
 import math
-from itertools import pairwise
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from dvfsd.policy.slowdown import Slowdown, busy_slowdown, run_time_ratio
 from dvfsd.records import Terms
 
 WORTHWHILE = 0.005  # A smaller saving is within the noise of the power readings.
+WIDE_GAP = 1.08  # Two caps this far apart are separate probes, not one cap that was nudged.
 KEEP_UP_SHARE = 0.99  # Of the pace setter's busy time. Any closer, and a late iteration would hold it up.
 
 
@@ -66,16 +67,19 @@ def _carried(slowdown: float, from_stretch: float, to_stretch: float) -> float:
     return (1 + slowdown) * (1 + to_stretch) / (1 + from_stretch) - 1
 
 
+def _checked(point: Point, points: Sequence[Point]) -> Point:
+    """A point that is too good to lead to the next probe down was flattered by its signal."""
+    lower = next((other for other in points if 1 + other.stretch >= WIDE_GAP * (1 + point.stretch)), None)
+    if lower is None:
+        return point
+    return replace(point, at_most=max(point.at_most, _carried(lower.slowdown, lower.stretch, point.stretch)))
+
+
 def fit(phase: Phase, pace: Pace | None) -> Curve:
     caps = sorted((cap for cap in phase.capped if cap < phase.reference_mhz), reverse=True)
     points = [measured_point(phase, cap_mhz, pace) for cap_mhz in caps]
-    # A point that is too good to lead to the next one down was flattered by its signal.
-    checked = [
-        replace(point, at_most=max(point.at_most, _carried(lower.slowdown, lower.stretch, point.stretch)))
-        for point, lower in pairwise(points)
-    ]
     slack = _slack(phase.capped[caps[-1]] if caps else phase.reference, pace) if pace else 0.0
-    return Curve(phase, pace, (NO_CAP, *checked, *points[-1:]), slack)
+    return Curve(phase, pace, (NO_CAP, *(_checked(point, points) for point in points)), slack)
 
 
 def _between(left: Point, right: Point, at_stretch: float) -> Point:
@@ -89,18 +93,25 @@ def _between(left: Point, right: Point, at_stretch: float) -> Point:
     )
 
 
+def lowest_chord(curve: Curve, at_stretch: float) -> float:
+    """The slowdown at most, between measured caps.
+
+    Run time is convex in the stretch, so every chord bounds it from above. Taking the lowest also discounts
+    a window in which another node's cap held the job back.
+    """
+    left = [point for point in curve.points if point.stretch < at_stretch]
+    right = curve.points[len(left) :]
+    return min((_between(one, other, at_stretch).at_most for one in left for other in right), default=0.0)
+
+
 def point_at(curve: Curve, terms: Terms, cap_mhz: int | None) -> Point:
     reference_mhz = curve.phase.reference_mhz
     at_stretch = stretch(reference_mhz, cap_mhz)
     if cap_mhz is None or at_stretch == 0:
         return NO_CAP
     left = [point for point in curve.points if point.stretch < at_stretch]
-    right = [point for point in curve.points if point.stretch >= at_stretch]
-    if right:
-        # Run time is convex in the stretch, so every chord bounds it from above. Taking the lowest also
-        # discounts a window in which another node's cap held the job back.
-        at_most = min(_between(one, other, at_stretch).at_most for one in left for other in right)
-        return replace(_between(left[-1], right[0], at_stretch), at_most=at_most)
+    if right := curve.points[len(left) :]:
+        return replace(_between(left[-1], right[0], at_stretch), at_most=lowest_chord(curve, at_stretch))
     last = left[-1]
     power, time = expected_ratios(
         terms.profile, curve.phase.work_class, reference_mhz / (1 + last.stretch), cap_mhz

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.policy.clocks import stretch
-from dvfsd.policy.curve import Curve, Pace, fit, measured_point
+from dvfsd.policy.curve import Curve, Pace, fit, lowest_chord, measured_point
 from dvfsd.policy.measurement import Measurement, is_busy
 from dvfsd.policy.phase import (
     LIKE,
@@ -80,9 +80,20 @@ def learned(member: Member, window: Measurement, pace: Pace | None) -> Member:
     if cap_mhz is None or curve is None:
         return member
     phase = curve.phase.with_window(cap_mhz, window)
-    slowdown = measured_point(phase, cap_mhz, pace).at_most
+    curve, point = fit(phase, pace), measured_point(phase, cap_mhz, pace)
+    # Delay beyond what the curve allows for this cap may be another node's doing, and is charged by half.
+    # Charged in full, every node but the most hopeful one would back off, and the job be no faster for it.
+    slowdown = (point.at_most + lowest_chord(curve, point.stretch)) / 2
     delay_s = min(member.delay_s, member.busy_s * slowdown / (1 + slowdown))
-    return replace(member, curve=fit(phase, pace), delay_s=delay_s)
+    return replace(member, curve=curve, delay_s=delay_s)
+
+
+def surveyed(member: Member, budget: float) -> Member:
+    if member.curve is None or member.curve.phase.surveyed_for >= budget:
+        return member
+    return replace(
+        member, curve=replace(member.curve, phase=replace(member.curve.phase, surveyed_for=budget))
+    )
 
 
 def without_phase(member: Member) -> Member:
@@ -115,7 +126,7 @@ def recognised(member: Member, window: Measurement, pace: Pace | None, *, in_slo
     elif same:
         replaced, phase = (
             same,
-            replace(seen, reference=same[0].reference.merged(window), capped=same[0].capped),
+            replace(same[0], reference=same[0].reference.merged(window), work_class=seen.work_class),
         )
     else:
         replaced, phase = alike, seen

@@ -30,6 +30,7 @@ class Phase(Struct, frozen=True):
     power_limit_w: float | None  # A reference holds only under the limit that it was taken at.
     hot_c: float | None  # The temperature, if heat held the reference's clock down.
     capped: Mapping[int, Measurement] = {}  # By cap, the most recently measured last.
+    surveyed_for: float = 0.0  # The largest budget for which its survey has run to the end.
 
     @property
     def reference_mhz(self) -> float:
@@ -37,9 +38,11 @@ class Phase(Struct, frozen=True):
         return self.reference.sm_mhz.mean
 
     def with_window(self, cap_mhz: int, window: Measurement) -> "Phase":
-        earlier = self.capped.get(cap_mhz)
-        others = [entry for entry in self.capped.items() if entry[0] != cap_mhz][1 - MAX_CAPS_KEPT :]
-        return replace(self, capped={**dict(others), cap_mhz: earlier.merged(window) if earlier else window})
+        capped = dict(self.capped)
+        earlier = capped.pop(cap_mhz, None)
+        if len(capped) >= MAX_CAPS_KEPT:
+            del capped[min(capped, key=lambda other: abs(other - cap_mhz))]
+        return replace(self, capped={**capped, cap_mhz: earlier.merged(window) if earlier else window})
 
 
 def is_steady(window: Measurement) -> bool:

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from dvfsd.policy.clocks import cap_at, floor_mhz, stretch
-from dvfsd.policy.curve import Curve
+from dvfsd.policy.curve import WIDE_GAP, Curve
 from dvfsd.policy.peers import groups
 from dvfsd.policy.slowdown import is_saturated, shown_slowdown, usable_signals
 from dvfsd.policy.team import Team, caution
@@ -11,7 +11,6 @@ from dvfsd.records import Terms
 
 RUNG = 1.11  # Between probes. One rung too far costs at most this for one window.
 LEAST_STEP = 0.025  # A probe this close to a measured cap teaches nothing.
-WIDE_GAP = 1.08  # Beside the least energy found, a gap this wide is probed in the middle.
 CLEARLY_OVER = 0.02  # Past the budget. Other nodes' caps alone can hold the job at its budget.
 OVERDRAFT_S = 1.0  # Probing stops at this debt, and goes on after a later reference.
 
@@ -33,11 +32,13 @@ def _next_rung_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
 
 
 def _between_rungs_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
-    affordable = [point for point in curve.points if point.at_most <= budget]
-    least = min(affordable, key=lambda point: point.energy_ratio)
+    """Where the budget never bound, look more closely on either side of the least energy."""
+    if curve.points[-1].at_most > budget:
+        return None
+    least = min(curve.points, key=lambda point: point.energy_ratio)
     for upper, lower in pairwise(curve.points):
         wide = (1 + lower.stretch) / (1 + upper.stretch) >= WIDE_GAP
-        if wide and least in (upper, lower) and lower in affordable:
+        if wide and least in (upper, lower):
             reference_mhz = curve.phase.reference_mhz
             middle_mhz = reference_mhz / (1 + (upper.stretch + lower.stretch) / 2)
             cap_mhz = cap_at(
@@ -50,9 +51,14 @@ def _between_rungs_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
 
 def _next_probe_mhz(team: Team, uuid: str) -> int | None:
     curve, terms = team.members[uuid].curve, team.terms[uuid]
-    if curve is None or curve.pace:  # A card that visibly waits has shown its slack already.
+    # A card that visibly waits has shown its slack already.
+    if curve is None or curve.pace or curve.phase.surveyed_for >= team.budget:
         return None
     return _next_rung_mhz(curve, terms, team.budget) or _between_rungs_mhz(curve, terms, team.budget)
+
+
+def may_probe(team: Team) -> bool:
+    return not caution(team) and team.balance_s >= -OVERDRAFT_S
 
 
 def next_probes(team: Team) -> dict[str, int]:
@@ -61,8 +67,6 @@ def next_probes(team: Team) -> dict[str, int]:
     GPUs that do the same work probe together, so that their costs overlap. Others take turns: probed beside
     the card that sets the pace, a card with slack would look just as costly.
     """
-    if caution(team) or team.balance_s < -OVERDRAFT_S or team.budget == 0:
-        return {}
     for group in groups(team):
         probes = {uuid: cap_mhz for uuid in group if (cap_mhz := _next_probe_mhz(team, uuid))}
         if 2 * len(probes) >= len(group):  # A minority that wants to go on has been misled by noise.
