@@ -119,4 +119,6 @@ def holding(team: Team, uuid: str) -> Member:
     else:
         verb = "measures" if cap_mhz in curve.phase.capped else "should take"
         cause, reason = "measured", f"where this {curve.phase.work_class.value} work {verb} {figures}"
+        if effect.slowdown > team.budget + KEEP_MARGIN and team.balance_s > 0:
+            reason += ", from budget that it left unspent"
     return replace(member, plan=Plan(cap_mhz, f"Capped at {cap_mhz} MHz, {reason}.", effect), cause=cause)

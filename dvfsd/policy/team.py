@@ -12,7 +12,8 @@ from dvfsd.records import Terms
 
 UNLIMITED = 100.0  # Stands in for an infinite budget, so that the account stays a number.
 HORIZON_S = 60.0  # A debt or a surplus is worked off over about this long.
-MOST_SAVED_S = 30.0  # The busy time whose allowance may be kept, so that no stretch runs far over the budget.
+MOST_SAVED_S = 30.0  # The busy time whose allowance may be kept: a long quiet start buys no later licence.
+MOST_ALLOWED = 1.2  # Of the budget, however large the surplus.
 
 
 class Step(Enum):
@@ -47,7 +48,7 @@ class Team(Struct, frozen=True):
     @property
     def allowance(self) -> float:
         """The slowdown to aim for now."""
-        return max(0.0, self.budget + self.balance_s / HORIZON_S)
+        return min(max(0.0, self.budget + self.balance_s / HORIZON_S), MOST_ALLOWED * self.budget)
 
 
 def each_member(team: Team, change: Callable[[Member], Member]) -> Team:
