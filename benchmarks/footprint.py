@@ -34,8 +34,8 @@ raise SystemExit(cli.main())
 AT_CONTROL_RATE = """
 from dvfsd.cli.main import main
 from dvfsd.daemon import loop
-assert loop.OBSERVE_POLL_S > loop.POLL_S
-loop.OBSERVE_POLL_S = loop.POLL_S
+assert loop.SLOW_POLL_S > loop.POLL_S
+loop.SLOW_POLL_S = loop.POLL_S
 main()
 """
 

@@ -16,10 +16,9 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon.engine import Condition, Engine
-from dvfsd.daemon.loop import OBSERVE_POLL_S
 from dvfsd.jobs.announcement import Allocation, Announcement
 from dvfsd.records import Instant, Job, JobKind, Mode, Totals
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S, Sampler
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.specs import CardSpec
@@ -107,7 +106,7 @@ class _Daemon:
     def __init__(self, host: Host, node: SimNode, wall_s: float, uptime_s: float, runtime_dir: Path) -> None:
         self.engine = Engine(host.config, shipped_profiles())
         self.node = node
-        self.poll_s = POLL_S if host.config.mode is Mode.CONTROL else OBSERVE_POLL_S
+        self.poll_s = POLL_S if host.config.mode is Mode.CONTROL else SLOW_POLL_S
         self.caps: dict[str, list[tuple[float, int | None]]] = {card.card.uuid: [] for card in node.cards}
         self.reasons: dict[str, set[str]] = {uuid: set() for uuid in self.caps}
         self._origin = Instant(uptime_s, wall_s + host.clock_error_s, host.synchronised)

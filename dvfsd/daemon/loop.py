@@ -31,8 +31,6 @@ T = TypeVar("T")
 # How long a cycle waits for a slow poll; PCIe throughput blocks for 42 ms. New work may take 200 ms to show
 # in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
 GRACE_S = 0.07
-# The fast poll is for lifting caps and timing references. A node that only observes has neither.
-OBSERVE_POLL_S = SLOW_POLL_S
 ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
 PUBLISH_TIMEOUT_S = 0.04  # After this, a scrape makes do with the snapshot of a second or so ago.
 
@@ -126,7 +124,8 @@ class Loop:
             self._cycle()
             now_s = self.now.monotonic_s
             modes = {terms.mode for terms in self.engine.terms.values()}
-            exchange.poll_s = OBSERVE_POLL_S if modes == {Mode.OBSERVE} else POLL_S
+            # The fast poll is for lifting caps and timing references. A node that only observes has neither.
+            exchange.poll_s = SLOW_POLL_S if modes == {Mode.OBSERVE} else POLL_S
             exchange.awaited = {worker.index for worker in self.crew.workers if not worker.trouble(now_s)}
             exchange.tick_s = next_tick_s(now_s, exchange.poll_s)
 
