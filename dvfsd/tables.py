@@ -15,16 +15,18 @@ from dvfsd.text import printable
 DELIMITERS = ",;\t"
 MAX_TITLE_LINES = 20  # How far down the header may be.
 NO_READING = frozenset({"", "n/a", "[n/a]", "#n/a", "na", "nan", "null", "none", "-"})
-FORMULA_STARTS = ("=", "+", "-", "@")
 
+# A spreadsheet runs a cell that begins with one of these, and in some countries begins one at each semicolon.
+_FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+@-])')
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
 
 
 def spreadsheet_text(text: str) -> str:
     """Text for a cell, such that a spreadsheet does not run it as a formula."""
-    text = printable(text).strip()
-    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+    if text.isalnum():  # Most job ids, of which a report may have a hundred thousand.
+        return text
+    return _FORMULA_START.sub(r"\1'", printable(text).strip())
 
 
 class Row(Struct, frozen=True):

@@ -10,12 +10,12 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
+from dvfsd.cli.common import JSON_FORMAT, ConfigOption, JsonOption, format_table
 from dvfsd.config.load import load_config
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.report import wording
 from dvfsd.report.build import By, Question, Report, build_report
-from dvfsd.report.export import as_document, write_csv
+from dvfsd.report.export import write_csv, write_json
 from dvfsd.report.figures import Row
 from dvfsd.report.page import as_page
 from dvfsd.report.period import EXAMPLES, choose_span
@@ -64,7 +64,7 @@ def report(
     )
     answer = build_report(find_history(settings, simulated=simulated), settings, question)
     if json:
-        print_json(as_document(answer))
+        write_json(answer, sys.stdout, JSON_FORMAT)
     elif csv:
         write_csv(answer, sys.stdout)
     elif html is not None:

@@ -1,7 +1,7 @@
 """From a history file to a report."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, tzinfo
 from enum import Enum
 from pathlib import Path
@@ -116,5 +116,5 @@ def _rows(
     return [make_row(name, name, add_up(parts), rates) for name, parts in periods.items()]
 
 
-def _job_rows(jobs: Mapping[str, Usage], rates: Rates) -> list[Row]:
-    return [make_row(job, job or "(no job)", usage, rates) for job, usage in jobs.items()]
+def _job_rows(jobs: Iterable[tuple[str, Usage]], rates: Rates) -> list[Row]:
+    return [make_row(job, job or "(no job)", usage, rates) for job, usage in jobs]

@@ -1,43 +1,55 @@
-"""A report for other programs: as CSV, and as the fields of its JSON."""
+"""A report for other programs: as JSON or CSV. Rows go out in batches, as a year's jobs fill 70 MB."""
 
-import re
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from msgspec import json
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from dvfsd.report.build import Report
 from dvfsd.report.figures import JOULES_PER_KWH, Row
-from dvfsd.text import printable
+from dvfsd.tables import spreadsheet_text
 
-# A spreadsheet runs a cell that begins with one of these.
-_FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+@-])')
-_FIGURES = tuple(name for name in Row.__struct_fields__ if name not in ("key", "label"))
+BATCH_ROWS = 500  # Few enough to stay in the processor's cache.
+
+_FIGURES = Row.__struct_fields__[2:]  # After the key and the label.
 
 
-def as_document(report: Report) -> dict[str, object]:
-    document = asdict(report)
-    ((by, rows),) = document.pop("tables").items()
-    return {**document, "by": by, "rows": rows}
+def write_json(report: Report, output: TextIO, version: int) -> None:
+    fields = asdict(report)
+    ((by, rows),) = fields.pop("tables").items()
+    document = {"format": version, **fields, "by": by, "rows": []}
+    output.write(json.encode(document).decode().removesuffix("]}"))
+    for number, batch in enumerate(_batches(rows)):
+        output.write(("," if number else "") + json.encode(batch)[1:-1].decode())
+    output.write("]}\n")
 
 
 def write_csv(report: Report, output: TextIO) -> None:
     """One line for each row and none for the total, so that a column can be summed."""
     ((by, rows),) = report.tables.items()
     source = "simulated" if report.simulated else "real"
-    scales = [JOULES_PER_KWH if name.endswith("_joules") else 1 for name in _FIGURES]
-    figures = attrgetter(*_FIGURES)
     header = [by.value, "label", "source", *(name.replace("_joules", "_kwh") for name in _FIGURES)]
     output.write(",".join(header) + "\n")
-    for row in rows:
-        values = [value and value / scale for value, scale in zip(figures(row), scales, strict=True)]
-        # The csv module takes seconds to print the numbers of a year's jobs.
-        numbers = json.encode(values)[1:-1].decode().replace("null", "")
-        output.write(f"{_cell(row.key)},{_cell(row.label)},{source},{numbers}\n")
+    for batch in _batches(rows):
+        output.write("".join(_lines(batch, source)))
+
+
+def _batches(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+    return (rows[start : start + BATCH_ROWS] for start in range(0, len(rows), BATCH_ROWS))
+
+
+def _lines(rows: Sequence[Row], source: str) -> Iterator[str]:
+    keys, labels, *figures = zip(*map(astuple, rows), strict=True)
+    columns = [
+        [joules and joules / JOULES_PER_KWH for joules in column] if name.endswith("_joules") else column
+        for name, column in zip(_FIGURES, figures, strict=True)
+    ]
+    # The csv module takes seconds to print the numbers of a year's jobs.
+    numbers = json.Encoder().encode_lines(zip(*columns, strict=True)).decode().replace("null", "")
+    for key, label, line in zip(keys, labels, numbers.splitlines(), strict=True):
+        yield f"{_cell(key)},{_cell(label)},{source},{line[1:-1]}\n"
 
 
 def _cell(text: str) -> str:
-    """Text that stays text, also where a spreadsheet splits cells at semicolons."""
-    inert = _FORMULA_START.sub(r"\1'", printable(text))
-    return '"' + inert.replace('"', '""') + '"'
+    return '"' + spreadsheet_text(text).replace('"', '""') + '"'

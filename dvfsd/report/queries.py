@@ -3,7 +3,6 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from operator import itemgetter
 from pathlib import Path
 
 from msgspec import Struct
@@ -81,11 +80,11 @@ class Queries:
         cards = self._ask("SELECT gpu, uuid, nvml_index, name FROM gpus ORDER BY nvml_index, gpu")
         return {(uuid, index, name): usage[gpu] for gpu, uuid, index, name in cards if gpu in usage}
 
-    def by_job(self, limit: int | None) -> dict[str, Usage]:
+    def by_job(self, limit: int | None) -> Iterator[tuple[str, Usage]]:
         """Those that used the most energy come first."""
         return self._jobs("true", "energy_j", limit)
 
-    def most_delayed_jobs(self, limit: int) -> dict[str, Usage]:
+    def most_delayed_jobs(self, limit: int) -> Iterator[tuple[str, Usage]]:
         return self._jobs(f"delay_s > 0 AND job != '{NO_JOB}'", "delay_s", limit)
 
     def count_jobs(self, least_busy_s: float, tolerance: float) -> tuple[int, int]:
@@ -104,12 +103,10 @@ class Queries:
         )
         return tuple(Cap(*row) for row in rows)
 
-    def _jobs(self, condition: str, largest: str, limit: int | None) -> dict[str, Usage]:
-        # SQLite would sort a whole year of jobs through a temporary file.
-        best = "" if limit is None else f"ORDER BY {largest} DESC LIMIT {limit}"
+    def _jobs(self, condition: str, largest: str, limit: int | None) -> Iterator[tuple[str, Usage]]:
+        best = f"ORDER BY {largest} DESC LIMIT {limit}" if limit else f"ORDER BY {largest} DESC"
         rows = self._ask(f"SELECT {_COLUMNS}, job FROM ({self._job_source()}) WHERE {condition} {best}")
-        ranked = sorted(rows, key=itemgetter(SUMS.index(largest)), reverse=True)
-        return {row[-1]: Usage(*row[:-1]) for row in ranked}
+        return ((row[-1], Usage(*row[:-1])) for row in rows)
 
     def _job_source(self) -> str:
         return _JOBS if self._job_id is None else self._sums_by("job", "usage")

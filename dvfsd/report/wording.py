@@ -189,7 +189,11 @@ def _predicted_kwh(row: Row) -> str:
 def _worth(report: Report, *joules: float | None) -> str:
     """Money and CO2, as far as they are configured, for one amount or for the ends of a range."""
     rates = report.rates
-    costs = [f"{cost:,.2f}" for each in joules if (cost := rates.cost(each)) is not None]
-    masses = [number(grams / 1000) for each in joules if (grams := rates.co2_grams(each)) is not None]
-    parts = [(costs, rates.currency or "in money"), (masses, "kg CO2")]
-    return ", ".join(f"{' to '.join(amounts)} {unit}" for amounts, unit in parts if amounts)
+    amounts_kwh = [each / JOULES_PER_KWH for each in joules if each is not None]
+    parts = []
+    if amounts_kwh and (price := rates.price_per_kwh) is not None:
+        costs = (f"{each * price:,.2f}" for each in amounts_kwh)
+        parts.append(f"{' to '.join(costs)} {rates.currency or 'in money'}")
+    if amounts_kwh and (grams := rates.co2_grams_per_kwh) is not None:
+        parts.append(f"{' to '.join(number(each * grams / 1000) for each in amounts_kwh)} kg CO2")
+    return ", ".join(parts)

@@ -163,6 +163,15 @@ def test_a_table_that_leaves_jobs_out_says_so(report, path):
     ]
 
 
+def test_rows_of_several_batches_are_all_there(report, path, monkeypatch):
+    monkeypatch.setattr("dvfsd.report.export.BATCH_ROWS", 2)
+    write_history(path, *(hour(MARCH, jobs=[str(n)], energy_j=n * KWH) for n in range(1, 6)))
+    rows = csv.DictReader(io.StringIO(report("--by", "job", "--csv")))
+    expected = {str(n): n for n in range(1, 6)}
+    assert {row["job"]: float(row["energy_kwh"]) for row in rows} == expected
+    assert kwh_by_key(report("--by", "job", "--json")) == expected
+
+
 def test_a_day_with_no_figures_is_a_gap_in_the_chart(report, path, tmp_path):
     write_history(path, *(hour(f"2026-03-0{day} 10:00") for day in (1, 2, 5)))
     report("--html", tmp_path / "page.html")
