@@ -43,7 +43,7 @@ def advance(team: Team, now: Instant) -> Team:
         return _begin_slot(team, slot_s)
     if team.step in (Step.PROBE, Step.HOLD) and any(map(work_changed, team.members.values())):
         return _on_change(team, now_s)
-    if team.step is Step.REFERENCE and not any(member.busy_s for member in team.members.values()):
+    if team.step is Step.REFERENCE and _seen_idle(team):
         return wait_for_work(team, now_s)
     if now_s - team.window_since_s < WINDOW_S:
         return team
@@ -65,6 +65,11 @@ def on_new_terms(team: Team, now_s: float) -> Team:
     if team.step is Step.BLENDED or team.latency_sensitive:
         return _blend(team, now_s)
     return _hold(team, now_s, keep=False)
+
+
+def _seen_idle(team: Team) -> bool:
+    members = team.members.values()
+    return any(member.readings for member in members) and not any(member.busy_s for member in members)
 
 
 def _due_slot_s(team: Team, now: Instant) -> float | None:
@@ -138,7 +143,9 @@ def _with_shared_delays(team: Team) -> Team:
     members = dict(team.members)
     for group in groups(team):
         delay_s = median_high(members[uuid].delay_s for uuid in group)
-        members.update({uuid: replace(members[uuid], delay_s=delay_s) for uuid in group})
+        noise_s = CLEARLY_OVER * WINDOW_S
+        for uuid in group:
+            members[uuid] = replace(members[uuid], delay_s=max(delay_s, members[uuid].delay_s - noise_s))
     return replace(team, members=members)
 
 

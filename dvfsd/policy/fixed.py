@@ -36,7 +36,7 @@ def _setting(terms: Terms, work_class: WorkClass, uncapped: Observation) -> Sett
 def decide_fixed(terms: Terms, watch: Watch) -> Decision:
     latest, uncapped = watch.latest, watch.uncapped
     work_class = latest.work_class
-    effect = effect_by_profile(terms.profile, latest, uncapped.sm_mhz if uncapped else None)
+    effect = effect_by_profile(terms, latest, uncapped.sm_mhz if uncapped else None)
     if work_class is WorkClass.IDLE:
         doing = "has just been given work" if is_busy(latest) else "is idle"
         return Decision(FULL_SPEED, f"At full speed because the GPU {doing}.", effect, cause="fixed")

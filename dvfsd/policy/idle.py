@@ -41,7 +41,7 @@ def decide_idle(terms: Terms, watch: Watch, debt_s: float) -> Decision | None:
 
 def _effect(terms: Terms, latest: Observation, before: Observation) -> Effect:
     """The smaller of the measured drop and the profile's, since a card that cools draws less with no help."""
-    effect = effect_by_profile(terms.profile, latest, before.sm_mhz)
+    effect = effect_by_profile(terms, latest, before.sm_mhz)
     if not latest.power_w or not before.power_w or effect == Effect():
         return effect
     return replace(effect, energy_ratio=max(effect.energy_ratio, latest.power_w / before.power_w))

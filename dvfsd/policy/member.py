@@ -19,6 +19,7 @@ from dvfsd.policy.phase import (
 )
 from dvfsd.records import Effect, Observation
 
+POWER_SMOOTHING = 0.2  # Of each poll: about a second's mean.
 MAX_PHASES_KEPT = 8  # A training loop has a handful: steps, evaluation, loading, checkpoints.
 
 
@@ -34,6 +35,7 @@ class Member(Struct, frozen=True):
     curve: Curve | None = None  # Of the present phase. None while the GPU is idle or its work unsteady.
     earlier: tuple[Phase, ...] = ()  # The job's other phases, the most recent first.
     highest_mhz: int = 0  # That this job has run at, or could have but for throttling.
+    power_w: float = 0.0  # While busy, smoothed.
     wake_debt_s: float = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
     # The present window:
     readings: tuple[Observation, ...] = ()
@@ -42,9 +44,10 @@ class Member(Struct, frozen=True):
 
 
 def gathered(member: Member, observation: Observation, top_mhz: int, budget: float) -> Member:
-    highest_mhz, cap_mhz = member.highest_mhz, observation.setting.cap_mhz
+    highest_mhz, power_w, cap_mhz = member.highest_mhz, member.power_w, observation.setting.cap_mhz
     if is_busy(observation):
         highest_mhz = max(highest_mhz, top_mhz if observation.throttles else observation.sm_mhz or 0)
+        power_w += POWER_SMOOTHING * ((observation.power_w or power_w) - power_w)
     waking = cap_mhz != member.plan.cap_mhz  # Under the idle cap, the work's own clock is not known yet.
     reference_mhz = top_mhz if waking else member.curve.phase.reference_mhz if member.curve else highest_mhz
     busy_s = (observation.busy_share or 0.0) * observation.window_s
@@ -52,6 +55,7 @@ def gathered(member: Member, observation: Observation, top_mhz: int, budget: flo
     return replace(
         member,
         highest_mhz=highest_mhz,
+        power_w=power_w,
         wake_debt_s=max(0.0, member.wake_debt_s + waking * delay_s - budget * (busy_s - delay_s)),
         readings=(*member.readings, observation) if observation.settled else member.readings,
         busy_s=member.busy_s + busy_s,

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from dvfsd.policy.clocks import cap_at, floor_mhz, stretch
 from dvfsd.policy.curve import WORTHWHILE, Curve, best_cap, cost, point_at
 from dvfsd.policy.member import Member, Plan
-from dvfsd.policy.model import expected_ratios
+from dvfsd.policy.model import expected_ratios, pays_for_host
 from dvfsd.policy.peers import groups, pace_setter
 from dvfsd.policy.slowdown import is_saturated, usable_signals
+from dvfsd.policy.survey import CLEARLY_OVER
 from dvfsd.policy.team import Team, caution
-from dvfsd.records import Effect, Terms, WorkClass
+from dvfsd.records import BaselineSource, Effect, Terms, WorkClass
 
 KEEP_MARGIN = 0.003  # A cap this close to the allowance is kept, so that noise does not move the clock.
 
@@ -21,7 +22,10 @@ REFERENCE = Plan(None, "At full speed for a few seconds, to measure the work wit
 
 def effect_on(curve: Curve, terms: Terms, cap_mhz: int | None) -> Effect:
     point = point_at(curve, terms, cap_mhz)
-    return Effect(point.slowdown, point.energy_ratio)
+    measured = point.stretch <= curve.points[-1].stretch
+    return Effect(
+        point.slowdown, point.energy_ratio, BaselineSource.REFERENCE if measured else BaselineSource.PROFILE
+    )
 
 
 def probing(team: Team, uuid: str, cap_mhz: int | None) -> Member:
@@ -41,9 +45,10 @@ def blended(team: Team, uuid: str) -> Member:
     cap_mhz = cap_at(terms.card, wanted_mhz, member.highest_mhz) if uuid in team.tuned else None
     why = caution(team) or "the work changes too fast to measure"
     if cap_mhz is not None:
-        power, time = expected_ratios(terms.profile, WorkClass.UNKNOWN, member.highest_mhz, cap_mhz)
-        gpu_w = terms.card.default_power_limit_w or 0.0
-        if (power * gpu_w + terms.host_w) * time > gpu_w + terms.host_w:
+        power_ratio, time_ratio = expected_ratios(
+            terms.profile, WorkClass.UNKNOWN, member.highest_mhz, cap_mhz
+        )
+        if not pays_for_host(terms, member.power_w, power_ratio, time_ratio):
             cap_mhz = None
     if cap_mhz is None:
         plan = Plan(
@@ -78,17 +83,18 @@ def chosen_caps_mhz(team: Team, *, keep: bool) -> dict[str, int | None]:
     caps: dict[str, int | None] = {}
     for group in groups(team):
         curves = {uuid: curve for uuid in group if (curve := team.members[uuid].curve)}
-        shared = median_low(
-            stretch(
-                curve.phase.reference_mhz,
-                _own_choice_mhz(team, uuid, curve, team.members[uuid].plan.cap_mhz if keep else None),
-            )
+        own = {
+            uuid: _own_choice_mhz(team, uuid, curve, team.members[uuid].plan.cap_mhz if keep else None)
             for uuid, curve in curves.items()
-        )
+        }
+        shared = median_low(stretch(curve.phase.reference_mhz, own[uuid]) for uuid, curve in curves.items())
         for uuid, curve in curves.items():
             terms, reference_mhz = team.terms[uuid], curve.phase.reference_mhz
             wanted_mhz = max(round(reference_mhz / (1 + shared)), floor_mhz(terms, curve.phase.work_class))
-            caps[uuid] = cap_at(terms.card, wanted_mhz, reference_mhz) if shared else None
+            cap_mhz = cap_at(terms.card, wanted_mhz, reference_mhz) if shared else None
+            # One that only looked like the others at full speed keeps its own choice.
+            bearable = point_at(curve, terms, cap_mhz).at_most <= team.allowance + CLEARLY_OVER
+            caps[uuid] = cap_mhz if bearable else own[uuid]
     return caps
 
 

@@ -6,61 +6,57 @@ Nothing is measured without changing a clock, so the answer is a range around th
 from dvfsd.policy.clocks import floor_mhz
 from dvfsd.policy.fixed import fixed_clock_mhz
 from dvfsd.policy.idle import IDLE_S, idle_cap_mhz
-from dvfsd.policy.model import expected_ratios
+from dvfsd.policy.model import expected_ratios, pays_for_host
+from dvfsd.policy.obstacles import obstacle
 from dvfsd.policy.watch import SILENT_S, Watch
-from dvfsd.records import Lever, PolicyName, Prediction, Terms, WorkClass
+from dvfsd.records import PolicyName, Prediction, Terms, WorkClass
 
 # A profile's curve is the middle of many programs, whose savings lie this far to either side of it.
 LOW_SHARE_OF_CURVE = 0.5
-HIGH_SHARE_OF_CURVE = 1.3
+HIGH_SHARE_OF_CURVE = 1.2
+# At best, the time that memory or a link is busy does not slow at all. At worst, half of it does.
+WORST_SPARED = 0.5
 
 
-def _saving(
-    terms: Terms, work_class: WorkClass, from_mhz: int, to_mhz: float, slowdown: float | None
-) -> float:
-    """The saving at a clock, given this slowdown or else the profile's own."""
-    power_ratio, time_ratio = expected_ratios(terms.profile, work_class, from_mhz, to_mhz)
-    return max(0.0, 1 - power_ratio * (time_ratio if slowdown is None else 1 + slowdown))
-
-
-def _adaptive_savings(terms: Terms, watch: Watch, held_mhz: int, has_signal: bool) -> tuple[float, float]:
-    """At worst the work slows in step with the clock. At best it slows only while memory is not busy."""
-    latest, budget = watch.latest, terms.slowdown_budget
-    work_class = latest.work_class
+def _adaptive_saving(terms: Terms, watch: Watch, held_mhz: int, spared_share: float) -> float:
+    """The saving at the budget, if all but a share of the work's time slows in step with the clock."""
+    work_class, sensitivity = watch.latest.work_class, 1 - spared_share
     most_stretch = max(0.0, held_mhz / floor_mhz(terms, work_class) - 1)
-    safe_stretch = best_stretch = min(budget, most_stretch)
-    sensitivity = 1.0
-    if has_signal and not terms.latency_sensitive:
-        memory_share = (latest.util_mem_pct or 0.0) / 100 / (latest.busy_share or 1.0)
-        sensitivity = 0.0 if work_class is WorkClass.COMMUNICATION else max(0.0, 1 - memory_share)
-        best_stretch = min(budget / sensitivity, most_stretch) if sensitivity else most_stretch
-    worst = _saving(terms, work_class, held_mhz, held_mhz / (1 + safe_stretch), safe_stretch)
-    best = _saving(terms, work_class, held_mhz, held_mhz / (1 + best_stretch), best_stretch * sensitivity)
-    return worst, max(worst, best)
+    stretch = min(terms.slowdown_budget / sensitivity, most_stretch) if sensitivity else most_stretch
+    power_ratio, _ = expected_ratios(terms.profile, work_class, held_mhz, held_mhz / (1 + stretch))
+    time_ratio = 1 + stretch * sensitivity
+    worth_it = pays_for_host(terms, watch.latest.power_w or 0.0, power_ratio, time_ratio)
+    return max(0.0, 1 - power_ratio * time_ratio) if worth_it else 0.0
 
 
-def _savings(terms: Terms, watch: Watch, has_signal: bool) -> tuple[float, float]:
+def _spared_share(terms: Terms, watch: Watch, has_signal: bool) -> float:
+    latest = watch.latest
+    if not has_signal or terms.latency_sensitive:
+        return 0.0
+    if latest.work_class is WorkClass.COMMUNICATION:
+        return 1.0
+    return min((latest.util_mem_pct or 0.0) / 100 / (latest.busy_share or 1.0), 1.0)
+
+
+def _savings(terms: Terms, watch: Watch, has_signal: bool) -> list[float]:
     work_class, held_mhz = watch.latest.work_class, watch.latest.sm_mhz
-    fixed = terms.policy is PolicyName.FIXED
-    if (
-        not held_mhz
-        or terms.hold
-        or terms.lever is Lever.NONE
-        or (terms.lever is Lever.POWER_LIMIT and not fixed)
-    ):
-        return 0.0, 0.0
+    if not held_mhz or obstacle(terms, watch):
+        return [0.0]
     wanted_mhz: float | None
     if work_class is WorkClass.IDLE:
         wanted_mhz = idle_cap_mhz(terms, held_mhz) if watch.latest.jobs and watch.idle_s >= IDLE_S else None
-    elif fixed:
+    elif terms.policy is PolicyName.FIXED:
         wanted_mhz = fixed_clock_mhz(terms, work_class, held_mhz)
     else:
-        return _adaptive_savings(terms, watch, held_mhz, has_signal)
-    saving = _saving(terms, work_class, held_mhz, wanted_mhz or held_mhz, None)
-    return saving, saving
+        spared = _spared_share(terms, watch, has_signal)
+        return [_adaptive_saving(terms, watch, held_mhz, share) for share in (WORST_SPARED * spared, spared)]
+    power_ratio, time_ratio = expected_ratios(terms.profile, work_class, held_mhz, wanted_mhz or held_mhz)
+    return [max(0.0, 1 - power_ratio * time_ratio)]
 
 
 def predict(terms: Terms, watch: Watch) -> Prediction:
     has_signal = watch.latest.end_s - watch.progress_s <= SILENT_S
-    worst, best = _savings(terms, watch, has_signal)
-    return Prediction(worst * LOW_SHARE_OF_CURVE, min(best * HIGH_SHARE_OF_CURVE, 1.0), has_signal)
+    savings = _savings(terms, watch, has_signal)
+    return Prediction(
+        min(savings) * LOW_SHARE_OF_CURVE, min(max(savings) * HIGH_SHARE_OF_CURVE, 1.0), has_signal
+    )

@@ -15,6 +15,7 @@ from dvfsd.records import Observation, Signal, WorkClass
 
 # Below these rates a signal may come from a polling kernel, or one count is a whole 5% budget.
 WEAKEST_PCT = {Signal.MEMORY: 20.0, Signal.DRAM: 3.0, Signal.ARITHMETIC: 5.0, Signal.LINK: 3.0}
+OVERLAP_PCT = 20.0  # Of a link's capacity. Less cannot fill a usable share of the memory's bandwidth.
 ROUNDING_PCT = 0.29  # The standard error of rounding to whole percents. Averaging a steady value keeps it.
 LEAST_NOISE = 0.003  # Of one reading: two that happen to agree do not prove a noiseless signal.
 STANDARD_ERRORS = 1.0  # Added to each estimate. The account corrects the rest over the following minutes.
@@ -48,10 +49,13 @@ def shows_progress(observation: Observation) -> bool:
 
 def usable_signals(phase: Phase) -> list[Signal]:
     rates = phase.reference.rates_pct
+    strong = [key for key, rate in rates.items() if _tells(key, rate.mean, phase.work_class)]
+    # The memory traffic of compute-bound work may be that of a transfer which it overlaps.
+    overlaps = Signal.LINK in rates and Signal.LINK not in strong and rates[Signal.LINK].mean >= OVERLAP_PCT
+    if overlaps and phase.work_class is not WorkClass.MEMORY and Signal.ARITHMETIC not in strong:
+        return []
     coarse = Signal.MEMORY if Signal.DRAM in rates else None  # GPM counts the same traffic more finely.
-    return [
-        key for key, rate in rates.items() if key is not coarse and _tells(key, rate.mean, phase.work_class)
-    ]
+    return [signal for signal in strong if signal is not coarse]
 
 
 def is_saturated(phase: Phase) -> bool:

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from dvfsd.policy.clocks import cap_at, floor_mhz, stretch
 from dvfsd.policy.curve import WIDE_GAP, Curve
+from dvfsd.policy.measurement import WINDOW_S
 from dvfsd.policy.peers import groups
 from dvfsd.policy.slowdown import is_saturated, shown_slowdown, usable_signals
 from dvfsd.policy.team import Team, caution
@@ -12,7 +13,9 @@ from dvfsd.records import Terms
 RUNG = 1.11  # Between probes. One rung too far costs at most this for one window.
 LEAST_STEP = 0.025  # A probe this close to a measured cap teaches nothing.
 CLEARLY_OVER = 0.02  # Past the budget. Other nodes' caps alone can hold the job at its budget.
-OVERDRAFT_S = 1.0  # Probing stops at this debt, and goes on after a later reference.
+# Probes may spend what this much more of the job will earn. Beyond that they wait for a later reference.
+CREDIT_S = 25.0
+RUNG_COST_S = (RUNG - 1) * WINDOW_S
 
 
 def _next_rung_mhz(curve: Curve, terms: Terms, budget: float) -> int | None:
@@ -58,7 +61,7 @@ def _next_probe_mhz(team: Team, uuid: str) -> int | None:
 
 
 def may_probe(team: Team) -> bool:
-    return not caution(team) and team.balance_s >= -OVERDRAFT_S
+    return not caution(team) and team.balance_s + team.budget * CREDIT_S >= RUNG_COST_S
 
 
 def next_probes(team: Team) -> dict[str, int]:

@@ -5,8 +5,10 @@ import math
 from msgspec import Struct
 
 from dvfsd.policy.model import modelled_effect
-from dvfsd.records import FULL_SPEED, Effect, Observation, Profile, WorkClass
+from dvfsd.policy.slowdown import shows_progress
+from dvfsd.records import Effect, Job, Lever, Observation, Terms, WorkClass
 
+CLOCK_TOLERANCE = 1.01  # A card may report a step more or less than it was asked for.
 SILENT_S = 2.0  # Ten missed polls: the worker is stuck, and its last word is too old to act on.
 
 
@@ -18,33 +20,52 @@ class Watch(Struct, frozen=True):
     progress_s: float = -math.inf  # When a progress signal was last strong enough to use.
     uncapped: Observation | None = None  # The last one with no setting in force.
     sees_starts: bool = False  # A job that appears now is new, not one that ran before the watch began.
+    jobs: tuple[Job, ...] | None = None  # As last known.
 
     @property
     def idle_s(self) -> float:
         return self.latest.end_s - self.active_s
 
 
-def watched(watch: Watch | None, observation: Observation, *, has_signal: bool) -> Watch:
+def _imposed(observation: Observation, lever: Lever) -> bool:
+    """Whether the policy holds the card back. Beside a clock lever, a power limit is the power budget's."""
+    setting = observation.setting
+    return setting.cap_mhz is not None or (lever is Lever.POWER_LIMIT and setting.power_limit_w is not None)
+
+
+def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watch:
     now_s = observation.end_s
     watch = watch or Watch(observation, now_s, now_s, now_s)
+    sees_starts = watch.sees_starts or observation.jobs == () or now_s - watch.first_seen_s > SILENT_S
+    jobs = watch.jobs if observation.jobs is None else observation.jobs
+    if watch.jobs is not None and jobs != watch.jobs and set(jobs or ()).isdisjoint(watch.jobs):
+        watch = Watch(observation, watch.first_seen_s, now_s, now_s)  # A new job inherits nothing.
     # The class is smoothed, and so lags the start of new work. Utilization does not.
     idle = observation.work_class is WorkClass.IDLE and observation.busy_share == 0
     return Watch(
-        observation,
-        watch.first_seen_s,
-        watch.class_since_s if observation.work_class is watch.latest.work_class else now_s,
-        watch.active_s if idle else now_s,
-        now_s if has_signal else watch.progress_s,
-        observation if observation.setting == FULL_SPEED and observation.settled else watch.uncapped,
-        watch.sees_starts or observation.jobs == () or now_s - watch.first_seen_s > SILENT_S,
+        latest=observation,
+        first_seen_s=watch.first_seen_s,
+        class_since_s=watch.class_since_s if observation.work_class is watch.latest.work_class else now_s,
+        active_s=watch.active_s if idle else now_s,
+        progress_s=now_s if shows_progress(observation) else watch.progress_s,
+        uncapped=observation if observation.settled and not _imposed(observation, lever) else watch.uncapped,
+        sees_starts=sees_starts,
+        jobs=jobs,
     )
 
 
-def effect_by_profile(profile: Profile, observation: Observation, uncapped_mhz: float | None) -> Effect:
+def ignores_cap(observation: Observation) -> bool:
+    cap_mhz = observation.setting.cap_mhz
+    return (
+        observation.settled and cap_mhz is not None and (observation.sm_mhz or 0) > cap_mhz * CLOCK_TOLERANCE
+    )
+
+
+def effect_by_profile(terms: Terms, observation: Observation, uncapped_mhz: float | None) -> Effect:
     """The modelled effect of the setting in force, for work that has no reference."""
-    setting, held_mhz = observation.setting, observation.sm_mhz
-    if setting == FULL_SPEED or not held_mhz or not uncapped_mhz:
+    cap_mhz, held_mhz = observation.setting.cap_mhz, observation.sm_mhz
+    if not _imposed(observation, terms.lever) or not held_mhz or not uncapped_mhz:
         return Effect()
-    if setting.cap_mhz is not None and held_mhz < setting.cap_mhz:
+    if cap_mhz is not None and held_mhz * CLOCK_TOLERANCE < cap_mhz:
         uncapped_mhz = held_mhz  # Something else holds the clock down, so the cap saves nothing.
-    return modelled_effect(profile, observation.work_class, uncapped_mhz, held_mhz)
+    return modelled_effect(terms.profile, observation.work_class, uncapped_mhz, held_mhz)

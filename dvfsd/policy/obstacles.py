@@ -1,0 +1,31 @@
+"""What keeps a GPU at full speed, whatever the policy would choose."""
+
+from dvfsd.policy.watch import Watch
+from dvfsd.records import FULL_SPEED, Decision, Lever, PolicyName, Terms
+
+SILENT = Decision(FULL_SPEED, "At full speed because it gives no readings.", cause="no_data")
+
+
+def _full_speed(cause: str, clause: str) -> Decision:
+    return Decision(FULL_SPEED, f"At full speed: {clause.rstrip('.')}.", cause=cause)
+
+
+def obstacle(terms: Terms, watch: Watch) -> Decision | None:
+    latest = watch.latest
+    if terms.hold:
+        return _full_speed("hold", terms.hold)
+    if terms.lever is Lever.NONE:
+        return _full_speed("no_lever", terms.card.no_lever_reason or "the card has no lever")
+    if terms.lever is Lever.POWER_LIMIT and terms.policy is PolicyName.ADAPTIVE:
+        return _full_speed(
+            "no_lever", "the adaptive policy needs a clock lever, and this card has only a power limit"
+        )
+    if terms.lever is not Lever.POWER_LIMIT and not terms.card.clocks_mhz:
+        return _full_speed("no_lever", "the card lists no supported clocks")
+    if latest.doubt or latest.busy_share is None:
+        return _full_speed("no_data", latest.doubt or "its utilization cannot be read")
+    if latest.jobs == ():
+        return _full_speed("empty", "no process uses the GPU")
+    if terms.policy is PolicyName.ADAPTIVE and terms.slowdown_budget == 0:
+        return _full_speed("hold", "the slowdown budget is 0")
+    return None
