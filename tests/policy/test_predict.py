@@ -1,0 +1,69 @@
+"""What `observe` says that `control` would save."""
+
+import math
+
+import pytest
+from msgspec.structs import replace
+
+from dvfsd.records import FULL_SPEED, Lever, Mode, PolicyName
+from tests.support.policy import COARSE, COMPUTE, IDLE, MEMORY, MIXED, SIGNAL_FREE, Node, started
+
+
+def observed(work, **settings):
+    return started(work, mode=Mode.OBSERVE, **settings).run(15)
+
+
+def prediction(work, **settings):
+    return observed(work, **settings).gpu.decision.prediction
+
+
+@pytest.mark.parametrize("policy", list(PolicyName))
+@pytest.mark.parametrize("work", [MEMORY, COMPUTE, IDLE], ids=["memory", "compute", "idle"])
+def test_a_range_is_predicted_while_nothing_is_set_or_counted_as_saved(policy, work):
+    node = observed(work, policy=policy)
+    totals = node.totals
+    assert {decision.setting for decision in node.gpu.decisions} == {FULL_SPEED}
+    assert (totals.saved_j, totals.delay_s) == (0, 0)
+    assert 0 < totals.predicted_low_j < totals.predicted_high_j < totals.energy_j
+
+
+def test_memory_bound_work_promises_more_than_compute_bound_work():
+    assert prediction(MEMORY).high_share > 1.5 * prediction(COMPUTE).high_share
+
+
+def test_a_larger_budget_promises_more():
+    small, large, unlimited = (prediction(MIXED, slowdown_budget=budget) for budget in (0.02, 0.1, math.inf))
+    assert small.high_share < large.high_share <= unlimited.high_share <= 1
+
+
+def test_latency_sensitive_work_is_promised_only_the_safe_bound():
+    assert prediction(MEMORY, latency_sensitive=True).high_share < prediction(MEMORY).high_share / 2
+
+
+def test_busy_time_with_no_usable_signal_is_counted():
+    blind, seen = observed(SIGNAL_FREE).totals, observed(MEMORY).totals
+    assert blind.no_signal_s == pytest.approx(blind.observed_busy_s)
+    assert seen.no_signal_s < 0.1 * seen.observed_busy_s
+
+
+def test_an_empty_gpu_is_promised_nothing():
+    totals = Node(mode=Mode.OBSERVE).run(30).totals
+    assert totals.predicted_high_j < 0.001 * totals.energy_j
+
+
+@pytest.mark.parametrize(
+    ("work", "settings"),
+    [
+        (MEMORY, {"card": replace(COARSE, levers=())}),
+        (MEMORY, {"card": replace(COARSE, levers=(Lever.POWER_LIMIT,))}),
+        (MEMORY, {"card": replace(COARSE, clocks_mhz=())}),
+        (MEMORY, {"slowdown_budget": 0.0}),
+        (IDLE, {"slowdown_budget": 0.0}),
+        (IDLE, {"latency_sensitive": True}),
+        (SIGNAL_FREE, {"host_watts_per_gpu": 2000}),
+    ],
+    ids=["no lever", "power limit", "no clocks", "no budget", "idle, no budget", "idle, latency", "host"],
+)
+def test_nothing_is_promised_where_control_would_set_nothing(work, settings):
+    assert set(started(work, **settings).run(15).gpu.caps) == {None}
+    assert prediction(work, **settings).low_share == 0

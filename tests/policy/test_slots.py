@@ -1,0 +1,65 @@
+"""References fall in slots of the wall clock, on which a job's nodes agree without talking."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.policy import BUDGET, COARSE, MEMORY, MIXED, POINT, WALL_S, polls, safe_mhz, started
+
+SETTLED_S = 60
+
+
+def uncapped_polls(node, seconds):
+    node.gpu.forget()
+    return {poll for poll, cap_mhz in enumerate(node.run(seconds).gpu.caps) if cap_mhz is None}
+
+
+def test_nodes_that_began_a_job_at_different_times_lift_their_caps_together():
+    early = started(MEMORY, wall_s=WALL_S - 37).run(37 + SETTLED_S)
+    late = started(MEMORY, wall_s=WALL_S + 0.05).run(SETTLED_S)
+    these, those = uncapped_polls(early, 180), uncapped_polls(late, 180)
+    assert 0 < len(these) < polls(180) / 10
+    assert len(these & those) >= 0.8 * len(these | those)
+
+
+def test_different_jobs_do_not_all_lift_their_caps_at_once():
+    node = started(*[MEMORY] * 4)
+    for pid, gpu in enumerate(node.gpus, 1):
+        gpu.start(MEMORY, pid)
+    node.run(130)
+    caps = list(zip(*(gpu.caps[polls(30) :] for gpu in node.gpus), strict=True))
+    assert all(None in gpu.caps[polls(30) :] for gpu in node.gpus)
+    assert all(any(together) for together in caps)
+
+
+@pytest.mark.parametrize("step_s", [-WALL_S, -3600.5, -2.0, 31.0, 86_400.0])
+def test_a_step_of_the_wall_clock_costs_neither_the_budget_nor_the_references(step_s):
+    node = started(MIXED).run(SETTLED_S)
+    node.wall_s += step_s
+    assert 0 < len(uncapped_polls(node, 130)) < polls(130) / 5
+    assert node.gpu.slowdown <= BUDGET + POINT
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["prompt", "no observation in the cycle after a release"])
+def test_work_that_drifts_away_from_its_reference_stays_within_budget(late):
+    """The work moves 12% more data, too gradually to be a new phase, which would hide as much slowdown."""
+    node = started(MIXED).run(1)
+    for poll in range(polls(300)):
+        node.gpu.start(replace(MIXED, dram_pct=MIXED.dram_pct * (1 + 0.12 * poll / polls(300))))
+        before, after = (decision.setting.cap_mhz for decision in node.gpu.decisions[-2:])
+        node.step(deliver=not (late and before and not after))
+    assert node.gpu.slowdown <= BUDGET + POINT
+
+
+@pytest.mark.parametrize("gap", ["doubt", "silence"])
+def test_after_a_gap_in_its_readings_a_job_is_not_probed_outside_its_slot(gap):
+    """Its other nodes are still capped then, so any cap would look free."""
+    undisturbed, node = (started(MEMORY).run(SETTLED_S) for _ in range(2))
+    while uncapped_polls(undisturbed, 15):
+        node.run(15)
+    node.gpu.answers = gap != "silence"
+    node.gpu.distort = lambda sample: replace(sample, util_gpu_pct=255)
+    node.run(3)
+    node.gpu.answers, node.gpu.distort = True, lambda sample: sample
+    node.gpu.forget()
+    below_safe = {cap_mhz for cap_mhz in node.run(12).gpu.caps if cap_mhz and cap_mhz < safe_mhz(COARSE)}
+    assert below_safe <= set(undisturbed.gpu.caps)
