@@ -1,7 +1,7 @@
 """The jobs that a scheduler has announced, and who is on each GPU. No I/O, and no clock of its own."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,27 +33,39 @@ class Occupancy(Struct, frozen=True):
 class JobRegistry:
     def __init__(self) -> None:
         self._announced: dict[str, Announcement] = {}  # Oldest first.
+        self._ended_wall_s: dict[str, float] = {}  # Likewise.
         self._cards: dict[str, Card] = {}
+        self._holders: defaultdict[str, list[Job]] = defaultdict(list)  # Given each GPU, oldest first.
         self._presence: defaultdict[str, Presence] = defaultdict(Presence)
         self._vacated_s: dict[str, float] = {}
 
     def announcement(self, job_id: str) -> Announcement | None:
         return self._announced.get(job_id)
 
+    def has_ended(self, job_id: str) -> bool:
+        """Whether a run of this job ended here lately. A requeued job keeps its number."""
+        return job_id in self._ended_wall_s
+
     def start(self, announcement: Announcement) -> None:
-        self._announced.pop(announcement.job_id, None)
-        self._announced[announcement.job_id] = announcement
+        job_id = announcement.job_id
+        if announcement.announced_wall_s < self._ended_wall_s.get(job_id, 0.0):
+            return  # The prolog of a short job was overtaken by its epilog.
+        self._forget(job_id)
+        self._announced[job_id] = announcement
+        self._hand_over(announcement)
         if len(self._announced) > MAX_JOBS:
-            del self._announced[next(iter(self._announced))]
+            self._forget(next(iter(self._announced)))
 
     def end(self, job_id: str, now: Instant) -> tuple[str, ...]:
         """Forget the job, and name the GPUs that it was given or was last seen on."""
-        job, announcement = Job(job_id, JobKind.SLURM), self._announced.pop(job_id, None)
+        job = _slurm(job_id)
         uuids = tuple(
-            uuid
-            for uuid in self._cards
-            if job in self._presence[uuid].jobs or (announcement and self._was_given(announcement, uuid))
+            uuid for uuid in self._cards if job in self._presence[uuid].jobs or job in self._holders[uuid]
         )
+        self._forget(job_id)
+        self._ended_wall_s[job_id] = now.wall_s
+        if len(self._ended_wall_s) > MAX_JOBS:
+            del self._ended_wall_s[next(iter(self._ended_wall_s))]
         for uuid in uuids:
             self._presence[uuid].remove(job)
             self._vacated_s[uuid] = now.monotonic_s
@@ -64,47 +76,67 @@ class JobRegistry:
         for job_id, known in list(self._announced.items()):
             if known.end_wall_s is None or now.wall_s <= known.end_wall_s + OVERDUE_S:
                 continue
-            if any(Job(job_id, JobKind.SLURM) in presence.jobs for presence in self._presence.values()):
+            self._forget(job_id)
+            if any(_slurm(job_id) in presence.jobs for presence in self._presence.values()):
                 self._announced[job_id] = replace(known, gpus=Allocation())
-            else:
-                del self._announced[job_id]
 
     def attribute(self, observation: Observation, card: Card) -> Observation:
         """Note who is on the GPU, and return the observation with Slurm's jobs under their numbers."""
-        self._cards[card.uuid] = card
+        if self._cards.get(card.uuid) != card:
+            self._meet(card)
         if self._announced and observation.jobs:
             named = (name for job in observation.jobs for name in self._names(job, card.uuid))
-            observation = replace(observation, jobs=tuple(dict.fromkeys(named)))
+            jobs = tuple(dict.fromkeys(named))
+            observation = replace(observation, jobs=jobs)
+            self._drop_predecessors(card.uuid, jobs)
         self._presence[card.uuid].update(observation)
         return observation
 
     def occupancy(self, uuid: str, now: Instant) -> Occupancy:
         """The jobs with a process on the GPU, or else those that were given it."""
         presence = self._presence[uuid]
-        jobs = presence.jobs or _jobs(self._holders(uuid))
+        jobs = presence.jobs or self._holders[uuid]
         tenants = {job: Tenant(job, self._announced.get(job.id)) for job in jobs}
         lead = tenants[presence.lead or jobs[-1]] if jobs else None
         just_vacated = uuid in self._vacated_s and now.monotonic_s - self._vacated_s[uuid] < VACATED_S
         return Occupancy(tuple(tenants.values()), lead, just_vacated)
 
-    def _names(self, job: Job, uuid: str) -> tuple[Job, ...]:
+    def _names(self, job: Job, uuid: str) -> Sequence[Job]:
         """A job's own name is better evidence than an allocation, which may be shared or stale."""
+        holders = self._holders[uuid]
         if job.kind is JobKind.PROCESS:
-            return _jobs(self._holders(uuid)) or (job,)
+            return holders or [job]
         if job.kind is JobKind.POD or job.id.isdigit():
-            return (job,)
+            return [job]
         return (
-            _jobs(known for known in self._announced.values() if known.sluid == job.id)
-            or _jobs(known for known in self._holders(uuid) if not known.sluid)
-            or (job,)
+            [_slurm(known.job_id) for known in self._announced.values() if known.sluid == job.id]
+            or [holder for holder in holders if not self._announced[holder.id].sluid]
+            or [job]
         )
 
-    def _holders(self, uuid: str) -> list[Announcement]:
-        return [known for known in self._announced.values() if self._was_given(known, uuid)]
+    def _drop_predecessors(self, uuid: str, present: Sequence[Job]) -> None:
+        """A job with no process on a GPU where a later one runs has left it, though no epilog said so."""
+        holders = self._holders[uuid]
+        first = next((place for place, holder in enumerate(holders) if holder in present), 0)
+        del holders[:first]
 
-    def _was_given(self, announcement: Announcement, uuid: str) -> bool:
-        return uuid in self._cards and announcement.gpus.includes(self._cards[uuid], self._cards.values())
+    def _meet(self, card: Card) -> None:
+        """Slurm may number GPUs by their places among the others, so one card can move every allocation."""
+        self._cards[card.uuid] = card
+        self._holders.clear()
+        for announcement in self._announced.values():
+            self._hand_over(announcement)
+
+    def _hand_over(self, announcement: Announcement) -> None:
+        for uuid, card in self._cards.items():
+            if announcement.gpus.includes(card, self._cards.values()):
+                self._holders[uuid].append(_slurm(announcement.job_id))
+
+    def _forget(self, job_id: str) -> None:
+        if self._announced.pop(job_id, None):
+            for holders in self._holders.values():
+                holders[:] = [holder for holder in holders if holder.id != job_id]
 
 
-def _jobs(announcements: Iterable[Announcement]) -> tuple[Job, ...]:
-    return tuple(Job(known.job_id, JobKind.SLURM) for known in announcements)
+def _slurm(job_id: str) -> Job:
+    return Job(job_id, JobKind.SLURM)

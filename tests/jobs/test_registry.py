@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from dvfsd.jobs.presence import LINGER_S
 from dvfsd.jobs.registry import MAX_JOBS, OVERDUE_S, VACATED_S, JobRegistry
@@ -133,3 +134,39 @@ def test_a_job_past_its_limit_is_forgotten_only_once_it_has_left(registry):
     see(registry, [], late_s + 60)
     registry.expire(at(late_s + 60))
     assert registry.announcement("7") is None
+
+
+def test_a_job_whose_epilog_never_came_loses_the_gpu_to_its_successor_and_keeps_its_choice(registry):
+    registry.start(announced("7", 0, 1, comment="dvfsd:off"))
+    registry.start(announced("8", 0))
+    see(registry, [], index=1)
+    see(registry, [slurm("8")])
+    assert see(registry, [slurm("8"), HELPER], 1) == (slurm("8"),)
+    see(registry, [], 2 + LINGER_S)
+    assert [registry.occupancy(f"GPU-{index}", at(9)).jobs for index in (0, 1)] == [
+        (slurm("8"),),
+        (slurm("7"),),
+    ]
+    assert registry.announcement("7").comment == "dvfsd:off"
+
+
+def test_a_late_epilog_leaves_the_next_job_alone(registry):
+    registry.start(announced("7", 0))
+    registry.start(announced("8", 0))
+    see(registry, [slurm("8")])
+    assert registry.end("7", at(1)) == ()
+    assert not registry.occupancy("GPU-0", at(1)).just_vacated
+
+
+def test_a_prolog_that_its_epilog_overtook_claims_nothing_but_a_requeued_job_does(registry):
+    registry.end("7", at(1))
+    registry.start(announced("7", 0))
+    assert see(registry, [NEXT], 2) == (NEXT,)
+    registry.start(replace(announced("7", 0), announced_wall_s=at(3).wall_s))
+    assert see(registry, [NEXT], 4) == (slurm("7"),)
+
+
+def test_ended_jobs_are_not_remembered_for_ever(registry):
+    for number in range(MAX_JOBS + 1):
+        registry.end(str(number), at(number))
+    assert (registry.has_ended("0"), registry.has_ended("1")) == (False, True)
