@@ -12,9 +12,9 @@ from dvfsd.text import printable
 
 MAX_DIRECTIVE_CHARS = 64  # Far more than a valid one needs; the rest would only fill the log.
 
-# Sites use the comment for other tools too, so the directive may stand among other words. A comma ends it
-# unless a digit follows, so that "2,5%" is refused whole instead of being read as "2".
-_DIRECTIVE = re.compile(r"(?<![\w/.-])dvfsd\s*[:=]\s*((?:[^\s,;\"']|,(?=\d))*(?:\s+%)?)", re.I)
+# Sites use the comment for other tools too, so the directive may stand among other words. A comma or a full
+# stop ends it unless a digit follows, so that "2,5%" is refused whole instead of being read as "2".
+_DIRECTIVE = re.compile(r"(?<![\w/.-])dvfsd\s*[:=]\s*((?:[^\s,.;\"')\]]|[,.](?=\d))*(?:\s+%)?)", re.I)
 
 
 class Choice(Struct, frozen=True):

@@ -22,6 +22,9 @@ def test_a_budget_as_people_type_it(comment):
     [
         ("dvfsd:off", False),
         ("dvfsd:OFF dvfsd:off", False),
+        ("A benchmark, so dvfsd:off.", False),
+        ("benchmark (dvfsd:off)", False),
+        ("[dvfsd:on]", True),
         ("dvfsd:on", True),
         ("", None),
         ("mydvfsd:off", None),
