@@ -20,6 +20,9 @@ from dvfsd.jobs.announcement import Allocation, Announcement
 from dvfsd.jobs.record import append_record, job_record
 from dvfsd.paths import runtime_dir
 
+# With the deadline for the cards, this ends before the epilog script kills the command at 30 s.
+CONNECT_DEADLINE_S = 20.0
+
 job = typer.Typer(help="Tell the daemon of a Slurm job, from a prolog or epilog.", no_args_is_help=True)
 
 
@@ -34,7 +37,9 @@ def start(config: ConfigOption = None) -> None:
     if "SLURM_JOB_END_TIME" not in os.environ or (
         not announcement.qos and any(rule.qos for rule in load_config(config).jobs.rules)
     ):
-        _announce(slurm.ask_controller(announcement, os.environ))
+        completed = slurm.ask_controller(announcement, os.environ)
+        if store.is_current(announcement):  # A short job may be over before a busy controller answers.
+            _announce(completed)
 
 
 @job.command()
@@ -75,7 +80,8 @@ def _undo_what_a_dead_daemon_left() -> None:
     from dvfsd.actuator.restore import restore_journal
     from dvfsd.gpu.nvml import NvmlDriver
 
-    for uuid, problem in restore_journal(NvmlDriver(), Journal(runtime_dir())).failed.items():
+    result = restore_journal(NvmlDriver(), Journal(runtime_dir()), connect_deadline_s=CONNECT_DEADLINE_S)
+    for uuid, problem in result.failed.items():
         _warn(f"could not restore {uuid}: {problem}")
 
 

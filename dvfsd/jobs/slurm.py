@@ -1,5 +1,6 @@
 """Reading a job from the environment of a Slurm prolog or epilog."""
 
+import os
 import re
 import subprocess
 from collections.abc import Mapping
@@ -27,6 +28,8 @@ def job_id(environ: Mapping[str, str]) -> str:
 
 
 def announce(environ: Mapping[str, str], now_wall_s: float) -> Announcement:
+    # Slurm passes on whatever bytes were typed, and JSON can hold only text.
+    environ = {name: os.fsencode(value).decode(errors="replace") for name, value in environ.items()}
     return Announcement(
         job_id=job_id(environ),
         announced_wall_s=now_wall_s,

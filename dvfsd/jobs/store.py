@@ -37,9 +37,14 @@ def save_announcement(announcement: Announcement) -> None:
         raise DvfsdError(f"cannot note the job in {folder}: {error.strerror}.") from error
 
 
+def is_current(announcement: Announcement) -> bool:
+    """False once the job's epilog has begun."""
+    return _load(_file(announcement.job_id)) == announcement
+
+
 def take_announcement(job_id: str) -> Announcement | None:
     """Remove a job's file, and return what it said."""
-    file = paths.runtime_dir() / "jobs" / f"{job_id}.json"
+    file = _file(job_id)
     announcement = _load(file)
     if announcement:
         file.unlink(missing_ok=True)
@@ -50,6 +55,10 @@ def load_announcements() -> list[Announcement]:
     """Oldest first. A file that cannot be used is logged and left as it is."""
     found = filter(None, map(_load, (paths.runtime_dir() / "jobs").glob("*.json")))
     return sorted(found, key=lambda announcement: announcement.announced_wall_s)
+
+
+def _file(job_id: str) -> Path:
+    return paths.runtime_dir() / "jobs" / f"{job_id}.json"
 
 
 def _load(file: Path) -> Announcement | None:

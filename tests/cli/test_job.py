@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ import time
 import pytest
 
 from dvfsd.daemon.service import render_slurm_script
+from dvfsd.jobs.store import load_announcements
 from dvfsd.paths import shipped
 from tests.support.daemon import DVFSD, running_daemon, wait_until
 from tests.support.needs import need_program
@@ -82,3 +84,19 @@ def test_outside_slurm_it_says_where_it_belongs():
     done = subprocess.run([*DVFSD, "job", "start"], env=environ, capture_output=True, text=True)
     assert done.returncode == 2
     assert "prolog or epilog" in done.stderr
+
+
+def test_a_job_that_ends_while_its_prolog_waits_for_the_controller_stays_ended(tmp_path):
+    squeue = tmp_path / "squeue"
+    squeue.write_text(f"#!/bin/sh\n{shlex.join(DVFSD)} job end\necho 7 4000000000 1 normal physics\n")
+    squeue.chmod(0o755)
+    environ = os.environ | {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0", "PATH": str(tmp_path)}
+    environ.pop("SLURM_JOB_END_TIME", None)
+    subprocess.run([*DVFSD, "job", "start"], env=environ, check=True)
+    assert load_announcements() == []
+
+
+def test_a_comment_that_is_not_utf_8_does_not_lose_the_job():
+    environ = os.environ | JOB | {"SLURM_JOB_COMMENT": os.fsdecode(b"caf\xe9 dvfsd:10\xa0%")}
+    subprocess.run([*DVFSD, "job", "start"], env=environ, check=True)
+    assert [job.comment for job in load_announcements()] == ["dvfsd:10\N{REPLACEMENT CHARACTER}%"]
