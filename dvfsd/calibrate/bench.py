@@ -1,5 +1,6 @@
 """Measuring a kernel on several GPUs at once, by reads alone."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mode
@@ -46,6 +47,12 @@ class Failure(Struct, frozen=True):
     problem: str
 
 
+class Loss(Struct, frozen=True):
+    kernel: str
+    gpu: int
+    rate_lost_share: float
+
+
 class _Trial:
     """One GPU's part in a run. A failure ends it, and leaves the other GPUs running."""
 
@@ -66,6 +73,12 @@ class _Trial:
             self.polls.append((self._sampler.poll(now_s, FULL_SPEED), self.runner.tally()))
         except DvfsdError as error:
             self.failure = Failure(self.kernel.name, self.card.index, str(error))
+
+
+def stations_for(rig: Rig, gpus: Sequence[Gpu]) -> list[Station]:
+    """Each GPU sends to the next, in a ring."""
+    peers = [gpu.card for gpu in (*gpus[1:], gpus[0])] if len(gpus) > 1 else [None]
+    return [Station(gpu, rig.runner(gpu.card, peer)) for gpu, peer in zip(gpus, peers, strict=True)]
 
 
 def measure(
@@ -125,13 +138,28 @@ def _summary(trial: _Trial, start_s: float) -> Measurement:
     )
 
 
-def power_spread(measurements: Sequence[Measurement]) -> float | None:
-    """How much more the hungriest of several GPUs draws than the leanest, as a share of the latter."""
-    by_gpu = {each.gpu: each.power_watts for each in measurements if each.power_watts}  # The last stretch.
-    return max(by_gpu.values()) / min(by_gpu.values()) - 1 if len(by_gpu) > 1 else None
+def power_spreads(results: Sequence[Measurement]) -> dict[str, float]:
+    """By kernel, how much more the hungriest of several GPUs drew than the leanest, in the last stretch."""
+    watts: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for each in results:
+        if each.power_watts:
+            watts[each.kernel][each.gpu] = each.power_watts
+    return {
+        kernel: max(by_gpu.values()) / min(by_gpu.values()) - 1
+        for kernel, by_gpu in watts.items()
+        if len(by_gpu) > 1
+    }
 
 
-def rate_lost(stretches: Sequence[Measurement]) -> float | None:
-    """The share of one GPU's first rate that it had lost by the end of a sustained run."""
-    rates = [stretch.work_per_second for stretch in stretches]
-    return 1 - rates[-1] / rates[0] if len(rates) > 1 and rates[0] else None
+def rates_lost(results: Sequence[Measurement]) -> list[Loss]:
+    """For each run of several stretches, the share of its first rate that it had lost by the end."""
+    rates = defaultdict(list)
+    for each in results:
+        rates[each.kernel, each.gpu].append(each.work_per_second)
+    return [
+        Loss(kernel, gpu, 1 - run[-1] / run[0])
+        for (kernel, gpu), run in rates.items()
+        if len(run) > 1 and run[0]
+        for (kernel, gpu), run in rates.items()
+        if len(run) > 1 and run[0]
+    ]

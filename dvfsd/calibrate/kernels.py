@@ -1,10 +1,12 @@
 """The synthetic kernels, and the interface through which a real or simulated GPU runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
+from dvfsd.config.values import quoted, suggest
+from dvfsd.errors import InputError
 from dvfsd.gpu.protocol import Driver
 from dvfsd.records import Card, WorkClass
 
@@ -36,6 +38,15 @@ KERNELS = (
     Kernel("peer", WorkClass.COMMUNICATION, "B"),
 )
 IDLE = Kernel("idle", WorkClass.IDLE, "B")  # Holds a context and does no work.
+
+
+def kernels_named(names: Iterable[str], among: Sequence[Kernel]) -> list[Kernel]:
+    known = {kernel.name: kernel for kernel in among}
+    wanted = dict.fromkeys(name.strip().lower() for name in names)
+    for name in wanted:
+        if name not in known:
+            raise InputError(f"there is no kernel {quoted(name)}. {suggest(name, known)}")
+    return [known[name] for name in wanted]
 
 
 class Tally(Struct, frozen=True):

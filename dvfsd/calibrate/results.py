@@ -75,6 +75,11 @@ def check_writable(profile: Path) -> None:
         raise DvfsdError(f"cannot write {profile}: {error.strerror}. Use sudo, or --output.") from error
 
 
+def files_in_the_way(profile: Path) -> list[Path]:
+    beside = (profile.with_suffix(suffix) for suffix in (".csv", ".png"))
+    return [path for path in (profile, *beside) if path.exists()]
+
+
 def write_file(path: Path, content: bytes) -> Path:
     """In one step, since a daemon that is reloading must not meet half a profile."""
     try:

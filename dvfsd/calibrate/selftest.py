@@ -1,14 +1,19 @@
 """Confirming, with no work to run, that a card follows its lever and comes back."""
 
 from collections.abc import Callable
+from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.actuator import levers
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.owner import CLOCK_TOLERANCE
+from dvfsd.calibrate.experiment import Experiment, Interrupted
+from dvfsd.calibrate.gpus import lever_of, occupant
 from dvfsd.calibrate.kernels import Rig
+from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import Card, Counter, Lever, Setting
@@ -20,7 +25,34 @@ LEAVE_S = 20.0  # A GeForce card may take many seconds to wind down.
 POLL_S = 0.1
 
 
-def check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
+class Outcome(Struct, frozen=True):
+    index: int
+    uuid: str
+    name: str
+    lever: Lever
+    result: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Outcome:
+    card, lever = gpu.card, lever_of(gpu.card, config)
+    about = (card.index, card.uuid, card.name, lever)
+    try:
+        if lever is Lever.NONE:
+            return Outcome(
+                *about, "skipped", f"it has no lever ({card.no_lever_reason or 'see `dvfsd doctor`'})."
+            )
+        if why := occupant(gpu):
+            return Outcome(*about, "skipped", f"{why}.")
+        with experiment.borrow([card], "dvfsd selftest"):
+            return Outcome(*about, "passed", _check_lever(rig, gpu, experiment.journal, lever))
+    except Interrupted:
+        raise
+    except DvfsdError as error:
+        return Outcome(*about, "failed", str(error))
+
+
+def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
     """Say what was confirmed, or raise DvfsdError. Either way the lever is put back."""
     if lever is Lever.LOCKED_CLOCKS:
         return _check_lock(rig, gpu, journal)

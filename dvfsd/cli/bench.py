@@ -6,17 +6,23 @@ from contextlib import closing
 from typing import Annotated
 
 import typer
-from msgspec import Struct
 
-from dvfsd.calibrate.bench import Failure, Measurement, Station, measure, power_spread, rate_lost
-from dvfsd.calibrate.kernels import KERNELS, Kernel, Rig
-from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
+from dvfsd.calibrate.bench import Failure, Measurement, measure, power_spreads, rates_lost, stations_for
+from dvfsd.calibrate.gpus import occupant
+from dvfsd.calibrate.kernels import KERNELS, kernels_named
+from dvfsd.cli.choosing import (
+    SIMULATED_NOTICE,
+    GpusOption,
+    NodeArgument,
+    SimulateOption,
+    open_gpus,
+    simulated_node,
+)
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
 from dvfsd.cli.rig import build_rig
 from dvfsd.config.load import load_config
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Counter
+from dvfsd.records import Card
 from dvfsd.text import printable
 
 SECONDS = 3.0
@@ -26,12 +32,6 @@ SUSTAINED_STRETCHES = 10
 SUSTAINED_KERNEL = "tensor"  # The hottest.
 HEADER = ("kernel", "GPU", "rate", "watts", "per joule", "MHz", "°C", "throttled", "for heat", "class")
 PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
-
-
-class Loss(Struct, frozen=True):
-    kernel: str
-    gpu: int
-    rate_lost_share: float
 
 
 def bench(
@@ -58,11 +58,15 @@ def bench(
     stretches = SUSTAINED_STRETCHES if sustained else 1
     if not stretches <= seconds <= MAX_SECONDS:
         raise InputError(f"--duration must be from {stretches} to {MAX_SECONDS} seconds.")
-    kernels = _kernels(kernel_names or ([SUSTAINED_KERNEL] if sustained else []))
+    kernels = kernels_named(kernel_names or ([SUSTAINED_KERNEL] if sustained else []), KERNELS) or KERNELS
     rig = build_rig(simulated_node(node, simulate))
     outcomes: list[Measurement | Failure] = []
     with closing(rig.driver):
-        stations = _stations(rig, open_gpus(rig.driver, gpus))
+        chosen = open_gpus(rig.driver, gpus)
+        for gpu in chosen:
+            if why := occupant(gpu):
+                print(f"GPU {gpu.card.index} may not be measured alone: {why}.", file=sys.stderr)
+        stations = stations_for(rig, chosen)
         for kernel in kernels:
             if any(station.runner.offers(kernel) for station in stations):
                 print(f"Running {kernel.name} for {seconds:g} s.", file=sys.stderr)
@@ -75,52 +79,21 @@ def bench(
         )
     results = [each for each in outcomes if isinstance(each, Measurement)]
     failures = [each for each in outcomes if isinstance(each, Failure)]
-    _report([station.gpu for station in stations], results, failures, as_json=as_json)
+    _report([gpu.card for gpu in chosen], results, failures, as_json=as_json)
     if failures:
         raise DvfsdError("\n".join(failure.problem for failure in failures))
 
 
-def _kernels(names: Sequence[str]) -> list[Kernel]:
-    by_name = {kernel.name: kernel for kernel in KERNELS}
-    wanted = dict.fromkeys(name.strip().lower() for name in names)
-    if unknown := [name for name in wanted if name not in by_name]:
-        raise InputError(f"there is no kernel {unknown[0]!r}. Choose from {', '.join(by_name)}.")
-    return [by_name[name] for name in wanted or by_name]
-
-
-def _stations(rig: Rig, gpus: Sequence[Gpu]) -> list[Station]:
-    for gpu in gpus:
-        if gpu.read({Counter.PROCESSES}).pids:
-            print(
-                f"GPU {gpu.card.index} is in use, so these figures will include that work.", file=sys.stderr
-            )
-    # Each GPU sends to the next of those chosen, in a ring.
-    peers = [gpu.card for gpu in (*gpus[1:], gpus[0])] if len(gpus) > 1 else [None]
-    return [Station(gpu, rig.runner(gpu.card, peer)) for gpu, peer in zip(gpus, peers, strict=True)]
-
-
 def _report(
-    gpus: Sequence[Gpu], results: Sequence[Measurement], failures: Sequence[Failure], *, as_json: bool
+    cards: Sequence[Card], results: Sequence[Measurement], failures: Sequence[Failure], *, as_json: bool
 ) -> None:
-    cards = [gpu.card for gpu in gpus]
-    names = dict.fromkeys(each.kernel for each in results)
-    spreads = {
-        name: spread
-        for name in names
-        if (spread := power_spread([each for each in results if each.kernel == name])) is not None
-    }
-    losses = [
-        Loss(name, card.index, lost)
-        for name in names
-        for card in cards
-        if (lost := rate_lost([r for r in results if (r.kernel, r.gpu) == (name, card.index)])) is not None
-    ]
+    spreads, losses = power_spreads(results), rates_lost(results)
     simulated = any(card.simulated for card in cards)
     if as_json:
         print_json(
             {
                 "simulated": simulated,
-                "gpus": [{"gpu": card.index, "uuid": card.uuid, "name": card.name} for card in cards],
+                "gpus": [{"index": card.index, "uuid": card.uuid, "name": card.name} for card in cards],
                 "results": results,
                 "power_spread_share": spreads,
                 "sustained": losses,
@@ -129,7 +102,7 @@ def _report(
         )
         return
     if simulated:
-        print("SIMULATED node: these figures come from a model.")
+        print(SIMULATED_NOTICE)
     for name in dict.fromkeys(card.name for card in cards):
         print(f"GPU {', '.join(str(card.index) for card in cards if card.name == name)}: {printable(name)}")
     skipped = 0 if losses else 1  # Only a sustained run has a column for time.

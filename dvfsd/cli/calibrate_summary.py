@@ -2,8 +2,8 @@
 
 from dvfsd.calibrate.fit import ClassFit, saving
 from dvfsd.calibrate.results import Results
+from dvfsd.cli.choosing import SIMULATED_NOTICE
 from dvfsd.cli.common import format_table, print_json
-from dvfsd.cli.experiment import SIMULATED_NOTICE
 from dvfsd.config.curves import point_at
 from dvfsd.config.profiles import SUFFIXES, calibrated_dir
 from dvfsd.config.schema import Config

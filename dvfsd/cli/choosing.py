@@ -10,6 +10,8 @@ from dvfsd.errors import DvfsdError, GpuError, InputError
 from dvfsd.gpu.protocol import Driver, Gpu
 from dvfsd.sim.nodes import DEFAULT_NODE
 
+SIMULATED_NOTICE = "SIMULATED: these figures come from a model, not from a GPU."
+
 NodeArgument = Annotated[
     str | None, typer.Argument(metavar="[NODE]", help=f"After --simulate, the node. Default: {DEFAULT_NODE}.")
 ]

@@ -5,8 +5,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
@@ -15,21 +14,18 @@ import typer
 
 from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
 from dvfsd.cli.common import ConfigOption
-from dvfsd.cli.rig import SimulatedClock
 from dvfsd.config.load import load_config
 from dvfsd.daemon.client import NoDaemonError, request
 from dvfsd.daemon.messages import Status, StatusRequest
-from dvfsd.errors import DvfsdError, GpuError, InputError
+from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.nvml import NvmlDriver
-from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.trace_format import MAX_BYTES, trace_columns, trace_row
-from dvfsd.records import Sample
+from dvfsd.gpu.trace_format import MAX_BYTES, trace_columns
+from dvfsd.sampler.recording import Caps, Rows, poll_rows
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.nodes import NODES, build_node
+from dvfsd.sim.rig import SimulatedClock
 
 MAX_POLL_BYTES = 2**16  # More than the rows of 64 GPUs take.
-
-Rows = list[dict[str, object]]
 
 
 def record(
@@ -56,7 +52,7 @@ def record(
     driver = build_node(simulated, now_s) if simulated else NvmlDriver()
     with closing(driver):
         chosen = open_gpus(driver, gpus)
-        polls = _polls(chosen, seconds or math.inf, now_s, sleep, ask_daemon=not simulated)
+        polls = poll_rows(chosen, seconds or math.inf, now_s, sleep, dict if simulated else _caps)
         rows = _write(file, trace_columns([gpu.card for gpu in chosen]), polls, force=force)
     print(f"Wrote {rows} rows{' of a SIMULATED node' if simulated else ''} to {file}.")
 
@@ -88,42 +84,12 @@ def _write(file: Path, columns: Sequence[str], polls: Iterator[Rows], *, force: 
     return written
 
 
-def _polls(
-    gpus: Sequence[Gpu],
-    seconds: float,
-    now_s: Callable[[], float],
-    sleep: Callable[[float], None],
-    *,
-    ask_daemon: bool,
-) -> Iterator[Rows]:
-    began_s = now_s()
-    caps: Mapping[str | None, int | None] = {}
-    # A thread for each GPU, since its PCIe counters block for 42 ms.
-    with ThreadPoolExecutor(len(gpus)) as pool:
-        while (t_s := now_s() - began_s) < max(seconds, POLL_S) - POLL_S / 2:
-            if ask_daemon:
-                caps = _caps(caps)
-            samples = zip(gpus, pool.map(_read, gpus), strict=True)
-            yield [trace_row(t_s, gpu.card, sample, caps.get(gpu.card.uuid)) for gpu, sample in samples]
-            # A poll that ran late skips a turn, since GPM is blind to a window that is too short.
-            elapsed_s = now_s() - began_s
-            sleep(math.ceil(elapsed_s / POLL_S + 0.5) * POLL_S - elapsed_s)
-
-
-def _read(gpu: Gpu) -> Sample:
-    """A GPU that is gone leaves empty cells, and costs the others nothing."""
-    try:
-        return gpu.read(gpu.card.counters)
-    except GpuError:
-        return Sample()
-
-
-def _caps(last: Mapping[str | None, int | None]) -> Mapping[str | None, int | None]:
+def _caps() -> Caps | None:
     """The caps that a running daemon has set. A card cannot be asked for its own."""
     try:
         status = request(StatusRequest(), Status, simulated=False, timeout_s=POLL_S / 2)
     except NoDaemonError:
         return {}
     except DvfsdError:
-        return last
+        return None
     return {gpu.uuid: gpu.clock_cap_mhz for gpu in status.gpus}

@@ -1,27 +1,56 @@
 """The node that a measuring command works on: the real one, or an empty simulated one."""
 
+import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from dvfsd.calibrate.kernels import IDLE, Kernel, Rig, Runner, Tally
+from dvfsd.actuator.journal import Journal
+from dvfsd.calibrate.command import Launch, run_command
+from dvfsd.calibrate.experiment import Experiment
+from dvfsd.calibrate.kernels import Rig, Runner
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.nvml import NvmlDriver
-from dvfsd.records import Card, Link
-from dvfsd.sim import kernels as models
-from dvfsd.sim.jobs import Run, Step, rest
-from dvfsd.sim.nodes import build_node
+from dvfsd.paths import runtime_dir
+from dvfsd.records import Card
+from dvfsd.sim.nodes import DEFAULT_NODE, NODES
+from dvfsd.sim.rig import simulated_job, simulated_rig
 from dvfsd.sim.world import SimNode
 
-SIMULATED_AS = {"host-to-gpu": "host_transfer", "gpu-to-host": "host_transfer", "peer": "collective"}
+
+def node_and_command(words: Sequence[str], simulate: bool) -> tuple[str | None, Sequence[str]]:
+    """The parser cannot tell the node after --simulate from the first word of a job."""
+    if simulate and words and words[0] in NODES:
+        return words[0], words[1:]
+    return DEFAULT_NODE if simulate else None, words
 
 
-def build_rig(simulate: str | None) -> Rig:
-    """A simulated node runs in simulated time, so sleeping on it takes none."""
-    if simulate is None:
-        return Rig(NvmlDriver(), _cuda_runner, time.monotonic, time.sleep)
-    clock = SimulatedClock()
-    node = build_node(simulate, clock.now_s, empty=True)
-    return Rig(node, partial(SimulatedRunner, node, clock), clock.now_s, clock.sleep)
+def build_rig(node: str | None) -> Rig:
+    return simulated_rig(node) if node else Rig(NvmlDriver(), _cuda_runner, time.monotonic, time.sleep)
+
+
+def launcher(rig: Rig, command: Sequence[str]) -> Launch:
+    if isinstance(rig.driver, SimNode):
+        return simulated_job(rig.driver, command)
+    return partial(run_command, command)
+
+
+@contextmanager
+def open_experiment(node: str | None) -> Iterator[Experiment]:
+    rig = build_rig(node)
+    with ExitStack() as stack:
+        # A simulated node dies with this process, so its entries must not reach a simulated daemon's journal.
+        directory = Path(stack.enter_context(TemporaryDirectory())) if node else runtime_dir()
+        stack.callback(rig.driver.close)
+        experiment = Experiment(rig, Journal(directory), simulated=node is not None)
+        try:
+            yield experiment
+        finally:
+            for uuid in sorted(experiment.stranded()):
+                print(f"{uuid} is not yet as it was found. Run `dvfsd restore`.", file=sys.stderr)
 
 
 def _cuda_runner(card: Card, peer: Card | None = None) -> Runner:
@@ -33,54 +62,3 @@ def _cuda_runner(card: Card, peer: Card | None = None) -> Runner:
             "Install dvfsd with its cuda12 or cuda13 extra, whichever CUDA version nvidia-smi shows."
         ) from error
     return CudaRunner(card, peer)
-
-
-class SimulatedClock:
-    def __init__(self) -> None:
-        self._now_s = 0.0
-
-    def now_s(self) -> float:
-        return self._now_s
-
-    def sleep(self, seconds: float) -> None:
-        self._now_s += seconds
-
-
-class SimulatedRunner:
-    """Stands where CuPy would: it learns of the work only what a job's own stopwatch could."""
-
-    def __init__(self, node: SimNode, clock: SimulatedClock, card: Card, peer: Card | None = None) -> None:
-        self._node, self._clock, self._card, self._peer = node, clock, card, peer
-        self._run: Run | None = None
-        self._rate = self._origin_s = 0.0
-
-    def offers(self, kernel: Kernel) -> bool:
-        if kernel.name == "peer":
-            return self._peer is not None and Link.NVLINK in self._card.link_capacity_bytes_s
-        return kernel == IDLE or self._model(kernel)[1] > 0
-
-    def start(self, kernel: Kernel) -> None:
-        self.stop()
-        step, self._rate = self._model(kernel)
-        self._origin_s = self._node.truth(self._card.index).work_s
-        self._run = self._node.start([step], [self._card.index])
-
-    def tally(self) -> Tally:
-        work_s = self._node.truth(self._card.index).work_s - self._origin_s
-        return Tally(work_s * self._rate, self._clock.now_s())
-
-    def stop(self) -> None:
-        if self._run:
-            self._node.stop(self._run)
-            self._run = None
-
-    def _model(self, kernel: Kernel) -> tuple[Step, float]:
-        """The simulator's work for a kernel, and its rate at the boost clock."""
-        if kernel == IDLE:
-            return rest(), 0.0
-        spec = self._node.cards[self._card.index].spec
-        if kernel.intensity:
-            model = models.ladder(spec, kernel.intensity)
-        else:
-            model = models.KERNELS[SIMULATED_AS.get(kernel.name, kernel.name)]
-        return Step(model), model.flop_s(spec) if kernel.unit == "FLOP" else model.bytes_s(spec)

@@ -10,13 +10,14 @@ import typer
 from msgspec.structs import asdict, replace
 
 from dvfsd import __version__
+from dvfsd.calibrate.experiment import Experiment, interruptible
 from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels import Rig
 from dvfsd.calibrate.tuners import RunningTuner, SteppedTuner
 from dvfsd.calibrate.verify import Comparison, Estimate, Run, Side, Tuner, alternate, compare
-from dvfsd.cli.choosing import GpusOption, SimulateOption, open_gpus
+from dvfsd.cli.choosing import SIMULATED_NOTICE, GpusOption, SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
-from dvfsd.cli.experiment import SIMULATED_NOTICE, Experiment, interruptible, open_experiment
+from dvfsd.cli.rig import launcher, node_and_command, open_experiment
 from dvfsd.config.load import config_hash, load_config
 from dvfsd.config.matching import for_card
 from dvfsd.config.schema import Config
@@ -24,6 +25,7 @@ from dvfsd.config.values import format_budget
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import Card, Mode
+from dvfsd.sim.world import SimNode
 from dvfsd.text import printable
 
 SHORT_RUN_S = 120.0  # The adaptive policy spends a good part of a shorter run on finding its clock.
@@ -39,10 +41,11 @@ def verify(
 ) -> None:
     """Time a job with the daemon held and tuning, and compare that with what dvfsd claims."""
     settings = load_config(config, Config(mode=Mode.CONTROL if simulate else Mode.OBSERVE))
-    with open_experiment(simulate, command) as experiment:
-        if not experiment.command:
-            raise InputError("no job was given. Put it last, like `dvfsd verify -- ./job`.")
-        launch = experiment.launcher()
+    node, job = node_and_command(command, simulate)
+    if not job:
+        raise InputError("no job was given. Put it last, like `dvfsd verify -- ./job`.")
+    with open_experiment(node) as experiment:
+        launch = launcher(experiment.rig, job)
         gpus = open_gpus(experiment.rig.driver, gpu or (["0"] if simulate else None))
         occupied = [each for each in gpus if occupant(each)]
         if not gpu:
@@ -65,24 +68,22 @@ def verify(
             f"A job that runs for over {SHORT_RUN_S:.0f} s gives the adaptive policy time to settle."
         )
     if json:
-        about = {"version": __version__, "simulated": simulate, "command": experiment.command}
+        about = {"version": __version__, "simulated": simulate, "command": job}
         listed = [{"index": card.index, "uuid": card.uuid, "name": card.name} for card in cards]
         print_json({**about, "gpus": listed, **asdict(result), "runs": done, "notes": notes})
     else:
-        print(
-            "\n".join(
-                [*_heading(experiment.command, cards, settings), "", _table(result), "", *notes]
-            ).rstrip()
-        )
+        lines = [*_heading(job, cards, settings), "", _table(result), "", *notes]
+        print("\n".join(lines).rstrip())
 
 
 @contextmanager
 def _tuner(experiment: Experiment, gpus: Sequence[Gpu], config: Config) -> Iterator[tuple[Tuner, Rig]]:
     """The daemon, and a rig on which it is at work."""
-    if experiment.node is None:
+    node = experiment.rig.driver
+    if not isinstance(node, SimNode):
         yield RunningTuner(), experiment.rig
         return
-    tuner = SteppedTuner(experiment.rig, gpus, experiment.node.identify, experiment.journal, config)
+    tuner = SteppedTuner(experiment.rig, gpus, node.identify, experiment.journal, config)
     with closing(tuner):
         yield tuner, replace(experiment.rig, sleep=tuner.sleep)
 

@@ -4,14 +4,14 @@ from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.calibrate.kernels import KERNELS
 from dvfsd.calibrate.sweeper import Sweeper, sweep_clocks
-from dvfsd.cli.rig import build_rig
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Lever
+from dvfsd.sim.rig import simulated_rig
 
 
 @pytest.fixture
 def rig():
-    return build_rig("h100")
+    return simulated_rig("h100")
 
 
 @pytest.fixture

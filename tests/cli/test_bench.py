@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from dvfsd.calibrate.kernels import KERNELS
 from dvfsd.cli.bench import bench as bench_command
-from dvfsd.cli.rig import SimulatedRunner, build_rig
 from dvfsd.errors import DvfsdError, InputError
+from dvfsd.sim.rig import SimulatedRunner, simulated_rig
 from tests.support.traces import invoke
 
 
@@ -18,7 +18,7 @@ def bench(*arguments):
 @pytest.fixture
 def node(monkeypatch):
     """The simulated DGX-2 that the next bench runs on."""
-    rig = build_rig("dgx2")
+    rig = simulated_rig("dgx2")
     monkeypatch.setattr("dvfsd.cli.bench.build_rig", lambda name: rig)
     return rig.driver
 

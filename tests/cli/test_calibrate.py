@@ -10,14 +10,15 @@ from statistics import fmean
 import pytest
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.calibrate.kernels import IDLE
 from dvfsd.calibrate.sweep import read_sweep
-from dvfsd.cli.rig import SIMULATED_AS, SimulatedClock
 from dvfsd.config.load import load_config
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
 from dvfsd.records import Card, WorkClass
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node
+from dvfsd.sim.rig import SIMULATED_AS, SimulatedClock, simulated_rig
 from tests.support.daemon import running_daemon, wait_until
 from tests.support.experiments import dvfsd, standin_job
 from tests.support.standin import Code
@@ -79,8 +80,26 @@ def test_each_class_gets_its_least_energy_clock_to_within_a_point(calibrate, con
 def test_a_simulated_job_is_swept_under_its_own_class(calibrate):
     result = calibrate("--simulate", "--", "stream", "10", answer="Y\n")
     assert re.search(r"^memory +1 +(9\d\d|10\d\d) MHz", result.out, re.MULTILINE)
-    assert "Simulated" in result.out and "matplotlib" in result.out
+    assert "SIMULATED" in result.out and "matplotlib" in result.out
     assert "run 9 times" in result.err and re.search(r"7/8 .* about 0:00:1\d left", result.err)
+
+
+def test_the_question_names_a_file_that_would_be_lost(calibrate, tmp_path):
+    (tmp_path / "results.csv").write_text("precious")
+    result = calibrate("--simulate", "--output", tmp_path / "results.yaml", answer="n\n")
+    assert "results.csv will be replaced.\nGo ahead?" in result.err and "results.yaml" not in result.err
+    assert (tmp_path / "results.csv").read_text() == "precious"
+
+
+def test_a_peer_that_was_taken_while_the_question_waited_is_not_used(calibrate, monkeypatch):
+    def occupy_peer(plan, *_):
+        rig.runner(plan.peers[0].card).start(IDLE)
+        rig.sleep(1)
+
+    rig = simulated_rig("dgx2")
+    monkeypatch.setattr("dvfsd.cli.rig.simulated_rig", lambda name: rig)
+    monkeypatch.setattr("dvfsd.cli.calibrate._ask", occupy_peer)
+    assert "GPU 1: it is in use" in calibrate("--simulate", "--kernel", "peer").err
 
 
 def test_a_sweep_becomes_a_profile_for_cards_of_that_name_and_a_plot(config, tmp_path):

@@ -66,7 +66,7 @@ def test_the_report_says_what_it_rests_on():
         "budget 5%",
         "held, 2 runs",
         "claimed",
-        "Simulated",
+        "SIMULATED",
         "over 120 s",
     ):
         assert part in out

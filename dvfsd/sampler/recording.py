@@ -1,0 +1,44 @@
+"""Reading every counter at every poll, for a trace."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from dvfsd.errors import GpuError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.gpu.trace_format import trace_row
+from dvfsd.records import Sample
+from dvfsd.sampler.sampler import POLL_S
+
+Rows = list[dict[str, object]]
+Caps = Mapping[str | None, int | None]  # In MHz, by UUID.
+
+
+def poll_rows(
+    gpus: Sequence[Gpu],
+    seconds: float,
+    now_s: Callable[[], float],
+    sleep: Callable[[float], None],
+    ask_caps: Callable[[], Caps | None],
+) -> Iterator[Rows]:
+    """A row for each GPU at each poll. While `ask_caps` has no answer, its last one stands."""
+    began_s = now_s()
+    caps: Caps = {}
+    # A thread for each GPU, since its PCIe counters block for 42 ms.
+    with ThreadPoolExecutor(len(gpus)) as pool:
+        while (t_s := now_s() - began_s) < max(seconds, POLL_S) - POLL_S / 2:
+            if (answer := ask_caps()) is not None:
+                caps = answer
+            samples = zip(gpus, pool.map(_read, gpus), strict=True)
+            yield [trace_row(t_s, gpu.card, sample, caps.get(gpu.card.uuid)) for gpu, sample in samples]
+            # A poll that ran late skips a turn, since GPM is blind to a window that is too short.
+            elapsed_s = now_s() - began_s
+            sleep(math.ceil(elapsed_s / POLL_S + 0.5) * POLL_S - elapsed_s)
+
+
+def _read(gpu: Gpu) -> Sample:
+    """A GPU that is gone leaves empty cells, and costs the others nothing."""
+    try:
+        return gpu.read(gpu.card.counters)
+    except GpuError:
+        return Sample()

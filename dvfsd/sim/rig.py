@@ -1,0 +1,99 @@
+"""An empty simulated node for the measuring commands, with the kernels and jobs that it can run."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from dvfsd.calibrate.command import Ended, Launch
+from dvfsd.calibrate.kernels import IDLE, Kernel, Rig, Tally
+from dvfsd.config.values import number, quoted
+from dvfsd.errors import InputError
+from dvfsd.records import Card, Link
+from dvfsd.sim import kernels as models
+from dvfsd.sim.jobs import Run, Step, rest
+from dvfsd.sim.nodes import build_node
+from dvfsd.sim.world import SimNode
+
+JOB_S = 300.0
+MAX_JOB_S = 3600
+SIMULATED_AS = {"host-to-gpu": "host_transfer", "gpu-to-host": "host_transfer", "peer": "collective"}
+
+
+def simulated_rig(name: str) -> Rig:
+    """It runs in simulated time, so sleeping on it takes none."""
+    clock = SimulatedClock()
+    node = build_node(name, clock.now_s, empty=True)
+    return Rig(node, partial(SimulatedRunner, node, clock), clock.now_s, clock.sleep)
+
+
+def simulated_job(node: SimNode, command: Sequence[str]) -> Launch:
+    """In place of a program, the command names simulated work, and perhaps its seconds."""
+    work, *more = command
+    if work not in models.KERNELS or len(more) > 1:
+        raise InputError(
+            f"a simulated GPU cannot run {quoted(shlex.join(command))}. "
+            f"Name its work, and then its seconds if you like. The choices: {', '.join(models.KERNELS)}."
+        )
+    step = Step(models.KERNELS[work], number(1, MAX_JOB_S, "s")(more[0]) if more else JOB_S)
+
+    @contextmanager
+    def launch(cards: Sequence[Card]) -> Iterator[Ended]:
+        run = node.start([step], [card.index for card in cards] or [0])
+        try:
+            yield partial(node.finish_s, run)
+        finally:
+            node.stop(run)
+
+    return launch
+
+
+class SimulatedClock:
+    def __init__(self) -> None:
+        self._now_s = 0.0
+
+    def now_s(self) -> float:
+        return self._now_s
+
+    def sleep(self, seconds: float) -> None:
+        self._now_s += seconds
+
+
+class SimulatedRunner:
+    """Stands where CuPy would: it learns of the work only what a job's own stopwatch could."""
+
+    def __init__(self, node: SimNode, clock: SimulatedClock, card: Card, peer: Card | None = None) -> None:
+        self._node, self._clock, self._card, self._peer = node, clock, card, peer
+        self._run: Run | None = None
+        self._rate = self._origin_s = 0.0
+
+    def offers(self, kernel: Kernel) -> bool:
+        if kernel.name == "peer":
+            return self._peer is not None and Link.NVLINK in self._card.link_capacity_bytes_s
+        return kernel == IDLE or self._model(kernel)[1] > 0
+
+    def start(self, kernel: Kernel) -> None:
+        self.stop()
+        step, self._rate = self._model(kernel)
+        self._origin_s = self._node.truth(self._card.index).work_s
+        self._run = self._node.start([step], [self._card.index])
+
+    def tally(self) -> Tally:
+        work_s = self._node.truth(self._card.index).work_s - self._origin_s
+        return Tally(work_s * self._rate, self._clock.now_s())
+
+    def stop(self) -> None:
+        if self._run:
+            self._node.stop(self._run)
+            self._run = None
+
+    def _model(self, kernel: Kernel) -> tuple[Step, float]:
+        """The simulator's work for a kernel, and its rate at the boost clock."""
+        if kernel == IDLE:
+            return rest(), 0.0
+        spec = self._node.cards[self._card.index].spec
+        if kernel.intensity:
+            model = models.ladder(spec, kernel.intensity)
+        else:
+            model = models.KERNELS[SIMULATED_AS.get(kernel.name, kernel.name)]
+        return Step(model), model.flop_s(spec) if kernel.unit == "FLOP" else model.bytes_s(spec)
