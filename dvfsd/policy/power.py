@@ -23,6 +23,7 @@ from dvfsd.records import (
     Lever,
     Mode,
     Observation,
+    PolicyName,
     PowerBudget,
     Profile,
     Terms,
@@ -45,7 +46,7 @@ class _Gpu(Struct, frozen=True):
     sampled: bool = False  # Until then, `found_w` is a guess and `seen_s` is when the wait began.
     asked_w: float = math.inf
     asked_s: float = -math.inf
-    demand_w: float = math.inf  # Its greatest need over the last whole period.
+    demand_w: float = math.inf  # Its greatest need over the last whole period that showed one.
     peak_need_w: float = math.inf  # And over this one so far. A first period is too short to judge by.
     throttled_s: float = -math.inf  # When its power limit last held it back.
 
@@ -116,7 +117,7 @@ def share_power(
     }
     for seen in observations:
         if seen.uuid in gpus:
-            gpus[seen.uuid] = _observe(gpus[seen.uuid], seen, terms[seen.uuid].profile)
+            gpus[seen.uuid] = _observe(gpus[seen.uuid], seen, terms[seen.uuid])
     gpus = {uuid: _expect(gpu, terms[uuid], now_s) for uuid, gpu in gpus.items()}
 
     basis = _Basis(tuple(budgets), {uuid: _range_w(gpu, terms[uuid], now_s) for uuid, gpu in gpus.items()})
@@ -163,7 +164,7 @@ def _unseen(card: Card, now_s: float) -> _Gpu:
     return _Gpu(found_w=card.default_power_limit_w or most_w, exposed_w=most_w, seen_s=now_s)
 
 
-def _observe(gpu: _Gpu, seen: Observation, profile: Profile) -> _Gpu:
+def _observe(gpu: _Gpu, seen: Observation, terms: Terms) -> _Gpu:
     ours_w = seen.setting.power_limit_w
     untouched = ours_w is None and (seen.settled or not gpu.sampled)
     found_w = (seen.power_limit_w if untouched else None) or gpu.found_w
@@ -176,7 +177,7 @@ def _observe(gpu: _Gpu, seen: Observation, profile: Profile) -> _Gpu:
         exposed_w=max(limit_w, in_flight_w),
         seen_s=seen.end_s,
         sampled=True,
-        peak_need_w=max(gpu.peak_need_w, _need_w(seen, profile) if seen.settled else 0.0),
+        peak_need_w=max(gpu.peak_need_w, _need_w(seen, terms.profile) if _shows_need(seen, terms) else 0.0),
         throttled_s=seen.end_s if "power" in (seen.throttles or ()) else gpu.throttled_s,
     )
 
@@ -202,6 +203,16 @@ def _range_w(gpu: _Gpu, terms: Terms, now_s: float) -> tuple[float, float]:
 
 
 # The plan.
+
+
+def _shows_need(seen: Observation, terms: Terms) -> bool:
+    """A limit that followed the draw under an adaptive cap would throttle the next reference.
+
+    The policy would then cap from that lower clock, and start afresh each time that the limit moved.
+    """
+    takes_references = terms.policy is PolicyName.ADAPTIVE and not terms.latency_sensitive
+    tuned = takes_references and seen.setting.cap_mhz is not None and seen.work_class is not WorkClass.IDLE
+    return seen.settled and (not tuned or "power" in (seen.throttles or ()))
 
 
 def _need_w(seen: Observation, profile: Profile) -> float:

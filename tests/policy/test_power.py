@@ -5,6 +5,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.savings.harness import Host, Placement, control, play, steady
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.matching import for_card
@@ -12,7 +13,18 @@ from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config, Match, PowerGroup, Schedule
 from dvfsd.errors import InputError
 from dvfsd.policy.power import PLAN_S, PowerState, check_power_budgets, power_budgets, share_power
-from dvfsd.records import FULL_SPEED, Card, Decision, Instant, Lever, Mode, Profile, Setting, Terms
+from dvfsd.records import (
+    FULL_SPEED,
+    Card,
+    Decision,
+    Instant,
+    Lever,
+    Mode,
+    PolicyName,
+    Profile,
+    Setting,
+    Terms,
+)
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
@@ -151,6 +163,7 @@ def test_a_budget_that_observed_cards_put_out_of_reach_says_so(node):
 
 
 def test_the_clock_policys_cap_and_lower_limit_are_kept(node):
+    node.terms = {uuid: replace(terms, policy=PolicyName.FIXED) for uuid, terms in node.terms.items()}
     node.clock_decisions |= {
         node.cards[0].uuid: Decision(Setting(power_limit_w=250), "Fixed."),
         node.cards[2].uuid: Decision(Setting(cap_mhz=1005), "Capped."),
@@ -224,6 +237,19 @@ def test_memory_bound_work_gives_up_the_watts_that_buy_it_nothing(tmp_path):
     node.run(12 * PLAN_S)
     assert node.limits_w[0] > node.limits_w[1] + 100
     assert node.sim.truth(1).work_s > 0.95 * node.now_s
+
+
+@pytest.mark.parametrize("kernel", ["fp32", "decode"])
+def test_a_limit_does_not_follow_an_adaptive_cap_down_and_throttle_the_next_reference(kernel):
+    def light_job(slowdown_budget):
+        host = Host((V100, V100), control(gpu_power_budget_watts=480, slowdown_budget=slowdown_budget))
+        jobs = [Placement(steady(KERNELS[name], 90), (i,)) for i, name in enumerate([kernel, "tensor"])]
+        return play([host], jobs, "ratchet")[0]
+
+    limited, tuned = light_job(0.0), light_job(0.2)
+    assert tuned.slowdown(limited) <= 0.2
+    assert tuned.saving(limited) > 0.1
+    assert len(tuned.cards[0].caps) < 20  # One survey and a few references. Each moved limit costs a survey.
 
 
 def k80(index):
