@@ -39,8 +39,8 @@ class Actuator:
     @property
     def setting(self) -> Setting:
         """What is in force, which may differ from what was asked for."""
-        capped = self._lever in CLOCK_LEVERS and not self._stands_aside()
-        clocks = self._applied(self._lever) if capped else None
+        lock = self._applied(Lever.LOCKED_CLOCKS) if self._owner.lock is Lock.OURS else None
+        clocks = lock or self._applied(Lever.APPLICATION_CLOCKS)
         limit = self._applied(Lever.POWER_LIMIT)
         return Setting(clocks[-1] if clocks else None, limit[0] / 1000 if limit else None)
 
@@ -54,6 +54,10 @@ class Actuator:
 
     def watch(self, observation: Observation) -> None:
         self._owner = watch(self._owner, self._card, observation)
+
+    def switch(self, card: Card, lever: Lever) -> None:
+        """From the next `apply`, go by this account of the card and this lever. A power limit stays put."""
+        self._card, self._lever = card, lever
 
     def apply(self, setting: Setting) -> None:
         try:
@@ -84,6 +88,7 @@ class Actuator:
         self.close()
 
     def _apply(self, setting: Setting) -> None:
+        before_mhz = self.setting.cap_mhz
         try:
             if setting != FULL_SPEED:
                 self._take_claim()
@@ -95,23 +100,25 @@ class Actuator:
             self.write_failures += 1
             raise
         finally:
+            self.clock_changes += self.setting.cap_mhz != before_mhz
             if setting == FULL_SPEED and not self._entries:
                 self._release_claim()
 
     def _steer_clock(self, cap_mhz: int | None) -> None:
+        if self._owner.lock is Lock.THEIRS:
+            self._forget(Lever.LOCKED_CLOCKS)
+        for lever in CLOCK_LEVERS:
+            if lever is not self._lever:
+                self._undo(lever)
         if self._lever not in CLOCK_LEVERS:
             if cap_mhz is not None:
                 raise DvfsdError(f"GPU {self._card.index} has no lever for its clock. See `dvfsd doctor`.")
             return
-        if self._stands_aside():
-            if self._owner.lock is Lock.THEIRS:
-                self._forget(self._lever)
-                return
-            if not self._closed:
-                return
+        # Only a lock needs this care: the other levers can be read, to see whose they are.
+        if self._lever is Lever.LOCKED_CLOCKS and self._owner.lock is Lock.UNSURE and not self._closed:
+            return
         if self._owner.problem or (self._owner.suspect and self._lever not in self._entries):
             cap_mhz = None
-        before_mhz = self.setting.cap_mhz
         try:
             self._steer(self._lever, cap_mhz)
         except DvfsdError:
@@ -119,12 +126,6 @@ class Actuator:
                 with suppress(DvfsdError):  # The cap that stays in force may be far too low.
                     self._undo(self._lever)
             raise
-        finally:
-            self.clock_changes += self.setting.cap_mhz != before_mhz
-
-    def _stands_aside(self) -> bool:
-        """Only a lock needs this care: the other levers can be read, to see whose they are."""
-        return self._lever is Lever.LOCKED_CLOCKS and self._owner.lock is not Lock.OURS
 
     def _steer(self, lever: Lever, ceiling: float | None) -> None:
         if ceiling is None:

@@ -35,6 +35,7 @@ EPILOG_WAIT_S = 1.0  # An epilog has 2 s in all.
 CHECK_S = 0.02
 MAX_HOLD_DAYS = 365  # More is a slip of the unit; a hold with no duration lasts for ever.
 MAX_REASON_CHARS = 200  # It is repeated in each GPU's line of the status.
+BUDGET_LAPSED = "no power budget is kept while detached: every GPU is back at its own power limit."
 
 
 class Commands:
@@ -71,12 +72,15 @@ class Commands:
             )
         if late := self._wait_for_full_speed(uuids, CHECK_S if request.detach else HOLD_WAIT_S):
             raise DvfsdError(f"the hold is in place, but {late} See `dvfsd status`.")
+        if request.detach and self._engine.budgeted:
+            log.warning(BUDGET_LAPSED)
+            warning = f"{BUDGET_LAPSED} {warning}".strip()
         return Done(warning)
 
     def _add_holds(self, request: HoldRequest, owner_pid: int | None) -> list[str]:
         job_id, named = request.job_id, self._uuids(request.gpus)
         uuids = self._gpus_of_job(job_id) if job_id else named or list(self._engine.terms)
-        if request.lend and self._budgeted().intersection(uuids):
+        if request.lend and self._engine.budgeted.intersection(uuids):
             raise DvfsdError("the daemon holds that GPU to a power budget. Stop the daemon first.")
         until_s = None if request.for_s is None else time.monotonic() + request.for_s
         added = [
@@ -159,9 +163,6 @@ class Commands:
             raise InputError(f"job {job_id!r} is on no GPU of this node. The jobs here are: {running}.")
         return uuids
 
-    def _budgeted(self) -> set[str]:
-        return {uuid for budget in self._engine.power_budgets for uuid in budget.uuids}
-
     def _wait_for_full_speed(self, uuids: Collection[str], timeout_s: float) -> str:
         """Say which of these GPUs, if any, still have a setting after this long."""
         if _wait_for(lambda: self._unsettled().isdisjoint(uuids), timeout_s):
@@ -172,7 +173,7 @@ class Commands:
 
     def _unsettled(self) -> set[str]:
         """The GPUs whose workers have yet to obey, or for which the journal still lists a cap."""
-        crew, budgeted, now_s = self._loop.crew, self._budgeted(), time.monotonic()
+        crew, budgeted, now_s = self._loop.crew, self._engine.budgeted, time.monotonic()
         behind = {
             worker.card.uuid
             for worker in crew.workers

@@ -28,6 +28,7 @@ from dvfsd.records import (
     Instant,
     Job,
     Lever,
+    Mode,
     Observation,
     PowerBudget,
     Profile,
@@ -84,6 +85,12 @@ class Engine:
     @property
     def cards(self) -> tuple[Card, ...]:
         return self._cards
+
+    @property
+    def budgeted(self) -> set[str]:
+        """The GPUs that are held to a power budget. One that is only observed is merely counted."""
+        covered = {uuid for budget in self.power_budgets for uuid in budget.uuids}
+        return {uuid for uuid, terms in self.terms.items() if uuid in covered and terms.mode is Mode.CONTROL}
 
     def add(self, card: Card) -> None:
         """Take a GPU on. One that is known already keeps its totals and what was learned about it."""

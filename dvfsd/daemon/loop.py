@@ -19,7 +19,7 @@ from dvfsd.daemon.engine import Condition, Engine
 from dvfsd.daemon.holds import Hold
 from dvfsd.daemon.timing import Clock, next_tick_s
 from dvfsd.daemon.worker import SILENCE_S, Worker
-from dvfsd.daemon.writer import HANDS_OFF, Orders
+from dvfsd.daemon.writer import Orders
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card, Decision, Health, Mode, Snapshot
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
@@ -42,6 +42,7 @@ class Loop:
         self.engine = engine
         self.crew = crew
         self.started = False  # Until then nothing is set, since the start may yet be refused.
+        self.reloads = 0
         self.holds: tuple[Hold, ...] = ()
         self.health = Health(config_hash=config_hash(engine.config))
         self._clock = Clock()
@@ -169,11 +170,11 @@ class Loop:
         self.engine.add(card)
 
     def _give_orders(self, workers: tuple[Worker, ...], decisions: dict[str, Decision]) -> None:
-        before, orders = self._exchange.orders, {}
+        before, orders, budgeted = self._exchange.orders, {}, self.engine.budgeted
         for uuid, terms in self.engine.terms.items():
             lent = any(hold.lend and hold.covers(uuid) for hold in self.holds)
-            controlled = self.started and terms.mode is Mode.CONTROL and not lent
-            orders[uuid] = Orders(terms.lever, decisions[uuid].setting) if controlled else HANDS_OFF
+            if self.started and terms.mode is Mode.CONTROL and not lent:
+                orders[uuid] = Orders(terms.lever, decisions[uuid].setting, uuid in budgeted, self.reloads)
         if orders != before:
             self._exchange.orders = orders
             for worker in workers:

@@ -108,6 +108,7 @@ class Services:
             self._history.close(0)
             self._history = History(history_path(config, simulated=self._simulated), config.history_days)
         loop.engine.configure(config, profiles)
+        loop.reloads += 1
         loop.health = replace(loop.health, config_hash=config_hash(config), config_valid=True)
 
     def _note_refusal(self) -> None:

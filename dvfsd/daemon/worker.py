@@ -128,17 +128,18 @@ class Worker:
         if (writer := self.writer) is None:
             return
         exchange, uuid, now_s = self._exchange, writer.card.uuid, time.monotonic()
-        unwatched = self._stopping or now_s - exchange.cycled_s > STALL_S
         writer.clear_leftovers(uuid in exchange.orphans, now_s)
-        writer.obey(HANDS_OFF if unwatched else exchange.orders.get(uuid, HANDS_OFF), now_s)
+        orders = HANDS_OFF if self._stopping else exchange.orders.get(uuid, HANDS_OFF)
+        writer.obey(orders.unwatched() if now_s - exchange.cycled_s > STALL_S else orders, now_s)
         exchange.conditions[uuid] = writer.condition
 
     def _writer_for(self, card: Card) -> Writer:
         """One writer outlasts a card's lapses, so that a failed read does not lift a power budget."""
-        if self.writer is None or self.writer.card != card:
+        if self.writer is None or self.writer.card.uuid != card.uuid:
             self._close_writer()
             earlier = self._exchange.conditions.get(card.uuid, Condition())
             self.writer = Writer(card, partial(self._driver.controls, self.index), self._journal, earlier)
+        self.writer.card = card
         return self.writer
 
     def _close_writer(self) -> None:

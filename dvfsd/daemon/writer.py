@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import CardBusy, Journal
@@ -22,6 +23,12 @@ RECHECK_S = 1.0  # Orders that stand are applied again, which writes only if som
 class Orders(Struct, frozen=True):
     lever: Lever | None = None  # None: hands off, as for a GPU that is observed or lent.
     setting: Setting = FULL_SPEED
+    budgeted: bool = False  # Whether a power budget counts on its power limit.
+    reloads: int = 0  # A reload gives a refused lever another try.
+
+    def unwatched(self) -> "Orders":
+        """What is left of these orders while the loop has stalled: full speed, within any power budget."""
+        return replace(self, setting=Setting(None, self.setting.power_limit_w if self.budgeted else None))
 
 
 HANDS_OFF = Orders()
@@ -38,10 +45,8 @@ class Writer:
         self._controls = controls
         self._journal = journal
         self._actuator: Actuator | None = None
-        self._lever: Lever | None = None
         self._retry_s = self._restore_retry_s = -math.inf
         self._problem = self._restore_problem = ""
-        self._refusals: dict[Lever, str] = {}
         self._clock_changes = earlier.clock_changes
         self._write_failures = earlier.write_failures
 
@@ -57,9 +62,10 @@ class Writer:
     @property
     def condition(self) -> Condition:
         actuator = self._actuator
+        refusals = actuator.refusals if actuator else {}
         return Condition(
-            write_problem=self._restore_problem or next(iter(self._refusals.values()), self._problem),
-            refused=frozenset(self._refusals),
+            write_problem=self._restore_problem or next(iter(refusals.values()), self._problem),
+            refused=frozenset(refusals),
             other_owner=actuator.other_owner if actuator else "",
             clock_changes=self._clock_changes + (actuator.clock_changes if actuator else 0),
             write_failures=self._write_failures + (actuator.write_failures if actuator else 0),
@@ -73,18 +79,15 @@ class Writer:
         if orders == self.tried and (now_s < self._retry_s or orders.lever is None):
             return
         before = self.setting
-        # An actuator whose lever was refused stays on, since it may be holding the card to a power budget.
-        refused = orders.lever is Lever.NONE and self._lever in self._refusals
-        if orders.lever is not self._lever and not refused:
-            self.close()
-            self._lever = orders.lever
         try:
-            if orders.lever is not None:
-                if self._actuator is None:
-                    self._actuator = Actuator(self.card, self._controls(), self._journal, orders.lever)
-                self._actuator.apply(orders.setting)
+            if orders.lever is None:
+                self.close()
+            else:
+                actuator = self._actuator_for(orders.lever)
+                if orders.reloads != self.tried.reloads:
+                    actuator.refusals.clear()
+                actuator.apply(orders.setting)
         except DvfsdError as error:
-            self._refusals.update(self._actuator.refusals if self._actuator else {})
             self._problem, self._retry_s = str(error), now_s + RETRY_S
         else:
             self._problem, self._retry_s = "", now_s + RECHECK_S
@@ -118,3 +121,10 @@ class Writer:
         if actuator := self._actuator:
             with suppress(DvfsdError):
                 actuator.close()
+
+    def _actuator_for(self, lever: Lever) -> Actuator:
+        """One actuator serves every lever in turn, since closing it would lift a power budget's limit."""
+        if self._actuator is None:
+            self._actuator = Actuator(self.card, self._controls(), self._journal, lever)
+        self._actuator.switch(self.card, lever)
+        return self._actuator

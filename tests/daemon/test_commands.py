@@ -151,8 +151,17 @@ def test_a_power_budget_outranks_a_hold_and_a_failed_read(start, standin):
         standin.gpus[0].recover()
         with pytest.raises(DvfsdError, match="power budget"), held([standin.gpus[1].uuid], "", lend=True):
             pass
+        assert "no power budget is kept" in daemon.request(HoldRequest(detach=True), Done).warning
+        assert total_w() == 2100
+        daemon.request(ResumeRequest(), Done)
+        daemon.wait_until(lambda: total_w() <= 1500)
         assert daemon.stop() == 0
     assert total_w() == 2100
+
+
+def test_a_budget_that_is_only_observed_does_not_stop_a_card_being_lent(start, standin):
+    with start("gpu_power_budget_watts: 1500\n"), held([standin.gpus[1].uuid], "", lend=True) as running:
+        assert running
 
 
 def test_a_job_can_be_held_and_its_end_answers_at_full_speed_with_its_totals(daemon, standin):

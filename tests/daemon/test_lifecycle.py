@@ -148,13 +148,15 @@ Engine.cycle = cycle
 main()
 """
     monkeypatch.setattr(support, "DVFSD", (sys.executable, "-c", program))
-    with running_daemon(tmp_path, CONTROL) as daemon:
+    with running_daemon(tmp_path, CONTROL + "gpu_power_budget_watts: 600\n") as daemon:
         wait_for_caps(daemon, gpu)
         trigger.touch()
         daemon.wait_until(lambda: gpu.lock_mhz is None)
         if "raise" in fault:
             assert daemon.process.wait(PATIENCE_S) == 1
+            assert gpu.power_limit_w == 700
         else:
+            assert gpu.power_limit_w == 600  # The daemon still runs, so its budget stands.
             assert daemon.metric("dvfsd_gpu_up") == 0
             assert daemon.metric("dvfsd_loop_lag_seconds") > 3
 
@@ -187,7 +189,7 @@ def test_bad_cards_cost_only_themselves_and_rejoin(standin, tmp_path):
     assert f"could not restore {hung.uuid}." in daemon.log()
 
 
-def test_a_refused_lever_is_reported_once_and_not_tried_again(standin, tmp_path):
+def test_a_refused_lever_is_reported_once_and_not_tried_again_until_a_reload(standin, tmp_path):
     gpu = standin.add("h100", "memory")
     gpu.fail(Code.NO_PERMISSION, "SetGpuLockedClocks")
     with running_daemon(tmp_path, CONTROL) as daemon:
@@ -197,3 +199,6 @@ def test_a_refused_lever_is_reported_once_and_not_tried_again(standin, tmp_path)
         assert daemon.metrics("dvfsd_gpu_info", lever="none")
         assert "no permission" in daemon.status().problems[0]
         assert daemon.log().count("Run dvfsd as root") == len(gpu.writes()) == 1
+        gpu.recover()
+        daemon.reload(CONTROL)
+        wait_for_caps(daemon, gpu)
