@@ -8,9 +8,9 @@ import typer
 
 from dvfsd.cli.common import ConfigOption
 from dvfsd.cli.restore import restore
-from dvfsd.config.load import load_config
 from dvfsd.daemon import service
 from dvfsd.errors import DvfsdError
+from dvfsd.paths import CONFIG_FILE
 
 RootOption = Annotated[
     Path | None,
@@ -24,10 +24,14 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
     """Install, enable and (re)start the systemd service. An existing configuration is left as it is."""
     if root is None:
         _require_root("install-service")
+    config = config and config.absolute()
+    state_dir = service.configured_state_dir(root or Path("/"), config)
+    if root is None:
+        service.check_fit_for_root([config] if config else [], f"Copy the configuration to {CONFIG_FILE}")
+        service.check_fit_for_root([state_dir], "Set state_dir to a place that only root can change")
         service.check_fit_for_root(service.own_code())
-    state_dir = load_config(config).state_dir
     os.umask(0o022)  # Every user may read the configuration and the history.
-    for file in service.write_files(root or Path("/"), config.absolute() if config else None, state_dir):
+    for file in service.write_files(root or Path("/"), config, state_dir):
         print(f"Wrote {file}.")
     if root:
         print("Run `systemctl enable dvfsd` in that system to start it at boot.")

@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import CONFIG_FILE, shipped
@@ -32,19 +33,24 @@ def own_code() -> list[Path]:
     return [Path(sys.executable), Path(__file__).parent, *libraries]
 
 
-def check_fit_for_root(code: Iterable[Path]) -> None:
-    """Refuse code that the service could not see, or that another user could swap for their own."""
-    for path in code:
-        for part in (path, path.resolve(), *path.parents, *path.resolve().parents):
+def check_fit_for_root(paths: Iterable[Path], fix: str = _BETTER_PLACE) -> None:
+    """Refuse what the service could not see, or what another user could swap for their own."""
+    for path in paths:
+        for part in filter(Path.exists, (path, path.resolve(), *path.parents, *path.resolve().parents)):
             status = part.stat()
             if part in _HIDDEN_BY_SANDBOX:
-                raise DvfsdError(f"the service's sandbox hides {part}, and so {path}. {_BETTER_PLACE}.")
+                raise DvfsdError(f"the service's sandbox hides {part}, and so {path}. {fix}.")
             others_write = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
             if status.st_uid or status.st_mode & others_write:
                 raise DvfsdError(
-                    f"a user other than root can change {part}, and the service would run that as root. "
-                    f"{_BETTER_PLACE}."
+                    f"a user other than root can change {part}, which the service would trust as root. {fix}."
                 )
+
+
+def configured_state_dir(root: Path, config_file: Path | None) -> Path:
+    """An image has a configuration of its own, whatever the machine that builds it has."""
+    own = under(root, CONFIG_FILE)
+    return load_config(config_file or own).state_dir if config_file or own.exists() else Config().state_dir
 
 
 def render_unit(command: Sequence[str], config_file: Path | None, state_dir: Path) -> str:

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from dvfsd.paths import shipped
 from tests.support.daemon import wait_until
 from tests.support.needs import need, need_program
 
-# Each is in systemd 239's manual. Check there before adding one.
+# By systemd's NEWS file, the newest of these is PrivateMounts, from 239. Check there before adding one.
 DIRECTIVES_OF_239 = re.compile(
     "Description|After|Before|StartLimit(IntervalSec|Burst)|Type|Exec(Start|Reload|StopPost)|WatchdogSec"
     "|TimeoutStopSec|Restart(|Sec|PreventExitStatus)|SyslogIdentifier|RuntimeDirectory(|Preserve)"
@@ -124,3 +125,24 @@ def test_code_that_only_root_can_change_is_fit_to_run_as_root_and_other_code_is_
 def test_code_that_the_sandbox_would_hide_is_refused():
     with pytest.raises(DvfsdError, match="sandbox hides /tmp"):
         service.check_fit_for_root([Path("/tmp")])
+
+
+def test_an_image_is_set_up_for_its_own_configuration(tmp_path):
+    (tmp_path / "etc/dvfsd").mkdir(parents=True)
+    (tmp_path / "etc/dvfsd/config.yaml").write_text("state_dir: /srv/dvfsd\n")
+    install_service(root=tmp_path)
+    assert "ReadWritePaths=-/srv/dvfsd\n" in service.under(tmp_path, service.UNIT_FILE).read_text()
+    assert (tmp_path / "srv/dvfsd").is_dir()
+
+
+def test_a_configuration_that_the_service_could_not_rely_on_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(service, "write_files", lambda *_: pytest.fail("it went on to install"))
+    config = tmp_path / "config.yaml"
+    config.write_text("state_dir: /tmp/dvfsd-state\n")
+    config.chmod(0o666)
+    with pytest.raises(DvfsdError, match=f"can change {config}.*Copy the configuration"):
+        install_service(config)
+    monkeypatch.setattr(service, "CONFIG_FILE", config)
+    with pytest.raises(DvfsdError, match=r"sandbox hides /tmp.*Set state_dir"):
+        install_service()
