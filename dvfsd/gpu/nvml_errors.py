@@ -96,7 +96,11 @@ def connect_error(code: int) -> GpuError:
     action = "open the NVIDIA driver"
     unreachable = KERNEL_MODULE.exists() and not os.access(CONTROL_NODE, os.R_OK | os.W_OK)
     if unreachable and code in (Code.DRIVER_NOT_LOADED, Code.UNKNOWN):
-        cause = f"it is loaded, but its device nodes ({CONTROL_NODE}) are hidden from this process."
+        # NVML makes the nodes on first use, which the unit's sandbox keeps the daemon from doing.
+        cause = (
+            f"it is loaded, but its device nodes are hidden from this process, or not made yet. If the host"
+            f" has no {CONTROL_NODE}, run `nvidia-smi` once as root, or enable nvidia-persistenced."
+        )
         return GpuError(Fault.NO_PERMISSION, f"cannot {action}: {cause} {_UNHIDE}")
     if code == Code.UNKNOWN:
         cause = "it gave an unknown error, as it does when its device nodes are hidden."

@@ -273,6 +273,7 @@ def test_closing_lets_go_of_the_driver_and_voids_what_was_opened(standin, driver
         (Code.LIB_RM_VERSION_MISMATCH, True, Fault.DRIVER_MISMATCH, "Reload the module"),
         (Code.NO_PERMISSION, True, Fault.NO_PERMISSION, "as root"),
         (Code.DRIVER_NOT_LOADED, True, Fault.NO_PERMISSION, "hidden from this process.*PrivateDevices"),
+        (Code.DRIVER_NOT_LOADED, True, Fault.NO_PERMISSION, "not made yet.*nvidia-persistenced"),
         (Code.UNKNOWN, True, Fault.NO_PERMISSION, "hidden from this process.*DeviceAllow"),
     ],
 )
