@@ -79,9 +79,11 @@ class History:
             self._write_past_damage()
         except (OSError, sqlite3.Error) as error:
             cause = error.strerror if isinstance(error, OSError) else error
-            self._tell(f"cannot write {self._path}: {cause}. Free some space, or set a writable `state_dir`.")
+            self._tell(f"cannot write {self._path}: {cause}. {_fix(error)}")
         except DvfsdError as error:
             self._tell(str(error))
+        except Exception as error:  # A thread that died here would leave history looking well.
+            self._tell(f"cannot write {self._path}: {error!r}. Please report this as a bug.")
         else:
             self._tell("")
 
@@ -108,8 +110,10 @@ class History:
             if time.monotonic() - self._tended_s >= DAY_S:
                 store.check_pages(connection)
                 self._tended_s = time.monotonic()
-                # A wall clock that has stepped years ahead must not erase the history.
-                now_wall_s = min(time.time(), time.monotonic() + self._wall_offset_s)
+                # A wall clock that is years ahead, from the boot or after a step, must erase nothing.
+                now_wall_s = min(
+                    time.time(), time.monotonic() + self._wall_offset_s, store.latest_wall_s(connection)
+                )
                 store.prune(connection, now_wall_s - self._retention_s)
             store.add(connection, self._unwritten)
             self._unwritten.clear()
@@ -120,6 +124,12 @@ class History:
         elif self.problem and not problem:
             log.info("history is being kept again")
         self.problem = problem
+
+
+def _fix(error: Exception) -> str:
+    if str(error) == "database is locked":
+        return "Close the program that has it open."
+    return "Free some space, or set a writable `state_dir`."
 
 
 def _create_readable(path: Path) -> None:

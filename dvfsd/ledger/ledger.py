@@ -74,7 +74,7 @@ class _JobAccount(Struct):
 
 
 class Ledger:
-    """The running account of a node. Every sum only ever grows."""
+    """The running account of a node. A GPU's sums only ever grow."""
 
     def __init__(self) -> None:
         self._open: dict[str, _Stretch] = {}
@@ -124,6 +124,11 @@ class Ledger:
         self._book_open()
         account = self._jobs.get(job_id)
         return _snapshot(account) if account else None
+
+    def forget_job(self, job_id: str) -> None:
+        """Start a job's account afresh, as when it is requeued under its old id. History keeps both runs."""
+        self._book_open()
+        self._jobs.pop(job_id, None)
 
     def recent_jobs(self) -> tuple[JobSnapshot, ...]:
         self._book_open()

@@ -104,6 +104,11 @@ def add(connection: sqlite3.Connection, entries: Sequence[Entry]) -> None:
             _add_entry(connection, entry, gpus[entry.card.uuid])
 
 
+def latest_wall_s(connection: sqlite3.Connection) -> float:
+    """The start of the latest hour that has figures."""
+    return connection.execute("SELECT max(hour) FROM class_hours").fetchone()[0] or 0.0
+
+
 def prune(connection: sqlite3.Connection, before_wall_s: float) -> None:
     with connection:
         for table in ("usage", "class_hours", "gpu_hours"):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -208,11 +209,11 @@ def test_a_locked_file_does_not_hold_up_the_caller(path):
 
 
 def test_hours_past_retention_go_and_a_job_keeps_only_its_later_ones(path):
-    old, recent = time.time() - 31 * DAY_S, time.time() - 29 * DAY_S
-    write_history(path, hour(old, jobs=["gone"]), hour(old, jobs=["long"]), hour(recent, jobs=["long"]))
+    old, recent, now = (time.time() - days * DAY_S for days in (31, 29, 0))
+    write_history(path, hour(old, jobs=["gone"]), *(hour(when, jobs=["long"]) for when in (old, recent, now)))
     run_once(path, days=30)
     tables = build_report(path, Config(), Question(groupings=(By.DAY, By.GPU, By.CLASS, By.JOB))).tables
-    assert [[row.energy_joules for row in rows] for rows in tables.values()] == [[KWH]] * 4
+    assert [sum(row.energy_joules for row in rows) for rows in tables.values()] == [2 * KWH] * 4
     with closing(sqlite3.connect(path)) as connection:
         assert connection.execute("SELECT job FROM caps").fetchall() == [("long",)]
 
@@ -224,12 +225,32 @@ def test_a_wall_clock_that_steps_years_ahead_erases_nothing(tmp_path, path, monk
     history = History(later / path.name, 30)
     wait_until(lambda: history.problem)
     monkeypatch.setattr(time, "time", lambda: now_s + 3650 * DAY_S)
-    write_history(path, hour(now_s))
+    write_history(path, hour(now_s), hour(time.time()))
     later.unlink()
     later.symlink_to(tmp_path)
     history.submit(hour(now_s))
     history.close(timeout_s=60)
-    assert stored_kwh(path) == 2
+    assert stored_kwh(path) == 3
+
+
+def test_a_boot_with_the_wall_clock_years_ahead_erases_nothing(path, monkeypatch):
+    now_s = time.time()
+    write_history(path, hour(now_s))
+    monkeypatch.setattr(time, "time", lambda: now_s + 3650 * DAY_S)
+    run_once(path, days=30)
+    assert stored_kwh(path) == 1
+
+
+def test_an_entry_that_cannot_be_stored_does_not_leave_history_looking_well(path):
+    assert "UnicodeEncodeError" in run_once(path, hour(time.time(), jobs=["\udcff"])).problem
+
+
+def test_a_reader_that_keeps_the_file_locked_is_named_as_the_cause(path, monkeypatch):
+    with closing(sqlite3.connect(write_history(path))) as connection:
+        connection.execute("BEGIN")
+        connection.execute("SELECT * FROM usage")
+        monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, timeout=0))
+        assert "Close the program" in run_once(path, hour(time.time())).problem
 
 
 def test_simulation_and_ordinary_users_keep_out_of_the_system_history(tmp_path, monkeypatch):

@@ -126,3 +126,12 @@ def test_counters_never_fall_whatever_arrives(steps):
         before = after
     assert sum(job.totals.energy_j for job in ledger.recent_jobs()) <= before.energy_j * (1 + 1e-12)
     assert sum(entry.totals.energy_j for entry in ledger.drain()) == pytest.approx(before.energy_j)
+
+
+def test_a_requeued_job_starts_a_new_account_and_history_keeps_both_runs():
+    ledger = Ledger()
+    ledger.add(window(jobs=["7"], energy_j=100.0), UNCAPPED, terms(), 0.0)
+    ledger.forget_job("7")
+    ledger.add(window(start_s=1.0, jobs=["7"], energy_j=30.0), UNCAPPED, terms(), 1.0)
+    assert ledger.job("7").totals.energy_j == 30
+    assert sum(entry.totals.energy_j for entry in ledger.drain()) == ledger.totals("GPU-0").energy_j == 130
