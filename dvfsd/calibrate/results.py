@@ -7,17 +7,18 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd import __version__
 from dvfsd.calibrate.cleaning import MIN_CLOCKS
-from dvfsd.calibrate.fit import Fit, fit_sweep
+from dvfsd.calibrate.fit import ClassFit, Fit, fit_sweep
 from dvfsd.calibrate.profile_text import Origin, format_profile, mean_of
 from dvfsd.calibrate.sweep import SIMULATED, SweepRow
 from dvfsd.config.profiles import MAX_RATIO
 from dvfsd.config.schema import Match
 from dvfsd.config.values import quoted
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.records import Card
+from dvfsd.records import Card, WorkClass
 from dvfsd.text import printable
 
 MAX_NAME_CHARS = 100  # Well within any file system's limit.
@@ -104,13 +105,23 @@ def write_results(rows: Sequence[SweepRow], match: Sequence[Match], profile: Pat
         work_class: Origin("Simulated" if simulated else "Measured", mean_of(fitted))
         for work_class, fitted in fit.classes.items()
     }
-    write_file(profile, format_profile(paragraphs, match, fit.classes, origins).encode())
+    classes = {
+        work_class: _with_fixed_clock(work_class, fitted) for work_class, fitted in fit.classes.items()
+    }
+    write_file(profile, format_profile(paragraphs, match, classes, origins).encode())
     plot = None
     if find_spec("matplotlib"):
         from dvfsd.calibrate.plot import plot_png
 
         plot = write_file(profile.with_suffix(".png"), plot_png(fit, title))
     return Results(fit, simulated, match, profile, sweep, plot)
+
+
+def _with_fixed_clock(work_class: WorkClass, fitted: ClassFit) -> ClassFit:
+    """Where no cap pays, name the top clock, or the shipped profile's cap would show through."""
+    if fitted.fixed_mhz or work_class is WorkClass.UNKNOWN:
+        return fitted
+    return replace(fitted, fixed_mhz=fitted.curve[-1].sm_mhz)
 
 
 def _fit(rows: Sequence[SweepRow], sweep: Path) -> Fit:

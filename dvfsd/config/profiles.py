@@ -95,7 +95,7 @@ def calibrated_dir(config: Config) -> Path:
 
 
 def load_profiles(config: Config) -> Profiles:
-    # Whatever is wrong with the state directory must not stop the daemon; the operator's own folder may.
+    # A state directory that cannot be listed must not stop the daemon; the operator's own folder may.
     calibrated = _read_folder(calibrated_dir(config), ignore=OSError)
     profiles = Profiles(
         _read_folder(paths.shipped("profiles")), calibrated + _read_folder(config.profile_dir)

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
+from msgspec import Struct
 
 from dvfsd.config import values
 from dvfsd.errors import InputError
@@ -21,11 +21,7 @@ TimeOfDay = Annotated[str, values.parse_time_of_day]
 NODE_BUDGET = "node"  # The name under which gpu_power_budget_watts is reported, beside the power groups.
 
 
-class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class Match(Section, frozen=True):
+class Match(Struct, frozen=True):
     """Selects GPUs. Every key that is given must match."""
 
     uuid: str | None = None
@@ -35,7 +31,7 @@ class Match(Section, frozen=True):
     architecture: str | None = None
 
 
-class GpuOverride(Section, frozen=True):
+class GpuOverride(Struct, frozen=True):
     match: Match
     mode: Mode | None = None
     policy: PolicyName | None = None
@@ -48,7 +44,7 @@ class GpuOverride(Section, frozen=True):
     lever: Lever | None = None
 
 
-class PowerGroup(Section, frozen=True):
+class PowerGroup(Struct, frozen=True):
     name: str
     watts: LimitWatts
     match: tuple[Match, ...]  # A GPU that fits any of them is in the group.
@@ -61,7 +57,7 @@ class PowerGroup(Section, frozen=True):
             raise InputError("match is empty. List the group's GPUs, like [{index: 0}, {index: 1}].")
 
 
-class JobRule(Section, frozen=True):
+class JobRule(Struct, frozen=True):
     """A budget for Slurm jobs. Every selector that is given must match, and the first such rule wins."""
 
     slowdown_budget: Budget
@@ -70,7 +66,7 @@ class JobRule(Section, frozen=True):
     account: str | None = None
 
 
-class Jobs(Section, frozen=True):
+class Jobs(Struct, frozen=True):
     opt_in: bool = False
     allow_opt_out: bool = True
     min_slowdown_budget: Budget = 0.0  # The bounds on what a user may ask for.
@@ -83,7 +79,7 @@ class Jobs(Section, frozen=True):
             raise InputError(f"min_slowdown_budget is above max_slowdown_budget ({highest}). Change one.")
 
 
-class Schedule(Section, frozen=True):
+class Schedule(Struct, frozen=True):
     name: str
     days: Annotated[tuple[str, ...], values.parse_days] = values.DAYS
     start: TimeOfDay = "00:00"
@@ -96,7 +92,7 @@ class Schedule(Section, frozen=True):
             raise InputError("the window has no length. For a whole day, leave out start and end.")
 
 
-class Config(Section, frozen=True):
+class Config(Struct, frozen=True):
     mode: Mode = Mode.OBSERVE
     policy: PolicyName = PolicyName.ADAPTIVE
     slowdown_budget: Budget = 0.05  # Infinite when "unlimited".

@@ -111,6 +111,15 @@ def test_a_sweep_becomes_a_profile_for_cards_of_that_name_and_a_plot(config, tmp
     assert profile_for(config, Card("GPU-b", 1, "NVIDIA RTX A4000", "ampere")).name == "ampere"
 
 
+def test_a_class_that_measures_no_saving_does_not_keep_the_shipped_cap(calibrate, config, tmp_path):
+    card = Card("GPU-a", 0, "NVIDIA A40", "ampere", max_sm_mhz=1740)
+    assert WorkClass.MEMORY in profile_for(config, card).fixed_clocks_mhz
+    rows = (f"A40,memory/chase,{mhz},{1740 / mhz},{90 + mhz / 100}\n" for mhz in (900, 1200, 1500, 1740))
+    (tmp_path / "sweep.csv").write_text("card,workload,sm_mhz,time_s,power_w\n" + "".join(rows))
+    assert calibrate("--from", tmp_path / "sweep.csv").status == 0
+    assert WorkClass.MEMORY not in profile_for(config, card).fixed_clocks_mhz
+
+
 def test_a_cards_name_stays_text(calibrate, config, tmp_path):
     name = "../[x]: {a}\nformat: 9 #"
     (tmp_path / "sweep.csv").write_text(SWEEP.replace("A40", f'"{name}"'))
