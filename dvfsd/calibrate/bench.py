@@ -35,8 +35,8 @@ class Measurement(Struct, frozen=True):
     work_per_joule: float | None
     sm_clock_mhz: float | None
     temperature_celsius: float | None  # The highest.
-    throttled_share: float | None  # Of the time, for any reason.
-    thermal_share: float | None  # Of the time, for heat.
+    throttled_ratio: float | None  # Of the time, for any reason.
+    thermal_ratio: float | None  # Of the time, for heat.
     built_for: WorkClass | None
     work_class: WorkClass = field(name="class")
 
@@ -50,7 +50,7 @@ class Failure(Struct, frozen=True):
 class Loss(Struct, frozen=True):
     kernel: str
     gpu: int
-    rate_lost_share: float
+    rate_lost_ratio: float
 
 
 class _Trial:
@@ -131,8 +131,8 @@ def _summary(trial: _Trial, start_s: float) -> Measurement:
         work_per_joule=rate / power_w if power_w else None,
         sm_clock_mhz=mean(each.sm_mhz for each in seen),
         temperature_celsius=max((each.temp_c for each in seen if each.temp_c is not None), default=None),
-        throttled_share=mean(bool(reasons) for reasons in throttles),
-        thermal_share=mean("thermal" in reasons for reasons in throttles),
+        throttled_ratio=mean(bool(reasons) for reasons in throttles),
+        thermal_ratio=mean("thermal" in reasons for reasons in throttles),
         built_for=trial.kernel.work_class,
         work_class=mode(each.work_class for each in seen),
     )
@@ -158,8 +158,6 @@ def rates_lost(results: Sequence[Measurement]) -> list[Loss]:
         rates[each.kernel, each.gpu].append(each.work_per_second)
     return [
         Loss(kernel, gpu, 1 - run[-1] / run[0])
-        for (kernel, gpu), run in rates.items()
-        if len(run) > 1 and run[0]
         for (kernel, gpu), run in rates.items()
         if len(run) > 1 and run[0]
     ]

@@ -14,10 +14,14 @@ from dvfsd.daemon.engine import Engine
 from dvfsd.daemon.holds import Hold
 from dvfsd.daemon.messages import Status, StatusRequest
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Instant, Job, Mode, Totals
+from dvfsd.records import Instant, Job, Lever, Mode, Totals
 from dvfsd.sampler.sampler import POLL_S, Sampler
 
 HOLD_REASON = "dvfsd verify"
+
+
+def _tunes(mode: Mode | None, lever: Lever | None) -> bool:
+    return mode is Mode.CONTROL and lever is not Lever.NONE
 
 
 class RunningTuner:
@@ -28,7 +32,10 @@ class RunningTuner:
         return client.held(uuids, HOLD_REASON, simulated=False)
 
     def controls(self, uuid: str) -> bool:
-        return any(gpu.uuid == uuid and gpu.mode is Mode.CONTROL for gpu in self.status().gpus)
+        status = self.status()
+        if any(hold.job_id is None and hold.uuid in (None, uuid) for hold in status.holds):
+            return False
+        return any(gpu.uuid == uuid and _tunes(gpu.mode, gpu.lever) for gpu in status.gpus)
 
     def totals(self) -> dict[str, Totals]:
         return {
@@ -80,7 +87,8 @@ class SteppedTuner:
             self._engine.set_holds([])
 
     def controls(self, uuid: str) -> bool:
-        return self._engine.terms[uuid].mode is Mode.CONTROL
+        terms = self._engine.terms[uuid]
+        return _tunes(terms.mode, terms.lever)
 
     def totals(self) -> dict[str, Totals]:
         return {uuid: self._engine.ledger.totals(uuid) for uuid in self._workers}

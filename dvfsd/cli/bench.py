@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Annotated
 
 import typer
@@ -10,6 +10,7 @@ import typer
 from dvfsd.calibrate.bench import Failure, Measurement, measure, power_spreads, rates_lost, stations_for
 from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels import KERNELS, kernels_named
+from dvfsd.calibrate.tuners import RunningTuner
 from dvfsd.cli.choosing import (
     SIMULATED_NOTICE,
     GpusOption,
@@ -22,6 +23,7 @@ from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
 from dvfsd.cli.rig import build_rig
 from dvfsd.config.load import load_config
 from dvfsd.errors import DvfsdError, InputError
+from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import Card
 from dvfsd.text import printable
 
@@ -64,8 +66,7 @@ def bench(
     with closing(rig.driver):
         chosen = open_gpus(rig.driver, gpus)
         for gpu in chosen:
-            if why := occupant(gpu):
-                print(f"GPU {gpu.card.index} may not be measured alone: {why}.", file=sys.stderr)
+            _warn_if_disturbed(gpu)
         stations = stations_for(rig, chosen)
         for kernel in kernels:
             if any(station.runner.offers(kernel) for station in stations):
@@ -84,6 +85,15 @@ def bench(
         raise DvfsdError("\n".join(failure.problem for failure in failures))
 
 
+def _warn_if_disturbed(gpu: Gpu) -> None:
+    card = gpu.card
+    if why := occupant(gpu):
+        print(f"GPU {card.index} may not be measured alone: {why}.", file=sys.stderr)
+    with suppress(DvfsdError):  # Most often, no daemon runs.
+        if not card.simulated and RunningTuner().controls(card.uuid):
+            print(f"GPU {card.index} may be capped by the daemon. Run `dvfsd hold` first.", file=sys.stderr)
+
+
 def _report(
     cards: Sequence[Card], results: Sequence[Measurement], failures: Sequence[Failure], *, as_json: bool
 ) -> None:
@@ -95,7 +105,7 @@ def _report(
                 "simulated": simulated,
                 "gpus": [{"index": card.index, "uuid": card.uuid, "name": card.name} for card in cards],
                 "results": results,
-                "power_spread_share": spreads,
+                "power_spread_ratio": spreads,
                 "sustained": losses,
                 "failures": failures,
             }
@@ -111,7 +121,7 @@ def _report(
         print(f"{name}: power differs by {spread:.1%} between GPUs.")
     for loss in losses:
         print(
-            f"{loss.kernel} on GPU {loss.gpu}: its rate changed by {-loss.rate_lost_share:+.1%} over the run."
+            f"{loss.kernel} on GPU {loss.gpu}: its rate changed by {-loss.rate_lost_ratio:+.1%} over the run."
         )
 
 
@@ -129,8 +139,8 @@ def _cells(result: Measurement) -> list[object]:
         _scaled(result.work_per_joule, result.unit),
         shown(result.sm_clock_mhz, ".0f"),
         shown(result.temperature_celsius, ".0f"),
-        shown(result.throttled_share, ".0%"),
-        shown(result.thermal_share, ".0%"),
+        shown(result.throttled_ratio, ".0%"),
+        shown(result.thermal_ratio, ".0%"),
         result.work_class.value
         + (f" (built for {result.built_for.value})" if result.built_for and missed else ""),
     ]

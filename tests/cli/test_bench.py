@@ -8,6 +8,8 @@ from dvfsd.calibrate.kernels import KERNELS
 from dvfsd.cli.bench import bench as bench_command
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.sim.rig import SimulatedRunner, simulated_rig
+from tests.support.daemon import running_daemon
+from tests.support.experiments import dvfsd
 from tests.support.traces import invoke
 
 
@@ -35,7 +37,7 @@ def test_figures_agree_with_ground_truth_and_no_setting_changes(node):
     report = bench("--kernel", "Stream", "--duration", 10)
     true_w = [node.truth(index).energy_j / node.truth(index).busy_s for index in range(16)]
     assert [each["power_watts"] for each in report["results"]] == pytest.approx(true_w, rel=0.01)
-    assert report["power_spread_share"]["stream"] == pytest.approx(max(true_w) / min(true_w) - 1, abs=0.01)
+    assert report["power_spread_ratio"]["stream"] == pytest.approx(max(true_w) / min(true_w) - 1, abs=0.01)
     for each, card in zip(report["results"], node.cards, strict=True):
         assert 0.8 < each["work_per_second"] / card.spec.dram_bytes_s < 1
         assert each["work_per_joule"] == pytest.approx(each["work_per_second"] / each["power_watts"])
@@ -46,13 +48,13 @@ def test_a_sustained_run_shows_heat_and_what_it_costs(node):
     node.cards[1].spec = replace(node.cards[1].spec, full_load_rise_c=65)  # A clogged heat sink.
     report = bench("--sustained", "--duration", 120, "--gpu", "0,1")
     cool, worst = report["sustained"]
-    assert cool["rate_lost_share"] == pytest.approx(0, abs=0.002)
+    assert cool["rate_lost_ratio"] == pytest.approx(0, abs=0.002)
     first, *_, last = (each for each in report["results"] if each["gpu"] == worst["gpu"])
     assert (first["start_seconds"], last["start_seconds"]) == (0, 108)
     assert last["temperature_celsius"] > first["temperature_celsius"]
-    assert last["thermal_share"] > first["thermal_share"]
-    assert worst["rate_lost_share"] == pytest.approx(1 - last["work_per_second"] / first["work_per_second"])
-    assert worst["rate_lost_share"] > 0.02
+    assert last["thermal_ratio"] > first["thermal_ratio"]
+    assert worst["rate_lost_ratio"] == pytest.approx(1 - last["work_per_second"] / first["work_per_second"])
+    assert worst["rate_lost_ratio"] > 0.02
 
 
 def test_the_table_says_that_it_is_simulated_and_skips_what_a_lone_gpu_cannot_run():
@@ -89,6 +91,16 @@ def test_without_cupy_it_names_the_extra_and_writes_nothing(standin, monkeypatch
     with pytest.raises(DvfsdError, match=r"need CuPy.*cuda12 or cuda13 extra"):
         invoke("bench")
     assert (standin.writes(), standin.open_sessions) == ([], 0)
+
+
+def test_it_warns_that_a_daemon_may_cap_what_it_measures(standin, tmp_path, monkeypatch):
+    standin.add("h100", work="empty")
+    monkeypatch.setitem(sys.modules, "dvfsd.calibrate.kernels_cuda", None)
+    assert "dvfsd hold" not in dvfsd("bench").err
+    with running_daemon(tmp_path, "mode: control\n", args=()) as daemon:
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up", gpu="0"))
+        monkeypatch.setenv("DVFSD_RUNTIME_DIR", str(daemon.runtime_dir))
+        assert "GPU 0 may be capped by the daemon" in dvfsd("bench").err
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,8 @@ def test_it_needs_a_daemon_in_control(standin, tmp_path):
     assert "no daemon is running" in dvfsd("verify", "--", "true").err
     (tmp_path / "config").write_text("mode: observe")
     assert "only observes" in dvfsd("verify", "--simulate", "--config", tmp_path / "config", "--", "fp32").err
+    (tmp_path / "config").write_text("gpus: [{match: {index: 0}, lever: none}]")
+    assert "a lever" in dvfsd("verify", "--simulate", "--config", tmp_path / "config", "--", "fp32").err
     assert "cannot run './job'" in dvfsd("verify", "--simulate", "--", "./job").err
 
 
@@ -89,6 +91,9 @@ def test_with_a_running_daemon_only_tuned_runs_are_capped(standin, standin_libra
         failed = daemon.cli("verify", "--", "false")
         assert failed.returncode == 1 and "exited with status 1" in failed.stderr
         assert daemon.status().holds == ()
+        daemon.cli("hold", "1")
+        assert "no run would be tuned" in daemon.cli("verify", "--", "true").stderr
+        daemon.cli("resume")
         result = daemon.cli(
             "verify", "--runs", "2", "--json", "--", *standin_job(standin, standin_library, "await-cap")
         )
