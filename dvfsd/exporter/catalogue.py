@@ -4,8 +4,9 @@ A name that ends in `_total` is a counter. A value of None leaves the series out
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from dvfsd import __version__
 from dvfsd.records import (
@@ -19,16 +20,15 @@ from dvfsd.records import (
     Totals,
     WorkClass,
 )
+from dvfsd.sampler.sampler import THROTTLE_BITS
 
 HERTZ_PER_MHZ = 1e6
-THROTTLE_REASONS = ("power", "thermal", "hardware", "sync_boost")
 
 Subject = TypeVar("Subject")
 Series = Iterable[tuple[Mapping[str, str], float | None]]
 
 
-@dataclass(frozen=True)
-class Metric(Generic[Subject]):
+class Metric(Struct, Generic[Subject], frozen=True):
     name: str
     meaning: str
     read: Callable[[Subject], float | Series | None]  # One value, or one for each set of further labels.
@@ -79,7 +79,7 @@ def _predicted(gpu: GpuSnapshot) -> Series:
 def _throttles(seen: Observation) -> Series:
     if seen.throttles is None:
         return []
-    return [({"reason": reason}, reason in seen.throttles) for reason in THROTTLE_REASONS]
+    return [({"reason": reason}, reason in seen.throttles) for reason in THROTTLE_BITS]
 
 
 def _link_rates(seen: Observation) -> Series:
@@ -145,16 +145,6 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
         "dvfsd_gpu_observed_energy_joules_total",
         "Measured energy of the work that the prediction covers.",
         lambda gpu: gpu.totals.observed_j or None,
-    ),
-    Metric(
-        "dvfsd_gpu_observed_busy_seconds_total",
-        "Busy time that the prediction covers.",
-        lambda gpu: gpu.totals.observed_busy_s if gpu.totals.observed_j else None,
-    ),
-    Metric(
-        "dvfsd_gpu_no_signal_seconds_total",
-        "Part of the observed busy time with no usable signal of progress.",
-        lambda gpu: gpu.totals.no_signal_s if gpu.totals.observed_j else None,
     ),
     Metric(
         "dvfsd_gpu_no_signal_ratio",
