@@ -31,8 +31,9 @@ def doctor(config: ConfigOption = None, json: JsonOption = False) -> None:
 
 
 def _works_as_configured(checkup: Checkup) -> bool:
-    """An obstacle to control is no failure on a GPU that is only meant to be observed."""
-    blocked = (gpu.mode is Mode.CONTROL and (gpu.obstacles or checkup.obstacles) for gpu in checkup.gpus)
+    """An obstacle is no failure on a GPU that is meant to be observed or, as under MIG, can only be."""
+    tuned = (gpu for gpu in checkup.gpus if gpu.mode is Mode.CONTROL and gpu.levers)
+    blocked = (gpu.obstacles or checkup.obstacles for gpu in tuned)
     return all(gpu.up for gpu in checkup.gpus) and not any(blocked) and not checkup.daemon_problems
 
 

@@ -91,6 +91,15 @@ def test_a_configuration_that_the_cards_cannot_meet_is_an_obstacle(standin, doct
     assert words in doctor(config=config).output.partition("In the way of control")[2]
 
 
+@pytest.mark.parametrize(("kind", "exit_code"), [("mig", 0), ("gtx1080ti", 1)])
+def test_an_obstacle_fails_control_only_if_something_can_be_done_about_it(standin, doctor, kind, exit_code):
+    standin.add("h100")
+    standin.add(kind)
+    result = doctor(config="mode: control")
+    assert "GPU 1" in result.output.partition("In the way of control")[2]
+    assert result.exit_code == exit_code
+
+
 def test_settings_left_by_an_earlier_run_are_shown_and_not_touched(standin, doctor, runtime_dir):
     journal = Journal(runtime_dir)
     uuid = standin.add("h100").uuid
