@@ -1,6 +1,7 @@
 """What every test gets: no real GPU, a runtime directory of its own, and repeatable property tests."""
 
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tests.support.needs import need
 from tests.support.standin import COMPILER, Standin, build_library
 
 no_real_gpu.install()
+# A shell starts a background job with SIGINT ignored. Children inherit that, and some tests interrupt one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("dvfsd", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("dvfsd")

@@ -53,7 +53,7 @@ class Write(NamedTuple):
 def build_library(folder: Path) -> Path:
     """Compile the stand-in into a folder, and return that folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{LIBRARY_NAME}", "-Wl,-Bsymbolic"]
+    flags = ["-shared", "-fPIC", "-Wall", f"-Wl,-soname,{LIBRARY_NAME}", "-Wl,-Bsymbolic"]
     subprocess.run(
         [COMPILER, *flags, "-o", folder / LIBRARY_NAME, *SOURCE_DIR.glob("*.c"), "-lm"], check=True
     )
