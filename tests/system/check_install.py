@@ -44,6 +44,19 @@ def interpreters():
     return found
 
 
+def python_of(version, folder):
+    """Distributions carry one Python each, so another may have to be fetched."""
+    if version in interpreters():
+        return interpreters()[version]
+    number = ".".join(map(str, version))
+    need(
+        shutil.which("micromamba"), f"needs Python {number} (on the PATH, or from pyenv or uv) or micromamba"
+    )
+    channel = ("--override-channels", "--channel", "conda-forge")
+    run("micromamba", "create", "--yes", "--prefix", folder / "fetched", *channel, f"python={number}")
+    return folder / f"fetched/bin/python{number}"
+
+
 def as_ordinary_user():
     if os.geteuid() != 0:
         return {}
@@ -81,8 +94,7 @@ def source(request, tmp_path_factory):
 @pytest.mark.parametrize("age", ["oldest", "newest"])
 def test_an_ordinary_user_runs_the_simulated_node(source, age, folder, monkeypatch):
     version = OLDEST if age == "oldest" else max(interpreters())
-    need(version in interpreters(), "needs Python 3.10 on the PATH, or from pyenv or uv")
-    run(within_reach(interpreters()[version], folder, monkeypatch), "-m", "venv", folder / "venv")
+    run(within_reach(python_of(version, folder), folder, monkeypatch), "-m", "venv", folder / "venv")
     run(folder / "venv/bin/pip", "install", source)
 
     home = folder / "home"
