@@ -8,8 +8,6 @@ Work that changes too often for that is blended, and holds the safe bound until 
 Every window is charged to the job's account, which moves the allowance above or below the budget.
 """
 
-from statistics import median_high
-
 from msgspec.structs import replace
 
 from dvfsd.policy import plans
@@ -23,7 +21,7 @@ from dvfsd.policy.member import (
     without_phase,
     work_changed,
 )
-from dvfsd.policy.peers import groups, paces
+from dvfsd.policy.peers import paces, with_pooled_delays
 from dvfsd.policy.phase import continues, is_steady
 from dvfsd.policy.slots import seconds_into_slot
 from dvfsd.policy.survey import CLEARLY_OVER, LEAST_STEP, may_probe, next_probes
@@ -41,17 +39,19 @@ def advance(team: Team, now: Instant) -> Team:
     now_s = now.monotonic_s
     if (slot_s := _due_slot_s(team, now)) is not None:
         return _begin_slot(team, slot_s)
-    if team.step in (Step.PROBE, Step.HOLD) and any(map(work_changed, team.members.values())):
-        return _on_change(team, now_s)
-    if team.step is Step.REFERENCE and _seen_idle(team):
-        return wait_for_work(team, now_s)
-    if now_s - team.window_since_s < WINDOW_S:
-        return team
-    if team.step is Step.BLENDED:
-        return _blend(team, now_s) if now_s - team.step_since_s >= REVIEW_S else _next_window(team, now_s)
-    if team.latency_sensitive:
-        return _blend(team, now_s)
-    return _after_reference(team, now_s) if team.step is Step.REFERENCE else _after_cap(team, now_s)
+    window_ended = now_s - team.window_since_s >= WINDOW_S
+    match team.step:
+        case Step.REFERENCE if _seen_idle(team):
+            return wait_for_work(team, now_s)
+        case Step.REFERENCE if window_ended:
+            return _blend(team, now_s) if team.latency_sensitive else _after_reference(team, now_s)
+        case Step.PROBE | Step.HOLD if any(map(work_changed, team.members.values())):
+            return _end_phase(team, now_s)
+        case Step.PROBE | Step.HOLD if window_ended:
+            return _after_cap(team, now_s)
+        case Step.BLENDED if window_ended:
+            return _blend(team, now_s) if now_s - team.step_since_s >= REVIEW_S else _next_window(team, now_s)
+    return team
 
 
 def wait_for_work(team: Team, now_s: float) -> Team:
@@ -85,18 +85,25 @@ def _begin_slot(team: Team, start_s: float) -> Team:
     if not team.in_step:
         team = each_member(team, lambda member: replace(member, curve=None, earlier=()))
     team = replace(team, slot_s=start_s, in_step=True, short_phases=min(team.short_phases, 1))
-    return _begin_reference(team, start_s)
+    return replace(_begin_reference(team, start_s), in_slot=True)
 
 
-def _on_change(team: Team, now_s: float) -> Team:
+def _end_phase(team: Team, now_s: float, *, contradicted: bool = False) -> Team:
+    """Start over with a reference, unless that keeps happening.
+
+    A window that contradicts what was learned counts as a short phase more: the next reference may well
+    look the same as the last, and lead back to the same cap.
+    """
     short_phases = team.short_phases + 1 if now_s - team.phase_since_s < SHORT_PHASE_S else 0
-    team = replace(team, short_phases=short_phases, phase_since_s=now_s)
-    return _blend(team, now_s) if short_phases >= SHORT_PHASES_TO_BLEND else _begin_reference(team, now_s)
+    team = replace(team, short_phases=short_phases + contradicted, phase_since_s=now_s)
+    if team.short_phases >= SHORT_PHASES_TO_BLEND:
+        return _blend(team, now_s)
+    return _begin_reference(team, now_s)
 
 
 def _begin_reference(team: Team, start_s: float) -> Team:
     team = each_member(_next_window(team, start_s), lambda member: replace(member, plan=plans.REFERENCE))
-    return replace(team, step=Step.REFERENCE, step_since_s=start_s)
+    return replace(team, step=Step.REFERENCE, step_since_s=start_s, in_slot=False)
 
 
 def _after_reference(team: Team, now_s: float) -> Team:
@@ -106,10 +113,10 @@ def _after_reference(team: Team, now_s: float) -> Team:
         if (window := measure(under_plan(member), team.window_since_s))
     }
     if not windows or not all(map(is_steady, windows.values())):
-        return _on_change(team, now_s)
-    waiting, in_slot = paces(windows), team.window_since_s == team.slot_s
+        return _end_phase(team, now_s)
+    waiting = paces(windows)
     members = {
-        uuid: recognised(member, windows[uuid], waiting.get(uuid), in_slot=in_slot)
+        uuid: recognised(member, windows[uuid], waiting.get(uuid), in_slot=team.in_slot)
         if uuid in windows
         else without_phase(member)
         for uuid, member in team.members.items()
@@ -126,27 +133,16 @@ def _after_cap(team: Team, now_s: float) -> Team:
             return _hold(team, now_s, keep=team.step is Step.HOLD)  # The cap never took effect.
         window, pace = measure(readings, team.window_since_s), member.curve.pace
         if not (window and is_steady(window) and continues(member.curve.phase, member.plan.cap_mhz, window)):
-            return _on_change(team, now_s)
+            return _end_phase(team, now_s, contradicted=member.plan.cap_mhz in member.curve.phase.capped)
         if pace and pace.uuid in members:
             pace = replace(pace, slowdown=members[pace.uuid].plan.effect.slowdown)
         members[uuid] = learned(member, window, pace)
-    team = _with_shared_delays(replace(team, members=members))
+    team = with_pooled_delays(replace(team, members=members))
     if team.step is Step.PROBE:
         return _probe_or_hold(team, now_s)
     if now_s - team.step_since_s >= REVIEW_S or _overspends(team) or _slack_is_left(team):
         return _hold(team, now_s, keep=True)
     return _explained(_next_window(team, now_s))
-
-
-def _with_shared_delays(team: Team) -> Team:
-    """GPUs that do the same work measure one delay, and the largest of their readings is mostly noise."""
-    members = dict(team.members)
-    for group in groups(team):
-        delay_s = median_high(members[uuid].delay_s for uuid in group)
-        noise_s = CLEARLY_OVER * WINDOW_S
-        for uuid in group:
-            members[uuid] = replace(members[uuid], delay_s=max(delay_s, members[uuid].delay_s - noise_s))
-    return replace(team, members=members)
 
 
 def _overspends(team: Team) -> bool:
@@ -185,7 +181,7 @@ def _hold(team: Team, now_s: float, *, keep: bool) -> Team:
 
 
 def _blend(team: Team, now_s: float) -> Team:
-    team = each_member(_next_window(team, now_s), without_phase)
+    team = each_member(_next_window(team, now_s), lambda member: replace(member, curve=None))
     members = {uuid: plans.blended(team, uuid) for uuid in team.members}
     return replace(team, members=members, step=Step.BLENDED, step_since_s=now_s)
 

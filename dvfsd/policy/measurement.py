@@ -15,7 +15,7 @@ TAIL_S = 0.25
 POLLS_PER_SECOND = 5
 DRIFT_UNDERSTATES = 2.0  # The seconds of one window overlap, so they differ less than separate ones would.
 BUSY_SHARE = 0.05  # Below this a window says nothing of the work: its counters are mostly rounding.
-READINGS_KEPT = 40  # How much of the past a tally keeps when merged, so that it follows slow drift.
+LEAST_READINGS = 5  # Fewer cannot show whether the work is steady.
 
 
 class Tally(Struct, frozen=True):
@@ -38,8 +38,9 @@ class Tally(Struct, frozen=True):
         )
         return min(if_noise, if_ripple)
 
-    def merged(self, newer: "Tally") -> "Tally":
-        count = min(self.count, READINGS_KEPT) + newer.count
+    def merged(self, newer: "Tally", windows_kept: int) -> "Tally":
+        """The past weighs at most `windows_kept` times the newer window, so that the mean follows drift."""
+        count = min(self.count, windows_kept * newer.count) + newer.count
         share, step = newer.count / count, newer.mean - self.mean
 
         def pooled(older_square: float, newer_square: float) -> float:
@@ -58,14 +59,16 @@ class Measurement(Struct, frozen=True):
         Signal, Tally
     ]  # Per busy second: when requests set the pace, per second never changes.
 
-    def merged(self, newer: "Measurement") -> "Measurement":
+    def merged(self, newer: "Measurement", windows_kept: int) -> "Measurement":
         return Measurement(
-            self.busy_share.merged(newer.busy_share),
-            self.power_w.merged(newer.power_w),
-            self.sm_mhz.merged(newer.sm_mhz),
+            self.busy_share.merged(newer.busy_share, windows_kept),
+            self.power_w.merged(newer.power_w, windows_kept),
+            self.sm_mhz.merged(newer.sm_mhz, windows_kept),
             (self.saturated_share + newer.saturated_share) / 2,
             {
-                signal: self.rates_pct[signal].merged(rate) if signal in self.rates_pct else rate
+                signal: self.rates_pct[signal].merged(rate, windows_kept)
+                if signal in self.rates_pct
+                else rate
                 for signal, rate in newer.rates_pct.items()
             },
         )
@@ -100,7 +103,13 @@ def measure(window: Sequence[Observation], start_s: float) -> Measurement | None
     power = _tally((reading.mean_power_w or None, 1.0) for reading in late)
     power = power or _tally((reading.power_w or None, 1.0) for reading in readings)
     clock = _tally((reading.sm_mhz or None, reading.busy_share) for reading in readings)
-    if busy is None or power is None or clock is None or busy.mean < BUSY_SHARE:
+    if (
+        busy is None
+        or power is None
+        or clock is None
+        or busy.mean < BUSY_SHARE
+        or busy.count < LEAST_READINGS
+    ):
         return None
     progress = [
         entry

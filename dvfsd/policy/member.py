@@ -17,6 +17,7 @@ from dvfsd.policy.phase import (
     hot_c,
     same_limit,
 )
+from dvfsd.policy.slowdown import is_measured
 from dvfsd.records import Effect, Observation
 
 POWER_SMOOTHING = 0.2  # Of each poll: about a second's mean.
@@ -41,6 +42,11 @@ class Member(Struct, frozen=True):
     readings: tuple[Observation, ...] = ()
     busy_s: float = 0.0
     delay_s: float = 0.0  # The most that caps can have added, until a measurement says less.
+    margin_s: float | None = None  # The part of a measured delay that is only its uncertainty.
+
+
+def _delay_s(busy_s: float, slowdown: float) -> float:
+    return busy_s * slowdown / (1 + slowdown)
 
 
 def gathered(member: Member, observation: Observation, top_mhz: int, budget: float) -> Member:
@@ -51,7 +57,7 @@ def gathered(member: Member, observation: Observation, top_mhz: int, budget: flo
     waking = cap_mhz != member.plan.cap_mhz  # Under the idle cap, the work's own clock is not known yet.
     reference_mhz = top_mhz if waking else member.curve.phase.reference_mhz if member.curve else highest_mhz
     busy_s = (observation.busy_share or 0.0) * observation.window_s
-    delay_s = busy_s * (1 - 1 / (1 + stretch(reference_mhz, cap_mhz)))
+    delay_s = _delay_s(busy_s, stretch(reference_mhz, cap_mhz))
     return replace(
         member,
         highest_mhz=highest_mhz,
@@ -69,7 +75,7 @@ def under_plan(member: Member) -> list[Observation]:
 
 
 def with_new_window(member: Member) -> Member:
-    return replace(member, readings=(), busy_s=0.0, delay_s=0.0)
+    return replace(member, readings=(), busy_s=0.0, delay_s=0.0, margin_s=None)
 
 
 def work_changed(member: Member) -> bool:
@@ -88,8 +94,11 @@ def learned(member: Member, window: Measurement, pace: Pace | None) -> Member:
     # Delay beyond what the curve allows for this cap may be another node's doing, and is charged by half.
     # Charged in full, every node but the most hopeful one would back off, and the job be no faster for it.
     slowdown = (point.at_most + lowest_chord(curve, point.stretch)) / 2
-    delay_s = min(member.delay_s, member.busy_s * slowdown / (1 + slowdown))
-    return replace(member, curve=curve, delay_s=delay_s)
+    delay_s = min(member.delay_s, _delay_s(member.busy_s, slowdown))
+    margin_s = (
+        _delay_s(member.busy_s, max(point.at_most - point.slowdown, 0.0)) if is_measured(phase) else None
+    )
+    return replace(member, curve=curve, delay_s=delay_s, margin_s=margin_s)
 
 
 def surveyed(member: Member, budget: float) -> Member:
@@ -114,6 +123,8 @@ def recognised(member: Member, window: Measurement, pace: Pace | None, *, in_slo
     """
     if in_slot and member.curve and cooled_by_cap(member.curve.phase, member.readings):
         return member
+    if pace and member.curve and member.curve.pace and member.curve.pace.uuid == pace.uuid:
+        pace = replace(pace, slowdown=member.curve.pace.slowdown)
     member, latest = without_phase(member), member.readings[-1]
     seen = Phase(latest.work_class, window, latest.power_limit_w, hot_c(member.readings))
     alike = [
@@ -128,10 +139,7 @@ def recognised(member: Member, window: Measurement, pace: Pace | None, *, in_slo
         replaced = same or alike[:1]
         phase = replaced[0] if replaced else seen
     elif same:
-        replaced, phase = (
-            same,
-            replace(same[0], reference=same[0].reference.merged(window), work_class=seen.work_class),
-        )
+        replaced, phase = same, same[0].with_reference(seen)
     else:
         replaced, phase = alike, seen
     others = tuple(other for other in member.earlier if other not in replaced)

@@ -4,6 +4,7 @@ from dvfsd.policy.watch import Watch
 from dvfsd.records import FULL_SPEED, Decision, Lever, PolicyName, Terms
 
 SILENT = Decision(FULL_SPEED, "At full speed because it gives no readings.", cause="no_data")
+EMPTY = Decision(FULL_SPEED, "Not capped, because no process uses the GPU.", cause="empty")
 
 
 def _full_speed(cause: str, clause: str) -> Decision:
@@ -25,7 +26,7 @@ def obstacle(terms: Terms, watch: Watch) -> Decision | None:
     if latest.doubt or latest.busy_share is None:
         return _full_speed("no_data", latest.doubt or "its utilization cannot be read")
     if latest.jobs == ():
-        return _full_speed("empty", "no process uses the GPU")
+        return EMPTY
     if terms.policy is PolicyName.ADAPTIVE and terms.slowdown_budget == 0:
         return _full_speed("hold", "the slowdown budget is 0")
     return None

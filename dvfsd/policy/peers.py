@@ -1,15 +1,19 @@
 """How the GPUs of one job relate: which do the same work, and which wait for another."""
 
 from collections.abc import Mapping
+from statistics import median_high
+
+from msgspec.structs import replace
 
 from dvfsd.policy.clocks import stretch
 from dvfsd.policy.curve import Pace
-from dvfsd.policy.measurement import Measurement
+from dvfsd.policy.measurement import WINDOW_S, Measurement
 from dvfsd.policy.slowdown import usable_signals
 from dvfsd.policy.team import Team
 from dvfsd.records import WorkClass
 
 ALIKE = 0.06  # Data-parallel peers agree within this. Unequal shares of work do not.
+PEER_NOISE_S = 0.02 * WINDOW_S  # Their readings of one window's delay agree within this.
 PACE_BUSY_SHARE = 0.8  # A card that sets the pace of others is at least this busy,
 WAITING_SHARE = 0.07  # and one that waits for it is less busy by at least this.
 SLACK_STRETCH = 0.05  # A card that bears this much more than one with like work has been waiting for it.
@@ -39,6 +43,23 @@ def groups(team: Team) -> list[list[str]]:
             else:
                 found.append([uuid])
     return found
+
+
+def with_pooled_delays(team: Team) -> Team:
+    """Keep the account from being charged the largest of several noisy readings of one delay."""
+    members = dict(team.members)
+    margins_s = {uuid: member.margin_s for uuid, member in members.items() if member.margin_s is not None}
+    for uuid, margin_s in margins_s.items():
+        # Beside a peer that measures more finely, a GPU counts only for what its noise cannot explain.
+        noise_s = 2 * (margin_s - min(margins_s.values()))
+        members[uuid] = replace(members[uuid], delay_s=max(members[uuid].delay_s - noise_s, 0.0))
+    for group in groups(team):
+        median_s = median_high(members[uuid].delay_s for uuid in group)
+        for uuid in group:
+            members[uuid] = replace(
+                members[uuid], delay_s=max(median_s, members[uuid].delay_s - PEER_NOISE_S)
+            )
+    return replace(team, members=members)
 
 
 def paces(references: Mapping[str, Measurement]) -> dict[str, Pace]:

@@ -11,6 +11,8 @@ from dvfsd.policy.measurement import POLLS_PER_SECOND, Measurement, Tally, is_bu
 from dvfsd.records import Observation, Signal, WorkClass
 
 MAX_CAPS_KEPT = 12  # A full survey and the last few holds.
+HOLDS_KEPT = 6  # Windows remembered at one cap, which come every few seconds,
+REFERENCES_KEPT = 2  # and with no cap, which come a minute apart.
 SLACK_PCT = 1.5  # Whole-percent counters differ by this much for no reason.
 STEADY_DRIFT = 0.05  # Training varies by 1 or 2% from second to second, bursty serving by 25%.
 LIKE = (
@@ -37,12 +39,18 @@ class Phase(Struct, frozen=True):
         """The clock that the card really holds, which under a power or thermal limit is not its top one."""
         return self.reference.sm_mhz.mean
 
+    def with_reference(self, newer: "Phase") -> "Phase":
+        reference = self.reference.merged(newer.reference, REFERENCES_KEPT)
+        return replace(newer, reference=reference, capped=self.capped, surveyed_for=self.surveyed_for)
+
     def with_window(self, cap_mhz: int, window: Measurement) -> "Phase":
         capped = dict(self.capped)
         earlier = capped.pop(cap_mhz, None)
         if len(capped) >= MAX_CAPS_KEPT:
             del capped[min(capped, key=lambda other: abs(other - cap_mhz))]
-        return replace(self, capped={**capped, cap_mhz: earlier.merged(window) if earlier else window})
+        return replace(
+            self, capped={**capped, cap_mhz: earlier.merged(window, HOLDS_KEPT) if earlier else window}
+        )
 
 
 def is_steady(window: Measurement) -> bool:

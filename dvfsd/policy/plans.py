@@ -10,13 +10,14 @@ from dvfsd.policy.curve import WORTHWHILE, Curve, best_cap, cost, point_at
 from dvfsd.policy.member import Member, Plan
 from dvfsd.policy.model import expected_ratios, pays_for_host
 from dvfsd.policy.peers import groups, pace_setter
-from dvfsd.policy.slowdown import is_saturated, usable_signals
+from dvfsd.policy.slowdown import is_measured, is_saturated, usable_signals
 from dvfsd.policy.survey import CLEARLY_OVER
 from dvfsd.policy.team import Team, caution
 from dvfsd.records import BaselineSource, Effect, Terms, WorkClass
 
 KEEP_MARGIN = 0.003  # A cap this close to the allowance is kept, so that noise does not move the clock.
 
+SAFE_BOUND = "the safe bound for any work"
 REFERENCE = Plan(None, "At full speed for a few seconds, to measure the work without a cap.")
 
 
@@ -43,7 +44,7 @@ def blended(team: Team, uuid: str) -> Member:
     member, terms = team.members[uuid], team.terms[uuid]
     wanted_mhz = max(member.highest_mhz / (1 + min(team.allowance, team.budget)), floor_mhz(terms, None))
     cap_mhz = cap_at(terms.card, wanted_mhz, member.highest_mhz) if uuid in team.tuned else None
-    why = caution(team) or "the work changes too fast to measure"
+    why = caution(team) or "the work is too uneven or too slight to measure"
     if cap_mhz is not None:
         power_ratio, time_ratio = expected_ratios(
             terms.profile, WorkClass.UNKNOWN, member.highest_mhz, cap_mhz
@@ -55,7 +56,7 @@ def blended(team: Team, uuid: str) -> Member:
             None, f"At full speed because {why}, and no cap is both sure to fit the budget and worth it."
         )
     else:
-        plan = Plan(cap_mhz, f"Capped at {cap_mhz} MHz, the safe bound, because {why}.")
+        plan = Plan(cap_mhz, f"Capped at {cap_mhz} MHz, {SAFE_BOUND}, because {why}.")
     return replace(member, plan=plan, cause="safe_bound")
 
 
@@ -67,7 +68,7 @@ def _only_safe_bound(team: Team, curve: Curve) -> str:
 def _own_choice_mhz(team: Team, uuid: str, curve: Curve, present_mhz: int | None) -> int | None:
     terms = team.terms[uuid]
     # A surplus is spent only where the cost can be seen.
-    unseen = _only_safe_bound(team, curve) or is_saturated(curve.phase)
+    unseen = caution(team) or not (curve.pace or is_measured(curve.phase))
     allowance = min(team.allowance, team.budget) if unseen else team.allowance
     best_mhz = best_cap(curve, terms, allowance, allowance if caution(team) else math.inf)
     keep = (
@@ -105,7 +106,7 @@ def holding(team: Team, uuid: str) -> Member:
     if curve is None:
         return replace(member, plan=REFERENCE)
     if cap_mhz is None:
-        reason = "At full speed because no lower clock saves energy within the budget."
+        reason = "At full speed because no lower clock is known to save energy within the budget."
         return replace(member, plan=Plan(None, reason), cause="no_saving")
     effect = effect_on(curve, terms, cap_mhz)
     saving = 1 - effect.energy_ratio
@@ -113,14 +114,14 @@ def holding(team: Team, uuid: str) -> Member:
         f"{abs(saving):.0%} {'less' if saving > 0 else 'more'} energy for {effect.slowdown:.1%} more time"
     )
     if why := _only_safe_bound(team, curve):
-        cause, reason = "safe_bound", f"the safe bound, because {why}"
+        cause, reason = "safe_bound", f"{SAFE_BOUND}, because {why}"
     elif slowest := pace_setter(team, uuid):
         card = team.terms[slowest].card
         cause, reason = "slack", f"to just keep up with GPU {card.index} ({card.name}), which sets the pace"
     elif is_saturated(curve.phase):
         cause, reason = (
             "saturated",
-            "a margin above the lowest clock at which the memory counter still read 100%",
+            "with a margin, because this work saturates the memory counter that would show a slowdown",
         )
     else:
         verb = "measures" if cap_mhz in curve.phase.capped else "should take"

@@ -63,6 +63,11 @@ def is_saturated(phase: Phase) -> bool:
     return Signal.MEMORY in usable_signals(phase) and phase.reference.saturated_share > SATURATED_SHARE
 
 
+def is_measured(phase: Phase) -> bool:
+    """Whether a cap's cost to this phase can be seen, and not merely bounded."""
+    return bool(usable_signals(phase)) and not is_saturated(phase)
+
+
 def still_saturated(phase: Phase, cap_mhz: int) -> bool:
     return phase.capped[cap_mhz].saturated_share > 1 - SATURATED_SHARE
 

@@ -33,6 +33,7 @@ class Team(Struct, frozen=True):
     window_since_s: float
     phase_since_s: float
     slot_s: float = -math.inf  # When its last slot began.
+    in_slot: bool = False  # Whether the present reference is the slot's.
     clock_adrift: bool = False
     short_phases: int = 0  # In a row.
     balance_s: float = 0.0  # Delay that the budget allows and that has not been spent.
@@ -70,5 +71,5 @@ def caution(team: Team) -> str:
     if team.clock_adrift:
         return "the job spans nodes and this node's clock is not synchronised"
     if not team.in_step:
-        return "the job was already running and has not yet had its reference slot"
+        return "the job was already running, and is yet to be measured on all of its GPUs at once"
     return ""

@@ -19,7 +19,17 @@ def new_team(watches: Sequence[Watch], now: Instant) -> Team:
 
 
 def _starting(now_s: float, *, in_step: bool, balance_s: float) -> Team:
-    return Team({}, frozenset(), {}, in_step, Step.REFERENCE, now_s, now_s, now_s, balance_s=balance_s)
+    return Team(
+        terms={},
+        tuned=frozenset(),
+        members={},
+        in_step=in_step,
+        step=Step.REFERENCE,
+        step_since_s=now_s,
+        window_since_s=now_s,
+        phase_since_s=now_s,
+        balance_s=balance_s,
+    )
 
 
 def advanced(
