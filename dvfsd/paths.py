@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from dvfsd.errors import DvfsdError
@@ -31,9 +32,12 @@ def runtime_dir(*, simulated: bool = False) -> Path:
 
 
 def make_own_dir(path: Path) -> Path:
-    """Create a directory, refusing one that another user could have planted files in."""
+    """Create a directory that anyone may read, or check that an existing one is this user's."""
     try:
-        path.mkdir(mode=0o755, parents=True, exist_ok=True)
+        for missing in reversed([each for each in (path, *path.parents) if not each.is_dir()]):
+            with suppress(FileExistsError):
+                missing.mkdir(mode=0o755)
+                missing.chmod(0o755)  # A umask must not hide the status socket from other users.
         owner = path.lstat().st_uid
     except OSError as error:
         raise DvfsdError(

@@ -79,9 +79,10 @@ class Journal:
 
     def claim(self, uuid: str) -> BinaryIO:
         """Take the sole right to change a card and its entries, until the result is closed."""
-        make_own_dir(self._claims.parent)
+        # The runtime directory may be open to all, as a container's tmpfs is, so each folder is checked.
+        for folder in (self.folder.parent, self.folder, self._claims):
+            make_own_dir(folder)
         with self._failing_to("write"):
-            self._claims.mkdir(mode=0o755, exist_ok=True)
             claim = try_lock(self._claims / quote(uuid, safe=""))
         if claim is None:
             raise CardBusy(

@@ -19,7 +19,7 @@ class AlreadyRunning(DvfsdError):
 def try_lock(path: Path) -> BinaryIO | None:
     """Lock a file until the result is closed, or return None if someone else has it."""
     # Whoever can open the file can lock it, and so keep dvfsd from starting or restoring.
-    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)
+    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

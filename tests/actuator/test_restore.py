@@ -1,6 +1,7 @@
 """Restoring from the journal, through the real pynvml on the stand-in library."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from dvfsd.actuator.journal import Entry, Journal, JournalError
 from dvfsd.actuator.lock import AlreadyRunning, instance_lock
 from dvfsd.actuator.restore import Restored, restore_journal
+from dvfsd.errors import DvfsdError
 from dvfsd.gpu.nvml import NvmlDriver
 from dvfsd.records import Lever, Setting
 from tests.support.actuator import DAMAGE, actuator_for, damage_journal, strand
@@ -122,6 +124,23 @@ def test_the_instance_lock_is_exclusive_and_closed_to_other_users(runtime_dir):
         instance_lock(runtime_dir).__enter__()
     with instance_lock(runtime_dir):
         assert (runtime_dir / "lock").stat().st_mode & 0o077 == 0
+
+
+def test_the_instance_lock_is_not_written_through_a_link(runtime_dir, tmp_path):
+    (tmp_path / "precious").write_text("kept")
+    (runtime_dir / "lock").symlink_to(tmp_path / "precious")
+    with pytest.raises(DvfsdError, match="cannot open"):
+        instance_lock(runtime_dir).__enter__()
+    assert (tmp_path / "precious").read_text() == "kept"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a directory to another user")
+def test_a_journal_that_belongs_to_another_user_is_not_obeyed(standin, journal):
+    gpu = standin.add("h100")
+    journal.write(Entry(gpu.uuid, Lever.POWER_LIMIT, (200_000,), applied=(700_000,)))
+    os.chown(journal.folder, 65534, -1)
+    assert "belongs to another user" in restore_journal(NvmlDriver(), journal).failed[gpu.uuid]
+    assert gpu.writes() == []
 
 
 def test_the_command_needs_no_driver_when_there_is_nothing_to_do():
