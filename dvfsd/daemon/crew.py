@@ -46,6 +46,7 @@ class Crew:
     def stop(self) -> None:
         """Restore every card that answers."""
         self._stopping = True
+        self.exchange.orders = {}  # A driver that is just opening may yet bring workers that this misses.
         self._bell.ring()
         # A worker that hangs in a read has not undone its cap, though a write may still get through.
         writers = [worker.writer for worker in self._stop_workers() if worker.writer]
