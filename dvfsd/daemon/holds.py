@@ -68,7 +68,7 @@ def without_gpus(
         if hold.owner_pid != owner_pid or hold.job_id or hold.detach:
             kept.append(hold)
         else:
-            rest = (uuid for uuid in node if hold.covers(uuid) and uuid not in uuids)
+            rest = (uuid for uuid in ([hold.uuid] if hold.uuid else node) if uuid not in uuids)
             kept.extend(msgspec.structs.replace(hold, uuid=uuid) for uuid in rest)
     return tuple(kept)
 

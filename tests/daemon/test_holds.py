@@ -46,6 +46,10 @@ def test_resuming_one_gpu_of_a_held_node_leaves_the_others_and_other_owners_held
     assert kept == (Hold(uuid="a", reason="why"), Hold(uuid="c", reason="why"), *others)
 
 
+def test_resuming_one_gpu_keeps_the_hold_on_another_that_is_down_since_the_start():
+    assert without_gpus((Hold(uuid="a"), Hold(uuid="down")), None, ["a"], ["a"]) == (Hold(uuid="down"),)
+
+
 def test_a_hold_lapses_at_its_time_or_with_its_owner():
     assert not Hold(until_s=10).lapsed(9.9)
     assert Hold(until_s=10).lapsed(10)
