@@ -54,7 +54,8 @@ class Signals:
         self.stop = False
         self.reload = False
         self._bell = bell
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        # Ctrl-Z stops it too, since a suspended daemon would keep its caps, and keep `restore` out.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP):
             signal.signal(number, self._note)
 
     def _note(self, number: int, _frame: object) -> None:

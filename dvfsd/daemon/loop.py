@@ -78,8 +78,8 @@ class Loop:
         self._events.append(event)
         self._exchange.loop_bell.ring()
 
-    def ask(self, question: Callable[[], T], timeout_s: float = ASK_TIMEOUT_S) -> T:
-        """From another thread, have the loop run this, and wait for its result."""
+    def ask(self, question: Callable[[], T], timeout_s: float | None = ASK_TIMEOUT_S) -> T:
+        """From another thread, have the loop run this, and wait for its result. A timeout cancels nothing."""
         outcome: SimpleQueue[T | DvfsdError] = SimpleQueue()
 
         def event() -> None:
@@ -92,12 +92,14 @@ class Loop:
         try:
             answer = outcome.get(timeout=timeout_s)
         except Empty:
-            raise DvfsdError("the daemon's loop has stalled or is stopping. See its log.") from None
+            raise DvfsdError(
+                "the daemon's loop has stalled or is stopping, and will do this if it recovers. See its log."
+            ) from None
         if isinstance(answer, DvfsdError):
             raise answer
         return answer
 
-    def change(self, action: Callable[[], T]) -> T:
+    def change(self, action: Callable[[], T], timeout_s: float | None = ASK_TIMEOUT_S) -> T:
         """As `ask`, and the workers have the orders that follow from it by the time this returns."""
 
         def act_and_cycle() -> T:
@@ -106,7 +108,7 @@ class Loop:
             self.publish()
             return result
 
-        return self.ask(act_and_cycle)
+        return self.ask(act_and_cycle, timeout_s)
 
     def set_holds(self, holds: tuple[Hold, ...]) -> None:
         self.holds = holds
@@ -150,8 +152,8 @@ class Loop:
     def _note_conditions(self, workers: tuple[Worker, ...]) -> None:
         troubles = {}
         for worker in workers:
-            if card := worker.card:
-                if card != self._cards.get(card.uuid) and worker.thread.is_alive():
+            if (card := worker.card) and worker.thread.is_alive():
+                if card != self._cards.get(card.uuid):
                     self._admit(card)
                 troubles[card.uuid] = worker.trouble(self.now.monotonic_s)
         absent = "detached from the driver until `dvfsd resume`." if self._detached else "it is not open."

@@ -5,7 +5,8 @@ import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from dvfsd.records import GpuSnapshot, Snapshot
+from dvfsd.daemon.status import cause_of
+from dvfsd.records import GpuSnapshot, Lever, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Narrator:
                 self._problem(("down", card.index), prefix, f"down: {gpu.problem}", "")
             return
         self._problem(("down", card.index), prefix, "", "up again")
-        self._problem(("write", card.index), prefix, gpu.problem, "it takes its settings again")
+        self._review_writes(gpu, prefix)
         doubt = gpu.observation.doubt if gpu.observation else ""
         self._problem(("doubt", card.index), prefix, doubt, "its counters can be believed again")
         contested = f"left alone: {terms.hold}" if gpu.other_owner else ""
@@ -64,6 +65,14 @@ class Narrator:
             # The adaptive policy moves the clock as a routine; the fixed one only when the class changes.
             state = terms.hold or (decision.reason if decision.cause == "fixed" else decision.cause)
             self._tell(("clock", card.index), state, logging.INFO, prefix + decision.reason)
+
+    def _review_writes(self, gpu: GpuSnapshot, prefix: str) -> None:
+        """A missing permission is refused on every card, and its cause and fix are worth telling once."""
+        index = gpu.terms.card.index
+        told = (t.told for (kind, other), t in self._topics.items() if kind == "write" and other != index)
+        refused = gpu.problem and gpu.terms.lever is Lever.NONE
+        if not (refused and cause_of(gpu.problem) in map(cause_of, told)):
+            self._problem(("write", index), prefix, gpu.problem, "it takes its settings again")
 
     def _problem(self, key: tuple[str, int], prefix: str, problem: str, recovery: str) -> None:
         self._tell(key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery))

@@ -82,7 +82,8 @@ class Services:
                 check_power_budgets(config, loop.engine.cards)
                 if config.listen != loop.engine.config.listen:
                     self._move_metrics(config.listen)
-                loop.change(lambda: self._adopt(config, profiles))
+                # A slow loop adopts it all the same, so giving up would only misreport that.
+                loop.change(lambda: self._adopt(config, profiles), timeout_s=None)
                 self._calendar.follow(config)
                 log.info("reloaded the configuration (%s)", loop.health.config_hash)
             except DvfsdError as error:

@@ -1,5 +1,6 @@
 """From the daemon's own records to the small, stable form in which it reports them."""
 
+import re
 from collections.abc import Iterable
 
 from dvfsd import __version__
@@ -33,6 +34,11 @@ def summary(snapshot: Snapshot) -> str:
     down = len(snapshot.gpus) - len(up) + len(health.unopened_gpus)
     refused = "" if health.config_valid else "; the last reload was refused"
     return f"GPUs: {controlled} controlled, {len(up) - controlled} observed, {down} down{refused}"
+
+
+def cause_of(problem: str) -> str:
+    """A GPU's problem without its number, to tell when several GPUs have the same one."""
+    return re.sub(r"GPU \d+", "the GPU", problem)
 
 
 def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
@@ -85,6 +91,14 @@ def _problems(health: Health, gpus: Iterable[GpuSnapshot]) -> tuple[str, ...]:
         "" if health.config_valid else "the last reload was refused, so the old configuration applies.",
         "some settings could not be undone yet; they are retried." if health.pending_restores else "",
         health.history_problem and f"history is not being kept: {health.history_problem}",
-        *(f"GPU {gpu.terms.card.index}: {gpu.problem}" for gpu in gpus if gpu.up and gpu.problem),
+        *_write_problems(gpus),
     )
     return tuple(filter(None, problems))
+
+
+def _write_problems(gpus: Iterable[GpuSnapshot]) -> list[str]:
+    indices: dict[str, list[str]] = {}
+    for gpu in gpus:
+        if gpu.up and gpu.problem:
+            indices.setdefault(cause_of(gpu.problem), []).append(str(gpu.terms.card.index))
+    return [f"GPU {', '.join(sharing)}: {cause}" for cause, sharing in indices.items()]

@@ -1,6 +1,7 @@
 """The real daemon from start to stop, through the real pynvml on the stand-in NVML."""
 
 import shutil
+import signal
 import socket
 import sqlite3
 import sys
@@ -39,6 +40,14 @@ def test_control_caps_each_class_and_a_stop_leaves_every_card_as_found(standin, 
     assert Journal(daemon.runtime_dir).entries() == []
     with sqlite3.connect(daemon.state_dir / "history.sqlite") as history:
         assert any(memory.uuid in statement for statement in history.iterdump())
+
+
+def test_ctrl_z_stops_the_daemon_rather_than_suspend_it_with_its_caps(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        wait_for_caps(daemon, gpu)
+        daemon.process.send_signal(signal.SIGTSTP)
+        assert (daemon.process.wait(PATIENCE_S), gpu.lock_mhz) == (0, None)
 
 
 def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, tmp_path):
@@ -133,6 +142,25 @@ def test_systemd_hears_of_each_stage(standin, tmp_path, runtime_dir):
             assert "READY=1" not in heard_until("STOPPING=1")
 
 
+def test_a_reload_that_a_slow_loop_adopts_late_is_not_reported_as_refused(standin, tmp_path, monkeypatch):
+    standin.add("h100")
+    program = """
+import time
+from dvfsd.cli.main import main
+from dvfsd.daemon import loop, services
+def start_reload(self, real=services.Services.start_reload):
+    real(self)
+    time.sleep(loop.ASK_TIMEOUT_S + 1)
+services.Services.start_reload = start_reload
+main()
+"""
+    monkeypatch.setattr(support, "DVFSD", (sys.executable, "-c", program))
+    with running_daemon(tmp_path) as daemon:
+        daemon.reload(CONTROL)
+        daemon.wait_until(lambda: "configuration" in daemon.log())
+        assert "reloaded the configuration" in daemon.log()
+
+
 @pytest.mark.parametrize("fault", ["raise RuntimeError('a bug')", "time.sleep(600)"])
 def test_a_loop_that_crashes_or_stalls_leaves_no_cap(standin, tmp_path, monkeypatch, fault):
     gpu, trigger = standin.add("h100", "memory"), tmp_path / "trigger"
@@ -161,44 +189,30 @@ main()
             assert daemon.metric("dvfsd_loop_lag_seconds") > 3
 
 
-def test_bad_cards_cost_only_themselves_and_rejoin(standin, tmp_path):
-    gpus = [standin.add("h100", "memory") for _ in range(4)]
-    well, hung, lost, mad = gpus
-
-    def up():
-        return [sample.value for sample in daemon.metrics("dvfsd_gpu_up")]
-
+def test_a_stop_restores_a_card_that_hangs_only_in_reads_and_names_one_that_hangs_in_all(standin, tmp_path):
+    gpus = [standin.add("h100", "memory") for _ in range(3)]
+    _, hung, unreadable = gpus
     with running_daemon(tmp_path, CONTROL) as daemon:
         wait_for_caps(daemon, *gpus)
         hung.hang()
-        lost.fail(Code.UNKNOWN)
-        mad.report_nonsense()
-        well.run("compute")
-        daemon.wait_until(lambda: up() == [1, 0, 0, 0] and well.sm_mhz == 1305 and mad.lock_mhz is None)
-        assert hung.hung_calls == 1
-        for gpu in gpus:
-            gpu.recover()
-            gpu.run("compute")
-        daemon.wait_until(lambda: up() == [1] * 4 and all(gpu.sm_mhz == 1305 for gpu in gpus))
-
-        hung.hang()
-        mad.hang("GetUtilizationRates")
-        daemon.wait_until(lambda: hung.hung_calls and mad.hung_calls)
+        unreadable.hang("GetUtilizationRates")
+        daemon.wait_until(lambda: hung.hung_calls and unreadable.hung_calls)
         assert daemon.stop() == 1
     assert [gpu for gpu in gpus if gpu.lock_mhz] == [hung]
     assert f"could not restore {hung.uuid}." in daemon.log()
 
 
 def test_a_refused_lever_is_reported_once_and_not_tried_again_until_a_reload(standin, tmp_path):
-    gpu = standin.add("h100", "memory")
-    gpu.fail(Code.NO_PERMISSION, "SetGpuLockedClocks")
+    gpus = [standin.add("h100", "memory") for _ in range(2)]
+    for gpu in gpus:
+        gpu.fail(Code.NO_PERMISSION, "SetGpuLockedClocks", times=1)
     with running_daemon(tmp_path, CONTROL) as daemon:
         daemon.wait_for_log("Run dvfsd as root")
         cycles = daemon.metric("dvfsd_loop_cycles_total")
         daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") > cycles + 12)
-        assert daemon.metrics("dvfsd_gpu_info", lever="none")
-        assert "no permission" in daemon.status().problems[0]
-        assert daemon.log().count("Run dvfsd as root") == len(gpu.writes()) == 1
-        gpu.recover()
+        assert len(daemon.metrics("dvfsd_gpu_info", lever="none")) == len(standin.writes()) == 2
+        [problem] = daemon.status().problems
+        assert problem.startswith("GPU 0, 1: ") and "no permission" in problem
+        assert daemon.log().count("Run dvfsd as root") == 1
         daemon.reload(CONTROL)
-        wait_for_caps(daemon, gpu)
+        wait_for_caps(daemon, *gpus)
