@@ -69,6 +69,7 @@ def report(
         write_csv(answer, sys.stdout)
     elif html is not None:
         _write_page(html, as_page(answer, socket.gethostname()))
+        print(printable(f"Wrote {html}."))
     else:
         print("\n\n".join(filter(None, _paragraphs(answer))))
 
@@ -97,11 +98,11 @@ def _paragraphs(report: Report) -> Iterator[str]:
     ]
     yield format_table(first, others)
     for by, rows in report.tables.items():
-        yield _table(report, wording.grouping_title(by), [*rows, report.total])
+        yield _table(report, wording.grouping_title(by), [*rows, report.total], wording.columns(report))
         if by is By.JOB and len(rows) == JOBS_SHOWN:
             yield f"These are the {JOBS_SHOWN} that used the most; --csv and --json list them all."
     if report.job_id is None and report.jobs.most_slowed:
-        yield _table(report, "Most delayed jobs", report.jobs.most_slowed)
+        yield _table(report, "Most delayed jobs", report.jobs.most_slowed, wording.delay_columns())
         yield wording.jobs_sentence(report)
     if report.control:
         yield _answer(wording.CONTROL_QUESTION, wording.control_answer(report, report.control))
@@ -112,11 +113,11 @@ def _answer(question: str, lines: Sequence[str]) -> str:
     return "\n  ".join([question, *map(printable, lines)])
 
 
-def _table(report: Report, title: str, rows: Sequence[Row]) -> str:
-    columns = [["", title, *(row.label for row in rows)]]
-    for column in wording.columns(report):
+def _table(report: Report, title: str, rows: Sequence[Row], columns: Sequence[wording.Column]) -> str:
+    table = [["", title, *(row.label for row in rows)]]
+    for column in columns:
         cells = [column.origin.word(report), column.title, *map(column.cell, rows)]
         width = max(map(len, cells))
-        columns.append([cell.rjust(width) for cell in cells])
-    header, *lines = zip(*columns, strict=True)
+        table.append([cell.rjust(width) for cell in cells])
+    header, *lines = zip(*table, strict=True)
     return format_table(header, lines)

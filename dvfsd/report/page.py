@@ -11,7 +11,7 @@ from dvfsd.report.build import By, Report
 from dvfsd.report.chart import PATTERNS, Bar, bar_chart
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.period import Unit, labels_between
-from dvfsd.report.wording import Origin
+from dvfsd.report.wording import Column, Origin
 from dvfsd.text import printable
 
 _MEANINGS = {
@@ -64,11 +64,13 @@ def _sections(report: Report) -> Iterator[str]:
     (charted_by, charted), *others = report.tables.items()
     yield f'<div class="charts">{"".join(_charts(report, charted_by, charted))}</div>'
     if report.job_id is None and report.jobs.most_slowed:
-        table = _table(report, By.JOB, report.jobs.most_slowed)
+        delays_s = [row.estimated_delay_seconds for row in report.jobs.most_slowed]
+        table = _table(report, By.JOB, report.jobs.most_slowed, wording.delay_columns(), delays_s)
         yield _section("Most delayed jobs", f"<p>{wording.jobs_sentence(report)}</p>{table}")
     for by, rows in [*others, (charted_by, charted)]:
         title = "Jobs that used the most" if by is By.JOB else f"By {'GPU' if by is By.GPU else by.value}"
-        yield _section(title, _table(report, by, rows))
+        energies_j = [row.energy_joules or 0.0 for row in rows]
+        yield _section(title, _table(report, by, rows, wording.columns(report), energies_j))
     shown = {column.origin for column in wording.columns(report)}
     meanings = {**_MEANINGS, Origin.MEASURED: "From the simulator."} if report.simulated else _MEANINGS
     lines = [f"{_tag(report, origin)} {meanings[origin]}" for origin in Origin if origin in shown]
@@ -120,16 +122,18 @@ def _charts(report: Report, by: By, rows: Sequence[Row]) -> Iterator[str]:
             yield _section(f"{title} {tags}", bar_chart(title, list(slots), bars))
 
 
-def _table(report: Report, by: By, rows: Sequence[Row]) -> str:
-    columns = wording.columns(report)
+def _table(
+    report: Report, by: By, rows: Sequence[Row], columns: Sequence[Column], bars: Sequence[float]
+) -> str:
+    """Each row has a bar, which pictures its first column."""
     header = "".join(f"<th>{_tag(report, column.origin)}<br>{column.title}</th>" for column in columns)
-    most_j = max(row.energy_joules or 0.0 for row in rows) or 1.0
+    longest = max(bars) or 1.0
     body = "".join(
         f'<tr><th title="{_text(row.key)}">{_text(row.label)}</th>'
-        f'<td class="share"><div style="width:{(row.energy_joules or 0.0) / most_j:.1%}"></div></td>'
+        f'<td class="share"><div style="width:{bar / longest:.1%}"></div></td>'
         + "".join(f'<td class="{column.origin.value}">{column.cell(row)}</td>' for column in columns)
         + "</tr>\n"
-        for row in rows
+        for row, bar in zip(rows, bars, strict=True)
     )
     title = wording.grouping_title(by)
     return f'<table><thead><tr><th colspan="2">{title}</th>{header}</tr></thead><tbody>{body}</tbody></table>'

@@ -86,6 +86,19 @@ def columns(report: Report) -> list[Column]:
     return chosen
 
 
+def delay_columns() -> list[Column]:
+    """For the jobs that were delayed most."""
+
+    def slowdown(row: Row) -> str:
+        return f"{percent(row.estimated_slowdown_ratio)} ({_budget(row)})"
+
+    return [
+        Column("GPU time added", Origin.ESTIMATED, lambda row: duration(row.estimated_delay_seconds)),
+        Column("Slowdown (budget)", Origin.ESTIMATED, slowdown),
+        Column("Saved", Origin.ESTIMATED, lambda row: percent(row.estimated_saved_ratio)),
+    ]
+
+
 def headlines(report: Report) -> list[tuple[str, Origin, str, str]]:
     """The title, origin, figure and detail of each main result."""
     total = report.total
@@ -99,7 +112,7 @@ def headlines(report: Report) -> list[tuple[str, Origin, str, str]]:
         lines.append(("Saved", Origin.ESTIMATED, f"{kwh(saved_j)} kWh", ", ".join(detail)))
         if net_j is not None:
             lines.append(("Net of the host", Origin.ESTIMATED, f"{kwh(net_j)} kWh", _worth(report, net_j)))
-        delay = f"{duration(total.estimated_delay_seconds)} of {duration(total.busy_seconds)} busy"
+        delay = f"{duration(total.estimated_delay_seconds)} in {duration(total.busy_seconds)} of GPU work"
         lines.append(("Slowdown", Origin.ESTIMATED, percent(total.estimated_slowdown_ratio), delay))
     if total.observed_energy_joules:
         covered = f"of {kwh(total.observed_energy_joules)} kWh only observed"
@@ -126,8 +139,8 @@ def notes(report: Report) -> list[str]:
 
 def jobs_sentence(report: Report) -> str:
     return (
-        f"{report.jobs.over_budget:,} of {report.jobs.count:,} jobs went over {BUDGET_TOLERANCE * 100:g} "
-        f"point past their budget (those busy under {JUDGED_BUSY_S:g} s are not judged)."
+        f"{report.jobs.over_budget:,} of {report.jobs.count:,} jobs exceeded their budget by more than "
+        f"{BUDGET_TOLERANCE * 100:g} point. Those busy for under {JUDGED_BUSY_S:g} s are not judged."
     )
 
 
@@ -138,9 +151,8 @@ def job_answer(report: Report) -> list[str]:
     capped = f"Its GPUs were capped for {total.capped_seconds / total.gpu_seconds:.0%} of its time."
     if not total.estimated_delay_seconds:
         return ["Not that dvfsd could measure.", capped]
-    budget = "unlimited" if total.slowdown_budget_ratio is None else percent(total.slowdown_budget_ratio)
     slowdown = percent(total.estimated_slowdown_ratio)
-    return [f"Yes, by an estimated {slowdown} of its busy time; its budget was {budget}.", capped]
+    return [f"Yes, by an estimated {slowdown} of its busy time; its budget was {_budget(total)}.", capped]
 
 
 def cap_cells(cap: Cap) -> tuple[str, str, str, str]:
@@ -156,7 +168,7 @@ def cap_cells(cap: Cap) -> tuple[str, str, str, str]:
 
 def control_answer(report: Report, outlook: Outlook) -> list[str]:
     verdicts = {
-        Verdict.TOO_EARLY: f"Too early to say: {outlook.observed_hours} h observed, and it takes a week.",
+        Verdict.TOO_EARLY: f"Too early to say: it takes a week, and this is hour {outlook.observed_hours}.",
         Verdict.YES: "Yes. Turn it on for one node, and check the saving with `dvfsd verify`.",
         Verdict.LIKELY: "Probably, going by the middle of the range. Try `dvfsd verify` on one node.",
         Verdict.MAYBE: "Only if the saving is near the high end of the range. `dvfsd verify` can tell.",
@@ -178,6 +190,10 @@ def control_answer(report: Report, outlook: Outlook) -> list[str]:
     if report.total.no_signal_ratio is not None:
         lines.append(f"{report.total.no_signal_ratio:.0%} of the busy time had no usable signal of progress.")
     return lines
+
+
+def _budget(row: Row) -> str:
+    return "unlimited" if row.slowdown_budget_ratio is None else percent(row.slowdown_budget_ratio)
 
 
 def _predicted_kwh(row: Row) -> str:

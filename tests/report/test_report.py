@@ -141,6 +141,7 @@ def test_it_names_who_was_slowed_and_counts_those_past_their_budget(report, path
     jobs = report("--json")["jobs"]
     assert (jobs["count"], jobs["over_budget"]) == (4, 1)
     assert [row["key"] for row in jobs["most_slowed"]] == ["unlimited", "over", "within"]
+    assert re.search(r"unlimited +20 min +50.0% \(unlimited\).*\nover +10 min +20.0% \(5.0%\)", report())
 
 
 def test_a_passing_probe_does_not_supply_the_reason(report, path):
@@ -227,7 +228,7 @@ def test_a_job_gets_its_caps_their_reasons_and_its_slowdown(report, path):
 @pytest.mark.parametrize(
     ("days", "low", "high", "settings", "verdict", "answer"),
     [
-        (2, 0.1, 0.2, "", "too_early", "Too early to say: 48 h observed"),
+        (2, 0.1, 0.2, "", "too_early", "it takes a week, and this is hour 48."),
         (7, 0.1, 0.2, "", "yes", "A year like this: 877 to 1,753 kWh."),
         (7, 0.1, 0.2, "host_watts_per_gpu: 1600", "likely", "take back up to 8.0 points"),
         (7, 0.01, 0.2, "", "likely", "Probably"),
