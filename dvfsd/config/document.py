@@ -122,7 +122,7 @@ def _parse(node: yaml.Node, kind: Any) -> Any:
 
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise InputError("this takes a single value, not a list or keys.")
+        raise InputError("this takes a single value, not a list or keys. For several, write one entry each.")
     if _is_null(node):
         raise InputError("this has no value. Give it one, or remove the line.")
     return str(node.value).strip()

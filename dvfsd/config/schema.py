@@ -16,6 +16,7 @@ Megahertz = Annotated[int, values.whole_number(100, 10_000, "MHz")]
 HostWatts = Annotated[float, values.number(0, 10_000, "W")]
 LimitWatts = Annotated[float, values.number(10, 1_000_000, "W")]
 Directory = Annotated[Path, values.parse_directory]
+SlurmName = Annotated[str, values.parse_slurm_name]
 TimeOfDay = Annotated[str, values.parse_time_of_day]
 
 NODE_BUDGET = "node"  # The name under which gpu_power_budget_watts is reported, beside the power groups.
@@ -61,9 +62,9 @@ class JobRule(Struct, frozen=True):
     """A budget for Slurm jobs. Every selector that is given must match, and the first such rule wins."""
 
     slowdown_budget: Budget
-    partition: str | None = None
-    qos: str | None = None
-    account: str | None = None
+    partition: SlurmName | None = None
+    qos: SlurmName | None = None
+    account: SlurmName | None = None
 
 
 class Jobs(Struct, frozen=True):

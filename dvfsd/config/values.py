@@ -100,6 +100,12 @@ def parse_name(text: str) -> str:
     return text
 
 
+def parse_slurm_name(text: str) -> str:
+    if "," in text:  # Slurm's own way to write a list, which would match no job here.
+        raise InputError(f"{quoted(text)} is a list. Write one rule for each name.")
+    return parse_name(text)
+
+
 def parse_directory(text: str) -> Path:
     # A relative path would mean one place to the service and another to `dvfsd report`.
     if not text.startswith("/") or not text.isprintable():

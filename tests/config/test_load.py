@@ -105,6 +105,7 @@ def test_other_spellings_mean_the_same(load, old, new):
         ("min_clocks_mhz: {memory: 900.5}", "not a whole number"),
         ("mode: off", "mode: 'off' is not one of the choices. Use one of: observe, control."),
         ("mode: [control]", "mode: this takes a single value"),
+        ("jobs: {rules: {partition: 'a,b', slowdown_budget: 0}}", "Write one rule for each name"),
         ("mode:control", "Write each as `key: value`"),
         ("latency_sensitive: maybe", "neither true nor false"),
         ("gpu_power_budget_watts: 1,500", "not a number"),
