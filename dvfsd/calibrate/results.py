@@ -85,6 +85,7 @@ def write_file(path: Path, content: bytes) -> Path:
     """In one step, since a daemon that is reloading must not meet half a profile."""
     try:
         _draft(path).write_bytes(content)
+        _draft(path).chmod(0o644)  # Whatever sudo's umask, since every user's `doctor` reads the profiles.
         return _draft(path).replace(path)
     except OSError as error:
         raise DvfsdError(

@@ -1,6 +1,7 @@
 """Confirming, with no work to run, that a card follows its lever and comes back."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from dvfsd.calibrate.experiment import Experiment, Interrupted
 from dvfsd.calibrate.gpus import lever_of, occupant
 from dvfsd.calibrate.kernels import Rig
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError
+from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import Card, Counter, Lever, Setting
 
@@ -35,21 +36,23 @@ class Outcome(Struct, frozen=True):
 
 
 def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Outcome:
+    """A daemon that will not lend the card says nothing about the card, so that error is raised."""
     card, lever = gpu.card, lever_of(gpu.card, config)
-    about = (card.index, card.uuid, card.name, lever)
+    outcome = partial(Outcome, card.index, card.uuid, card.name, lever)
+    if lever is Lever.NONE:
+        return outcome("skipped", f"it has no lever ({card.no_lever_reason or 'see `dvfsd doctor`'}).")
     try:
-        if lever is Lever.NONE:
-            return Outcome(
-                *about, "skipped", f"it has no lever ({card.no_lever_reason or 'see `dvfsd doctor`'})."
-            )
         if why := occupant(gpu):
-            return Outcome(*about, "skipped", f"{why}.")
-        with experiment.borrow([card], "dvfsd selftest"):
-            return Outcome(*about, "passed", _check_lever(rig, gpu, experiment.journal, lever))
-    except Interrupted:
-        raise
-    except DvfsdError as error:
-        return Outcome(*about, "failed", str(error))
+            return outcome("skipped", f"{why}.")
+    except GpuError as error:
+        return outcome("failed", str(error))
+    with experiment.borrow([card], "dvfsd selftest"):
+        try:
+            return outcome("passed", _check_lever(rig, gpu, experiment.journal, lever))
+        except Interrupted:
+            raise
+        except DvfsdError as error:
+            return outcome("failed", str(error))
 
 
 def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:

@@ -45,5 +45,5 @@ def selftest(
     if not passed:
         raise DvfsdError(
             f"the self-test did not pass: {results.count('failed')} failed and {results.count('skipped')} "
-            f"could not be tested, of {len(results)}. Keep those GPUs in observe mode for now."
+            f"could not be tested, of {len(results)}. Keep those GPUs in observe mode until they pass."
         )

@@ -53,8 +53,8 @@ def verify(
         with _tuner(experiment, gpus, settings) as (tuner, tuned_rig), interruptible(tuned_rig) as rig:
             if not any(tuner.controls(each.card.uuid) for each in gpus):
                 raise DvfsdError(
-                    "the daemon only observes these GPUs, so no run would be tuned. They need `mode: control`, "
-                    "a lever and no hold; see `dvfsd status`."
+                    "the daemon only observes these GPUs, so no run would be tuned. "
+                    "They need `mode: control`, a lever and no hold; see `dvfsd status`."
                 )
             visible = [each.card for each in gpus] if gpu else []
             done = list(_with_progress(alternate(rig, tuner, launch, gpus, visible, runs), 2 * runs + 1))[1:]

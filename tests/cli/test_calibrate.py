@@ -120,6 +120,16 @@ def test_a_class_that_measures_no_saving_does_not_keep_the_shipped_cap(calibrate
     assert WorkClass.MEMORY not in profile_for(config, card).fixed_clocks_mhz
 
 
+def test_every_user_can_read_a_profile_whatever_the_umask(calibrate, tmp_path):
+    (tmp_path / "sweep.csv").write_text(SWEEP)
+    umask = os.umask(0o077)
+    try:
+        profile = Path(calibrate("--from", tmp_path / "sweep.csv", "--json").json["profile"])
+    finally:
+        os.umask(umask)
+    assert profile.stat().st_mode & 0o777 == 0o644
+
+
 def test_a_cards_name_stays_text(calibrate, config, tmp_path):
     name = "../[x]: {a}\nformat: 9 #"
     (tmp_path / "sweep.csv").write_text(SWEEP.replace("A40", f'"{name}"'))

@@ -4,6 +4,7 @@ import pytest
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.calibrate import selftest
+from dvfsd.errors import DvfsdError
 from tests.support.experiments import dvfsd
 from tests.support.standin import Code
 
@@ -66,3 +67,13 @@ def test_a_failed_reset_stays_in_the_journal_for_restore(standin):
 def test_a_simulated_node_passes_and_leaves_no_trace(runtime_dir):
     assert results("--simulate", "mixed") == (0, ["passed"] * 8)
     assert list(runtime_dir.iterdir()) == []
+
+
+def test_a_daemon_that_refuses_this_user_is_not_held_against_the_cards(standin, monkeypatch):
+    def refuse(*_, **__):
+        raise DvfsdError("only root may change anything. Use sudo.")
+
+    standin.add("h100")
+    monkeypatch.setattr("dvfsd.calibrate.experiment.held", refuse)
+    assert dvfsd("selftest") == (1, "", "dvfsd: only root may change anything. Use sudo.\n")
+    assert standin.writes() == []
