@@ -84,7 +84,9 @@ def _due_slot_s(team: Team, now: Instant) -> float | None:
 def _begin_slot(team: Team, start_s: float) -> Team:
     if not team.in_step:
         team = each_member(team, lambda member: replace(member, curve=None, earlier=()))
-    team = replace(team, slot_s=start_s, in_step=True, short_phases=min(team.short_phases, 1))
+    if team.step is Step.BLENDED:  # It gets two tries at being measured, where new work gets three.
+        team = replace(team, short_phases=1, phase_since_s=start_s)
+    team = replace(team, slot_s=start_s, in_step=True)
     return replace(_begin_reference(team, start_s), in_slot=True)
 
 
