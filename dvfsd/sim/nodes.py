@@ -96,9 +96,9 @@ DEFAULT_NODE = "dgx2"
 def build_node(name: str, clock: Callable[[], float], seed: int = 0, *, empty: bool = False) -> SimNode:
     if name not in NODES:
         raise InputError(f"There is no simulated node called {name!r}. Choose one of: {', '.join(NODES)}.")
-    world = World(clock, seed)
+    world = World(clock, Random(f"{name} {seed}").getrandbits(64))  # Each node has UUIDs of its own.
     node = world.add_node(NODES[name].specs)
-    job_numbers = count(1001)
+    job_numbers = count(1001 + 10 * int(clock()))  # Two runs share one history, and must not share job ids.
     with world.present():
         for queue in () if empty else NODES[name].queues:
             cards = [node.cards[index] for index in queue.indices]
