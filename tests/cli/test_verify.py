@@ -1,4 +1,3 @@
-import json
 from statistics import fmean
 
 import pytest
@@ -82,23 +81,21 @@ def test_it_needs_a_daemon_in_control(standin, tmp_path):
     assert "cannot run './job'" in dvfsd("verify", "--simulate", "--", "./job").err
 
 
-def test_with_a_running_daemon_only_tuned_runs_are_capped(standin, standin_library, tmp_path):
+def test_with_a_running_daemon_only_tuned_runs_are_capped(standin, standin_library, tmp_path, monkeypatch):
     standin.add("h100", "idle")
     gpu = standin.add("h100")
     settings = "mode: control\npolicy: fixed\nfixed_clocks_mhz: {memory: 1200, unknown: 1200}\n"
     with running_daemon(tmp_path, settings) as daemon:
         daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up", gpu="1"))
-        failed = daemon.cli("verify", "--", "false")
-        assert failed.returncode == 1 and "exited with status 1" in failed.stderr
+        monkeypatch.setenv("DVFSD_RUNTIME_DIR", str(daemon.runtime_dir))
+        failed = dvfsd("verify", "--", "false")
+        assert failed.status == 1 and "exited with status 1" in failed.err
         assert daemon.status().holds == ()
-        daemon.cli("hold", "1")
-        assert "no run would be tuned" in daemon.cli("verify", "--", "true").stderr
-        daemon.cli("resume")
-        result = daemon.cli(
-            "verify", "--runs", "2", "--json", "--", *standin_job(standin, standin_library, "await-cap")
-        )
-        assert result.returncode == 0, result.stderr
-        report = json.loads(result.stdout)
+        dvfsd("hold", "1")
+        assert "no run would be tuned" in dvfsd("verify", "--", "true").err
+        dvfsd("resume")
+        job = standin_job(standin, standin_library, "await-cap")
+        report = dvfsd("verify", "--runs", 2, "--json", "--", *job).json
         assert [each["uuid"] for each in report["gpus"]] == [gpu.uuid]
         assert [run["claimed_saved_joules"] > 1 for run in report["runs"]] == [False, True, False, True]
         assert [write.args[1] for write in gpu.writes() if write.args] == [1200, 1200]
