@@ -58,7 +58,8 @@ def ask_controller(job: Announcement, environ: Mapping[str, str]) -> Announcemen
         )
     except (OSError, subprocess.SubprocessError) as error:
         raise DvfsdError(
-            f"cannot ask Slurm for the time limit and QOS of job {job.job_id}: {error}. "
+            f"cannot ask Slurm about job {job.job_id}: squeue is missing, failed or took too long. "
+            "The job and its comment are noted, but its time limit or QOS is not. "
             "Check that squeue is on the prolog's PATH and that slurmctld answers."
         ) from error
     # The number of an array's last task, or of a heterogeneous job's first part, selects its siblings too.

@@ -87,5 +87,5 @@ def test_the_controller_fills_in_this_job_and_not_its_siblings(tmp_path):
 @pytest.mark.parametrize("script", ["exit 1", "exec sleep 60"])
 def test_a_controller_that_does_not_answer_is_one_message(tmp_path, monkeypatch, script):
     monkeypatch.setattr(slurm, "SQUEUE_TIMEOUT_S", 0.1)
-    with pytest.raises(DvfsdError, match="cannot ask Slurm"):
+    with pytest.raises(DvfsdError, match=r"cannot ask Slurm.*comment are noted"):
         ask(tmp_path, script)
