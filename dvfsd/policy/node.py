@@ -11,6 +11,7 @@ from dvfsd.policy.idle import decide_idle
 from dvfsd.policy.obstacles import SILENT, obstacle
 from dvfsd.policy.predict import predict
 from dvfsd.policy.team import Team
+from dvfsd.policy.throttling import with_limit_effect
 from dvfsd.policy.watch import SILENT_S, Watch, watched
 from dvfsd.records import FULL_SPEED, Decision, Instant, Mode, Observation, PolicyName, Terms
 
@@ -49,6 +50,10 @@ def decide(
         tuned = frozenset(gpus.keys() - decisions.keys())
         team = teams[key] = teamwork.advanced(team, gpus, tuned, watches, fresh, now)
         decisions.update({uuid: teamwork.decision(team, uuid, watches[uuid]) for uuid in tuned})
+
+    for uuid, watch in watches.items():
+        if watch.latest.setting.power_limit_w is not None:
+            decisions[uuid] = with_limit_effect(decisions[uuid], terms[uuid], watch)
     return PolicyState(watches, teams), decisions
 
 

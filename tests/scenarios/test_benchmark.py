@@ -6,19 +6,20 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.savings.curves import load_suites, with_gpm
+from benchmarks.savings.curves import HEADLINE_SOURCES, load_suites, with_gpm
 from benchmarks.savings.harness import best_saving, held, steady
 from benchmarks.savings.steady import score, summary
 from benchmarks.savings.tables import misses
 from dvfsd.sim.jobs import Step
 from tests.support.sim import Bench
 
+SOURCE = HEADLINE_SOURCES[0]
 # Invented. The DRAM counter of `flat` falls although its time does not, as a real counter may.
-SWEEP = """source,card,workload,sm_mhz,mem_mhz,time_s,power_w,dram_util,sm_util,fp_util,tensor_util
-hkbu-dcgm,V100,app/flat,1380,877,2,200,0.6,0.9,,
-hkbu-dcgm,V100,app/flat,1080,877,2,150,0.54,0.9,,
-hkbu-dcgm,V100,app/flat,780,877,4,100,0.3,0.9,,
-hkbu-dcgm,V100,app/flat,1380,405,9,90,0.9,0.9,,
+SWEEP = f"""source,card,workload,sm_mhz,mem_mhz,time_s,power_w,dram_util,sm_util,fp_util,tensor_util
+{SOURCE},V100,app/flat,1380,877,2,200,0.6,0.9,,
+{SOURCE},V100,app/flat,1080,877,2,150,0.54,0.9,,
+{SOURCE},V100,app/flat,780,877,4,100,0.3,0.9,,
+{SOURCE},V100,app/flat,1380,405,9,90,0.9,0.9,,
 other,A40,bare,1500,,1,200,,,,
 other,A40,bare,1200,,1.25,140,,,,
 """
