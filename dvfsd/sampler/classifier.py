@@ -20,6 +20,8 @@ LINK_MIN_BUSY = 0.5
 IDLE_ACTIVITY = 0.02
 # An idle context's share of the power limit on data-centre cards, until this card shows its own.
 ASSUMED_IDLE_POWER = 0.2
+# Power rises this long before utilization does, so a later reading may already be that of new work.
+UTILIZATION_LAG_S = 0.45
 # Evidence may fall this much further than the clock did, and still be taken for the same work.
 SAME_WORK = 0.8
 
@@ -43,7 +45,7 @@ class Classifier:
         if may_idle and self._is_quiet(gpm, link):
             self._class = self._candidate = WorkClass.IDLE
             self._reference = None
-            self._learn_idle_power(reading)
+            self._learn_idle_power()
             return self._class
         if self._class is WorkClass.IDLE:
             # Idle ends at once, and its zeros must not water down the new work.
@@ -70,7 +72,10 @@ class Classifier:
             and (gpm is None or (gpm.graphics_pct or 0) / 100 < IDLE_ACTIVITY)
         )
 
-    def _learn_idle_power(self, reading: Reading) -> None:
+    def _learn_idle_power(self) -> None:
+        reading = self._readings[0]
+        if self._readings[-1].at_s - reading.at_s < UTILIZATION_LAG_S:
+            return
         # Only a context holds the clock up on an idle card, and that is the state that a stuck kernel mimics.
         clock = reading.clock_share or 0
         if reading.power_share and not reading.capped and clock >= VOLTAGE_FLOOR_CLOCK:

@@ -77,6 +77,14 @@ def test_near_idle_power_is_learned_from_the_card():
     assert script.run(work(watts=500))[-1].work_class is WorkClass.COMPUTE
 
 
+@pytest.mark.parametrize("idle_s", [0, 4])
+def test_power_that_rises_before_utilization_does_is_not_learned_as_idle(idle_s):
+    script = Script(COARSE)
+    script.run(IDLE, idle_s)
+    script.run(work(watts=330, busy=0, sms=0), 0.4)
+    assert script.run(work(watts=330))[-1].work_class is WorkClass.COMPUTE
+
+
 def test_transfers_under_heavy_arithmetic_are_compute(script):
     assert script.run(work(watts=690, dram=26, pipe=90, pcie=0.9))[-1].work_class is WorkClass.COMPUTE
 
