@@ -13,6 +13,7 @@ from dvfsd.records import (
     BaselineSource,
     Card,
     Decision,
+    Effect,
     Job,
     JobSnapshot,
     Observation,
@@ -33,6 +34,7 @@ MAX_PENDING = 4096
 # The fields of Totals, in their order. Tuples add several times faster than records do.
 _Sums = tuple[float, ...]
 _NOTHING: _Sums = (0.0,) * len(Totals.__struct_fields__)
+_NO_EFFECT = Effect()
 _NOT_APPLIED = Decision(FULL_SPEED, "The setting that was chosen was not in force yet.", cause="pending")
 
 
@@ -194,14 +196,17 @@ def _window_sums(observation: Observation, decision: Decision) -> _Sums:
     seconds = observation.end_s - observation.start_s
     busy_s = seconds * _share(observation.busy_share or 0.0)
     energy_j = _positive(observation.energy_j or 0.0)
-    slowdown = _positive(decision.effect.slowdown)
+    capped = observation.setting != FULL_SPEED
+    # One decision may answer several windows, and its effect is that on the latest.
+    effect = decision.effect if capped else _NO_EFFECT
+    slowdown = _positive(effect.slowdown)
     used = (
         seconds,
         busy_s,
         busy_s * slowdown / (1 + slowdown),
-        0.0 if observation.setting == FULL_SPEED else seconds,
+        seconds if capped else 0.0,
         energy_j,
-        energy_j / (_positive(decision.effect.energy_ratio) or 1.0),
+        energy_j / (_positive(effect.energy_ratio) or 1.0),
     )
     prediction = decision.prediction
     if prediction is None:

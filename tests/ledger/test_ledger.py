@@ -26,6 +26,12 @@ def test_a_saving_may_be_negative():
     assert ledger.totals("GPU-0").saved_j == -25
 
 
+def test_a_window_at_full_speed_is_credited_with_nothing():
+    ledger = Ledger()
+    ledger.add(window(), Decision(CAP, "", Effect(0.3, 0.5)), terms(), 0)
+    assert (ledger.totals("GPU-0").saved_j, ledger.totals("GPU-0").delay_s) == (0, 0)
+
+
 def test_a_prediction_is_never_a_saving():
     ledger = Ledger()
     ledger.add(window(), observed(0.125, 0.25), terms(), 0)
