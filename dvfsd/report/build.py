@@ -68,10 +68,7 @@ def build_report(path: Path, config: Config, question: Question) -> Report:
     with reading(path, question.span, question.job_id) as queries:
         hours = queries.by_hour()
         if question.job_id is not None and not (hours and question.job_id):
-            raise DvfsdError(
-                f"{path} holds nothing on job {quoted(question.job_id)} in that period. Ask on a node where "
-                f"it ran, at least {FLUSH_S:.0f} s after it began; `dvfsd report --by job` lists the ids."
-            )
+            raise _no_such_job(path, question.job_id, question.span, queries.process_job())
         total = add_up(hours.values())
         rates = rates_for(config, total)
         groupings = [_fitting(hours) if by is By.PERIOD else by for by in question.groupings]
@@ -88,6 +85,18 @@ def build_report(path: Path, config: Config, question: Question) -> Report:
             job_id=question.job_id,
             caps=queries.caps(),
         )
+
+
+def _no_such_job(path: Path, job_id: str, span: period.Span, by_pid: str | None) -> DvfsdError:
+    problem = (
+        f"{path} holds nothing on job {quoted(job_id)}{'' if span == period.Span() else ' in that period'}."
+    )
+    if by_pid:
+        return DvfsdError(f"{problem} Did you mean {quoted(by_pid)}?")
+    return DvfsdError(
+        f"{problem} A new job takes up to {FLUSH_S:.0f} s to appear, and only on the nodes where it ran. "
+        "`dvfsd report --by job` lists the ids."
+    )
 
 
 def _fitting(hours: Collection[int]) -> By:

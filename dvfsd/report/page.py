@@ -130,7 +130,7 @@ def _table(
     longest = max(bars) or 1.0
     body = "".join(
         f'<tr><th title="{_text(row.key)}">{_text(row.label)}</th>'
-        f'<td class="share"><div style="width:{bar / longest:.1%}"></div></td>'
+        f'<td class="share {columns[0].origin.value}"><div style="width:{bar / longest:.1%}"></div></td>'
         + "".join(f'<td class="{column.origin.value}">{column.cell(row)}</td>' for column in columns)
         + "</tr>\n"
         for row, bar in zip(rows, bars, strict=True)

@@ -95,6 +95,13 @@ class Queries:
         ).fetchone()
         return count, int(over_count)
 
+    def process_job(self) -> str | None:
+        """The latest job whose launcher had the pid that was given in place of an id."""
+        found = self._ask(
+            "SELECT job FROM jobs WHERE instr(job, 'pid-' || :job || '-') = 1 ORDER BY last_hour DESC LIMIT 1"
+        ).fetchone()
+        return found[0] if found else None
+
     def caps(self) -> tuple[Cap, ...]:
         """Over the job's whole life, whatever the span."""
         rows = self._ask(

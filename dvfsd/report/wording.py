@@ -14,7 +14,7 @@ from dvfsd.report.queries import Cap
 SIMULATED = "SIMULATED: every figure here comes from a simulated node, and none from a real GPU."
 CONTROL_QUESTION = "Is control worth turning on here?"
 JOB_QUESTION = "Did dvfsd slow this job?"
-CAP_HEADER = ("Cap", "GPU time", "Added, estimated", "Reason")
+CAP_HEADER = ("Cap", "GPU time", "Added, estimated", "The reason that held longest")
 
 
 class Origin(str, Enum):
@@ -149,10 +149,16 @@ def job_answer(report: Report) -> list[str]:
     if not total.capped_seconds:
         return ["No. dvfsd never capped a GPU while this job was on it."]
     capped = f"Its GPUs were capped for {total.capped_seconds / total.gpu_seconds:.0%} of its time."
+    details = [capped]
+    if limited := any(cap.cause == "power_budget" for cap in report.caps):
+        details.append("A power budget limited them, and that outranks the slowdown budget.")
     if not total.estimated_delay_seconds:
-        return ["Not that dvfsd could measure.", capped]
+        return [
+            "Perhaps, but dvfsd cannot say by how much." if limited else "Not that dvfsd could measure.",
+            *details,
+        ]
     slowdown = percent(total.estimated_slowdown_ratio)
-    return [f"Yes, by an estimated {slowdown} of its busy time; its budget was {_budget(total)}.", capped]
+    return [f"Yes, by an estimated {slowdown} of its busy time; its budget was {_budget(total)}.", *details]
 
 
 def cap_cells(cap: Cap) -> tuple[str, str, str, str]:

@@ -225,6 +225,18 @@ def test_a_job_gets_its_caps_their_reasons_and_its_slowdown(report, path):
         report("--job", "42' OR '1'='1")
 
 
+def test_a_job_under_a_power_budget_is_not_told_that_it_lost_nothing(report, path):
+    limited = replace(UNCAPPED, setting=Setting(power_limit_w=265), cause="power_budget")
+    write_history(path, hour(MARCH, limited, jobs=["42"]))
+    assert re.search(r"Perhaps, but .*A power budget limited", report("--job", "42"), re.S)
+
+
+def test_a_pid_leads_to_its_job(report, path):
+    write_history(path, hour(MARCH, jobs=["pid-209-55", "pid-20917-530237"]))
+    with pytest.raises(DvfsdError, match=r"job '209'\. Did you mean 'pid-209-55'"):
+        report("--job", "209")
+
+
 @pytest.mark.parametrize(
     ("days", "low", "high", "settings", "verdict", "answer"),
     [
