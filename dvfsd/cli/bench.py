@@ -20,6 +20,7 @@ from dvfsd.cli.choosing import (
     simulated_node,
 )
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
+from dvfsd.cli.duration import seconds_in
 from dvfsd.cli.rig import build_rig
 from dvfsd.config.load import load_config
 from dvfsd.errors import DvfsdError, InputError
@@ -43,8 +44,8 @@ def bench(
         list[str] | None,
         typer.Option("--kernel", metavar="NAME", help="Only this kernel; may be repeated. Default: all."),
     ] = None,
-    seconds: Annotated[
-        float | None, typer.Option("--duration", help="Seconds for each kernel. Default: 3; sustained, 300.")
+    duration: Annotated[
+        str | None, typer.Option(metavar="TIME", help="For each kernel. Default: 3s; sustained, 5m.")
     ] = None,
     sustained: Annotated[
         bool, typer.Option("--sustained", help="Run long, and show what heat costs. Default kernel: tensor.")
@@ -55,8 +56,8 @@ def bench(
 ) -> None:
     """Measure each GPU with synthetic kernels. Changes no setting."""
     load_config(config)
-    if seconds is None:
-        seconds = SUSTAINED_SECONDS if sustained else SECONDS
+    usual_s = SUSTAINED_SECONDS if sustained else SECONDS
+    seconds = usual_s if duration is None else seconds_in(duration)
     stretches = SUSTAINED_STRETCHES if sustained else 1
     if not stretches <= seconds <= MAX_SECONDS:
         raise InputError(f"--duration must be from {stretches} to {MAX_SECONDS} seconds.")

@@ -1,6 +1,6 @@
 """What `dvfsd calibrate` prints when it has written a profile."""
 
-from dvfsd.calibrate.fit import ClassFit, saving
+from dvfsd.calibrate.fit import FIXED_SLOWDOWN, ClassFit, saving
 from dvfsd.calibrate.results import Results
 from dvfsd.cli.choosing import SIMULATED_NOTICE
 from dvfsd.cli.common import format_table, print_json
@@ -9,7 +9,14 @@ from dvfsd.config.profiles import SUFFIXES, calibrated_dir
 from dvfsd.config.schema import Config
 from dvfsd.text import printable
 
-HEADER = ("class", "workloads", "least energy at", "saving", "slowdown")
+HEADER = (
+    "class",
+    "workloads",
+    "least energy at",
+    "saving",
+    "slowdown",
+    f"saving within {FIXED_SLOWDOWN:.0%}",
+)
 
 
 def print_summary(results: Results, config: Config, json: bool) -> None:
@@ -20,7 +27,9 @@ def print_summary(results: Results, config: Config, json: bool) -> None:
         print_json({"simulated": results.simulated, **files, "classes": classes, "skipped": fit.skipped})
         return
     print(format_table(HEADER, ((each.value, *_cells(fitted)) for each, fitted in fit.classes.items())))
-    lines = ["", SIMULATED_NOTICE] if results.simulated else [""]
+    lines = ["", "The least-energy clock is only a floor: the adaptive policy stops where the budget does."]
+    if results.simulated:
+        lines.append(SIMULATED_NOTICE)
     if fit.skipped:
         lines.append(f"Left out, for too few believable runs: {', '.join(fit.skipped)}.")
     lines += [
@@ -43,12 +52,21 @@ def _fields(fitted: ClassFit) -> dict[str, float | None]:
     }
 
 
-def _cells(fitted: ClassFit) -> tuple[int, str, str, str]:
+def _cells(fitted: ClassFit) -> tuple[object, ...]:
     best = point_at(fitted.curve, fitted.min_mhz)
-    return fitted.workloads, f"{best.sm_mhz} MHz", f"{saving(best):.1%}", f"{best.relative_time - 1:.1%}"
+    fixed = point_at(fitted.curve, fitted.fixed_mhz) if fitted.fixed_mhz else None
+    return (
+        fitted.workloads,
+        f"{best.sm_mhz} MHz{' (the lowest swept)' if best.sm_mhz == fitted.curve[0].sm_mhz else ''}",
+        f"{saving(best):.1%}",
+        f"{best.relative_time - 1:.1%}",
+        fixed and f"{saving(fixed):.1%} at {fixed.sm_mhz} MHz",
+    )
 
 
 def _how_to_use(results: Results, config: Config) -> str:
+    if results.simulated:
+        return "It applies to no real card."
     cards = " or ".join(each.uuid or repr(each.name) for each in results.match)
     scope = f"It applies to {cards}." if cards else "It has no `match`, so choose it with a `profile` key."
     folders = (calibrated_dir(config).resolve(), config.profile_dir.resolve())

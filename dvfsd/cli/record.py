@@ -14,6 +14,7 @@ import typer
 
 from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
 from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.duration import seconds_in
 from dvfsd.config.load import load_config
 from dvfsd.daemon.client import NoDaemonError, request
 from dvfsd.daemon.messages import Status, StatusRequest
@@ -31,8 +32,8 @@ MAX_POLL_BYTES = 2**16  # More than the rows of 64 GPUs take.
 def record(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The trace to write.")],
     node: NodeArgument = None,
-    seconds: Annotated[
-        float | None, typer.Option("--duration", help="Seconds to record. Default: until Ctrl-C.")
+    duration: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 30, 90s or 5m. Default: until Ctrl-C.")
     ] = None,
     gpus: GpusOption = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite FILE if it exists.")] = False,
@@ -41,8 +42,7 @@ def record(
 ) -> None:
     """Write a trace of the GPUs' counters, for `dvfsd replay`. Changes no setting."""
     load_config(config)
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise InputError("--duration must be a number of seconds above zero.")
+    seconds = None if duration is None else seconds_in(duration)
     if simulate and node and str(file) in NODES:  # As in `record --simulate h100 FILE`.
         file, node = Path(node), str(file)
     simulated = simulated_node(node, simulate)

@@ -59,6 +59,7 @@ def _cuda_runner(card: Card, peer: Card | None = None) -> Runner:
     except ImportError as error:
         raise DvfsdError(
             f"the synthetic kernels need CuPy, which could not be loaded ({' '.join(str(error).split())}). "
-            "Install dvfsd with its cuda12 or cuda13 extra, whichever CUDA version nvidia-smi shows."
+            f"Run `{sys.executable} -m pip install cupy-cuda12x`, or cupy-cuda13x if nvidia-smi shows "
+            "CUDA 13. `dvfsd calibrate -- ./job` needs no CuPy."
         ) from error
     return CudaRunner(card, peer)

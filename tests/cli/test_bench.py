@@ -85,10 +85,10 @@ def test_a_failing_kernel_costs_only_itself(node, monkeypatch, capsys):
     assert not any(card.pids for card in node.cards)
 
 
-def test_without_cupy_it_names_the_extra_and_writes_nothing(standin, monkeypatch):
+def test_without_cupy_it_gives_the_command_and_writes_nothing(standin, monkeypatch):
     standin.add("h100", work="empty")
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(DvfsdError, match=r"need CuPy.*cuda12 or cuda13 extra"):
+    with pytest.raises(DvfsdError, match=r"need CuPy.*pip install cupy-cuda12x"):
         invoke("bench")
     assert (standin.writes(), standin.open_sessions) == ([], 0)
 

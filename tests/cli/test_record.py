@@ -68,8 +68,8 @@ def test_a_file_is_overwritten_only_when_asked(path):
     with pytest.raises(GpuError):
         invoke("record", path, "--force")  # There is no driver.
     assert path.read_text() == "precious"
-    invoke("record", path, "--simulate", "--duration", 1, "--force")
-    assert len(read_rows(path)) == 5 * 16
+    invoke("record", path, "--simulate", "--duration", "0.1m", "--force")
+    assert len(read_rows(path)) == 6 * 5 * 16
 
 
 def test_it_stops_before_the_trace_is_too_large_to_replay(path, monkeypatch):
