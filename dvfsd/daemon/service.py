@@ -19,6 +19,7 @@ SLURM_DIR = CONFIG_FILE.parent / "slurm"
 
 _SHIPPED_COMMAND = "/opt/dvfsd/bin/dvfsd"
 _HIDDEN_BY_SANDBOX = (Path("/tmp"), Path("/var/tmp"))  # By the unit's PrivateTmp.
+_MAKE_WRITABLE = "Use sudo, and check that /etc and state_dir there are writable directories"
 _BETTER_PLACE = "Install dvfsd as root into /opt/dvfsd, with a Python that root owns"
 
 
@@ -88,7 +89,7 @@ def write_files(root: Path, config_file: Path | None, state_dir: Path) -> list[P
         under(root, state_dir).mkdir(parents=True, exist_ok=True)
         return [_replace(under(root, path), text, mode) for path, (text, mode) in files.items()]
     except OSError as error:
-        raise DvfsdError(f"cannot write {error.filename or root}: {error.strerror}.") from error
+        raise DvfsdError(f"cannot write under {root}: {error.strerror}. {_MAKE_WRITABLE}.") from error
 
 
 def under(root: Path, path: Path) -> Path:

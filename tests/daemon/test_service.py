@@ -146,3 +146,9 @@ def test_a_configuration_that_the_service_could_not_rely_on_is_refused(tmp_path,
     monkeypatch.setattr(service, "CONFIG_FILE", config)
     with pytest.raises(DvfsdError, match=r"sandbox hides /tmp.*Set state_dir"):
         install_service()
+
+
+def test_a_root_that_cannot_be_written_gets_one_message(tmp_path):
+    (tmp_path / "etc").touch()
+    with pytest.raises(DvfsdError, match=f"cannot write under {tmp_path}: .*sudo"):
+        install_service(root=tmp_path)
