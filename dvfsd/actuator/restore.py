@@ -1,8 +1,6 @@
 """Undoing what the journal lists, and nothing else."""
 
-import threading
-import time
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from functools import partial
 
@@ -10,6 +8,7 @@ from msgspec import Struct
 
 from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
+from dvfsd.deadline import each_in_time
 from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Controls, Driver
 
@@ -53,17 +52,15 @@ def restore_journal(
     uuids = {entry.uuid for entry in journal.entries()}
     if not uuids:
         return Restored()
-    try:
-        count = _connect(driver, connect_deadline_s)
-    except DvfsdError as error:
-        return Restored(failed=dict.fromkeys(sorted(uuids), str(error)))
+    [count] = each_in_time([driver.connect], connect_deadline_s)
+    if isinstance(count, DvfsdError):
+        return Restored(failed=dict.fromkeys(sorted(uuids), str(count)))
 
     # Indices change, and a lookup by UUID can fail for another card's fault. So ask each index who it is.
     problems = dict.fromkeys(uuids, "it was not among the GPUs that answered")
-    threads = [_start(partial(_restore_index, driver, journal, i, uuids, problems)) for i in range(count)]
-    end_s = time.monotonic() + deadline_s
-    for thread in threads:
-        thread.join(end_s - time.monotonic())
+    each_in_time(
+        [partial(_restore_index, driver, journal, i, uuids, problems) for i in range(count)], deadline_s
+    )
     failed = dict(sorted(problems.copy().items()))
     return Restored(tuple(sorted(uuids - failed.keys())), failed)
 
@@ -81,26 +78,3 @@ def _restore_index(
             del problems[uuid]
         except DvfsdError as error:
             problems[uuid] = str(error)
-
-
-def _connect(driver: Driver, deadline_s: float) -> int:
-    outcome: list[int | GpuError] = []
-
-    def connect() -> None:
-        try:
-            outcome.append(driver.connect())
-        except GpuError as error:
-            outcome.append(error)
-
-    _start(connect).join(deadline_s)
-    if not outcome:
-        raise DvfsdError(f"the NVIDIA driver did not open within {deadline_s:g} s")
-    if isinstance(outcome[0], GpuError):
-        raise outcome[0]
-    return outcome[0]
-
-
-def _start(task: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=task, name="restore", daemon=True)
-    thread.start()
-    return thread

@@ -1,14 +1,14 @@
 """The thread that opens and closes the driver, and keeps a worker on each of its GPUs."""
 
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.timing import Bell
 from dvfsd.daemon.worker import Exchange, Worker
+from dvfsd.deadline import each_in_time, join_all
 from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Driver
 from dvfsd.records import Job
@@ -49,11 +49,7 @@ class Crew:
         self.exchange.orders = {}  # A driver that is just opening may yet bring workers that this misses.
         self._bell.ring()
         # A worker that hangs in a read has not undone its cap, though a write may still get through.
-        writers = [worker.writer for worker in self._stop_workers() if worker.writer]
-        rescues = [threading.Thread(target=writer.restore, daemon=True) for writer in writers]
-        for rescue in rescues:
-            rescue.start()
-        _join(rescues, RESCUE_S)
+        each_in_time([worker.writer.restore for worker in self._stop_workers() if worker.writer], RESCUE_S)
 
     def _keep(self) -> None:
         while not self._stopping:
@@ -96,14 +92,8 @@ class Crew:
         workers = self.workers
         for worker in workers:
             worker.stop()
-        _join((worker.thread for worker in workers), WORKER_STOP_S)
+        join_all((worker.thread for worker in workers), WORKER_STOP_S)
         return [worker for worker in workers if worker.thread.is_alive()]
-
-
-def _join(threads: Iterable[threading.Thread], timeout_s: float) -> None:
-    deadline_s = time.monotonic() + timeout_s
-    for thread in threads:
-        thread.join(deadline_s - time.monotonic())
 
 
 def _library_replaced() -> bool:

@@ -1,0 +1,34 @@
+"""Waiting a limited time for calls to the driver, which have no timeout of their own."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from dvfsd.errors import DvfsdError
+
+T = TypeVar("T")
+
+
+def each_in_time(calls: Sequence[Callable[[], T]], limit_s: float) -> list[T | DvfsdError]:
+    """Make all the calls at once, each on a thread that is left behind if it hangs."""
+    hung = DvfsdError(f"the driver did not answer in {limit_s:g} s. Look for an Xid in `dmesg`.")
+    outcomes: list[T | DvfsdError] = [hung] * len(calls)
+
+    def attempt(position: int) -> None:
+        try:
+            outcomes[position] = calls[position]()
+        except DvfsdError as error:
+            outcomes[position] = error
+
+    threads = [threading.Thread(target=attempt, args=[each], daemon=True) for each in range(len(calls))]
+    for thread in threads:
+        thread.start()
+    join_all(threads, limit_s)
+    return outcomes.copy()
+
+
+def join_all(threads: Iterable[threading.Thread], limit_s: float) -> None:
+    deadline_s = time.monotonic() + limit_s
+    for thread in threads:
+        thread.join(deadline_s - time.monotonic())
