@@ -14,8 +14,9 @@ from typing import Annotated
 import msgspec
 import typer
 
+from dvfsd.actuator.journal import Journal
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
-from dvfsd.daemon.client import request
+from dvfsd.daemon.client import NoDaemonError, request, runtime_dirs
 from dvfsd.daemon.messages import GpuStatus, HoldStatus, Status, StatusRequest
 from dvfsd.errors import DvfsdError
 from dvfsd.records import WorkClass
@@ -42,10 +43,13 @@ def status(
     """Show each GPU's class, clock, watts, saving and slowdown, and the reason for its clock."""
     ask = partial(request, StatusRequest(), Status, simulated=simulated or None)
     show = _print_json if as_json else _print_text
+    try:
+        first = ask()
+    except NoDaemonError as error:
+        raise NoDaemonError(f"{error}{_leftovers()}") from None
     if not watch:
-        show(ask())
+        show(first)
         return
-    first = ask()
     with suppress(KeyboardInterrupt):
         if sys.stdout.isatty() and not as_json:
             _watch_live(first, ask)
@@ -69,6 +73,12 @@ def render(node: Status, columns: int | None = None, *, one_line_each: bool = Fa
         else:
             fitted.append(line[:indent] + _fit_reason(line[indent:], indent, columns, one_line_each))
     return "\n".join(fitted)
+
+
+def _leftovers() -> str:
+    if not any(Journal(directory).entries() for directory in runtime_dirs(simulated=False)):
+        return ""
+    return " Settings remain on some GPUs: run `dvfsd restore`, unless `calibrate` or `selftest` is at work."
 
 
 def _fit_reason(reason: str, indent: int, columns: int, one_line: bool) -> str:
@@ -135,7 +145,8 @@ def _cells(gpu: GpuStatus) -> tuple[object, ...]:
     work_class = gpu.work_class and SHORT_CLASSES.get(gpu.work_class, gpu.work_class.value)
     clock = gpu.sm_clock_mhz and f"{gpu.sm_clock_mhz}{'*' if gpu.clock_cap_mhz else ''}"
     if predicted := gpu.predicted_saving_ratio:
-        saved: str | None = f"~{predicted.low * 100:.0f}-{predicted.high:.0%}"
+        low, high = round(predicted.low * 100), round(predicted.high * 100)
+        saved: str | None = f"~{high}%" if low == high else f"~{low}-{high}%"
     else:
         saved = _percent(gpu.saving_ratio)
     watts = None if gpu.power_watts is None else round(gpu.power_watts)
@@ -151,7 +162,7 @@ def _legend(node: Status) -> str:
     if any(gpu.clock_cap_mhz for gpu in node.gpus):
         parts.append("* capped.")
     if any(gpu.saving_ratio is not None for gpu in node.gpus):
-        parts.append("SAVED and SLOWER are estimates since the daemon started.")
+        parts.append("SAVED and SLOWER are estimates, for the time in mode control.")
     if any(gpu.predicted_saving_ratio for gpu in node.gpus):
         parts.append("~ predicted for mode control; observing saves nothing.")
     return " ".join(parts)

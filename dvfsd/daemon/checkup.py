@@ -1,22 +1,23 @@
 """What each card offers, and what stands in the way of controlling it. It only reads."""
 
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.actuator.restore import CONNECT_DEADLINE_S
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon.client import NoDaemonError, request
 from dvfsd.daemon.engine import Engine
+from dvfsd.daemon.matches import unmatched
 from dvfsd.daemon.messages import Status, StatusRequest
+from dvfsd.deadline import each_in_time
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Driver
 from dvfsd.paths import runtime_dir
@@ -25,9 +26,6 @@ from dvfsd.records import Card, Counter, Instant, Lever, Link, Mode, PolicyName,
 from dvfsd.sampler.checks import plausible
 from dvfsd.sampler.sampler import POLL_S
 
-T = TypeVar("T")
-
-CONNECT_S = 30.0  # Without persistence mode, a driver takes seconds to wake each card.
 CARDS_S = 15.0
 OWN_PROCESS = Path("/proc/self")
 CAP_SYS_ADMIN = 21
@@ -79,9 +77,9 @@ class Checkup(Struct, frozen=True):
 
 def check_node(driver: Driver, config: Config) -> Checkup:
     engine = Engine(config, load_profiles(config))
-    [count] = _each_in_time([driver.connect], CONNECT_S)
+    [count] = each_in_time([driver.connect], CONNECT_DEADLINE_S)
     indices = range(0 if isinstance(count, DvfsdError) else count)
-    found = _each_in_time([partial(_read_card, driver, index) for index in indices], CARDS_S)
+    found = each_in_time([partial(_read_card, driver, index) for index in indices], CARDS_S)
     for outcome in found:
         if not isinstance(outcome, DvfsdError):
             engine.add(outcome[0])
@@ -101,26 +99,6 @@ def check_node(driver: Driver, config: Config) -> Checkup:
         daemon_problems=daemon_problems or (),
         gpus=gpus,
     )
-
-
-def _each_in_time(calls: Sequence[Callable[[], T]], limit_s: float) -> list[T | DvfsdError]:
-    """A call to the driver has no timeout, so each gets a thread that can be left behind."""
-    hung = DvfsdError(f"the driver did not answer in {limit_s:g} s. Look for an Xid in `dmesg`.")
-    outcomes: list[T | DvfsdError] = [hung] * len(calls)
-
-    def attempt(position: int) -> None:
-        try:
-            outcomes[position] = calls[position]()
-        except DvfsdError as error:
-            outcomes[position] = error
-
-    threads = [threading.Thread(target=attempt, args=[each], daemon=True) for each in range(len(calls))]
-    for thread in threads:
-        thread.start()
-    deadline_s = time.monotonic() + limit_s
-    for thread in threads:
-        thread.join(deadline_s - time.monotonic())
-    return outcomes.copy()
 
 
 def _read_card(driver: Driver, index: int) -> tuple[Card, Sample]:
@@ -160,7 +138,10 @@ def _gpu_obstacles(terms: Terms, sample: Sample) -> Iterator[str]:
     if terms.lever is Lever.NONE:
         yield f"{terms.hold or 'its lever is set to none'}. Change `lever` under `gpus` in the configuration."
     if terms.lever is Lever.POWER_LIMIT and terms.policy is PolicyName.ADAPTIVE:
-        yield "its lever is the power limit, which the adaptive policy cannot use. Give it `policy: fixed`."
+        yield (
+            "its lever is the power limit, which the adaptive policy cannot use. "
+            "Give it `policy: fixed` or `mode: observe`."
+        )
     if sample.util_gpu_pct is None:
         yield "it gives no usable utilization, so its work cannot be classified. Compare with `nvidia-smi`."
 
@@ -171,6 +152,8 @@ def _node_obstacles(config: Config, cards: Sequence[Card]) -> Iterator[str]:
         yield "this process lacks CAP_SYS_ADMIN, without which the driver refuses every setting. Run as root."
     elif (uid_map := OWN_PROCESS / "uid_map").exists() and EVERY_UID not in uid_map.read_text().split():
         yield "the driver refuses settings from a user namespace. Turn PrivateUsers off, or run on the host."
+
+    yield from (note for note, likely_slip in unmatched(config, cards).items() if likely_slip)
 
     directory = runtime_dir()
     if not os.access(

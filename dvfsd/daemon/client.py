@@ -24,7 +24,7 @@ def request(
     message: Request, reply_type: type[Body], *, simulated: bool | None = None, timeout_s: float = TIMEOUT_S
 ) -> Body:
     """Ask the first daemon that runs: a real one before a simulated one, unless `simulated` chooses."""
-    directories = _runtime_dirs(simulated)
+    directories = runtime_dirs(simulated)
     for directory in directories:
         with suppress(NoDaemonError):
             return request_at(directory, message, reply_type, timeout_s)
@@ -75,7 +75,7 @@ def held(
             request(ResumeRequest(gpus, own=True), Done, simulated=simulated)
 
 
-def _runtime_dirs(simulated: bool | None) -> list[Path]:
+def runtime_dirs(simulated: bool | None) -> list[Path]:
     found = [] if simulated else [runtime_dir()]
     if not simulated and not os.environ.get("DVFSD_RUNTIME_DIR"):
         found.insert(0, SYSTEM_RUNTIME_DIR)

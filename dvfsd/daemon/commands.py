@@ -50,8 +50,10 @@ class Commands:
     def handle(self, request: Request, peer: Peer) -> Struct:
         match request:
             case StatusRequest():
-                loop = self._loop
-                return node_status(loop.latest(), loop.holds, time.monotonic(), simulated=self._simulated)
+                loop, now_s = self._loop, time.monotonic()
+                return node_status(
+                    loop.latest(), loop.holds, loop.reload_problem, now_s, simulated=self._simulated
+                )
             case HoldRequest():
                 return self._hold(request, _owner(request, peer))
             case ResumeRequest():
@@ -109,13 +111,12 @@ class Commands:
         else:
             lifted = [h for h in before if h.owner_pid == owner_pid and job_id in (None, h.job_id)]
             kept = tuple(hold for hold in before if hold not in lifted)
-        if kept == before and not kept:
-            return "nothing was held."
         if kept != before:
             self._loop.set_holds(kept)
             log.info("resumed %s", f"job {job_id}" if job_id else ", ".join(uuids) or "every GPU")
-        others = sorted({hold.clause + (", detached" if hold.detach else "") for hold in kept})
-        return f"other holds remain: {'; '.join(others)}. See `dvfsd status`." if others else ""
+        names = {card.uuid: f"GPU {card.index}" for card in self._engine.cards}
+        others = ", ".join(sorted({names.get(hold.target, hold.target) for hold in kept}))
+        return others and f"other holds remain, on {others}. See `dvfsd status`."
 
     def _save_holds(self) -> str:
         try:
@@ -126,7 +127,11 @@ class Commands:
         return ""
 
     def _start_job(self, announcement: Announcement) -> str:
-        self._engine.registry.start(announcement)
+        registry, job_id = self._engine.registry, announcement.job_id
+        had_ended = registry.has_ended(job_id) and registry.announcement(job_id) is None
+        registry.start(announcement)
+        if had_ended and registry.announcement(job_id):  # It was requeued, and its last run has its record.
+            self._engine.ledger.forget_job(job_id)
         self._engine.invalidate()
         if warning := comment_warning(announcement, self._engine.config.jobs):
             log.warning("%s", warning)
@@ -143,7 +148,7 @@ class Commands:
         if held:
             self._save_holds()
         job = loop.ask(lambda: self._engine.ledger.job(job_id))
-        return JobEnded(job, self._simulated, self._start_wall_s, late)
+        return JobEnded(job, self._simulated, self._start_wall_s, str(self._engine.config.state_dir), late)
 
     def _uuids(self, names: Iterable[str]) -> list[str]:
         cards = self._engine.cards

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from dvfsd.daemon.crew import Crew
 from dvfsd.daemon.engine import Engine
 from dvfsd.daemon.holds import load_holds
 from dvfsd.daemon.loop import Loop
+from dvfsd.daemon.matches import unmatched
 from dvfsd.daemon.notify import notify
 from dvfsd.daemon.server import control_socket
 from dvfsd.daemon.services import Services
@@ -108,19 +109,18 @@ def _serve(loop: Loop, services: Services, signals: Signals) -> None:
     check_power_budgets(loop.engine.config, loop.engine.cards)
     loop.started = True
     services.do_chores()
+    cards, warned = loop.engine.cards, _warn_of_misfits(loop.engine, ())
     services.announce()
     notify("READY=1")
 
-    cards = loop.engine.cards
     while not (signals.stop or loop.crew.library_replaced):
         if signals.reload:
             signals.reload = False
             services.start_reload()
         loop.turn()
         services.do_chores()
-        if loop.engine.cards is not cards:
-            cards = loop.engine.cards
-            _warn_of_power_budgets(loop.engine)
+        if loop.engine.cards is not cards:  # A card has come or gone, or the configuration is new.
+            cards, warned = loop.engine.cards, _warn_of_misfits(loop.engine, warned)
 
 
 def _all_answered(loop: Loop) -> bool:
@@ -133,12 +133,18 @@ def _all_answered(loop: Loop) -> bool:
     return answered >= len(crew.workers)
 
 
-def _warn_of_power_budgets(engine: Engine) -> None:
-    """A card that turns up late must not stop the daemon, even if a budget has no room for it."""
+def _warn_of_misfits(engine: Engine, warned: Collection[str]) -> Collection[str]:
+    """Log what is newly amiss between the configuration and the cards, and return all that is."""
+    notes = unmatched(engine.config, engine.cards)
+    levels = {note: logging.WARNING if likely_slip else logging.INFO for note, likely_slip in notes.items()}
     try:
         check_power_budgets(engine.config, engine.cards)
-    except InputError as error:
-        log.error("%s", error)
+    except InputError as error:  # A card that turns up late must not stop the daemon.
+        levels[str(error)] = logging.ERROR
+    for note, level in levels.items():
+        if note not in warned:
+            log.log(level, "%s", note)
+    return levels.keys()
 
 
 def _undo_earlier_run(node: Node, journal: Journal) -> None:

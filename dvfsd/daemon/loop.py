@@ -43,6 +43,7 @@ class Loop:
         self.crew = crew
         self.started = False  # Until then nothing is set, since the start may yet be refused.
         self.reloads = 0
+        self.reload_problem = ""  # Why the last one was refused.
         self.holds: tuple[Hold, ...] = ()
         self.health = Health(config_hash=config_hash(engine.config))
         self._clock = Clock()

@@ -59,6 +59,7 @@ class JobEnded(Struct, frozen=True):
     job: JobSnapshot | None  # None if it never used a GPU while the daemon ran.
     simulated: bool
     daemon_start_wall_s: float
+    state_dir: str  # The one in force, which the file may no longer give.
     warning: str = ""  # Names any GPU that was not seen to reach full speed in time.
 
 
@@ -68,7 +69,7 @@ class ShareRange(Struct, frozen=True):
 
 
 class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
-    """Sums and ratios cover the time since the daemon started."""
+    """Sums cover the time since the daemon started, and ratios the part of it in their mode."""
 
     index: int
     up: bool

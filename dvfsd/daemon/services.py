@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -87,7 +88,7 @@ class Services:
                 self._calendar.follow(config)
                 log.info("reloaded the configuration (%s)", loop.health.config_hash)
             except DvfsdError as error:
-                loop.post(self._note_refusal)
+                loop.post(partial(self._note_refusal, str(error)))
                 log.error("keeping the old configuration: %s", error)
             finally:
                 notify("READY=1")
@@ -109,8 +110,9 @@ class Services:
             self._history.close(0)
             self._history = History(history_path(config, simulated=self._simulated), config.history_days)
         loop.engine.configure(config, profiles)
-        loop.reloads += 1
+        loop.reloads, loop.reload_problem = loop.reloads + 1, ""
         loop.health = replace(loop.health, config_hash=config_hash(config), config_valid=True)
 
-    def _note_refusal(self) -> None:
+    def _note_refusal(self, why: str) -> None:
+        self._loop.reload_problem = why
         self._loop.health = replace(self._loop.health, config_valid=False)

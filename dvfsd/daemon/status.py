@@ -3,13 +3,19 @@
 import re
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from dvfsd import __version__
 from dvfsd.daemon.holds import Hold
 from dvfsd.daemon.messages import GpuStatus, HoldStatus, ShareRange, Status
 from dvfsd.records import GpuSnapshot, Health, Mode, Snapshot, Totals
 
+LEAST_J = 1.0  # A share of less than this would show only rounding.
 
-def node_status(snapshot: Snapshot, holds: Iterable[Hold], now_s: float, *, simulated: bool) -> Status:
+
+def node_status(
+    snapshot: Snapshot, holds: Iterable[Hold], reload_problem: str, now_s: float, *, simulated: bool
+) -> Status:
     health = snapshot.health
     unopened = (GpuStatus(index, False, f"Down: {why}") for index, why in health.unopened_gpus.items())
     return Status(
@@ -18,7 +24,7 @@ def node_status(snapshot: Snapshot, holds: Iterable[Hold], now_s: float, *, simu
         gpus=tuple(sorted([*map(_gpu_status, snapshot.gpus), *unopened], key=lambda gpu: gpu.index)),
         holds=tuple(_hold_status(hold, now_s) for hold in holds),
         schedule=health.schedule or None,
-        problems=_problems(health, snapshot.gpus),
+        problems=_problems(health, reload_problem, snapshot.gpus),
     )
 
 
@@ -46,6 +52,7 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
     now = gpu.observation if gpu.up else None
     # An observed GPU has no saving, not a saving of zero, unless it was controlled earlier.
     tuned = gpu.terms.mode is Mode.CONTROL or totals.capped_s > 0
+    controlled = _less_observed(totals)
     if gpu.up and gpu.decision:
         reason = gpu.decision.reason
     else:
@@ -68,9 +75,21 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         baseline_energy_joules=totals.baseline_j,
         busy_seconds=totals.busy_s,
         delay_seconds=totals.delay_s,
-        saving_ratio=totals.saved_j / totals.baseline_j if tuned and totals.baseline_j else None,
-        slowdown_ratio=totals.slowdown if tuned else None,
+        saving_ratio=controlled.saved_j / controlled.baseline_j
+        if tuned and controlled.baseline_j > LEAST_J
+        else None,
+        slowdown_ratio=controlled.slowdown if tuned else None,
         predicted_saving_ratio=_predicted(totals) if gpu.terms.mode is Mode.OBSERVE else None,
+    )
+
+
+def _less_observed(totals: Totals) -> Totals:
+    """Or a week of observing would hide for days what `control` has saved since."""
+    return replace(
+        totals,
+        energy_j=totals.energy_j - totals.observed_j,
+        baseline_j=totals.baseline_j - totals.observed_j,
+        busy_s=totals.busy_s - totals.observed_busy_s,
     )
 
 
@@ -85,10 +104,10 @@ def _hold_status(hold: Hold, now_s: float) -> HoldStatus:
     return HoldStatus(hold.uuid, hold.job_id, hold.reason, remaining_s, hold.detach, hold.owner_pid)
 
 
-def _problems(health: Health, gpus: Iterable[GpuSnapshot]) -> tuple[str, ...]:
+def _problems(health: Health, reload_problem: str, gpus: Iterable[GpuSnapshot]) -> tuple[str, ...]:
     problems = (
         health.driver_problem,
-        "" if health.config_valid else "the last reload was refused, so the old configuration applies.",
+        reload_problem and f"the last reload was refused, so the old configuration applies: {reload_problem}",
         "some settings could not be undone yet; they are retried." if health.pending_restores else "",
         health.history_problem and f"history is not being kept: {health.history_problem}",
         *_write_problems(gpus),

@@ -298,6 +298,10 @@ def _lay_over(decision: Decision, gpu: _Gpu, budget: PowerBudget, room_w: float)
         reason = f"Limited to {gpu.asked_w:g} W, yet {what} is {-room_w:g} W too low for its GPUs' limits."
     elif gpu.held_back and gpu.asked_w < gpu.found_w:
         reason = f"Limited to {gpu.asked_w:g} W, its share of {what}."
+    elif decision.setting.cap_mhz is None and gpu.asked_w < gpu.found_w:
+        return replace(
+            decision, reason=f"{decision.reason.rstrip('.')}; {what} limits it to {gpu.asked_w:g} W."
+        )
     else:
         return decision
     return replace(decision, reason=reason, cause="power_budget")

@@ -1,8 +1,11 @@
+import pytest
 from msgspec.structs import replace
 
-from dvfsd.cli.status import render
+from dvfsd.actuator.journal import Entry, Journal
+from dvfsd.cli.status import render, status
+from dvfsd.daemon.client import NoDaemonError
 from dvfsd.daemon.messages import GpuStatus, HoldStatus, ShareRange, Status
-from dvfsd.records import Mode, WorkClass
+from dvfsd.records import Lever, Mode, WorkClass
 
 REASON = "Capped at 1387 MHz, where this memory work measures 12% less energy for 4.2% more time."
 TUNED = GpuStatus(
@@ -46,6 +49,16 @@ def test_a_prediction_cannot_be_taken_for_a_saving():
     text = render(Status("1.0", False, (observed,)))
     assert "~4-12%" in text
     assert "~ predicted" in text
+    nothing = replace(observed, predicted_saving_ratio=ShareRange(0.0, 0.004))
+    assert " ~0% " in render(Status("1.0", False, (nothing,)))
+
+
+def test_with_no_daemon_it_points_to_restore_only_if_settings_remain(runtime_dir):
+    with pytest.raises(NoDaemonError, match=r"`dvfsd run`\.$"):
+        status()
+    Journal(runtime_dir).write(Entry("GPU-a", Lever.LOCKED_CLOCKS, ()))
+    with pytest.raises(NoDaemonError, match="dvfsd restore"):
+        status()
 
 
 def test_a_gpu_that_is_down_shows_no_figures_and_other_peoples_text_stays_text():

@@ -48,7 +48,7 @@ def test_a_hold_answers_at_full_speed_survives_a_kill_and_ends_with_resume(daemo
     with start() as daemon:
         daemon.wait_until(lambda: capped(standin))
         assert capped(standin) == [1]
-        assert "other holds remain" in daemon.cli("resume", "2").stderr
+        assert "other holds remain, on GPU 0." in daemon.cli("resume", "2").stderr
         daemon.wait_until(lambda: capped(standin) == [1, 2])
         daemon.request(ResumeRequest(), Done)
         daemon.request(HoldRequest(for_s=1.0), Done)
@@ -178,3 +178,11 @@ def test_a_job_can_be_held_and_its_end_answers_at_full_speed_with_its_totals(dae
     assert (capped(standin), ended.warning, ended.simulated) == ([0, 2], "", False)
     assert ended.job.uuids == gpus.uuids
     assert 0 < ended.job.totals.energy_j < daemon.status().gpus[1].energy_joules
+    assert ended.state_dir == str(daemon.state_dir)
+
+    between_runs_j = daemon.status().gpus[1].energy_joules
+    daemon.request(JobStartRequest(Announcement("77", time.time(), gpus)), Done)
+    started_j = daemon.status().gpus[1].energy_joules
+    daemon.wait_until(lambda: daemon.status().gpus[1].energy_joules > started_j + 500)
+    requeued = daemon.request(JobEndRequest("77"), JobEnded)
+    assert 0 < requeued.job.totals.energy_j <= daemon.status().gpus[1].energy_joules - between_runs_j + 1e-6

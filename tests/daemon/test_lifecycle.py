@@ -57,7 +57,8 @@ def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, 
         assert standin.writes() == []
         [observing] = daemon.metrics("dvfsd_config_info")
 
-        daemon.reload(CONTROL)
+        daemon.reload(CONTROL + "gpus: [{match: {name: H100}, mode: observe}]\n")
+        daemon.wait_for_log('write name: "*H100*"')
         wait_for_caps(daemon, gpu)
         [controlling] = daemon.metrics("dvfsd_config_info")
         assert controlling.labels != observing.labels
@@ -68,6 +69,7 @@ def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, 
             daemon.wait_for_log(cause)
             assert "keeping the old configuration" in daemon.log().partition(cause)[0].splitlines()[-1]
             daemon.wait_until(lambda: daemon.metric("dvfsd_config_valid") == 0)
+            daemon.wait_until(lambda cause=cause: cause in daemon.status().problems[0])
             assert daemon.metrics("dvfsd_config_info") == [controlling]
             assert gpu.lock_mhz
 
@@ -75,7 +77,7 @@ def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, 
         daemon.reload(busy_port)
         daemon.wait_until(lambda: gpu.lock_mhz is None)
         daemon.wait_until(lambda: daemon.address == busy_port.split()[1])
-        assert daemon.metric("dvfsd_config_valid") == 1
+        assert (daemon.metric("dvfsd_config_valid"), daemon.status().problems) == (1, ())
 
 
 def test_a_start_that_fails_still_undoes_a_killed_run_and_a_second_instance_undoes_nothing(standin, tmp_path):

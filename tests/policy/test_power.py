@@ -98,7 +98,7 @@ def test_watts_go_to_the_hungry_cards_and_follow_them(node):
     node.run(3 * PLAN_S)
     assert node.limits_w == [600, 600, 200, 200]
     assert node.reason(0) == "Limited to 600 W, its share of the 1600 W power budget 'node'."
-    assert node.reason(2) == "Full speed."
+    assert node.reason(2) == "Full speed; the 1600 W power budget 'node' limits it to 200 W."
 
     for run in node.runs:
         node.sim.stop(run)

@@ -1,0 +1,28 @@
+"""Matches in the configuration that select no GPU. That is no error, since one file serves many nodes."""
+
+import re
+from collections.abc import Collection
+
+from dvfsd.config.matching import matches
+from dvfsd.config.schema import Config, Match
+from dvfsd.records import Card
+from dvfsd.text import printable
+
+
+def unmatched(config: Config, cards: Collection[Card]) -> dict[str, bool]:
+    """A sentence on each, and whether it looks like a slip: a name that is only part of a card's."""
+    places = [(f"gpus[{number}]", override.match) for number, override in enumerate(config.gpus)]
+    places += [
+        (f"power group '{group.name}'", match) for group in config.power_groups for match in group.match
+    ]
+    notes = {}
+    for place, match in places:
+        if cards and not any(matches(match, card) for card in cards):
+            words = re.compile(rf"\b{re.escape(match.name or '')}\b", re.IGNORECASE)
+            others = [card.name for card in cards if not matches(Match(name=match.name), card)]
+            if partial := next(filter(words.search, others), None):
+                note = f'{place} matches no GPU here. For the {partial}, write name: "*{match.name}*".'
+            else:
+                note = f"{place} has a match that selects no GPU here."
+            notes[printable(note)] = partial is not None
+    return notes
