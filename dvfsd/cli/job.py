@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import typer
 
@@ -64,7 +65,7 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
     )
     print_json(record)
     if ended.job or (announcement and announcement.gpus != Allocation()):
-        append_record(record, load_config(config).state_dir)
+        append_record(record, Path(ended.state_dir))
 
 
 def _announce(announcement: Announcement) -> str:

@@ -13,6 +13,7 @@ from dvfsd.daemon.service import render_slurm_script
 from dvfsd.jobs.store import load_announcements
 from dvfsd.paths import shipped
 from tests.support.daemon import DVFSD, running_daemon, wait_until
+from tests.support.field import let_run
 from tests.support.needs import need_program
 
 DEADLINE_S = 2.0
@@ -100,3 +101,18 @@ def test_a_comment_that_is_not_utf_8_does_not_lose_the_job():
     environ = os.environ | JOB | {"SLURM_JOB_COMMENT": os.fsdecode(b"caf\xe9 dvfsd:10\xa0%")}
     subprocess.run([*DVFSD, "job", "start"], env=environ, check=True)
     assert [job.comment for job in load_announcements()] == ["dvfsd:10\N{REPLACEMENT CHARACTER}%"]
+
+
+def test_each_run_of_a_requeued_job_has_its_own_record_even_if_the_configuration_breaks(tmp_path, standin):
+    standin.add("v100", work="memory")
+    with running_daemon(tmp_path, env=JOB) as daemon:
+        daemon.config_path.write_text("slowdown_budget: 5\n")
+        for run_s in (3, 0):
+            start_s = time.monotonic()
+            assert daemon.cli("job", "start").returncode == 0
+            let_run(daemon, run_s)
+            assert daemon.cli("job", "end", "--config", daemon.config_path).returncode == 0
+            lasted_s = time.monotonic() - start_s
+    first, second = map(json.loads, (daemon.state_dir / "jobs.jsonl").read_text().splitlines())
+    assert first["gpu_seconds"] > 2
+    assert second["gpu_seconds"] < lasted_s + 1
