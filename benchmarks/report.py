@@ -76,7 +76,9 @@ def seconds_taken(config: Path, arguments: list[str]) -> tuple[float, float]:
     """On the clock, and of the CPU, which says more on a busy machine."""
     start_s, start_cpu_s = time.perf_counter(), sum(os.times()[2:4])
     command = [sys.executable, "-m", "dvfsd", "report", "--config", str(config), *arguments]
-    subprocess.run(command, stdout=subprocess.DEVNULL, cwd=config.parent, check=True)
+    # An installed dvfsd is compiled ahead. A checkout may not be, so its first run leaves bytecode here.
+    cache = {"PYTHONPYCACHEPREFIX": str(config.parent / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+    subprocess.run(command, stdout=subprocess.DEVNULL, cwd=config.parent, env=os.environ | cache, check=True)
     return time.perf_counter() - start_s, sum(os.times()[2:4]) - start_cpu_s
 
 
