@@ -43,7 +43,8 @@ def hold(
     message = HoldRequest(names, job and printable(job), for_s, printable(reason), detach)
     done = request(message, Done, simulated=simulated or None)
     until = "until `dvfsd resume`" if duration is None else f"for {duration.strip()}"
-    _report(f"Holding {_target(names, job)} at full speed{', detached' if detach else ''}, {until}.", done)
+    speed = "" if done.warning else " at full speed"  # The warning may be of a power budget.
+    _report(f"Holding {_target(names, job)}{speed}{', detached' if detach else ''}, {until}.", done)
 
 
 def resume(

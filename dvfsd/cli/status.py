@@ -26,8 +26,11 @@ REFRESH_S = 1.0
 HEADER = ("GPU", "CLASS", "MHZ", "WATTS", "SAVED", "SLOWER", "REASON")
 SHORT_CLASSES = {WorkClass.COMMUNICATION: "comm"}  # At 80 columns, the reason needs the room.
 MIN_REASON_COLUMNS = 20
-# When a reason must be cut, the first to go is the opening that only repeats the clock's column.
-_OPENING = re.compile(r"^(Capped at \d+ MHz|At full speed|Left as it is)[,:]? (because |where )?")
+# When a reason must be cut, the first to go is the opening that only repeats the other columns.
+_OPENING = re.compile(
+    r"^(Capped at \d+ MHz|At full speed|Left as it is)[,:]? "
+    r"(because |where this \w+ work (measures )?|for a few seconds, )?"
+)
 
 SimulatedOption = Annotated[
     bool, typer.Option("--simulated", help="Ask the simulated daemon, even if a real one runs too.")

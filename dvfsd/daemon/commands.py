@@ -35,7 +35,6 @@ EPILOG_WAIT_S = 1.0  # An epilog has 2 s in all.
 CHECK_S = 0.02
 MAX_HOLD_DAYS = 365  # More is a slip of the unit; a hold with no duration lasts for ever.
 MAX_REASON_CHARS = 200  # It is repeated in each GPU's line of the status.
-BUDGET_LAPSED = "no power budget is kept while detached: every GPU is back at its own power limit."
 
 
 class Commands:
@@ -74,10 +73,14 @@ class Commands:
             )
         if late := self._wait_for_full_speed(uuids, CHECK_S if request.detach else HOLD_WAIT_S):
             raise DvfsdError(f"the hold is in place, but {late} See `dvfsd status`.")
-        if request.detach and self._engine.budgeted:
-            log.warning(BUDGET_LAPSED)
-            warning = f"{BUDGET_LAPSED} {warning}".strip()
-        return Done(warning)
+        limited, remark = self._named(self._engine.budgeted.intersection(uuids)), ""
+        if limited and request.detach:
+            log.warning(
+                remark := "no power budget is kept while detached: every GPU is at its own power limit."
+            )
+        elif limited:
+            remark = f"a power budget still limits {limited}. Only `dvfsd hold --detach` lifts that."
+        return Done(f"{remark} {warning}".strip())
 
     def _add_holds(self, request: HoldRequest, owner_pid: int | None) -> list[str]:
         job_id, named = request.job_id, self._uuids(request.gpus)
@@ -93,7 +96,7 @@ class Commands:
         self._loop.set_holds((*kept, *added))
         log.info(
             "%s: %s%s%s",
-            ", ".join(hold.target for hold in added),
+            ", ".join(hold.target(self._engine.cards) for hold in added),
             added[0].clause,
             "" if until_s is None else f" for {request.for_s:g} s",
             ", and detached from the driver" if request.detach else "",
@@ -106,6 +109,10 @@ class Commands:
 
     def _lift_holds(self, request: ResumeRequest, owner_pid: int | None) -> str:
         before, uuids, job_id = self._loop.holds, self._uuids(request.gpus), request.job_id
+        if (uuids or job_id) and owner_pid is None and any(hold.detach for hold in before):
+            raise InputError(
+                "the whole node is detached from the driver. Only a plain `dvfsd resume` ends that."
+            )
         if uuids:
             kept = without_gpus(before, owner_pid, uuids, self._engine.terms)
         else:
@@ -113,9 +120,8 @@ class Commands:
             kept = tuple(hold for hold in before if hold not in lifted)
         if kept != before:
             self._loop.set_holds(kept)
-            log.info("resumed %s", f"job {job_id}" if job_id else ", ".join(uuids) or "every GPU")
-        names = {card.uuid: f"GPU {card.index}" for card in self._engine.cards}
-        others = ", ".join(sorted({names.get(hold.target, hold.target) for hold in kept}))
+            log.info("resumed %s", f"job {job_id}" if job_id else self._named(uuids) or "every GPU")
+        others = ", ".join(sorted({hold.target(self._engine.cards) for hold in kept}))
         return others and f"other holds remain, on {others}. See `dvfsd status`."
 
     def _save_holds(self) -> str:
@@ -173,8 +179,10 @@ class Commands:
         if _wait_for(lambda: self._unsettled().isdisjoint(uuids), timeout_s):
             return ""
         late = self._unsettled().intersection(uuids)
-        indices = ", ".join(str(card.index) for card in self._engine.cards if card.uuid in late)
-        return f"GPU {indices} is not back at full speed yet." if late else ""
+        return f"full speed is not back yet on {self._named(late)}." if late else ""
+
+    def _named(self, uuids: Collection[str]) -> str:
+        return ", ".join(f"GPU {card.index}" for card in self._engine.cards if card.uuid in uuids)
 
     def _unsettled(self) -> set[str]:
         """The GPUs whose workers have yet to obey, or for which the journal still lists a cap."""

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from dvfsd.errors import DvfsdError
+from dvfsd.records import Card
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,9 @@ class Hold(Struct, frozen=True):
         owner = "the operator" if self.owner_pid is None else f"process {self.owner_pid}"
         return f"held by {owner} ({self.reason})" if self.reason else f"held by {owner}"
 
-    @property
-    def target(self) -> str:
-        return f"job {self.job_id}" if self.job_id else self.uuid or "every GPU"
+    def target(self, cards: Collection[Card]) -> str:
+        gpu = next((f"GPU {card.index}" for card in cards if card.uuid == self.uuid), self.uuid)
+        return f"job {self.job_id}" if self.job_id else gpu or "every GPU"
 
     def lapsed(self, now_s: float) -> bool:
         if self.owner_pid is not None and not Path(f"/proc/{self.owner_pid}").exists():

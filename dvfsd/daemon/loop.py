@@ -147,7 +147,7 @@ class Loop:
 
     def _drop_lapsed_holds(self) -> None:
         if lapsed := [hold for hold in self.holds if hold.lapsed(self.now.monotonic_s)]:
-            log.info("the hold on %s has ended", ", ".join(hold.target for hold in lapsed))
+            log.info("the hold on %s has ended", ", ".join(hold.target(self.engine.cards) for hold in lapsed))
             self.set_holds(tuple(hold for hold in self.holds if hold not in lapsed))
 
     def _note_conditions(self, workers: tuple[Worker, ...]) -> None:

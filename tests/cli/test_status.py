@@ -36,7 +36,7 @@ def test_sixteen_gpus_fit_a_terminal_of_80_by_24():
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
     assert lines[17].startswith("15 ")
-    assert "measures 12% less" in lines[17]
+    assert lines[17].endswith(" 12% less energy for 4.2% more time.")
 
 
 def test_wrapping_loses_no_word():

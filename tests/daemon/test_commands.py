@@ -60,6 +60,8 @@ def test_detach_closes_the_driver_across_a_restart_and_resume_enumerates_again(d
     daemon.request(HoldRequest(detach=True), Done)
     assert (capped(standin), standin.open_sessions) == ([], 0)
     assert daemon.metric("dvfsd_gpu_clock_changes_total", gpu="0") == 2
+    with pytest.raises(InputError, match="plain `dvfsd resume`"):
+        daemon.request(ResumeRequest(gpus=("0",)), Done)
     standin.add("v100", "memory")
     daemon.request(ResumeRequest(), Done)
     daemon.wait_until(lambda: capped(standin) == [0, 1, 2, 3])
@@ -88,7 +90,7 @@ def test_bad_holds_are_refused_and_one_that_cannot_restore_says_so(daemon, stand
     assert daemon.status().holds == ()
 
     standin.gpus[1].fail(Code.TIMEOUT, "ResetGpuLockedClocks")
-    with pytest.raises(DvfsdError, match="in place, but GPU 1 is not back at full speed"):
+    with pytest.raises(DvfsdError, match="in place, but full speed is not back yet on GPU 1"):
         daemon.request(HoldRequest(), Done)
     assert (capped(standin), daemon.metric("dvfsd_pending_restores")) == ([1], 1)
     standin.gpus[1].recover()
@@ -143,7 +145,8 @@ def test_a_power_budget_outranks_a_hold_and_a_failed_read(start, standin):
 
     with start(CONTROL + "gpu_power_budget_watts: 1500\n") as daemon:
         daemon.wait_until(lambda: total_w() <= 1500 and capped(standin) == [0, 1, 2])
-        daemon.request(HoldRequest(), Done)
+        holding = daemon.cli("hold")
+        assert "full speed" not in holding.stdout and "power budget still limits GPU 0, " in holding.stderr
         assert capped(standin) == []
         standin.gpus[0].fail(Code.GPU_IS_LOST, "Get")
         daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up", gpu="0") == 0)
