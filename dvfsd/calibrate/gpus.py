@@ -1,9 +1,7 @@
 """Whether a GPU is fit for an experiment."""
 
-from dvfsd.config.matching import for_card
-from dvfsd.config.schema import Config
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Card, Counter, Lever
+from dvfsd.records import Counter
 
 
 def occupant(gpu: Gpu) -> str:
@@ -14,9 +12,3 @@ def occupant(gpu: Gpu) -> str:
     if sample.util_gpu_pct or sample.media_active:
         return "it is in use by a display, or by a process that is hidden from here"
     return "its processes cannot be listed" if sample.pids is None else ""
-
-
-def lever_of(card: Card, config: Config) -> Lever:
-    """The one that the daemon would use."""
-    lever = for_card(config, card).lever or next(iter(card.levers), Lever.NONE)
-    return lever if lever in card.levers else Lever.NONE

@@ -12,8 +12,9 @@ from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.owner import CLOCK_TOLERANCE
 from dvfsd.calibrate.experiment import Experiment, Interrupted
-from dvfsd.calibrate.gpus import lever_of, occupant
+from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels import Rig
+from dvfsd.config.matching import lever_of
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Gpu

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
-from dvfsd.calibrate.gpus import lever_of
 from dvfsd.calibrate.kernels import Rig
+from dvfsd.config.matching import lever_of
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon import client

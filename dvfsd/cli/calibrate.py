@@ -11,7 +11,6 @@ import typer
 from dvfsd.calibrate import results
 from dvfsd.calibrate.cleaning import MIN_CLOCKS
 from dvfsd.calibrate.experiment import Experiment
-from dvfsd.calibrate.gpus import lever_of
 from dvfsd.calibrate.plan import (
     COMMAND_CLOCKS,
     KERNEL_CLOCKS,
@@ -27,6 +26,7 @@ from dvfsd.cli.choosing import SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption
 from dvfsd.cli.rig import launcher, node_and_command, open_experiment
 from dvfsd.config.load import DEFAULTS, load_config
+from dvfsd.config.matching import lever_of
 from dvfsd.config.profiles import calibrated_dir
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError, InputError

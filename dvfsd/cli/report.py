@@ -39,7 +39,7 @@ def report(
         By | None, typer.Option(case_sensitive=False, help="The rows. Default: period; with --job, gpu.")
     ] = None,
     job: Annotated[str | None, typer.Option(metavar="ID", help="One job's caps and slowdown.")] = None,
-    simulated: Annotated[bool, typer.Option("--simulated", help="Read the simulation's history.")] = False,
+    simulated: Annotated[bool, typer.Option("--simulate", help="Read the simulation's history.")] = False,
     json: JsonOption = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with charts.")] = None,

@@ -33,7 +33,7 @@ _OPENING = re.compile(
 )
 
 SimulatedOption = Annotated[
-    bool, typer.Option("--simulated", help="Ask the simulated daemon, even if a real one runs too.")
+    bool, typer.Option("--simulate", help="Ask the simulated daemon, even if a real one runs too.")
 ]
 
 

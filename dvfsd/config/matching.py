@@ -40,3 +40,9 @@ def for_card(config: Config, card: Card) -> CardConfig:
                 if (value := getattr(override, name)) is not None:
                     settings[name] = under | value if isinstance(under, dict) else value
     return CardConfig(**settings)  # type: ignore[arg-type]
+
+
+def lever_of(card: Card, config: Config) -> Lever:
+    """The configured lever, else the card's best. No other stands in for a configured one that it lacks."""
+    lever = for_card(config, card).lever or next(iter(card.levers), Lever.NONE)
+    return lever if lever in card.levers else Lever.NONE

@@ -11,7 +11,7 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.config.matching import CardConfig, for_card
+from dvfsd.config.matching import CardConfig, for_card, lever_of
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.daemon.holds import Hold
 from dvfsd.daemon.schedule import window_at
@@ -152,19 +152,18 @@ class Engine:
         self.invalidate()
 
     def _configured_terms(self, card: Card) -> Terms:
-        settings = for_card(self.config, card)
-        lever = settings.lever or next(iter(card.levers), Lever.NONE)
-        offered = lever is Lever.NONE or lever in card.levers
+        settings, lever = for_card(self.config, card), lever_of(card, self.config)
+        wanted = settings.lever or lever
         return Terms(
             card=card,
             profile=self._profiles.for_card(card, settings),
-            lever=lever if offered else Lever.NONE,
+            lever=lever,
             mode=settings.mode,
             policy=settings.policy,
             slowdown_budget=settings.slowdown_budget,
             latency_sensitive=settings.latency_sensitive,
             host_w=settings.host_watts_per_gpu,
-            hold="" if offered else f"it lacks the configured lever, {lever.value}",
+            hold="" if lever is wanted else f"it lacks the configured lever, {wanted.value}",
         )
 
     def _attribute(self, observation: Observation) -> Observation:

@@ -269,7 +269,7 @@ def test_simulated_figures_are_never_called_measured(report, path, tmp_path):
         assert "measured" not in text
     assert next(csv.DictReader(io.StringIO(report("--csv"))))["source"] == "simulated"
     write_history(path, hour(MARCH))
-    assert [report(*flag, "--json")["simulated"] for flag in ([], ["--simulated"])] == [False, True]
+    assert [report(*flag, "--json")["simulated"] for flag in ([], ["--simulate"])] == [False, True]
 
 
 def test_csv_holds_numbers_and_no_formula(report, path):
