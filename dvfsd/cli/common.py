@@ -20,7 +20,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def print_json(document: Mapping[str, object]) -> None:
     """Print one object on one line, with its format version."""
-    typer.echo(msgspec.json.encode({"format": JSON_FORMAT, **document}, enc_hook=str))  # UTF-8 in any locale.
+    print(msgspec.json.encode({"format": JSON_FORMAT, **document}, enc_hook=str).decode())
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -61,7 +61,7 @@ def build_app(first_argument: str = "") -> typer.Typer:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A card's name may not fit the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # As JSON must be, in any locale.
     # The value of --simulate is optional, which the parser can only take as a separate word.
     options_end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     sys.argv[:options_end] = [
