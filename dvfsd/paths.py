@@ -46,3 +46,16 @@ def make_own_dir(path: Path) -> Path:
     if owner != os.geteuid():
         raise DvfsdError(f"{path} belongs to another user. Set DVFSD_RUNTIME_DIR to a directory of your own.")
     return path
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")
+
+
+def replace_file(path: Path, content: bytes, mode: int | None = None) -> Path:
+    """Write a file in one step, so that no reader meets half of it. With no mode, the umask decides."""
+    draft = draft_of(path)
+    draft.write_bytes(content)
+    if mode is not None:
+        draft.chmod(mode)
+    return draft.replace(path)

@@ -18,6 +18,7 @@ from dvfsd.config.profiles import MAX_RATIO
 from dvfsd.config.schema import Match
 from dvfsd.config.values import quoted
 from dvfsd.errors import DvfsdError, InputError
+from dvfsd.paths import draft_of, replace_file
 from dvfsd.records import Card, WorkClass
 from dvfsd.text import printable
 
@@ -70,8 +71,8 @@ def check_writable(profile: Path) -> None:
         if profile.suffix.lower() in (".csv", ".png") or (profile.exists() and not profile.is_file()):
             raise InputError(f"{profile} cannot be a profile. Give --output a file name that ends in .yaml.")
         profile.parent.mkdir(parents=True, exist_ok=True)
-        _draft(profile).touch()
-        _draft(profile).unlink()
+        draft_of(profile).touch()
+        draft_of(profile).unlink()
     except OSError as error:
         raise DvfsdError(f"cannot write {profile}: {error.strerror}. Use sudo, or --output.") from error
 
@@ -84,9 +85,8 @@ def files_in_the_way(profile: Path) -> list[Path]:
 def write_file(path: Path, content: bytes) -> Path:
     """In one step, since a daemon that is reloading must not meet half a profile."""
     try:
-        _draft(path).write_bytes(content)
-        _draft(path).chmod(0o644)  # Whatever sudo's umask, since every user's `doctor` reads the profiles.
-        return _draft(path).replace(path)
+        # Readable whatever sudo's umask, since every user's `doctor` reads the profiles.
+        return replace_file(path, content, 0o644)
     except OSError as error:
         raise DvfsdError(
             f"cannot write {path}: {error.strerror}. Choose another place with --output."
@@ -138,7 +138,3 @@ def _fit(rows: Sequence[SweepRow], sweep: Path) -> Fit:
     if any(max(1 / point.relative_power, point.relative_time) > MAX_RATIO for point in lowest):
         raise InputError(f"{sweep} varies more than {MAX_RATIO}-fold with the clock. Check its units.")
     return fit
-
-
-def _draft(path: Path) -> Path:
-    return path.with_name(f".{path.name}.draft")

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from dvfsd.errors import DvfsdError
+from dvfsd.paths import replace_file
 from dvfsd.records import Card
 
 log = logging.getLogger(__name__)
@@ -75,10 +76,8 @@ def without_gpus(
 
 
 def save_holds(directory: Path, holds: tuple[Hold, ...]) -> None:
-    path, scratch = directory / FILE_NAME, directory / f"{FILE_NAME}.new"
     stored = _Stored(FORMAT, _BOOT_ID.read_text().strip(), msgspec.Raw(msgspec.json.encode(holds)))
-    scratch.write_bytes(msgspec.json.encode(stored))
-    scratch.replace(path)
+    replace_file(directory / FILE_NAME, msgspec.json.encode(stored))
 
 
 def load_holds(directory: Path) -> tuple[Hold, ...]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
-from dvfsd.paths import CONFIG_FILE, shipped
+from dvfsd.paths import CONFIG_FILE, replace_file, shipped
 
 UNIT = "dvfsd.service"
 UNIT_FILE = Path("/etc/systemd/system") / UNIT
@@ -120,7 +120,4 @@ def _unit_word(word: str) -> str:
 def _replace(file: Path, text: str, mode: int) -> Path:
     """In one step, since Slurm may run a script at any moment and drains the node if half is there."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{file.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    draft.chmod(mode)
-    return draft.replace(file)
+    return replace_file(file, text.encode(), mode)

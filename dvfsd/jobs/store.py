@@ -26,10 +26,9 @@ class _Stored(msgspec.Struct, frozen=True):
 
 def save_announcement(announcement: Announcement) -> None:
     folder = paths.make_own_dir(paths.make_own_dir(paths.runtime_dir()) / "jobs")
-    draft = folder / f"{announcement.job_id}.draft"
+    content = msgspec.json.encode({"format": FORMAT, "job": announcement})
     try:
-        draft.write_bytes(msgspec.json.encode({"format": FORMAT, "job": announcement}))
-        draft.replace(draft.with_suffix(".json"))
+        paths.replace_file(folder / f"{announcement.job_id}.json", content)
         files = list(folder.glob("*.json"))
         if len(files) > MAX_JOBS:
             min(files, key=os.path.getmtime).unlink()
