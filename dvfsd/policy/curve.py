@@ -131,10 +131,14 @@ def point_at(curve: Curve, terms: Terms, cap_mhz: int | None) -> Point:
     )
 
 
+def _cost(point: Point, curve: Curve, terms: Terms) -> float:
+    gpu_w = curve.phase.reference.power_w.mean
+    return (gpu_w * point.energy_ratio + terms.host_w * point.time_ratio) / (gpu_w + terms.host_w)
+
+
 def cost(curve: Curve, terms: Terms, cap_mhz: int | None) -> float:
     """The energy of GPU and host for a fixed amount of work, as a share of that with no cap."""
-    point, gpu_w = point_at(curve, terms, cap_mhz), curve.phase.reference.power_w.mean
-    return (gpu_w * point.energy_ratio + terms.host_w * point.time_ratio) / (gpu_w + terms.host_w)
+    return _cost(point_at(curve, terms, cap_mhz), curve, terms)
 
 
 def best_cap(curve: Curve, terms: Terms, allowance: float, most_stretch: float) -> int | None:
@@ -143,8 +147,9 @@ def best_cap(curve: Curve, terms: Terms, allowance: float, most_stretch: float) 
     lowest_mhz = max(floor_mhz(terms, curve.phase.work_class), reference_mhz / (1 + most_stretch))
     best, least_cost = None, 1 - WORTHWHILE
     for cap_mhz in reversed(terms.card.clocks_mhz):
-        if not lowest_mhz <= cap_mhz < reference_mhz or point_at(curve, terms, cap_mhz).at_most > allowance:
+        if not lowest_mhz <= cap_mhz < reference_mhz:
             continue
-        if (this_cost := cost(curve, terms, cap_mhz)) < least_cost:
+        point = point_at(curve, terms, cap_mhz)
+        if point.at_most <= allowance and (this_cost := _cost(point, curve, terms)) < least_cost:
             best, least_cost = cap_mhz, this_cost
     return best

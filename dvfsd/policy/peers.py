@@ -23,11 +23,12 @@ def _alike(team: Team, one: str, other: str) -> bool:
     first, second = team.members[one].curve, team.members[other].curve
     if first is None or second is None or team.terms[one].card.name != team.terms[other].card.name:
         return False
-    if usable_signals(first.phase) != usable_signals(second.phase):
+    signals = usable_signals(first.phase)
+    if first.pace or second.pace or signals != usable_signals(second.phase):
         return False
     these, those = first.phase.reference, second.phase.reference
-    rates = [(these.rates_pct[signal], those.rates_pct[signal]) for signal in usable_signals(first.phase)]
-    return (first.pace is None and second.pace is None) and all(
+    rates = [(these.rates_pct[signal], those.rates_pct[signal]) for signal in signals]
+    return all(
         abs(this.mean - that.mean) <= ALIKE * this.mean + max(this.error, that.error)
         for this, that in [(these.busy_share, those.busy_share), *rates]
     )
