@@ -10,7 +10,7 @@ export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin
 
 # Observe this machine's GPUs, or tune a simulated node if it has none. ARGS go to `dvfsd run`.
 run: $(VENV)/.runtime
-	@if $(BIN)/python -c 'from dvfsd.gpu.nvml import NvmlDriver; assert NvmlDriver().connect()' 2>/dev/null; \
+	@if $(BIN)/python -c 'from dvfsd.gpu.nvml.driver import NvmlDriver; assert NvmlDriver().connect()' 2>/dev/null; \
 	then exec $(BIN)/dvfsd run --config systemd/config.yaml $(ARGS); fi; \
 	echo 'No NVIDIA GPU answers here (`dvfsd doctor` says why), so dvfsd will tune a simulated node.'; \
 	exec $(BIN)/dvfsd run $(ARGS) --simulate

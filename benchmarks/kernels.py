@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from dvfsd.calibrate.bench import WARM_UP_S
+from dvfsd.calibrate.checks.bench import WARM_UP_S
 from dvfsd.cli.bench import SECONDS
 from dvfsd.cli.common import format_table
 

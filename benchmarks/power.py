@@ -14,7 +14,7 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.cli.common import format_table
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.daemon.engine import Engine
+from dvfsd.engine.engine import Engine
 from dvfsd.records import Instant, Mode
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from dvfsd.sim.jobs import Step

@@ -14,10 +14,10 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.calibrate.cleaning import clean_curve
-from dvfsd.calibrate.fit import ClassFit, Curve, fit_class, fit_sweep
-from dvfsd.calibrate.profile_text import Origin, format_profile, mean_of
-from dvfsd.calibrate.sweep import SweepRow, read_sweep
+from dvfsd.calibrate.fit.cleaning import clean_curve
+from dvfsd.calibrate.fit.curves import ClassFit, Curve, fit_class, fit_sweep
+from dvfsd.calibrate.fit.profile_text import Origin, format_profile, mean_of
+from dvfsd.calibrate.sweep.rows import SweepRow, read_sweep
 from dvfsd.config.schema import Match
 from dvfsd.errors import DvfsdError
 from dvfsd.records import CurvePoint, WorkClass

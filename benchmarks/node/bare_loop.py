@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Counter
 
 EVERY_N_POLLS = {

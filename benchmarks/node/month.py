@@ -10,8 +10,8 @@ from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.daemon.engine import Engine
-from dvfsd.jobs.announcement import Allocation, Announcement
+from dvfsd.engine.engine import Engine
+from dvfsd.jobs.request import Allocation, Announcement
 from dvfsd.records import FULL_SPEED, Instant, Job, JobKind, Mode
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from dvfsd.sim.jobs import Step

@@ -12,7 +12,7 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.calibrate.sweep import SweepRow, read_sweep
+from dvfsd.calibrate.sweep.rows import SweepRow, read_sweep
 from dvfsd.errors import InputError
 from dvfsd.records import Counter
 from dvfsd.sim.specs import V100, CardSpec, PowerModel, clock_ladder

@@ -15,8 +15,8 @@ from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.daemon.engine import Condition, Engine
-from dvfsd.jobs.announcement import Allocation, Announcement
+from dvfsd.engine.engine import Condition, Engine
+from dvfsd.jobs.request import Allocation, Announcement
 from dvfsd.records import Instant, Job, JobKind, Mode, Totals
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S, Sampler
 from dvfsd.sim.card import SimCard

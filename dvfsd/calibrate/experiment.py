@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.calibrate.kernels import Rig
-from dvfsd.daemon.client import held
+from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.daemon.control.client import held
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card
 

@@ -1,6 +1,6 @@
 """One GPU's energy and behaviour over a stretch of time."""
 
-from dvfsd.calibrate.kernels import Rig
+from dvfsd.calibrate.kernels.catalogue import Rig
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import Counter, Job, JobKind, Observation, Setting

@@ -7,10 +7,17 @@ from typing import Annotated
 
 import typer
 
-from dvfsd.calibrate.bench import Failure, Measurement, measure, power_spreads, rates_lost, stations_for
+from dvfsd.calibrate.checks.bench import (
+    Failure,
+    Measurement,
+    measure,
+    power_spreads,
+    rates_lost,
+    stations_for,
+)
+from dvfsd.calibrate.checks.tuners import RunningTuner
 from dvfsd.calibrate.gpus import occupant
-from dvfsd.calibrate.kernels import KERNELS, kernels_named
-from dvfsd.calibrate.tuners import RunningTuner
+from dvfsd.calibrate.kernels.catalogue import KERNELS, kernels_named
 from dvfsd.cli.choosing import (
     SIMULATED_NOTICE,
     GpusOption,

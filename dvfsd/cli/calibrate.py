@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from dvfsd.calibrate import results
-from dvfsd.calibrate.cleaning import MIN_CLOCKS
 from dvfsd.calibrate.experiment import Experiment
-from dvfsd.calibrate.plan import (
+from dvfsd.calibrate.fit import results
+from dvfsd.calibrate.fit.cleaning import MIN_CLOCKS
+from dvfsd.calibrate.sweep.plan import (
     COMMAND_CLOCKS,
     KERNEL_CLOCKS,
     Plan,
@@ -20,7 +20,7 @@ from dvfsd.calibrate.plan import (
     plan_job,
     plan_kernels,
 )
-from dvfsd.calibrate.sweep import SweepRow, format_sweep, read_sweep
+from dvfsd.calibrate.sweep.rows import SweepRow, format_sweep, read_sweep
 from dvfsd.cli.calibrate_summary import print_summary
 from dvfsd.cli.choosing import SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption

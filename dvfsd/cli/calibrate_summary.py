@@ -1,7 +1,7 @@
 """What `dvfsd calibrate` prints when it has written a profile."""
 
-from dvfsd.calibrate.fit import FIXED_SLOWDOWN, ClassFit, saving
-from dvfsd.calibrate.results import Results
+from dvfsd.calibrate.fit.curves import FIXED_SLOWDOWN, ClassFit, saving
+from dvfsd.calibrate.fit.results import Results
 from dvfsd.cli.choosing import SIMULATED_NOTICE
 from dvfsd.cli.common import format_table, print_json
 from dvfsd.config.curves import point_at

@@ -6,11 +6,11 @@ from enum import Enum
 import typer
 from msgspec.structs import asdict
 
+from dvfsd.admin.doctor import Checkup, GpuCheckup, check_node
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.config.load import load_config
-from dvfsd.daemon.checkup import Checkup, GpuCheckup, check_node
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Counter, Mode
 from dvfsd.text import printable
 

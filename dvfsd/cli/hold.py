@@ -8,8 +8,8 @@ import typer
 
 from dvfsd.cli.common import ConfigOption
 from dvfsd.cli.status import SimulatedOption
-from dvfsd.daemon.client import request
-from dvfsd.daemon.messages import Done, HoldRequest, ResumeRequest
+from dvfsd.daemon.control.client import request
+from dvfsd.daemon.control.protocol import Done, HoldRequest, ResumeRequest
 from dvfsd.errors import InputError
 from dvfsd.text import printable
 

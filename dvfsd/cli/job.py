@@ -14,11 +14,12 @@ import typer
 
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.config.load import load_config
-from dvfsd.daemon.client import NoDaemonError, request
-from dvfsd.daemon.messages import Done, JobEnded, JobEndRequest, JobStartRequest
-from dvfsd.jobs import slurm, store
-from dvfsd.jobs.announcement import Allocation, Announcement
+from dvfsd.daemon.control.client import NoDaemonError, request
+from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest
+from dvfsd.jobs import store
 from dvfsd.jobs.record import append_record, job_record
+from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.slurm import environment
 from dvfsd.paths import runtime_dir
 
 # With the deadline for the cards, this ends before the epilog script kills the command at 30 s.
@@ -30,7 +31,7 @@ job = typer.Typer(help="Tell the daemon of a Slurm job, from a prolog or epilog.
 @job.command()
 def start(config: ConfigOption = None) -> None:
     """Announce the job in Slurm's environment variables, with its GPUs and its user's choice."""
-    announcement = slurm.announce(os.environ, time.time())
+    announcement = environment.announce(os.environ, time.time())
     # The user's choice goes first, so that a slow controller or a bad configuration cannot lose it.
     _warn(_announce(announcement))
     if announcement.gpus == Allocation():
@@ -38,7 +39,7 @@ def start(config: ConfigOption = None) -> None:
     if "SLURM_JOB_END_TIME" not in os.environ or (
         not announcement.qos and any(rule.qos for rule in load_config(config).jobs.rules)
     ):
-        completed = slurm.ask_controller(announcement, os.environ)
+        completed = environment.ask_controller(announcement, os.environ)
         if store.is_current(announcement):  # A short job may be over before a busy controller answers.
             _announce(completed)
 
@@ -46,7 +47,7 @@ def start(config: ConfigOption = None) -> None:
 @job.command()
 def end(config: ConfigOption = None, json: JsonOption = False) -> None:
     """Return the job's GPUs to full speed, and add its record to state_dir/jobs.jsonl. Prints JSON."""
-    job_id = slurm.job_id(os.environ)
+    job_id = environment.job_id(os.environ)
     announcement = store.take_announcement(job_id)
     try:
         ended = request(JobEndRequest(job_id), JobEnded)
@@ -79,7 +80,7 @@ def _undo_what_a_dead_daemon_left() -> None:
     # Imported here, since loading NVML's binding would slow every other prolog and epilog.
     from dvfsd.actuator.journal import Journal
     from dvfsd.actuator.restore import restore_journal
-    from dvfsd.gpu.nvml import NvmlDriver
+    from dvfsd.gpu.nvml.driver import NvmlDriver
 
     result = restore_journal(NvmlDriver(), Journal(runtime_dir()), connect_deadline_s=CONNECT_DEADLINE_S)
     for uuid, problem in result.failed.items():

@@ -16,11 +16,11 @@ from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gp
 from dvfsd.cli.common import ConfigOption
 from dvfsd.cli.duration import seconds_in
 from dvfsd.config.load import load_config
-from dvfsd.daemon.client import NoDaemonError, request
-from dvfsd.daemon.messages import Status, StatusRequest
+from dvfsd.daemon.control.client import NoDaemonError, request
+from dvfsd.daemon.control.protocol import Status, StatusRequest
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.gpu.nvml import NvmlDriver
-from dvfsd.gpu.trace_format import MAX_BYTES, trace_columns
+from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.gpu.trace.columns import MAX_BYTES, trace_columns
 from dvfsd.sampler.recording import Caps, Rows, poll_rows
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.nodes import NODES, build_node

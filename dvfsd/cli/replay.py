@@ -9,7 +9,7 @@ import typer
 from dvfsd.cli.choosing import SIMULATED_NOTICE
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
 from dvfsd.config.load import load_config
-from dvfsd.daemon.replay import decisions_on, observe_trace, replay_engine
+from dvfsd.engine.replay import decisions_on, observe_trace, replay_engine
 from dvfsd.records import Card, Decision, GpuSnapshot, Mode, Observation
 from dvfsd.text import printable
 

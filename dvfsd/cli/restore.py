@@ -7,7 +7,7 @@ from dvfsd.actuator.lock import instance_lock
 from dvfsd.actuator.restore import restore_journal
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
 from dvfsd.text import printable
 

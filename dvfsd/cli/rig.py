@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from dvfsd.actuator.journal import Journal
 from dvfsd.calibrate.command import Launch, run_command
 from dvfsd.calibrate.experiment import Experiment
-from dvfsd.calibrate.kernels import Rig, Runner
+from dvfsd.calibrate.kernels.catalogue import Rig, Runner
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.paths import runtime_dir
 from dvfsd.records import Card
 from dvfsd.sim.nodes import DEFAULT_NODE, NODES
@@ -55,7 +55,7 @@ def open_experiment(node: str | None) -> Iterator[Experiment]:
 
 def _cuda_runner(card: Card, peer: Card | None = None) -> Runner:
     try:
-        from dvfsd.calibrate.kernels_cuda import CudaRunner
+        from dvfsd.calibrate.kernels.runner import CudaRunner
     except ImportError as error:
         raise DvfsdError(
             f"the synthetic kernels need CuPy, which could not be loaded ({' '.join(str(error).split())}). "

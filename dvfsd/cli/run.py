@@ -8,7 +8,7 @@ from dvfsd.cli.choosing import NodeArgument, SimulateOption, simulated_node
 from dvfsd.cli.common import ConfigOption
 from dvfsd.daemon.lifecycle import Node, run_daemon
 from dvfsd.daemon.logs import logging_to_stderr
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.jobs.identify import Identifier
 from dvfsd.sim.nodes import build_node
 

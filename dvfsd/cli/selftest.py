@@ -1,7 +1,7 @@
 """`dvfsd selftest`."""
 
+from dvfsd.calibrate.checks.selftest import check_gpu
 from dvfsd.calibrate.experiment import interruptible
-from dvfsd.calibrate.selftest import check_gpu
 from dvfsd.cli.choosing import (
     SIMULATED_NOTICE,
     GpusOption,

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from dvfsd.admin import install
 from dvfsd.cli.common import ConfigOption
 from dvfsd.cli.restore import restore
-from dvfsd.daemon import service
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import CONFIG_FILE
 
@@ -25,21 +25,21 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
     if root is None:
         _require_root("install-service")
     config = config and config.absolute()
-    state_dir = service.configured_state_dir(root or Path("/"), config)
+    state_dir = install.configured_state_dir(root or Path("/"), config)
     if root is None:
-        service.check_fit_for_root([config] if config else [], f"Copy the configuration to {CONFIG_FILE}")
-        service.check_fit_for_root([state_dir], "Set state_dir to a place that only root can change")
-        service.check_fit_for_root(service.own_code())
+        install.check_fit_for_root([config] if config else [], f"Copy the configuration to {CONFIG_FILE}")
+        install.check_fit_for_root([state_dir], "Set state_dir to a place that only root can change")
+        install.check_fit_for_root(install.own_code())
     os.umask(0o022)  # Every user may read the configuration and the history.
-    for file in service.write_files(root or Path("/"), config, state_dir):
+    for file in install.write_files(root or Path("/"), config, state_dir):
         print(f"Wrote {file}.")
     if root:
         print("Run `systemctl enable dvfsd` in that system to start it at boot.")
         return
-    service.systemctl("enable", service.UNIT)
-    if service.systemd_is_running():
-        service.systemctl("daemon-reload")
-        service.systemctl("restart", service.UNIT)
+    install.systemctl("enable", install.UNIT)
+    if install.systemd_is_running():
+        install.systemctl("daemon-reload")
+        install.systemctl("restart", install.UNIT)
         print("dvfsd is running, and starts at boot. See `dvfsd status`.")
     else:
         print("dvfsd starts at boot. It was not started now, because systemd is not running here.")
@@ -47,22 +47,22 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
 
 def uninstall_service(config: ConfigOption = None, root: RootOption = None) -> None:
     """Stop and remove the service, and restore the GPUs. The configuration and the history are kept."""
-    unit_file = service.under(root or Path("/"), service.UNIT_FILE)
+    unit_file = install.under(root or Path("/"), install.UNIT_FILE)
     installed = root is None and unit_file.exists()
-    live = installed and service.systemd_is_running()
+    live = installed and install.systemd_is_running()
     if root is None:
         _require_root("uninstall-service")
         if live:
-            service.systemctl("stop", service.UNIT)
+            install.systemctl("stop", install.UNIT)
         restore()  # If this fails the unit stays, so that there is still something to try again with.
     if installed:
-        service.systemctl("disable", service.UNIT)
+        install.systemctl("disable", install.UNIT)
     try:
         unit_file.unlink(missing_ok=True)
     except OSError as error:
         raise DvfsdError(f"cannot remove {unit_file}: {error.strerror}.") from error
     if live:
-        service.systemctl("daemon-reload")
+        install.systemctl("daemon-reload")
     print(
         "The service is removed. The configuration and the history are kept, and so are the scripts in "
         f"{service.SLURM_DIR}: take them out of slurm.conf before you delete them."

@@ -16,8 +16,8 @@ import typer
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
-from dvfsd.daemon.client import NoDaemonError, request, runtime_dirs
-from dvfsd.daemon.messages import GpuStatus, HoldStatus, Status, StatusRequest
+from dvfsd.daemon.control.client import NoDaemonError, request, runtime_dirs
+from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, Status, StatusRequest
 from dvfsd.errors import DvfsdError
 from dvfsd.records import WorkClass
 from dvfsd.text import printable

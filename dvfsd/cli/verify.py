@@ -10,11 +10,11 @@ import typer
 from msgspec.structs import asdict, replace
 
 from dvfsd import __version__
+from dvfsd.calibrate.checks.tuners import RunningTuner, SteppedTuner
+from dvfsd.calibrate.checks.verify import Comparison, Estimate, Run, Side, Tuner, alternate, compare
 from dvfsd.calibrate.experiment import Experiment, interruptible
 from dvfsd.calibrate.gpus import occupant
-from dvfsd.calibrate.kernels import Rig
-from dvfsd.calibrate.tuners import RunningTuner, SteppedTuner
-from dvfsd.calibrate.verify import Comparison, Estimate, Run, Side, Tuner, alternate, compare
+from dvfsd.calibrate.kernels.catalogue import Rig
 from dvfsd.cli.choosing import SIMULATED_NOTICE, GpusOption, SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
 from dvfsd.cli.rig import launcher, node_and_command, open_experiment

@@ -19,22 +19,22 @@ from dvfsd.actuator.restore import restore_journal
 from dvfsd.config.load import load_config
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.daemon.commands import Commands
-from dvfsd.daemon.crew import Crew
-from dvfsd.daemon.engine import Engine
-from dvfsd.daemon.holds import load_holds
+from dvfsd.config.unmatched import unmatched
+from dvfsd.daemon.background import Services
+from dvfsd.daemon.control.commands import Commands
+from dvfsd.daemon.control.server import control_socket
 from dvfsd.daemon.loop import Loop
-from dvfsd.daemon.matches import unmatched
-from dvfsd.daemon.notify import notify
-from dvfsd.daemon.server import control_socket
-from dvfsd.daemon.services import Services
+from dvfsd.daemon.systemd import notify
 from dvfsd.daemon.timing import Bell
-from dvfsd.daemon.worker import Exchange
+from dvfsd.daemon.workers.pool import Crew
+from dvfsd.daemon.workers.worker import Exchange
+from dvfsd.engine.engine import Engine
+from dvfsd.engine.holds import load_holds
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Driver
 from dvfsd.jobs.store import load_announcements
 from dvfsd.paths import runtime_dir
-from dvfsd.policy.power import check_power_budgets
+from dvfsd.policy.power.budgets import check_power_budgets
 from dvfsd.records import Job, Mode
 
 log = logging.getLogger(__name__)

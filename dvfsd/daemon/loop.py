@@ -14,12 +14,12 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from dvfsd.config.load import config_hash
-from dvfsd.daemon.crew import Crew
-from dvfsd.daemon.engine import Condition, Engine
-from dvfsd.daemon.holds import Hold
 from dvfsd.daemon.timing import Clock, next_tick_s
-from dvfsd.daemon.worker import SILENCE_S, Worker
-from dvfsd.daemon.writer import Orders
+from dvfsd.daemon.workers.pool import Crew
+from dvfsd.daemon.workers.worker import SILENCE_S, Worker
+from dvfsd.daemon.workers.writer import Orders
+from dvfsd.engine.engine import Condition, Engine
+from dvfsd.engine.holds import Hold
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card, Decision, Health, Mode, Snapshot
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from dvfsd.daemon.status import cause_of
+from dvfsd.daemon.control.status import cause_of
 from dvfsd.records import GpuSnapshot, Lever, Snapshot
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.jobs.announcement import Allocation, Announcement
 from dvfsd.jobs.presence import Presence
+from dvfsd.jobs.request import Allocation, Announcement
 from dvfsd.records import Card, Instant, Job, JobKind, Observation
 
 MAX_JOBS = 512  # More than a node runs at once, so only jobs whose epilog never came are pushed out.

@@ -11,8 +11,8 @@ import msgspec
 
 from dvfsd import paths
 from dvfsd.errors import DvfsdError
-from dvfsd.jobs.announcement import Announcement
 from dvfsd.jobs.registry import MAX_JOBS
+from dvfsd.jobs.request import Announcement
 
 FORMAT = 1
 

@@ -1,8 +1,8 @@
 """Policy `fixed`: each class gets its clock, whatever that costs."""
 
+from dvfsd.policy.adaptive.measurement import is_busy
 from dvfsd.policy.clocks import cap_at
-from dvfsd.policy.measurement import is_busy
-from dvfsd.policy.model import expected_ratios
+from dvfsd.policy.expected import expected_ratios
 from dvfsd.policy.watch import Watch, effect_by_profile
 from dvfsd.records import FULL_SPEED, Decision, Lever, Observation, Setting, Terms, WorkClass
 

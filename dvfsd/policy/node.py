@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from dvfsd.policy import teamwork
+from dvfsd.policy.adaptive import teamwork
+from dvfsd.policy.adaptive.team import Team
 from dvfsd.policy.fixed import decide_fixed
 from dvfsd.policy.idle import decide_idle
 from dvfsd.policy.obstacles import SILENT, obstacle
+from dvfsd.policy.power.cost import with_limit_effect
 from dvfsd.policy.predict import predict
-from dvfsd.policy.team import Team
-from dvfsd.policy.throttling import with_limit_effect
 from dvfsd.policy.watch import SILENT_S, Watch, watched
 from dvfsd.records import FULL_SPEED, Decision, Instant, Mode, Observation, PolicyName, Terms
 

@@ -4,9 +4,9 @@ Nothing is measured without changing a clock, so the answer is a range around th
 """
 
 from dvfsd.policy.clocks import floor_mhz
+from dvfsd.policy.expected import expected_ratios, pays_for_host
 from dvfsd.policy.fixed import fixed_clock_mhz
 from dvfsd.policy.idle import IDLE_S, idle_cap_mhz
-from dvfsd.policy.model import expected_ratios, pays_for_host
 from dvfsd.policy.obstacles import obstacle
 from dvfsd.policy.watch import SILENT_S, Watch
 from dvfsd.records import PolicyName, Prediction, Terms, WorkClass

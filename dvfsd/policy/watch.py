@@ -4,8 +4,8 @@ import math
 
 from msgspec import Struct
 
-from dvfsd.policy.model import modelled_effect
-from dvfsd.policy.slowdown import shows_progress
+from dvfsd.policy.adaptive.slowdown import shows_progress
+from dvfsd.policy.expected import modelled_effect
 from dvfsd.records import Effect, Job, Lever, Observation, Terms, WorkClass
 
 CLOCK_TOLERANCE = 1.01  # A card may report a step more or less than it was asked for.

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dvfsd.errors import GpuError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.trace_format import trace_row
+from dvfsd.gpu.trace.columns import trace_row
 from dvfsd.records import Sample
 from dvfsd.sampler.sampler import POLL_S
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from dvfsd.calibrate.command import Ended, Launch
-from dvfsd.calibrate.kernels import IDLE, Kernel, Rig, Tally
+from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Rig, Tally
 from dvfsd.config.values import number, quoted
 from dvfsd.errors import InputError
 from dvfsd.records import Card, Link

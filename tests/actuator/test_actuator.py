@@ -7,7 +7,7 @@ import pytest
 
 from dvfsd.actuator.journal import CardBusy, Journal, JournalError
 from dvfsd.errors import DvfsdError, GpuError
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import FULL_SPEED, Lever, Setting
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from tests.support.actuator import actuator_for, strand

@@ -11,7 +11,7 @@ from dvfsd.actuator.journal import Entry, Journal, JournalError
 from dvfsd.actuator.lock import AlreadyRunning, instance_lock
 from dvfsd.actuator.restore import Restored, restore_journal
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Lever, Setting
 from tests.support.actuator import DAMAGE, actuator_for, damage_journal, strand
 from tests.support.daemon import wait_until

@@ -4,7 +4,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.calibrate.kernels import KERNELS
+from dvfsd.calibrate.kernels.catalogue import KERNELS
 from dvfsd.cli.bench import bench as bench_command
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.sim.rig import SimulatedRunner, simulated_rig
@@ -95,7 +95,7 @@ def test_without_cupy_it_gives_the_command_and_writes_nothing(standin, monkeypat
 
 def test_it_warns_that_a_daemon_may_cap_what_it_measures(standin, tmp_path, monkeypatch):
     standin.add("h100", work="empty")
-    monkeypatch.setitem(sys.modules, "dvfsd.calibrate.kernels_cuda", None)
+    monkeypatch.setitem(sys.modules, "dvfsd.calibrate.kernels.runner", None)
     assert "dvfsd hold" not in dvfsd("bench").err
     with running_daemon(tmp_path, "mode: control\n", args=()) as daemon:
         daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up", gpu="0"))

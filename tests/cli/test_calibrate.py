@@ -10,8 +10,8 @@ from statistics import fmean
 import pytest
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.calibrate.kernels import IDLE
-from dvfsd.calibrate.sweep import read_sweep
+from dvfsd.calibrate.kernels.catalogue import IDLE
+from dvfsd.calibrate.sweep.rows import read_sweep
 from dvfsd.config.load import load_config
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
@@ -177,7 +177,7 @@ def test_a_sweep_that_cannot_be_used_writes_nothing(
 def test_what_stands_in_the_way_is_named_before_any_write(
     calibrate, standin, monkeypatch, kind, work, arguments, message
 ):
-    monkeypatch.setitem(sys.modules, "dvfsd.calibrate.kernels_cuda", None)
+    monkeypatch.setitem(sys.modules, "dvfsd.calibrate.kernels.runner", None)
     standin.add(kind, work)
     result = calibrate(*arguments)
     assert result.status != 0 and message in result.err

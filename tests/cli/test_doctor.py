@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from dvfsd.actuator.journal import Entry, Journal
+from dvfsd.admin import doctor as checkup
 from dvfsd.cli.main import build_app
-from dvfsd.daemon import checkup
 from dvfsd.records import Counter, Lever
 from tests.support.daemon import DVFSD
 from tests.support.standin import Code

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from dvfsd.daemon.service import render_slurm_script
+from dvfsd.admin.install import render_slurm_script
 from dvfsd.jobs.store import load_announcements
 from dvfsd.paths import shipped
 from tests.support.daemon import DVFSD, running_daemon, wait_until

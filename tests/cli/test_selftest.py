@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.calibrate import selftest
+from dvfsd.calibrate.checks import selftest
 from dvfsd.errors import DvfsdError
 from tests.support.experiments import dvfsd
 from tests.support.standin import Code

@@ -3,8 +3,8 @@ from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Entry, Journal
 from dvfsd.cli.status import render, status
-from dvfsd.daemon.client import NoDaemonError
-from dvfsd.daemon.messages import GpuStatus, HoldStatus, ShareRange, Status
+from dvfsd.daemon.control.client import NoDaemonError
+from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, ShareRange, Status
 from dvfsd.records import Lever, Mode, WorkClass
 
 REASON = "Capped at 1387 MHz, where this memory work measures 12% less energy for 4.2% more time."

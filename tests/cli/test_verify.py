@@ -2,7 +2,7 @@ from statistics import fmean
 
 import pytest
 
-from dvfsd.calibrate.verify import Run, compare
+from dvfsd.calibrate.checks.verify import Run, compare
 from dvfsd.sim.world import World
 from tests.support.daemon import running_daemon
 from tests.support.experiments import dvfsd, standin_job

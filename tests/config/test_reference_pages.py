@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from dvfsd.calibrate.sweep import SweepRow, format_sweep
+from dvfsd.calibrate.sweep.rows import SweepRow, format_sweep
 from dvfsd.config import document, schema
 from dvfsd.config.profiles import ProfileFile, load_profiles
 from dvfsd.records import WorkClass

@@ -149,11 +149,12 @@ def test_a_reload_that_a_slow_loop_adopts_late_is_not_reported_as_refused(standi
     program = """
 import time
 from dvfsd.cli.main import main
-from dvfsd.daemon import loop, services
-def start_reload(self, real=services.Services.start_reload):
+from dvfsd.daemon import loop
+from dvfsd.daemon import background
+def start_reload(self, real=background.Services.start_reload):
     real(self)
     time.sleep(loop.ASK_TIMEOUT_S + 1)
-services.Services.start_reload = start_reload
+background.Services.start_reload = start_reload
 main()
 """
     monkeypatch.setattr(support, "DVFSD", (sys.executable, "-c", program))
@@ -169,7 +170,7 @@ def test_a_loop_that_crashes_or_stalls_leaves_no_cap(standin, tmp_path, monkeypa
     program = f"""
 import os, time
 from dvfsd.cli.main import main
-from dvfsd.daemon.engine import Engine
+from dvfsd.engine.engine import Engine
 def cycle(*args, real=Engine.cycle):
     if os.path.exists({str(trigger)!r}):
         {fault}

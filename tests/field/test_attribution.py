@@ -4,8 +4,8 @@ import pytest
 
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.daemon.engine import Engine
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.engine.engine import Engine
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.jobs.identify import Identifier
 from dvfsd.records import FULL_SPEED, Instant
 from dvfsd.sampler.sampler import POLL_S, Sampler

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dvfsd.errors import Fault, GpuError
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from tests.support.standin import COMPILER, LIBRARY_NAME
 
 LOAD = f"import ctypes; ctypes.CDLL('{LIBRARY_NAME}')"

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import pytest
 
-from dvfsd.gpu.trace import play_trace
+from dvfsd.gpu.trace.playback import play_trace
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S, Sampler
 from tests.support.traces import TRACES, accepted_classes, read_rows, without
 

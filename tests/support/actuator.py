@@ -6,7 +6,7 @@ import traceback
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
-from dvfsd.gpu.nvml import NvmlDriver
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.paths import runtime_dir
 
 DAMAGE = {

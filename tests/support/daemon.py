@@ -12,8 +12,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from dvfsd.daemon.client import request_at
-from dvfsd.daemon.messages import Status, StatusRequest
+from dvfsd.daemon.control.client import request_at
+from dvfsd.daemon.control.protocol import Status, StatusRequest
 
 CHECKOUT = Path(__file__).parents[2]
 DVFSD = (sys.executable, "-m", "dvfsd")

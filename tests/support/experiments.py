@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from dvfsd.daemon.client import request
-from dvfsd.daemon.messages import Status, StatusRequest
+from dvfsd.daemon.control.client import request
+from dvfsd.daemon.control.protocol import Status, StatusRequest
 from tests.support.daemon import CHECKOUT, wait_until
 from tests.support.standin import Standin
 

@@ -1,6 +1,6 @@
 """Small builders for tests of job identity and terms."""
 
-from dvfsd.jobs.announcement import Allocation, Announcement
+from dvfsd.jobs.request import Allocation, Announcement
 from dvfsd.records import FULL_SPEED, Card, Instant, Job, JobKind, Observation, WorkClass
 
 # No card's device number is its index, as on many real boards.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.daemon.engine import Engine
+from dvfsd.engine.engine import Engine
 from dvfsd.records import (
     FULL_SPEED,
     Card,

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from dvfsd.daemon import service
+from dvfsd.admin import install
 from tests.support.daemon import CHECKOUT, PATIENCE_S, wait_until
 from tests.support.needs import need, need_program, need_root
 from tests.support.pids import pids_running
@@ -106,7 +106,7 @@ def running_cluster(folder):
         (folder / name).write_text(HOOK.format(folder=folder, name=name))
         (folder / name).chmod(0o755)
     for node in NODES:
-        service.write_files(folder / node, folder / node / "config.yaml", Path("/state"))
+        install.write_files(folder / node, folder / node / "config.yaml", Path("/state"))
 
     command = [*unshare, CHECKOUT / "tests/system/slurm-cluster", folder, PACKAGES]
     environ = {"PATH": f"/usr/sbin:/sbin:{os.defpath}"}

@@ -1,0 +1,1 @@
+"""Installing the service, and finding out what stands in its way."""

@@ -1,0 +1,178 @@
+"""What each card offers, and what stands in the way of controlling it. It only reads."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.actuator.restore import CONNECT_DEADLINE_S
+from dvfsd.config.profiles import load_profiles
+from dvfsd.config.schema import Config
+from dvfsd.config.unmatched import unmatched
+from dvfsd.daemon.control.client import NoDaemonError, request
+from dvfsd.daemon.control.protocol import Status, StatusRequest
+from dvfsd.deadline import each_in_time
+from dvfsd.engine.engine import Engine
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Driver
+from dvfsd.paths import runtime_dir
+from dvfsd.policy.power.budgets import check_power_budgets
+from dvfsd.records import Card, Counter, Instant, Lever, Link, Mode, PolicyName, Sample, Terms
+from dvfsd.sampler.checks import plausible
+from dvfsd.sampler.sampler import POLL_S
+
+CARDS_S = 15.0
+OWN_PROCESS = Path("/proc/self")
+CAP_SYS_ADMIN = 21
+EVERY_UID = str(2**32 - 1)  # Only the first user namespace maps them all.
+
+# The reading that shows whether a counter works.
+READINGS = {
+    Counter.UTILIZATION: "util_gpu_pct",
+    Counter.CLOCKS: "sm_mhz",
+    Counter.POWER: "power_w",
+    Counter.EVENT_REASONS: "event_reasons",
+    Counter.TEMPERATURE: "temp_c",
+    Counter.POWER_LIMIT: "power_limit_w",
+    Counter.PROCESSES: "pids",
+    Counter.MEDIA: "media_active",
+    Counter.ENERGY: "energy_j",
+    Counter.PCIE: "pcie",
+    Counter.NVLINK: "nvlink",
+    Counter.GPM: "gpm",
+}
+
+
+class GpuCheckup(Struct, frozen=True):
+    index: int
+    up: bool
+    obstacles: tuple[str, ...]  # To control.
+    uuid: str | None = None  # A GPU that does not answer has only an index.
+    name: str | None = None
+    architecture: str | None = None
+    board: str | None = None
+    mode: Mode | None = None
+    profile: str | None = None
+    lever: Lever | None = None
+    levers: tuple[Lever, ...] = ()
+    counters: tuple[Counter, ...] = ()
+    failing_counters: tuple[Counter, ...] = ()  # The card has them, but gave no value, or an impossible one.
+    sm_clock_range_mhz: tuple[int, int] | None = None
+    power_limit_watts: float | None = None
+    link_capacity_bytes_per_second: dict[Link, float] = {}
+
+
+class Checkup(Struct, frozen=True):
+    driver_problem: str | None
+    obstacles: tuple[str, ...]  # To controlling any GPU.
+    daemon_running: bool
+    daemon_problems: tuple[str, ...]  # Its unit may hide from it what this process can see.
+    gpus: tuple[GpuCheckup, ...]
+
+
+def check_node(driver: Driver, config: Config) -> Checkup:
+    engine = Engine(config, load_profiles(config))
+    [count] = each_in_time([driver.connect], CONNECT_DEADLINE_S)
+    indices = range(0 if isinstance(count, DvfsdError) else count)
+    found = each_in_time([partial(_read_card, driver, index) for index in indices], CARDS_S)
+    for outcome in found:
+        if not isinstance(outcome, DvfsdError):
+            engine.add(outcome[0])
+    engine.cycle([], Instant(time.monotonic(), time.time()))
+    gpus = tuple(
+        GpuCheckup(index, False, (str(outcome),))
+        if isinstance(outcome, DvfsdError)
+        else _check_gpu(engine.terms[outcome[0].uuid], outcome[1])
+        for index, outcome in enumerate(found)
+    )
+    no_gpus = str(count or "the NVIDIA driver finds no GPU. Check `nvidia-smi -L`.")
+    daemon_problems = _daemon_problems()
+    return Checkup(
+        driver_problem=None if gpus else no_gpus,
+        obstacles=tuple(_node_obstacles(config, engine.cards)),
+        daemon_running=daemon_problems is not None,
+        daemon_problems=daemon_problems or (),
+        gpus=gpus,
+    )
+
+
+def _read_card(driver: Driver, index: int) -> tuple[Card, Sample]:
+    gpu = driver.open(index)
+    gpu.read({Counter.GPM, Counter.NVLINK})  # These are rates, and need a window.
+    time.sleep(POLL_S)
+    return gpu.card, plausible(gpu.read(gpu.card.counters), gpu.card)
+
+
+def _check_gpu(terms: Terms, sample: Sample) -> GpuCheckup:
+    card, readings = terms.card, asdict(sample)
+    counters = [counter for counter in Counter if counter in card.counters]
+    return GpuCheckup(
+        index=card.index,
+        up=True,
+        obstacles=tuple(_gpu_obstacles(terms, sample)),
+        uuid=card.uuid,
+        name=card.name,
+        architecture=card.architecture,
+        board=card.board,
+        mode=terms.mode,
+        profile=terms.profile.name,
+        lever=terms.lever,
+        levers=card.levers,
+        counters=tuple(counters),
+        failing_counters=tuple(counter for counter in counters if readings[READINGS[counter]] is None),
+        sm_clock_range_mhz=(card.clocks_mhz[0], card.clocks_mhz[-1]) if card.clocks_mhz else None,
+        power_limit_watts=sample.power_limit_w,
+        link_capacity_bytes_per_second=dict(card.link_capacity_bytes_s),
+    )
+
+
+def _gpu_obstacles(terms: Terms, sample: Sample) -> Iterator[str]:
+    if not terms.card.levers:
+        yield f"{terms.card.no_lever_reason}, so it can only be observed."
+        return
+    if terms.lever is Lever.NONE:
+        yield f"{terms.hold or 'its lever is set to none'}. Change `lever` under `gpus` in the configuration."
+    if terms.lever is Lever.POWER_LIMIT and terms.policy is PolicyName.ADAPTIVE:
+        yield (
+            "its lever is the power limit, which the adaptive policy cannot use. "
+            "Give it `policy: fixed` or `mode: observe`."
+        )
+    if sample.util_gpu_pct is None:
+        yield "it gives no usable utilization, so its work cannot be classified. Compare with `nvidia-smi`."
+
+
+def _node_obstacles(config: Config, cards: Sequence[Card]) -> Iterator[str]:
+    effective = (OWN_PROCESS / "status").read_text().partition("CapEff:")[2].split()[0]
+    if not int(effective, 16) >> CAP_SYS_ADMIN & 1:
+        yield "this process lacks CAP_SYS_ADMIN, without which the driver refuses every setting. Run as root."
+    elif (uid_map := OWN_PROCESS / "uid_map").exists() and EVERY_UID not in uid_map.read_text().split():
+        yield "the driver refuses settings from a user namespace. Turn PrivateUsers off, or run on the host."
+
+    yield from (note for note, likely_slip in unmatched(config, cards).items() if likely_slip)
+
+    directory = runtime_dir()
+    if not os.access(
+        next(each for each in (directory, *directory.parents) if os.path.lexists(each)), os.W_OK
+    ):
+        yield f"the journal cannot be written in {directory}. Make it writable, or set DVFSD_RUNTIME_DIR."
+    try:
+        if orphans := Journal(directory).orphans():
+            yield f"an earlier run left settings on {', '.join(sorted(orphans))}. Run `dvfsd restore`."
+        check_power_budgets(config, cards)
+    except DvfsdError as error:
+        yield str(error)
+
+
+def _daemon_problems() -> tuple[str, ...] | None:
+    try:
+        status = request(StatusRequest(), Status, simulated=False)
+    except NoDaemonError:
+        return None
+    except DvfsdError as error:
+        return (str(error),)
+    return (*status.problems, *(f"GPU {gpu.index}: {gpu.reason}" for gpu in status.gpus if not gpu.up))

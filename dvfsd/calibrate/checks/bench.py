@@ -1,0 +1,163 @@
+"""Measuring a kernel on several GPUs at once, by reads alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from statistics import mode
+
+from msgspec import Struct, field
+
+from dvfsd.calibrate.kernels.catalogue import Kernel, Rig, Runner, Tally
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import FULL_SPEED, Observation, WorkClass
+from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.windows import mean
+
+WARM_UP_S = 2.0  # For the power limiter to settle and the class to be named.
+
+
+class Station(Struct, frozen=True):
+    gpu: Gpu
+    runner: Runner
+
+
+class Measurement(Struct, frozen=True):
+    """One kernel on one GPU, over one stretch of its run. The names are those of the JSON output."""
+
+    kernel: str
+    gpu: int
+    uuid: str
+    start_seconds: float  # After the warm-up.
+    unit: str
+    work_per_second: float
+    power_watts: float | None
+    work_per_joule: float | None
+    sm_clock_mhz: float | None
+    temperature_celsius: float | None  # The highest.
+    throttled_ratio: float | None  # Of the time, for any reason.
+    thermal_ratio: float | None  # Of the time, for heat.
+    built_for: WorkClass | None
+    work_class: WorkClass = field(name="class")
+
+
+class Failure(Struct, frozen=True):
+    kernel: str
+    gpu: int
+    problem: str
+
+
+class Loss(Struct, frozen=True):
+    kernel: str
+    gpu: int
+    rate_lost_ratio: float
+
+
+class _Trial:
+    """One GPU's part in a run. A failure ends it, and leaves the other GPUs running."""
+
+    def __init__(self, kernel: Kernel, station: Station) -> None:
+        self.kernel, self.card, self.runner = kernel, station.gpu.card, station.runner
+        self.failure: Failure | None = None
+        self.polls: list[tuple[Observation, Tally]] = []
+        self._sampler = Sampler(station.gpu, lambda pid: None)
+
+    def start(self) -> None:
+        try:
+            self.runner.start(self.kernel)
+        except DvfsdError as error:
+            self.failure = Failure(self.kernel.name, self.card.index, str(error))
+
+    def poll(self, now_s: float) -> None:
+        try:
+            self.polls.append((self._sampler.poll(now_s, FULL_SPEED), self.runner.tally()))
+        except DvfsdError as error:
+            self.failure = Failure(self.kernel.name, self.card.index, str(error))
+
+
+def stations_for(rig: Rig, gpus: Sequence[Gpu]) -> list[Station]:
+    """Each GPU sends to the next, in a ring."""
+    peers = [gpu.card for gpu in (*gpus[1:], gpus[0])] if len(gpus) > 1 else [None]
+    return [Station(gpu, rig.runner(gpu.card, peer)) for gpu, peer in zip(gpus, peers, strict=True)]
+
+
+def measure(
+    rig: Rig, stations: Sequence[Station], kernel: Kernel, seconds: float, stretches: int = 1
+) -> Iterator[Measurement | Failure]:
+    """Run a kernel on every GPU that offers it, and report each equal stretch of the run as it ends."""
+    trials = [_Trial(kernel, station) for station in stations if station.runner.offers(kernel)]
+    if not trials:
+        return
+    try:
+        # A thread for each GPU, since one without GPM blocks for 42 ms on its PCIe counters.
+        with ThreadPoolExecutor(len(trials)) as pool:
+            list(pool.map(_Trial.start, trials))
+            _watch(rig, pool, trials, WARM_UP_S)
+            for stretch in range(stretches):
+                for trial in trials:
+                    del trial.polls[:-1]
+                _watch(rig, pool, trials, seconds / stretches)
+                yield from (_summary(t, stretch * seconds / stretches) for t in trials if not t.failure)
+    finally:
+        for trial in trials:
+            trial.runner.stop()
+    yield from (trial.failure for trial in trials if trial.failure)
+
+
+def _watch(rig: Rig, pool: ThreadPoolExecutor, trials: Sequence[_Trial], seconds: float) -> None:
+    began_s = rig.now_s()
+    for poll in range(1, max(1, round(seconds / POLL_S)) + 1):
+        running = [trial for trial in trials if not trial.failure]
+        if not running:
+            return
+        rig.sleep(max(0.0, began_s + poll * POLL_S - rig.now_s()))
+        list(pool.map(lambda trial: trial.poll(rig.now_s()), running))
+
+
+def _summary(trial: _Trial, start_s: float) -> Measurement:
+    first, last = trial.polls[0][1], trial.polls[-1][1]
+    seen = [observation for observation, _ in trial.polls[1:]]
+    rate = (last.work - first.work) / (last.at_s - first.at_s) if last.work > first.work else 0.0
+    power_w = mean(each.energy_j / each.window_s for each in seen if each.energy_j is not None)
+    throttles = [each.throttles for each in seen if each.throttles is not None]
+    return Measurement(
+        kernel=trial.kernel.name,
+        gpu=trial.card.index,
+        uuid=trial.card.uuid,
+        start_seconds=start_s,
+        unit=trial.kernel.unit,
+        work_per_second=rate,
+        power_watts=power_w,
+        work_per_joule=rate / power_w if power_w else None,
+        sm_clock_mhz=mean(each.sm_mhz for each in seen),
+        temperature_celsius=max((each.temp_c for each in seen if each.temp_c is not None), default=None),
+        throttled_ratio=mean(bool(reasons) for reasons in throttles),
+        thermal_ratio=mean("thermal" in reasons for reasons in throttles),
+        built_for=trial.kernel.work_class,
+        work_class=mode(each.work_class for each in seen),
+    )
+
+
+def power_spreads(results: Sequence[Measurement]) -> dict[str, float]:
+    """By kernel, how much more the hungriest of several GPUs drew than the leanest, in the last stretch."""
+    watts: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for each in results:
+        if each.power_watts:
+            watts[each.kernel][each.gpu] = each.power_watts
+    return {
+        kernel: max(by_gpu.values()) / min(by_gpu.values()) - 1
+        for kernel, by_gpu in watts.items()
+        if len(by_gpu) > 1
+    }
+
+
+def rates_lost(results: Sequence[Measurement]) -> list[Loss]:
+    """For each run of several stretches, the share of its first rate that it had lost by the end."""
+    rates = defaultdict(list)
+    for each in results:
+        rates[each.kernel, each.gpu].append(each.work_per_second)
+    return [
+        Loss(kernel, gpu, 1 - run[-1] / run[0])
+        for (kernel, gpu), run in rates.items()
+        if len(run) > 1 and run[0]
+    ]

@@ -1,0 +1,143 @@
+"""Timing a job with the daemon held and tuning, to set beside what the daemon claims."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from statistics import fmean, stdev
+from typing import Protocol
+
+from msgspec import Struct
+
+from dvfsd.calibrate.command import Launch
+from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.calibrate.meter import Meter
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import FULL_SPEED, Card, Totals
+from dvfsd.sampler.sampler import POLL_S
+
+PAUSE_S = 2.0  # Between runs, so that the daemon sees one job end and has booked it before the next.
+
+
+class Tuner(Protocol):
+    """The daemon, as far as `verify` needs it."""
+
+    def controls(self, uuid: str) -> bool:
+        """Whether it may set this GPU's clock."""
+
+    def held(self, uuids: Sequence[str]) -> AbstractContextManager[object]: ...
+
+    def totals(self) -> Mapping[str, Totals]:
+        """By UUID, since it started."""
+
+
+class Run(Struct, frozen=True):
+    tuned: bool
+    seconds: float
+    energy_joules: float  # From the cards themselves.
+    claimed_saved_joules: float
+    claimed_delay_seconds: float  # On the GPU that was delayed most, since the job waits for that one.
+    uuids: tuple[str, ...]  # Of the GPUs that the job used.
+
+
+class Spread(Struct, frozen=True):
+    mean: float
+    deviation: float  # The standard deviation between runs.
+    runs: int
+
+
+class Estimate(Struct, frozen=True):
+    measured: float
+    standard_error: float
+    claimed: float
+
+
+class Side(Struct, frozen=True):
+    seconds: Spread
+    energy_joules: Spread
+
+
+class Comparison(Struct, frozen=True):
+    held: Side
+    tuned: Side
+    saving_ratio: Estimate
+    slowdown_ratio: Estimate
+
+
+def alternate(
+    rig: Rig, tuner: Tuner, launch: Launch, gpus: Sequence[Gpu], visible: Sequence[Card], pairs: int
+) -> Iterator[Run]:
+    """A held run to warm the caches, which the caller drops, then held and tuned runs by turns."""
+    for tuned in (False, *(False, True) * pairs):
+        with nullcontext() if tuned else tuner.held([gpu.card.uuid for gpu in gpus]):
+            run = _run(rig, tuner, launch, gpus, visible, tuned)
+        gpus = [gpu for gpu in gpus if gpu.card.uuid in run.uuids]
+        yield run
+
+
+def compare(runs: Sequence[Run]) -> Comparison:
+    tuned_runs = [run for run in runs if run.tuned]
+    held, tuned = _side([run for run in runs if not run.tuned]), _side(tuned_runs)
+    energy, energy_error = _ratio(tuned.energy_joules, held.energy_joules)
+    time, time_error = _ratio(tuned.seconds, held.seconds)
+    saved_j = fmean(run.claimed_saved_joules for run in tuned_runs)
+    delay_s = fmean(run.claimed_delay_seconds for run in tuned_runs)
+    return Comparison(
+        held,
+        tuned,
+        saving_ratio=Estimate(1 - energy, energy_error, saved_j / (tuned.energy_joules.mean + saved_j)),
+        slowdown_ratio=Estimate(time - 1, time_error, delay_s / (tuned.seconds.mean - delay_s)),
+    )
+
+
+def _run(
+    rig: Rig, tuner: Tuner, launch: Launch, gpus: Sequence[Gpu], visible: Sequence[Card], tuned: bool
+) -> Run:
+    meters = [Meter(gpu, rig) for gpu in gpus]
+    before = tuner.totals()
+    for meter in meters:
+        meter.poll(FULL_SPEED)
+        meter.start()
+    start_s = rig.now_s()
+    with launch(visible) as ended:
+        while (end_s := ended()) is None:
+            rig.sleep(POLL_S)
+            for meter in meters:
+                meter.poll(FULL_SPEED)
+        used = [meter for meter in meters if any(seen.jobs or seen.busy_share for seen in meter.observations)]
+        energy_j = sum(meter.energy_j(end_s) for meter in used)
+    if not used:
+        indices = ", ".join(str(gpu.card.index) for gpu in gpus)
+        raise DvfsdError(
+            f"the job was not seen on any of the GPUs watched ({indices}). Name its own with --gpu."
+        )
+    rig.sleep(PAUSE_S)
+    after, uuids = tuner.totals(), tuple(meter.card.uuid for meter in used)
+    if any(
+        uuid not in before or after.get(uuid, Totals()).energy_j < before[uuid].energy_j for uuid in uuids
+    ):
+        raise DvfsdError(
+            "the daemon restarted or lost a GPU during a run. See `dvfsd status`, then try again."
+        )
+    return Run(
+        tuned=tuned,
+        seconds=end_s - start_s,
+        energy_joules=energy_j,
+        claimed_saved_joules=sum(after[uuid].saved_j - before[uuid].saved_j for uuid in uuids),
+        claimed_delay_seconds=max(after[uuid].delay_s - before[uuid].delay_s for uuid in uuids),
+        uuids=uuids,
+    )
+
+
+def _side(runs: Sequence[Run]) -> Side:
+    return Side(_spread([run.seconds for run in runs]), _spread([run.energy_joules for run in runs]))
+
+
+def _spread(values: Sequence[float]) -> Spread:
+    return Spread(fmean(values), stdev(values), len(values))
+
+
+def _ratio(top: Spread, bottom: Spread) -> tuple[float, float]:
+    """The ratio of two means, and its standard error."""
+    ratio = top.mean / bottom.mean
+    return ratio, ratio * math.hypot(*(s.deviation / s.mean / math.sqrt(s.runs) for s in (top, bottom)))

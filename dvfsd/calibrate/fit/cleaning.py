@@ -1,0 +1,119 @@
+"""From one workload's noisy runs to a curve that a real GPU could have."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import fmean, geometric_mean, linear_regression, median
+
+from dvfsd.calibrate.sweep.rows import SweepRow
+from dvfsd.records import CurvePoint
+
+MIN_CLOCKS = 3  # Fewer cannot show where the energy is least.
+CLOCK_STEP_MHZ = 5  # No card has finer steps, so clocks that were read back within one are repeats.
+NOISE = 1.10  # Two runs may contradict each other by this factor before one is taken for a fault.
+POWER_EXPONENT = 3  # Power grows with the clock and the square of a voltage that rises no faster than it.
+SMOOTHING_SHARE = 0.02  # Of the top clock. It averages a dense sweep, and leaves the knee of a coarse one.
+PLATEAU_SPREAD = 0.02  # Runs whose power and time agree this closely ran at the same clock.
+PLATEAU_WIDTH = 0.05  # Of the clock. Over less, any two runs agree that closely.
+
+
+def clean_curve(rows: Sequence[SweepRow]) -> tuple[CurvePoint, ...]:
+    """Power and time relative to the highest clock; empty if too few runs can be believed."""
+    points = _without_throttled_top(_without_faults(_medians(rows)))
+    if len(points) < MIN_CLOCKS:
+        return ()
+    clocks = [point.sm_mhz for point in points]
+    power = _ascending(_smoothed(clocks, [math.log(point.relative_power) for point in points]))
+    speed = _ascending(_smoothed(clocks, [-math.log(point.relative_time) for point in points]))
+    return tuple(
+        CurvePoint(mhz, math.exp(log_power - power[-1]), math.exp(speed[-1] - log_speed))
+        for mhz, log_power, log_speed in zip(clocks, power, speed, strict=True)
+    )
+
+
+def _medians(rows: Sequence[SweepRow]) -> list[CurvePoint]:
+    """One point for each clock, at the memory clock that was used most, since dvfsd never changes that."""
+    uses = Counter(row.mem_mhz for row in rows if row.mem_mhz)
+    mem_mhz = max(uses, key=lambda mhz: (uses[mhz], mhz), default=None)
+    repeats = defaultdict(list)
+    for row in rows:
+        if row.mem_mhz in (None, mem_mhz):
+            repeats[round(row.sm_mhz / CLOCK_STEP_MHZ)].append(row)
+    return [
+        CurvePoint(
+            max(r.sm_mhz for r in runs), median(r.power_w for r in runs), median(r.time_s for r in runs)
+        )
+        for _, runs in sorted(repeats.items())
+    ]
+
+
+def _possible(low: CurvePoint, high: CurvePoint) -> bool:
+    """A higher clock draws more power and takes less time, each within what the clock can explain."""
+    clock_ratio = high.sm_mhz / low.sm_mhz
+    return (
+        1 / NOISE <= high.relative_power / low.relative_power <= NOISE * clock_ratio**POWER_EXPONENT
+        and 1 / NOISE <= low.relative_time / high.relative_time <= NOISE * clock_ratio
+    )
+
+
+def _without_faults(points: Sequence[CurvePoint]) -> list[CurvePoint]:
+    """Drop the point that contradicts most others, until none does."""
+    conflicts: dict[CurvePoint, set[CurvePoint]] = {point: set() for point in points}
+    for low, high in combinations(points, 2):
+        if not _possible(low, high):
+            conflicts[low].add(high)
+            conflicts[high].add(low)
+    usual = geometric_mean(map(_energy, points))
+    while any(conflicts.values()):
+        # When two only contradict each other, the one with the stranger energy goes.
+        worst = max(
+            conflicts, key=lambda point: (len(conflicts[point]), abs(math.log(_energy(point) / usual)))
+        )
+        for other in conflicts.pop(worst):
+            conflicts[other].remove(worst)
+    return list(conflicts)
+
+
+def _without_throttled_top(points: list[CurvePoint]) -> list[CurvePoint]:
+    """Curves go by the clock that a card holds. Past its power limit, a higher request changes nothing."""
+    top, edge = points[-1], len(points) - 1
+    while edge and _alike(points[edge - 1], top):
+        edge -= 1
+    if not edge or points[edge].sm_mhz > (1 - PLATEAU_WIDTH) * top.sm_mhz:
+        return points
+    below, limit = points[edge - 1 : edge + 1]
+    # Power that is flat by nature stays so below. Under a limit it falls at least as fast as the clock.
+    steep = below.relative_power / limit.relative_power <= below.sm_mhz / limit.sm_mhz
+    return points[: edge + 1] if steep and below.relative_time > limit.relative_time else points
+
+
+def _alike(one: CurvePoint, other: CurvePoint) -> bool:
+    return all(
+        math.isclose(*pair, rel_tol=PLATEAU_SPREAD)
+        for pair in ((one.relative_power, other.relative_power), (one.relative_time, other.relative_time))
+    )
+
+
+def _energy(point: CurvePoint) -> float:
+    return point.relative_power * point.relative_time
+
+
+def _smoothed(clocks: Sequence[int], values: Sequence[float]) -> list[float]:
+    """Replace each value by the line through its neighbours, which unlike a mean is not skewed by a gap."""
+    smoothed = []
+    for mhz, value in zip(clocks, values, strict=True):
+        near = [n for n, other in enumerate(clocks) if abs(other - mhz) < SMOOTHING_SHARE * clocks[-1]]
+        offsets_mhz, heights = [clocks[n] - mhz for n in near], [values[n] for n in near]
+        smoothed.append(linear_regression(offsets_mhz, heights).intercept if len(near) > 1 else value)
+    return smoothed
+
+
+def _ascending(values: Sequence[float]) -> list[float]:
+    """The nearest sequence that never falls (isotonic regression)."""
+    pools: list[list[float]] = []
+    for value in values:
+        pools.append([value])
+        while len(pools) > 1 and fmean(pools[-2]) > fmean(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return [fmean(pool) for pool in pools for _ in pool]

@@ -1,0 +1,118 @@
+"""From a sweep of one card to each class's curve and clocks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from statistics import geometric_mean
+
+from msgspec import Struct
+
+from dvfsd.calibrate.fit.cleaning import clean_curve
+from dvfsd.calibrate.sweep.rows import SweepRow
+from dvfsd.config.curves import point_at
+from dvfsd.records import CurvePoint, WorkClass
+
+Curve = tuple[CurvePoint, ...]
+
+PROBE_SHARE = 0.7  # Of the top clock: about the least-energy clock, so the range that matters for a class.
+COMPUTE_BOUND = 0.6  # The share of the time that follows the clock, from which work counts as compute.
+MEMORY_BOUND = 0.25  # The same share, up to which it counts as memory.
+MEMORY_TRAFFIC = 0.5  # The share of peak bandwidth without which such work is waiting for something else.
+FLAT_ENERGY = 0.0025  # A lower clock that saves less than this share is not worth its slowdown.
+FIXED_SLOWDOWN = 0.05  # What the fixed policy costs the class's typical workload: the default budget.
+KNEE_SLOPE = 0.5  # Idle power has levelled off where it falls less than half as steeply as on average.
+
+
+class ClassFit(Struct, frozen=True):
+    curve: Curve
+    min_mhz: int
+    fixed_mhz: int | None  # None for full speed.
+    workloads: int = 0  # How many were measured.
+
+
+class Fit(Struct, frozen=True):
+    classes: dict[WorkClass, ClassFit]
+    skipped: tuple[str, ...]  # Workloads with too few believable runs.
+
+
+def fit_sweep(rows: Iterable[SweepRow]) -> Fit:
+    runs = defaultdict(list)
+    for row in rows:
+        runs[row.source.casefold(), row.workload.casefold()].append(row)
+    curves, skipped = defaultdict(list), []
+    for workload in runs.values():
+        if curve := clean_curve(workload):
+            for work_class in _classes(workload, curve):
+                curves[work_class].append(curve)
+        else:
+            skipped.append(workload[0].workload)
+    classes = {
+        each: fit_class(each, pool(curves[each]), len(curves[each])) for each in WorkClass if curves[each]
+    }
+    return Fit(classes, tuple(skipped))
+
+
+def fit_class(work_class: WorkClass, curve: Curve, workloads: int = 0) -> ClassFit:
+    if work_class is WorkClass.IDLE:
+        knee_mhz = _knee_mhz(curve)
+        timeless = tuple(CurvePoint(point.sm_mhz, point.relative_power, 1.0) for point in curve)
+        return ClassFit(timeless, knee_mhz, knee_mhz, workloads)
+    min_mhz = _least_energy_mhz(curve)
+    fixed_mhz = None if work_class is WorkClass.UNKNOWN else _fixed_mhz(curve, min_mhz)
+    return ClassFit(curve, min_mhz, fixed_mhz, workloads)
+
+
+def saving(point: CurvePoint) -> float:
+    return 1 - point.relative_power * point.relative_time
+
+
+def pool(curves: Sequence[Curve]) -> Curve:
+    """The typical curve. Each step down averages the workloads that span it, so their ranges may differ."""
+    clocks = sorted({point.sm_mhz for curve in curves for point in curve}, reverse=True)
+    points = [CurvePoint(clocks[0], 1.0, 1.0)]
+    for high_mhz, low_mhz in pairwise(clocks):
+        spanning = (curve for curve in curves if curve[0].sm_mhz <= low_mhz and high_mhz <= curve[-1].sm_mhz)
+        steps = [(point_at(curve, low_mhz), point_at(curve, high_mhz)) for curve in spanning]
+        if not steps:
+            break
+        power = geometric_mean(low.relative_power / high.relative_power for low, high in steps)
+        time = geometric_mean(low.relative_time / high.relative_time for low, high in steps)
+        points.append(CurvePoint(low_mhz, points[-1].relative_power * power, points[-1].relative_time * time))
+    return tuple(reversed(points))
+
+
+def _classes(runs: Sequence[SweepRow], curve: Curve) -> list[WorkClass]:
+    """Work with no evidence may well be clock-bound, so `unknown` learns from `compute` too."""
+    declared, slash, _ = runs[0].workload.lower().partition("/")
+    known = slash and declared in {work_class.value for work_class in WorkClass}
+    work_class = WorkClass(declared) if known else _class_from_behaviour(runs, curve)
+    return [work_class, WorkClass.UNKNOWN] if work_class is WorkClass.COMPUTE else [work_class]
+
+
+def _class_from_behaviour(runs: Sequence[SweepRow], curve: Curve) -> WorkClass:
+    top_mhz = curve[-1].sm_mhz
+    probe = point_at(curve, max(curve[0].sm_mhz, round(PROBE_SHARE * top_mhz)))
+    clock_bound = (probe.relative_time - 1) / (top_mhz / probe.sm_mhz - 1)
+    if clock_bound >= COMPUTE_BOUND:
+        return WorkClass.COMPUTE
+    traffic = [run.dram_util for run in runs if run.dram_util is not None]
+    if clock_bound <= MEMORY_BOUND and (not traffic or max(traffic) >= MEMORY_TRAFFIC):
+        return WorkClass.MEMORY
+    return WorkClass.UNKNOWN
+
+
+def _least_energy_mhz(curve: Curve) -> int:
+    best = max(map(saving, curve))
+    return max(point.sm_mhz for point in curve if saving(point) >= best - FLAT_ENERGY)
+
+
+def _fixed_mhz(curve: Curve, min_mhz: int) -> int | None:
+    points = (point_at(curve, mhz) for mhz in range(min_mhz, curve[-1].sm_mhz + 1))
+    lowest = next(point for point in points if point.relative_time <= 1 + FIXED_SLOWDOWN)
+    return lowest.sm_mhz if saving(lowest) > FLAT_ENERGY else None
+
+
+def _knee_mhz(curve: Curve) -> int:
+    """Below the knee the voltage is at its floor, and a lower cap would only slow the start of new work."""
+    slope = KNEE_SLOPE * (1 - curve[0].relative_power) / (curve[-1].sm_mhz - curve[0].sm_mhz)
+    return min(reversed(curve), key=lambda point: point.relative_power - slope * point.sm_mhz).sm_mhz

@@ -1,0 +1,84 @@
+"""Writing a fit as a commented profile."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import msgspec
+import yaml
+
+from dvfsd.calibrate.fit.curves import ClassFit, Curve, saving
+from dvfsd.config.curves import point_at
+from dvfsd.config.profiles import FORMAT
+from dvfsd.config.schema import Match
+from dvfsd.records import WorkClass
+from dvfsd.text import printable
+
+LINE_CHARS = 110
+CURVE_STEP_SHARE = 0.06  # Of the top clock: about a dozen lines a curve, and interpolation does the rest.
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Where one class's numbers came from."""
+
+    basis: Literal["Measured", "Assumed", "Simulated"]
+    detail: str
+
+
+def format_profile(
+    paragraphs: Sequence[str],
+    match: Sequence[Match],
+    classes: Mapping[WorkClass, ClassFit],
+    origins: Mapping[WorkClass, Origin],
+    top_clocks_mhz: Sequence[int] = (),
+) -> str:
+    fits = [(each.value, classes[each], origins[each]) for each in WorkClass if each in classes]
+    lines = ["\n#\n".join(map(_comment, paragraphs)), f"format: {FORMAT}", "match:", *map(_match_line, match)]
+    if top_clocks_mhz:
+        lines.append(f"top_clocks_mhz: {list(top_clocks_mhz)}")
+    lines += ["", "# For the fixed policy.", "fixed_clocks_mhz:"]
+    lines += [
+        _clock_line(name, fit.curve, fit.fixed_mhz, origin) for name, fit, origin in fits if fit.fixed_mhz
+    ]
+    lines += ["", "# The adaptive policy's floor: each class's least-energy clock.", "min_clocks_mhz:"]
+    lines += [_clock_line(name, fit.curve, fit.min_mhz, origin) for name, fit, origin in fits]
+    lines += ["", "# Power, and time for the same work, relative to the highest clock.", "curves:"]
+    for name, fit, origin in fits:
+        lines += [_comment(f"{origin.basis}: {origin.detail}", "  "), f"  {name}:"]
+        lines += [
+            f"    {point.sm_mhz}: {{power: {point.relative_power:.3f}, time: {point.relative_time:.3f}}}"
+            for point in _thinned(fit)
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def mean_of(fit: ClassFit) -> str:
+    return "one workload." if fit.workloads == 1 else f"the mean of {fit.workloads} workloads."
+
+
+def _comment(text: str, indent: str = "") -> str:
+    prefix = f"{indent}# "
+    return textwrap.fill(
+        printable(text), LINE_CHARS, initial_indent=prefix, subsequent_indent=prefix, break_on_hyphens=False
+    )
+
+
+def _match_line(match: Match) -> str:
+    keys = {key: value for key, value in msgspec.structs.asdict(match).items() if value is not None}
+    return "  - " + yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=math.inf).strip()
+
+
+def _clock_line(name: str, curve: Curve, sm_mhz: int, origin: Origin) -> str:
+    point = point_at(curve, sm_mhz)
+    effect = f"{saving(point):.0%} less energy in {point.relative_time - 1:.0%} more time"
+    return f"  {name}: {sm_mhz}  # {origin.basis}: {effect}."
+
+
+def _thinned(fit: ClassFit) -> Curve:
+    step_mhz = CURVE_STEP_SHARE * fit.curve[-1].sm_mhz
+    kept = {fit.curve[0].sm_mhz, fit.min_mhz, fit.curve[-1].sm_mhz}
+    for point in fit.curve:
+        if all(abs(point.sm_mhz - mhz) >= step_mhz for mhz in kept):
+            kept.add(point.sm_mhz)
+    return tuple(point_at(fit.curve, mhz) for mhz in sorted(kept))

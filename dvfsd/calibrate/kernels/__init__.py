@@ -1,0 +1,1 @@
+"""Synthetic kernels that each load one part of a GPU."""

@@ -1,0 +1,1 @@
+"""Measuring run time and power at each clock."""

@@ -1,0 +1,81 @@
+"""What a sweep will do, so that the operator can be asked first, and then doing it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from dvfsd.actuator.actuator import CLOCK_LEVERS, Actuator
+from dvfsd.calibrate.command import Launch
+from dvfsd.calibrate.experiment import Experiment, interruptible
+from dvfsd.calibrate.fit.cleaning import MIN_CLOCKS
+from dvfsd.calibrate.gpus import occupant
+from dvfsd.calibrate.kernels.catalogue import IDLE, KERNELS, Rig, kernels_named
+from dvfsd.calibrate.sweep.rows import SweepRow
+from dvfsd.calibrate.sweep.sweeper import Sweeper, kernel_seconds, sweep_clocks
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import Lever
+
+KERNEL_CLOCKS = 20  # Steps of 3% of the top clock, which find the least energy to within a point.
+COMMAND_CLOCKS = 8  # Each costs a whole run.
+# The ladder lies between these, and the two directions of PCIe behave alike.
+DEFAULT_KERNELS = ("fp16", "fp32", "fp64", "tensor", "stream", "host-to-gpu", "peer", "idle")
+
+
+class Plan(Struct, frozen=True):
+    gpu: Gpu
+    clocks_mhz: Sequence[int]
+    workloads: Sequence[str]
+    run: Callable[[Sweeper], Iterator[SweepRow]]
+    seconds: float | None = None  # That of a job is not known.
+    peers: Sequence[Gpu] = ()  # The other end of GPU-to-GPU transfers. Its clock is left alone.
+
+
+def check_sweepable(gpu: Gpu, lever: Lever) -> None:
+    if lever not in CLOCK_LEVERS or len(gpu.card.clocks_mhz) < MIN_CLOCKS:
+        raise DvfsdError(f"GPU {gpu.card.index} has no lever that sets its clock. `dvfsd doctor` says why.")
+    _check_empty(gpu)
+
+
+def plan_job(gpu: Gpu, launch: Launch, name: str, clocks: int | None) -> Plan:
+    clocks_mhz = sweep_clocks(gpu.card, clocks or COMMAND_CLOCKS)
+    return Plan(gpu, clocks_mhz, [name], lambda sweeper: sweeper.over_command(launch, name))
+
+
+def plan_kernels(rig: Rig, gpu: Gpu, node: Iterable[Gpu], names: Sequence[str], clocks: int | None) -> Plan:
+    """With no names, those of the default kernels that the card can run."""
+    wanted = kernels_named(names or DEFAULT_KERNELS, (*KERNELS, IDLE))
+    peer = next((other for other in node if other.card.uuid != gpu.card.uuid and not occupant(other)), None)
+    runner = rig.runner(gpu.card, peer.card if peer else None)
+    kernels = [kernel for kernel in wanted if runner.offers(kernel)]
+    if names and (missing := [kernel.name for kernel in wanted if kernel not in kernels]):
+        raise DvfsdError(f"GPU {gpu.card.index} cannot run {', '.join(missing)}. Leave that out.")
+    clocks_mhz = sweep_clocks(gpu.card, clocks or KERNEL_CLOCKS)
+    workloads = [kernel.name for kernel in kernels]
+    return Plan(
+        gpu,
+        clocks_mhz,
+        workloads,
+        lambda sweeper: sweeper.over_kernels(runner, kernels),
+        seconds=len(kernels) * kernel_seconds(len(clocks_mhz)),
+        peers=[peer] if peer and "peer" in workloads else [],
+    )
+
+
+def carry_out(experiment: Experiment, plan: Plan, lever: Lever, on_row: Callable[[SweepRow], None]) -> None:
+    """It is no generator, since one that its caller dropped would keep the cap."""
+    card, gpus = plan.gpu.card, [plan.gpu, *plan.peers]
+    for gpu in gpus:
+        _check_empty(gpu)  # The question may have waited for a long time.
+    with (
+        interruptible(experiment.rig) as rig,
+        experiment.borrow([gpu.card for gpu in gpus], "dvfsd calibrate"),
+        Actuator(card, rig.driver.controls(card.index), experiment.journal, lever) as actuator,
+    ):
+        for row in plan.run(Sweeper(rig, plan.gpu, actuator, plan.clocks_mhz)):
+            on_row(row)
+
+
+def _check_empty(gpu: Gpu) -> None:
+    if why := occupant(gpu):
+        raise DvfsdError(f"cannot sweep GPU {gpu.card.index}: {why}. Wait, or choose another with --gpu.")

@@ -1,0 +1,163 @@
+"""Sweeping one GPU's clock over kernels or a command."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median, median_low
+
+from dvfsd.actuator.actuator import Actuator
+from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE
+from dvfsd.calibrate.command import Launch
+from dvfsd.calibrate.gpus import occupant
+from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Rig, Runner
+from dvfsd.calibrate.meter import Meter
+from dvfsd.calibrate.sweep.rows import MEASURED, SIMULATED, SweepRow
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import FULL_SPEED, Card, Observation, Setting, Signal, WorkClass
+from dvfsd.sampler.sampler import POLL_S
+
+LOWEST_SHARE = 0.43  # Of the top clock. Every measured card has its least energy above half.
+WARM_UP_S = 5.0  # Also long enough for the actuator to notice that someone else holds the clock.
+SETTLE_S = 0.6  # For the clock to follow, and the batch that spans the change to end.
+MEASURE_S = 1.6
+VACATE_S = 10.0  # A process stays on the card's list while the driver tears its context down.
+MIN_BUSY_SHARE = 0.05  # Of a command's run, below which it did not work on this GPU.
+WORK_UNIT = 1e12  # A kernel's time is given for this many operations or bytes.
+
+
+def sweep_clocks(card: Card, count: int) -> list[int]:
+    """Evenly spread supported clocks, ascending.
+
+    Starting low meets a refused lever at once, and any heat left from the warm-up counts against the saving.
+    """
+    top_mhz = card.clocks_mhz[-1]
+    shares = (LOWEST_SHARE + (1 - LOWEST_SHARE) * step / (count - 1) for step in range(count))
+    return sorted({min(card.clocks_mhz, key=lambda mhz: abs(mhz - share * top_mhz)) for share in shares})
+
+
+def kernel_seconds(clocks: int) -> float:
+    return WARM_UP_S + clocks * (SETTLE_S + MEASURE_S)
+
+
+def await_empty(gpu: Gpu, rig: Rig) -> None:
+    deadline_s = rig.now_s() + VACATE_S
+    while why := occupant(gpu):
+        if rig.now_s() >= deadline_s:
+            raise DvfsdError(f"GPU {gpu.card.index} is no longer free: {why}. Try again when it is.")
+        rig.sleep(POLL_S)
+
+
+class Sweeper:
+    def __init__(self, rig: Rig, gpu: Gpu, actuator: Actuator, clocks_mhz: Sequence[int]) -> None:
+        self._rig = rig
+        self._gpu = gpu
+        self._card = gpu.card
+        self._actuator = actuator
+        self._clocks_mhz = clocks_mhz
+        self._meter = Meter(gpu, rig)
+
+    def over_kernels(self, runner: Runner, kernels: Sequence[Kernel]) -> Iterator[SweepRow]:
+        for kernel in kernels:
+            try:
+                runner.start(kernel)
+                self._run_alone(WARM_UP_S)
+                for mhz in self._clocks_mhz:
+                    yield self._measure_kernel(runner, kernel, mhz)
+            finally:
+                runner.stop()
+
+    def over_command(self, launch: Launch, name: str) -> Iterator[SweepRow]:
+        """One run warms the caches and shows the class, which a cap would blur. Then one at each clock."""
+        self._run_command(launch)
+        classes = Counter(seen.work_class for seen in self._meter.observations if seen.busy_share)
+        del classes[WorkClass.IDLE]
+        if not classes or fmean(seen.busy_share or 0 for seen in self._meter.observations) < MIN_BUSY_SHARE:
+            raise DvfsdError(
+                f"{name!r} did next to no work on GPU {self._card.index}. "
+                "Let it use the GPU that CUDA_VISIBLE_DEVICES names."
+            )
+        workload = f"{classes.most_common(1)[0][0].value}/{name}"
+        for mhz in self._clocks_mhz:
+            await_empty(self._gpu, self._rig)
+            self._cap(mhz)
+            seconds, energy_j = self._run_command(launch)
+            yield self._row(workload, mhz, seconds, energy_j / seconds)
+
+    def _measure_kernel(self, runner: Runner, kernel: Kernel, mhz: int) -> SweepRow:
+        self._cap(mhz)
+        self._run_alone(SETTLE_S)
+        self._meter.start(on_tick=True)
+        first = runner.tally()
+        self._run_alone(MEASURE_S)
+        power_w = self._meter.power_w(on_tick=True)
+        last = runner.tally()
+        if kernel == IDLE:
+            time_s = 1.0
+        elif last.work > first.work:
+            time_s = WORK_UNIT * (last.at_s - first.at_s) / (last.work - first.work)
+        else:
+            raise DvfsdError(f"the kernel {kernel.name} stalled at {mhz} MHz. Check it with `dvfsd bench`.")
+        return self._row(
+            f"{(kernel.work_class or WorkClass.UNKNOWN).value}/{kernel.name}", mhz, time_s, power_w
+        )
+
+    def _run_alone(self, seconds: float) -> None:
+        for _ in range(round(seconds / POLL_S)):
+            self._rig.sleep(POLL_S)
+            if len(self._poll().jobs or ()) > 1:
+                raise DvfsdError(
+                    f"another process began to use GPU {self._card.index}. Try again when it ends."
+                )
+
+    def _run_command(self, launch: Launch) -> tuple[float, float]:
+        self._poll()
+        self._meter.start()
+        start_s = self._rig.now_s()
+        with launch([self._card]) as ended:
+            try:
+                while (end_s := ended()) is None:
+                    self._rig.sleep(POLL_S)
+                    self._poll()
+                return end_s - start_s, self._meter.energy_j(end_s)
+            finally:
+                self._actuator.apply(FULL_SPEED)  # Before waiting for a job that may be slow to stop.
+
+    def _poll(self) -> Observation:
+        seen = self._meter.poll(self._actuator.setting)
+        # A card that is winding down between runs would look like one that someone else has locked.
+        if (seen.busy_share or 0) >= BUSY_SHARE:
+            self._actuator.watch(seen)
+        return seen
+
+    def _cap(self, mhz: int) -> None:
+        """The top clock is measured with no cap, since that is what a saving is counted against."""
+        self._actuator.apply(Setting(cap_mhz=mhz) if mhz < self._clocks_mhz[-1] else FULL_SPEED)
+
+    def _row(self, workload: str, mhz: int, time_s: float, power_w: float) -> SweepRow:
+        settled = [seen for seen in self._meter.observations if seen.settled]
+        held_mhz = [seen.sm_mhz for seen in settled if seen.sm_mhz]
+        if self._actuator.other_owner:
+            raise DvfsdError(
+                f"GPU {self._card.index}: {self._actuator.other_owner}. Stop that, then try again."
+            )
+        if held_mhz and median(held_mhz) > mhz * (1 + CLOCK_TOLERANCE):
+            raise DvfsdError(
+                f"GPU {self._card.index} ran at {median(held_mhz):.0f} MHz under a cap of {mhz} MHz. "
+                "Stop whatever else sets its clock, and check it with `dvfsd selftest`."
+            )
+        # Curves go by the clock that the card holds, which a power limit or its boost keeps below the cap.
+        busy_mhz = [seen.sm_mhz for seen in settled if seen.sm_mhz and seen.busy_share]
+        if busy_mhz and fmean(busy_mhz) < mhz * (1 - CLOCK_TOLERANCE):
+            mhz = round(fmean(busy_mhz))
+        memory_mhz = [seen.mem_mhz for seen in settled if seen.mem_mhz]
+        dram_pct = [each.rate_pct for seen in settled for each in seen.progress if each.signal is Signal.DRAM]
+        return SweepRow(
+            source=SIMULATED if self._card.simulated else MEASURED,
+            card=self._card.name,
+            workload=workload,
+            sm_mhz=mhz,
+            mem_mhz=median_low(memory_mhz) if memory_mhz else None,
+            time_s=time_s,
+            power_w=power_w,
+            dram_util=fmean(dram_pct) / 100 if dram_pct else None,
+        )

@@ -1,0 +1,118 @@
+"""What runs beside the loop and follows the configuration: metrics, history and the calendar."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from dvfsd.config.load import config_hash
+from dvfsd.config.profiles import Profiles, load_profiles
+from dvfsd.config.schema import Config
+from dvfsd.daemon.control.status import summary
+from dvfsd.daemon.loop import Loop
+from dvfsd.daemon.narrator import Narrator
+from dvfsd.daemon.systemd import notify
+from dvfsd.engine.schedule import Calendar
+from dvfsd.errors import DvfsdError
+from dvfsd.exporter.server import MetricsServer
+from dvfsd.ledger.history import FLUSH_S, History, history_path
+from dvfsd.policy.power.budgets import check_power_budgets
+
+log = logging.getLogger(__name__)
+
+CHORES_S = 0.95  # A whole number of cycles, about a second: often enough for a log and for any watchdog.
+HISTORY_CLOSE_S = 1.0  # Its share of the 5 s that a stop may take.
+
+
+class Services:
+    def __init__(self, loop: Loop, read_config: Callable[[], Config], *, simulated: bool) -> None:
+        config = loop.engine.config
+        self._loop = loop
+        self._read_config = read_config
+        self._simulated = simulated
+        self._metrics = MetricsServer(config.listen, loop.latest)
+        self._history = History(history_path(config, simulated=simulated), config.history_days)
+        self._calendar = Calendar(lambda: loop.post(loop.engine.invalidate))
+        self._calendar.follow(config)
+        self._narrator = Narrator()
+        self._reloading = threading.Lock()
+        self._summary = ""
+        self._chores_due_s = loop.now.monotonic_s
+        self._flush_due_s = loop.now.monotonic_s + FLUSH_S
+
+    def announce(self) -> None:
+        log.info("serving metrics at %s", self._metrics.url)
+
+    def do_chores(self) -> None:
+        """On the loop's thread, so that the watchdog is fed only while the loop turns."""
+        loop, now_s = self._loop, self._loop.now.monotonic_s
+        if now_s < self._chores_due_s:
+            return
+        self._chores_due_s = now_s + CHORES_S
+        snapshot = loop.publish()
+        self._narrator.review(snapshot, now_s)
+        notify("WATCHDOG=1")
+        if (line := summary(snapshot)) != self._summary:
+            self._summary = line
+            notify(f"STATUS={line}{' (simulated)' if self._simulated else ''}")
+        self._calendar.check(loop.now)
+        loop.health = replace(loop.health, history_problem=self._history.problem)
+        if now_s >= self._flush_due_s:
+            self._flush_due_s = now_s + FLUSH_S
+            self._history.submit(loop.engine.ledger.drain())
+
+    def start_reload(self) -> None:
+        threading.Thread(target=self._reload, name="reload", daemon=True).start()
+
+    def close(self) -> None:
+        self._calendar.close()
+        self._history.submit(self._loop.engine.ledger.drain())
+        self._history.close(HISTORY_CLOSE_S)
+        self._metrics.close()
+
+    def _reload(self) -> None:
+        """Do all that can fail or block here, and only then change the loop, in one step."""
+        loop = self._loop
+        with self._reloading:
+            notify("RELOADING=1")
+            try:
+                config = self._read_config()
+                profiles = load_profiles(config)
+                check_power_budgets(config, loop.engine.cards)
+                if config.listen != loop.engine.config.listen:
+                    self._move_metrics(config.listen)
+                # A slow loop adopts it all the same, so giving up would only misreport that.
+                loop.change(lambda: self._adopt(config, profiles), timeout_s=None)
+                self._calendar.follow(config)
+                log.info("reloaded the configuration (%s)", loop.health.config_hash)
+            except DvfsdError as error:
+                loop.post(partial(self._note_refusal, str(error)))
+                log.error("keeping the old configuration: %s", error)
+            finally:
+                notify("READY=1")
+
+    def _move_metrics(self, listen: str) -> None:
+        """The old server goes first, since the new address may overlap its own."""
+        self._metrics.close()
+        try:
+            self._metrics = MetricsServer(listen, self._loop.latest)
+        except DvfsdError:
+            self._metrics = MetricsServer(self._metrics.address, self._loop.latest)
+            raise
+        self.announce()
+
+    def _adopt(self, config: Config, profiles: Profiles) -> None:
+        loop, old = self._loop, self._loop.engine.config
+        if (config.state_dir, config.history_days) != (old.state_dir, old.history_days):
+            self._history.submit(loop.engine.ledger.drain())
+            self._history.close(0)
+            self._history = History(history_path(config, simulated=self._simulated), config.history_days)
+        loop.engine.configure(config, profiles)
+        loop.reloads, loop.reload_problem = loop.reloads + 1, ""
+        loop.health = replace(loop.health, config_hash=config_hash(config), config_valid=True)
+
+    def _note_refusal(self, why: str) -> None:
+        self._loop.reload_problem = why
+        self._loop.health = replace(self._loop.health, config_valid=False)

@@ -1,0 +1,1 @@
+"""The control socket: both of its ends, and what passes between them."""

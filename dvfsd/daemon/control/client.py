@@ -1,0 +1,108 @@
+"""Asking a running daemon for something."""
+
+import os
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dvfsd.daemon.control.protocol import (
+    Body,
+    Done,
+    Envelope,
+    HoldRequest,
+    Request,
+    ResumeRequest,
+    decode,
+    encode,
+)
+from dvfsd.daemon.control.wire import peer_of, read_line, socket_address
+from dvfsd.errors import DvfsdError, InputError
+from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
+
+TIMEOUT_S = 10.0  # Longer than the daemon waits for a GPU, so that its own account of a delay arrives.
+MAX_REPLY_BYTES = 1 << 20  # The status of 64 GPUs takes about 50 KiB.
+
+
+class NoDaemonError(DvfsdError):
+    pass
+
+
+def request(
+    message: Request, reply_type: type[Body], *, simulated: bool | None = None, timeout_s: float = TIMEOUT_S
+) -> Body:
+    """Ask the first daemon that runs: a real one before a simulated one, unless `simulated` chooses."""
+    directories = runtime_dirs(simulated)
+    for directory in directories:
+        with suppress(NoDaemonError):
+            return request_at(directory, message, reply_type, timeout_s)
+    raise NoDaemonError(
+        f"no daemon is running (looked in {', '.join(map(str, directories))}). "
+        "Start one with `systemctl start dvfsd` or `dvfsd run`."
+    )
+
+
+def request_at(
+    directory: Path, message: Request, reply_type: type[Body], timeout_s: float = TIMEOUT_S
+) -> Body:
+    try:
+        line = _exchange(directory, encode(message), timeout_s)
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError) as error:
+        raise NoDaemonError(f"no daemon is running in {directory}.") from error
+    except PermissionError as error:
+        raise DvfsdError(f"no permission to reach the daemon in {directory}. Use sudo.") from error
+    except (TimeoutError, BlockingIOError, ConnectionError) as error:
+        raise DvfsdError(
+            f"the daemon in {directory} did not answer: it is busy, frozen or stopping. Try again."
+        ) from error
+    reply = decode(line, Envelope[reply_type])  # type: ignore[valid-type]
+    if reply.body is None:
+        raise (InputError if reply.exit_status == InputError.exit_status else DvfsdError)(reply.error)
+    return reply.body
+
+
+@contextmanager
+def held(
+    uuids: Iterable[str], reason: str, *, lend: bool = False, simulated: bool | None = None
+) -> Iterator[bool]:
+    """Keep these GPUs at full speed, apart from the operator's holds. Yields whether a daemon runs.
+
+    With `lend`, the daemon also leaves their settings and journal entries to this process, and afterwards
+    undoes whatever is still journalled. The hold ends with this process, however that ends.
+    """
+    gpus = tuple(uuids)
+    try:
+        try:
+            request(HoldRequest(gpus, reason=reason, own=True, lend=lend), Done, simulated=simulated)
+            running = True
+        except NoDaemonError:
+            running = False
+        yield running
+    finally:
+        with suppress(NoDaemonError):
+            request(ResumeRequest(gpus, own=True), Done, simulated=simulated)
+
+
+def runtime_dirs(simulated: bool | None) -> list[Path]:
+    found = [] if simulated else [runtime_dir()]
+    if not simulated and not os.environ.get("DVFSD_RUNTIME_DIR"):
+        found.insert(0, SYSTEM_RUNTIME_DIR)
+    if simulated is not False:
+        found.append(runtime_dir(simulated=True))
+    return list(dict.fromkeys(found))
+
+
+def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
+    deadline_s = time.monotonic() + timeout_s
+    with socket.socket(socket.AF_UNIX) as connection, socket_address(directory) as address:
+        connection.settimeout(timeout_s)
+        connection.connect(address)
+        # Anyone can make a directory in /tmp under the name that this user's daemon would have.
+        guessed = directory != SYSTEM_RUNTIME_DIR and not os.environ.get("DVFSD_RUNTIME_DIR")
+        if guessed and not peer_of(connection).trusted:
+            raise ConnectionRefusedError
+        connection.sendall(line)
+        if not (reply := read_line(connection, MAX_REPLY_BYTES, deadline_s)):
+            raise ConnectionResetError
+        return reply

@@ -1,0 +1,221 @@
+"""What each request on the control socket does. These run on the client's thread, so they may wait."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.daemon.control.protocol import (
+    Done,
+    HoldRequest,
+    JobEnded,
+    JobEndRequest,
+    JobStartRequest,
+    Request,
+    ResumeRequest,
+    StatusRequest,
+)
+from dvfsd.daemon.control.status import node_status
+from dvfsd.daemon.control.wire import Peer
+from dvfsd.daemon.loop import Loop
+from dvfsd.daemon.workers.writer import HANDS_OFF
+from dvfsd.engine.holds import Hold, save_holds, without_gpus
+from dvfsd.errors import DvfsdError, InputError
+from dvfsd.jobs.request import Announcement
+from dvfsd.jobs.slurm.comment import comment_warning
+from dvfsd.records import Lever
+
+log = logging.getLogger(__name__)
+
+HOLD_WAIT_S = 5.0  # Longer than it takes to notice a hung card.
+EPILOG_WAIT_S = 1.0  # An epilog has 2 s in all.
+CHECK_S = 0.02
+MAX_HOLD_DAYS = 365  # More is a slip of the unit; a hold with no duration lasts for ever.
+MAX_REASON_CHARS = 200  # It is repeated in each GPU's line of the status.
+
+
+class Commands:
+    def __init__(self, loop: Loop, directory: Path, *, simulated: bool) -> None:
+        self._loop = loop
+        self._engine = loop.engine
+        self._directory = directory
+        self._simulated = simulated
+        self._start_wall_s = loop.now.wall_s
+        self._saving = threading.Lock()
+
+    def handle(self, request: Request, peer: Peer) -> Struct:
+        match request:
+            case StatusRequest():
+                loop, now_s = self._loop, time.monotonic()
+                return node_status(
+                    loop.latest(), loop.holds, loop.reload_problem, now_s, simulated=self._simulated
+                )
+            case HoldRequest():
+                return self._hold(request, _owner(request, peer))
+            case ResumeRequest():
+                return self._resume(request, _owner(request, peer))
+            case JobStartRequest():
+                return Done(self._loop.change(lambda: self._start_job(request.announcement)))
+            case JobEndRequest():
+                return self._end_job(request.job_id)
+
+    def _hold(self, request: HoldRequest, owner_pid: int | None) -> Done:
+        _check(request)
+        uuids = self._loop.change(lambda: self._add_holds(request, owner_pid))
+        warning = self._save_holds()
+        if request.detach and not _wait_for(lambda: self._loop.latest().health.detached, HOLD_WAIT_S):
+            raise DvfsdError(
+                "the hold is in place, but a call to the driver has hung, so the driver is still open. "
+                "dvfsd lets go when the call returns; to force it, stop the daemon."
+            )
+        if late := self._wait_for_full_speed(uuids, CHECK_S if request.detach else HOLD_WAIT_S):
+            raise DvfsdError(f"the hold is in place, but {late} See `dvfsd status`.")
+        limited, remark = self._named(self._engine.budgeted.intersection(uuids)), ""
+        if limited and request.detach:
+            log.warning(
+                remark := "no power budget is kept while detached: every GPU is at its own power limit."
+            )
+        elif limited:
+            remark = f"a power budget still limits {limited}. Only `dvfsd hold --detach` lifts that."
+        return Done(f"{remark} {warning}".strip())
+
+    def _add_holds(self, request: HoldRequest, owner_pid: int | None) -> list[str]:
+        job_id, named = request.job_id, self._uuids(request.gpus)
+        uuids = self._gpus_of_job(job_id) if job_id else named or list(self._engine.terms)
+        if request.lend and self._engine.budgeted.intersection(uuids):
+            raise DvfsdError("the daemon holds that GPU to a power budget. Stop the daemon first.")
+        until_s = None if request.for_s is None else time.monotonic() + request.for_s
+        added = [
+            Hold(uuid, job_id, request.reason, until_s, request.detach, owner_pid, request.lend)
+            for uuid in named or (None,)
+        ]
+        kept = (hold for hold in self._loop.holds if not any(new.replaces(hold) for new in added))
+        self._loop.set_holds((*kept, *added))
+        log.info(
+            "%s: %s%s%s",
+            ", ".join(hold.target(self._engine.cards) for hold in added),
+            added[0].clause,
+            "" if until_s is None else f" for {request.for_s:g} s",
+            ", and detached from the driver" if request.detach else "",
+        )
+        return uuids
+
+    def _resume(self, request: ResumeRequest, owner_pid: int | None) -> Done:
+        remark = self._loop.change(lambda: self._lift_holds(request, owner_pid))
+        return Done(self._save_holds() or remark)
+
+    def _lift_holds(self, request: ResumeRequest, owner_pid: int | None) -> str:
+        before, uuids, job_id = self._loop.holds, self._uuids(request.gpus), request.job_id
+        if (uuids or job_id) and owner_pid is None and any(hold.detach for hold in before):
+            raise InputError(
+                "the whole node is detached from the driver. Only a plain `dvfsd resume` ends that."
+            )
+        if uuids:
+            kept = without_gpus(before, owner_pid, uuids, self._engine.terms)
+        else:
+            lifted = [h for h in before if h.owner_pid == owner_pid and job_id in (None, h.job_id)]
+            kept = tuple(hold for hold in before if hold not in lifted)
+        if kept != before:
+            self._loop.set_holds(kept)
+            log.info("resumed %s", f"job {job_id}" if job_id else self._named(uuids) or "every GPU")
+        others = ", ".join(sorted({hold.target(self._engine.cards) for hold in kept}))
+        return others and f"other holds remain, on {others}. See `dvfsd status`."
+
+    def _save_holds(self) -> str:
+        try:
+            with self._saving:
+                save_holds(self._directory, self._loop.holds)
+        except OSError as error:
+            return f"this will not survive a restart: cannot write in {self._directory}: {error.strerror}."
+        return ""
+
+    def _start_job(self, announcement: Announcement) -> str:
+        registry, job_id = self._engine.registry, announcement.job_id
+        had_ended = registry.has_ended(job_id) and registry.announcement(job_id) is None
+        registry.start(announcement)
+        if had_ended and registry.announcement(job_id):  # It was requeued, and its last run has its record.
+            self._engine.ledger.forget_job(job_id)
+        self._engine.invalidate()
+        if warning := comment_warning(announcement, self._engine.config.jobs):
+            log.warning("%s", warning)
+        return warning
+
+    def _end_job(self, job_id: str) -> JobEnded:
+        loop, held = self._loop, any(hold.job_id == job_id for hold in self._loop.holds)
+
+        def end() -> tuple[str, ...]:
+            loop.set_holds(tuple(hold for hold in loop.holds if hold.job_id != job_id))
+            return self._engine.registry.end(job_id, loop.now)
+
+        late = self._wait_for_full_speed(loop.change(end), EPILOG_WAIT_S)
+        if held:
+            self._save_holds()
+        job = loop.ask(lambda: self._engine.ledger.job(job_id))
+        return JobEnded(job, self._simulated, self._start_wall_s, str(self._engine.config.state_dir), late)
+
+    def _uuids(self, names: Iterable[str]) -> list[str]:
+        cards = self._engine.cards
+        known = {name: card.uuid for card in cards for name in (str(card.index), card.uuid.casefold())}
+        try:
+            return list(dict.fromkeys(known[name.casefold()] for name in names))
+        except KeyError as error:
+            indices = ", ".join(str(card.index) for card in cards) or "none yet"
+            raise InputError(f"there is no GPU {error}. Give a UUID or an index ({indices}).") from None
+
+    def _gpus_of_job(self, job_id: str) -> list[str]:
+        registry, now = self._engine.registry, self._loop.now
+        jobs = {uuid: [job.id for job in registry.occupancy(uuid, now).jobs] for uuid in self._engine.terms}
+        uuids = [uuid for uuid, job_ids in jobs.items() if job_id in job_ids]
+        if not uuids and registry.announcement(job_id) is None:
+            running = ", ".join(sorted({each for job_ids in jobs.values() for each in job_ids})) or "none"
+            raise InputError(f"job {job_id!r} is on no GPU of this node. The jobs here are: {running}.")
+        return uuids
+
+    def _wait_for_full_speed(self, uuids: Collection[str], timeout_s: float) -> str:
+        """Say which of these GPUs, if any, still have a setting after this long."""
+        if _wait_for(lambda: self._unsettled().isdisjoint(uuids), timeout_s):
+            return ""
+        late = self._unsettled().intersection(uuids)
+        return f"full speed is not back yet on {self._named(late)}." if late else ""
+
+    def _named(self, uuids: Collection[str]) -> str:
+        return ", ".join(f"GPU {card.index}" for card in self._engine.cards if card.uuid in uuids)
+
+    def _unsettled(self) -> set[str]:
+        """The GPUs whose workers have yet to obey, or for which the journal still lists a cap."""
+        crew, budgeted, now_s = self._loop.crew, self._engine.budgeted, time.monotonic()
+        behind = {
+            worker.card.uuid
+            for worker in crew.workers
+            if worker.card and worker.writer and not worker.trouble(now_s)
+            if worker.writer.tried != crew.exchange.orders.get(worker.card.uuid, HANDS_OFF)
+        }
+        entries = crew.journal.entries()
+        return behind | {
+            e.uuid for e in entries if e.lever is not Lever.POWER_LIMIT or e.uuid not in budgeted
+        }
+
+
+def _owner(request: HoldRequest | ResumeRequest, peer: Peer) -> int | None:
+    if request.own and not peer.pid:
+        raise DvfsdError("the daemon cannot see this process. Run it outside its container.")
+    return peer.pid if request.own else None
+
+
+def _check(request: HoldRequest) -> None:
+    if sum(map(bool, (request.gpus, request.job_id, request.detach))) > 1:
+        raise InputError("a hold covers some GPUs, or a job, or with --detach the whole node. Give only one.")
+    if request.for_s is not None and not 0 < request.for_s <= MAX_HOLD_DAYS * 86400:
+        raise InputError(f"a timed hold must last longer than 0 s, and {MAX_HOLD_DAYS} days at most.")
+    if len(request.reason) > MAX_REASON_CHARS:
+        raise InputError(f"a reason may have {MAX_REASON_CHARS} characters at most.")
+
+
+def _wait_for(condition: Callable[[], bool], timeout_s: float) -> bool:
+    deadline_s = time.monotonic() + timeout_s
+    while not (met := condition()) and time.monotonic() < deadline_s:
+        time.sleep(CHECK_S)
+    return met

@@ -1,0 +1,142 @@
+"""What passes through the control socket: one line of JSON each way, then the connection closes."""
+
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from dvfsd.errors import DvfsdError
+from dvfsd.jobs.request import Announcement
+from dvfsd.records import JobSnapshot, Lever, Mode, WorkClass
+
+FORMAT = 1
+
+Body = TypeVar("Body")
+
+
+class Command(Struct, frozen=True, tag_field="command", forbid_unknown_fields=True):
+    pass
+
+
+class StatusRequest(Command, frozen=True, tag="status"):
+    pass
+
+
+class HoldRequest(Command, frozen=True, tag="hold"):
+    """With neither GPUs nor a job, it covers the node."""
+
+    gpus: tuple[str, ...] = ()  # Indices or UUIDs.
+    job_id: str | None = None
+    for_s: float | None = None
+    reason: str = ""
+    detach: bool = False
+    own: bool = False  # The hold is the calling process's, not the operator's, and ends with it.
+    lend: bool = False  # The calling process will change the GPUs' settings itself.
+
+
+class ResumeRequest(Command, frozen=True, tag="resume"):
+    gpus: tuple[str, ...] = ()
+    job_id: str | None = None
+    own: bool = False
+
+
+class JobStartRequest(Command, frozen=True, tag="job_start"):
+    announcement: Announcement
+
+
+class JobEndRequest(Command, frozen=True, tag="job_end"):
+    job_id: str
+
+
+Request = StatusRequest | HoldRequest | ResumeRequest | JobStartRequest | JobEndRequest
+
+
+class Done(Struct, frozen=True):
+    warning: str = ""
+
+
+class JobEnded(Struct, frozen=True):
+    job: JobSnapshot | None  # None if it never used a GPU while the daemon ran.
+    simulated: bool
+    daemon_start_wall_s: float
+    state_dir: str  # The one in force, which the file may no longer give.
+    warning: str = ""  # Names any GPU that was not seen to reach full speed in time.
+
+
+class ShareRange(Struct, frozen=True):
+    low: float
+    high: float
+
+
+class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
+    """Sums cover the time since the daemon started, and ratios the part of it in their mode."""
+
+    index: int
+    up: bool
+    reason: str  # Why it has this clock, or why it is down.
+    uuid: str | None = None  # A GPU that has never answered has only an index.
+    name: str | None = None
+    mode: Mode | None = None
+    lever: Lever | None = None
+    work_class: WorkClass | None = None
+    job_ids: tuple[str, ...] = ()
+    sm_clock_mhz: int | None = None
+    clock_cap_mhz: int | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    energy_joules: float | None = None
+    baseline_energy_joules: float | None = None
+    busy_seconds: float | None = None
+    delay_seconds: float | None = None
+    saving_ratio: float | None = None
+    slowdown_ratio: float | None = None
+    predicted_saving_ratio: ShareRange | None = None
+
+
+class HoldStatus(Struct, frozen=True):
+    uuid: str | None
+    job_id: str | None
+    reason: str
+    remaining_seconds: float | None
+    detach: bool
+    owner_pid: int | None  # Of the command that holds it. None for the operator.
+
+
+class Status(Struct, frozen=True):
+    version: str
+    simulated: bool
+    gpus: tuple[GpuStatus, ...]
+    holds: tuple[HoldStatus, ...] = ()
+    schedule: str | None = None
+    problems: tuple[str, ...] = ()
+
+
+class Envelope(Struct, Generic[Body], frozen=True, omit_defaults=True):
+    format: int
+    body: Body | None = None
+    error: str = ""
+    exit_status: int = 0
+
+
+class _Header(Struct):
+    format: int
+
+
+def encode(body: Struct | DvfsdError) -> bytes:
+    if isinstance(body, DvfsdError):
+        envelope = Envelope[Struct](FORMAT, error=str(body), exit_status=body.exit_status)
+    else:
+        envelope = Envelope(FORMAT, body)
+    return msgspec.json.encode(envelope) + b"\n"
+
+
+def decode(line: bytes, envelope_type: type[Envelope[Body]]) -> Envelope[Body]:
+    try:
+        if (found := msgspec.json.decode(line, type=_Header).format) != FORMAT:
+            raise DvfsdError(
+                f"a control message has format {found}, not {FORMAT}: the command and the daemon are of "
+                "different versions. Restart the daemon."
+            )
+        return msgspec.json.decode(line, type=envelope_type)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise DvfsdError(f"cannot read a control message: {error}") from error

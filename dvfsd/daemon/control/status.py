@@ -1,0 +1,123 @@
+"""From the daemon's own records to the small, stable form in which it reports them."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dvfsd import __version__
+from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, ShareRange, Status
+from dvfsd.engine.holds import Hold
+from dvfsd.records import GpuSnapshot, Health, Mode, Snapshot, Totals
+
+LEAST_J = 1.0  # A share of less than this would show only rounding.
+
+
+def node_status(
+    snapshot: Snapshot, holds: Iterable[Hold], reload_problem: str, now_s: float, *, simulated: bool
+) -> Status:
+    health = snapshot.health
+    unopened = (GpuStatus(index, False, f"Down: {why}") for index, why in health.unopened_gpus.items())
+    return Status(
+        version=__version__,
+        simulated=simulated,
+        gpus=tuple(sorted([*map(_gpu_status, snapshot.gpus), *unopened], key=lambda gpu: gpu.index)),
+        holds=tuple(_hold_status(hold, now_s) for hold in holds),
+        schedule=health.schedule or None,
+        problems=_problems(health, reload_problem, snapshot.gpus),
+    )
+
+
+def summary(snapshot: Snapshot) -> str:
+    """The one line that `systemctl status` shows."""
+    health = snapshot.health
+    if health.driver_problem:
+        return "Waiting for the NVIDIA driver"
+    if health.detached:
+        return "Detached from the NVIDIA driver until `dvfsd resume`"
+    up = [gpu for gpu in snapshot.gpus if gpu.up]
+    controlled = sum(gpu.terms.mode is Mode.CONTROL for gpu in up)
+    down = len(snapshot.gpus) - len(up) + len(health.unopened_gpus)
+    refused = "" if health.config_valid else "; the last reload was refused"
+    return f"GPUs: {controlled} controlled, {len(up) - controlled} observed, {down} down{refused}"
+
+
+def cause_of(problem: str) -> str:
+    """A GPU's problem without its number, to tell when several GPUs have the same one."""
+    return re.sub(r"GPU \d+", "the GPU", problem)
+
+
+def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
+    card, totals = gpu.terms.card, gpu.totals
+    now = gpu.observation if gpu.up else None
+    # An observed GPU has no saving, not a saving of zero, unless it was controlled earlier.
+    tuned = gpu.terms.mode is Mode.CONTROL or totals.capped_s > 0
+    controlled = _less_observed(totals)
+    if gpu.up and gpu.decision:
+        reason = gpu.decision.reason
+    else:
+        reason = f"Down: {gpu.problem}" if gpu.problem else "No sample has arrived yet."
+    return GpuStatus(
+        index=card.index,
+        up=gpu.up,
+        reason=reason,
+        uuid=card.uuid,
+        name=card.name,
+        mode=gpu.terms.mode,
+        lever=gpu.terms.lever,
+        work_class=now.work_class if now else None,
+        job_ids=tuple(job.id for job in now.jobs or ()) if now else (),
+        sm_clock_mhz=now.sm_mhz if now else None,
+        clock_cap_mhz=now.setting.cap_mhz if now else None,
+        power_watts=now.power_w if now else None,
+        power_limit_watts=now.power_limit_w if now else None,
+        energy_joules=totals.energy_j,
+        baseline_energy_joules=totals.baseline_j,
+        busy_seconds=totals.busy_s,
+        delay_seconds=totals.delay_s,
+        saving_ratio=controlled.saved_j / controlled.baseline_j
+        if tuned and controlled.baseline_j > LEAST_J
+        else None,
+        slowdown_ratio=controlled.slowdown if tuned else None,
+        predicted_saving_ratio=_predicted(totals) if gpu.terms.mode is Mode.OBSERVE else None,
+    )
+
+
+def _less_observed(totals: Totals) -> Totals:
+    """Or a week of observing would hide for days what `control` has saved since."""
+    return replace(
+        totals,
+        energy_j=totals.energy_j - totals.observed_j,
+        baseline_j=totals.baseline_j - totals.observed_j,
+        busy_s=totals.busy_s - totals.observed_busy_s,
+    )
+
+
+def _predicted(totals: Totals) -> ShareRange | None:
+    if not totals.observed_j:
+        return None
+    return ShareRange(totals.predicted_low_j / totals.observed_j, totals.predicted_high_j / totals.observed_j)
+
+
+def _hold_status(hold: Hold, now_s: float) -> HoldStatus:
+    remaining_s = None if hold.until_s is None else max(hold.until_s - now_s, 0.0)
+    return HoldStatus(hold.uuid, hold.job_id, hold.reason, remaining_s, hold.detach, hold.owner_pid)
+
+
+def _problems(health: Health, reload_problem: str, gpus: Iterable[GpuSnapshot]) -> tuple[str, ...]:
+    problems = (
+        health.driver_problem,
+        reload_problem and f"the last reload was refused, so the old configuration applies: {reload_problem}",
+        "some settings could not be undone yet; they are retried." if health.pending_restores else "",
+        health.history_problem and f"history is not being kept: {health.history_problem}",
+        *_write_problems(gpus),
+    )
+    return tuple(filter(None, problems))
+
+
+def _write_problems(gpus: Iterable[GpuSnapshot]) -> list[str]:
+    indices: dict[str, list[str]] = {}
+    for gpu in gpus:
+        if gpu.up and gpu.problem:
+            indices.setdefault(cause_of(gpu.problem), []).append(str(gpu.terms.card.index))
+    return [f"GPU {', '.join(sharing)}: {cause}" for cause, sharing in indices.items()]

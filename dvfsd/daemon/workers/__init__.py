@@ -1,0 +1,1 @@
+"""The threads that call the driver, one for each GPU."""

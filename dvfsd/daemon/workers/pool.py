@@ -1,0 +1,102 @@
+"""The thread that opens and closes the driver, and keeps a worker on each of its GPUs."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.daemon.timing import Bell
+from dvfsd.daemon.workers.worker import Exchange, Worker
+from dvfsd.deadline import each_in_time, join_all
+from dvfsd.errors import DvfsdError, GpuError
+from dvfsd.gpu.protocol import Driver
+from dvfsd.records import Job
+
+ROUND_S = 2.0  # How often a missing driver is tried, and the journal is checked for leftovers.
+# A stop has 5 s in all. A healthy worker needs milliseconds, so most of this is patience with a busy node.
+WORKER_STOP_S = 2.0
+RESCUE_S = 1.0
+
+
+class Crew:
+    def __init__(
+        self, driver: Driver, identify: Callable[[int], Job | None], journal: Journal, exchange: Exchange
+    ) -> None:
+        self.workers: tuple[Worker, ...] = ()  # By index.
+        self.problem = ""  # Why the driver will not open.
+        self.detached = False
+        self.library_replaced = False  # Only a new process can load the new one.
+        self.journal = journal
+        self.exchange = exchange
+        self._driver = driver
+        self._identify = identify
+        self._detach = False
+        self._stopping = False
+        self._bell = Bell()
+        self._thread = threading.Thread(target=self._keep, name="driver", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def want_detached(self, detach: bool) -> None:
+        self._detach = detach
+        self._bell.ring()
+
+    def stop(self) -> None:
+        """Restore every card that answers."""
+        self._stopping = True
+        self.exchange.orders = {}  # A driver that is just opening may yet bring workers that this misses.
+        self._bell.ring()
+        # A worker that hangs in a read has not undone its cap, though a write may still get through.
+        each_in_time([worker.writer.restore for worker in self._stop_workers() if worker.writer], RESCUE_S)
+
+    def _keep(self) -> None:
+        while not self._stopping:
+            with suppress(DvfsdError):  # An actuator meets the same fault, and reports it.
+                # A card that is undone during one look seems orphaned, so a second must agree.
+                self.exchange.orphans = self.journal.orphans() and self.journal.orphans()
+            if self._detach:
+                self._let_go()
+            elif not self.workers or not all(worker.thread.is_alive() for worker in self.workers):
+                self._enumerate()
+            self._bell.wait(ROUND_S)
+
+    def _enumerate(self) -> None:
+        self.detached = False
+        try:
+            if not (count := self._driver.connect()):
+                self._driver.close()  # It counts again only when it is opened again.
+                raise DvfsdError("the NVIDIA driver finds no GPU. Check `nvidia-smi -L`.")
+        except DvfsdError as error:
+            self.problem, self.library_replaced = str(error), _library_replaced()
+            return
+        living = {worker.index: worker for worker in self.workers if worker.thread.is_alive()}
+        self.workers = tuple(living.get(index) or self._hire(index) for index in range(count))
+        self.problem = ""
+
+    def _hire(self, index: int) -> Worker:
+        worker = Worker(index, self._driver, self._identify, self.journal, self.exchange)
+        worker.thread.start()
+        return worker
+
+    def _let_go(self) -> None:
+        """Closing the driver under a call that is in flight could crash the process, so wait for all."""
+        if not self.detached and not self._stop_workers():
+            with suppress(GpuError):  # A driver that will not close has already dropped this process.
+                self._driver.close()
+            self.workers, self.problem, self.detached = (), "", True
+
+    def _stop_workers(self) -> list[Worker]:
+        """Return those that did not stop in time."""
+        workers = self.workers
+        for worker in workers:
+            worker.stop()
+        join_all((worker.thread for worker in workers), WORKER_STOP_S)
+        return [worker for worker in workers if worker.thread.is_alive()]
+
+
+def _library_replaced() -> bool:
+    """pynvml never unloads NVML, so after an upgrade this process still maps the file that was removed."""
+    mappings = Path("/proc/self/maps").read_bytes().splitlines()
+    return any(b"/libnvidia-ml.so" in line and line.endswith(b" (deleted)") for line in mappings)

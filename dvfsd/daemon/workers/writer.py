@@ -1,0 +1,130 @@
+"""The part of a worker that may change its GPU. It has no controls unless its orders name a lever."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.actuator.actuator import Actuator
+from dvfsd.actuator.journal import CardBusy, Journal
+from dvfsd.actuator.restore import restore_card
+from dvfsd.engine.engine import Condition
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.protocol import Controls
+from dvfsd.records import FULL_SPEED, Card, Lever, Observation, Setting
+
+RETRY_S = 2.0  # Soon enough for a failed undo, and seldom enough not to pester a sick driver.
+RECHECK_S = 1.0  # Orders that stand are applied again, which writes only if somebody else has stepped in.
+
+
+class Orders(Struct, frozen=True):
+    lever: Lever | None = None  # None: hands off, as for a GPU that is observed or lent.
+    setting: Setting = FULL_SPEED
+    budgeted: bool = False  # Whether a power budget counts on its power limit.
+    reloads: int = 0  # A reload gives a refused lever another try.
+
+    def unwatched(self) -> "Orders":
+        """What is left of these orders while the loop has stalled: full speed, within any power budget."""
+        return replace(self, setting=Setting(None, self.setting.power_limit_w if self.budgeted else None))
+
+
+HANDS_OFF = Orders()
+
+
+class Writer:
+    def __init__(
+        self, card: Card, controls: Callable[[], Controls], journal: Journal, earlier: Condition
+    ) -> None:
+        """`earlier` carries the card's counts on from before a detach."""
+        self.tried = HANDS_OFF  # The last orders that were carried out, or that failed.
+        self.card = card
+        self.set_at_s: float | None = None  # When the setting in force last changed.
+        self._controls = controls
+        self._journal = journal
+        self._actuator: Actuator | None = None
+        self._retry_s = self._restore_retry_s = -math.inf
+        self._problem = self._restore_problem = ""
+        self._clock_changes = earlier.clock_changes
+        self._write_failures = earlier.write_failures
+
+    @property
+    def setting(self) -> Setting:
+        return self._actuator.setting if self._actuator else FULL_SPEED
+
+    @property
+    def undo_pending(self) -> bool:
+        actuator = self._actuator
+        return actuator is not None and actuator.undo_pending
+
+    @property
+    def condition(self) -> Condition:
+        actuator = self._actuator
+        refusals = actuator.refusals if actuator else {}
+        return Condition(
+            write_problem=self._restore_problem or next(iter(refusals.values()), self._problem),
+            refused=frozenset(refusals),
+            other_owner=actuator.other_owner if actuator else "",
+            clock_changes=self._clock_changes + (actuator.clock_changes if actuator else 0),
+            write_failures=self._write_failures + (actuator.write_failures if actuator else 0),
+        )
+
+    def watch(self, observation: Observation) -> None:
+        if self._actuator:
+            self._actuator.watch(observation)
+
+    def obey(self, orders: Orders, now_s: float) -> None:
+        if orders == self.tried and (now_s < self._retry_s or orders.lever is None):
+            return
+        before = self.setting
+        try:
+            if orders.lever is None:
+                self.close()
+            else:
+                actuator = self._actuator_for(orders.lever)
+                if orders.reloads != self.tried.reloads:
+                    actuator.refusals.clear()
+                actuator.apply(orders.setting)
+        except DvfsdError as error:
+            self._problem, self._retry_s = str(error), now_s + RETRY_S
+        else:
+            self._problem, self._retry_s = "", now_s + RECHECK_S
+        self.tried = orders
+        if self.setting != before:
+            self.set_at_s = time.monotonic()
+
+    def clear_leftovers(self, any_left: bool, now_s: float) -> None:
+        """Undo what an earlier run, a failed undo or a dead `calibrate` left, whatever the mode."""
+        if not any_left:
+            self._restore_problem = ""
+        elif now_s >= self._restore_retry_s:
+            self._restore_retry_s = now_s + RETRY_S
+            try:
+                with suppress(CardBusy):  # Whoever has claimed it undoes them first.
+                    restore_card(self._journal, self.card.uuid, self._controls())
+                self._restore_problem = ""
+            except DvfsdError as error:
+                self._restore_problem = f"a setting could not be undone yet: {error}"
+
+    def close(self) -> None:
+        """Give up the controls. What cannot be undone stays in the journal for `clear_leftovers`."""
+        if actuator := self._actuator:
+            self.restore()
+            self._actuator = None
+            self._clock_changes += actuator.clock_changes
+            self._write_failures += actuator.write_failures
+
+    def restore(self) -> None:
+        """Undo and set nothing more. Alone among these methods, it may be called from another thread."""
+        if actuator := self._actuator:
+            with suppress(DvfsdError):
+                actuator.close()
+
+    def _actuator_for(self, lever: Lever) -> Actuator:
+        """One actuator serves every lever in turn, since closing it would lift a power budget's limit."""
+        if self._actuator is None:
+            self._actuator = Actuator(self.card, self._controls(), self._journal, lever)
+        self._actuator.switch(self.card, lever)
+        return self._actuator

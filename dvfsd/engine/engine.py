@@ -1,0 +1,220 @@
+"""The whole node's bookkeeping and decisions, with no threads, no I/O and no clock of its own.
+
+The daemon, `replay`, `verify` and the benchmarks all step this one engine.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.config.matching import CardConfig, for_card, lever_of
+from dvfsd.config.schema import Config, Schedule
+from dvfsd.engine.holds import Hold
+from dvfsd.engine.schedule import window_at
+from dvfsd.engine.terms import resolve_terms
+from dvfsd.jobs.registry import JobRegistry
+from dvfsd.ledger.ledger import Ledger
+from dvfsd.policy.node import PolicyState, decide
+from dvfsd.policy.power.budgets import PowerState, power_budgets, share_power
+from dvfsd.records import (
+    Card,
+    Decision,
+    GpuSnapshot,
+    Health,
+    Instant,
+    Job,
+    Lever,
+    Mode,
+    Observation,
+    PowerBudget,
+    Profile,
+    Snapshot,
+    Terms,
+)
+
+# Terms are worked out again at once when a job, a hold or a card changes. Time alone moves them too (a
+# job's time limit, a schedule), but nothing there is urgent.
+TERMS_LIFETIME_S = 1.0
+
+
+class ProfileSource(Protocol):
+    def for_card(self, card: Card, card_config: CardConfig, /) -> Profile: ...
+
+
+class Condition(Struct, frozen=True):
+    """What only the code that talks to a GPU can know about it."""
+
+    down: str = ""  # Why no usable samples arrive.
+    write_problem: str = ""
+    refused: frozenset[Lever] = frozenset()
+    other_owner: str = ""
+    clock_changes: int = 0
+    write_failures: int = 0
+
+
+@dataclass(slots=True)
+class _Gpu:
+    configured: Terms  # From the configuration alone.
+    condition: Condition
+    observation: Observation | None = None
+    allocated_to: tuple[Job, ...] = ()  # By the scheduler, whether or not they have a process on it.
+
+
+class Engine:
+    def __init__(self, config: Config, profiles: ProfileSource) -> None:
+        self.config = config
+        self.ledger = Ledger()
+        self.registry = JobRegistry()
+        self.terms: Mapping[str, Terms] = {}
+        self.power_budgets: tuple[PowerBudget, ...] = ()
+        self._profiles = profiles
+        self._gpus: dict[str, _Gpu] = {}
+        self._cards: tuple[Card, ...] = ()
+        self._holds: Sequence[Hold] = ()
+        self._window: Schedule | None = None
+        self._terms_due_s = -math.inf
+        self._policy = PolicyState()
+        self._power = PowerState()
+        self._decisions: dict[str, Decision] = {}
+        self._wall_s = 0.0
+
+    @property
+    def cards(self) -> tuple[Card, ...]:
+        return self._cards
+
+    @property
+    def budgeted(self) -> set[str]:
+        """The GPUs that are held to a power budget. One that is only observed is merely counted."""
+        covered = {uuid for budget in self.power_budgets for uuid in budget.uuids}
+        return {uuid for uuid, terms in self.terms.items() if uuid in covered and terms.mode is Mode.CONTROL}
+
+    def add(self, card: Card) -> None:
+        """Take a GPU on. One that is known already keeps its totals and what was learned about it."""
+        configured = self._configured_terms(card)
+        self._gpus.setdefault(card.uuid, _Gpu(configured, Condition())).configured = configured
+        self._cards_changed()
+
+    def remove(self, uuid: str) -> None:
+        del self._gpus[uuid]
+        self._cards_changed()
+
+    def configure(self, config: Config, profiles: ProfileSource) -> None:
+        self.config, self._profiles = config, profiles
+        for gpu in self._gpus.values():
+            gpu.configured = self._configured_terms(gpu.configured.card)
+        self._cards_changed()
+
+    def set_holds(self, holds: Sequence[Hold]) -> None:
+        self._holds = holds
+        self.invalidate()
+
+    def set_condition(self, uuid: str, condition: Condition) -> None:
+        gpu = self._gpus[uuid]
+        if condition != gpu.condition:
+            gpu.condition = condition
+            self.invalidate()
+
+    def invalidate(self) -> None:
+        """Have the next cycle work out every GPU's terms again."""
+        self._terms_due_s = -math.inf
+
+    def cycle(self, observations: Sequence[Observation], now: Instant) -> dict[str, Decision]:
+        """Take what was observed since the last cycle, and decide for every GPU."""
+        observations = [self._attribute(observation) for observation in observations]
+        if now.monotonic_s >= self._terms_due_s:
+            self._resolve_terms(now)
+        self._policy, decisions = decide(self._policy, self.terms, observations, now)
+        self._power, decisions = share_power(
+            self._power, self.power_budgets, self.terms, observations, decisions, now
+        )
+        for observation in observations:
+            self._book(observation, decisions[observation.uuid], now)
+        self._decisions, self._wall_s = decisions, now.wall_s
+        return decisions
+
+    def snapshot(self, health: Health | None = None) -> Snapshot:
+        return Snapshot(
+            wall_s=self._wall_s,
+            gpus=tuple(self._gpu_snapshot(card.uuid) for card in self._cards),
+            jobs=self.ledger.recent_jobs(),
+            power_budgets=self.power_budgets,
+            health=replace(health or Health(), schedule=self._window.name if self._window else ""),
+        )
+
+    def _cards_changed(self) -> None:
+        cards = (gpu.configured.card for gpu in self._gpus.values())
+        self._cards = tuple(sorted(cards, key=lambda card: card.index))
+        self.power_budgets = power_budgets(self.config, self._cards, self._window)
+        self.invalidate()
+
+    def _configured_terms(self, card: Card) -> Terms:
+        settings, lever = for_card(self.config, card), lever_of(card, self.config)
+        wanted = settings.lever or lever
+        return Terms(
+            card=card,
+            profile=self._profiles.for_card(card, settings),
+            lever=lever,
+            mode=settings.mode,
+            policy=settings.policy,
+            slowdown_budget=settings.slowdown_budget,
+            latency_sensitive=settings.latency_sensitive,
+            host_w=settings.host_watts_per_gpu,
+            hold="" if lever is wanted else f"it lacks the configured lever, {wanted.value}",
+        )
+
+    def _attribute(self, observation: Observation) -> Observation:
+        gpu = self._gpus[observation.uuid]
+        observation = self.registry.attribute(observation, gpu.configured.card)
+        if gpu.observation is None or observation.jobs != gpu.observation.jobs:
+            self.invalidate()
+        gpu.observation = observation
+        return observation
+
+    def _book(self, observation: Observation, decision: Decision, now: Instant) -> None:
+        """A job pays for a GPU that it was given and leaves empty, though to the policy that GPU is empty."""
+        if not observation.jobs and (jobs := self._gpus[observation.uuid].allocated_to):
+            observation = replace(observation, jobs=jobs)
+        self.ledger.add(observation, decision, self.terms[observation.uuid], now.wall_s)
+
+    def _resolve_terms(self, now: Instant) -> None:
+        self.registry.expire(now)
+        if (window := window_at(self.config, now.wall_s)) != self._window:
+            self._window = window
+            self.power_budgets = power_budgets(self.config, self._cards, window)
+        self.terms = {card.uuid: self._terms_of(card.uuid, now) for card in self._cards}
+        self._terms_due_s = now.monotonic_s + TERMS_LIFETIME_S
+
+    def _terms_of(self, uuid: str, now: Instant) -> Terms:
+        gpu = self._gpus[uuid]
+        occupancy = self.registry.occupancy(uuid, now)
+        job_ids = [job.id for job in occupancy.jobs]
+        gpu.allocated_to = tuple(tenant.job for tenant in occupancy.tenants if tenant.announcement)
+        terms = gpu.configured
+        held = next((hold.clause for hold in self._holds if hold.covers(uuid, job_ids)), "")
+        if why := held or gpu.condition.other_owner or gpu.condition.down:
+            terms = replace(terms, hold=why)
+        if terms.lever in gpu.condition.refused:
+            terms = replace(
+                terms, lever=Lever.NONE, hold=f"the driver refused its lever, {terms.lever.value}"
+            )
+        schedule_budget = self._window.slowdown_budget if self._window else None
+        return resolve_terms(terms, self.config, occupancy, now, schedule_budget)
+
+    def _gpu_snapshot(self, uuid: str) -> GpuSnapshot:
+        gpu = self._gpus[uuid]
+        return GpuSnapshot(
+            terms=self.terms.get(uuid, gpu.configured),
+            up=gpu.observation is not None and not gpu.condition.down,
+            problem=gpu.condition.down or gpu.condition.write_problem,
+            observation=gpu.observation,
+            decision=self._decisions.get(uuid),
+            totals=self.ledger.totals(uuid),
+            class_totals=self.ledger.class_totals(uuid),
+            clock_changes=gpu.condition.clock_changes,
+            write_failures=gpu.condition.write_failures,
+            other_owner=bool(gpu.condition.other_owner),
+        )

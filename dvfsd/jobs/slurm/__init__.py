@@ -1,0 +1,1 @@
+"""What Slurm says of a job, read in its prolog and epilog."""

@@ -1,0 +1,66 @@
+"""From Slurm's GPU numbers to devices.
+
+A GRES number is a position in the node's list of GPUs in gres.conf, which may leave some out. Slurm sorts
+that list by device file, then by the GPU's own place in `Links`, which AutoDetect=nvml sets to NVML's index.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dvfsd.jobs.request import Allocation
+
+_DEVICE = re.compile(r"nvidia(\d+)$")
+_SETTING = re.compile(r"(\w+)\s*=\s*\"?([^\s\"]+)")
+_INCLUDE = re.compile(r"^\s*include\s+(\S+)", re.I | re.M)
+
+
+def allocation(numbers: Sequence[int], gres_conf: Path, node: str) -> Allocation:
+    """With no gres.conf, or none of this node's GPUs in it, number N is /dev/nvidiaN."""
+    lines = [line for line in _lines(gres_conf) if node in expand(line.get("nodename", node))]
+    gpus = [line for line in lines if line.get("name", "").lower() == "gpu"]
+    if any("multiplefiles" in line for line in gpus):
+        return Allocation()  # Each MIG slice has a number, so only processes can show which card is whose.
+    places = sorted(
+        (_place_in_links(line), int(device[1]))
+        for line in gpus
+        for device in filter(None, map(_DEVICE.search, expand(line.get("file", ""))))
+    )
+    minors = [minor for _, minor in places]
+    # A node's own AutoDetect overrides the global one.
+    detection = [line["autodetect"] for line in sorted(lines, key=len) if "autodetect" in line]
+    if detection and detection[-1].lower() == "nvml":
+        return Allocation(positions=tuple(numbers), among_minor_numbers=tuple(minors))
+    if minors:
+        return Allocation(minor_numbers=tuple(minors[number] for number in numbers if number < len(minors)))
+    return Allocation(minor_numbers=tuple(numbers))
+
+
+def expand(hostlist: str) -> Iterator[str]:
+    """The names in a list such as "gpu[01-03,07],login"."""
+    for item in re.findall(r"(?:[^,\[]|\[[^]]*\])+", hostlist):
+        ranged = re.fullmatch(r"(.*?)\[([\d,-]+)\](.*)", item)
+        if not ranged:
+            yield item
+            continue
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranged[2]):
+            for number in range(int(first), int(last or first) + 1):
+                yield from expand(f"{ranged[1]}{number:0{len(first)}}{ranged[3]}")
+
+
+def _lines(gres_conf: Path) -> list[dict[str, str]]:
+    text = _INCLUDE.sub(lambda found: _text(gres_conf.parent / found[1]), _text(gres_conf))
+    return [{key.lower(): value for key, value in _SETTING.findall(line)} for line in text.splitlines()]
+
+
+def _text(file: Path) -> str:
+    try:
+        text = file.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+    return re.sub(r"\\[ \t]*\n", "", re.sub(r"#.*", "", text))
+
+
+def _place_in_links(line: dict[str, str]) -> int:
+    links = line.get("links", "").split(",")
+    return links.index("-1") if "-1" in links else 0

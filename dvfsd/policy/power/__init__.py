@@ -1,0 +1,1 @@
+"""Sharing a power budget among GPUs, and what that costs their jobs."""

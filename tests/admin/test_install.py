@@ -1,0 +1,154 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dvfsd.admin import install
+from dvfsd.cli.service import install_service, uninstall_service
+from dvfsd.config.load import load_config
+from dvfsd.config.schema import Config
+from dvfsd.errors import DvfsdError, InputError
+from dvfsd.paths import shipped
+from tests.support.daemon import wait_until
+from tests.support.needs import need, need_program
+
+# By systemd's NEWS file, the newest of these is PrivateMounts, from 239. Check there before adding one.
+DIRECTIVES_OF_239 = re.compile(
+    "Description|After|Before|StartLimit(IntervalSec|Burst)|Type|Exec(Start|Reload|StopPost)|WatchdogSec"
+    "|TimeoutStopSec|Restart(|Sec|PreventExitStatus)|SyslogIdentifier|RuntimeDirectory(|Preserve)"
+    "|StateDirectory|CapabilityBoundingSet|NoNewPrivileges|Private(Tmp|Mounts)|LockPersonality|WantedBy"
+    "|Protect(System|Home|ControlGroups|KernelModules|KernelTunables)"
+    "|Restrict(AddressFamilies|Namespaces|Realtime)|SystemCall(Architectures|Filter|ErrorNumber)"
+)
+
+
+def files(root):
+    return {path: (path.read_bytes(), path.stat().st_mode) for path in root.rglob("*") if path.is_file()}
+
+
+def analyze(*arguments):
+    program = need_program("systemd-analyze")
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+    need("--offline" in usage, "needs systemd-analyze 250 or later")
+    return subprocess.run([program, *arguments], capture_output=True, text=True)
+
+
+def test_installing_again_changes_nothing_and_keeps_the_operators_configuration(tmp_path):
+    install_service(root=tmp_path)
+    (tmp_path / "etc/dvfsd/config.yaml").write_text("mode: control\n")
+    before = files(tmp_path)
+    install_service(root=tmp_path)
+    assert files(tmp_path) == before
+    assert (
+        f"ExecStart={sys.executable} -I -m dvfsd run\n"
+        in install.under(tmp_path, install.UNIT_FILE).read_text()
+    )
+
+
+def test_uninstalling_removes_only_the_unit_and_may_be_repeated(tmp_path):
+    install_service(root=tmp_path)
+    (tmp_path / "var/lib/dvfsd/history.sqlite").write_text("kept")
+    kept = files(tmp_path)
+    del kept[install.under(tmp_path, install.UNIT_FILE)]
+    for _ in range(2):
+        uninstall_service(root=tmp_path)
+        assert files(tmp_path) == kept
+
+
+def test_a_machine_without_systemd_gets_one_message(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(DvfsdError, match="no systemctl"):
+        install.systemctl("enable", install.UNIT)
+
+
+def test_a_bad_configuration_installs_nothing(tmp_path):
+    (tmp_path / "bad.yaml").write_text("slowdown_budget: 5\n")
+    with pytest.raises(InputError, match="ambiguous"):
+        install_service(config=tmp_path / "bad.yaml", root=tmp_path / "root")
+    assert not (tmp_path / "root").exists()
+
+
+@pytest.mark.parametrize("folder", ["venv", "my venv 100% $HOME é"])
+def test_systemd_accepts_the_unit_and_scores_it_well_wherever_dvfsd_is(tmp_path, folder):
+    python = tmp_path / folder / "python"
+    python.parent.mkdir()
+    python.symlink_to(sys.executable)
+    unit = tmp_path / install.UNIT
+    unit.write_text(
+        install.render_unit([str(python), "-m", "dvfsd"], python.parent / "c.yaml", python.parent)
+    )
+    verified = analyze("verify", "--recursive-errors=no", unit)
+    assert verified.returncode == 0, verified.stderr
+    scored = analyze("security", "--offline=true", "--threshold=35", unit)
+    assert scored.returncode == 0, scored.stdout
+
+
+def test_a_path_that_systemd_cannot_run_is_refused():
+    with pytest.raises(DvfsdError, match="quote or backslash"):
+        install.render_unit(["/opt/it's/python"], None, Config().state_dir)
+
+
+def test_the_unit_needs_only_systemd_239():
+    directives = re.findall(r"^(\w+)=", (shipped("systemd") / install.UNIT).read_text(), re.M)
+    assert "ExecStopPost" in directives
+    assert [name for name in directives if not DIRECTIVES_OF_239.fullmatch(name)] == []
+
+
+def test_an_installed_slurm_script_passes_odd_paths_whole(runtime_dir):
+    need_program("setsid")
+    echo = [sys.executable, "-ISc", "import json, sys; print(json.dumps(sys.argv[1:]))"]
+    script = install.render_slurm_script("epilog", echo, Path("/etc/it's $a; file"))
+    subprocess.run(["sh", "-c", script], check=True)
+    printed = wait_until((runtime_dir / "epilog.log").read_text)
+    assert json.loads(printed) == ["job", "end", "--config", "/etc/it's $a; file"]
+
+
+def test_the_example_configuration_is_the_default_and_its_examples_are_valid(tmp_path):
+    example = shipped("systemd") / "config.yaml"
+    assert load_config(example) == Config()
+    _, examples = example.read_text().split("\n## ", 1)
+    (tmp_path / "all.yaml").write_text("#" + re.sub(r"^# ", "", examples, flags=re.M))
+    assert load_config(tmp_path / "all.yaml").jobs.rules[0].partition == "debug"
+
+
+def test_code_that_only_root_can_change_is_fit_to_run_as_root_and_other_code_is_not(tmp_path):
+    install.check_fit_for_root([Path("/usr/bin/env")])
+    tmp_path.chmod(0o777)
+    with pytest.raises(DvfsdError, match=f"other than root can change {tmp_path}"):
+        install.check_fit_for_root([tmp_path])
+
+
+def test_code_that_the_sandbox_would_hide_is_refused():
+    with pytest.raises(DvfsdError, match="sandbox hides /tmp"):
+        install.check_fit_for_root([Path("/tmp")])
+
+
+def test_an_image_is_set_up_for_its_own_configuration(tmp_path):
+    (tmp_path / "etc/dvfsd").mkdir(parents=True)
+    (tmp_path / "etc/dvfsd/config.yaml").write_text("state_dir: /srv/dvfsd\n")
+    install_service(root=tmp_path)
+    assert "ReadWritePaths=-/srv/dvfsd\n" in install.under(tmp_path, install.UNIT_FILE).read_text()
+    assert (tmp_path / "srv/dvfsd").is_dir()
+
+
+def test_a_configuration_that_the_service_could_not_rely_on_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(install, "write_files", lambda *_: pytest.fail("it went on to install"))
+    config = tmp_path / "config.yaml"
+    config.write_text("state_dir: /tmp/dvfsd-state\n")
+    config.chmod(0o666)
+    with pytest.raises(DvfsdError, match=f"can change {config}.*Copy the configuration"):
+        install_service(config)
+    monkeypatch.setattr(install, "CONFIG_FILE", config)
+    with pytest.raises(DvfsdError, match=r"sandbox hides /tmp.*Set state_dir"):
+        install_service()
+
+
+def test_a_root_that_cannot_be_written_gets_one_message(tmp_path):
+    (tmp_path / "etc").touch()
+    with pytest.raises(DvfsdError, match=f"cannot write under {tmp_path}: .*sudo"):
+        install_service(root=tmp_path)

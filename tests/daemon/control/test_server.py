@@ -1,0 +1,133 @@
+"""The control socket's transport, with a handler that only says who asked for what."""
+
+import json
+import os
+import socket
+from contextlib import ExitStack, closing
+
+import pytest
+
+from dvfsd.daemon.control import server
+from dvfsd.daemon.control.client import NoDaemonError, held, request, request_at
+from dvfsd.daemon.control.protocol import Done, HoldRequest, JobEndRequest, ResumeRequest, StatusRequest
+from dvfsd.daemon.control.server import MAX_REQUEST_BYTES, PUBLIC_PLACES, control_socket
+from dvfsd.daemon.control.wire import SOCKET_NAME, Peer
+from dvfsd.errors import DvfsdError, InputError
+from tests.support.needs import need
+
+NOBODY = 65534
+
+
+def echo(message, peer):
+    if getattr(message, "reason", "") == "bad":
+        raise InputError("a bad reason")
+    return Done(f"{type(message).__name__} from {peer.pid}")
+
+
+@pytest.fixture
+def served(runtime_dir):
+    with control_socket(runtime_dir, echo):
+        yield runtime_dir
+
+
+def connect(folder):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(30)
+    connection.connect(str(folder / SOCKET_NAME))
+    return connection
+
+
+def error_for(folder, line):
+    with connect(folder) as connection:
+        connection.sendall(line)
+        return json.loads(connection.makefile().readline())["error"]
+
+
+def test_the_handler_learns_who_asks_and_its_errors_keep_their_kind(served):
+    assert request(HoldRequest(), Done) == Done(f"HoldRequest from {os.getpid()}")
+    with pytest.raises(InputError, match="a bad reason"):
+        request(HoldRequest(reason="bad"), Done)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (b"hello\n", "cannot read"),
+        (b'{"format":1,"body":{"command":"hold","reason":"\xff"}}\n', "cannot read"),
+        (b'{"format":1,"body":{"command":"dance"}}\n', "cannot read"),
+        (b'{"format":1,"body":{"command":"hold","gpu":["0"]}}\n', "unknown field"),
+        (b'{"format":1}\n', "no body"),
+        (b'{"format":2,"body":{"command":"status"}}\n', "different versions"),
+        (b" " * (MAX_REQUEST_BYTES + 1), "at most"),
+    ],
+    ids=["text", "bytes", "command", "field", "empty", "newer", "long"],
+)
+def test_a_bad_message_gets_an_error_and_the_next_is_served(served, line, complaint):
+    assert complaint in error_for(served, line)
+    assert request(StatusRequest(), Done)
+
+
+def test_a_client_that_says_nothing_is_dropped(served, monkeypatch):
+    monkeypatch.setattr(server, "CLIENT_DEADLINE_S", 0.05)
+    with connect(served) as connection:
+        assert connection.recv(1) == b""
+
+
+def test_idle_users_cannot_keep_root_out(served, monkeypatch):
+    users = iter([Peer(1, NOBODY - 1)] * (PUBLIC_PLACES + 1) + [Peer(1, 0)])
+    monkeypatch.setattr(server, "peer_of", lambda _: next(users))
+    monkeypatch.setattr(server, "CLIENT_DEADLINE_S", 60)
+    with ExitStack() as stack:
+        idle = [stack.enter_context(closing(connect(served))) for _ in range(PUBLIC_PLACES + 1)]
+        assert idle[-1].recv(1) == b""
+        assert request(HoldRequest(), Done) == Done("HoldRequest from 1")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("message", [StatusRequest(), HoldRequest(), ResumeRequest(), JobEndRequest("1")])
+def test_another_user_may_only_read_the_status(served, message):
+    need(os.geteuid() == 0, "needs root to become another user")
+    served.chmod(0o755)
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.chdir(served)
+            os.setuid(NOBODY)
+            os.write(writing, request_at(".", message, Done).warning.encode())
+        except DvfsdError as error:
+            os.write(writing, str(error).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading) as pipe:
+        answer = pipe.read()
+    os.waitpid(child, 0)
+    assert answer.startswith("StatusRequest from" if message == StatusRequest() else "only root")
+
+
+def test_a_directory_with_a_long_path_works(tmp_path):
+    folder = tmp_path / ("deep" * 40)
+    folder.mkdir()
+    with control_socket(folder, echo):
+        assert request_at(folder, StatusRequest(), Done)
+
+
+def test_the_real_daemon_is_asked_before_the_simulated_one(runtime_dir):
+    (runtime_dir / "simulated").mkdir()
+    with control_socket(runtime_dir / "simulated", lambda *_: Done("simulated")):
+        assert request(StatusRequest(), Done) == Done("simulated")
+        with pytest.raises(NoDaemonError, match="systemctl start"):
+            request(StatusRequest(), Done, simulated=False)
+        with control_socket(runtime_dir, lambda *_: Done("real")):
+            assert request(StatusRequest(), Done) == Done("real")
+            assert request(StatusRequest(), Done, simulated=True) == Done("simulated")
+
+
+def test_a_frozen_daemon_is_not_waited_for_and_a_dead_one_is_no_daemon(runtime_dir):
+    with socket.socket(socket.AF_UNIX) as frozen:
+        frozen.bind(str(runtime_dir / SOCKET_NAME))
+        frozen.listen()
+        with pytest.raises(DvfsdError, match="did not answer"):
+            request(StatusRequest(), Done, timeout_s=0.1)
+    with held(["GPU-a"], "calibrating") as running:
+        assert not running

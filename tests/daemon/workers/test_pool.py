@@ -1,0 +1,34 @@
+import threading
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.daemon.timing import Bell
+from dvfsd.daemon.workers.pool import Crew
+from dvfsd.daemon.workers.worker import Exchange
+from dvfsd.daemon.workers.writer import Orders
+from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.records import Lever, Setting
+from tests.support.daemon import PATIENCE_S, wait_until
+
+
+class SlowDriver(NvmlDriver):
+    def __init__(self):
+        super().__init__()
+        self.opening, self.may_open = threading.Event(), threading.Event()
+
+    def connect(self):
+        self.opening.set()
+        self.may_open.wait(PATIENCE_S)
+        return super().connect()
+
+
+def test_a_driver_that_opens_after_the_stop_gets_no_setting(standin, runtime_dir):
+    gpu, driver = standin.add("h100", "memory"), SlowDriver()
+    exchange = Exchange(Bell(), orders={gpu.uuid: Orders(Lever.LOCKED_CLOCKS, Setting(None, 300), True)})
+    crew = Crew(driver, lambda pid: None, Journal(runtime_dir), exchange)
+    crew.start()
+    assert driver.opening.wait(PATIENCE_S)
+    crew.stop()
+    driver.may_open.set()
+    wait_until(lambda: gpu.uuid in exchange.conditions)
+    crew.stop()
+    assert gpu.writes() == []

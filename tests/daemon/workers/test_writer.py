@@ -1,0 +1,57 @@
+"""Orders carried out through the real pynvml, on the stand-in NVML."""
+
+from functools import partial
+
+import pytest
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.daemon.workers.writer import HANDS_OFF, Orders, Writer
+from dvfsd.engine.engine import Condition
+from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.records import Lever, Setting
+from tests.support.standin import Code
+
+BOTH = Setting(1005, 200)
+
+
+@pytest.fixture
+def gpu(standin):
+    return standin.add("v100", "memory")
+
+
+@pytest.fixture
+def writer(gpu, runtime_dir):
+    driver = NvmlDriver()
+    driver.connect()
+    found = gpu.settings()
+    writer = Writer(driver.open(0).card, partial(driver.controls, 0), Journal(runtime_dir), Condition())
+    yield writer
+    writer.obey(HANDS_OFF, 0)
+    assert (gpu.settings(), Journal(runtime_dir).entries()) == (found, [])
+
+
+def test_a_change_of_lever_moves_the_cap_and_never_lifts_the_power_limit(writer, gpu):
+    writer.obey(Orders(Lever.LOCKED_CLOCKS, BOTH), 0)
+    writer.obey(Orders(Lever.APPLICATION_CLOCKS, BOTH), 0)
+    assert (gpu.lock_mhz, gpu.application_mhz[1], writer.setting) == (None, 1005, BOTH)
+    writer.obey(Orders(Lever.NONE, Setting(None, 200)), 0)
+    assert gpu.application_mhz[1] > 1005
+    assert [write.args for write in gpu.writes() if "Power" in write.call] == [(200_000,)]
+
+
+@pytest.mark.parametrize(("budgeted", "left"), [(True, Setting(None, 200)), (False, Setting())])
+def test_unwatched_orders_keep_only_a_budgets_limit(writer, budgeted, left):
+    orders = Orders(Lever.LOCKED_CLOCKS, BOTH, budgeted)
+    writer.obey(orders, 0)
+    writer.obey(orders.unwatched(), 0)
+    assert writer.setting == left
+    assert HANDS_OFF.unwatched() == HANDS_OFF
+
+
+def test_a_refused_lever_stays_off_until_a_reload(writer, gpu):
+    gpu.fail(Code.NO_PERMISSION, "SetGpuLockedClocks", times=1)
+    for orders in (Orders(Lever.LOCKED_CLOCKS, BOTH), Orders(Lever.NONE), Orders(Lever.LOCKED_CLOCKS, BOTH)):
+        writer.obey(orders, 0)
+        assert (gpu.lock_mhz, writer.condition.refused) == (None, {Lever.LOCKED_CLOCKS})
+    writer.obey(Orders(Lever.NONE, reloads=1), 0)
+    assert writer.condition == Condition(write_failures=2)

@@ -1,0 +1,129 @@
+"""The engine on a simulated node, in simulated time."""
+
+import pytest
+from msgspec.structs import replace
+
+from dvfsd.config.profiles import load_profiles
+from dvfsd.config.schema import Config, GpuOverride, Match, Schedule
+from dvfsd.engine.engine import Condition, Engine
+from dvfsd.engine.holds import Hold
+from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.records import FULL_SPEED, Instant, Job, JobKind, Lever, Mode, PolicyName
+from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sim.jobs import Step
+from dvfsd.sim.kernels import KERNELS
+from dvfsd.sim.nodes import build_node
+
+FIXED = Config(mode=Mode.CONTROL, policy=PolicyName.FIXED, timezone="UTC")
+
+
+class Bench:
+    """Three V100s: jobs 10 and 11 stream on the first two, and the third is empty."""
+
+    def __init__(self, config):
+        self.now_s = 0.0
+        self.node = build_node("dgx2", lambda: self.now_s, empty=True)
+        self.node.connect()
+        gpus = [self.node.open(index) for index in range(3)]
+        self.uuids = [gpu.card.uuid for gpu in gpus]
+        self.engine = Engine(config, load_profiles(config))
+        for gpu in reversed(gpus):
+            self.engine.add(gpu.card)
+        for index in range(2):
+            self.node.start([Step(KERNELS["stream"])], [index], Job(f"1{index}", JobKind.SLURM))
+        self._samplers = [Sampler(gpu, self.node.identify) for gpu in gpus]
+        self.settings = [FULL_SPEED] * 3
+
+    def run(self, seconds):
+        """Returns which cards end up capped."""
+        for _ in range(round(seconds / POLL_S)):
+            self.now_s += POLL_S
+            polls = zip(self._samplers, self.settings, strict=True)
+            observations = [sampler.poll(self.now_s, setting) for sampler, setting in polls]
+            self.decisions = self.engine.cycle(observations, Instant(self.now_s, self.now_s))
+            self.settings = [self.decisions[uuid].setting for uuid in self.uuids]
+            for index, setting in enumerate(self.settings):
+                controls = self.node.controls(index)
+                controls.lock_clocks(135, setting.cap_mhz) if setting.cap_mhz else controls.unlock_clocks()
+        return [setting.cap_mhz is not None for setting in self.settings]
+
+
+@pytest.fixture
+def bench():
+    bench = Bench(FIXED)
+    assert bench.run(10) == [True, True, False]
+    return bench
+
+
+def test_the_snapshot_lists_cards_by_index_with_the_energy_they_used(bench):
+    gpus = bench.engine.snapshot().gpus
+    assert [gpu.terms.card.uuid for gpu in gpus] == bench.uuids
+    for index, gpu in enumerate(gpus):
+        assert gpu.up
+        assert gpu.totals.energy_j == pytest.approx(bench.node.truth(index).energy_j, rel=0.05)
+
+
+def test_a_card_is_not_up_before_its_first_observation():
+    assert not any(gpu.up for gpu in Bench(FIXED).engine.snapshot().gpus)
+
+
+def test_an_override_observes_one_card():
+    config = replace(FIXED, gpus=(GpuOverride(Match(index=1), mode=Mode.OBSERVE),))
+    assert Bench(config).run(10) == [True, False, False]
+
+
+def test_a_lever_that_the_card_lacks_is_not_swapped_for_another():
+    bench = Bench(replace(FIXED, gpus=(GpuOverride(Match(index=0), lever=Lever.APPLICATION_CLOCKS),)))
+    bench.engine.add(replace(bench.engine.cards[0], levers=(Lever.LOCKED_CLOCKS,)))
+    assert bench.run(10) == [False, True, False]
+    assert "lacks the configured lever" in bench.decisions[bench.uuids[0]].reason
+
+
+@pytest.mark.parametrize(
+    ("target", "capped"), [("gpu", [False, True]), ("job", [True, False]), ("node", [False, False])]
+)
+def test_a_hold_applies_in_the_next_cycle(bench, target, capped):
+    holds = {"gpu": Hold(uuid=bench.uuids[0]), "job": Hold(job_id="11"), "node": Hold()}
+    bench.engine.set_holds([holds[target]])
+    assert bench.run(POLL_S)[:2] == capped
+    bench.engine.set_holds([])
+    assert bench.run(10) == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        Condition(down="it hangs"),
+        Condition(other_owner="another program holds its clock"),
+        Condition(refused=frozenset({Lever.LOCKED_CLOCKS})),
+    ],
+)
+def test_a_card_in_trouble_is_released_and_its_neighbour_is_not(bench, condition):
+    bench.engine.set_condition(bench.uuids[0], condition)
+    assert bench.run(POLL_S) == [False, True, False]
+
+
+def test_a_new_configuration_keeps_the_totals(bench):
+    before_j = bench.engine.snapshot().gpus[0].totals.energy_j
+    bench.engine.configure(Config(), load_profiles(Config()))
+    assert bench.run(POLL_S) == [False, False, False]
+    assert bench.engine.snapshot().gpus[0].totals.energy_j > before_j
+
+
+def test_time_alone_brings_a_schedule_into_force():
+    window = Schedule("night", start="00:01", end="06:00", slowdown_budget=0.2)
+    bench = Bench(replace(FIXED, schedules=(window,)))
+    bench.run(59)
+    assert bench.engine.terms[bench.uuids[0]].slowdown_budget == 0.05
+    bench.run(2.4)
+    assert bench.engine.terms[bench.uuids[0]].slowdown_budget == 0.2
+    assert bench.engine.snapshot().health.schedule == "night"
+
+
+def test_a_job_pays_for_a_gpu_that_it_leaves_empty_and_that_gpu_gets_no_cap(bench):
+    bench.engine.registry.start(Announcement("12", bench.now_s, Allocation(uuids=(bench.uuids[2],))))
+    bench.engine.invalidate()
+    before_j = bench.node.truth(2).energy_j
+    assert bench.run(20) == [True, True, False]
+    used_j = bench.node.truth(2).energy_j - before_j
+    assert bench.engine.ledger.job("12").totals.energy_j == pytest.approx(used_j, rel=0.05)

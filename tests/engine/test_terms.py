@@ -1,0 +1,105 @@
+import pytest
+from msgspec.structs import replace
+
+from dvfsd.config.schema import Config, JobRule, Jobs
+from dvfsd.engine.terms import resolve_terms
+from dvfsd.jobs.registry import Occupancy, Tenant
+from dvfsd.records import Job, JobKind, Lever, Profile, Terms
+from tests.support.jobs import CARDS, START_WALL_S, announced, at, process, slurm
+
+BASE = Terms(CARDS[0], Profile("any", {}, {}, {}), Lever.LOCKED_CLOCKS, slowdown_budget=0.03)
+RULES = (
+    JobRule(0.01, partition="gpu", qos="High"),
+    JobRule(0.15, partition="gpu"),
+    JobRule(0.2, account="physics"),
+)
+
+
+def job(job_id="7", **details):
+    return Tenant(slurm(job_id), announced(job_id, 0, **details))
+
+
+def terms(*tenants, base=BASE, seconds=0, schedule=None, **jobs):
+    config = Config(sync_group="rack", jobs=Jobs(rules=RULES, **jobs))
+    occupancy = Occupancy(tenants, tenants[0] if tenants else None)
+    return resolve_terms(base, config, occupancy, at(seconds), schedule)
+
+
+@pytest.mark.parametrize(
+    ("details", "schedule", "budget"),
+    [
+        ({}, None, 0.03),
+        ({}, 0.08, 0.08),
+        ({}, 0.0, 0.0),
+        ({"partition": "gpu"}, 0.08, 0.15),
+        ({"partition": "gpu", "qos": "high"}, 0.08, 0.01),
+        ({"qos": "high"}, 0.08, 0.08),
+        ({"account": "physics"}, None, 0.2),
+        ({"partition": "gpu", "comment": "dvfsd:10%"}, 0.08, 0.1),
+        ({"partition": "gpu", "comment": "dvfsd:0%"}, 0.08, 0.0),
+        ({"partition": "gpu", "comment": "dvfsd:80%"}, 0.08, 0.25),
+        ({"partition": "gpu", "comment": "dvfsd:lots"}, 0.08, 0.15),
+    ],
+)
+def test_the_jobs_choice_beats_a_rule_which_beats_the_schedule_and_the_card(details, schedule, budget):
+    found = terms(job(**details), schedule=schedule)
+    assert (found.slowdown_budget, found.hold) == (budget, "")
+
+
+def test_the_operators_hold_beats_everything():
+    held = replace(BASE, hold="held by the operator")
+    assert terms(job(comment="dvfsd:off"), base=held).hold == "held by the operator"
+    assert terms(job(comment="dvfsd:10%"), base=held).hold == "held by the operator"
+
+
+def test_jobs_that_share_a_gpu_get_the_strictest_terms():
+    generous = job(comment="dvfsd:20%")
+    assert terms(generous, job("8", comment="dvfsd:10%")).slowdown_budget == 0.1
+    assert terms(generous, Tenant(process(9))).slowdown_budget == 0.03
+    assert terms(generous, job("8", comment="dvfsd:off")).hold == "job 8 opted out"
+
+
+@pytest.mark.parametrize(
+    ("tenants", "tuned"),
+    [
+        ([], False),
+        ([job()], False),
+        ([job(partition="gpu")], False),
+        ([job(comment="dvfsd:lots")], False),
+        ([Tenant(process(9))], False),
+        ([job(comment="dvfsd:on"), job("8")], False),
+        ([job(comment="dvfsd:on")], True),
+        ([job(comment="dvfsd:10%")], True),
+    ],
+)
+def test_opt_in(tenants, tuned):
+    assert (terms(*tenants, opt_in=True).hold == "") is tuned
+
+
+@pytest.mark.parametrize(("limit_s", "from_s"), [(36000, 32400), (600, 480)])
+def test_a_job_near_its_time_limit_is_held(limit_s, from_s):
+    limited = job(comment="dvfsd:20%", end_wall_s=START_WALL_S + limit_s)
+    assert terms(limited, seconds=from_s - 1).hold == ""
+    for seconds in (from_s, limit_s + 60):
+        assert terms(limited, seconds=seconds).hold == "job 7 is near its time limit"
+
+
+def test_a_gpu_is_held_just_after_its_job_ends():
+    assert "ended" in resolve_terms(BASE, Config(), Occupancy(just_vacated=True), at(0)).hold
+
+
+@pytest.mark.parametrize(
+    ("tenants", "team", "sync_key", "spans_nodes"),
+    [
+        ([], "", "rack", False),
+        ([Tenant(process(9))], "pid-9-1", "rack", False),
+        ([Tenant(Job("pod-1", JobKind.POD))], "pod-1", "rack", False),
+        ([Tenant(slurm("7"))], "7", "7", False),
+        ([job(node_count=1)], "7", "7", False),
+        ([job(node_count=2)], "7", "7", True),
+        ([job(node_count=1, het_job_id="6")], "7", "6", True),
+    ],
+)
+def test_teams(tenants, team, sync_key, spans_nodes):
+    found = terms(*tenants)
+    assert (found.team, found.sync_key, found.spans_nodes) == (team, sync_key, spans_nodes)

@@ -1,0 +1,238 @@
+"""The adaptive policy against the true speed of toy GPUs."""
+
+import pytest
+from msgspec.structs import replace
+
+from dvfsd.engine.engine import Condition
+from dvfsd.policy.adaptive.slots import seconds_into_slot
+from dvfsd.records import FULL_SPEED, PolicyName, WorkClass
+from tests.support.policy import (
+    BUDGET,
+    COARSE,
+    COMPUTE,
+    FINE,
+    MEMORY,
+    MIXED,
+    POINT,
+    SIGNAL_FREE,
+    WALL_S,
+    Node,
+    Work,
+    polls,
+    safe_mhz,
+    started,
+)
+
+CARDS = pytest.mark.parametrize("card", [FINE, COARSE], ids=["with GPM", "without"])
+
+
+def lowest_mhz(gpu):
+    return min(filter(None, gpu.caps), default=gpu.card.max_sm_mhz)
+
+
+@CARDS
+def test_memory_bound_work_is_capped_deeply_and_its_saving_is_reported_truly(card):
+    node = started(MEMORY, card=card).run(120)
+    assert node.gpu.usual_mhz < 0.8 * card.max_sm_mhz
+    assert node.gpu.slowdown <= BUDGET
+    assert node.totals.saved_j / node.totals.baseline_j == pytest.approx(node.gpu.saving, abs=0.025)
+    assert f"{node.run_until_capped(safe_mhz(card)).gpu.setting.cap_mhz} MHz" in node.gpu.decision.reason
+
+
+def test_a_configured_floor_holds_for_probes_too_and_a_raised_one_applies_at_once():
+    node = started(MEMORY, min_clocks_mhz={WorkClass.MEMORY: 1200}).run(60).run_until_capped(1215)
+    assert lowest_mhz(node.gpu) == 1200
+    node.configure(min_clocks_mhz={WorkClass.MEMORY: 1350})
+    node.gpu.forget()
+    assert lowest_mhz(node.run(30).gpu) == 1350
+
+
+def test_host_power_makes_the_cap_shallower():
+    alone, hosted = (
+        started(MIXED, slowdown_budget=0.25, host_watts_per_gpu=watts).run(90).gpu.usual_mhz
+        for watts in (0, 600)
+    )
+    assert hosted > 1.1 * alone
+
+
+def test_host_power_that_outweighs_any_saving_leaves_the_card_at_full_speed():
+    gpu = started(COMPUTE, host_watts_per_gpu=2000).run(60).gpu
+    assert gpu.usual_mhz == COARSE.max_sm_mhz
+
+
+def test_the_safe_bound_is_weighed_against_the_host_by_what_the_card_really_draws():
+    light = replace(COMPUTE, power_share=0.25)
+    gpu = started(light, latency_sensitive=True, host_watts_per_gpu=200).run(30).gpu
+    host_j = 200 * (gpu.busy_s - gpu.work_s)
+    assert gpu.baseline_j - gpu.energy_j - host_j >= -1e-6
+
+
+@pytest.mark.parametrize(
+    ("card", "side_dram_pct"), [(FINE, 1.5), (COARSE, 1.5), (COARSE, 8)], ids=["GPM", "faint", "weak"]
+)
+def test_a_polling_kernels_traffic_is_not_taken_for_progress(card, side_dram_pct):
+    polling = Work(0.4, clock_bound=1.0, side_dram_pct=side_dram_pct, sm_pct=18)
+    assert lowest_mhz(started(polling, card=card).run(90).gpu) >= safe_mhz(card)
+
+
+def test_with_several_signals_the_worst_is_believed():
+    gpu = started(replace(COMPUTE, dram_pct=0, side_dram_pct=40), card=FINE).run(120).gpu
+    assert gpu.slowdown <= BUDGET + POINT
+
+
+@CARDS
+@pytest.mark.parametrize(
+    "transfer",
+    [
+        {"side_pcie_share": 0.8, "side_dram_pct": 1.5},
+        # 135 GB/s over a V100's NVLinks is 15% of its memory bandwidth, and both directions make it 30%.
+        {"side_nvlink_share": 0.9, "side_dram_pct": 30},
+    ],
+    ids=["PCIe", "NVLink"],
+)
+def test_a_transfer_does_not_vouch_for_the_compute_that_it_overlaps(card, transfer):
+    gpu = started(replace(COMPUTE, dram_pct=0, **transfer), card=card).run(120).gpu
+    assert gpu.slowdown <= BUDGET + POINT
+
+
+@pytest.mark.parametrize("knee_share", [0.75, 0.85])
+def test_a_memory_counter_stuck_at_100_is_not_taken_for_full_speed(knee_share):
+    gpu = started(Work(0.7, knee_share=knee_share, dram_pct=92)).run(180).gpu
+    assert gpu.slowdown <= BUDGET + POINT
+    assert gpu.usual_mhz < safe_mhz(COARSE)
+
+
+def test_a_budget_of_zero_slows_nothing():
+    for work in (MEMORY, COMPUTE, SIGNAL_FREE):
+        assert set(started(work, slowdown_budget=0.0).run(70).gpu.caps) == {None}
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.02])
+def test_a_budget_lowered_in_the_middle_of_a_job_applies_at_once(budget):
+    node = started(MIXED, slowdown_budget=0.2).run(60).run_until_capped(safe_mhz(COARSE, 0.3))
+    node.configure(slowdown_budget=budget)
+    node.gpu.forget()
+    assert node.run(5).gpu.slowdown <= budget + 2 * POINT
+    assert node.run(85).gpu.slowdown <= budget + POINT
+
+
+def test_a_budget_raised_in_the_middle_of_a_job_is_used():
+    node = started(MIXED, slowdown_budget=0.02).run(40)
+    node.configure(slowdown_budget=0.1)
+    node.run(90).gpu.forget()
+    assert 0.05 < node.run(30).gpu.slowdown < 0.15
+
+
+def test_a_new_job_inherits_nothing():
+    """The second job looks just like the first at full speed, but is bound by the clock."""
+    node = started(MEMORY).run(60).run_until_capped(safe_mhz(COARSE, 0.3))
+    node.gpu.start(replace(MEMORY, clock_bound=1.0), pid=2)
+    node.run(1.2).gpu.forget()
+    assert set(node.run(1).gpu.caps) == {None}
+    assert node.run(90).gpu.slowdown <= BUDGET + POINT
+    assert lowest_mhz(node.gpu) > safe_mhz(COARSE, 0.3)
+
+
+def test_a_learned_phase_is_unlearned_when_work_that_looks_like_it_cannot_bear_its_cap():
+    node = started(MEMORY).run(40)
+    node.gpu.start(replace(MEMORY, clock_bound=1.0))
+    node.gpu.forget()
+    assert node.run(200).gpu.slowdown <= BUDGET + POINT
+
+
+def test_short_jobs_are_not_slowed_past_a_small_budget_by_their_probes():
+    node = started(COMPUTE, slowdown_budget=0.01)
+    for pid in range(1, 9):
+        node.gpu.start(COMPUTE, pid)
+        node.run(8)
+    assert node.gpu.slowdown <= 0.01 + POINT
+
+
+@CARDS
+def test_the_cap_is_released_at_once_when_the_work_changes(card):
+    node = started(MEMORY, card=card).run(40).run_until_capped(safe_mhz(card, 0.25))
+    node.gpu.start(COMPUTE)
+    assert node.run(1).gpu.setting == FULL_SPEED
+
+
+def test_a_job_that_was_already_running_starts_at_the_safe_bound_and_is_tuned_later():
+    just_after_its_slot_s = WALL_S - seconds_into_slot("1", WALL_S) + 5
+    node = Node(wall_s=just_after_its_slot_s)
+    node.gpu.start(MEMORY, pid=1)
+    assert lowest_mhz(node.run(20).gpu) >= safe_mhz(COARSE)
+    node.run_until_capped(safe_mhz(COARSE, 0.3))
+
+
+@pytest.mark.parametrize("fault", ["accepts", "obeys"], ids=["the write fails", "the card ignores it"])
+@pytest.mark.parametrize("work", [MEMORY, SIGNAL_FREE], ids=["with a signal", "without"])
+def test_a_cap_that_never_takes_effect_claims_no_saving(fault, work):
+    node = started(work)
+    setattr(node.gpu, fault, False)
+    node.run(60)
+    assert any(node.gpu.caps)
+    assert node.totals.saved_j / node.totals.baseline_j == pytest.approx(0, abs=0.005)
+
+
+def test_a_hold_releases_the_cap_at_once_and_tuning_resumes_after_it():
+    node = started(MEMORY).run_until_capped(safe_mhz(COARSE))
+    node.engine.set_condition("GPU-0", Condition(other_owner="a profiler has locked its clocks"))
+    node.gpu.forget()
+    assert set(node.run(5).gpu.caps) == {None}
+    assert "a profiler" in node.gpu.decision.reason
+    node.engine.set_condition("GPU-0", Condition())
+    node.run_until_capped(safe_mhz(COARSE))
+
+
+@pytest.mark.parametrize("reading", [None, 255], ids=["missing", "impossible"])
+def test_a_bad_reading_now_and_then_does_not_wipe_the_jobs_account(reading):
+    node = started(COMPUTE, slowdown_budget=0.02)
+    for _ in range(20):
+        node.run(7)
+        node.gpu.distort = lambda sample: replace(sample, util_gpu_pct=reading)
+        node.step()
+        node.gpu.distort = lambda sample: sample
+    assert node.gpu.slowdown <= 0.02 + POINT
+
+
+@pytest.mark.parametrize(
+    "works",
+    [
+        (SIGNAL_FREE, MEMORY, MEMORY),
+        (MEMORY, MEMORY, SIGNAL_FREE),
+        (replace(MEMORY, clock_bound=1.0), MEMORY, MEMORY),
+    ],
+    ids=["no signal, first", "no signal, last", "alike at full speed"],
+)
+def test_a_clock_bound_gpu_is_not_outvoted_by_its_peers(works):
+    node = started(*works).run(150)
+    assert max(gpu.slowdown for gpu in node.gpus) <= BUDGET + POINT
+
+
+def test_gpus_may_join_and_leave_a_job():
+    node = started(MIXED, MIXED, MIXED)
+    first, second, third = node.gpus
+    third.vacate()
+    node.run(25)
+    third.start(MIXED)
+    node.run(25)
+    first.vacate()
+    second.answers = False
+    node.run(70)
+    assert (first.setting, second.setting) == (FULL_SPEED, FULL_SPEED)
+    assert third.usual_mhz < safe_mhz(COARSE)
+    assert third.slowdown <= BUDGET + POINT
+
+
+def test_observations_that_arrive_in_batches_tune_the_job_as_well():
+    prompt, batched = started(MIXED).run(120), started(MIXED)
+    for poll in range(polls(120)):
+        batched.step(deliver=poll % 2 == 0)
+    assert batched.gpu.slowdown <= BUDGET + POINT
+    assert batched.gpu.saving == pytest.approx(prompt.gpu.saving, abs=0.03)
+
+
+@pytest.mark.parametrize("policy", list(PolicyName))
+def test_a_card_that_lists_no_clocks_is_left_alone_and_says_why(policy):
+    gpu = started(MEMORY, card=replace(COARSE, clocks_mhz=()), policy=policy).run(10).gpu
+    assert set(gpu.caps) == {None}
+    assert gpu.decision.cause == "no_lever"
