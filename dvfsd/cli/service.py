@@ -65,7 +65,7 @@ def uninstall_service(config: ConfigOption = None, root: RootOption = None) -> N
         install.systemctl("daemon-reload")
     print(
         "The service is removed. The configuration and the history are kept, and so are the scripts in "
-        f"{service.SLURM_DIR}: take them out of slurm.conf before you delete them."
+        f"{install.SLURM_DIR}: take them out of slurm.conf before you delete them."
     )
 
 
