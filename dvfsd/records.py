@@ -233,6 +233,7 @@ class Terms(Struct, frozen=True):
     latency_sensitive: bool = False
     host_w: float = 0.0
     hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
+    untuned_by_choice: bool = False  # The hold is a standing choice, so what tuning would save is predicted.
     team: str = ""  # GPUs with the same non-empty team run one job, and share its account.
     sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.
     spans_nodes: bool = False  # True only when that is known.
@@ -261,6 +262,7 @@ class Prediction(Struct, frozen=True):
     """What `control` might save on work that is only observed, as shares of its energy."""
 
     low_share: float
+    likely_share: float
     high_share: float
     has_signal: bool  # False when nothing would let the policy measure this work's progress.
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.policy.adaptive import teamwork
 from dvfsd.policy.adaptive.team import Team
@@ -63,7 +64,8 @@ def _decide_alone(terms: Terms, watch: Watch) -> Decision | None:
         reason = "Left as it is, because the mode is observe."
         return Decision(FULL_SPEED, reason, prediction=predict(terms, watch), cause="observe")
     if stopped := obstacle(terms, watch):
-        return stopped
+        forecast = predict(replace(terms, hold=""), watch) if terms.untuned_by_choice else None
+        return replace(stopped, prediction=forecast)
     if terms.policy is PolicyName.FIXED:
         return decide_idle(terms, watch, debt_s=0.0) or decide_fixed(terms, watch)
     return None

@@ -57,6 +57,5 @@ def _savings(terms: Terms, watch: Watch, has_signal: bool) -> list[float]:
 def predict(terms: Terms, watch: Watch) -> Prediction:
     has_signal = watch.latest.end_s - watch.progress_s <= SILENT_S
     savings = _savings(terms, watch, has_signal)
-    return Prediction(
-        min(savings) * LOW_SHARE_OF_CURVE, min(max(savings) * HIGH_SHARE_OF_CURVE, 1.0), has_signal
-    )
+    low, high = min(savings) * LOW_SHARE_OF_CURVE, min(max(savings) * HIGH_SHARE_OF_CURVE, 1.0)
+    return Prediction(low, (low + high) / 2, high, has_signal)

@@ -42,7 +42,10 @@ CAPPED = Decision(CAP, "Memory-bound work keeps its pace.", Effect(1 / 35, 0.8),
 
 def observed(low: float, high: float, has_signal: bool = True) -> Decision:
     return Decision(
-        FULL_SPEED, "Only observed.", prediction=Prediction(low, high, has_signal), cause="observe"
+        FULL_SPEED,
+        "Only observed.",
+        prediction=Prediction(low, (low + high) / 2, high, has_signal),
+        cause="observe",
     )
 
 
