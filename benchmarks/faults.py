@@ -9,7 +9,7 @@ import time
 
 from benchmarks.node.rig import scratch_folder, standin_node, verdict
 from dvfsd.cli.common import format_table
-from tests.support.field import FAULTS, capping, metric
+from testbed.field import FAULTS, capping, metric
 
 TARGETS_S = {"slowest scrape": 0.1, "gpu_up falls": 5.0, "SIGTERM to exit": 5.0}
 SCRAPES = 50

@@ -16,7 +16,7 @@ from unittest import mock
 from benchmarks.node.rig import child, cpu_s, first_gpu, rss_mib, scrape, scratch_folder, verdict
 from dvfsd.cli.common import format_table
 from dvfsd.records import Counter
-from tests.support.daemon import running_daemon, wait_until
+from testbed.daemon import running_daemon, wait_until
 
 MAX_CPU_RATIO = 0.7
 MAX_RSS_MIB = 80
@@ -83,7 +83,7 @@ def cpu_shares(pids, urls, duration_s, scrape_s):
 def compare_cost(switch, options):
     with (
         observing_daemon() as daemon,
-        mock.patch("tests.support.daemon.DVFSD", (sys.executable, "-c", AT_CONTROL_RATE)),
+        mock.patch("testbed.daemon.DVFSD", (sys.executable, "-c", AT_CONTROL_RATE)),
         observing_daemon() as brisk,
         running_peer(options.peer) as (peer, peer_url),
         child("-m", "benchmarks.node.bare_loop") as bare,

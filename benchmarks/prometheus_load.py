@@ -13,8 +13,8 @@ import urllib.request
 from pathlib import Path
 
 from dvfsd.cli.common import format_table
-from tests.support.daemon import running_daemon
-from tests.support.prometheus import Prometheus, running_prometheus
+from testbed.daemon import running_daemon
+from testbed.prometheus import Prometheus, running_prometheus
 
 GPUS_PER_NODE = 8
 NODES = 125

@@ -12,7 +12,7 @@ import time
 from benchmarks.node.rig import first_gpu, scratch_folder, verdict
 from dvfsd.cli.common import format_table
 from dvfsd.records import Counter
-from tests.support.daemon import running_daemon
+from testbed.daemon import running_daemon
 
 CLASSES = {"idle": "idle", "compute": "compute", "memory": "memory", "pcie": "communication"}
 # Each kind of work follows each other kind once.

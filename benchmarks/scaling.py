@@ -13,7 +13,7 @@ from benchmarks.node import month
 from benchmarks.node.rig import count_series, cpu_s, rss_mib, scratch_folder, standin_node, verdict
 from dvfsd.cli.common import format_table
 from dvfsd.exporter.metrics import render
-from tests.support.daemon import running_daemon
+from testbed.daemon import running_daemon
 
 GPU_COUNTS = (8, 16, 32, 64)
 WARM_UP_S = 5.0

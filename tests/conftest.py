@@ -8,9 +8,9 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from testbed.needs import need
+from testbed.standin import COMPILER, Standin, build_library
 from tests.support import no_real_gpu
-from tests.support.needs import need
-from tests.support.standin import COMPILER, Standin, build_library
 
 no_real_gpu.install()
 # A shell starts a background job with SIGINT ignored. Children inherit that, and some tests interrupt one.

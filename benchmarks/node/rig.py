@@ -11,8 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from tests.support.daemon import CHECKOUT
-from tests.support.standin import Standin, build_library
+from testbed.daemon import CHECKOUT
+from testbed.standin import Standin, build_library
 
 
 @contextmanager

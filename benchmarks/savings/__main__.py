@@ -6,11 +6,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.savings import dynamics, steady, teams
-from benchmarks.savings.curves import load_suites
 from benchmarks.savings.study import Study
 from benchmarks.savings.tables import misses
 from dvfsd.config.values import parse_budget
 from dvfsd.errors import DvfsdError, InputError
+from testbed.sweeps import load_suites
 
 SECTIONS = {
     section.__name__: section

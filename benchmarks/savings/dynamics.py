@@ -7,8 +7,6 @@ from statistics import quantiles
 
 from msgspec.structs import replace
 
-from benchmarks.savings.curves import with_gpm
-from benchmarks.savings.harness import JOB_S, Outcome, control, held, safe_mhz, steady, tuned
 from benchmarks.savings.steady import REPORTING_ERROR, score
 from benchmarks.savings.study import MEASURED, MODELLED, TARGET_BUDGET, Study
 from benchmarks.savings.tables import (
@@ -30,6 +28,8 @@ from dvfsd.sim.nodes import REQUEST
 from dvfsd.sim.specs import H100, V100, CardSpec
 from dvfsd.sim.work import Work
 from dvfsd.sim.world import SETTING_DELAY_S
+from testbed.harness import JOB_S, Outcome, control, held, safe_mhz, steady, tuned
+from testbed.sweeps import with_gpm
 
 PHASES_S = (0.4, 1.0, 2.0, 4.0, 8.0, 15.0, 25.0, 40.0)
 LONG_PHASE_S = 15.0  # From here on, following the phases must beat the single safe clock.

@@ -13,11 +13,11 @@ from statistics import fmean, median
 
 from msgspec.structs import replace
 
-from benchmarks.savings.curves import Program, load_suites
 from benchmarks.savings.tables import Row, Table, percent
 from dvfsd.errors import InputError
 from dvfsd.sim.kernels import Kernel
 from dvfsd.sim.specs import A100, P100, RTX_8000, V100, CardSpec
+from testbed.sweeps import Program, load_suites
 
 SUITES = {
     "V100": V100,

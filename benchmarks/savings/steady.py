@@ -7,8 +7,6 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from benchmarks.savings.curves import HEADLINE, Program, with_gpm
-from benchmarks.savings.harness import Outcome, best_saving, control, held, steady, tuned
 from benchmarks.savings.study import MEASURED, TARGET_BUDGET, Study
 from benchmarks.savings.tables import POINT, Figure, Row, Table, at_least, at_most, counters, percent, points
 from dvfsd.config.load import config_hash
@@ -17,6 +15,8 @@ from dvfsd.config.values import format_budget
 from dvfsd.records import Mode, PolicyName
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.work import Work
+from testbed.harness import Outcome, best_saving, control, held, steady, tuned
+from testbed.sweeps import HEADLINE, Program, with_gpm
 
 # With GPM and without.
 SHARE_OF_BEST = {True: 0.85, False: 0.75}

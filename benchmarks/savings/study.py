@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from benchmarks.savings.curves import HEADLINE, Program, Suite
 from dvfsd.errors import InputError
+from testbed.sweeps import HEADLINE, Program, Suite
 
 T = TypeVar("T")
 

@@ -8,8 +8,17 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
-from benchmarks.savings.curves import with_gpm
-from benchmarks.savings.harness import (
+from benchmarks.savings.steady import REPORTING_ERROR
+from benchmarks.savings.study import MEASURED, MODELLED, TARGET_BUDGET, Study
+from benchmarks.savings.tables import POINT, Row, Table, at_least, at_most, counters, holds, percent, points
+from dvfsd.config.values import format_budget
+from dvfsd.records import Counter, Lever, Mode
+from dvfsd.sim.jobs import Step
+from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
+from dvfsd.sim.nodes import DGX2_POWER_SPREAD, NODES
+from dvfsd.sim.specs import GH200, GTX_1080_TI, H100, RTX_2080_TI, V100, CardSpec
+from dvfsd.sim.work import Work
+from testbed.harness import (
     JOB_S,
     Host,
     Outcome,
@@ -22,16 +31,7 @@ from benchmarks.savings.harness import (
     steady,
     tuned,
 )
-from benchmarks.savings.steady import REPORTING_ERROR
-from benchmarks.savings.study import MEASURED, MODELLED, TARGET_BUDGET, Study
-from benchmarks.savings.tables import POINT, Row, Table, at_least, at_most, counters, holds, percent, points
-from dvfsd.config.values import format_budget
-from dvfsd.records import Counter, Lever, Mode
-from dvfsd.sim.jobs import Step
-from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
-from dvfsd.sim.nodes import DGX2_POWER_SPREAD, NODES
-from dvfsd.sim.specs import GH200, GTX_1080_TI, H100, RTX_2080_TI, V100, CardSpec
-from dvfsd.sim.work import Work
+from testbed.sweeps import with_gpm
 
 WAYS_OF_WAITING = {"idle": IDLE, "spinning": SPIN}
 # Their run time rises steadily as the clock falls, so the budget is what stops the descent.

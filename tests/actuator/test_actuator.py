@@ -10,9 +10,9 @@ from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import FULL_SPEED, Lever, Setting
 from dvfsd.sampler.sampler import POLL_S, Sampler
+from testbed.daemon import wait_until
+from testbed.standin import Code
 from tests.support.actuator import actuator_for, strand
-from tests.support.daemon import wait_until
-from tests.support.standin import Code
 
 CAP = Setting(cap_mhz=1005)
 

@@ -13,9 +13,9 @@ from dvfsd.actuator.restore import Restored, restore_journal
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Lever, Setting
+from testbed.daemon import wait_until
+from testbed.standin import Code
 from tests.support.actuator import DAMAGE, actuator_for, damage_journal, strand
-from tests.support.daemon import wait_until
-from tests.support.standin import Code
 
 BOTH = Setting(900, 200)
 

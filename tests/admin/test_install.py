@@ -13,8 +13,8 @@ from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.paths import shipped
-from tests.support.daemon import wait_until
-from tests.support.needs import need, need_program
+from testbed.daemon import wait_until
+from testbed.needs import need, need_program
 
 # By systemd's NEWS file, the newest of these is PrivateMounts, from 239. Check there before adding one.
 DIRECTIVES_OF_239 = re.compile(

@@ -8,7 +8,7 @@ from dvfsd.calibrate.kernels.catalogue import KERNELS
 from dvfsd.cli.bench import bench as bench_command
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.sim.rig import SimulatedRunner, simulated_rig
-from tests.support.daemon import running_daemon
+from testbed.daemon import running_daemon
 from tests.support.experiments import dvfsd
 from tests.support.traces import invoke
 

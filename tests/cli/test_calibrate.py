@@ -19,9 +19,9 @@ from dvfsd.records import Card, WorkClass
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node
 from dvfsd.sim.rig import SIMULATED_AS, SimulatedClock, simulated_rig
-from tests.support.daemon import running_daemon, wait_until
+from testbed.daemon import running_daemon, wait_until
+from testbed.standin import Code
 from tests.support.experiments import dvfsd, standin_job
-from tests.support.standin import Code
 
 SWEEP = "card,workload,sm_mhz,time_s,power_w\n" + "".join(
     f"A40,copy,{mhz},{time_s},{watts}\n"

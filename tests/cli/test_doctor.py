@@ -10,8 +10,8 @@ from dvfsd.actuator.journal import Entry, Journal
 from dvfsd.admin import doctor as checkup
 from dvfsd.cli.main import build_app
 from dvfsd.records import Counter, Lever
-from tests.support.daemon import DVFSD
-from tests.support.standin import Code
+from testbed.daemon import DVFSD
+from testbed.standin import Code
 
 ALL_CAPABILITIES = "000001ffffffffff"
 HOST_UID_MAP = "         0          0 4294967295\n"

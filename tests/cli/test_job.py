@@ -12,9 +12,9 @@ import pytest
 from dvfsd.admin.install import render_slurm_script
 from dvfsd.jobs.store import load_announcements
 from dvfsd.paths import shipped
-from tests.support.daemon import DVFSD, running_daemon, wait_until
-from tests.support.field import let_run
-from tests.support.needs import need_program
+from testbed.daemon import DVFSD, running_daemon, wait_until
+from testbed.field import let_run
+from testbed.needs import need_program
 
 DEADLINE_S = 2.0
 ATTEMPTS = 3  # The deadline is the script's. A busy test machine may add to any one run.

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from dvfsd.errors import DvfsdError, GpuError, InputError
-from tests.support.daemon import running_daemon, wait_until
-from tests.support.standin import Code
+from testbed.daemon import running_daemon, wait_until
+from testbed.standin import Code
 from tests.support.traces import invoke, read_rows, replayed
 
 

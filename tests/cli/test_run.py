@@ -11,7 +11,7 @@ import termios
 
 import pytest
 
-from tests.support.daemon import DVFSD, PATIENCE_S, DaemonProcess, running_daemon
+from testbed.daemon import DVFSD, PATIENCE_S, DaemonProcess, running_daemon
 
 
 @pytest.fixture(scope="module")

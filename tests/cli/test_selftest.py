@@ -5,8 +5,8 @@ import pytest
 from dvfsd.actuator.journal import Journal
 from dvfsd.calibrate.checks import selftest
 from dvfsd.errors import DvfsdError
+from testbed.standin import Code
 from tests.support.experiments import dvfsd
-from tests.support.standin import Code
 
 
 def results(*arguments):

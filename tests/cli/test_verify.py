@@ -4,7 +4,7 @@ import pytest
 
 from dvfsd.calibrate.checks.verify import Run, compare
 from dvfsd.sim.world import World
-from tests.support.daemon import running_daemon
+from testbed.daemon import running_daemon
 from tests.support.experiments import dvfsd, standin_job
 
 

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from dvfsd.actuator.journal import Journal
-from tests.support import daemon as support
-from tests.support.daemon import PATIENCE_S, DaemonProcess, running_daemon
-from tests.support.standin import LIBRARY_NAME, Code
+from testbed import daemon as support
+from testbed.daemon import PATIENCE_S, DaemonProcess, running_daemon
+from testbed.standin import LIBRARY_NAME, Code
 
 CONTROL = "mode: control\npolicy: fixed\nfixed_clocks_mhz: {memory: 1005, compute: 1305, idle: 600}\n"
 

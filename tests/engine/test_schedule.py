@@ -9,7 +9,7 @@ import pytest
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.engine.schedule import Calendar, next_edge_s, window_at
 from dvfsd.records import Instant
-from tests.support.daemon import running_daemon
+from testbed.daemon import running_daemon
 
 WEEKDAYS = ("mon", "tue", "wed", "thu", "fri")
 PEAK = Schedule("peak", WEEKDAYS, "17:00", "20:00", gpu_power_budget_watts=1500)

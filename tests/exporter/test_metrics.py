@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from dvfsd.exporter import catalogue
 from dvfsd.exporter.metrics import MAX_JOBS_SERVED, render
 from dvfsd.records import GpuSnapshot, Health, Job, JobKind, JobSnapshot, Snapshot, Totals
+from testbed.prometheus import promtool
 from tests.support.ledger import full_snapshot, terms, window
-from tests.support.prometheus import promtool
 
 MANUAL = Path(__file__).parents[2] / "docs" / "metrics.md"
 HOSTILE = 'a"} 1\ndvfsd_forged{b="\\ é'

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.daemon import running_daemon
-from tests.support.field import CONTROL, FAULTS, capping, metric, wait_for_cap
-from tests.support.standin import Code
+from testbed.daemon import running_daemon
+from testbed.field import CONTROL, FAULTS, capping, metric, wait_for_cap
+from testbed.standin import Code
 
 
 @pytest.mark.parametrize("fault", FAULTS)

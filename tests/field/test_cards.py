@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from dvfsd.records import WorkClass
-from tests.support.daemon import running_daemon
-from tests.support.field import (
+from testbed.daemon import running_daemon
+from testbed.field import (
     CAPS_MHZ,
     CONTROL,
     cap_of,
@@ -21,7 +21,7 @@ from tests.support.field import (
     wait_for_age,
     wait_for_cap,
 )
-from tests.support.standin import Code, Standin
+from testbed.standin import Code, Standin
 
 CARDS = {
     "compute": ("h100", "compute"),

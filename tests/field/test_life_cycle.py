@@ -6,8 +6,8 @@ import os
 import pytest
 
 from dvfsd.actuator.journal import Journal
-from tests.support.daemon import running_daemon
-from tests.support.field import (
+from testbed.daemon import running_daemon
+from testbed.field import (
     CONTROL,
     capping,
     energy_ratio,
@@ -16,7 +16,7 @@ from tests.support.field import (
     wait_for_age,
     wait_for_cap,
 )
-from tests.support.standin import Code, Standin
+from testbed.standin import Code, Standin
 
 STEPPED_CLOCK = """
 import pathlib, time

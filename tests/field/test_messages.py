@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.support.daemon import DVFSD, PATIENCE_S, DaemonProcess, running_daemon
-from tests.support.field import CONTROL, let_run
-from tests.support.standin import Code
+from testbed.daemon import DVFSD, PATIENCE_S, DaemonProcess, running_daemon
+from testbed.field import CONTROL, let_run
+from testbed.standin import Code
 
 
 def assert_one_message(output, cause, fix):

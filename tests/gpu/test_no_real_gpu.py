@@ -10,7 +10,7 @@ import pytest
 
 from dvfsd.errors import Fault, GpuError
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from tests.support.standin import COMPILER, LIBRARY_NAME
+from testbed.standin import COMPILER, LIBRARY_NAME
 
 LOAD = f"import ctypes; ctypes.CDLL('{LIBRARY_NAME}')"
 

@@ -15,7 +15,7 @@ import pytest
 from dvfsd.config.schema import Config
 from dvfsd.ledger.history import DAY_S, History, history_path
 from dvfsd.report.build import By, Question, build_report
-from tests.support.daemon import running_daemon, wait_until
+from testbed.daemon import running_daemon, wait_until
 from tests.support.ledger import KWH, hour, write_history
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def run_script(script, *arguments):
 import os, resource, signal, sqlite3, sys, time
 from pathlib import Path
 from dvfsd.ledger.history import History
-from tests.support.daemon import wait_until
+from testbed.daemon import wait_until
 from tests.support.ledger import hour
 path = Path(sys.argv[1])
 """

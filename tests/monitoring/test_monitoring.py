@@ -12,10 +12,10 @@ import yaml
 
 from dvfsd.exporter.metrics import render
 from dvfsd.exporter.server import MetricsServer
-from tests.support.daemon import running_daemon, wait_until
+from testbed.daemon import running_daemon, wait_until
+from testbed.needs import need_program
+from testbed.prometheus import MONITORING, promtool, running_prometheus
 from tests.support.ledger import full_snapshot
-from tests.support.needs import need_program
-from tests.support.prometheus import MONITORING, promtool, running_prometheus
 
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())

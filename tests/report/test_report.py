@@ -18,9 +18,9 @@ from dvfsd.cli.main import build_app
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.ledger.store import SUMS
 from dvfsd.records import BaselineSource, Effect, Setting, Totals, WorkClass
-from tests.support.daemon import running_daemon
+from testbed.daemon import running_daemon
+from testbed.needs import need_program
 from tests.support.ledger import CAPPED, KWH, UNCAPPED, hour, observed, terms, wall, write_history
-from tests.support.needs import need_program
 
 MARCH = "2026-03-01 10:00"
 

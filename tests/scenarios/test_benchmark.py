@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.savings.curves import HEADLINE_SOURCES, load_suites, with_gpm
-from benchmarks.savings.harness import best_saving, held, steady
 from benchmarks.savings.steady import score, summary
 from benchmarks.savings.tables import misses
 from dvfsd.sim.jobs import Step
+from testbed.harness import best_saving, held, steady
+from testbed.sweeps import HEADLINE_SOURCES, load_suites, with_gpm
 from tests.support.sim import Bench
 
 SOURCE = HEADLINE_SOURCES[0]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.savings.harness import control, held, steady, tuned
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import H100, V100
+from testbed.harness import control, held, steady, tuned
 
 
 @pytest.mark.parametrize("slowdown_budget", [0.0, 0.05])

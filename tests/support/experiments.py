@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 from dvfsd.daemon.control.client import request
 from dvfsd.daemon.control.protocol import Status, StatusRequest
-from tests.support.daemon import CHECKOUT, wait_until
-from tests.support.standin import Standin
+from testbed.daemon import CHECKOUT, wait_until
+from testbed.standin import Standin
 
 WORK_S = 1.2
 

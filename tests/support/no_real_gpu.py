@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.standin import LIBRARY_NAME
+from testbed.standin import LIBRARY_NAME
 
 # Readable by all, because some tests run a child as another user.
 ROOT = Path(tempfile.mkdtemp(prefix="dvfsd-tests-"))

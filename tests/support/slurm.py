@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dvfsd.admin import install
-from tests.support.daemon import CHECKOUT, PATIENCE_S, wait_until
-from tests.support.needs import need, need_program, need_root
+from testbed.daemon import CHECKOUT, PATIENCE_S, wait_until
+from testbed.needs import need, need_program, need_root
 from tests.support.pids import pids_running
 
 PACKAGES = CHECKOUT / ".cache/slurm"
@@ -92,7 +92,7 @@ class Cluster:
 
 @contextmanager
 def running_cluster(folder):
-    """Each node's dvfsd is to run from `folder / node`, as tests.support.daemon lays that out."""
+    """Each node's dvfsd is to run from `folder / node`, as testbed.daemon lays that out."""
     need_root()
     need(PACKAGES.is_dir(), "needs Slurm: run .ci/unpack-tools on Debian 12")
     need_program("ip")

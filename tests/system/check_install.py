@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import CHECKOUT, PATIENCE_S, wait_until
-from tests.support.needs import need, need_program
+from testbed.daemon import CHECKOUT, PATIENCE_S, wait_until
+from testbed.needs import need, need_program
 
 OLDEST = (3, 10)
 

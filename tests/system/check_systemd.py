@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.support.daemon import CHECKOUT
-from tests.support.needs import need, need_program, need_root
-from tests.support.standin import build_library
+from testbed.daemon import CHECKOUT
+from testbed.needs import need, need_program, need_root
+from testbed.standin import build_library
 from tests.system.guest import STEPS
 
 GUEST = CHECKOUT / ".cache/guest"
@@ -46,7 +46,7 @@ def fill(root, dist):
     run(sys.executable, "-m", "pip", "-qq", "install", *for_guest, *dist.glob("*.whl"))
     run("chroot", root, "/usr/bin/python3", "-m", "compileall", "-q", f"/{VENV}/lib")
     build_library(root / "opt/standin")
-    for folder in ("tests/support", "tests/system"):
+    for folder in ("testbed", "tests/support", "tests/system"):
         shutil.copytree(CHECKOUT / folder, root / "opt/check" / folder)
     (root / "etc/systemd/system/check.service").write_text(CHECK_UNIT)
 

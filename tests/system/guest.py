@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+from testbed.standin import Code, Standin
 from tests.support.pids import pids_running
-from tests.support.standin import Code, Standin
 
 PATIENCE_S = 240  # The machine is emulated.
 DVFSD = (sys.executable, "-m", "dvfsd")

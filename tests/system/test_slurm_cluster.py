@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.daemon import running_daemon, wait_until
+from testbed.daemon import running_daemon, wait_until
+from testbed.standin import Standin
 from tests.support.slurm import NODES, running_cluster
-from tests.support.standin import Standin
 
 CONFIG = """\
 mode: control

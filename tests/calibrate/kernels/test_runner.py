@@ -8,9 +8,9 @@ import pytest
 from dvfsd.calibrate.kernels.catalogue import IDLE, KERNELS
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card
+from testbed.daemon import wait_until
+from testbed.needs import need_program
 from tests.support.cupy_standin import FREE_BYTES, build_cupy
-from tests.support.daemon import wait_until
-from tests.support.needs import need_program
 
 CARD = Card("GPU-a", 0, "A card", pci_bus_id="00000000:1a:00.0")
 PEER = Card("GPU-b", 1, "A card", pci_bus_id="00000000:3B:00.0")

@@ -17,8 +17,8 @@ from dvfsd.daemon.control.protocol import (
 )
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.jobs.request import Allocation, Announcement
-from tests.support.daemon import running_daemon
-from tests.support.standin import Code
+from testbed.daemon import running_daemon
+from testbed.standin import Code
 
 CONTROL = "mode: control\npolicy: fixed\nfixed_clocks_mhz: {memory: 1005}\n"
 

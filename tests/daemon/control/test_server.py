@@ -13,7 +13,7 @@ from dvfsd.daemon.control.protocol import Done, HoldRequest, JobEndRequest, Resu
 from dvfsd.daemon.control.server import MAX_REQUEST_BYTES, PUBLIC_PLACES, control_socket
 from dvfsd.daemon.control.wire import SOCKET_NAME, Peer
 from dvfsd.errors import DvfsdError, InputError
-from tests.support.needs import need
+from testbed.needs import need
 
 NOBODY = 65534
 

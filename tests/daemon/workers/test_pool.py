@@ -7,7 +7,7 @@ from dvfsd.daemon.workers.worker import Exchange
 from dvfsd.daemon.workers.writer import Orders
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Lever, Setting
-from tests.support.daemon import PATIENCE_S, wait_until
+from testbed.daemon import PATIENCE_S, wait_until
 
 
 class SlowDriver(NvmlDriver):

@@ -9,7 +9,7 @@ from dvfsd.daemon.workers.writer import HANDS_OFF, Orders, Writer
 from dvfsd.engine.engine import Condition
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Lever, Setting
-from tests.support.standin import Code
+from testbed.standin import Code
 
 BOTH = Setting(1005, 200)
 

@@ -11,8 +11,8 @@ from dvfsd.errors import Fault, GpuError
 from dvfsd.gpu.nvml import errors as nvml_errors
 from dvfsd.gpu.nvml.driver import MIN_WINDOW_S, NvmlDriver
 from dvfsd.records import Counter, Lever, Link
-from tests.support.standin import Code, Write
-from tests.support.standin_state import MODELS
+from testbed.standin import Code, Write
+from testbed.standin.state import MODELS
 
 EVERYTHING = frozenset(Counter)
 LOCK, APPLICATION, LIMIT = Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT

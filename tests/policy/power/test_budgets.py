@@ -5,7 +5,6 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.savings.harness import Host, Placement, control, play, steady
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.matching import for_card
@@ -30,6 +29,7 @@ from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import GTX_1080_TI, H100, V100
 from dvfsd.sim.world import World
+from testbed.harness import Host, Placement, control, play, steady
 
 HUNGRY, LIGHT = Step(KERNELS["tensor"]), Step(KERNELS["host_transfer"])
 PAIR = PowerGroup("pair", 500, (Match(index=0), Match(index=1)))

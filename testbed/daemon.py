@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dvfsd.daemon.control.client import request_at
 from dvfsd.daemon.control.protocol import Status, StatusRequest
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[1]
 DVFSD = (sys.executable, "-m", "dvfsd")
 PATIENCE_S = 60
 

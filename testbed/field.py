@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
-from tests.support.daemon import running_daemon
-from tests.support.standin import Code, StandinGpu
+from testbed.daemon import running_daemon
+from testbed.standin import Code, StandinGpu
 
 # Each is a supported clock of the stand-in's H100 and V100, and at or above their profiles' floors.
 CAPS_MHZ = {"compute": 1410, "memory": 1215, "communication": 1125, "idle": 1140}

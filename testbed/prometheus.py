@@ -14,9 +14,9 @@ from typing import TypeVar
 
 import yaml
 
-from tests.support.needs import need_program
+from testbed.needs import need_program
 
-MONITORING = Path(__file__).parents[2] / "monitoring"
+MONITORING = Path(__file__).parents[1] / "monitoring"
 DEADLINE_S = 90.0
 
 Found = TypeVar("Found")

@@ -1,4 +1,4 @@
-"""A handle on the stand-in NVML in tests/standin: add cards, give them work, break them, see what was set.
+"""A handle on the stand-in NVML in this folder: add cards, give them work, break them, see what was set.
 
 It needs only the standard library, so that a virtual machine can run it too.
 """
@@ -11,10 +11,10 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.standin_state import FOR_EVER, HANG, MODELS, POWER_MW, WORK, Model, NodeState
+from testbed.standin.state import FOR_EVER, HANG, MODELS, POWER_MW, WORK, Model, NodeState
 
 LIBRARY_NAME = "libnvidia-ml.so.1"
-SOURCE_DIR = Path(__file__).parents[1] / "standin"
+SOURCE_DIR = Path(__file__).parent
 COMPILER = os.environ.get("CC", "cc")
 ARGUMENT_COUNTS = {"ResetGpuLockedClocks": 0, "ResetApplicationsClocks": 0, "SetPowerManagementLimit": 1}
 

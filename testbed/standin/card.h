@@ -1,4 +1,4 @@
-/* The stand-in's state, which lives in a shared file. tests/support/standin_state.py mirrors this layout. */
+/* The stand-in's state, which lives in a shared file. state.py mirrors this layout. */
 #include <stdint.h>
 
 enum { MAX_GPUS = 64, MAX_FAULTS = 8, MAX_PIDS = 16, HANG = -1, FOR_EVER = -1 };

@@ -1,4 +1,4 @@
-"""The layout of the stand-in's state file, as in tests/standin/card.h, and the cards and work it offers."""
+"""The layout of the stand-in's state file, as in card.h, and the cards and work it offers."""
 
 from ctypes import Structure, c_char, c_double, c_int64
 

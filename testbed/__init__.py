@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks both build on, so that neither imports the other. It is not installed."""
