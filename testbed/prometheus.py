@@ -52,7 +52,8 @@ def running_prometheus(
     """Run the shipped configuration and rules on these addresses, which may be keyed by instance name."""
     named = targets if isinstance(targets, Mapping) else {address: address for address in targets}
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
-    config["global"] = {"scrape_interval": interval, "evaluation_interval": interval}
+    config["global"] = {"evaluation_interval": interval}
+    config["scrape_configs"][0]["scrape_interval"] = interval
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
     config["scrape_configs"][0]["static_configs"] = [
         {"targets": [address], "labels": {"instance": name}} for name, address in named.items()

@@ -29,6 +29,7 @@ COMMANDS = {
     "calibrate": "calibrate",
     "install-service": "service",
     "uninstall-service": "service",
+    "write-monitoring": "write_monitoring",
 }
 
 

@@ -135,6 +135,24 @@ def test_the_manuals_join_with_dcgm_exporter(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_rate_panels_have_data_when_zoomed_in_at_a_site_that_scrapes_every_minute(tmp_path):
+    (job,) = yaml.safe_load((MONITORING / "prometheus.yml").read_text())["scrape_configs"]
+    assert job["scrape_interval"] == "30s"  # In the job, since a site keeps its own `global` section.
+    targets = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
+    rated = [target for target in targets if "$__rate_interval" in target["expr"]]
+    checks = []
+    for target in rated:
+        # Grafana's narrowest window is four of the query's intervals, or else of its default of 15 s.
+        window_s = 4 * {"1m": 60, None: 15}[target.get("interval")]
+        rate = f"round(rate(counter[{window_s}s]))"
+        checks.append({"expr": rate, "eval_time": "9m30s", "exp_samples": [{"labels": "{}", "value": 1}]})
+    series = [{"series": "counter", "values": "0+60x10"}]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    (tmp_path / "zoom.yml").write_text(yaml.safe_dump({"tests": [case]}))
+    result = promtool("test", "rules", tmp_path / "zoom.yml")
+    assert rated and result.returncode == 0, result.stdout + result.stderr
+
+
 def test_every_variable_has_choices(prometheus):
     variables = [each["query"] for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
     choices = {}

@@ -126,3 +126,5 @@ def test_an_ordinary_user_runs_the_simulated_node(source, age, folder, monkeypat
     assert "install-service" in run(dvfsd, "--help", **user)
     run(dvfsd, "install-service", "--root", home / "image", **user)
     assert f"ExecStart={folder}/venv/bin/" in (home / "image/etc/systemd/system/dvfsd.service").read_text()
+    run(dvfsd, "write-monitoring", home / "monitoring", **user)
+    assert "DvfsdDown" in (home / "monitoring/alerts.yml").read_text()
