@@ -11,11 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import typer
+from msgspec.structs import replace
 
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
-from dvfsd.config.load import load_config
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest
+from dvfsd.errors import DvfsdError
 from dvfsd.jobs import store
 from dvfsd.jobs.record import append_record, job_record
 from dvfsd.jobs.request import Allocation, Announcement
@@ -32,16 +33,20 @@ job = typer.Typer(help="Tell the daemon of a Slurm job, from a prolog or epilog.
 def start(config: ConfigOption = None) -> None:
     """Announce the job in Slurm's environment variables, with its GPUs and its user's choice."""
     announcement = environment.announce(os.environ, time.time())
-    # The user's choice goes first, so that a slow controller or a bad configuration cannot lose it.
-    _warn(_announce(announcement))
+    # The user's choice goes first, so that a slow controller cannot lose it. The limit is not yet confirmed.
+    early = replace(announcement, end_wall_s=None)
+    saved = _announce(early)
     if announcement.gpus == Allocation():
         return
-    if "SLURM_JOB_END_TIME" not in os.environ or (
-        not announcement.qos and any(rule.qos for rule in load_config(config).jobs.rules)
-    ):
-        completed = environment.ask_controller(announcement, os.environ)
-        if store.is_current(announcement):  # A short job may be over before a busy controller answers.
-            _announce(completed)
+    try:
+        announcement = environment.ask_controller(announcement, os.environ)
+    except DvfsdError as error:
+        if "SLURM_JOB_END_TIME" not in os.environ:
+            raise
+        _warn(str(error))  # A limit that is too short costs some saving. Having none could cost the job.
+    # A short job may be over before a busy controller answers.
+    if not saved or store.is_current(early):
+        _announce(announcement)
 
 
 @job.command()
@@ -69,11 +74,22 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
         append_record(record, Path(ended.state_dir))
 
 
-def _announce(announcement: Announcement) -> str:
-    store.save_announcement(announcement)
-    with suppress(NoDaemonError):
-        return request(JobStartRequest(announcement), Done).warning
-    return "no daemon is running. It will learn of this job when it starts."
+def _announce(announcement: Announcement) -> bool:
+    """Leave the job for later daemons and tell this one. Either is enough. Returns whether it was saved."""
+    unsaved = None
+    try:
+        store.save_announcement(announcement)
+    except DvfsdError as error:
+        unsaved = error
+    try:
+        _warn(request(JobStartRequest(announcement), Done).warning)
+    except NoDaemonError:
+        if unsaved:
+            raise unsaved from None
+        _warn("no daemon is running. It will learn of this job when it starts.")
+    if unsaved:
+        _warn(f"{unsaved} The daemon knows of the job, but would forget it in a restart.")
+    return not unsaved
 
 
 def _undo_what_a_dead_daemon_left() -> None:
@@ -89,4 +105,5 @@ def _undo_what_a_dead_daemon_left() -> None:
 
 def _warn(warning: str) -> None:
     if warning:
-        print(f"dvfsd: {warning}", file=sys.stderr)
+        with suppress(OSError):  # The scripts' log is in the runtime directory, which may be full.
+            print(f"dvfsd: {warning}", file=sys.stderr)

@@ -8,8 +8,9 @@ from dvfsd.records import Job, JobKind
 # "job_7" in a subtree delegated to them, and must not get job 7's budget or add to its account.
 _LAYOUTS = (
     (JobKind.SLURM, r"/slurm(?:_[^/]+)?/uid_\d+/job_(\d+)"),
+    # From Slurm 25.11, CgroupSlice may name any slice. Only root makes slices above the first service.
     # From Slurm 26.05 the name is the job's opaque SLUID, which only its prolog can tie to its number.
-    (JobKind.SLURM, r"/system\.slice/(?:[^/]+_)?slurmstepd\.scope/(?:job_(\d+)|(s[0-9A-Za-z]{13}))"),
+    (JobKind.SLURM, r"(?:/[^/\n]+\.slice)+/(?:[^/]+_)?slurmstepd\.scope/(?:job_(\d+)|(s[0-9A-Za-z]{13}))"),
     (JobKind.POD, r"/kubepods/(?:[a-z]+/)?pod([0-9a-f-]+)"),
     (
         JobKind.POD,

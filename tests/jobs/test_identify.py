@@ -54,6 +54,8 @@ def proc(tmp_path):
         ("0::/system.slice/slurmstepd.scope/job_77/step_0/user/task_0", slurm("77")),
         ("0::/system.slice/gpu-01_slurmstepd.scope/job_77/step_extern/user/task_special", slurm("77")),
         ("0::/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0", slurm("sEKNKTV3WPV500")),
+        ("0::/slurm.slice/slurmstepd.scope/job_77/step_0/user/task_0", slurm("77")),
+        ("0::/hpc.slice/hpc-jobs.slice/gpu01_slurmstepd.scope/job_77/step_0", slurm("77")),
         (f"5:memory:/kubepods/pod{UID}/3c1d", POD),
         (f"0::/kubepods/burstable/pod{UID}/3c1d", POD),
         (f"0::/kubepods.slice/kubepods-pod{UID_}.slice/cri-containerd-3c1d.scope", POD),

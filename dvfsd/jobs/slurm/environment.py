@@ -46,7 +46,11 @@ def announce(environ: Mapping[str, str], now_wall_s: float) -> Announcement:
 
 
 def ask_controller(job: Announcement, environ: Mapping[str, str]) -> Announcement:
-    """Fill in what older versions of Slurm leave out of a prolog's environment."""
+    """Confirm the time limit, and fill in what older versions of Slurm leave out of a prolog's environment.
+
+    Backfill starts a job with its limit lowered to --time-min, or to a minute, and then puts the limit back.
+    The prolog may get the lowered one. The controller answers nobody in between.
+    """
     command = ["squeue", "--noheader", f"--jobs={job.job_id}", f"--format={SQUEUE_FORMAT}"]
     try:
         answer = subprocess.run(
@@ -59,7 +63,7 @@ def ask_controller(job: Announcement, environ: Mapping[str, str]) -> Announcemen
     except (OSError, subprocess.SubprocessError) as error:
         raise DvfsdError(
             f"cannot ask Slurm about job {job.job_id}: squeue is missing, failed or took too long. "
-            "The job and its comment are noted, but its time limit or QOS is not. "
+            "The job and its comment are noted, but its time limit is not confirmed. "
             "Check that squeue is on the prolog's PATH and that slurmctld answers."
         ) from error
     # The number of an array's last task, or of a heterogeneous job's first part, selects its siblings too.

@@ -1,7 +1,8 @@
 """From Slurm's GPU numbers to devices.
 
-A GRES number is a position in the node's list of GPUs in gres.conf, which may leave some out. Slurm sorts
-that list by device file, then by the GPU's own place in `Links`, which AutoDetect=nvml sets to NVML's index.
+A GRES number is a position in the node's list of GPUs in gres.conf, which may leave some out. The list
+keeps the file's order unless AutoDetect is on. Then Slurm sorts it by device file, and again by the GPU's own
+place in `Links`, which AutoDetect=nvml sets to NVML's index.
 """
 
 import re
@@ -21,15 +22,16 @@ def allocation(numbers: Sequence[int], gres_conf: Path, node: str) -> Allocation
     gpus = [line for line in lines if line.get("name", "").lower() == "gpu"]
     if any("multiplefiles" in line for line in gpus):
         return Allocation()  # Each MIG slice has a number, so only processes can show which card is whose.
-    places = sorted(
+    places = [
         (_place_in_links(line), int(device[1]))
         for line in gpus
         for device in filter(None, map(_DEVICE.search, expand(line.get("file", ""))))
-    )
-    minors = [minor for _, minor in places]
+    ]
     # A node's own AutoDetect overrides the global one.
-    detection = [line["autodetect"] for line in sorted(lines, key=len) if "autodetect" in line]
-    if detection and detection[-1].lower() == "nvml":
+    settings = [line["autodetect"] for line in sorted(lines, key=len) if "autodetect" in line]
+    detection = settings[-1].lower() if settings else "off"
+    minors = [minor for _, minor in (places if detection == "off" else sorted(places))]
+    if detection == "nvml":
         return Allocation(positions=tuple(numbers), among_minor_numbers=tuple(minors))
     if minors:
         return Allocation(minor_numbers=tuple(minors[number] for number in numbers if number < len(minors)))
