@@ -1,6 +1,7 @@
-"""Where dvfsd's files live."""
+"""Where dvfsd runs, and where its files live."""
 
 import os
+import socket
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,15 @@ from dvfsd.errors import DvfsdError
 
 CONFIG_FILE = Path("/etc/dvfsd/config.yaml")
 SYSTEM_RUNTIME_DIR = Path("/run/dvfsd")
+
+
+def given_node_name() -> str:
+    """The name of a simulated node, or of a container's node, whose host name would not tell it apart."""
+    return os.fsencode(os.environ.get("DVFSD_NODE_NAME", "")).decode(errors="replace").strip()
+
+
+def node_name() -> str:
+    return given_node_name() or socket.gethostname()
 
 
 def shipped(folder: str) -> Path:

@@ -5,7 +5,9 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
+from dvfsd.config import hostlist
 from dvfsd.config.schema import Config, Match
+from dvfsd.paths import node_name
 from dvfsd.records import Card, Lever, Mode, PolicyName, WorkClass
 
 
@@ -29,7 +31,12 @@ def matches(match: Match, card: Card) -> bool:
         all(wanted is None or wanted.casefold() == actual.casefold() for wanted, actual in exact)
         and match.index in (None, card.index)
         and (match.name is None or fnmatchcase(card.name.casefold(), match.name.casefold()))
+        and is_for_this_node(match)
     )
+
+
+def is_for_this_node(match: Match) -> bool:
+    return match.hostname is None or hostlist.includes(match.hostname, node_name())
 
 
 def for_card(config: Config, card: Card) -> CardConfig:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from dvfsd.config import values
+from dvfsd.config import hostlist, values
 from dvfsd.errors import InputError
 from dvfsd.records import Lever, Mode, PolicyName, WorkClass
 
@@ -30,6 +30,7 @@ class Match(Struct, frozen=True):
     name: str | None = None  # A shell-style pattern.
     board: str | None = None
     architecture: str | None = None
+    hostname: Annotated[str, hostlist.parse_hosts] | None = None
 
 
 class GpuOverride(Struct, frozen=True):

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection
 
-from dvfsd.config.matching import matches
+from dvfsd.config.matching import is_for_this_node, matches
 from dvfsd.config.schema import Config, Match
+from dvfsd.paths import node_name
 from dvfsd.records import Card
 from dvfsd.text import printable
 
@@ -17,7 +18,9 @@ def unmatched(config: Config, cards: Collection[Card]) -> dict[str, bool]:
     ]
     notes = {}
     for place, match in places:
-        if cards and not any(matches(match, card) for card in cards):
+        if not is_for_this_node(match):
+            notes[printable(f"{place} is for other hosts than this one, {node_name()}.")] = False
+        elif cards and not any(matches(match, card) for card in cards):
             words = re.compile(rf"\b{re.escape(match.name or '')}\b", re.IGNORECASE)
             others = [card.name for card in cards if not matches(Match(name=match.name), card)]
             if partial := next(filter(words.search, others), None):

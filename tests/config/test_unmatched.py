@@ -23,3 +23,9 @@ def test_a_match_for_another_kind_of_node_is_only_noted():
 
 def test_nothing_is_said_of_a_match_that_works_or_before_any_gpu_is_known():
     assert notes_on(Match(name="*A100*")) == notes_on(Match(name="A100"), cards=[]) == {}
+
+
+def test_a_match_for_other_hosts_gives_this_ones_name(monkeypatch):
+    monkeypatch.setenv("DVFSD_NODE_NAME", "gpu03")
+    notes = notes_on(Match(hostname="gpu[01-02]", name="a100"))
+    assert notes == {"gpus[0] is for other hosts than this one, gpu03.": False}
