@@ -19,7 +19,7 @@ from contextlib import closing
 from pathlib import Path
 
 from dvfsd.cli.common import format_table
-from dvfsd.ledger import store
+from dvfsd.ledger import formats, store
 from dvfsd.ledger.ledger import HOUR_S, Entry
 from dvfsd.records import BaselineSource, Card, Job, JobKind, Setting, Totals, WorkClass
 
@@ -67,7 +67,7 @@ def hours_of_entries() -> Iterator[list[Entry]]:
 def write_history(path: Path) -> None:
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("PRAGMA synchronous = OFF")
-        store.prepare(connection, path)
+        formats.migrate(connection, path)
         for entries in hours_of_entries():
             store.add(connection, entries)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
-from dvfsd.ledger import store
+from dvfsd.ledger import formats, store
 from dvfsd.ledger.ledger import Entry
 
 # Half of the minute that a crash may lose, which leaves time for a slow disk.
@@ -90,7 +90,7 @@ class History:
     def _write_past_damage(self) -> None:
         try:
             self._write()
-        except (sqlite3.Error, store.DamagedError) as error:
+        except (sqlite3.Error, formats.DamagedError) as error:
             if not store.is_damage(error):
                 raise
             kept = _set_aside(self._path)
@@ -106,7 +106,7 @@ class History:
         _create_readable(self._path)
         # Opening the file each time follows a directory that was removed, remounted or repaired.
         with closing(sqlite3.connect(self._path)) as connection:
-            store.prepare(connection, self._path)
+            formats.migrate(connection, self._path)
             if time.monotonic() - self._tended_s >= DAY_S:
                 store.check_pages(connection)
                 self._tended_s = time.monotonic()

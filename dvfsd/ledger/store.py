@@ -1,17 +1,14 @@
-"""The history file: its tables, and how entries are added to them and pruned from them."""
+"""How entries are added to the history file's tables, and pruned from them."""
 
 import sqlite3
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from msgspec.structs import asdict, astuple
 
-from dvfsd.errors import DvfsdError
+from dvfsd.ledger.formats import DamagedError
 from dvfsd.ledger.ledger import Entry
 from dvfsd.records import FULL_SPEED, BaselineSource, Card, Totals
 
-FORMAT = 1
-APPLICATION_ID = 0x64766673  # "dvfs", which tells this file from another program's database.
 NO_JOB = ""
 
 
@@ -26,26 +23,16 @@ class Usage(Totals, frozen=True):
 
 
 SUMS = Usage.__struct_fields__
-_SUM_COLUMNS = ", ".join(f"{name} REAL NOT NULL" for name in SUMS)
+_SUM_COLUMNS = ", ".join(SUMS)
 _ADD_SUMS = ", ".join(f"{name} = {name} + excluded.{name}" for name in SUMS)
 _SUM_SLOTS = ", ".join("?" for _ in SUMS)
-
-# `usage` holds everything. The next three are its sums, kept so that a year's report need not read it.
-_TABLES = {
-    "usage": f"job TEXT, hour INTEGER, gpu INTEGER, class TEXT, {_SUM_COLUMNS}, "
-    "PRIMARY KEY (job, hour, gpu, class)",
-    "class_hours": f"hour INTEGER, class TEXT, {_SUM_COLUMNS}, PRIMARY KEY (hour, class)",
-    "gpu_hours": f"gpu INTEGER, hour INTEGER, {_SUM_COLUMNS}, PRIMARY KEY (gpu, hour)",
-    "jobs": f"job TEXT PRIMARY KEY, first_hour INTEGER, last_hour INTEGER, {_SUM_COLUMNS}",
-    "gpus": "uuid TEXT PRIMARY KEY, gpu INTEGER UNIQUE, nvml_index INTEGER, name TEXT, simulated INTEGER",
-    "caps": "job TEXT, cause TEXT, capped INTEGER, reason TEXT, reason_s REAL, lowest_mhz INTEGER, "
-    "highest_mhz INTEGER, lowest_limit_w REAL, seconds REAL, delay_s REAL, PRIMARY KEY (job, cause, capped)",
-}
 
 # The sentence that is kept is the one that held longest, so not that of a passing probe.
 # SQLite's min and max of a NULL are NULL, hence the coalescing.
 _ADD_CAP = """
-    INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, cause, capped) DO UPDATE SET
+    INSERT INTO caps
+        (job, cause, capped, reason, reason_s, lowest_mhz, highest_mhz, lowest_limit_w, seconds, delay_s)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, cause, capped) DO UPDATE SET
         reason = CASE WHEN excluded.reason_s >= reason_s THEN excluded.reason ELSE reason END,
         reason_s = max(reason_s, excluded.reason_s),
         lowest_mhz = coalesce(min(lowest_mhz, excluded.lowest_mhz), lowest_mhz, excluded.lowest_mhz),
@@ -56,38 +43,9 @@ _ADD_CAP = """
 """
 
 
-class DamagedError(DvfsdError):
-    """The file is not a sound dvfsd history."""
-
-
 def is_damage(error: Exception) -> bool:
     """sqlite3 raises its base class for a corrupt file, and subclasses for a full disk and the rest."""
     return isinstance(error, DamagedError) or type(error) is sqlite3.DatabaseError
-
-
-def has_tables(connection: sqlite3.Connection, path: Path) -> bool:
-    """False for a new, empty file. Raises for one that this version must not read or write."""
-    (application,) = connection.execute("PRAGMA application_id").fetchone()
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version > FORMAT:
-        raise DvfsdError(
-            f"{path} is in format {version}, from a newer dvfsd; this one knows format {FORMAT} and leaves "
-            "the file untouched. Upgrade dvfsd, or move the file away."
-        )
-    tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-    if tables and not (application == APPLICATION_ID and tables >= _TABLES.keys()):
-        raise DamagedError("it does not hold dvfsd's tables")
-    return bool(tables)
-
-
-def prepare(connection: sqlite3.Connection, path: Path) -> None:
-    """Make an empty file a history. It keeps SQLite's default journal: a reader of WAL needs write access."""
-    if not has_tables(connection, path):
-        tables = "".join(
-            f"CREATE TABLE {name} ({columns}) WITHOUT ROWID;" for name, columns in _TABLES.items()
-        )
-        marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-        connection.executescript(f"BEGIN; {marks} {tables} COMMIT")
 
 
 def check_pages(connection: sqlite3.Connection) -> None:
@@ -121,7 +79,8 @@ def prune(connection: sqlite3.Connection, before_wall_s: float) -> None:
 
 def _number_gpus(connection: sqlite3.Connection, cards: Iterable[Card]) -> dict[str, int]:
     connection.executemany(
-        "INSERT INTO gpus VALUES (?, (SELECT count(*) FROM gpus), ?, ?, ?) ON CONFLICT (uuid) "
+        "INSERT INTO gpus (uuid, gpu, nvml_index, name, simulated) "
+        "VALUES (?, (SELECT count(*) FROM gpus), ?, ?, ?) ON CONFLICT (uuid) "
         "DO UPDATE SET nvml_index = excluded.nvml_index WHERE nvml_index != excluded.nvml_index",
         [(card.uuid, card.index, card.name, card.simulated) for card in cards],
     )
@@ -137,12 +96,13 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
         ("gpu_hours", "gpu, hour", (gpu, hour)),
     ):
         connection.execute(
-            f"INSERT INTO {table} VALUES ({'?, ' * len(key)}{_SUM_SLOTS}) "
+            f"INSERT INTO {table} ({columns}, {_SUM_COLUMNS}) VALUES ({'?, ' * len(key)}{_SUM_SLOTS}) "
             f"ON CONFLICT ({columns}) DO UPDATE SET {_ADD_SUMS}",
             key + sums,
         )
     connection.execute(
-        f"INSERT INTO jobs VALUES (?, ?, ?, {_SUM_SLOTS}) ON CONFLICT (job) DO UPDATE SET {_ADD_SUMS}, "
+        f"INSERT INTO jobs (job, first_hour, last_hour, {_SUM_COLUMNS}) "
+        f"VALUES (?, ?, ?, {_SUM_SLOTS}) ON CONFLICT (job) DO UPDATE SET {_ADD_SUMS}, "
         "first_hour = min(first_hour, excluded.first_hour), last_hour = max(last_hour, excluded.last_hour)",
         (job, hour, hour, *sums),
     )

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
-from dvfsd.ledger import store
+from dvfsd.ledger import formats, store
 from dvfsd.ledger.history import history_path, system_history_path
 from dvfsd.ledger.store import NO_JOB, SUMS, Usage
 from dvfsd.report.period import Span
@@ -136,10 +136,11 @@ def reading(path: Path, span: Span, job_id: str | None) -> Iterator[Queries]:
         # `rw` never creates, reads a file that this user may not write, and lets root roll back a crash.
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as connection:
             connection.execute("BEGIN")
-            if not store.has_tables(connection, path):
+            if (version := formats.format_of(connection, path)) == formats.EMPTY:
                 raise DvfsdError(f"{path} is empty. The daemon's log says why it keeps no history.")
+            formats.view_as_latest(connection, version)
             yield Queries(connection, span, job_id)
-    except (sqlite3.Error, store.DamagedError) as error:
+    except (sqlite3.Error, formats.DamagedError) as error:
         if store.is_damage(error):
             raise DvfsdError(
                 f"{path} is damaged ({error}). Restart dvfsd, which sets it aside and starts afresh."

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from dvfsd.config.schema import Config
+from dvfsd.ledger.formats import FORMAT
 from dvfsd.ledger.history import DAY_S, History, history_path
 from dvfsd.report.build import By, Question, build_report
 from testbed.daemon import running_daemon, wait_until
@@ -189,7 +190,7 @@ def test_a_damaged_file_is_set_aside_and_never_overwritten(path, damage, caplog)
 
 def test_a_newer_file_is_refused_untouched_and_said_once(path, caplog):
     with closing(sqlite3.connect(write_history(path))) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute(f"PRAGMA user_version = {FORMAT + 1}")
     before = path.read_bytes()
     assert "newer dvfsd" in run_once(path, hour(time.time()), hour(time.time())).problem
     assert path.read_bytes() == before

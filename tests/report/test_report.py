@@ -300,7 +300,7 @@ def test_each_fault_gets_one_message(report, path, tmp_path):
     with pytest.raises(DvfsdError, match=r"cannot write .*No such file"):
         report("--html", tmp_path / "missing" / "page.html")
     with closing(sqlite3.connect(path)) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 1000")
     for content, message in [(path.read_bytes(), "newer dvfsd"), (b"x" * 999, "damaged"), (b"", "empty")]:
         path.write_bytes(content)
         with pytest.raises(DvfsdError, match=message):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dvfsd.ledger import store
+from dvfsd.ledger import formats, store
 from dvfsd.ledger.ledger import Entry, Ledger
 from dvfsd.records import (
     FULL_SPEED,
@@ -78,7 +78,7 @@ def hour(when: str | float, decision: Decision = CAPPED, on: Terms | None = None
 
 def write_history(path: Path, *hours: Sequence[Entry]) -> Path:
     with closing(sqlite3.connect(path)) as connection:
-        store.prepare(connection, path)
+        formats.migrate(connection, path)
         store.add(connection, [entry for entries in hours for entry in entries])
     return path
 

@@ -1,0 +1,152 @@
+"""The tables of each format of the history file, and the way from an earlier format to the latest.
+
+A format only adds columns and tables to the one before. So the daemon can migrate a file in place, and a
+user who may not write it can read it as if it had been migrated.
+"""
+
+import sqlite3
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.errors import DvfsdError
+
+APPLICATION_ID = 0x64766673  # "dvfs", which tells this file from another program's database.
+
+
+class NewTable(Struct, frozen=True):
+    name: str
+    columns: str
+
+
+class NewColumn(Struct, frozen=True):
+    tables: tuple[str, ...]
+    name: str
+    type: str = "REAL NOT NULL DEFAULT 0"
+    earlier: str = "0.0"  # Its value in older rows: SQL over the columns that the table was created with.
+
+
+# `usage` holds everything. The other three are its sums, kept so that a year's report need not read it.
+SUM_TABLES = ("usage", "class_hours", "gpu_hours", "jobs")
+
+_FIRST_SUMS = (
+    "seconds", "busy_s", "delay_s", "capped_s", "energy_j", "baseline_j", "observed_j", "predicted_low_j",
+    "predicted_high_j", "no_signal_s", "observed_busy_s", "profile_saved_j", "host_j", "host_delay_j",
+    "unhosted_delay_s", "allowed_delay_s",
+)  # fmt: skip
+_SUMS = ", ".join(f"{name} REAL NOT NULL" for name in _FIRST_SUMS)
+
+# What each format added. The entry of a format that has been released never changes.
+ADDITIONS: dict[int, tuple[NewTable | NewColumn, ...]] = {
+    1: (
+        NewTable(
+            "usage",
+            f"job TEXT, hour INTEGER, gpu INTEGER, class TEXT, {_SUMS}, PRIMARY KEY (job, hour, gpu, class)",
+        ),
+        NewTable("class_hours", f"hour INTEGER, class TEXT, {_SUMS}, PRIMARY KEY (hour, class)"),
+        NewTable("gpu_hours", f"gpu INTEGER, hour INTEGER, {_SUMS}, PRIMARY KEY (gpu, hour)"),
+        NewTable("jobs", f"job TEXT PRIMARY KEY, first_hour INTEGER, last_hour INTEGER, {_SUMS}"),
+        NewTable(
+            "gpus",
+            "uuid TEXT PRIMARY KEY, gpu INTEGER UNIQUE, nvml_index INTEGER, name TEXT, simulated INTEGER",
+        ),
+        NewTable(
+            "caps",
+            "job TEXT, cause TEXT, capped INTEGER, reason TEXT, reason_s REAL, lowest_mhz INTEGER, "
+            "highest_mhz INTEGER, lowest_limit_w REAL, seconds REAL, delay_s REAL, "
+            "PRIMARY KEY (job, cause, capped)",
+        ),
+    ),
+    2: (),
+}
+FORMAT = max(ADDITIONS)
+EMPTY = 0  # The format of a file with no tables yet.
+
+
+class DamagedError(DvfsdError):
+    """The file is not a sound dvfsd history."""
+
+
+def format_of(connection: sqlite3.Connection, path: Path) -> int:
+    """Raises for a file that this version must not read or write."""
+    (application,) = connection.execute("PRAGMA application_id").fetchone()
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise DvfsdError(
+            f"{path} is in format {version}, from a newer dvfsd; this one knows format {FORMAT} and leaves "
+            "the file untouched. Upgrade dvfsd, or move the file away."
+        )
+    try:
+        if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+            return EMPTY
+    except UnicodeDecodeError as error:  # SQLite's complaint quotes the damaged bytes.
+        raise DamagedError("its list of tables cannot be read") from error
+    if application != APPLICATION_ID or version not in ADDITIONS:
+        raise DamagedError("it does not hold dvfsd's tables")
+    _check_columns(connection, version)
+    return version
+
+
+def migrate(connection: sqlite3.Connection, path: Path) -> None:
+    """Bring a file, which may be empty, to the latest format, wholly or not at all.
+
+    The file keeps SQLite's default journal, since a reader of WAL needs write access.
+    """
+    if format_of(connection, path) == FORMAT:
+        return
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        # Another daemon may have migrated the file while this one waited for the lock.
+        _apply(connection, _added_between(format_of(connection, path), FORMAT))
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def view_as_latest(connection: sqlite3.Connection, version: int) -> None:
+    """Show this connection the latest format without writing the file: temporary names hide stored ones."""
+    additions = _added_between(version, FORMAT)
+    new_tables = [each for each in additions if isinstance(each, NewTable)]
+    new_columns = defaultdict(list)
+    for column in (each for each in additions if isinstance(each, NewColumn)):
+        for name in column.tables:
+            new_columns[name].append(f"{column.earlier} AS {column.name}")
+    sources = {name: f"main.{name}" for name in new_columns}
+    for table in new_tables:
+        sources[table.name] = f"empty_{table.name}"
+        connection.execute(f"CREATE TEMP TABLE {sources[table.name]} ({table.columns})")
+    for name, source in sources.items():
+        columns = ", ".join(["*", *new_columns[name]])
+        connection.execute(f"CREATE TEMP VIEW {name} AS SELECT {columns} FROM {source}")
+
+
+def _added_between(old: int, new: int) -> list[NewTable | NewColumn]:
+    return [addition for version in range(old + 1, new + 1) for addition in ADDITIONS[version]]
+
+
+def _apply(connection: sqlite3.Connection, additions: list[NewTable | NewColumn]) -> None:
+    for addition in additions:
+        if isinstance(addition, NewTable):
+            connection.execute(f"CREATE TABLE {addition.name} ({addition.columns}) WITHOUT ROWID")
+            continue
+        for table in addition.tables:
+            connection.execute(f"ALTER TABLE {table} ADD COLUMN {addition.name} {addition.type}")
+            value = addition.earlier
+            connection.execute(
+                f"UPDATE {table} SET {addition.name} = {value} WHERE {addition.name} IS NOT ({value})"
+            )
+
+
+def _check_columns(connection: sqlite3.Connection, version: int) -> None:
+    """SQLite's integrity check passes a file in which a flipped bit has renamed a column."""
+    with closing(sqlite3.connect(":memory:")) as model:
+        _apply(model, _added_between(EMPTY, version))
+        for (table,) in model.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+            if not _columns(model, table) <= _columns(connection, table):
+                raise DamagedError(f"its table {table} lacks some of dvfsd's columns")
+
+
+def _columns(connection: sqlite3.Connection, table: str) -> set[tuple[object, ...]]:
+    """In hexadecimal, since a damaged name need not be text."""
+    return set(connection.execute("SELECT hex(name), hex(type), pk FROM pragma_table_info(?)", [table]))

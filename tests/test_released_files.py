@@ -1,0 +1,104 @@
+"""What users stored with dvfsd 0.1.0 opens whole. The files are described in tests/data/released."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from dvfsd.config.load import as_document, load_config
+from dvfsd.config.matching import for_card
+from dvfsd.config.profiles import load_profiles
+from dvfsd.config.schema import Config
+from dvfsd.jobs.record import append_record, job_record
+from dvfsd.jobs.store import load_announcements
+from dvfsd.records import Card, WorkClass
+from tests.support.ledger import write_history
+from tests.support.traces import invoke, read_rows, replayed
+
+RELEASED = Path(__file__).parent / "data" / "released"
+
+
+@pytest.fixture
+def state_dir(tmp_path):
+    return shutil.copytree(RELEASED / "state", tmp_path / "state")
+
+
+def assert_holds(now, then):
+    """A later release may add fields."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value)
+    elif isinstance(then, list):
+        for pair in zip(now, then, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == (pytest.approx(then) if isinstance(then, float) else then)
+
+
+@pytest.mark.parametrize("migrated", [False, True])
+@pytest.mark.parametrize("question", ["by-job", "by-gpu", "by-class", "job-41"])
+def test_the_history_gives_the_same_report(state_dir, question, migrated):
+    config = state_dir / "config.yaml"
+    config.write_text(f"state_dir: {state_dir}\nhost_watts_per_gpu: 150\ntimezone: UTC\n")
+    if migrated:
+        write_history(state_dir / "history.sqlite")
+    before = (state_dir / "history.sqlite").read_bytes()
+    flag, value = question.split("-")
+    report = json.loads(invoke("report", "--json", f"--{flag}", value, "--config", config))
+    then = json.loads((RELEASED / f"report-{question}.json").read_text())
+    del then["control"]  # Advice, which a later release may give differently.
+    assert_holds(report, then)
+    assert (state_dir / "history.sqlite").read_bytes() == before
+
+
+def test_the_journal_restores_every_lever(standin, runtime_dir):
+    locked, clocked, limited = standin.add("h100"), standin.add("p100"), standin.add(power_limit_w=512.5)
+    found = standin.settings()
+    locked.lock_mhz = limited.lock_mhz = (345, 1005)
+    clocked.application_mhz, limited.power_limit_w = (715, 1006), 300
+    shutil.copytree(RELEASED / "run", runtime_dir, dirs_exist_ok=True)
+    invoke("restore")
+    assert standin.settings() == found
+    assert not list((runtime_dir / "journal").iterdir())
+
+
+def test_a_running_job_keeps_its_choice(runtime_dir):
+    shutil.copytree(RELEASED / "run", runtime_dir, dirs_exist_ok=True)
+    (job,) = load_announcements()
+    assert (job.job_id, job.comment, job.partition, job.account) == ("43", "dvfsd:off", "batch", "physics")
+    assert (job.gpus.minor_numbers, job.node_count) == ((3,), 2)
+
+
+def test_the_jobs_records_are_kept_and_a_new_one_has_all_of_their_fields(state_dir):
+    old = (state_dir / "jobs.jsonl").read_text().splitlines()
+    record = job_record("44", None, node="gpu01", node_count=1, end_wall_s=0, simulated=False, partial=False)
+    append_record(record, state_dir)
+    *kept, new = (state_dir / "jobs.jsonl").read_text().splitlines()
+    assert kept == old
+    assert json.loads(old[0]).keys() <= json.loads(new).keys()
+
+
+def test_the_profile_gives_its_card_the_same_clocks_and_curves(state_dir):
+    (state_dir / "profiles").mkdir()
+    then = yaml.safe_load(Path(shutil.copy(RELEASED / "profile.yaml", state_dir / "profiles")).read_text())
+    config = Config(state_dir=state_dir, profile_dir=state_dir / "none")
+    card = Card(then["match"][0]["uuid"], 0, "Tesla V100-SXM3-32GB", "volta", max_sm_mhz=1530)
+    profile = load_profiles(config).for_card(card, for_card(config, card))
+    assert profile.fixed_clocks_mhz == then["fixed_clocks_mhz"]
+    assert profile.min_clocks_mhz == then["min_clocks_mhz"]
+    for name, points in then["curves"].items():
+        curve = profile.curves[WorkClass(name)]
+        assert {at.sm_mhz: {"power": at.relative_power, "time": at.relative_time} for at in curve} == points
+
+
+def test_the_trace_replays_row_for_row():
+    rows = replayed(RELEASED / "trace.csv")
+    assert [row["t_s"] for row in rows] == [float(row["t_s"]) for row in read_rows(RELEASED / "trace.csv")]
+    assert rows[-1]["class"] == "memory"
+
+
+def test_every_key_of_the_configuration_keeps_its_value():
+    file = RELEASED / "config.yaml"
+    assert_holds(as_document(load_config(file)), yaml.safe_load(file.read_text()))
