@@ -6,17 +6,17 @@ Run it as `python -m benchmarks.power`. The cards are the simulator's, so every 
 import math
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 
-from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.cli.common import format_table
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
+from dvfsd.engine.stepper import Stepper
 from dvfsd.records import Instant, Mode
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import A100, H100, V100, CardSpec
@@ -49,8 +49,13 @@ def with_equal_limits(scene: Scene, limit_w: float) -> list[float]:
 def with_dvfsd(scene: Scene, budget_w: float) -> tuple[list[float], float]:
     """The work done, and the highest sum of the limits after any write once they were all applied."""
     node = scene.node
-    highest_w = 0.0
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    sums_w = []
+
+    def note_sum(*_: object) -> None:
+        if scene.now_s:
+            sums_w.append(sum(card.limit_w for card in node.cards))
+
+    with tempfile.TemporaryDirectory() as folder:
         # With no slowdown allowed the clock policy sets no caps, which leaves the sharing to be judged.
         config = Config(
             mode=Mode.CONTROL,
@@ -59,23 +64,13 @@ def with_dvfsd(scene: Scene, budget_w: float) -> tuple[list[float], float]:
             state_dir=Path(folder),
             profile_dir=Path(folder),
         )
-        engine = Engine(config, load_profiles(config))
-        workers = {}
-        for card in (card.card for card in node.cards):
-            engine.add(card)
-            actuator = Actuator(card, node.controls(card.index), Journal(Path(folder)), card.levers[0])
-            workers[card.uuid] = (
-                Sampler(node.open(card.index), node.identify),
-                stack.enter_context(actuator),
-            )
-        for cycle in range(round(RUN_S / POLL_S) + 1):
-            scene.now_s = cycle * POLL_S
-            seen = [sampler.poll(scene.now_s, actuator.setting) for sampler, actuator in workers.values()]
-            for uuid, decision in engine.cycle(seen, Instant(scene.now_s, scene.now_s)).items():
-                workers[uuid][1].apply(decision.setting)
-                if cycle:
-                    highest_w = max(highest_w, sum(card.limit_w for card in node.cards))
-        return scene.work_s(), highest_w
+        with closing(Stepper(Engine(config, load_profiles(config)), node.identify, note_sum)) as stepper:
+            for index in range(len(node.cards)):
+                stepper.add(node.open(index), node.controls(index), Journal(Path(folder)))
+            for cycle in range(round(RUN_S / POLL_S) + 1):
+                scene.now_s = cycle * POLL_S
+                stepper.step(Instant(scene.now_s, scene.now_s))
+            return scene.work_s(), max(sums_w)
 
 
 def compare(name: str, hungry: str, light: str, share: float) -> tuple[list[str], bool]:

@@ -11,14 +11,14 @@ from tempfile import TemporaryDirectory
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.engine.engine import Condition, Engine
+from dvfsd.engine.engine import Engine
+from dvfsd.engine.stepper import Stepper
 from dvfsd.jobs.request import Allocation, Announcement
-from dvfsd.records import Instant, Job, JobKind, Mode, Totals
-from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S, Sampler
+from dvfsd.records import FULL_SPEED, Decision, Instant, Job, JobKind, Mode, Totals
+from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.specs import CardSpec
@@ -110,31 +110,26 @@ class _Daemon:
         self.caps: dict[str, list[tuple[float, int | None]]] = {card.card.uuid: [] for card in node.cards}
         self.reasons: dict[str, set[str]] = {uuid: set() for uuid in self.caps}
         self._origin = Instant(uptime_s, wall_s + host.clock_error_s, host.synchronised)
-        self._gpus = {}
-        for index, card in enumerate(card.card for card in node.cards):
-            self.engine.add(card)
-            actuator = Actuator(card, node.controls(index), Journal(runtime_dir), card.levers[0])
-            self._gpus[card.uuid] = (Sampler(node.open(index), node.identify), actuator)
+        self._now_s = 0.0
+        self._written = dict.fromkeys(self.caps, FULL_SPEED)
+        self._stepper = Stepper(self.engine, node.identify, self._note)
+        for index in range(len(node.cards)):
+            self._stepper.add(node.open(index), node.controls(index), Journal(runtime_dir))
 
     def cycle(self, now_s: float) -> None:
-        origin = self._origin
-        now = Instant(origin.monotonic_s + now_s, origin.wall_s + now_s, origin.wall_synchronised)
-        observations = []
-        for uuid, (sampler, actuator) in self._gpus.items():
-            observations.append(sampler.poll(now.monotonic_s, actuator.setting))
-            actuator.watch(observations[-1])
-            self.engine.set_condition(uuid, Condition(other_owner=actuator.other_owner))
-        for uuid, decision in self.engine.cycle(observations, now).items():
-            actuator = self._gpus[uuid][1]
-            before = actuator.setting
-            actuator.apply(decision.setting)
-            self.reasons[uuid].add(decision.reason)
-            if actuator.setting != before:
-                self.caps[uuid].append((now_s, actuator.setting.cap_mhz))
+        self._now_s, origin = now_s, self._origin
+        self._stepper.step(
+            Instant(origin.monotonic_s + now_s, origin.wall_s + now_s, origin.wall_synchronised)
+        )
 
     def stop(self) -> None:
-        for _, actuator in self._gpus.values():
-            actuator.close()
+        self._stepper.close()
+
+    def _note(self, uuid: str, decision: Decision) -> None:
+        self.reasons[uuid].add(decision.reason)
+        if (setting := self._stepper.setting(uuid)) != self._written[uuid]:
+            self._written[uuid] = setting
+            self.caps[uuid].append((self._now_s, setting.cap_mhz))
 
 
 class _Stopwatch:

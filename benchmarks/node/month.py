@@ -6,14 +6,14 @@ then once at its end. Each day's first jobs are polled for a minute, so that the
 
 import math
 
-from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
+from dvfsd.engine.stepper import Stepper
 from dvfsd.jobs.request import Allocation, Announcement
 from dvfsd.records import FULL_SPEED, Instant, Job, JobKind, Mode
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node
@@ -33,13 +33,10 @@ class Month:
         self._node = node = build_node("h100", lambda: self._now_s, empty=True)
         config = Config(mode=Mode.CONTROL, state_dir=folder, profile_dir=folder)
         self._engine = Engine(config, load_profiles(config))
-        self._gpus = {}
-        for gpu in map(node.open, range(node.connect())):
-            card = gpu.card
-            self._engine.add(card)
-            actuator = Actuator(card, node.controls(card.index), Journal(folder), card.levers[0])
-            self._gpus[card.uuid] = (Sampler(gpu, node.identify), actuator)
-        self._rounds = math.ceil(jobs / DAYS / len(self._gpus))
+        self._stepper = Stepper(self._engine, node.identify)
+        for index in range(node.connect()):
+            self._stepper.add(node.open(index), node.controls(index), Journal(folder))
+        self._rounds = math.ceil(jobs / DAYS / len(node.cards))
 
     def live_day(self):
         """Run a day's rounds, each a new job on every GPU, and yield a snapshot now and then."""
@@ -73,8 +70,7 @@ class Month:
 
     def _cycle(self, now_s):
         self._now_s = now_s
-        observations = [sampler.poll(now_s, actuator.setting) for sampler, actuator in self._gpus.values()]
-        for uuid, decision in self._engine.cycle(observations, self._now()).items():
-            self._gpus[uuid][1].apply(decision.setting)
+        observations = self._stepper.poll(now_s)
+        self._stepper.act_on(observations, self._now())
         self.polls += len(observations)
         self.capped_polls += sum(observation.setting != FULL_SPEED for observation in observations)

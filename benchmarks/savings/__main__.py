@@ -7,9 +7,11 @@ from pathlib import Path
 
 from benchmarks.savings import dynamics, steady, teams
 from benchmarks.savings.study import Study
-from benchmarks.savings.tables import misses
 from dvfsd.config.values import parse_budget
 from dvfsd.errors import DvfsdError, InputError
+from testbed.figures import (
+    judged,
+)
 from testbed.sweeps import load_suites
 
 SECTIONS = {
@@ -26,7 +28,8 @@ SECTIONS = {
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.savings",
-        description="Score dvfsd against ground truth in simulated time. Exits 1 if it misses a target.",
+        description="Score dvfsd against ground truth in simulated time. "
+        "Exits 1 if it misses a target or meets none.",
     )
     parser.add_argument("sweeps", type=Path, metavar="SWEEPS_DIR", help="a folder of measured clock sweeps")
     parser.add_argument(
@@ -58,18 +61,26 @@ def _arguments() -> argparse.Namespace:
 def run(arguments: argparse.Namespace) -> int:
     budgets = [parse_budget(text) for text in arguments.budgets]
     suites = load_suites(arguments.sweeps)
-    missed = 0
+    met: list[bool] = []
+    unjudged = []
     with ProcessPoolExecutor(arguments.workers) as pool:
         study = Study(suites, budgets, arguments.programs, arguments.per_job, arguments.seed, pool)
         if not any(map(study.chosen, suites)):
             raise InputError("No program's name holds any text of --programs. --per-job lists the names.")
         for name in arguments.sections:
+            rows = []
             for table in SECTIONS[name](study):
                 if table.rows:
                     print(table, flush=True)
-                    missed += len(misses(table.rows))
-    print(f"Targets missed: {missed}.")
-    return 1 if missed else 0
+                    rows += table.rows
+            met += [figure.met for _, figure in judged(rows)]
+            if not judged(rows):
+                unjudged.append(name)
+    if unjudged:
+        print(f"Neither met nor missed, since no figure there has a target: {', '.join(unjudged)}.")
+    if met:
+        print(f"Targets met: {sum(met)}. Targets missed: {met.count(False)}.")
+    return 0 if met and all(met) else 1
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from testbed.sweeps import HEADLINE, Program, Suite
 
 T = TypeVar("T")
 
-TARGET_BUDGET = 0.05  # The targets are set for this one.
 MEASURED = (
     "Simulated, on other people's measured curves. GPM and `utilization.memory` are synthesised from "
     "the sweeps' own counters, and noise is added."

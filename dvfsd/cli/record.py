@@ -23,8 +23,8 @@ from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.gpu.trace.columns import MAX_BYTES, trace_columns
 from dvfsd.sampler.recording import Caps, Rows, poll_rows
 from dvfsd.sampler.sampler import POLL_S
+from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.nodes import NODES, build_node
-from dvfsd.sim.rig import SimulatedClock
 
 MAX_POLL_BYTES = 2**16  # More than the rows of 64 GPUs take.
 

@@ -12,12 +12,12 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.calibrate.command import Launch, run_command
 from dvfsd.calibrate.experiment import Experiment
 from dvfsd.calibrate.kernels.catalogue import Rig, Runner
+from dvfsd.calibrate.simulated import simulated_job, simulated_rig
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.paths import runtime_dir
 from dvfsd.records import Card
 from dvfsd.sim.nodes import DEFAULT_NODE, NODES
-from dvfsd.sim.rig import simulated_job, simulated_rig
 from dvfsd.sim.world import SimNode
 
 

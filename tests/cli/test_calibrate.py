@@ -11,14 +11,15 @@ import pytest
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.calibrate.kernels.catalogue import IDLE
+from dvfsd.calibrate.simulated import SIMULATED_AS, simulated_rig
 from dvfsd.calibrate.sweep.rows import read_sweep
 from dvfsd.config.load import load_config
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
 from dvfsd.records import Card, WorkClass
+from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node
-from dvfsd.sim.rig import SIMULATED_AS, SimulatedClock, simulated_rig
 from testbed.daemon import running_daemon, wait_until
 from testbed.standin import Code
 from tests.support.experiments import dvfsd, standin_job

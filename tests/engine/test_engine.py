@@ -3,16 +3,19 @@
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.config.profiles import load_profiles
+from dvfsd.actuator.journal import Journal
 from dvfsd.config.schema import Config, GpuOverride, Match, Schedule
 from dvfsd.engine.engine import Condition, Engine
 from dvfsd.engine.holds import Hold
+from dvfsd.engine.stepper import Stepper
 from dvfsd.jobs.request import Allocation, Announcement
-from dvfsd.records import FULL_SPEED, Instant, Job, JobKind, Lever, Mode, PolicyName
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.paths import runtime_dir
+from dvfsd.records import Instant, Job, JobKind, Lever, Mode, PolicyName
+from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node
+from testbed.harness import shipped_profiles
 
 FIXED = Config(mode=Mode.CONTROL, policy=PolicyName.FIXED, timezone="UTC")
 
@@ -26,26 +29,19 @@ class Bench:
         self.node.connect()
         gpus = [self.node.open(index) for index in range(3)]
         self.uuids = [gpu.card.uuid for gpu in gpus]
-        self.engine = Engine(config, load_profiles(config))
+        self.engine = Engine(config, shipped_profiles())
+        self._stepper = Stepper(self.engine, self.node.identify)
         for gpu in reversed(gpus):
-            self.engine.add(gpu.card)
+            self._stepper.add(gpu, self.node.controls(gpu.card.index), Journal(runtime_dir()))
         for index in range(2):
             self.node.start([Step(KERNELS["stream"])], [index], Job(f"1{index}", JobKind.SLURM))
-        self._samplers = [Sampler(gpu, self.node.identify) for gpu in gpus]
-        self.settings = [FULL_SPEED] * 3
 
     def run(self, seconds):
         """Returns which cards end up capped."""
         for _ in range(round(seconds / POLL_S)):
             self.now_s += POLL_S
-            polls = zip(self._samplers, self.settings, strict=True)
-            observations = [sampler.poll(self.now_s, setting) for sampler, setting in polls]
-            self.decisions = self.engine.cycle(observations, Instant(self.now_s, self.now_s))
-            self.settings = [self.decisions[uuid].setting for uuid in self.uuids]
-            for index, setting in enumerate(self.settings):
-                controls = self.node.controls(index)
-                controls.lock_clocks(135, setting.cap_mhz) if setting.cap_mhz else controls.unlock_clocks()
-        return [setting.cap_mhz is not None for setting in self.settings]
+            self.decisions = self._stepper.step(Instant(self.now_s, self.now_s))
+        return [self.decisions[uuid].setting.cap_mhz is not None for uuid in self.uuids]
 
 
 @pytest.fixture
@@ -105,7 +101,7 @@ def test_a_card_in_trouble_is_released_and_its_neighbour_is_not(bench, condition
 
 def test_a_new_configuration_keeps_the_totals(bench):
     before_j = bench.engine.snapshot().gpus[0].totals.energy_j
-    bench.engine.configure(Config(), load_profiles(Config()))
+    bench.engine.configure(Config(), shipped_profiles())
     assert bench.run(POLL_S) == [False, False, False]
     assert bench.engine.snapshot().gpus[0].totals.energy_j > before_j
 

@@ -2,13 +2,15 @@
 
 import pytest
 
+from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
+from dvfsd.engine.stepper import Stepper
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.jobs.identify import Identifier
-from dvfsd.records import FULL_SPEED, Instant
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.records import Instant
+from dvfsd.sampler.sampler import POLL_S
 
 # tests/jobs/test_identify.py has every layout that is known.
 JOB_IDS = {
@@ -19,7 +21,7 @@ JOB_IDS = {
 }
 
 
-def test_whatever_slurms_cgroup_layout_the_energy_is_counted(standin, tmp_path):
+def test_whatever_slurms_cgroup_layout_the_energy_is_counted(standin, tmp_path, runtime_dir):
     for pid, cgroup in enumerate(JOB_IDS, 100):
         (tmp_path / str(pid)).mkdir()
         (tmp_path / f"{pid}/stat").write_text(f"{pid} (python) S 1 {'0 ' * 17}5 0 0\n")
@@ -29,12 +31,11 @@ def test_whatever_slurms_cgroup_layout_the_energy_is_counted(standin, tmp_path):
 
     config, driver = Config(state_dir=tmp_path, profile_dir=tmp_path), NvmlDriver()
     engine = Engine(config, load_profiles(config))
-    gpus = [driver.open(index) for index in range(driver.connect())]
-    samplers = [Sampler(gpu, Identifier(tmp_path)) for gpu in gpus]
-    for gpu in gpus:
-        engine.add(gpu.card)
+    stepper = Stepper(engine, Identifier(tmp_path))
+    for index in range(driver.connect()):
+        stepper.add(driver.open(index), driver.controls(index), Journal(runtime_dir))
     for now_s in (poll * POLL_S for poll in range(11)):
-        engine.cycle([sampler.poll(now_s, FULL_SPEED) for sampler in samplers], Instant(now_s, now_s))
+        stepper.step(Instant(now_s, now_s))
 
     snapshot, two_seconds_j = engine.snapshot(), pytest.approx(2 * 490, abs=1)
     assert {job.job.id: job.totals.energy_j for job in snapshot.jobs} == dict.fromkeys(

@@ -3,10 +3,10 @@ from msgspec.structs import replace
 
 from dvfsd.records import FULL_SPEED, Link, Setting, WorkClass
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S, Sampler
+from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node
-from dvfsd.sim.rig import SimulatedClock
 from tests.support.scripted import COARSE, FINE, GEMM, IDLE, SPIN, STREAM, TRANSFER, Script, work
 
 WORKS = {

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.savings.steady import score, summary
-from benchmarks.savings.tables import misses
 from dvfsd.sim.jobs import Step
+from testbed.figures import misses
 from testbed.harness import best_saving, held, steady
+from testbed.scenarios.steady import score, summary
 from testbed.sweeps import HEADLINE_SOURCES, load_suites, with_gpm
 from tests.support.sim import Bench
 
@@ -77,6 +77,13 @@ def test_the_command_prints_each_figure_with_its_target_and_source(folder):
     ):
         assert text in done.stdout
     assert done.returncode == ("MISS" in done.stdout)
+
+
+def test_a_section_with_no_target_does_not_pass_as_met(folder):
+    done = benchmark(folder, "--sections", "cards", "--budgets", "5%")
+    assert done.returncode == 1
+    assert done.stdout.endswith("no figure there has a target: cards.\n")
+    assert misses([{"Saving": "5.0%"}]) == misses([]) == ["no figure has a target"]
 
 
 def test_a_folder_without_sweeps_gets_one_clear_message(tmp_path):

@@ -4,13 +4,13 @@ import math
 
 import pytest
 
-from benchmarks.savings import dynamics, steady
-from benchmarks.savings.tables import misses
 from dvfsd.records import Mode
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import H100, P100, V100
+from testbed.figures import misses
 from testbed.harness import control, safe_mhz, tuned
 from testbed.harness import steady as steady_job
+from testbed.scenarios import dynamics, steady
 
 BUDGET = 0.05
 CARDS = pytest.mark.parametrize("spec", [H100, V100], ids=["with GPM", "without"])

@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks.savings import teams
-from benchmarks.savings.tables import misses
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import H100, V100
+from testbed.figures import misses
+from testbed.scenarios import teams
 
 TWO_CARDS, V100_STAGES, H100_STAGES = teams.SLACK
 

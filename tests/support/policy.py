@@ -1,16 +1,13 @@
 """A node of toy GPUs whose true speed a test knows, in a closed loop with the real sampler and engine."""
 
-from functools import cache
 from itertools import pairwise
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
+from dvfsd.engine.stepper import Stepper
 from dvfsd.records import (
     FULL_SPEED,
     Card,
@@ -25,7 +22,8 @@ from dvfsd.records import (
     Sample,
     Traffic,
 )
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.sampler import POLL_S
+from testbed.harness import shipped_profiles
 from tests.support.scripted import FIELDS
 
 BUDGET = 0.05
@@ -89,6 +87,10 @@ SIGNAL_FREE = Work(0.8, clock_bound=1.0, dram_pct=0.5, pipe_pct=2)
 
 
 class ToyGpu:
+    """It is its own actuator, so that a test can have it refuse or ignore a setting."""
+
+    other_owner = ""
+
     def __init__(self, card):
         self.card = card
         self.work, self.pid = IDLE, None
@@ -103,6 +105,13 @@ class ToyGpu:
 
     def vacate(self):
         self.work, self.pid = IDLE, None
+
+    def apply(self, setting):
+        if self.accepts:
+            self.setting = setting
+
+    def watch(self, observation):
+        """Nobody else sets a toy's clock."""
 
     @property
     def decision(self):
@@ -196,24 +205,18 @@ def safe_mhz(card, budget=BUDGET):
     return card.max_sm_mhz / (1 + budget)
 
 
-@cache
-def _shipped_profiles():
-    with TemporaryDirectory() as empty:
-        return load_profiles(Config(state_dir=Path(empty), profile_dir=Path(empty)))
-
-
 class Node:
     """In control mode unless told otherwise. Each pid is a Slurm job of the same number."""
 
     def __init__(self, card=COARSE, count=1, wall_s=WALL_S, **settings):
         self.now_s, self.wall_s = 0.0, wall_s
-        self.engine = Engine(Config(**{"mode": Mode.CONTROL, **settings}), _shipped_profiles())
+        self.engine = Engine(Config(**{"mode": Mode.CONTROL, **settings}), shipped_profiles())
         self.gpus = [ToyGpu(replace(card, uuid=f"GPU-{index}", index=index)) for index in range(count)]
         self.gpu = self.gpus[0]
-        self._samplers = [Sampler(gpu, lambda pid: Job(str(pid), JobKind.SLURM)) for gpu in self.gpus]
+        self._stepper = Stepper(self.engine, lambda pid: Job(str(pid), JobKind.SLURM))
         self._undelivered = []
         for gpu in self.gpus:
-            self.engine.add(gpu.card)
+            self._stepper.attach(gpu, gpu)
 
     @property
     def totals(self):
@@ -224,23 +227,22 @@ class Node:
         return self.engine.terms[self.gpu.card.uuid].profile.min_clocks_mhz
 
     def configure(self, **settings):
-        self.engine.configure(replace(self.engine.config, **settings), _shipped_profiles())
+        self.engine.configure(replace(self.engine.config, **settings), shipped_profiles())
 
     def step(self, seconds=POLL_S, deliver=True):
         """One poll and one cycle. Observations that are not delivered reach a later cycle."""
         self.now_s += seconds
         self.wall_s += seconds
-        for gpu, sampler in zip(self.gpus, self._samplers, strict=True):
+        for gpu in self.gpus:
             gpu.advance(seconds)
-            if gpu.answers:
-                self._undelivered.append(sampler.poll(self.now_s, gpu.setting))
+        self._undelivered += self._stepper.poll(
+            self.now_s, [gpu.card.uuid for gpu in self.gpus if gpu.answers]
+        )
         observations = self._undelivered if deliver else []
         self._undelivered = [] if deliver else self._undelivered
-        decisions = self.engine.cycle(observations, Instant(self.now_s, self.wall_s))
+        decisions = self._stepper.act_on(observations, Instant(self.now_s, self.wall_s))
         for gpu in self.gpus:
             gpu.decisions.append(decisions[gpu.card.uuid])
-            if gpu.accepts:
-                gpu.setting = gpu.decision.setting
 
     def run(self, seconds):
         for _ in range(polls(seconds)):

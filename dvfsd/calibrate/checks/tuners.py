@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.calibrate.kernels.catalogue import Rig
-from dvfsd.config.matching import lever_of
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon.control import client
 from dvfsd.daemon.control.protocol import Status, StatusRequest
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.holds import Hold
+from dvfsd.engine.stepper import Stepper
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import Instant, Job, Lever, Mode, Totals
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.sampler import POLL_S
 
 HOLD_REASON = "dvfsd verify"
 
@@ -62,21 +61,16 @@ class SteppedTuner:
     ) -> None:
         self._rig = rig
         self._engine = Engine(config, load_profiles(config))
-        self._workers: dict[str, tuple[Sampler, Actuator]] = {}
+        self._stepper = Stepper(self._engine, identify)
         for gpu in gpus:
-            card = gpu.card
-            actuator = Actuator(card, rig.driver.controls(card.index), journal, lever_of(card, config))
-            self._workers[card.uuid] = Sampler(gpu, identify), actuator
-            self._engine.add(card)
+            self._stepper.add(gpu, rig.driver.controls(gpu.card.index), journal)
         self.sleep(POLL_S)
 
     def sleep(self, seconds: float) -> None:
         for _ in range(round(seconds / POLL_S)):
             self._rig.sleep(POLL_S)
             now_s = self._rig.now_s()
-            seen = [sampler.poll(now_s, actuator.setting) for sampler, actuator in self._workers.values()]
-            for uuid, decision in self._engine.cycle(seen, Instant(now_s, now_s)).items():
-                self._workers[uuid][1].apply(decision.setting)
+            self._stepper.step(Instant(now_s, now_s))
 
     @contextmanager
     def held(self, uuids: Sequence[str]) -> Iterator[None]:
@@ -91,8 +85,7 @@ class SteppedTuner:
         return _tunes(terms.mode, terms.lever)
 
     def totals(self) -> dict[str, Totals]:
-        return {uuid: self._engine.ledger.totals(uuid) for uuid in self._workers}
+        return {card.uuid: self._engine.ledger.totals(card.uuid) for card in self._engine.cards}
 
     def close(self) -> None:
-        for _, actuator in self._workers.values():
-            actuator.close()
+        self._stepper.close()

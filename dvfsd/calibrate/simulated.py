@@ -11,6 +11,7 @@ from dvfsd.config.values import number, quoted
 from dvfsd.errors import InputError
 from dvfsd.records import Card, Link
 from dvfsd.sim import kernels as models
+from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.jobs import Run, Step, rest
 from dvfsd.sim.nodes import build_node
 from dvfsd.sim.world import SimNode
@@ -46,17 +47,6 @@ def simulated_job(node: SimNode, command: Sequence[str]) -> Launch:
             node.stop(run)
 
     return launch
-
-
-class SimulatedClock:
-    def __init__(self) -> None:
-        self._now_s = 0.0
-
-    def now_s(self) -> float:
-        return self._now_s
-
-    def sleep(self, seconds: float) -> None:
-        self._now_s += seconds
 
 
 class SimulatedRunner:
