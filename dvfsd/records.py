@@ -74,14 +74,16 @@ class Card(Struct, frozen=True):
     index: int
     name: str
     architecture: str = "unknown"  # In lower case: "volta", "hopper".
-    board: str = ""  # Shared by the two GPUs of a Titan Z or K80.
+    board: str = ""  # Shared by the two GPUs of a Titan Z or K80, and by cards behind one PCIe switch.
+    alone_on_board: bool = False  # True only when that is known.
     pci_bus_id: str = ""
     minor_number: int | None = None  # The N of /dev/nvidiaN.
     simulated: bool = False
     counters: frozenset[Counter] = frozenset()
     clocks_mhz: tuple[int, ...] = ()  # Supported SM clocks, ascending. May be empty.
     max_sm_mhz: int | None = None
-    default_sm_mhz: int | None = None  # The default application clock.
+    default_sm_mhz: int | None = None  # The default application clock, which drivers from 590 do not give.
+    boost_sm_mhz: int | None = None  # What a data-centre card holds under load when nothing restrains it.
     min_power_limit_w: float | None = None
     max_power_limit_w: float | None = None
     default_power_limit_w: float | None = None
@@ -89,7 +91,7 @@ class Card(Struct, frozen=True):
     pcie_width: int | None = None
     link_capacity_bytes_s: Mapping[Link, float] = {}  # In each direction.
     levers: tuple[Lever, ...] = ()  # Those that it should have, best first.
-    no_lever_reason: str = ""  # Why there is none: MIG, vGPU, age.
+    no_lever_reason: str = ""  # Why it has none for its clock: MIG, vGPU, age.
 
 
 class Traffic(Struct, frozen=True):
@@ -112,6 +114,13 @@ class Gpm(Struct, frozen=True):
     links: Mapping[Link, Traffic] = {}
 
 
+class PowerFeatures(Struct, frozen=True):
+    """NVIDIA's own means of steering a Blackwell or later card, which dvfsd only shows."""
+
+    profiles: tuple[str, ...] | None = None  # The workload power profiles in force.
+    smoothing: bool | None = None
+
+
 class Sample(Struct, frozen=True):
     """Readings as the driver gave them, unchecked."""
 
@@ -123,8 +132,11 @@ class Sample(Struct, frozen=True):
     power_instant_w: float | None = None
     event_reasons: int | None = None  # NVML's bit mask.
     temp_c: float | None = None
-    power_limit_w: float | None = None
-    pids: tuple[int, ...] | None = None
+    power_limit_w: float | None = None  # As enforced, which a management controller may set lower.
+    requested_limit_w: float | None = None  # As `nvidia-smi -pl` or dvfsd set it.
+    power_features: PowerFeatures = PowerFeatures()
+    pids: tuple[int, ...] | None = None  # Of the processes that bring work, and not those that serve them.
+    graphics: bool = False  # Whether some of the work, if there is any, is graphics.
     media_active: bool | None = None  # Encoding, decoding or driving a display.
     energy_j: float | None = None  # Since the driver loaded.
     pcie: Traffic | None = None
@@ -183,19 +195,23 @@ class Observation(Struct, frozen=True):
     work_class: WorkClass
     settled: bool = True  # False while the readings may still span a change of setting.
     jobs: tuple[Job, ...] | None = None  # Empty: no process. None: cannot tell.
+    graphics: bool = False
     busy_share: float | None = None
     progress: tuple[Progress, ...] = ()
     doubt: str = ""  # Why the counters cannot be believed just now, if they contradict each other.
     energy_j: float | None = None  # Used in this window; never negative.
     energy_from_counter: bool = False  # Else it is integrated power.
+    counter_ratio: float | None = None  # The energy counter over integrated power, while they disagree.
     power_w: float | None = None  # The most instantaneous reading that the card has.
     mean_power_w: float | None = None  # The card's own mean over the last second, where it keeps one.
-    power_limit_w: float | None = None
+    power_limit_w: float | None = None  # As enforced.
+    requested_limit_w: float | None = None
+    power_features: PowerFeatures = PowerFeatures()
     sm_mhz: int | None = None
     mem_mhz: int | None = None
     util_mem_pct: float | None = None
     temp_c: float | None = None
-    throttles: frozenset[str] | None = None  # Of "power", "thermal", "hardware", "sync_boost".
+    throttles: frozenset[str] | None = None  # Of "power", "thermal", "hardware", "sync_boost", "board".
     links: Mapping[Link, Traffic] = {}
 
     @property
@@ -231,6 +247,7 @@ class Terms(Struct, frozen=True):
     policy: PolicyName = PolicyName.ADAPTIVE
     slowdown_budget: float = 0.05  # Infinite when unlimited.
     latency_sensitive: bool = False
+    tune_graphics: bool = False
     host_w: float = 0.0
     hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
     untuned_by_choice: bool = False  # The hold is a standing choice, so what tuning would save is predicted.

@@ -18,15 +18,16 @@ def obstacle(terms: Terms, watch: Watch) -> Decision | None:
     if terms.lever is Lever.NONE:
         return _full_speed("no_lever", terms.card.no_lever_reason or "the card has no lever")
     if terms.lever is Lever.POWER_LIMIT and terms.policy is PolicyName.ADAPTIVE:
-        return _full_speed(
-            "no_lever", "the adaptive policy needs a clock lever, and this card has only a power limit"
-        )
+        lacking = terms.card.no_lever_reason or "its lever is the power limit"
+        return _full_speed("no_lever", f"the adaptive policy needs a clock lever, and {lacking}")
     if terms.lever is not Lever.POWER_LIMIT and not terms.card.clocks_mhz:
         return _full_speed("no_lever", "the card lists no supported clocks")
     if latest.doubt or latest.busy_share is None:
         return _full_speed("no_data", latest.doubt or "its utilization cannot be read")
     if latest.jobs == ():
         return EMPTY
+    if latest.graphics and not terms.tune_graphics:
+        return _full_speed("graphics", "it runs graphics, which is capped only with `tune_graphics: true`")
     if terms.policy is PolicyName.ADAPTIVE and terms.slowdown_budget == 0:
         return _full_speed("hold", "the slowdown budget is 0")
     return None

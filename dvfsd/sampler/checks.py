@@ -38,6 +38,7 @@ def plausible(sample: Sample, card: Card) -> Sample:
         power_w=_within(sample.power_w, 0.1, ceiling_w),
         power_instant_w=_within(sample.power_instant_w, 0.1, ceiling_w),
         power_limit_w=_within(sample.power_limit_w, 1, ceiling_w),
+        requested_limit_w=_within(sample.requested_limit_w, 1, ceiling_w),
         temp_c=_within(sample.temp_c, 1, CEILING_C),
         energy_j=_within(sample.energy_j, 0, CEILING_J),
         pcie=_traffic(sample.pcie, Link.PCIE, card),

@@ -7,11 +7,17 @@ CORRECTION_S = 2.0
 # Allows for those steps when judging whether the card could have used what the counter says.
 COUNTER_SLACK_S = 0.5
 MEAN_POWER_S = 1.0  # What the card's mean covers.
+# The counter and integrated power agree within 1% on an H100, even on bursty work.
+# Further apart than this, one of them is wrong. Power is then used, as it is what the limit acts on.
+DISAGREEMENT = 0.2
+COMPARE_S = 5.0  # Over less, the counter's steps and the lag of mean power could explain a difference.
+COMPARISON_MEMORY_S = 60.0
 
 
 class EnergyMeter:
     def __init__(self, ceiling_w: float) -> None:
         self.from_counter = False
+        self.counter_ratio: float | None = None  # The counter over integrated power, while they disagree.
         self._ceiling_w = ceiling_w
         self._last_power_w: float | None = None
         self._recent: deque[tuple[float, float]] = deque(maxlen=16)  # Seconds and watts, the latest first.
@@ -19,6 +25,8 @@ class EnergyMeter:
         self._since_origin_s = 0.0
         self._integrated_j = 0.0  # Since the origin.
         self._owed_j = 0.0  # Counted by the card and not yet reported. It may be negative.
+        self._power_unbroken = True  # Since the origin.
+        self._compared_j = (0.0, 0.0)  # Counted and integrated, in about the last minute.
 
     def add(
         self, window_s: float, power_w: float | None, counter_j: float | None, mean_w: float | None = None
@@ -34,6 +42,7 @@ class EnergyMeter:
         self._owed_j += missed_j
         self._integrated_j += integrated_j + missed_j
         self._since_origin_s += window_s
+        self._power_unbroken &= known_w is not None and window_s <= MEAN_POWER_S
         if counter_j is not None:
             self._reconcile(counter_j)
         if known_w is None and not self.from_counter:
@@ -59,7 +68,27 @@ class EnergyMeter:
             counted_j = counter_j - self._origin_j
             # A counter that restarted, stuck or leapt says nothing about this stretch: the integral stands.
             self.from_counter = 0 < counted_j <= self._ceiling_w * (self._since_origin_s + COUNTER_SLACK_S)
+            if self.from_counter and self._power_unbroken and self._since_origin_s >= COMPARE_S:
+                self._compare(counted_j)
+            self.from_counter &= self.counter_ratio is None
             if self.from_counter:
                 self._owed_j += counted_j - self._integrated_j
-        self._origin_j = counter_j
+        self._origin_j, self._power_unbroken = counter_j, True
         self._since_origin_s = self._integrated_j = 0.0
+
+    def _compare(self, counted_j: float) -> None:
+        kept = max(1 - self._since_origin_s / COMPARISON_MEMORY_S, 0.0)
+        counted_j += kept * self._compared_j[0]
+        integrated_j = self._integrated_j + kept * self._compared_j[1]
+        self._compared_j = (counted_j, integrated_j)
+        # A ratio near the threshold must not switch the source back and forth.
+        allowed = DISAGREEMENT if self.counter_ratio is None else DISAGREEMENT / 2
+        disagree = integrated_j > 0 and abs(counted_j / integrated_j - 1) > allowed
+        self.counter_ratio = counted_j / integrated_j if disagree else None
+
+
+def disagreement(counter_ratio: float) -> str:
+    return (
+        f"its energy counter and its power reading disagree: the counter runs at {counter_ratio:.0%} of the "
+        "other. The power reading is used."
+    )

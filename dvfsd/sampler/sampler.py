@@ -54,7 +54,14 @@ INSTANT_POWER_ARCHITECTURES = frozenset({"kepler", "maxwell", "pascal", "volta",
 CONTRADICTING_POLLS = 5  # Fewer can all fall into the gaps of bursty work.
 PCIE_READINGS = 3  # Each sees only 20 ms, so the class goes by their median.
 MAX_PID = 2**22  # Linux allows no more.
-THROTTLE_BITS = {"power": 0x4, "thermal": 0x20 | 0x40, "hardware": 0x8 | 0x80, "sync_boost": 0x10}
+# "Reliability" (0x400) is left out: that is the voltage at which a healthy card stops boosting.
+THROTTLE_BITS = {
+    "power": 0x4,
+    "thermal": 0x20 | 0x40,
+    "hardware": 0x8 | 0x80,
+    "sync_boost": 0x10,
+    "board": 0x200,
+}
 
 
 class Sampler:
@@ -70,9 +77,10 @@ class Sampler:
         self._changed_s = -math.inf
         self._busy = False
         self._jobs: tuple[Job, ...] | None = None
+        self._graphics = False
         self._may_idle = True
         self._due_s = dict.fromkeys(PERIODS_S, -math.inf)
-        self._limit_w: float | None = None
+        self._limits = Sample()  # The last one that read the power limit.
         self._temp_c: float | None = None
 
         self._window_start_s = -math.inf
@@ -122,14 +130,18 @@ class Sampler:
             work_class=self._class,
             settled=now_s - self._changed_s >= settle_s,
             jobs=self._jobs,
+            graphics=self._graphics,
             busy_share=None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100,
             progress=tuple(progress),
             doubt=self._doubt(raw, sample),
             energy_j=self._meter.add(now_s - start_s, power_w, sample.energy_j, mean_power_w),
             energy_from_counter=self._meter.from_counter,
+            counter_ratio=self._meter.counter_ratio,
             power_w=power_w,
             mean_power_w=mean_power_w,
-            power_limit_w=self._limit_w,
+            power_limit_w=self._limits.power_limit_w,
+            requested_limit_w=self._limits.requested_limit_w,
+            power_features=self._limits.power_features,
             sm_mhz=sample.sm_mhz,
             mem_mhz=sample.mem_mhz,
             util_mem_pct=sample.util_mem_pct,
@@ -160,7 +172,7 @@ class Sampler:
         for counter in PERIODS_S.keys() & counters:
             self._due_s[counter] = now_s + PERIODS_S[counter]
         if Counter.POWER_LIMIT in counters:
-            self._limit_w = sample.power_limit_w
+            self._limits = sample
         if Counter.MEDIA in counters:
             self._may_idle = sample.media_active is False
         has_power = sample.power_w or sample.power_instant_w
@@ -169,7 +181,7 @@ class Sampler:
 
     def _reading(self, now_s: float, sample: Sample, power_w: float | None) -> Reading:
         top_mhz = self._card.max_sm_mhz
-        limit_w = self._card.default_power_limit_w or self._limit_w
+        limit_w = self._card.default_power_limit_w or self._limits.power_limit_w
         return Reading(
             at_s=now_s,
             util_gpu_pct=sample.util_gpu_pct,
@@ -209,12 +221,13 @@ class Sampler:
     def _follow_processes(self, sample: Sample, counters: Set[Counter]) -> None:
         work_began = bool(sample.util_gpu_pct) and not self._busy
         self._busy = bool(sample.util_gpu_pct)
-        if Counter.PROCESSES in counters:
-            pids = sample.pids
-        elif work_began and Counter.PROCESSES in self._card.counters:
-            pids = self._gpu.read({Counter.PROCESSES}).pids
-        else:
-            return
+        if Counter.PROCESSES not in counters:
+            if not (work_began and Counter.PROCESSES in self._card.counters):
+                return
+            sample = self._gpu.read({Counter.PROCESSES})
+        pids = sample.pids
+        if pids is not None:
+            self._graphics = sample.graphics
         jobs = {job for pid in pids or () if 0 < pid <= MAX_PID and (job := self._identify(pid))}
         # A busy GPU that lists no process has one that is hidden from us, as from inside a container.
         empty = pids == () and not self._busy

@@ -46,7 +46,8 @@ class SimCard:
         self.card = card
         self.lock_mhz: tuple[int, int] | None = None
         self.application_mhz = spec.boost_mhz
-        self.limit_w = spec.limit_w
+        self.limit_w = spec.limit_w  # As requested.
+        self.controller_limit_w = math.inf  # What the node's management controller allows.
         self.pids: tuple[int, ...] = ()
         self.ceiling_mhz = spec.boost_mhz  # These two follow the settings after a delay.
         self._enforced_w = spec.limit_w
@@ -55,10 +56,14 @@ class SimCard:
         self.timeline = Timeline(now_s, self.point.activity, MEMORY_S + 2 * spec.refresh_s)
         self._heat = (now_s, self._settling_c())
 
+    @property
+    def effective_limit_w(self) -> float:
+        return min(self.limit_w, self.controller_limit_w)
+
     def enforce_settings(self) -> None:
         wanted_mhz = min(self.lock_mhz[1] if self.lock_mhz else self.application_mhz, self.spec.boost_mhz)
         self.ceiling_mhz = self.spec.clocks_mhz[max(bisect_right(self.spec.clocks_mhz, wanted_mhz) - 1, 0)]
-        self._enforced_w = self.limit_w
+        self._enforced_w = self.effective_limit_w
         self._points.clear()
 
     def empty_point(self) -> OperatingPoint:

@@ -205,6 +205,9 @@ class SimNode:
     def open(self, index: int) -> SimGpu:
         return self._gpus[index]
 
+    def uuid(self, index: int) -> str:
+        return self.cards[index].card.uuid
+
     def controls(self, index: int) -> SimControls:
         return SimControls(self.world, self.cards[index])
 
@@ -221,6 +224,12 @@ class SimNode:
     def stop(self, run: Run) -> None:
         with self.world.present():
             self.world.stop(run)
+
+    def limit_from_controller(self, index: int, limit_w: float = math.inf) -> None:
+        """Enforce a power limit out of band, or lift it. The requested limit stays as it is."""
+        with self.world.present():
+            self.cards[index].controller_limit_w = limit_w
+            self.world.enforce_settings(self.cards[index])
 
     def finish_s(self, run: Run) -> float | None:
         with self.world.present():

@@ -36,6 +36,20 @@ def test_a_faulty_counter_leaves_no_gap_and_no_jump_and_is_used_again(counter_j)
     assert observations[-1].energy_from_counter
 
 
+@pytest.mark.parametrize("ratio", [0.57, 1.6])
+def test_a_counter_that_disagrees_with_power_is_set_aside_until_it_agrees(ratio):
+    def card(t_s):
+        return work(watts=400, energy_j=5e6 + 400 * (ratio * min(t_s, 60) + max(t_s - 60, 0)))
+
+    script = Script()
+    observations = script.run(card, 60)
+    assert [each.energy_j for each in observations[1:]] == pytest.approx([80] * 299)
+    assert observations[-1].counter_ratio == pytest.approx(ratio)
+    assert not observations[-1].energy_from_counter
+    later = script.run(card, 180)[-1]
+    assert (later.counter_ratio, later.energy_from_counter) == (None, True)
+
+
 def test_a_card_with_no_counter_has_its_power_integrated_and_says_so():
     observations = Script(replace(FINE, counters=FINE.counters - {Counter.ENERGY})).run(work(watts=200), 10.2)
     assert total_j(observations) == pytest.approx(2000)

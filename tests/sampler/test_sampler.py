@@ -145,7 +145,13 @@ def test_a_process_list_that_tells_nothing_is_not_an_empty_one(pids):
 
 @pytest.mark.parametrize(
     ("reasons", "names"),
-    [(None, None), (0x3, set()), (0x24, {"power", "thermal"}), (0x90, {"hardware", "sync_boost"})],
+    [
+        (None, None),
+        (0x3, set()),
+        (0x24, {"power", "thermal"}),
+        (0x90, {"hardware", "sync_boost"}),
+        (0x600, {"board"}),
+    ],
 )
 def test_throttles_are_named(reasons, names):
     assert Script().run(replace(GEMM, event_reasons=reasons), 0.2)[0].throttles == names

@@ -98,3 +98,15 @@ def test_a_cap_lowers_an_idle_contexts_power_but_raises_an_empty_cards():
     bench.cap(1800, index=1)
     assert bench.read(after_s=1, index=0).power_w == pytest.approx(75, rel=0.03)
     assert bench.read(index=1).power_w > 100
+
+
+def test_a_management_controller_enforces_a_limit_below_the_requested_one():
+    bench = Bench(V100)
+    bench.node.start([Step(KERNELS["fp32"])])
+    bench.node.limit_from_controller(0, 120)
+    held = bench.read(after_s=2)
+    assert (held.power_limit_w, held.requested_limit_w, held.event_reasons) == (120, V100.limit_w, POWER_CAP)
+    assert bench.node.controls(0).power_limit_w() == V100.limit_w
+    bench.node.limit_from_controller(0)
+    free = bench.read(after_s=2)
+    assert (free.power_limit_w, free.sm_mhz) == (V100.limit_w, 1530)

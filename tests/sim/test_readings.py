@@ -22,7 +22,7 @@ def running(spec, kernel, seed=0):
 def test_only_what_is_asked_for_and_present_is_read():
     bench = running(GTX_1080_TI, "stream")
     assert bench.node.open(0).read({Counter.ENERGY, Counter.GPM, Counter.NVLINK}) == Sample()
-    assert bench.node.open(0).read({Counter.POWER_LIMIT}) == Sample(power_limit_w=250)
+    assert bench.node.open(0).read({Counter.POWER_LIMIT}) == Sample(power_limit_w=250, requested_limit_w=250)
 
 
 def test_memory_utilization_is_a_whole_percent_above_the_dram_share():
