@@ -6,9 +6,10 @@ place in `Links`, which AutoDetect=nvml sets to NVML's index.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from dvfsd.config.hostlist import expand
 from dvfsd.jobs.request import Allocation
 
 _DEVICE = re.compile(r"nvidia(\d+)$")
@@ -36,18 +37,6 @@ def allocation(numbers: Sequence[int], gres_conf: Path, node: str) -> Allocation
     if minors:
         return Allocation(minor_numbers=tuple(minors[number] for number in numbers if number < len(minors)))
     return Allocation(minor_numbers=tuple(numbers))
-
-
-def expand(hostlist: str) -> Iterator[str]:
-    """The names in a list such as "gpu[01-03,07],login"."""
-    for item in re.findall(r"(?:[^,\[]|\[[^]]*\])+", hostlist):
-        ranged = re.fullmatch(r"(.*?)\[([\d,-]+)\](.*)", item)
-        if not ranged:
-            yield item
-            continue
-        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranged[2]):
-            for number in range(int(first), int(last or first) + 1):
-                yield from expand(f"{ranged[1]}{number:0{len(first)}}{ranged[3]}")
 
 
 def _lines(gres_conf: Path) -> list[dict[str, str]]:
