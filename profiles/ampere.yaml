@@ -3,7 +3,9 @@
 # Measured by others: A100 by Ghazanfar Ali et al.
 # (github.com/ghazanfarttu/Optimal-GPU-frequency-using-DNN-based-models); A100 SXM 80GB by Jae-Won Chung et
 # al. (github.com/ml-energy/zeus); A100 PCIe 80GB by Mosè Giordano
-# (github.com/giordano/gpu-power-frequency-benchmarks).
+# (github.com/giordano/gpu-power-frequency-benchmarks); A100 SXM 80GB by Hyunjae Lee et al.
+# (github.com/jlee335/BEAM-artifact); A100 SXM 40GB by Evansika959
+# (github.com/Evansika959/aiconfigurator_overlap_exp).
 #
 # Only A100s were used. Ali's SPEC ACCEL runs are left out, as their times include the host's set-up.
 #
@@ -19,15 +21,15 @@ top_clocks_mhz: [1410]
 # For the fixed policy.
 fixed_clocks_mhz:
   compute: 1289  # Measured: 13% less energy in 5% more time.
-  memory: 1005  # Measured: 31% less energy in 0% more time.
-  communication: 1005  # Assumed: 31% less energy in 0% more time.
+  memory: 1064  # Measured: 25% less energy in 5% more time.
+  communication: 1238  # Measured: 10% less energy in 5% more time.
   idle: 990  # Measured: 29% less energy in 0% more time.
 
-# The adaptive policy's floor: each class's least-energy clock.
+# The adaptive policy's floors.
 min_clocks_mhz:
   compute: 1080  # Measured: 29% less energy in 23% more time.
-  memory: 1005  # Measured: 31% less energy in 0% more time.
-  communication: 1005  # Assumed: 31% less energy in 0% more time.
+  memory: 1005  # Measured: 25% less energy in 7% more time.
+  communication: 1005  # Measured: 12% less energy in 20% more time.
   idle: 990  # Measured: 29% less energy in 0% more time.
   unknown: 1080  # Measured: 30% less energy in 22% more time.
 
@@ -45,29 +47,25 @@ curves:
     1170: {power: 0.664, time: 1.144}
     1260: {power: 0.786, time: 1.071}
     1410: {power: 1.000, time: 1.000}
-  # Measured: the mean of 2 workloads.
+  # Measured: the mean of 6 workloads.
   memory:
-    510: {power: 0.546, time: 1.513}
-    600: {power: 0.553, time: 1.488}
-    690: {power: 0.611, time: 1.231}
-    780: {power: 0.644, time: 1.123}
-    870: {power: 0.685, time: 1.019}
-    1005: {power: 0.691, time: 1.004}
-    1095: {power: 0.716, time: 1.000}
-    1185: {power: 0.770, time: 1.000}
-    1275: {power: 0.839, time: 1.000}
+    510: {power: 0.519, time: 1.885}
+    600: {power: 0.534, time: 1.761}
+    690: {power: 0.576, time: 1.496}
+    780: {power: 0.618, time: 1.314}
+    870: {power: 0.656, time: 1.183}
+    1005: {power: 0.699, time: 1.070}
+    1095: {power: 0.730, time: 1.042}
+    1185: {power: 0.784, time: 1.025}
+    1275: {power: 0.845, time: 1.011}
     1410: {power: 1.000, time: 1.000}
-  # Assumed: the same as memory. We found no sweep of transfers.
+  # Measured: NCCL's all-reduce, the mean of 4 workloads.
   communication:
-    510: {power: 0.546, time: 1.513}
-    600: {power: 0.553, time: 1.488}
-    690: {power: 0.611, time: 1.231}
-    780: {power: 0.644, time: 1.123}
-    870: {power: 0.685, time: 1.019}
-    1005: {power: 0.691, time: 1.004}
-    1095: {power: 0.716, time: 1.000}
-    1185: {power: 0.770, time: 1.000}
-    1275: {power: 0.839, time: 1.000}
+    510: {power: 0.649, time: 1.774}
+    705: {power: 0.670, time: 1.574}
+    900: {power: 0.712, time: 1.293}
+    1005: {power: 0.733, time: 1.202}
+    1200: {power: 0.822, time: 1.061}
     1410: {power: 1.000, time: 1.000}
   # Measured: an A100, by Kyungmi Lee et al. (the EnergAIzer artifact). Its clock is this curve's knee.
   idle:

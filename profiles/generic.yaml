@@ -1,10 +1,11 @@
-# The cautious profile, for any card that no other one matches (a Titan Z, an RTX 4090).
+# The cautious profile, for any card that no other one matches (a Titan Z, or a card newer than dvfsd).
 #
 # Every number here is assumed; none was measured. The clocks are for a card that tops out at 2000 MHz, and
 # dvfsd scales them to the real one: 1500 means three quarters of its top clock. The floors are higher, and
 # the curves promise less, than on the data-centre cards that were measured. `dvfsd calibrate` measures yours.
 format: 1
 top_clocks_mhz: [2000]
+assumed: [compute, memory, communication, idle, unknown]
 
 # Compute-bound and unknown work are absent, so the fixed policy leaves them at full speed.
 fixed_clocks_mhz:

@@ -1,9 +1,11 @@
 # Hopper: H100, H200, GH200.
 #
-# Measured by others: H200 by Ayesha Afzal et al. (github.com/AyeshaAfzal91/GPU-Energy-Sweetspot).
+# Measured by others: H200 by Ayesha Afzal et al. (github.com/AyeshaAfzal91/GPU-Energy-Sweetspot); H100 SXM by
+# Nick Crews (github.com/nrcrews: tokens-per-watt and spec-joules); H100 PCIe by Nick Crews
+# (github.com/nrcrews: tokens-per-watt and spec-joules).
 #
-# This is the thinnest of the profiles: 12 points whose power is good to 2 to 8%, and one of the two workloads
-# meets its 600 W limit at 1410 MHz and ends there. `dvfsd calibrate` will do better.
+# The memory curve is vLLM's decode. The compute curve is its prefill and 12 points from an H200, and three of
+# those four workloads end at their power limit. We found no sweep of training.
 #
 # Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling them to
 # a card whose top clock lies outside top_clocks_mhz is an assumption too.
@@ -13,47 +15,52 @@ format: 1
 match:
   - {architecture: hopper}
 top_clocks_mhz: [1755, 1980]
+assumed: [communication]
 
 # For the fixed policy.
 fixed_clocks_mhz:
   compute: 1795  # Measured: 6% less energy in 5% more time.
-  memory: 1163  # Assumed: 26% less energy in 5% more time.
-  communication: 1163  # Assumed: 26% less energy in 5% more time.
+  memory: 1437  # Measured: 19% less energy in 5% more time.
+  communication: 1773  # Assumed: 4% less energy in 5% more time.
   idle: 1110  # Measured: 37% less energy in 0% more time.
 
-# The adaptive policy's floor: each class's least-energy clock.
+# The adaptive policy's floors.
 min_clocks_mhz:
-  compute: 1005  # Measured: 32% less energy in 70% more time.
-  memory: 1110  # Assumed: 27% less energy in 6% more time.
-  communication: 1110  # Assumed: 27% less energy in 6% more time.
+  compute: 1005  # Measured: 26% less energy in 65% more time.
+  memory: 990  # Measured: 29% less energy in 21% more time.
+  communication: 990  # Assumed: 8% less energy in 56% more time.
   idle: 1110  # Measured: 37% less energy in 0% more time.
-  unknown: 1005  # Measured: 32% less energy in 70% more time.
+  unknown: 1005  # Measured: 26% less energy in 65% more time.
 
 # Power, and time for the same work, relative to the highest clock.
 curves:
-  # Measured: the mean of 2 workloads.
+  # Measured: the mean of 4 workloads.
   compute:
-    810: {power: 0.337, time: 2.139}
-    1005: {power: 0.399, time: 1.696}
-    1200: {power: 0.522, time: 1.451}
-    1320: {power: 0.584, time: 1.332}
-    1545: {power: 0.743, time: 1.158}
+    810: {power: 0.357, time: 2.076}
+    1005: {power: 0.451, time: 1.646}
+    1170: {power: 0.532, time: 1.445}
+    1305: {power: 0.587, time: 1.310}
+    1425: {power: 0.670, time: 1.222}
+    1545: {power: 0.745, time: 1.158}
     1920: {power: 1.000, time: 1.000}
-  # Assumed: like the V100's and A100's. We found no such sweep.
+  # Measured: the mean of 4 workloads.
   memory:
-    900: {power: 0.660, time: 1.160}
-    1110: {power: 0.690, time: 1.060}
-    1320: {power: 0.740, time: 1.020}
-    1530: {power: 0.830, time: 1.010}
-    1755: {power: 0.920, time: 1.000}
+    705: {power: 0.523, time: 1.365}
+    990: {power: 0.591, time: 1.210}
+    1125: {power: 0.620, time: 1.152}
+    1290: {power: 0.689, time: 1.095}
+    1425: {power: 0.768, time: 1.052}
+    1815: {power: 0.934, time: 1.006}
     1980: {power: 1.000, time: 1.000}
-  # Assumed: the same as memory. We found no sweep of transfers.
+  # Assumed: memory's power, with the time of NCCL's all-reduce at the same share of an A100's top clock, by
+  # Evansika959 (github.com/Evansika959/aiconfigurator_overlap_exp).
   communication:
-    900: {power: 0.660, time: 1.160}
-    1110: {power: 0.690, time: 1.060}
-    1320: {power: 0.740, time: 1.020}
-    1530: {power: 0.830, time: 1.010}
-    1755: {power: 0.920, time: 1.000}
+    705: {power: 0.523, time: 1.802}
+    990: {power: 0.591, time: 1.559}
+    1125: {power: 0.620, time: 1.436}
+    1290: {power: 0.689, time: 1.276}
+    1425: {power: 0.768, time: 1.194}
+    1815: {power: 0.934, time: 1.034}
     1980: {power: 1.000, time: 1.000}
   # Measured: an H100, by Kyungmi Lee et al. (the EnergAIzer artifact). Its clock is this curve's knee.
   idle:
@@ -71,11 +78,12 @@ curves:
     1710: {power: 0.921, time: 1.000}
     1830: {power: 0.982, time: 1.000}
     1980: {power: 1.000, time: 1.000}
-  # Measured: the mean of 2 workloads.
+  # Measured: the mean of 4 workloads.
   unknown:
-    810: {power: 0.337, time: 2.139}
-    1005: {power: 0.399, time: 1.696}
-    1200: {power: 0.522, time: 1.451}
-    1320: {power: 0.584, time: 1.332}
-    1545: {power: 0.743, time: 1.158}
+    810: {power: 0.357, time: 2.076}
+    1005: {power: 0.451, time: 1.646}
+    1170: {power: 0.532, time: 1.445}
+    1305: {power: 0.587, time: 1.310}
+    1425: {power: 0.670, time: 1.222}
+    1545: {power: 0.745, time: 1.158}
     1920: {power: 1.000, time: 1.000}

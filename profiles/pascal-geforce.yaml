@@ -15,18 +15,18 @@ match:
   - {name: '*GTX*', architecture: pascal}
   - {name: '*TITAN*', architecture: pascal}
 top_clocks_mhz: [1911, 2000]
+assumed: [communication, idle]
 
 # For the fixed policy.
 fixed_clocks_mhz:
   memory: 1600  # Measured: 2% less energy in 1% more time.
-  communication: 1600  # Assumed: 2% less energy in 1% more time.
   idle: 1342  # Assumed: 29% less energy in 0% more time.
 
-# The adaptive policy's floor: each class's least-energy clock.
+# The adaptive policy's floors.
 min_clocks_mhz:
   compute: 2000  # Measured: 0% less energy in 0% more time.
   memory: 1600  # Measured: 2% less energy in 1% more time.
-  communication: 1600  # Assumed: 2% less energy in 1% more time.
+  communication: 1600  # Assumed: 8% more energy in 11% more time.
   idle: 1342  # Assumed: 29% less energy in 0% more time.
   unknown: 2000  # Measured: 0% less energy in 0% more time.
 
@@ -42,10 +42,11 @@ curves:
     1600: {power: 0.969, time: 1.008}
     1800: {power: 0.989, time: 1.004}
     2000: {power: 1.000, time: 1.000}
-  # Assumed: the same as memory. We found no sweep of transfers.
+  # Assumed: memory's power, with the time of NCCL's all-reduce at the same share of an A100's top clock, by
+  # Evansika959 (github.com/Evansika959/aiconfigurator_overlap_exp).
   communication:
-    1600: {power: 0.969, time: 1.008}
-    1800: {power: 0.989, time: 1.004}
+    1600: {power: 0.969, time: 1.110}
+    1800: {power: 0.989, time: 1.041}
     2000: {power: 1.000, time: 1.000}
   # Assumed: the A100's curve, stretched to this top clock.
   idle:

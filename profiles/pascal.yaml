@@ -13,19 +13,20 @@ format: 1
 match:
   - {architecture: pascal}
 top_clocks_mhz: [1328]
+assumed: [communication, idle]
 
 # For the fixed policy.
 fixed_clocks_mhz:
   compute: 1254  # Measured: 7% less energy in 5% more time.
   memory: 810  # Measured: 22% less energy in 4% more time.
-  communication: 810  # Assumed: 22% less energy in 4% more time.
+  communication: 1202  # Assumed: 11% less energy in 4% more time.
   idle: 932  # Assumed: 29% less energy in 0% more time.
 
-# The adaptive policy's floor: each class's least-energy clock.
+# The adaptive policy's floors.
 min_clocks_mhz:
   compute: 1012  # Measured: 14% less energy in 27% more time.
   memory: 810  # Measured: 22% less energy in 4% more time.
-  communication: 810  # Assumed: 22% less energy in 4% more time.
+  communication: 810  # Assumed: 1% more energy in 35% more time.
   idle: 932  # Assumed: 29% less energy in 0% more time.
   unknown: 1012  # Measured: 15% less energy in 25% more time.
 
@@ -45,12 +46,13 @@ curves:
     1012: {power: 0.775, time: 1.016}
     1202: {power: 0.855, time: 1.006}
     1328: {power: 1.000, time: 1.000}
-  # Assumed: the same as memory. We found no sweep of transfers.
+  # Assumed: memory's power, with the time of NCCL's all-reduce at the same share of an A100's top clock, by
+  # Evansika959 (github.com/Evansika959/aiconfigurator_overlap_exp).
   communication:
-    607: {power: 0.719, time: 1.106}
-    810: {power: 0.749, time: 1.043}
-    1012: {power: 0.775, time: 1.016}
-    1202: {power: 0.855, time: 1.006}
+    607: {power: 0.719, time: 1.636}
+    810: {power: 0.749, time: 1.350}
+    1012: {power: 0.775, time: 1.147}
+    1202: {power: 0.855, time: 1.039}
     1328: {power: 1.000, time: 1.000}
   # Assumed: the A100's curve, stretched to this top clock.
   idle:

@@ -6,6 +6,7 @@ assumption is spelt out here. generic.yaml holds no measurement, and is edited b
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -17,10 +18,11 @@ from msgspec.structs import replace
 from dvfsd.calibrate.fit.cleaning import clean_curve
 from dvfsd.calibrate.fit.curves import ClassFit, Curve, fit_class, fit_sweep
 from dvfsd.calibrate.fit.profile_text import Origin, format_profile, mean_of
-from dvfsd.calibrate.sweep.rows import SweepRow, read_sweep
+from dvfsd.calibrate.sweep.rows import MAX_MHZ, SweepRow, read_sweep
+from dvfsd.config.curves import point_at
 from dvfsd.config.schema import Match
 from dvfsd.errors import DvfsdError
-from dvfsd.records import CurvePoint, WorkClass
+from dvfsd.records import WorkClass
 
 DCGM = "Qiang Wang et al. (github.com/blackjack2015/NV-DVFS-Benchmark)"
 NVPROF = "Wang and Chu (github.com/HKBU-HPML: NV-DVFS-Benchmark and GPU-DVFS-Job-Schedule)"
@@ -30,21 +32,12 @@ PERSEUS = "Jae-Won Chung et al. (github.com/ml-energy/zeus)"
 UCL = "Mosè Giordano (github.com/giordano/gpu-power-frequency-benchmarks)"
 FAU = "Ayesha Afzal et al. (github.com/AyeshaAfzal91/GPU-Energy-Sweetspot)"
 ENERGAIZER = "Kyungmi Lee et al. (the EnergAIzer artifact)"
+CREWS = "Nick Crews (github.com/nrcrews: tokens-per-watt and spec-joules)"
+BEAM = "Hyunjae Lee et al. (github.com/jlee335/BEAM-artifact)"
+OVERLAP = "Evansika959 (github.com/Evansika959/aiconfigurator_overlap_exp)"
+CLUB_3090 = "noonghunna (github.com/noonghunna/club-3090)"
 
 IDLE_FILES = {"A100": "idle-watts-by-mhz-a100-pcie.json", "H100": "idle-watts-by-mhz-h100.json"}
-
-# Power falls about as far as on the V100 and A100, and levels off where the H100's idle power does.
-HOPPER_MEMORY = tuple(
-    CurvePoint(*point)
-    for point in [
-        (900, 0.66, 1.16),
-        (1110, 0.69, 1.06),
-        (1320, 0.74, 1.02),
-        (1530, 0.83, 1.01),
-        (1755, 0.92, 1.00),
-        (1980, 1.00, 1.00),
-    ]
-)
 
 
 class Part(Struct, frozen=True):
@@ -55,6 +48,8 @@ class Part(Struct, frozen=True):
     authors: str
     workloads: Sequence[str] = ("*",)
     declared: str = ""  # A class prefix, where the run time alone would mislead.
+    clocks_mhz: range = range(MAX_MHZ)
+    time_column: str = "time_s"
 
 
 class Family(Struct, frozen=True):
@@ -64,8 +59,41 @@ class Family(Struct, frozen=True):
     parts: Sequence[Part]
     caveat: str
     idle_card: str = ""  # Whose idle power was measured, if any card's of the family.
-    assumed_memory: Curve = ()
+    borrowed_from: str = ""  # The cards that `parts` measured, where they are not of this family.
 
+
+# NCCL's all-reduce on four A100s. The runs with a single block are left out, as few jobs have so few.
+ALL_REDUCE = Part("a100-nccl-train.csv", "A100 SXM 40GB", OVERLAP, ["allreduce/32cta/*"], "communication/")
+
+# The H100 SXM was swept by its power limit, and the clocks that resulted are unreliable below this one.
+H100_SXM_CLOCKS_MHZ = range(1000, MAX_MHZ)
+HOPPER_PARTS = [
+    Part("fau-h200-spot.csv", "H200", FAU, declared="compute/"),
+    Part("h100-sxm-vllm-powercap.csv", "H100 SXM", CREWS, ["*/prefill/*"], "compute/", H100_SXM_CLOCKS_MHZ),
+    # The time between tokens is steadier than the throughput.
+    Part(
+        "h100-sxm-vllm-powercap.csv",
+        "H100 SXM",
+        CREWS,
+        ["*/decode/*"],
+        "memory/",
+        H100_SXM_CLOCKS_MHZ,
+        "itl_s",
+    ),
+    # The PCIe card's slower memory hides more of a cap, so it only carries the curve below the SXM's range.
+    Part(
+        "h100-pcie-vllm-decode.csv",
+        "H100 PCIe",
+        CREWS,
+        ["*/decode/b1", "*/decode/b32"],
+        "memory/",
+        range(1400),
+    ),
+]
+BLACKWELL_RTX_PARTS = [
+    Part("ucl-giordano.csv", "RTX PRO 6000", UCL),
+    Part("club3090-rtx5090.csv", "RTX 5090", CLUB_3090, clocks_mhz=range(1000, MAX_MHZ)),
+]
 
 FAMILIES = {
     "pascal": Family(
@@ -109,19 +137,46 @@ FAMILIES = {
             Part("ali-a100.csv", "A100", ALI, ["dgemm", "stream", "LAMMPS", "NAMD"]),
             Part("perseus.csv", "A100 SXM 80GB", PERSEUS),
             Part("ucl-giordano.csv", "A100 PCIe 80GB", UCL),
+            Part("a100-vllm-steps.csv", "A100 SXM 80GB", BEAM, ["*/b1/ctx2048", "*/b32/ctx2048"], "memory/"),
+            ALL_REDUCE,
         ],
         "Only A100s were used. Ali's SPEC ACCEL runs are left out, as their times include the host's set-up.",
         idle_card="A100",
+    ),
+    "ada": Family(
+        "Ada: L40S, L4, RTX 6000 Ada, RTX 4090.",
+        [Match(architecture="ada")],
+        [2430, 3105],
+        BLACKWELL_RTX_PARTS,
+        "We found no sweep of any Ada card. The Blackwell RTX cards stand in, as they too have GDDR memory "
+        "and run at similar clocks. `dvfsd calibrate` will do better.",
+        borrowed_from="the Blackwell RTX cards",
     ),
     "hopper": Family(
         "Hopper: H100, H200, GH200.",
         [Match(architecture="hopper")],
         [1755, 1980],
-        [Part("fau-h200-spot.csv", "H200", FAU, declared="compute/")],
-        "This is the thinnest of the profiles: 12 points whose power is good to 2 to 8%, and one of the two "
-        "workloads meets its 600 W limit at 1410 MHz and ends there. `dvfsd calibrate` will do better.",
+        HOPPER_PARTS,
+        "The memory curve is vLLM's decode. The compute curve is its prefill and 12 points from an H200, "
+        "and three of those four workloads end at their power limit. We found no sweep of training.",
         idle_card="H100",
-        assumed_memory=HOPPER_MEMORY,
+    ),
+    "blackwell": Family(
+        "Blackwell data-centre cards: B200, GB200.",
+        [Match(architecture="blackwell")],
+        [1965, 1980],
+        HOPPER_PARTS,
+        "We found no sweep of these cards. Hopper stands in, as it too has HBM and about the same top clock. "
+        "`dvfsd calibrate` will do better.",
+        idle_card="H100",
+        borrowed_from="Hopper",
+    ),
+    "blackwell-rtx": Family(
+        "Blackwell RTX cards: RTX PRO 6000, RTX 5090.",
+        [Match(architecture="blackwell", name="*RTX*")],
+        [2430, 3090],
+        BLACKWELL_RTX_PARTS,
+        "There is one run at each clock, and only the RTX 5090's one workload goes above 2430 MHz.",
     ),
 }
 
@@ -129,8 +184,10 @@ FAMILIES = {
 def read_part(folder: Path, part: Part) -> list[SweepRow]:
     return [
         replace(row, workload=part.declared + row.workload)
-        for row in read_sweep(folder / part.file)
-        if row.card == part.card and any(fnmatchcase(row.workload, pattern) for pattern in part.workloads)
+        for row in read_sweep(folder / part.file, part.time_column)
+        if row.card == part.card
+        and row.sm_mhz in part.clocks_mhz
+        and any(fnmatchcase(row.workload, pattern) for pattern in part.workloads)
     ]
 
 
@@ -148,7 +205,8 @@ def fit_idle(folder: Path, family: Family) -> tuple[ClassFit, Origin]:
     if family.idle_card:
         fit = fit_class(WorkClass.IDLE, idle_curve(folder, family.idle_card))
         return fit, Origin(
-            "Measured", f"an {family.idle_card}, by {ENERGAIZER}. Its clock is this curve's knee."
+            "Assumed" if family.borrowed_from else "Measured",
+            f"an {family.idle_card}, by {ENERGAIZER}. Its clock is this curve's knee.",
         )
     a100 = idle_curve(folder, "A100")
     stretch = family.top_clocks_mhz[0] / a100[-1].sm_mhz
@@ -158,20 +216,50 @@ def fit_idle(folder: Path, family: Family) -> tuple[ClassFit, Origin]:
     )
 
 
+def fit_communication(folder: Path, family: Family, memory: ClassFit) -> tuple[ClassFit, Origin]:
+    """The class also holds copies to and from the host, which a cap hardly slows, so its floor stays low."""
+    all_reduce = fit_sweep(read_part(folder, ALL_REDUCE)).classes[WorkClass.COMMUNICATION]
+    if ALL_REDUCE in family.parts:
+        curve, origin = all_reduce.curve, Origin("Measured", f"NCCL's all-reduce, {mean_of(all_reduce)}")
+    else:
+        scale = all_reduce.curve[-1].sm_mhz / memory.curve[-1].sm_mhz
+        curve = tuple(
+            replace(
+                point, relative_time=point_at(all_reduce.curve, round(point.sm_mhz * scale)).relative_time
+            )
+            for point in memory.curve
+        )
+        origin = Origin(
+            "Assumed",
+            "memory's power, with the time of NCCL's all-reduce at the same share of an A100's top clock, "
+            f"by {OVERLAP}.",
+        )
+    fit = fit_class(WorkClass.COMMUNICATION, curve)
+    return replace(fit, min_mhz=min(fit.min_mhz, memory.min_mhz)), origin
+
+
+def with_floor(fit: ClassFit, top_mhz: int) -> ClassFit:
+    """No floor is below half of the top clock, where the few sweeps that go there show almost flat energy."""
+    return replace(fit, min_mhz=max(fit.min_mhz, math.ceil(top_mhz / 2)))
+
+
 def format_family(folder: Path, family: Family) -> str:
     classes = fit_sweep(row for part in family.parts for row in read_part(folder, part)).classes
-    origins = {each: Origin("Measured", mean_of(fit)) for each, fit in classes.items()}
-    if family.assumed_memory:
-        classes[WorkClass.MEMORY] = fit_class(WorkClass.MEMORY, family.assumed_memory)
-        origins[WorkClass.MEMORY] = Origin("Assumed", "like the V100's and A100's. We found no such sweep.")
-    classes[WorkClass.COMMUNICATION] = classes[WorkClass.MEMORY]
-    origins[WorkClass.COMMUNICATION] = Origin(
-        "Assumed", "the same as memory. We found no sweep of transfers."
+    origins = {
+        each: Origin("Assumed", f"the same as on {family.borrowed_from}.")
+        if family.borrowed_from
+        else Origin("Measured", mean_of(fit))
+        for each, fit in classes.items()
+    }
+    classes[WorkClass.COMMUNICATION], origins[WorkClass.COMMUNICATION] = fit_communication(
+        folder, family, classes[WorkClass.MEMORY]
     )
     classes[WorkClass.IDLE], origins[WorkClass.IDLE] = fit_idle(folder, family)
+    classes = {each: with_floor(fit, max(family.top_clocks_mhz)) for each, fit in classes.items()}
+    credits = dict.fromkeys(f"{part.card} by {part.authors}" for part in family.parts)
     paragraphs = [
         family.title,
-        "Measured by others: " + "; ".join(f"{part.card} by {part.authors}" for part in family.parts) + ".",
+        f"Measured by others: {'; '.join(credits)}.",
         family.caveat,
         "Each curve says whether it is measured or assumed, and its class's clocks are read from it. Scaling "
         "them to a card whose top clock lies outside top_clocks_mhz is an assumption too.",

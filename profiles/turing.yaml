@@ -12,19 +12,20 @@ format: 1
 match:
   - {architecture: turing}
 top_clocks_mhz: [1710, 2175]
+assumed: [communication, idle]
 
 # For the fixed policy.
 fixed_clocks_mhz:
   compute: 1625  # Measured: 6% less energy in 5% more time.
   memory: 1195  # Measured: 26% less energy in 5% more time.
-  communication: 1195  # Assumed: 26% less energy in 5% more time.
+  communication: 1501  # Assumed: 12% less energy in 5% more time.
   idle: 1201  # Assumed: 29% less energy in 0% more time.
 
-# The adaptive policy's floor: each class's least-energy clock.
+# The adaptive policy's floors.
 min_clocks_mhz:
   compute: 1305  # Measured: 18% less energy in 29% more time.
   memory: 1110  # Measured: 27% less energy in 7% more time.
-  communication: 1110  # Assumed: 27% less energy in 7% more time.
+  communication: 1110  # Assumed: 13% less energy in 28% more time.
   idle: 1201  # Assumed: 29% less energy in 0% more time.
   unknown: 1305  # Measured: 19% less energy in 25% more time.
 
@@ -48,14 +49,15 @@ curves:
     1410: {power: 0.785, time: 1.020}
     1605: {power: 0.911, time: 1.004}
     1710: {power: 1.000, time: 1.000}
-  # Assumed: the same as memory. We found no sweep of transfers.
+  # Assumed: memory's power, with the time of NCCL's all-reduce at the same share of an A100's top clock, by
+  # Evansika959 (github.com/Evansika959/aiconfigurator_overlap_exp).
   communication:
-    705: {power: 0.600, time: 1.265}
-    870: {power: 0.618, time: 1.199}
-    1110: {power: 0.684, time: 1.067}
-    1215: {power: 0.715, time: 1.046}
-    1410: {power: 0.785, time: 1.020}
-    1605: {power: 0.911, time: 1.004}
+    705: {power: 0.600, time: 1.701}
+    870: {power: 0.618, time: 1.557}
+    1110: {power: 0.684, time: 1.280}
+    1215: {power: 0.715, time: 1.205}
+    1410: {power: 0.785, time: 1.086}
+    1605: {power: 0.911, time: 1.025}
     1710: {power: 1.000, time: 1.000}
   # Assumed: the A100's curve, stretched to this top clock.
   idle:

@@ -14,19 +14,20 @@ format: 1
 match:
   - {architecture: volta}
 top_clocks_mhz: [1380, 1597]
+assumed: [communication, idle]
 
 # For the fixed policy.
 fixed_clocks_mhz:
   compute: 1433  # Measured: 7% less energy in 5% more time.
   memory: 981  # Measured: 32% less energy in 5% more time.
-  communication: 981  # Assumed: 32% less energy in 5% more time.
+  communication: 1343  # Assumed: 11% less energy in 5% more time.
   idle: 969  # Assumed: 29% less energy in 0% more time.
 
-# The adaptive policy's floor: each class's least-energy clock.
+# The adaptive policy's floors.
 min_clocks_mhz:
   compute: 952  # Measured: 24% less energy in 51% more time.
   memory: 952  # Measured: 32% less energy in 6% more time.
-  communication: 952  # Assumed: 32% less energy in 6% more time.
+  communication: 952  # Assumed: 15% less energy in 33% more time.
   idle: 969  # Assumed: 29% less energy in 0% more time.
   unknown: 952  # Measured: 25% less energy in 38% more time.
 
@@ -54,16 +55,17 @@ curves:
     1207: {power: 0.756, time: 1.018}
     1335: {power: 0.843, time: 1.010}
     1530: {power: 1.000, time: 1.000}
-  # Assumed: the same as memory. We found no sweep of transfers.
+  # Assumed: memory's power, with the time of NCCL's all-reduce at the same share of an A100's top clock, by
+  # Evansika959 (github.com/Evansika959/aiconfigurator_overlap_exp).
   communication:
-    405: {power: 0.385, time: 2.378}
-    502: {power: 0.440, time: 2.031}
-    705: {power: 0.542, time: 1.386}
-    802: {power: 0.588, time: 1.201}
-    952: {power: 0.640, time: 1.056}
-    1080: {power: 0.687, time: 1.030}
-    1207: {power: 0.756, time: 1.018}
-    1335: {power: 0.843, time: 1.010}
+    405: {power: 0.385, time: 2.425}
+    502: {power: 0.440, time: 1.954}
+    705: {power: 0.542, time: 1.630}
+    802: {power: 0.588, time: 1.525}
+    952: {power: 0.640, time: 1.326}
+    1080: {power: 0.687, time: 1.211}
+    1207: {power: 0.756, time: 1.121}
+    1335: {power: 0.843, time: 1.052}
     1530: {power: 1.000, time: 1.000}
   # Assumed: the A100's curve, stretched to this top clock.
   idle:

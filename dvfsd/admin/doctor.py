@@ -11,7 +11,8 @@ from msgspec.structs import asdict
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S
-from dvfsd.config.profiles import load_profiles
+from dvfsd.config.matching import for_card
+from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
 from dvfsd.daemon.control.client import NoDaemonError, request
@@ -22,7 +23,7 @@ from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Driver
 from dvfsd.paths import runtime_dir
 from dvfsd.policy.power.budgets import check_power_budgets
-from dvfsd.records import Card, Counter, Instant, Lever, Link, Mode, PolicyName, Sample, Terms
+from dvfsd.records import Card, Counter, Instant, Lever, Link, Mode, PolicyName, Sample, Terms, WorkClass
 from dvfsd.sampler.checks import plausible
 from dvfsd.sampler.sampler import POLL_S
 
@@ -58,6 +59,7 @@ class GpuCheckup(Struct, frozen=True):
     board: str | None = None
     mode: Mode | None = None
     profile: str | None = None
+    assumed_classes: tuple[WorkClass, ...] = ()  # Those whose curve in the profile was not measured.
     lever: Lever | None = None
     levers: tuple[Lever, ...] = ()
     counters: tuple[Counter, ...] = ()
@@ -76,7 +78,8 @@ class Checkup(Struct, frozen=True):
 
 
 def check_node(driver: Driver, config: Config) -> Checkup:
-    engine = Engine(config, load_profiles(config))
+    profiles = load_profiles(config)
+    engine = Engine(config, profiles)
     [count] = each_in_time([driver.connect], CONNECT_DEADLINE_S)
     indices = range(0 if isinstance(count, DvfsdError) else count)
     found = each_in_time([partial(_read_card, driver, index) for index in indices], CARDS_S)
@@ -87,7 +90,7 @@ def check_node(driver: Driver, config: Config) -> Checkup:
     gpus = tuple(
         GpuCheckup(index, False, (str(outcome),))
         if isinstance(outcome, DvfsdError)
-        else _check_gpu(engine.terms[outcome[0].uuid], outcome[1])
+        else _check_gpu(engine.terms[outcome[0].uuid], outcome[1], config, profiles)
         for index, outcome in enumerate(found)
     )
     no_gpus = str(count or "the NVIDIA driver finds no GPU. Check `nvidia-smi -L`.")
@@ -108,7 +111,7 @@ def _read_card(driver: Driver, index: int) -> tuple[Card, Sample]:
     return gpu.card, plausible(gpu.read(gpu.card.counters), gpu.card)
 
 
-def _check_gpu(terms: Terms, sample: Sample) -> GpuCheckup:
+def _check_gpu(terms: Terms, sample: Sample, config: Config, profiles: Profiles) -> GpuCheckup:
     card, readings = terms.card, asdict(sample)
     counters = [counter for counter in Counter if counter in card.counters]
     return GpuCheckup(
@@ -121,6 +124,7 @@ def _check_gpu(terms: Terms, sample: Sample) -> GpuCheckup:
         board=card.board,
         mode=terms.mode,
         profile=terms.profile.name,
+        assumed_classes=tuple(profiles.assumed_classes(card, for_card(config, card))),
         lever=terms.lever,
         levers=card.levers,
         counters=tuple(counters),

@@ -11,7 +11,7 @@ from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.config.load import load_config
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.records import Counter, Mode
+from dvfsd.records import Counter, Lever, Mode, WorkClass
 from dvfsd.text import printable
 
 
@@ -60,7 +60,7 @@ def _gpu_lines(gpu: GpuCheckup) -> Iterator[str]:
     details = {
         "uuid": gpu.uuid,
         "mode": gpu.mode and gpu.mode.value,
-        "profile": gpu.profile,
+        "profile": _profile(gpu),
         "lever": gpu.lever and gpu.lever.value + (fallbacks and f" (it also has {fallbacks})"),
         "clocks": gpu.sm_clock_range_mhz and "{} to {} MHz".format(*gpu.sm_clock_range_mhz),
         "limit": gpu.power_limit_watts and f"{gpu.power_limit_watts:g} W",
@@ -71,6 +71,15 @@ def _gpu_lines(gpu: GpuCheckup) -> Iterator[str]:
     }
     yield f"GPU {gpu.index}: {gpu.name} ({gpu.architecture}, board {gpu.board or 'unknown'})"
     yield from (f"  {label:<9} {text}" for label, text in details.items() if text)
+
+
+def _profile(gpu: GpuCheckup) -> str | None:
+    if len(gpu.assumed_classes) <= len(WorkClass) / 2:
+        return gpu.profile
+    # Without a lever that sets the clock, there is nothing to sweep.
+    measurable = {Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS}.intersection(gpu.levers)
+    advice = f" `dvfsd calibrate --gpu {gpu.index}` measures it." if measurable else ""
+    return f"{gpu.profile}, which is mostly assumed for this card.{advice}"
 
 
 def _names(members: Iterable[Enum]) -> str:

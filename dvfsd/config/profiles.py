@@ -38,6 +38,7 @@ class ProfileFile(Struct, frozen=True):
     format: Annotated[int, _parse_format] = FORMAT
     match: tuple[Match, ...] = ()  # It applies to a card that fits any of them.
     top_clocks_mhz: tuple[Megahertz, ...] = ()  # Of the cards for which its clocks hold as they stand.
+    assumed: tuple[WorkClass, ...] = ()  # The classes whose curves nobody measured.
     fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
     min_clocks_mhz: dict[WorkClass, Megahertz] = {}
     curves: dict[WorkClass, dict[Megahertz, Relative]] = {}
@@ -88,6 +89,16 @@ class Profiles(Struct, frozen=True):
             min_clocks_mhz=_snap({**floors, **card_config.min_clocks_mhz}, card, top_mhz),
             curves=curves,
         )
+
+    def assumed_classes(self, card: Card, card_config: CardConfig) -> list[WorkClass]:
+        """The classes whose curve for this card was never measured, or is scaled from another chip's."""
+        top_mhz = top_clock_mhz(card)
+        assumed = {
+            work_class: work_class in file.assumed or (top_mhz is not None and _scale(file, top_mhz) != 1)
+            for file in (layer.file for layer in self.layers(card, card_config.profile))
+            for work_class in file.curves
+        }
+        return [work_class for work_class in WorkClass if assumed[work_class]]
 
 
 def calibrated_dir(config: Config) -> Path:

@@ -47,6 +47,19 @@ def test_a_healthy_card_is_ready(standin, doctor):
     assert "failing" not in result.output
 
 
+def test_a_mostly_assumed_profile_is_named_with_the_way_to_measure_it(standin, doctor):
+    standin.add("h100")
+    standin.add("h100")
+    config = "mode: control\ngpus: [{match: {index: 1}, profile: blackwell}]"
+    result = doctor(config=config)
+    assert [line.split(maxsplit=1)[1] for line in result.output.splitlines() if "profile " in line] == [
+        "hopper",
+        "blackwell, which is mostly assumed for this card. `dvfsd calibrate --gpu 1` measures it.",
+    ]
+    assert result.exit_code == 0
+    assert json.loads(doctor("--json").output)["gpus"][0]["assumed_classes"] == ["communication"]
+
+
 def test_json_gives_each_card_its_own_lever_profile_and_obstacles(standin, doctor):
     for kind in ("v100", "p100", "gtx1080ti", "mig", "vgpu"):
         standin.add(kind)

@@ -63,7 +63,12 @@ def test_later_overrides_win_and_clocks_merge_by_class():
         (make_card("NVIDIA A40", "ampere", 1740), "ampere"),
         (make_card("NVIDIA H100 NVL", "hopper", 1785), "hopper"),
         (make_card("GeForce GTX TITAN Z", "kepler", 876), "generic"),
-        (make_card("NVIDIA GeForce RTX 4090", "ada", 3105), "generic"),
+        (make_card("NVIDIA H100 80GB HBM3", "hopper", 1980), "hopper"),
+        (make_card("NVIDIA GeForce RTX 4090", "ada", 3105), "ada"),
+        (make_card("NVIDIA L4", "ada", 2040), "ada"),
+        (make_card("NVIDIA B200", "blackwell", 1965), "blackwell"),
+        (make_card("NVIDIA RTX PRO 6000 Blackwell Server Edition", "blackwell", 2430), "blackwell-rtx"),
+        (make_card("NVIDIA GeForce RTX 5090", "blackwell", 3090), "blackwell-rtx"),
     ],
     ids=lambda value: value.name if isinstance(value, Card) else "",
 )
@@ -89,6 +94,28 @@ def test_one_chip_keeps_its_floor_and_another_is_scaled(config):
 
     assert floor_mhz(1380) == floor_mhz(1530) == pytest.approx(945, abs=15)
     assert floor_mhz(1912) > 1100
+
+
+def test_decode_and_collectives_slow_about_as_they_were_measured_to(config):
+    h100, a100 = (
+        resolve(config, make_card("", "hopper", 1980)),
+        resolve(config, make_card("", "ampere", 1410)),
+    )
+    assert point_at(h100.curves[MEMORY], 1140).relative_time == pytest.approx(1.17, abs=0.03)
+    assert 1.24 <= point_at(a100.curves[WorkClass.COMMUNICATION], 900).relative_time <= 1.33
+
+
+def test_a_curve_is_assumed_if_borrowed_or_scaled_until_a_calibration_replaces_it(config):
+    def assumed(card):
+        return set(load_profiles(config).assumed_classes(card, for_card(config, card)))
+
+    l40s = make_card("NVIDIA L40S", "ada", 2520)
+    assert assumed(V100) == {WorkClass.COMMUNICATION, IDLE}
+    assert assumed(l40s) == assumed(make_card("NVIDIA A40", "ampere", 1740)) == set(WorkClass)
+    (config.state_dir / "profiles" / "card.yaml").write_text(
+        "format: 1\nmatch: {name: '*L40S'}\ncurves: {memory: {1500: {power: 0.7}, 2520: {power: 1}}}"
+    )
+    assert assumed(l40s) == set(WorkClass) - {MEMORY}
 
 
 def test_a_card_that_lists_no_clocks_still_gets_a_profile(config):

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from dvfsd.calibrate.sweep.rows import SweepRow, format_sweep
+from dvfsd.calibrate.sweep.rows import SweepRow
 from dvfsd.config import document, schema
 from dvfsd.config.profiles import ProfileFile, load_profiles
 from dvfsd.records import WorkClass
@@ -90,14 +90,15 @@ def test_the_listed_sources_are_all_that_regenerating_needs(tmp_path, monkeypatc
     parts = [part for family in script["FAMILIES"].values() for part in family.parts]
     for file in table("profiles", "Sources"):
         rows = [
-            SweepRow(source="", card=part.card, workload=name, sm_mhz=mhz, time_s=time_s, power_w=mhz / 5)
+            f"{part.card},{name},{mhz},{time_s},{time_s},{mhz / 5}\n"
             for part in parts
             if part.file == file
             for mhz in clocks_mhz
             for name, time_s in ((part.workloads[0], 1500 / mhz), ("stream", 1.0))
         ]
+        sweep = "card,workload,sm_mhz,time_s,itl_s,power_w\n" + "".join(rows)
         idle = json.dumps({mhz: 50 + (mhz / 300) ** 2 for mhz in clocks_mhz})
-        (tmp_path / file).write_text(format_sweep(rows) if rows else idle)
+        (tmp_path / file).write_text(sweep if rows else idle)
     monkeypatch.setattr(sys, "argv", ["regenerate.py", str(tmp_path), "--output", str(tmp_path)])
     script["main"]()
     profiles = load_profiles(schema.Config(state_dir=tmp_path, profile_dir=tmp_path))

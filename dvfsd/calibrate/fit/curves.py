@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import geometric_mean
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.calibrate.fit.cleaning import clean_curve
 from dvfsd.calibrate.sweep.rows import SweepRow
@@ -46,10 +47,14 @@ def fit_sweep(rows: Iterable[SweepRow]) -> Fit:
                 curves[work_class].append(curve)
         else:
             skipped.append(workload[0].workload)
-    classes = {
-        each: fit_class(each, pool(curves[each]), len(curves[each])) for each in WorkClass if curves[each]
-    }
+    classes = {each: _fit_workloads(each, curves[each]) for each in WorkClass if curves[each]}
     return Fit(classes, tuple(skipped))
+
+
+def _fit_workloads(work_class: WorkClass, curves: Sequence[Curve]) -> ClassFit:
+    """The clocks are read before the saving is cut, as each step of the pooled curve was measured."""
+    fit = fit_class(work_class, pool(curves), len(curves))
+    return replace(fit, curve=_within_measured(fit.curve, curves))
 
 
 def fit_class(work_class: WorkClass, curve: Curve, workloads: int = 0) -> ClassFit:
@@ -78,6 +83,20 @@ def pool(curves: Sequence[Curve]) -> Curve:
         power = geometric_mean(low.relative_power / high.relative_power for low, high in steps)
         time = geometric_mean(low.relative_time / high.relative_time for low, high in steps)
         points.append(CurvePoint(low_mhz, points[-1].relative_power * power, points[-1].relative_time * time))
+    return tuple(reversed(points))
+
+
+def _within_measured(pooled: Curve, curves: Sequence[Curve]) -> Curve:
+    """Cut each point's saving to the most that any workload saved at or above that clock.
+
+    Power falls most steeply just below a workload's own top clock. Where a power limit gives each workload
+    a different top, pooling strings those steep parts together, which no one workload can do.
+    """
+    points, most_saved = [], 0.0
+    for point in reversed(pooled):
+        most_saved = max(most_saved, *(saving(point_at(curve, point.sm_mhz)) for curve in curves))
+        power = max(point.relative_power, (1 - most_saved) / point.relative_time)
+        points.append(replace(point, relative_power=power))
     return tuple(reversed(points))
 
 

@@ -37,11 +37,13 @@ def format_profile(
     lines = ["\n#\n".join(map(_comment, paragraphs)), f"format: {FORMAT}", "match:", *map(_match_line, match)]
     if top_clocks_mhz:
         lines.append(f"top_clocks_mhz: {list(top_clocks_mhz)}")
+    if assumed := [name for name, _, origin in fits if origin.basis == "Assumed"]:
+        lines.append(f"assumed: [{', '.join(assumed)}]")
     lines += ["", "# For the fixed policy.", "fixed_clocks_mhz:"]
     lines += [
         _clock_line(name, fit.curve, fit.fixed_mhz, origin) for name, fit, origin in fits if fit.fixed_mhz
     ]
-    lines += ["", "# The adaptive policy's floor: each class's least-energy clock.", "min_clocks_mhz:"]
+    lines += ["", "# The adaptive policy's floors.", "min_clocks_mhz:"]
     lines += [_clock_line(name, fit.curve, fit.min_mhz, origin) for name, fit, origin in fits]
     lines += ["", "# Power, and time for the same work, relative to the highest clock.", "curves:"]
     for name, fit, origin in fits:
@@ -71,7 +73,8 @@ def _match_line(match: Match) -> str:
 
 def _clock_line(name: str, curve: Curve, sm_mhz: int, origin: Origin) -> str:
     point = point_at(curve, sm_mhz)
-    effect = f"{saving(point):.0%} less energy in {point.relative_time - 1:.0%} more time"
+    energy = f"{abs(saving(point)):.0%} {'more' if saving(point) < 0 else 'less'} energy"
+    effect = f"{energy} in {point.relative_time - 1:.0%} more time"
     return f"  {name}: {sm_mhz}  # {origin.basis}: {effect}."
 
 

@@ -32,12 +32,15 @@ class SweepRow(msgspec.Struct, frozen=True, kw_only=True):
     tensor_util: float | None = None
 
 
-def read_sweep(path: Path) -> list[SweepRow]:
+def read_sweep(path: Path, time_column: str = "time_s") -> list[SweepRow]:
     """Every complete row. One with no clock, time or power is a gap, and is left out."""
-    table = read_table(path, kind="sweep", required=("sm_mhz", "time_s", "power_w"), max_bytes=MAX_BYTES)
-    rows = [row for row in map(_read_row, table) if row]
+    table = read_table(path, kind="sweep", required=("sm_mhz", time_column, "power_w"), max_bytes=MAX_BYTES)
+    rows = [run for row in table if (run := _read_row(row, time_column))]
     if not rows:
-        raise InputError(f"{path} has no row with all of sm_mhz, time_s and power_w. Is it the right file?")
+        raise InputError(
+            f"{path} has no row with all of sm_mhz, {time_column} and power_w. "
+            "A sweep needs the time and the power that a fixed amount of work took at each clock."
+        )
     return rows
 
 
@@ -55,8 +58,8 @@ def _cell(value: str | float | None) -> str:
     return "" if value is None else f"{value:.7g}"
 
 
-def _read_row(row: Row) -> SweepRow | None:
-    sm_mhz, time_s, power_w = (_positive(row, column) for column in ("sm_mhz", "time_s", "power_w"))
+def _read_row(row: Row, time_column: str) -> SweepRow | None:
+    sm_mhz, time_s, power_w = (_positive(row, column) for column in ("sm_mhz", time_column, "power_w"))
     if sm_mhz is None or time_s is None or power_w is None:
         return None
     if not MIN_MHZ <= sm_mhz <= MAX_MHZ:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.calibrate.fit.curves import fit_sweep
+from dvfsd.calibrate.fit.curves import fit_sweep, saving
 from dvfsd.calibrate.sweep.rows import SweepRow, format_sweep, read_sweep
 from dvfsd.config.curves import point_at
 from dvfsd.errors import InputError
@@ -83,6 +83,22 @@ def test_requests_above_a_power_limit_are_not_taken_for_free_slowdown():
     curve = fit_sweep(rows).classes[WorkClass.COMPUTE].curve
     assert curve[-1].sm_mhz == 1200
     assert point_at(curve, 1080).relative_time == pytest.approx(1200 / 1080, rel=0.005)
+
+
+def test_workloads_that_stop_at_their_own_top_clocks_pool_to_no_more_than_the_best_of_them():
+    def held_at(top_mhz):
+        """Power climbs steeply over the last 240 MHz before the limit holds the clock."""
+        return [
+            replace(row, power_w=row.sm_mhz / 5 * (1 + max(row.sm_mhz - top_mhz + 240, 0) / 1000))
+            for row in sweep(1.0, f"held at {top_mhz}", range(600, top_mhz + 1, 30))
+        ]
+
+    def most_saved(rows):
+        return max(map(saving, fit_sweep(rows).classes[WorkClass.COMPUTE].curve))
+
+    workloads = [held_at(top_mhz) for top_mhz in (1020, 1260, 1500)]
+    pooled = most_saved(row for rows in workloads for row in rows)
+    assert pooled == pytest.approx(max(map(most_saved, workloads)))
 
 
 def test_a_card_that_saves_nothing_is_left_at_full_speed():
