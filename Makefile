@@ -10,7 +10,7 @@ export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin
 
 # Observe this machine's GPUs, or tune a simulated node if it has none. ARGS go to `dvfsd run`.
 run: $(VENV)/.runtime
-	@if $(BIN)/python -c 'from dvfsd.gpu.nvml.driver import NvmlDriver; assert NvmlDriver().connect()' 2>/dev/null; \
+	@if $(BIN)/python -c 'from dvfsd.drivers import open_driver; assert open_driver().connect()' 2>/dev/null; \
 	then exec $(BIN)/dvfsd run --config systemd/config.yaml $(ARGS); fi; \
 	echo 'No NVIDIA GPU answers here (`dvfsd doctor` says why), so dvfsd will tune a simulated node.'; \
 	exec $(BIN)/dvfsd run $(ARGS) --simulate
@@ -23,6 +23,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict dvfsd
+	$(BIN)/lint-imports --no-cache
 
 # Install from a wheel and from a git URL, on the oldest and the newest Python at hand.
 test-install: $(VENV)/.dev

@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.drivers import open_driver
 from dvfsd.records import Counter
 
 EVERY_N_POLLS = {
@@ -17,7 +17,7 @@ EVERY_N_POLLS = {
 
 
 def main():
-    driver = NvmlDriver()
+    driver = open_driver()
     gpus = [driver.open(index) for index in range(driver.connect())]
     for poll in itertools.count():
         for gpu in gpus:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.drivers import open_driver
 from testbed.daemon import CHECKOUT
 from testbed.standin import Standin, build_library
 
@@ -58,7 +58,7 @@ def first_gpu(*, dry_run):
 
 
 def _open_first():
-    driver = NvmlDriver()
+    driver = open_driver()
     driver.connect()
     gpu = driver.open(0)
     print(f"{gpu.card.name}, driver {driver.version()}, Python {sys.version.split()[0]}", flush=True)

@@ -17,6 +17,7 @@ from dvfsd.actuator.lock import try_lock
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import make_own_dir
 from dvfsd.records import Lever
+from dvfsd.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
 
 FORMAT = 1
 
@@ -45,11 +46,7 @@ class Entry(msgspec.Struct, frozen=True):
     pending: Position | None = None  # A write that may or may not have landed.
 
 
-class _Header(msgspec.Struct):
-    format: int
-
-
-class _Contents(_Header):
+class _Contents(Versioned, frozen=True):
     applied: Position | None
     pending: Position | None
 
@@ -120,17 +117,15 @@ class Journal:
 def _read(path: Path) -> Entry | None:
     contents = _Contents(FORMAT, None, None)
     try:
-        data = path.read_bytes()
-        version = msgspec.json.decode(data, type=_Header).format
-        if version > FORMAT:
-            raise JournalError(
-                f"{path} has format {version}, and this dvfsd reads format {FORMAT}. "
-                "Run `dvfsd restore` with the newer version that wrote it."
-            )
-        contents = msgspec.json.decode(data, type=_Contents)
+        contents = decode_versioned(path.read_bytes(), _Contents, FORMAT)
+    except NewerFormat as error:
+        raise JournalError(
+            f"{path} has format {error.found}, and this dvfsd reads format {FORMAT}. "
+            "Run `dvfsd restore` with the newer version that wrote it."
+        ) from error
     except FileNotFoundError:
         return None  # Its worker has just undone it.
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+    except (OSError, Unreadable):
         pass  # The name is enough.
     if not _NAME.fullmatch(path.name):
         return None

@@ -8,12 +8,12 @@ from functools import partial
 from dvfsd.calibrate.command import Ended, Launch
 from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Rig, Tally
 from dvfsd.config.values import number, quoted
+from dvfsd.drivers import open_driver
 from dvfsd.errors import InputError
 from dvfsd.records import Card, Link
 from dvfsd.sim import kernels as models
 from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.jobs import Run, Step, rest
-from dvfsd.sim.nodes import build_node
 from dvfsd.sim.world import SimNode
 
 JOB_S = 300.0
@@ -24,7 +24,7 @@ SIMULATED_AS = {"host-to-gpu": "host_transfer", "gpu-to-host": "host_transfer", 
 def simulated_rig(name: str) -> Rig:
     """It runs in simulated time, so sleeping on it takes none."""
     clock = SimulatedClock()
-    node = build_node(name, clock.now_s, empty=True)
+    node = open_driver(name, clock.now_s, empty=True)
     return Rig(node, partial(SimulatedRunner, node, clock), clock.now_s, clock.sleep)
 
 

@@ -18,13 +18,13 @@ from dvfsd.cli.duration import seconds_in
 from dvfsd.config.load import load_config
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Status, StatusRequest
+from dvfsd.drivers import open_driver
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.gpu.trace.columns import MAX_BYTES, trace_columns
 from dvfsd.sampler.recording import Caps, Rows, poll_rows
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.clock import SimulatedClock
-from dvfsd.sim.nodes import NODES, build_node
+from dvfsd.sim.nodes import NODES
 
 MAX_POLL_BYTES = 2**16  # More than the rows of 64 GPUs take.
 
@@ -49,7 +49,7 @@ def record(
     # A simulation of known length need not wait for real time.
     clock = SimulatedClock() if simulated and seconds else None
     now_s, sleep = (clock.now_s, clock.sleep) if clock else (time.monotonic, time.sleep)
-    driver = build_node(simulated, now_s) if simulated else NvmlDriver()
+    driver = open_driver(simulated, now_s)
     with closing(driver):
         chosen = open_gpus(driver, gpus)
         polls = poll_rows(chosen, seconds or math.inf, now_s, sleep, dict if simulated else _caps)

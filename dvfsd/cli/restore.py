@@ -6,8 +6,8 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.lock import instance_lock
 from dvfsd.actuator.restore import restore_journal
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.drivers import open_driver
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
 from dvfsd.text import printable
 
@@ -23,7 +23,7 @@ def restore(config: ConfigOption = None, json: JsonOption = False) -> None:
         raise DvfsdError(f"only root can undo the journal in {SYSTEM_RUNTIME_DIR}. Run `sudo dvfsd restore`.")
     journal = Journal(directory)
     with instance_lock(directory):
-        result = restore_journal(NvmlDriver(), journal)
+        result = restore_journal(open_driver(), journal)
 
     if json:
         print_json({"restored": result.restored, "failed": result.failed})

@@ -13,8 +13,8 @@ from dvfsd.calibrate.command import Launch, run_command
 from dvfsd.calibrate.experiment import Experiment
 from dvfsd.calibrate.kernels.catalogue import Rig, Runner
 from dvfsd.calibrate.simulated import simulated_job, simulated_rig
+from dvfsd.drivers import open_driver
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.paths import runtime_dir
 from dvfsd.records import Card
 from dvfsd.sim.nodes import DEFAULT_NODE, NODES
@@ -29,7 +29,7 @@ def node_and_command(words: Sequence[str], simulate: bool) -> tuple[str | None, 
 
 
 def build_rig(node: str | None) -> Rig:
-    return simulated_rig(node) if node else Rig(NvmlDriver(), _cuda_runner, time.monotonic, time.sleep)
+    return simulated_rig(node) if node else Rig(open_driver(), _cuda_runner, time.monotonic, time.sleep)
 
 
 def launcher(rig: Rig, command: Sequence[str]) -> Launch:

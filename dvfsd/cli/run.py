@@ -2,26 +2,24 @@
 
 import os
 import sys
-import time
 from zlib import crc32
 
 from dvfsd.cli.choosing import NodeArgument, SimulateOption, simulated_node
 from dvfsd.cli.common import ConfigOption
 from dvfsd.daemon.lifecycle import Node, run_daemon
 from dvfsd.daemon.logs import logging_to_stderr
-from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.drivers import open_driver
 from dvfsd.jobs.identify import Identifier
 from dvfsd.paths import given_node_name
-from dvfsd.sim.nodes import build_node
 
 
 def run(node: NodeArgument = None, simulate: SimulateOption = False, config: ConfigOption = None) -> None:
     """Run the daemon. It logs the address of its metrics."""
     if name := simulated_node(node, simulate):
-        simulated = build_node(name, time.monotonic, seed=crc32(given_node_name().encode()))
+        simulated = open_driver(name, seed=crc32(given_node_name().encode()))
         chosen = Node(simulated, simulated.identify, name)
     else:
-        chosen = Node(NvmlDriver(), Identifier())
+        chosen = Node(open_driver(), Identifier())
     with logging_to_stderr():
         restart = run_daemon(chosen, config)
     if restart:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import replace_file
 from dvfsd.records import Card
+from dvfsd.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +56,9 @@ class Hold(Struct, frozen=True):
         return self.until_s is not None and now_s >= self.until_s
 
 
-class _Stored(Struct):
-    format: int
+class _Stored(Versioned, frozen=True):
     boot_id: str = ""  # Process ids and monotonic times mean nothing after a reboot.
-    holds: msgspec.Raw = msgspec.Raw(b"[]")
+    holds: tuple[Hold, ...] = ()
 
 
 def without_gpus(
@@ -76,20 +76,19 @@ def without_gpus(
 
 
 def save_holds(directory: Path, holds: tuple[Hold, ...]) -> None:
-    stored = _Stored(FORMAT, _BOOT_ID.read_text().strip(), msgspec.Raw(msgspec.json.encode(holds)))
+    stored = _Stored(FORMAT, _BOOT_ID.read_text().strip(), holds)
     replace_file(directory / FILE_NAME, msgspec.json.encode(stored))
 
 
 def load_holds(directory: Path) -> tuple[Hold, ...]:
     path = directory / FILE_NAME
     try:
-        stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
-        if stored.format != FORMAT:
-            raise DvfsdError(f"{path} is from a newer dvfsd. Run that version, or delete the file.")
-        holds = msgspec.json.decode(stored.holds, type=tuple[Hold, ...])
-        return holds if stored.boot_id == _BOOT_ID.read_text().strip() else ()
+        stored = decode_versioned(path.read_bytes(), _Stored, FORMAT)
+        return stored.holds if stored.boot_id == _BOOT_ID.read_text().strip() else ()
+    except NewerFormat as error:
+        raise DvfsdError(f"{path} is from a newer dvfsd. Run that version, or delete the file.") from error
     except FileNotFoundError:
         return ()
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, Unreadable) as error:
         log.warning("cannot read %s (%s), so every GPU is held until `dvfsd resume`", path, error)
         return (Hold(reason="the saved holds were unreadable"),)

@@ -1,0 +1,1 @@
+"""Measurements of dvfsd, each run as `python -m benchmarks.NAME`."""
