@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from dvfsd.errors import DvfsdError
+from dvfsd.errors import DvfsdError, reportable
 
 T = TypeVar("T")
 
@@ -18,8 +18,8 @@ def each_in_time(calls: Sequence[Callable[[], T]], limit_s: float) -> list[T | D
     def attempt(position: int) -> None:
         try:
             outcomes[position] = calls[position]()
-        except DvfsdError as error:
-            outcomes[position] = error
+        except Exception as error:
+            outcomes[position] = reportable(error)
 
     threads = [threading.Thread(target=attempt, args=[each], daemon=True) for each in range(len(calls))]
     for thread in threads:

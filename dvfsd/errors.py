@@ -15,6 +15,17 @@ class InputError(DvfsdError):
     exit_status = 2
 
 
+class AbsentError(InputError):
+    """A file that cannot be read now, as when its mount has yet to come."""
+
+
+def reportable(error: Exception) -> DvfsdError:
+    """For a thread that must hand its failure on, whether or not anybody expected it."""
+    if isinstance(error, DvfsdError):
+        return error
+    return DvfsdError(f"dvfsd failed with {error!r}. Please report this.")
+
+
 class Fault(Enum):
     """Why a call to the driver failed, as far as a caller can act on it."""
 

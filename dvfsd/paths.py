@@ -58,6 +58,14 @@ def make_own_dir(path: Path) -> Path:
     return path
 
 
+def is_still(path: Path, opened: os.stat_result) -> bool:
+    """Whether the path still names this file, which somebody may have deleted or replaced."""
+    try:
+        return os.path.samestat(path.lstat(), opened)
+    except OSError:
+        return False
+
+
 def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft")
 

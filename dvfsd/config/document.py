@@ -12,7 +12,7 @@ import msgspec
 import yaml
 
 from dvfsd.config.values import parse_boolean, parse_choice, parse_name, quoted, suggest
-from dvfsd.errors import InputError
+from dvfsd.errors import AbsentError, InputError
 from dvfsd.text import printable
 
 MAX_BYTES = 128 * 1024  # Fifty times a long configuration, and still parsed in about a second.
@@ -46,7 +46,7 @@ def _compose(path: Path) -> yaml.Node | None:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(
+        raise AbsentError(
             f"cannot read {path}: {error.strerror}. Check the path and its permissions."
         ) from None
     try:
@@ -125,7 +125,15 @@ def _text(node: yaml.Node) -> str:
         raise InputError("this takes a single value, not a list or keys. For several, write one entry each.")
     if _is_null(node):
         raise InputError("this has no value. Give it one, or remove the line.")
-    return str(node.value).strip()
+    try:  # JSON writes a character past U+FFFF as two escapes, and PyYAML leaves them apart.
+        text = str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        raise InputError(
+            "this has a \\u escape for half of a character. Type the character itself."
+        ) from None
+    if "\0" in text:
+        raise InputError("this has a NUL character. Remove its escape.")
+    return text.strip()
 
 
 def _items(node: yaml.Node) -> list[yaml.Node]:

@@ -2,14 +2,30 @@
 
 import os
 import socket
+import threading
 from contextlib import suppress
 
+_STATES = ("READY", "RELOADING", "STOPPING")
 
-def notify(*assignments: str) -> None:
-    if not (address := os.environ.get("NOTIFY_SOCKET")):
+_unsent: dict[str, str] = {}  # The latest message on each subject, oldest first.
+_sending = threading.Lock()
+
+
+def under_systemd() -> bool:
+    return bool(os.environ.get("NOTIFY_SOCKET"))
+
+
+def notify(assignment: str) -> None:
+    """Never waits. What a busy manager cannot take goes with the next message, such as the watchdog's."""
+    if not under_systemd():
         return
+    address = os.environ["NOTIFY_SOCKET"]
     if address.startswith("@"):
         address = "\0" + address[1:]
-    # A manager too busy to take the message must not stall the loop.
-    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-        channel.sendto("\n".join(assignments).encode(), socket.MSG_DONTWAIT, address)
+    name = assignment.partition("=")[0]
+    with _sending:
+        _unsent["state" if name in _STATES else name] = assignment
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            for subject, message in list(_unsent.items()):
+                channel.sendto(message.encode(), socket.MSG_DONTWAIT, address)
+                del _unsent[subject]

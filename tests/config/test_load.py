@@ -81,6 +81,10 @@ def test_other_spellings_mean_the_same(load, old, new):
     assert config_hash(config) == config_hash(EXPECTED)
 
 
+def test_a_character_may_be_escaped_as_json_does_it(load):
+    assert load(r'currency: "\ud83d\udcb6"').currency == "\N{BANKNOTE WITH EURO SIGN}"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -104,6 +108,9 @@ def test_other_spellings_mean_the_same(load, old, new):
         ("min_clocks_mhz: {memory: 1.005}", "min_clocks_mhz.memory: '1.005' is out of range"),
         ("min_clocks_mhz: {memory: 900.5}", "not a whole number"),
         ("mode: off", "mode: 'off' is not one of the choices. Use one of: observe, control."),
+        (r'currency: "\ud83d"', r"currency: this has a \u escape for half of a character"),
+        (r'"\udcb6": 1', "half of a character"),
+        (r'profile_dir: "/etc/\0"', "profile_dir: this has a NUL character"),
         ("mode: [control]", "mode: this takes a single value"),
         ("jobs: {rules: {partition: 'a,b', slowdown_budget: 0}}", "Write one rule for each name"),
         ("mode:control", "Write each as `key: value`"),

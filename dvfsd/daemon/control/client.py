@@ -1,7 +1,9 @@
 """Asking a running daemon for something."""
 
+import math
 import os
 import socket
+import struct
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +19,7 @@ from dvfsd.daemon.control.protocol import (
     decode,
     encode,
 )
-from dvfsd.daemon.control.wire import peer_of, read_line, socket_address
+from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, peer_of, read_line, socket_address
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
 
@@ -95,9 +97,12 @@ def runtime_dirs(simulated: bool | None) -> list[Path]:
 
 def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
     deadline_s = time.monotonic() + timeout_s
-    with socket.socket(socket.AF_UNIX) as connection, socket_address(directory) as address:
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            _connect(connection, Path(directory, OWNER_SOCKET_NAME), timeout_s)
+        except (PermissionError, FileNotFoundError, ConnectionRefusedError):  # Another user's, or older.
+            _connect(connection, Path(directory, SOCKET_NAME), timeout_s)
         connection.settimeout(timeout_s)
-        connection.connect(address)
         # Anyone can make a directory in /tmp under the name that this user's daemon would have.
         guessed = directory != SYSTEM_RUNTIME_DIR and not os.environ.get("DVFSD_RUNTIME_DIR")
         if guessed and not peer_of(connection).trusted:
@@ -106,3 +111,11 @@ def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
         if not (reply := read_line(connection, MAX_REPLY_BYTES, deadline_s)):
             raise ConnectionResetError
         return reply
+
+
+def _connect(connection: socket.socket, path: Path, timeout_s: float) -> None:
+    """Wait for room in a full queue. Under Python's own timeout, the call would fail at once."""
+    timeval = struct.pack("ll", *divmod(math.ceil(timeout_s * 1e6), 10**6))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+    with socket_address(path) as address:
+        connection.connect(address)

@@ -1,21 +1,24 @@
 """The control socket: anyone on the node may ask for the status, and only its owner or root for more."""
 
+import os
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
 
 from dvfsd.daemon.control.protocol import Envelope, Request, StatusRequest, decode, encode
-from dvfsd.daemon.control.wire import SOCKET_NAME, Peer, peer_of, read_line, socket_address
-from dvfsd.errors import DvfsdError
+from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, Peer, peer_of, read_line, socket_address
+from dvfsd.errors import DvfsdError, reportable
+from dvfsd.paths import is_still
 
 MAX_REQUEST_BYTES = 65536  # A hold that names 64 GPUs by UUID takes 3 KiB.
 CLIENT_DEADLINE_S = 2.0  # For sending a request, and again for taking the reply.
-# Root has places of its own, so that no number of users can keep a prolog or a hold out.
+MODES = {OWNER_SOCKET_NAME: 0o600, SOCKET_NAME: 0o666}
+# Root has places of its own on the public socket too, for programs that know of no other.
 TRUSTED_PLACES = 64
 PUBLIC_PLACES = 16
 ACCEPT_RETRY_S = 0.1  # Without a pause, a process that is out of file descriptors would spin.
@@ -23,25 +26,60 @@ ACCEPT_RETRY_S = 0.1  # Without a pause, a process that is out of file descripto
 Handler = Callable[[Request, Peer], Struct]
 
 
+class ControlSockets:
+    """The caller has the instance lock, so any other socket in the directory is a dead one."""
+
+    def __init__(self, directory: Path, handle: Handler) -> None:
+        self._directory = directory
+        self._handle = handle
+        self._listeners: dict[Path, tuple[socket.socket, os.stat_result]] = {}
+
+    def serve(self) -> bool:
+        """Create each socket that is not there, or no longer. Returns whether any was missing."""
+        modes = {self._directory / name: mode for name, mode in MODES.items()}
+        missing = [path for path in modes if not self._is_ours(path)]
+        for path in missing:
+            self._close(path)
+            try:
+                self._listen(path, modes[path])
+            except OSError as error:
+                raise DvfsdError(
+                    f"cannot create {path}: {error.strerror}. Make {self._directory} writable."
+                ) from error
+        return bool(missing)
+
+    def close(self) -> None:
+        for path in list(self._listeners):
+            self._close(path)
+
+    def _is_ours(self, path: Path) -> bool:
+        return path in self._listeners and is_still(path, self._listeners[path][1])
+
+    def _listen(self, path: Path, mode: int) -> None:
+        with ExitStack() as on_failure, socket_address(path) as address:
+            listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            path.unlink(missing_ok=True)
+            listener.bind(address)
+            path.chmod(mode)
+            listener.listen(socket.SOMAXCONN)
+            self._listeners[path] = listener, path.lstat()
+            on_failure.pop_all()
+        threading.Thread(target=_accept, args=(listener, self._handle), name="socket", daemon=True).start()
+
+    def _close(self, path: Path) -> None:
+        if self._is_ours(path):
+            with suppress(OSError):  # In a read-only directory it stays, and refuses every caller.
+                path.unlink()
+        if path in self._listeners:
+            with self._listeners.pop(path)[0] as listener:
+                listener.shutdown(socket.SHUT_RDWR)  # This ends an accept that is waiting; closing would not.
+
+
 @contextmanager
-def control_socket(directory: Path, handle: Handler) -> Iterator[None]:
-    """Serve until the block ends. The caller has the instance lock, so an old socket is a dead one."""
-    path = directory / SOCKET_NAME
-    with socket.socket(socket.AF_UNIX) as listener:
-        try:
-            path.unlink(missing_ok=True)
-            with socket_address(directory) as address:
-                listener.bind(address)
-            path.chmod(0o666)
-        except OSError as error:
-            raise DvfsdError(f"cannot create {path}: {error.strerror}. Make {directory} writable.") from error
-        listener.listen()
-        threading.Thread(target=_accept, args=(listener, handle), name="socket", daemon=True).start()
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-            listener.shutdown(socket.SHUT_RDWR)  # This ends an accept that is waiting; closing would not.
+def control_socket(directory: Path, handle: Handler) -> Iterator[ControlSockets]:
+    with closing(ControlSockets(directory, handle)) as sockets:
+        sockets.serve()
+        yield sockets
 
 
 def _accept(listener: socket.socket, handle: Handler) -> None:
@@ -72,10 +110,13 @@ def _attend(connection: socket.socket, peer: Peer, handle: Handler, place: threa
 def _answer(connection: socket.socket, peer: Peer, handle: Handler) -> Struct | DvfsdError:
     try:
         line = read_line(connection, MAX_REQUEST_BYTES, time.monotonic() + CLIENT_DEADLINE_S)
+    except DvfsdError as error:
+        return error
+    try:
         if (request := decode(line, Envelope[Request]).body) is None:
             raise DvfsdError("the control message has no body.")
         if not (peer.trusted or isinstance(request, StatusRequest)):
             raise DvfsdError("only root or the daemon's own user may change anything. Use sudo.")
         return handle(request, peer)
-    except DvfsdError as error:
-        return error
+    except Exception as error:
+        return reportable(error)

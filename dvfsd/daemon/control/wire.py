@@ -12,6 +12,9 @@ from typing import NamedTuple
 from dvfsd.errors import DvfsdError
 
 SOCKET_NAME = "control.sock"
+# The kernel queues callers before the daemon can see who they are, and any user can fill that queue. So the
+# daemon's owner has a second socket, which takes the same messages and which nobody else may open.
+OWNER_SOCKET_NAME = "owner.sock"
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -32,11 +35,11 @@ def peer_of(connection: socket.socket) -> Peer:
 
 
 @contextmanager
-def socket_address(directory: Path) -> Iterator[str]:
-    """A name for the directory's socket that fits in an address's 108 bytes, however long its path."""
-    descriptor = os.open(directory, os.O_PATH)
+def socket_address(path: Path) -> Iterator[str]:
+    """A name for the socket that fits in an address's 108 bytes, however long its path."""
+    descriptor = os.open(path.parent, os.O_PATH)
     try:
-        yield f"/proc/self/fd/{descriptor}/{SOCKET_NAME}"
+        yield f"/proc/self/fd/{descriptor}/{path.name}"
     finally:
         os.close(descriptor)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
@@ -11,7 +12,7 @@ from dvfsd.daemon.control import server
 from dvfsd.daemon.control.client import NoDaemonError, held, request, request_at
 from dvfsd.daemon.control.protocol import Done, HoldRequest, JobEndRequest, ResumeRequest, StatusRequest
 from dvfsd.daemon.control.server import MAX_REQUEST_BYTES, PUBLIC_PLACES, control_socket
-from dvfsd.daemon.control.wire import SOCKET_NAME, Peer
+from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, Peer
 from dvfsd.errors import DvfsdError, InputError
 from testbed.needs import need
 
@@ -21,6 +22,8 @@ NOBODY = 65534
 def echo(message, peer):
     if getattr(message, "reason", "") == "bad":
         raise InputError("a bad reason")
+    if getattr(message, "reason", "") == "bug":
+        raise KeyError("a bug")
     return Done(f"{type(message).__name__} from {peer.pid}")
 
 
@@ -47,6 +50,8 @@ def test_the_handler_learns_who_asks_and_its_errors_keep_their_kind(served):
     assert request(HoldRequest(), Done) == Done(f"HoldRequest from {os.getpid()}")
     with pytest.raises(InputError, match="a bad reason"):
         request(HoldRequest(reason="bad"), Done)
+    with pytest.raises(DvfsdError, match=r"KeyError\('a bug'\)"):
+        request(HoldRequest(reason="bug"), Done)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +86,35 @@ def test_idle_users_cannot_keep_root_out(served, monkeypatch):
         idle = [stack.enter_context(closing(connect(served))) for _ in range(PUBLIC_PLACES + 1)]
         assert idle[-1].recv(1) == b""
         assert request(HoldRequest(), Done) == Done("HoldRequest from 1")
+
+
+def test_root_does_not_wait_in_the_queue_that_users_can_fill(served, monkeypatch):
+    """The thread that takes the users' first connection never comes back for another."""
+    stuck, finished = threading.Event(), threading.Event()
+
+    def peer_of(_):
+        if not stuck.is_set():
+            stuck.set()
+            finished.wait()
+        return Peer(1, 0)
+
+    monkeypatch.setattr(server, "peer_of", peer_of)
+    connect(served).close()
+    stuck.wait()
+    try:
+        with pytest.raises(BlockingIOError):
+            while True:
+                connect(served).close()
+        assert request(HoldRequest(), Done) == Done("HoldRequest from 1")
+    finally:
+        finished.set()
+    assert (served / OWNER_SOCKET_NAME).stat().st_mode & 0o777 == 0o600
+
+
+def test_root_may_still_change_things_through_the_public_socket(served):
+    with connect(served) as connection:
+        connection.sendall(b'{"format":1,"body":{"command":"hold"}}\n')
+        assert "HoldRequest" in json.loads(connection.makefile().readline())["body"]["warning"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
