@@ -16,7 +16,8 @@ from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.records import FULL_SPEED, Decision, Instant, Job, JobKind, Mode, Totals
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 from dvfsd.sim.card import SimCard
@@ -148,7 +149,9 @@ class _Stopwatch:
             nodes = set(self._daemons.values())
             gpus = Allocation(uuids=tuple(card.card.uuid for card in cards))
             for daemon in nodes:
-                daemon.engine.registry.start(Announcement(job.id, wall_s, gpus, node_count=len(nodes)))
+                daemon.engine.registry.start(
+                    Announcement(job.id, wall_s, gpus, node_count=len(nodes)).request()
+                )
                 daemon.engine.invalidate()
         world.start(placement.script(lambda: world.now_s), cards, job, then=self._stop)
 

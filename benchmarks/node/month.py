@@ -11,7 +11,8 @@ from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.records import FULL_SPEED, Instant, Job, JobKind, Mode
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
@@ -64,7 +65,9 @@ class Month:
         if self.jobs % 2:
             return self._node.start(steps, [card.index]), None
         job = Job(str(self.jobs), JobKind.SLURM)
-        self._engine.registry.start(Announcement(job.id, self._now().wall_s, Allocation((card.uuid,))))
+        self._engine.registry.start(
+            Announcement(job.id, self._now().wall_s, Allocation((card.uuid,))).request()
+        )
         self._engine.invalidate()
         return self._node.start(steps, [card.index], job), job.id if self.jobs % LOST_EPILOG_EVERY else None
 

@@ -19,8 +19,9 @@ from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStar
 from dvfsd.errors import DvfsdError
 from dvfsd.jobs import store
 from dvfsd.jobs.record import append_record, job_record
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm import environment
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.paths import runtime_dir
 
 # With the deadline for the cards, this ends before the epilog script kills the command at 30 s.

@@ -86,7 +86,7 @@ def run_daemon(node: Node, config_path: Path | None) -> bool:
             control_socket(directory, Commands(loop, directory, simulated=simulated).handle),
         ):
             for announcement in [] if simulated else load_announcements():
-                loop.engine.registry.start(announcement)
+                loop.engine.registry.start(announcement.request())
             try:
                 _introduce(node, config)
                 crew.start()

@@ -192,7 +192,7 @@ class Engine:
         gpu = self._gpus[uuid]
         occupancy = self.registry.occupancy(uuid, now)
         job_ids = [job.id for job in occupancy.jobs]
-        gpu.allocated_to = tuple(tenant.job for tenant in occupancy.tenants if tenant.announcement)
+        gpu.allocated_to = tuple(tenant.job for tenant in occupancy.tenants if tenant.request)
         terms = gpu.configured
         held = next((hold.clause for hold in self._holds if hold.covers(uuid, job_ids)), "")
         if why := held or gpu.condition.other_owner or gpu.condition.down:

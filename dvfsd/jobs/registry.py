@@ -1,13 +1,13 @@
 """The jobs that a scheduler has announced, and who is on each GPU. No I/O, and no clock of its own."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.jobs.presence import Presence
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation, Request
 from dvfsd.records import Card, Instant, Job, JobKind, Observation
 
 MAX_JOBS = 512  # More than a node runs at once, so only jobs whose epilog never came are pushed out.
@@ -17,7 +17,8 @@ VACATED_S = 5.0  # Full speed for the rest of the epilog, whose health checks ex
 
 class Tenant(Struct, frozen=True):
     job: Job
-    announcement: Announcement | None = None
+    request: Request | None = None
+    awaited: bool = False  # Its scheduler will say what it asks for, and has not yet.
 
 
 class Occupancy(Struct, frozen=True):
@@ -32,27 +33,32 @@ class Occupancy(Struct, frozen=True):
 
 class JobRegistry:
     def __init__(self) -> None:
-        self._announced: dict[str, Announcement] = {}  # Oldest first.
+        self._announced: dict[str, Request] = {}  # Oldest first.
         self._ended_wall_s: dict[str, float] = {}  # Likewise.
+        self._pods: Mapping[str, Request] | None = None
         self._cards: dict[str, Card] = {}
         self._holders: defaultdict[str, list[Job]] = defaultdict(list)  # Given each GPU, oldest first.
         self._presence: defaultdict[str, Presence] = defaultdict(Presence)
         self._vacated_s: dict[str, float] = {}
 
-    def announcement(self, job_id: str) -> Announcement | None:
-        return self._announced.get(job_id)
+    def request(self, job_id: str) -> Request | None:
+        return self._announced.get(job_id) or (self._pods or {}).get(job_id)
+
+    def set_pods(self, pods: Mapping[str, Request] | None) -> None:
+        """All of the node's pods that are known, by job id. None when no API server is watched."""
+        self._pods = pods
 
     def has_ended(self, job_id: str) -> bool:
         """Whether a run of this job ended here lately. A requeued job keeps its number."""
         return job_id in self._ended_wall_s
 
-    def start(self, announcement: Announcement) -> None:
-        job_id = announcement.job_id
-        if announcement.announced_wall_s < self._ended_wall_s.get(job_id, 0.0):
+    def start(self, request: Request) -> None:
+        job_id = request.job.id
+        if request.start_wall_s < self._ended_wall_s.get(job_id, 0.0):
             return  # The prolog of a short job was overtaken by its epilog.
         self._forget(job_id)
-        self._announced[job_id] = announcement
-        self._hand_over(announcement)
+        self._announced[job_id] = request
+        self._hand_over(request)
         if len(self._announced) > MAX_JOBS:
             self._forget(next(iter(self._announced)))
 
@@ -96,10 +102,14 @@ class JobRegistry:
         """The jobs with a process on the GPU, or else those that were given it."""
         presence = self._presence[uuid]
         jobs = presence.jobs or self._holders[uuid]
-        tenants = {job: Tenant(job, self._announced.get(job.id)) for job in jobs}
+        tenants = {job: self._tenant(job) for job in jobs}
         lead = tenants[presence.lead or jobs[-1]] if jobs else None
         just_vacated = uuid in self._vacated_s and now.monotonic_s - self._vacated_s[uuid] < VACATED_S
         return Occupancy(tuple(tenants.values()), lead, just_vacated)
+
+    def _tenant(self, job: Job) -> Tenant:
+        request = self.request(job.id)
+        return Tenant(job, request, job.kind is JobKind.POD and self._pods is not None and request is None)
 
     def _names(self, job: Job, uuid: str) -> Sequence[Job]:
         """A job's own name is better evidence than an allocation, which may be shared or stale."""
@@ -109,8 +119,8 @@ class JobRegistry:
         if job.kind is JobKind.POD or job.id.isdigit():
             return [job]
         return (
-            [_slurm(known.job_id) for known in self._announced.values() if known.sluid == job.id]
-            or [holder for holder in holders if not self._announced[holder.id].sluid]
+            [known.job for known in self._announced.values() if known.alias == job.id]
+            or [holder for holder in holders if not self._announced[holder.id].alias]
             or [job]
         )
 
@@ -124,13 +134,13 @@ class JobRegistry:
         """Slurm may number GPUs by their places among the others, so one card can move every allocation."""
         self._cards[card.uuid] = card
         self._holders.clear()
-        for announcement in self._announced.values():
-            self._hand_over(announcement)
+        for request in self._announced.values():
+            self._hand_over(request)
 
-    def _hand_over(self, announcement: Announcement) -> None:
+    def _hand_over(self, request: Request) -> None:
         for uuid, card in self._cards.items():
-            if announcement.gpus.includes(card, self._cards.values()):
-                self._holders[uuid].append(_slurm(announcement.job_id))
+            if request.gpus.includes(card, self._cards.values()):
+                self._holders[uuid].append(request.job)
 
     def _forget(self, job_id: str) -> None:
         if self._announced.pop(job_id, None):

@@ -1,10 +1,11 @@
-"""What a Slurm prolog tells dvfsd about a job."""
+"""What a scheduler says of a job, in the same terms for Slurm and for Kubernetes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from dvfsd.records import Card
+from dvfsd.jobs.choice import Choice
+from dvfsd.records import Card, Job
 
 
 class Allocation(Struct, frozen=True):
@@ -24,17 +25,20 @@ class Allocation(Struct, frozen=True):
         return card.index not in left_out and position in self.positions
 
 
-class Announcement(Struct, frozen=True):
-    """Text that this version of Slurm does not give is empty."""
+class Request(Struct, frozen=True):
+    """Text that the job's scheduler does not give is empty."""
 
-    job_id: str
-    announced_wall_s: float
-    gpus: Allocation = Allocation()
-    sluid: str = ""  # The name of its cgroup, from Slurm 26.05.
-    het_job_id: str = ""  # Shared by the parts of a heterogeneous job, which run as one.
-    comment: str = ""  # Only the words that are meant for dvfsd.
+    job: Job
+    choice: Choice = Choice()  # As its user wrote it. The operator's limits may change while the job runs.
+    gpus: Allocation = Allocation()  # Empty when only its processes show where it runs.
+    alias: str = ""  # The name of its cgroup, where that is not its id.
+    group: str = ""  # The same, on every node, for all the jobs that run as one.
+    spans_nodes: bool = False
+    start_wall_s: float = 0.0
+    end_wall_s: float | None = None  # When its time limit runs out.
     partition: str = ""
     qos: str = ""
     account: str = ""
-    end_wall_s: float | None = None  # When its time limit runs out.
-    node_count: int | None = None
+    namespace: str = ""
+    pod: str = ""
+    labels: Mapping[str, str] = {}

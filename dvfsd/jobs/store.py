@@ -12,7 +12,7 @@ import msgspec
 from dvfsd import paths
 from dvfsd.errors import DvfsdError
 from dvfsd.jobs.registry import MAX_JOBS
-from dvfsd.jobs.request import Announcement
+from dvfsd.jobs.slurm.announcement import Announcement
 
 FORMAT = 1
 

@@ -8,7 +8,8 @@ from dvfsd.config.schema import Config, GpuOverride, Match, Schedule
 from dvfsd.engine.engine import Condition, Engine
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.stepper import Stepper
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.paths import runtime_dir
 from dvfsd.records import Instant, Job, JobKind, Lever, Mode, PolicyName
 from dvfsd.sampler.sampler import POLL_S
@@ -117,7 +118,9 @@ def test_time_alone_brings_a_schedule_into_force():
 
 
 def test_a_job_pays_for_a_gpu_that_it_leaves_empty_and_that_gpu_gets_no_cap(bench):
-    bench.engine.registry.start(Announcement("12", bench.now_s, Allocation(uuids=(bench.uuids[2],))))
+    bench.engine.registry.start(
+        Announcement("12", bench.now_s, Allocation(uuids=(bench.uuids[2],))).request()
+    )
     bench.engine.invalidate()
     before_j = bench.node.truth(2).energy_j
     assert bench.run(20) == [True, True, False]

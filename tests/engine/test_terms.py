@@ -5,7 +5,7 @@ from dvfsd.config.schema import Config, JobRule, Jobs
 from dvfsd.engine.terms import resolve_terms
 from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.records import Job, JobKind, Lever, Profile, Terms
-from tests.support.jobs import CARDS, START_WALL_S, announced, at, process, slurm
+from tests.support.jobs import CARDS, START_WALL_S, at, process, requested, slurm
 
 BASE = Terms(CARDS[0], Profile("any", {}, {}, {}), Lever.LOCKED_CLOCKS, slowdown_budget=0.03)
 RULES = (
@@ -16,7 +16,7 @@ RULES = (
 
 
 def job(job_id="7", **details):
-    return Tenant(slurm(job_id), announced(job_id, 0, **details))
+    return Tenant(slurm(job_id), requested(job_id, 0, **details))
 
 
 def terms(*tenants, base=BASE, seconds=0, schedule=None, **jobs):

@@ -1,6 +1,7 @@
 """Small builders for tests of job identity and terms."""
 
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.records import FULL_SPEED, Card, Instant, Job, JobKind, Observation, WorkClass
 
 # No card's device number is its index, as on many real boards.
@@ -23,6 +24,10 @@ def process(pid):
 def announced(job_id, *indices, **details):
     gpus = Allocation(uuids=tuple(CARDS[index].uuid for index in indices))
     return Announcement(job_id, START_WALL_S, gpus, **details)
+
+
+def requested(job_id, *indices, **details):
+    return announced(job_id, *indices, **details).request()
 
 
 def see(registry, jobs, seconds=0.0, *, index=0, busy=True):

@@ -24,8 +24,7 @@ from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.workers.writer import HANDS_OFF
 from dvfsd.engine.holds import Hold, save_holds, without_gpus
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.jobs.request import Announcement
-from dvfsd.jobs.slurm.comment import comment_warning
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.records import Lever
 
 log = logging.getLogger(__name__)
@@ -134,12 +133,12 @@ class Commands:
 
     def _start_job(self, announcement: Announcement) -> str:
         registry, job_id = self._engine.registry, announcement.job_id
-        had_ended = registry.has_ended(job_id) and registry.announcement(job_id) is None
-        registry.start(announcement)
-        if had_ended and registry.announcement(job_id):  # It was requeued, and its last run has its record.
+        had_ended = registry.has_ended(job_id) and registry.request(job_id) is None
+        registry.start(announcement.request())
+        if had_ended and registry.request(job_id):  # It was requeued, and its last run has its record.
             self._engine.ledger.forget_job(job_id)
         self._engine.invalidate()
-        if warning := comment_warning(announcement, self._engine.config.jobs):
+        if warning := announcement.warning(self._engine.config.jobs):
             log.warning("%s", warning)
         return warning
 
@@ -169,7 +168,7 @@ class Commands:
         registry, now = self._engine.registry, self._loop.now
         jobs = {uuid: [job.id for job in registry.occupancy(uuid, now).jobs] for uuid in self._engine.terms}
         uuids = [uuid for uuid, job_ids in jobs.items() if job_id in job_ids]
-        if not uuids and registry.announcement(job_id) is None:
+        if not uuids and registry.request(job_id) is None:
             running = ", ".join(sorted({each for job_ids in jobs.values() for each in job_ids})) or "none"
             raise InputError(f"job {job_id!r} is on no GPU of this node. The jobs here are: {running}.")
         return uuids

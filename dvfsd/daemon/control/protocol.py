@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from dvfsd.errors import DvfsdError
-from dvfsd.jobs.request import Announcement
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.records import JobSnapshot, Lever, Mode, WorkClass
 
 FORMAT = 1

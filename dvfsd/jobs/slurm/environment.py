@@ -9,8 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm import gres
+from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.jobs.slurm.comment import directives
 
 SQUEUE_TIMEOUT_S = 15.0  # Slurm allows a busy controller 10 s.

@@ -16,7 +16,8 @@ from dvfsd.daemon.control.protocol import (
     ResumeRequest,
 )
 from dvfsd.errors import DvfsdError, InputError
-from dvfsd.jobs.request import Allocation, Announcement
+from dvfsd.jobs.request import Allocation
+from dvfsd.jobs.slurm.announcement import Announcement
 from testbed.daemon import running_daemon
 from testbed.standin import Code
 

@@ -1,12 +1,13 @@
 import pytest
 
 from dvfsd.config.schema import Jobs
-from dvfsd.jobs.slurm.comment import Choice, comment_warning, directives, read_choice
+from dvfsd.jobs.choice import Choice, grant
+from dvfsd.jobs.slurm.comment import directives, read_choice
 from tests.support.jobs import announced
 
 
 def choice(comment, **allowed):
-    return read_choice(directives(comment), Jobs(**allowed))
+    return grant(read_choice(directives(comment)), Jobs(**allowed))
 
 
 @pytest.mark.parametrize(
@@ -50,25 +51,25 @@ def test_on_and_off(comment, tune):
 def test_a_malformed_comment_gets_the_default_and_a_warning(comment):
     found = choice(comment)
     assert (found.tune, found.slowdown_budget) == (None, None)
-    assert "the default applies" in found.warning
+    assert "the default applies" in found.warnings[0]
 
 
 @pytest.mark.parametrize(("asked", "granted"), [("90%", 0.2), ("unlimited", 0.2), ("0%", 0.02)])
 def test_a_budget_is_kept_within_the_operators_bounds(asked, granted):
     found = choice(f"dvfsd:{asked}", min_slowdown_budget=0.02, max_slowdown_budget=0.2)
     assert found.slowdown_budget == granted
-    assert f"{granted:.0%}" in found.warning
+    assert f"{granted:.0%}" in found.warnings[0]
 
 
 def test_the_operator_can_forbid_opting_out():
     found = choice("dvfsd:off", allow_opt_out=False)
     assert found.tune is None
-    assert "allow_opt_out" in found.warning
+    assert "allow_opt_out" in found.warnings[0]
 
 
 def test_a_warning_is_one_short_line_without_the_rest_of_the_comment():
     comment = directives("secret project dvfsd:\n\x1b[2J" + "x" * 100_000)
-    warning = comment_warning(announced("7", comment=comment), Jobs())
+    warning = announced("7", comment=comment).warning(Jobs())
     assert warning.startswith("job 7: ")
     assert warning.isprintable()
     assert len(warning) < 200

@@ -1,0 +1,26 @@
+"""What a job's user asks for, and how much of that the operator allows."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.config.schema import Jobs
+
+
+class Choice(Struct, frozen=True):
+    tune: bool | None = None  # None: the user has not chosen.
+    slowdown_budget: float | None = None
+    latency_sensitive: bool = False
+    warnings: tuple[str, ...] = ()  # Why something asked for is missing, each as a clause with no subject.
+
+
+def grant(asked: Choice, allowed: Jobs) -> Choice:
+    choice, warnings = asked, list(asked.warnings)
+    if asked.tune is False and not (allowed.allow_opt_out or allowed.opt_in):
+        choice = replace(choice, tune=None)
+        warnings.append("opts out, which jobs.allow_opt_out forbids, so the default applies")
+    if asked.slowdown_budget is not None:
+        budget = min(max(asked.slowdown_budget, allowed.min_slowdown_budget), allowed.max_slowdown_budget)
+        if budget != asked.slowdown_budget:
+            choice = replace(choice, slowdown_budget=budget)
+            warnings.append(f"is outside the operator's bounds, so its budget is {budget * 100:g}%")
+    return replace(choice, warnings=tuple(warnings))
