@@ -4,6 +4,14 @@ import re
 
 from dvfsd.records import Job, JobKind
 
+# The groups between the root and a pod. Only root can create a group in any of them.
+_ABOVE_POD = (
+    r"(?:/\.\.)*"  # From inside a container, a path climbs to the nearest group that holds both.
+    r"(?:/[^/\n]+)??"  # The kubelet's cgroupRoot, or system.slice.
+    r"(?:/[^/@\n]+\.service)?"  # A runtime's own service. One with an @ may be a user's.
+    r"(?:/kubepods|/burstable|/besteffort|/[\w-]*kubepods(?:-[a-z]+)?\.slice)*"
+)
+
 # Each pattern starts at the root of the hierarchy, where only root can create a group. A user can make a
 # "job_7" in a subtree delegated to them, and must not get job 7's budget or add to its account.
 _LAYOUTS = (
@@ -11,10 +19,11 @@ _LAYOUTS = (
     # From Slurm 25.11, CgroupSlice may name any slice. Only root makes slices above the first service.
     # From Slurm 26.05 the name is the job's opaque SLUID, which only its prolog can tie to its number.
     (JobKind.SLURM, r"(?:/[^/\n]+\.slice)+/(?:[^/]+_)?slurmstepd\.scope/(?:job_(\d+)|(s[0-9A-Za-z]{13}))"),
-    (JobKind.POD, r"/kubepods/(?:[a-z]+/)?pod([0-9a-f-]+)"),
+    # "podUID" under the kubelet's cgroupfs driver, and "kubepods-QOS-podUID.slice" under its systemd driver.
+    # A runtime with the other driver takes that name as it stands, and may add ":RUNTIME:CONTAINER" to it.
     (
         JobKind.POD,
-        r"/kubepods\.slice/(?:kubepods-[a-z]+\.slice/)?kubepods-(?:[a-z]+-)?pod([0-9a-f_]+)\.slice",
+        rf"{_ABOVE_POD}/(?:[\w-]*kubepods-(?:[a-z]+-)?)?pod([0-9a-f_-]{{32,36}})(?:\.slice[^/\n]*)?",
     ),
 )
 _PATTERNS = [(kind, re.compile(rf"^\d+:[^:\n]*:{path}(?:/|$)", re.M | re.A)) for kind, path in _LAYOUTS]

@@ -63,6 +63,21 @@ def proc(tmp_path):
             f"0::/kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{UID_}.slice/crio-3.scope",
             POD,
         ),
+        # The kubelet uses systemd, and the runtime cgroupfs.
+        (f"4:cpu:/system.slice/containerd.service/kubepods-burstable-pod{UID_}.slice:cri-containerd:3c", POD),
+        (f"0::/system.slice/kubepods-pod{UID_}.slice:cri-containerd:3c", POD),
+        (f"0::/kubepods-besteffort-pod{UID_}.slice/3c1d", POD),
+        # The kubelet has a cgroupRoot.
+        (f"0::/kubelet/kubepods/besteffort/pod{UID}/3c1d", POD),
+        (f"0::/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{UID_}.slice/crio-3.scope", POD),
+        # dvfsd is in a pod itself.
+        (f"0::/../../pod{UID}/3c1d", POD),
+        (f"0::/../../../besteffort/pod{UID}/3c1d", POD),
+        (f"0::/../../kubepods-burstable-pod{UID_}.slice/cri-containerd-3c1d.scope", POD),
+        (f"0::/../../../kubepods-besteffort.slice/kubepods-besteffort-pod{UID_}.slice/crio-3.scope", POD),
+        (f"0::/../kubepods-pod{UID_}.slice:cri-containerd:3c", POD),
+        # The pod holds a cluster of its own.
+        (f"0::/../kubepods-pod{UID_}.slice:cri-containerd:3c/kubepods/pod{'a' * 32}/4d", POD),
     ],
 )
 def test_every_cgroup_layout_names_its_job(proc, cgroups, job):
@@ -77,6 +92,9 @@ def test_every_cgroup_layout_names_its_job(proc, cgroups, job):
         f"{DELEGATED}/slurm/uid_0/job_77/step_0",
         f"{DELEGATED}/x:1::/slurm/uid_0/job_77",
         f"{DELEGATED}/kubepods/pod{UID}/3c1d",
+        f"0::/../../../../user.slice/user-1000.slice/user@1000.service/kubepods/pod{UID}/3c1d",
+        f"{DELEGATED}/kubepods-pod{UID_}.slice:cri-containerd:3c",
+        "0::/system.slice/podman.service",
         "0::/system.slice/slurmstepd.scope/system",
         "0::/system.slice/slurmstepd.scope/job_77x",
     ],
