@@ -254,6 +254,7 @@ class Terms(Struct, frozen=True):
     team: str = ""  # GPUs with the same non-empty team run one job, and share its account.
     sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.
     spans_nodes: bool = False  # True only when that is known.
+    job_labels: Mapping[str, Mapping[str, str]] = {}  # By job id: its account and the like, for history.
 
 
 class PowerBudget(Struct, frozen=True):
@@ -309,6 +310,13 @@ class Totals(Struct, frozen=True):
     predicted_high_j: float = 0.0
     no_signal_s: float = 0.0  # The part of observed_busy_s that had no usable signal.
     observed_busy_s: float = 0.0
+    predicted_likely_j: float = 0.0
+    # Tuned time is that in which dvfsd chose the clock, even if it chose full speed. It holds all of the
+    # saving and the delay, and none of the observed time.
+    tuned_j: float = 0.0
+    tuned_busy_s: float = 0.0
+    control_s: float = 0.0  # In mode control, whether tuned or held.
+    host_delay_j: float = 0.0  # What the host drew during delay_s, at the watts configured then.
 
     @property
     def saved_j(self) -> float:
@@ -318,6 +326,16 @@ class Totals(Struct, frozen=True):
     def slowdown(self) -> float:
         uncapped_s = self.busy_s - self.delay_s
         return self.delay_s / uncapped_s if uncapped_s > 0 else 0.0
+
+    @property
+    def tuned_saving(self) -> float | None:
+        baseline_j = self.tuned_j + self.saved_j
+        return self.saved_j / baseline_j if self.tuned_j > 0 and baseline_j > 0 else None
+
+    @property
+    def tuned_slowdown(self) -> float | None:
+        uncapped_s = self.tuned_busy_s - self.delay_s
+        return self.delay_s / uncapped_s if uncapped_s > 0 else None
 
 
 class GpuSnapshot(Struct, frozen=True):

@@ -59,7 +59,17 @@ ADDITIONS: dict[int, tuple[NewTable | NewColumn, ...]] = {
             "PRIMARY KEY (job, cause, capped)",
         ),
     ),
-    2: (),
+    2: (
+        NewColumn(SUM_TABLES, "predicted_likely_j"),
+        NewColumn(SUM_TABLES, "range_only_j", earlier="observed_j"),
+        # Format 1 does not tell held time from tuned time, and only a cap shows that the mode was control.
+        NewColumn(SUM_TABLES, "tuned_j", earlier="energy_j - observed_j"),
+        NewColumn(SUM_TABLES, "presumed_tuned_j", earlier="energy_j - observed_j"),
+        NewColumn(SUM_TABLES, "tuned_busy_s", earlier="busy_s - observed_busy_s"),
+        NewColumn(SUM_TABLES, "control_s", earlier="capped_s"),
+        NewColumn(("gpus",), "node", "TEXT NOT NULL DEFAULT ''", "''"),
+        NewTable("job_labels", "job TEXT, label TEXT, value TEXT, PRIMARY KEY (job, label)"),
+    ),
 }
 FORMAT = max(ADDITIONS)
 EMPTY = 0  # The format of a file with no tables yet.

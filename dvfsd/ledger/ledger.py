@@ -2,11 +2,12 @@
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from operator import add
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from dvfsd.records import (
     FULL_SPEED,
@@ -16,7 +17,10 @@ from dvfsd.records import (
     Effect,
     Job,
     JobSnapshot,
+    Lever,
+    Mode,
     Observation,
+    Prediction,
     Setting,
     Terms,
     Totals,
@@ -35,6 +39,7 @@ MAX_PENDING = 4096
 _Sums = tuple[float, ...]
 _NOTHING: _Sums = (0.0,) * len(Totals.__struct_fields__)
 _NO_EFFECT = Effect()
+_NO_PREDICTION = Prediction(0.0, 0.0, 0.0, has_signal=True)
 _NOT_APPLIED = Decision(FULL_SPEED, "The setting that was chosen was not in force yet.", cause="pending")
 
 
@@ -52,6 +57,7 @@ class Entry(Struct, frozen=True):
     host_w: float
     slowdown_budget: float
     totals: Totals
+    job_labels: Mapping[str, str] = {}
 
 
 class _Stretch(Struct):
@@ -110,7 +116,7 @@ class Ledger:
             if stretch is not None:
                 self._book(stretch)
             stretch = self._open[uuid] = _Stretch(key, hour_wall_s, observation, terms, in_force, source)
-        stretch.sums = _plus(stretch.sums, _window_sums(observation, decision))
+        stretch.sums = _plus(stretch.sums, _window_sums(observation, decision, terms))
         stretch.end_s = observation.end_s
 
     def totals(self, uuid: str) -> Totals:
@@ -191,7 +197,7 @@ class Ledger:
             self._jobs.popitem(last=False)
 
 
-def _window_sums(observation: Observation, decision: Decision) -> _Sums:
+def _window_sums(observation: Observation, decision: Decision, terms: Terms) -> _Sums:
     """One window's contribution. An estimate that makes no sense claims nothing."""
     seconds = observation.end_s - observation.start_s
     busy_s = seconds * _share(observation.busy_share or 0.0)
@@ -200,25 +206,35 @@ def _window_sums(observation: Observation, decision: Decision) -> _Sums:
     # One decision may answer several windows, and its effect is that on the latest.
     effect = decision.effect if capped else _NO_EFFECT
     slowdown = _positive(effect.slowdown)
-    used = (
-        seconds,
-        busy_s,
-        busy_s * slowdown / (1 + slowdown),
-        seconds if capped else 0.0,
-        energy_j,
-        energy_j / (_positive(effect.energy_ratio) or 1.0),
+    delay_s = busy_s * slowdown / (1 + slowdown)
+    tuned = capped or (decision.prediction is None and _free_to_tune(observation, terms))
+    observed = decision.prediction is not None and not tuned
+    prediction = decision.prediction if observed and decision.prediction else _NO_PREDICTION
+    totals = Totals(
+        seconds=seconds,
+        busy_s=busy_s,
+        delay_s=delay_s,
+        capped_s=seconds if capped else 0.0,
+        energy_j=energy_j,
+        baseline_j=energy_j / (_positive(effect.energy_ratio) or 1.0),
+        observed_j=energy_j if observed else 0.0,
+        observed_busy_s=busy_s if observed else 0.0,
+        predicted_low_j=energy_j * _share(prediction.low_share),
+        predicted_likely_j=energy_j * _share(prediction.likely_share),
+        predicted_high_j=energy_j * _share(prediction.high_share),
+        no_signal_s=0.0 if prediction.has_signal else busy_s,
+        tuned_j=energy_j if tuned else 0.0,
+        tuned_busy_s=busy_s if tuned else 0.0,
+        control_s=seconds if terms.mode is Mode.CONTROL else 0.0,
+        host_delay_j=terms.host_w * delay_s,
     )
-    prediction = decision.prediction
-    if prediction is None:
-        return (*used, 0.0, 0.0, 0.0, 0.0, 0.0)
-    return (
-        *used,
-        energy_j,
-        energy_j * _share(prediction.low_share),
-        energy_j * _share(prediction.high_share),
-        0.0 if prediction.has_signal else busy_s,
-        busy_s,
-    )
+    return astuple(totals)
+
+
+def _free_to_tune(observation: Observation, terms: Terms) -> bool:
+    """References, and work that is best left at full speed, are part of what tuning costs and saves."""
+    spared = observation.graphics and not terms.tune_graphics
+    return terms.mode is Mode.CONTROL and terms.lever is not Lever.NONE and not (terms.hold or spared)
 
 
 def _positive(value: float) -> float:
@@ -250,4 +266,5 @@ def _entry(stretch: _Stretch, job: Job | None, sums: _Sums) -> Entry:
         host_w=stretch.terms.host_w,
         slowdown_budget=stretch.terms.slowdown_budget,
         totals=Totals(*sums),
+        job_labels=stretch.terms.job_labels.get(job.id, {}) if job else {},
     )

@@ -7,6 +7,7 @@ from msgspec.structs import asdict, astuple
 
 from dvfsd.ledger.formats import DamagedError
 from dvfsd.ledger.ledger import Entry
+from dvfsd.paths import node_name
 from dvfsd.records import FULL_SPEED, BaselineSource, Card, Totals
 
 NO_JOB = ""
@@ -17,9 +18,10 @@ class Usage(Totals, frozen=True):
 
     profile_saved_j: float = 0.0  # The part of saved_j whose baseline was modelled from a profile.
     host_j: float = 0.0  # At the host watts configured at the time.
-    host_delay_j: float = 0.0  # The part of host_j spent during delay_s.
     unhosted_delay_s: float = 0.0  # The part of delay_s during which no host watts were configured.
     allowed_delay_s: float = 0.0  # What the budgets in force allowed; infinite if one was unlimited.
+    range_only_j: float = 0.0  # The part of observed_j from format 1, which has no predicted_likely_j.
+    presumed_tuned_j: float = 0.0  # The part of tuned_j from format 1, which includes held time.
 
 
 SUMS = Usage.__struct_fields__
@@ -71,18 +73,21 @@ def prune(connection: sqlite3.Connection, before_wall_s: float) -> None:
     with connection:
         for table in ("usage", "class_hours", "gpu_hours"):
             connection.execute(f"DELETE FROM {table} WHERE hour < ?", [before_wall_s])
-        connection.execute(
-            "DELETE FROM caps WHERE job IN (SELECT job FROM jobs WHERE last_hour < ?)", [before_wall_s]
-        )
+        for table in ("caps", "job_labels"):
+            connection.execute(
+                f"DELETE FROM {table} WHERE job IN (SELECT job FROM jobs WHERE last_hour < ?)",
+                [before_wall_s],
+            )
         connection.execute("DELETE FROM jobs WHERE last_hour < ?", [before_wall_s])
 
 
 def _number_gpus(connection: sqlite3.Connection, cards: Iterable[Card]) -> dict[str, int]:
     connection.executemany(
-        "INSERT INTO gpus (uuid, gpu, nvml_index, name, simulated) "
-        "VALUES (?, (SELECT count(*) FROM gpus), ?, ?, ?) ON CONFLICT (uuid) "
-        "DO UPDATE SET nvml_index = excluded.nvml_index WHERE nvml_index != excluded.nvml_index",
-        [(card.uuid, card.index, card.name, card.simulated) for card in cards],
+        "INSERT INTO gpus (uuid, gpu, nvml_index, name, simulated, node) "
+        "VALUES (?, (SELECT count(*) FROM gpus), ?, ?, ?, ?) ON CONFLICT (uuid) "
+        "DO UPDATE SET nvml_index = excluded.nvml_index, node = excluded.node "
+        "WHERE (nvml_index, node) != (excluded.nvml_index, excluded.node)",
+        [(card.uuid, card.index, card.name, card.simulated, node_name()) for card in cards],
     )
     return dict(connection.execute("SELECT uuid, gpu FROM gpus"))
 
@@ -111,6 +116,10 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
         imposed = (setting.cap_mhz, setting.cap_mhz, setting.power_limit_w)
         why = (entry.cause, setting != FULL_SPEED, entry.reason, totals.seconds)
         connection.execute(_ADD_CAP, (job, *why, *imposed, totals.seconds, totals.delay_s))
+        connection.executemany(
+            "INSERT OR REPLACE INTO job_labels (job, label, value) VALUES (?, ?, ?)",
+            [(job, label, value) for label, value in entry.job_labels.items() if value],
+        )
 
 
 def _usage(entry: Entry) -> Usage:
@@ -120,7 +129,6 @@ def _usage(entry: Entry) -> Usage:
         **asdict(totals),
         profile_saved_j=totals.saved_j if entry.source is BaselineSource.PROFILE else 0.0,
         host_j=entry.host_w * totals.seconds,
-        host_delay_j=entry.host_w * totals.delay_s,
         unhosted_delay_s=0.0 if entry.host_w else totals.delay_s,
         allowed_delay_s=entry.slowdown_budget * uncapped_s if uncapped_s > 0 else 0.0,
     )

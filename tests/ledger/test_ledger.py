@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 
 from dvfsd.ledger import ledger as module
 from dvfsd.ledger.ledger import Ledger
-from dvfsd.records import FULL_SPEED, Decision, Effect, Prediction, Totals, WorkClass
+from dvfsd.records import FULL_SPEED, Decision, Effect, Lever, Mode, Prediction, Totals, WorkClass
 from tests.support.ledger import CAP, CAPPED, UNCAPPED, observed, terms, window
 
 
@@ -16,8 +16,37 @@ def test_baseline_and_delay_follow_from_the_effect():
     decision = Decision(CAP, "", Effect(slowdown=0.25, energy_ratio=0.8))
     ledger.add(window(seconds=10, busy_share=0.5, energy_j=800, setting=CAP), decision, terms(), 0)
     totals = ledger.totals("GPU-0")
-    assert totals == Totals(seconds=10, busy_s=5, delay_s=1, capped_s=10, energy_j=800, baseline_j=1000)
+    tuned = {"tuned_j": 800, "tuned_busy_s": 5}
+    assert totals == Totals(10, 5, delay_s=1, capped_s=10, energy_j=800, baseline_j=1000, **tuned)
     assert totals.slowdown == 0.25
+
+
+@pytest.mark.parametrize(
+    ("decision", "given", "seen", "tuned_j", "observed_j"),
+    [
+        (UNCAPPED, {}, {}, 1000, 0),  # A reference, or work that is best left at full speed.
+        (UNCAPPED, {"hold": "held by the operator"}, {}, 0, 0),
+        (UNCAPPED, {"lever": Lever.NONE}, {}, 0, 0),
+        (UNCAPPED, {}, {"graphics": True}, 0, 0),
+        (observed(0.1, 0.2), {"hold": "job 7 opted out"}, {}, 0, 1000),
+        (observed(0.1, 0.2), {"hold": "job 7 opted out"}, {"setting": CAP}, 1000, 0),
+    ],
+)
+def test_work_is_tuned_when_dvfsd_chose_its_clock(decision, given, seen, tuned_j, observed_j):
+    ledger = Ledger()
+    ledger.add(window(**seen), decision, replace(terms(mode=Mode.CONTROL), **given), 0)
+    totals = ledger.totals("GPU-0")
+    assert (totals.tuned_j, totals.observed_j, totals.control_s) == (tuned_j, observed_j, 1)
+
+
+def test_work_that_was_left_alone_does_not_dilute_the_tuned_figures():
+    ledger, on = Ledger(), terms(mode=Mode.CONTROL, host_w=100)
+    ledger.add(window(seconds=5, energy_j=800, setting=CAP), Decision(CAP, "", Effect(0.25, 0.8)), on, 0)
+    ledger.add(window(seconds=500), UNCAPPED, replace(on, hold="held by the operator"), 0)
+    ledger.add(window(seconds=500), observed(0.125, 0.5, likely=0.25), terms(), 0)
+    totals = ledger.totals("GPU-0")
+    assert (totals.tuned_saving, totals.tuned_slowdown, totals.host_delay_j) == (0.2, 0.25, 100)
+    assert totals.predicted_likely_j == 125_000
 
 
 def test_a_saving_may_be_negative():

@@ -21,6 +21,7 @@ from dvfsd.records import (
     JobSnapshot,
     Lever,
     Link,
+    Mode,
     Observation,
     PowerBudget,
     Prediction,
@@ -40,11 +41,11 @@ UNCAPPED = Decision(FULL_SPEED, "Compute-bound work runs at full speed.", cause=
 CAPPED = Decision(CAP, "Memory-bound work keeps its pace.", Effect(1 / 35, 0.8), cause="measured")
 
 
-def observed(low: float, high: float, has_signal: bool = True) -> Decision:
+def observed(low: float, high: float, has_signal: bool = True, likely: float | None = None) -> Decision:
     return Decision(
         FULL_SPEED,
         "Only observed.",
-        prediction=Prediction(low, (low + high) / 2, high, has_signal),
+        prediction=Prediction(low, (low + high) / 2 if likely is None else likely, high, has_signal),
         cause="observe",
     )
 
@@ -70,6 +71,8 @@ def window(
 def hour(when: str | float, decision: Decision = CAPPED, on: Terms | None = None, **fields) -> list[Entry]:
     """The entries of one busy hour, in which a GPU uses 1 kWh unless told otherwise."""
     on = on or terms()
+    if decision.prediction is None:
+        on = replace(on, mode=Mode.CONTROL)
     ledger = Ledger()
     seen = window(on.card.index, seconds=3600.0, setting=decision.setting, **fields)
     ledger.add(seen, decision, on, wall(when) if isinstance(when, str) else when)
@@ -96,7 +99,7 @@ def full_snapshot() -> Snapshot:
         throttles=frozenset({"thermal"}),
         links={Link.PCIE: Traffic(1e9, 2e9)},
     )
-    totals = Totals(100, 80, 2, 50, 20_000, 25_000, 5000, 250, 750, 5, 20)
+    totals = Totals(100, 80, 2, 50, 20_000, 25_000, 5000, 250, 750, 5, 20, 400, 12_000, 50, 80, 300)
     gpu = GpuSnapshot(replace(terms(), card=card), True, "", seen, CAPPED, totals, {WorkClass.MEMORY: totals})
     job = JobSnapshot(Job("42", JobKind.SLURM), (card.uuid,), totals, 0.05)
     return Snapshot(0.0, (gpu,), (job,), (PowerBudget("node", frozenset({card.uuid}), 200.0),))
