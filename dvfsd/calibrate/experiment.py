@@ -4,7 +4,6 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Journal
@@ -17,21 +16,22 @@ from dvfsd.records import Card
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
 
 
-class Experiment(Struct, frozen=True):
-    rig: Rig
-    journal: Journal
-    simulated: bool
-    borrowed: set[str] = set()
+class Experiment:
+    def __init__(self, rig: Rig, journal: Journal, *, simulated: bool) -> None:
+        self.rig = rig
+        self.journal = journal
+        self.simulated = simulated
+        self._borrowed: set[str] = set()
 
     def borrow(self, cards: Sequence[Card], reason: str) -> AbstractContextManager[object]:
         """Have a running daemon leave these cards' settings to us."""
         uuids = [card.uuid for card in cards]
-        self.borrowed.update(uuids)
+        self._borrowed.update(uuids)
         return nullcontext() if self.simulated else held(uuids, reason, lend=True, simulated=False)
 
     def stranded(self) -> set[str]:
         """The borrowed cards whose settings could not be undone."""
-        return self.journal.orphans() & self.borrowed if self.borrowed else set()
+        return self.journal.orphans() & self._borrowed if self._borrowed else set()
 
 
 class Interrupted(DvfsdError):

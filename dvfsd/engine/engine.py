@@ -19,7 +19,8 @@ from dvfsd.engine.terms import resolve_terms
 from dvfsd.jobs.registry import JobRegistry
 from dvfsd.ledger.ledger import Ledger
 from dvfsd.policy.node import PolicyState, decide
-from dvfsd.policy.power.budgets import PowerState, power_budgets, share_power
+from dvfsd.policy.power.budgets import power_budgets
+from dvfsd.policy.power.share import PowerState, share_power
 from dvfsd.records import (
     Card,
     Decision,

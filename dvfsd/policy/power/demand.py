@@ -1,0 +1,54 @@
+"""How many watts a card wants, going by what it draws and what holds it back."""
+
+import math
+
+from msgspec import Struct
+
+from dvfsd.config.curves import point_at
+from dvfsd.records import (
+    Observation,
+    PolicyName,
+    Terms,
+    WorkClass,
+)
+
+HEADROOM = 1.1  # Over a card's peak draw, so that noise does not throttle it.
+WAITING_CLASSES = (WorkClass.MEMORY, WorkClass.COMMUNICATION)  # Past some clock, more watts buy no work.
+
+
+class Demand(Struct, frozen=True):
+    useful_w: float  # What the card would turn into work, going by its profile.
+    unthrottled_w: float  # What keeps it clear of its limit. Infinite while the limit hides how much that is.
+
+    def at_least(self, other: "Demand") -> "Demand":
+        return Demand(max(self.useful_w, other.useful_w), max(self.unthrottled_w, other.unthrottled_w))
+
+    def at_most(self, limit_w: float) -> "Demand":
+        return Demand(min(self.useful_w, limit_w), min(self.unthrottled_w, limit_w))
+
+
+NO_DEMAND = Demand(0.0, 0.0)
+UNBOUNDED = Demand(math.inf, math.inf)
+
+
+def demand_in(seen: Observation, terms: Terms) -> Demand:
+    """The demand that one observation shows, which may be none."""
+    throttled = "power" in (seen.throttles or ())
+    # A limit that followed the draw under an adaptive cap would throttle the next reference. The policy
+    # would then cap from that lower clock, and start afresh each time that the limit moved.
+    if not seen.settled or (_under_adaptive_cap(seen, terms) and not throttled):
+        return NO_DEMAND
+    if seen.power_w is None:
+        return UNBOUNDED
+    unthrottled_w = math.inf if throttled else seen.power_w * HEADROOM
+    enough_mhz = terms.profile.fixed_clocks_mhz.get(seen.work_class)
+    if not (seen.work_class in WAITING_CLASSES and enough_mhz and seen.sm_mhz):
+        return Demand(unthrottled_w, unthrottled_w)
+    curve = terms.profile.curves[seen.work_class]
+    ratio = point_at(curve, enough_mhz).relative_power / point_at(curve, seen.sm_mhz).relative_power
+    return Demand(min(seen.power_w * ratio * HEADROOM, unthrottled_w), unthrottled_w)
+
+
+def _under_adaptive_cap(seen: Observation, terms: Terms) -> bool:
+    takes_references = terms.policy is PolicyName.ADAPTIVE and not terms.latency_sensitive
+    return takes_references and seen.setting.cap_mhz is not None and seen.work_class is not WorkClass.IDLE

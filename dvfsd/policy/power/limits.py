@@ -1,0 +1,87 @@
+"""What is known of each card's power limit, allowing for writes that may not have landed yet."""
+
+import math
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.policy.power.budgets import (
+    has_power_lever,
+    lowest_limit_w,
+)
+from dvfsd.policy.power.demand import NO_DEMAND, UNBOUNDED, Demand, demand_in
+from dvfsd.records import (
+    Card,
+    Mode,
+    Observation,
+    Terms,
+)
+
+PLAN_S = 5.0  # Long enough for a card to settle under its limit and to show its peaks.
+UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no longer counted on.
+
+
+class CardPower(Struct, frozen=True):
+    found_w: float  # The limit as found: the most that it may be given.
+    upper_bound_w: float  # The most that its limit may be, now or when a write in flight lands.
+    seen_s: float
+    sampled: bool = False  # Until then, `found_w` is a guess and `seen_s` is when the wait began.
+    asked_w: float = math.inf
+    asked_s: float = -math.inf
+    demand: Demand = UNBOUNDED  # Its greatest over the last whole period that showed one.
+    peak: Demand = UNBOUNDED  # And over this period so far. A first period is too short to judge by.
+    throttled_s: float = -math.inf  # When its power limit last held it back.
+
+    @property
+    def held_back(self) -> bool:
+        return self.seen_s - self.throttled_s < PLAN_S
+
+    def next_period(self) -> "CardPower":
+        return replace(self, demand=self.demand if self.peak == NO_DEMAND else self.peak, peak=NO_DEMAND)
+
+
+def can_limit(terms: Terms) -> bool:
+    return terms.mode is Mode.CONTROL and has_power_lever(terms.card)
+
+
+def unseen(card: Card, now_s: float) -> CardPower:
+    most_w = card.max_power_limit_w or card.default_power_limit_w or 0.0
+    return CardPower(found_w=card.default_power_limit_w or most_w, upper_bound_w=most_w, seen_s=now_s)
+
+
+def observed(gpu: CardPower, seen: Observation, terms: Terms) -> CardPower:
+    ours_w = seen.setting.power_limit_w
+    untouched = ours_w is None and (seen.settled or not gpu.sampled)
+    found_w = (seen.power_limit_w if untouched else None) or gpu.found_w
+    limit_w = max(ours_w or found_w, seen.power_limit_w or 0.0)
+    # Once a window has begun after the latest request, no earlier request can still be on its way.
+    in_flight_w = min(gpu.asked_w, found_w) if seen.start_s > gpu.asked_s else gpu.upper_bound_w
+    return replace(
+        gpu,
+        found_w=found_w,
+        upper_bound_w=max(limit_w, in_flight_w),
+        seen_s=seen.end_s,
+        sampled=True,
+        peak=gpu.peak.at_least(demand_in(seen, terms)),
+        throttled_s=seen.end_s if "power" in (seen.throttles or ()) else gpu.throttled_s,
+    )
+
+
+def allowing_for_restore(gpu: CardPower, terms: Terms, now_s: float) -> CardPower:
+    """Allow for a card that may be restored at any moment: it is only observed, or is out of touch."""
+    if not can_limit(terms):
+        return replace(gpu, upper_bound_w=max(gpu.upper_bound_w, gpu.found_w), asked_w=math.inf)
+    if now_s - gpu.seen_s > UNRESPONSIVE_S:
+        return replace(gpu, upper_bound_w=max(gpu.upper_bound_w, gpu.found_w))
+    return gpu
+
+
+def responds(gpu: CardPower, now_s: float) -> bool:
+    ignores_lowering = gpu.upper_bound_w > gpu.asked_w and now_s - gpu.asked_s > UNRESPONSIVE_S
+    return now_s - gpu.seen_s <= UNRESPONSIVE_S and not ignores_lowering
+
+
+def limit_range_w(gpu: CardPower, terms: Terms, now_s: float) -> tuple[float, float]:
+    if can_limit(terms) and responds(gpu, now_s):
+        return min(lowest_limit_w(terms.card), gpu.found_w), gpu.found_w
+    return gpu.upper_bound_w, gpu.upper_bound_w
