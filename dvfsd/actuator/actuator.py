@@ -1,7 +1,8 @@
 """The only code that imposes a setting on a GPU: the journal first, then the driver."""
 
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from msgspec.structs import replace
@@ -60,13 +61,25 @@ class Actuator:
         self._card, self._lever = card, lever
 
     def apply(self, setting: Setting) -> None:
-        try:
-            with self._in_flight:
-                if not self._closed:
-                    self._apply(setting)
-        finally:
-            if self._closed:
-                self.close()  # A close that found this call in flight has left the undoing to it.
+        with self._call():
+            if not self._closed:
+                self._apply(setting)
+
+    def mend_journal(self) -> None:
+        """Put back what somebody has deleted. Failing that, lift the settings, which a crash would strand."""
+        uuid = self._card.uuid
+        with self._call():
+            try:
+                if self._claim is not None and not self._journal.is_valid(self._claim, uuid):
+                    stale, self._claim = self._claim, self._journal.claim(uuid)
+                    stale.close()
+                for entry in self._entries.values():
+                    if not self._journal.has(entry):
+                        self._journal.write(entry)
+            except DvfsdError:
+                with suppress(DvfsdError):
+                    self._apply(FULL_SPEED)
+                raise
 
     def close(self) -> None:
         """Undo everything and set nothing more. What cannot be undone is left to the journal."""
@@ -86,6 +99,15 @@ class Actuator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        try:
+            with self._in_flight:
+                yield
+        finally:
+            if self._closed:
+                self.close()  # A close that found this call in flight has left the undoing to it.
 
     def _apply(self, setting: Setting) -> None:
         before_mhz = self.setting.cap_mhz

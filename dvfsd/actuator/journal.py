@@ -4,6 +4,7 @@ A file's name holds all that an undo needs, so that damage to its contents canno
 suspicion on a card that was never touched. Cards share no file, so their workers share no lock.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from dvfsd.actuator.lock import try_lock
+from dvfsd.actuator.lock import still_locks, try_lock
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import make_own_dir
 from dvfsd.records import Lever
@@ -55,11 +56,19 @@ class Journal:
     def __init__(self, runtime_dir: Path) -> None:
         self.folder = runtime_dir / "journal"
         self._claims = runtime_dir / "claims"
+        self._kept: dict[str, BinaryIO] = {}  # By UUID, the claims that `keeping` holds.
+        self._undone: set[Path] = set()  # Entries that could not be removed from a read-only folder.
 
     def entries(self) -> list[Entry]:
         with self._failing_to("read"):
             paths = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
-        return [entry for path in paths if path.suffix == ".json" and (entry := _read(path))]
+        if self._undone and os.access(self.folder, os.W_OK):
+            self._undone.clear()  # They are now leftovers like any other, and go the same way.
+        owed = (path for path in paths if path.suffix == ".json" and path not in self._undone)
+        return [entry for path in owed if (entry := _read(path))]
+
+    def has(self, entry: Entry) -> bool:
+        return os.path.lexists(self._path(entry))
 
     def write(self, entry: Entry) -> None:
         """Replace an entry atomically. There is no fsync, as no setting outlives a reboot."""
@@ -69,35 +78,60 @@ class Journal:
             draft = path.with_suffix(".tmp")
             draft.write_bytes(msgspec.json.encode(_Contents(FORMAT, entry.applied, entry.pending)))
             draft.replace(path)
+        self._undone.discard(path)
 
     def remove(self, entry: Entry) -> None:
+        """The card is as it was found, which stays true even if a read-only folder keeps the file."""
+        if self.has(entry) and not os.access(self.folder, os.W_OK):
+            self._undone.add(self._path(entry))
+            return
         with self._failing_to("write"):
             self._path(entry).unlink(missing_ok=True)
 
     def claim(self, uuid: str) -> BinaryIO:
         """Take the sole right to change a card and its entries, until the result is closed."""
-        # The runtime directory may be open to all, as a container's tmpfs is, so each folder is checked.
-        for folder in (self.folder.parent, self.folder, self._claims):
-            make_own_dir(folder)
-        with self._failing_to("write"):
-            claim = try_lock(self._claims / quote(uuid, safe=""))
-        if claim is None:
-            raise CardBusy(
-                "another dvfsd command is changing this GPU, or a call to it has not returned. "
-                "Try again when that has ended."
-            )
-        return claim
+        if (kept := self._kept.get(uuid)) and self.is_valid(kept, uuid):
+            return os.fdopen(os.dup(kept.fileno()), "rb")  # The lock lasts until every copy is closed.
+        return self._lock(self._claim_path(uuid), "changing this GPU, or a call to it has not returned")
+
+    def is_valid(self, claim: BinaryIO, uuid: str) -> bool:
+        return still_locks(claim, self._claim_path(uuid))
+
+    @contextmanager
+    def keeping(self, uuid: str) -> Iterator[None]:
+        """Keep a card's claim for this journal's own actuators, also while they leave it at full speed."""
+        with self.claim(uuid) as self._kept[uuid]:
+            try:
+                yield
+            finally:
+                del self._kept[uuid]
+
+    def reserve(self, uuid: str) -> BinaryIO:
+        """Be the only command that measures a card, until the result is closed. It keeps no daemon off."""
+        return self._lock(self._claim_path(f"{uuid}.measuring"), f"measuring {uuid}")
 
     def orphans(self) -> set[str]:
         """The cards with entries that no living actuator answers for."""
-        return {uuid for uuid in {entry.uuid for entry in self.entries()} if not self._is_claimed(uuid)}
+        return {uuid for uuid in {entry.uuid for entry in self.entries()} if not self.is_claimed(uuid)}
 
-    def _is_claimed(self, uuid: str) -> bool:
+    def is_claimed(self, uuid: str) -> bool:
         try:
             self.claim(uuid).close()
         except CardBusy:
             return True
         return False
+
+    def _lock(self, path: Path, activity: str) -> BinaryIO:
+        # The runtime directory may be open to all, as a container's tmpfs is, so each folder is checked.
+        for folder in (self.folder.parent, self.folder, self._claims):
+            make_own_dir(folder)
+        with self._failing_to("write"):
+            if lock := try_lock(path):
+                return lock
+        raise CardBusy(f"another dvfsd command is {activity}. Try again when that has ended.")
+
+    def _claim_path(self, uuid: str) -> Path:
+        return self._claims / quote(uuid, safe="")
 
     def _path(self, entry: Entry) -> Path:
         fields = [quote(entry.uuid, safe=""), entry.lever.value, *map(str, entry.found)]
@@ -130,4 +164,14 @@ def _read(path: Path) -> Entry | None:
     if not _NAME.fullmatch(path.name):
         return None
     uuid, lever, *found = path.stem.split("@")
-    return Entry(unquote(uuid), Lever(lever), tuple(map(int, found)), contents.applied, contents.pending)
+    entry = Entry(unquote(uuid), Lever(lever), tuple(map(int, found)))
+    if all(_could_be_set(position, entry.lever) for position in (contents.applied, contents.pending)):
+        return msgspec.structs.replace(entry, applied=contents.applied, pending=contents.pending)
+    return entry
+
+
+def _could_be_set(position: Position | None, lever: Lever) -> bool:
+    """Any other position is damage, and must not make dvfsd's own setting pass for an administrator's."""
+    return position is None or (
+        len(position) == (1 if lever is Lever.POWER_LIMIT else 2) and min(position) > 0
+    )

@@ -1,7 +1,6 @@
 """Undoing what the journal lists, and nothing else."""
 
 from collections.abc import Mapping, Set
-from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
@@ -9,7 +8,7 @@ from msgspec import Struct
 from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
 from dvfsd.deadline import each_in_time
-from dvfsd.errors import DvfsdError, GpuError
+from dvfsd.errors import DvfsdError, reportable
 from dvfsd.gpu.protocol import Controls, Driver
 
 DEADLINE_S = 4.0  # A healthy card is restored in well under a second, and a hung one may take minutes.
@@ -57,24 +56,26 @@ def restore_journal(
         return Restored(failed=dict.fromkeys(sorted(uuids), str(count)))
 
     # Indices change, and a lookup by UUID can fail for another card's fault. So ask each index who it is.
-    problems = dict.fromkeys(uuids, "it was not among the GPUs that answered")
-    each_in_time(
+    problems = dict.fromkeys(uuids, "")
+    outcomes = each_in_time(
         [partial(_restore_index, driver, journal, i, uuids, problems) for i in range(count)], deadline_s
     )
-    failed = dict(sorted(problems.copy().items()))
+    absent = "it was not among the GPUs that answered" + "".join(
+        f"; GPU {index}: {str(error).rstrip('.')}" for index, error in enumerate(outcomes) if error
+    )
+    failed = {uuid: problem or absent for uuid, problem in sorted(problems.copy().items())}
     return Restored(tuple(sorted(uuids - failed.keys())), failed)
 
 
 def _restore_index(
     driver: Driver, journal: Journal, index: int, uuids: Set[str], problems: dict[str, str]
 ) -> None:
-    with suppress(GpuError):  # A card that cannot say who it is keeps the problem that it was given.
-        uuid = driver.open(index).card.uuid
-        if uuid not in uuids:
-            return
-        problems[uuid] = "the driver did not answer in time"
-        try:
-            restore_card(journal, uuid, driver.controls(index))
-            del problems[uuid]
-        except DvfsdError as error:
-            problems[uuid] = str(error)
+    uuid = driver.open(index).card.uuid
+    if uuid not in uuids:
+        return
+    problems[uuid] = "the driver did not answer in time"
+    try:
+        restore_card(journal, uuid, driver.controls(index))
+        del problems[uuid]
+    except Exception as error:
+        problems[uuid] = str(reportable(error))

@@ -1,6 +1,7 @@
 """`dvfsd restore`."""
 
 import os
+import sys
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.lock import instance_lock
@@ -31,6 +32,9 @@ def restore(config: ConfigOption = None, json: JsonOption = False) -> None:
         print("\n".join(f"Restored {printable(uuid)}." for uuid in result.restored))
     elif not result.failed:
         print("Nothing to restore.")
+
+    if result.restored and not os.access(journal.folder, os.W_OK):
+        print(f"dvfsd: {journal.folder} is read-only, so it still lists what was restored.", file=sys.stderr)
 
     if result.failed:
         by_problem: dict[str, list[str]] = {}

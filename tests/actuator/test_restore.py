@@ -75,6 +75,14 @@ def test_a_bad_card_costs_only_itself_and_is_restored_later(standin, journal, fa
     assert standin.settings() == found
 
 
+@pytest.mark.parametrize("call", ["connect", "controls"])
+def test_an_unexpected_error_is_not_called_a_hang(standin, journal, monkeypatch, call):
+    gpu = standin.add("h100")
+    strand([gpu], BOTH)
+    monkeypatch.setattr(NvmlDriver, call, lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in restore_journal(NvmlDriver(), journal).failed[gpu.uuid]
+
+
 def test_a_write_that_a_card_could_never_take_is_not_owed_for_ever(standin, journal):
     gpu = standin.add("h100")
     gpu.fail(Code.NOT_SUPPORTED, "LockedClocks")

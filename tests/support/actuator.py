@@ -15,6 +15,10 @@ DAMAGE = {
     "zeroed": lambda data: bytes(len(data)),
     "binary": lambda data: b'{"\xff\xfe": "\x80"}',
     "wrong shape": lambda data: b'{"format": 1, "applied": "x"}',
+    "nested": lambda data: b'{"format": 1, "applied": ' + b"[" * 100_000,
+    "no position": lambda data: b'{"format": 1, "applied": [], "pending": null}',
+    "long position": lambda data: b'{"format": 1, "applied": null, "pending": [1, 2, 3]}',
+    "impossible position": lambda data: b'{"format": 1, "applied": [-1], "pending": null}',
 }
 
 

@@ -18,6 +18,7 @@ from dvfsd.records import FULL_SPEED, Card, Lever, Observation, Setting
 
 RETRY_S = 2.0  # Soon enough for a failed undo, and seldom enough not to pester a sick driver.
 RECHECK_S = 1.0  # Orders that stand are applied again, which writes only if somebody else has stepped in.
+BORROWED = "another dvfsd command, such as `calibrate`, is changing its settings"
 
 
 class Orders(Struct, frozen=True):
@@ -45,6 +46,7 @@ class Writer:
         self._controls = controls
         self._journal = journal
         self._actuator: Actuator | None = None
+        self._borrowed = False  # By a command that began before this daemon, and so could not ask it.
         self._retry_s = self._restore_retry_s = -math.inf
         self._problem = self._restore_problem = ""
         self._clock_changes = earlier.clock_changes
@@ -66,7 +68,7 @@ class Writer:
         return Condition(
             write_problem=self._restore_problem or next(iter(refusals.values()), self._problem),
             refused=frozenset(refusals),
-            other_owner=actuator.other_owner if actuator else "",
+            other_owner=BORROWED if self._borrowed else actuator.other_owner if actuator else "",
             clock_changes=self._clock_changes + (actuator.clock_changes if actuator else 0),
             write_failures=self._write_failures + (actuator.write_failures if actuator else 0),
         )
@@ -76,17 +78,21 @@ class Writer:
             self._actuator.watch(observation)
 
     def obey(self, orders: Orders, now_s: float) -> None:
-        if orders == self.tried and (now_s < self._retry_s or orders.lever is None):
+        if orders == self.tried and (now_s < self._retry_s or (orders.lever is None and not self._borrowed)):
             return
         before = self.setting
         try:
-            if orders.lever is None:
+            self._borrowed = self._borrowed and self._journal.is_claimed(self.card.uuid)
+            if orders.lever is None or self._borrowed:
                 self.close()
             else:
                 actuator = self._actuator_for(orders.lever)
                 if orders.reloads != self.tried.reloads:
                     actuator.refusals.clear()
+                actuator.mend_journal()
                 actuator.apply(orders.setting)
+        except CardBusy:
+            self._borrowed, self._problem, self._retry_s = True, "", now_s + RECHECK_S
         except DvfsdError as error:
             self._problem, self._retry_s = str(error), now_s + RETRY_S
         else:
@@ -97,7 +103,8 @@ class Writer:
 
     def clear_leftovers(self, any_left: bool, now_s: float) -> None:
         """Undo what an earlier run, a failed undo or a dead `calibrate` left, whatever the mode."""
-        if not any_left:
+        # While the actuator has a setting in force the entries are its own, even if its claim was deleted.
+        if not any_left or self.setting != FULL_SPEED:
             self._restore_problem = ""
         elif now_s >= self._restore_retry_s:
             self._restore_retry_s = now_s + RETRY_S

@@ -1,11 +1,12 @@
 """Orders carried out through the real pynvml, on the stand-in NVML."""
 
+import shutil
 from functools import partial
 
 import pytest
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.daemon.workers.writer import HANDS_OFF, Orders, Writer
+from dvfsd.daemon.workers.writer import BORROWED, HANDS_OFF, Orders, Writer
 from dvfsd.engine.engine import Condition
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Lever, Setting
@@ -46,6 +47,37 @@ def test_unwatched_orders_keep_only_a_budgets_limit(writer, budgeted, left):
     writer.obey(orders.unwatched(), 0)
     assert writer.setting == left
     assert HANDS_OFF.unwatched() == HANDS_OFF
+
+
+def test_a_card_that_another_command_keeps_is_left_to_it(writer, gpu, runtime_dir):
+    orders = Orders(Lever.LOCKED_CLOCKS, BOTH)
+    with Journal(runtime_dir).keeping(gpu.uuid):
+        for now_s in (0, 10, 20):
+            writer.obey(orders, now_s)
+            assert (gpu.writes(), writer.condition.other_owner) == ([], BORROWED)
+    writer.obey(orders, 30)
+    assert (writer.setting, writer.condition.other_owner) == (BOTH, "")
+
+
+@pytest.mark.parametrize("deleted", [".", "journal", "claims"])
+def test_what_is_deleted_from_the_journal_is_put_back(writer, gpu, runtime_dir, deleted):
+    orders, journal = Orders(Lever.LOCKED_CLOCKS, BOTH), Journal(runtime_dir)
+    writer.obey(orders, 0)
+    entries, writes = journal.entries(), gpu.writes()
+    shutil.rmtree(runtime_dir / deleted)
+    writer.clear_leftovers(bool(journal.orphans()), 10)
+    writer.obey(orders, 10)
+    assert (journal.entries(), journal.orphans(), gpu.writes()) == (entries, set(), writes)
+
+
+def test_settings_whose_journal_cannot_be_put_back_are_lifted(writer, gpu, runtime_dir):
+    found, orders = gpu.settings(), Orders(Lever.LOCKED_CLOCKS, BOTH)
+    writer.obey(orders, 0)
+    shutil.rmtree(runtime_dir / "journal")
+    (runtime_dir / "journal").touch()
+    writer.obey(orders, 10)
+    assert (gpu.settings(), writer.setting) == (found, Setting())
+    assert "cannot write the journal" in writer.condition.write_problem
 
 
 def test_a_refused_lever_stays_off_until_a_reload(writer, gpu):
