@@ -13,20 +13,20 @@ from dvfsd import paths
 from dvfsd.errors import DvfsdError
 from dvfsd.jobs.registry import MAX_JOBS
 from dvfsd.jobs.slurm.announcement import Announcement
+from dvfsd.versioned import Versioned, decode_versioned
 
 FORMAT = 1
 
 log = logging.getLogger(__name__)
 
 
-class _Stored(msgspec.Struct, frozen=True):
-    format: int
-    job: msgspec.Raw
+class _Stored(Versioned, frozen=True):
+    job: Announcement
 
 
 def save_announcement(announcement: Announcement) -> None:
     folder = paths.make_own_dir(paths.make_own_dir(paths.runtime_dir()) / "jobs")
-    content = msgspec.json.encode({"format": FORMAT, "job": announcement})
+    content = msgspec.json.encode(_Stored(FORMAT, announcement))
     try:
         paths.replace_file(folder / f"{announcement.job_id}.json", content)
         files = list(folder.glob("*.json"))
@@ -64,12 +64,9 @@ def _load(file: Path) -> Announcement | None:
     try:
         if file.stat().st_uid != os.geteuid():
             raise ValueError("it belongs to another user")
-        stored = msgspec.json.decode(file.read_bytes(), type=_Stored)
-        if stored.format > FORMAT:
-            raise ValueError("a newer dvfsd wrote it")
-        return msgspec.json.decode(stored.job, type=Announcement)
+        return decode_versioned(file.read_bytes(), _Stored, FORMAT).job
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError) as error:
         log.warning("ignoring %s, so that job gets the default settings: %s", file, error)
         return None

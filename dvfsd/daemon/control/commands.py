@@ -1,4 +1,7 @@
-"""What each request on the control socket does. These run on the client's thread, so they may wait."""
+"""What each request on the control socket does.
+
+These run on the client's thread, so they may wait. Each hands the part that needs the engine to the loop.
+"""
 
 import logging
 import threading
@@ -39,7 +42,6 @@ MAX_REASON_CHARS = 200  # It is repeated in each GPU's line of the status.
 class Commands:
     def __init__(self, loop: Loop, directory: Path, *, simulated: bool) -> None:
         self._loop = loop
-        self._engine = loop.engine
         self._directory = directory
         self._simulated = simulated
         self._start_wall_s = loop.now.wall_s
@@ -72,7 +74,7 @@ class Commands:
             )
         if late := self._wait_for_full_speed(uuids, CHECK_S if request.detach else HOLD_WAIT_S):
             raise DvfsdError(f"the hold is in place, but {late} See `dvfsd status`.")
-        limited, remark = self._named(self._engine.budgeted.intersection(uuids)), ""
+        limited, remark = _named(self._cards(), self._budgeted().intersection(uuids)), ""
         if limited and request.detach:
             log.warning(
                 remark := "no power budget is kept while detached: every GPU is at its own power limit."
