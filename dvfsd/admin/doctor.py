@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S
+from dvfsd.admin.places import profile_dir_problem, state_dir_warning
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
@@ -72,6 +73,7 @@ class GpuCheckup(Struct, frozen=True):
 class Checkup(Struct, frozen=True):
     driver_problem: str | None
     obstacles: tuple[str, ...]  # To controlling any GPU.
+    warnings: tuple[str, ...]  # What would go wrong only in the service, or only on several nodes.
     daemon_running: bool
     daemon_problems: tuple[str, ...]  # Its unit may hide from it what this process can see.
     gpus: tuple[GpuCheckup, ...]
@@ -98,6 +100,7 @@ def check_node(driver: Driver, config: Config) -> Checkup:
     return Checkup(
         driver_problem=None if gpus else no_gpus,
         obstacles=tuple(_node_obstacles(config, engine.cards)),
+        warnings=tuple(filter(None, (profile_dir_problem(config), state_dir_warning(config)))),
         daemon_running=daemon_problems is not None,
         daemon_problems=daemon_problems or (),
         gpus=gpus,

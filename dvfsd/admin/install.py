@@ -1,5 +1,6 @@
 """Installing dvfsd as a systemd service."""
 
+import os
 import shlex
 import stat
 import subprocess
@@ -8,7 +9,8 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dvfsd.config.load import load_config
+from dvfsd.admin.places import HIDDEN_BY_SANDBOX, along
+from dvfsd.config.load import DEFAULTS, load_config
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import CONFIG_FILE, replace_file, shipped
@@ -18,7 +20,7 @@ UNIT_FILE = Path("/etc/systemd/system") / UNIT
 SLURM_DIR = CONFIG_FILE.parent / "slurm"
 
 _SHIPPED_COMMAND = "/opt/dvfsd/bin/dvfsd"
-_HIDDEN_BY_SANDBOX = (Path("/tmp"), Path("/var/tmp"))  # By the unit's PrivateTmp.
+_SHIPPED_MOUNTS = "RequiresMountsFor=/opt/dvfsd /etc/dvfsd"
 _MAKE_WRITABLE = "Use sudo, and check that /etc and state_dir there are writable directories"
 _BETTER_PLACE = "Install dvfsd as root into /opt/dvfsd, with a Python that root owns"
 
@@ -37,9 +39,9 @@ def own_code() -> list[Path]:
 def check_fit_for_root(paths: Iterable[Path], fix: str = _BETTER_PLACE) -> None:
     """Refuse what the service could not see, or what another user could swap for their own."""
     for path in paths:
-        for part in filter(Path.exists, (path, path.resolve(), *path.parents, *path.resolve().parents)):
+        for part in filter(Path.exists, along(path)):
             status = part.stat()
-            if part in _HIDDEN_BY_SANDBOX:
+            if part in HIDDEN_BY_SANDBOX:
                 raise DvfsdError(f"the service's sandbox hides {part}, and so {path}. {fix}.")
             others_write = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
             if status.st_uid or status.st_mode & others_write:
@@ -48,19 +50,27 @@ def check_fit_for_root(paths: Iterable[Path], fix: str = _BETTER_PLACE) -> None:
                 )
 
 
-def configured_state_dir(root: Path, config_file: Path | None) -> Path:
+def configuration(root: Path, config_file: Path | None) -> Config:
     """An image has a configuration of its own, whatever the machine that builds it has."""
     own = under(root, CONFIG_FILE)
-    return load_config(config_file or own).state_dir if config_file or own.exists() else Config().state_dir
+    return load_config(config_file or own) if config_file or own.exists() else DEFAULTS
 
 
-def render_unit(command: Sequence[str], config_file: Path | None, state_dir: Path) -> str:
+def render_unit(
+    command: Sequence[str],
+    config_file: Path | None,
+    state_dir: Path,
+    profile_dir: Path = DEFAULTS.profile_dir,
+) -> str:
     text = (shipped("systemd") / UNIT).read_text(encoding="utf-8")
+    needed = (Path(command[0]), config_file or CONFIG_FILE, state_dir, profile_dir)
+    words = (_unit_word(os.path.normpath(path)) for path in needed)
+    text = text.replace(_SHIPPED_MOUNTS, f"RequiresMountsFor={' '.join(words)}")
     if config_file:
         # Only arguments have variables expanded in them; the program's own path does not.
         argument = _unit_word(str(config_file).replace("$", "$$"))
         text = text.replace(f"{_SHIPPED_COMMAND} run", f"{_SHIPPED_COMMAND} run --config {argument}")
-    if state_dir != Config().state_dir:
+    if state_dir != DEFAULTS.state_dir:
         text = text.replace("StateDirectory=dvfsd", f"ReadWritePaths={_unit_word(f'-{state_dir}')}")
     if set(command[0]) & set("\"'\\") or not command[0].isprintable():
         raise DvfsdError(f"systemd cannot run {command[0]!r}: it has a quote or backslash. {_BETTER_PLACE}.")
@@ -74,11 +84,13 @@ def render_slurm_script(name: str, command: Sequence[str], config_file: Path | N
     return text.replace(" dvfsd job ", f" {shlex.join(command)} job ")
 
 
-def write_files(root: Path, config_file: Path | None, state_dir: Path) -> list[Path]:
+def write_files(
+    root: Path, config_file: Path | None, state_dir: Path, profile_dir: Path = DEFAULTS.profile_dir
+) -> list[Path]:
     """Write the unit and the Slurm scripts, and an example configuration unless there is one."""
     command = own_command()
     files = {
-        UNIT_FILE: (render_unit(command, config_file, state_dir), 0o644),
+        UNIT_FILE: (render_unit(command, config_file, state_dir, profile_dir), 0o644),
         SLURM_DIR / "prolog": (render_slurm_script("prolog", command, config_file), 0o755),
         SLURM_DIR / "epilog": (render_slurm_script("epilog", command, config_file), 0o755),
     }

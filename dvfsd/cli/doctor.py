@@ -43,6 +43,7 @@ def _lines(checkup: Checkup, version: str) -> Iterator[str]:
         yield ""
         yield from _gpu_lines(gpu) if gpu.up else [f"GPU {gpu.index}: down"]
     yield ""
+    yield from (f"Warning: {warning}" for warning in checkup.warnings)
     if checkup.daemon_problems:
         yield "The running daemon reports:"
         yield from (f"  {problem}" for problem in checkup.daemon_problems)

@@ -1,12 +1,13 @@
 """`dvfsd install-service` and `dvfsd uninstall-service`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dvfsd.admin import install
+from dvfsd.admin import install, places
 from dvfsd.cli.common import ConfigOption
 from dvfsd.cli.restore import restore
 from dvfsd.errors import DvfsdError
@@ -25,13 +26,17 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
     if root is None:
         _require_root("install-service")
     config = config and config.absolute()
-    state_dir = install.configured_state_dir(root or Path("/"), config)
+    settings = install.configuration(root or Path("/"), config)
     if root is None:
         install.check_fit_for_root([config] if config else [], f"Copy the configuration to {CONFIG_FILE}")
-        install.check_fit_for_root([state_dir], "Set state_dir to a place that only root can change")
+        install.check_fit_for_root([settings.state_dir], "Set state_dir to a place that only root can change")
+        if problem := places.profile_dir_problem(settings):
+            raise DvfsdError(problem)
         install.check_fit_for_root(install.own_code())
+        if warning := places.state_dir_warning(settings):
+            print(f"dvfsd: {warning}", file=sys.stderr)
     os.umask(0o022)  # Every user may read the configuration and the history.
-    for file in install.write_files(root or Path("/"), config, state_dir):
+    for file in install.write_files(root or Path("/"), config, settings.state_dir, settings.profile_dir):
         print(f"Wrote {file}.")
     if root:
         print("Run `systemctl enable dvfsd` in that system to start it at boot.")

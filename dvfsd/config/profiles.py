@@ -12,7 +12,7 @@ from dvfsd.config.curves import end_at, top_clock_mhz
 from dvfsd.config.document import read_document
 from dvfsd.config.matching import CardConfig, matches
 from dvfsd.config.schema import Config, Match, Megahertz
-from dvfsd.errors import InputError
+from dvfsd.errors import AbsentError, InputError
 from dvfsd.records import Card, CurvePoint, Profile, WorkClass
 
 FORMAT = 1
@@ -114,7 +114,7 @@ def load_profiles(config: Config) -> Profiles:
     names = sorted({source.name.lower() for source in profiles.shipped + profiles.own})
     for position, override in enumerate(config.gpus):
         if override.profile is not None and override.profile.lower() not in names:
-            raise InputError(
+            raise (InputError if profiles.own else AbsentError)(
                 f"gpus[{position}].profile in the configuration: no profile named "
                 f"{values.quoted(override.profile)} is shipped or in {config.profile_dir}. "
                 + values.suggest(override.profile, names)
@@ -122,17 +122,21 @@ def load_profiles(config: Config) -> Profiles:
     return profiles
 
 
+def profile_files(folder: Path) -> list[Path]:
+    entries = sorted(folder.iterdir(), key=lambda path: path.stem)
+    # Editors and file managers leave hidden files beside the real ones.
+    return [path for path in entries if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
+
+
 def _read_folder(folder: Path, ignore: type[OSError] = FileNotFoundError) -> tuple[Source, ...]:
     try:
-        entries = sorted(folder.iterdir(), key=lambda path: path.stem)
+        files = profile_files(folder)
     except ignore:
         return ()
     except OSError as error:
-        raise InputError(
+        raise AbsentError(
             f"cannot list the profiles in {folder}: {error.strerror}. Check profile_dir."
         ) from None
-    # Editors and file managers leave hidden files beside the real ones.
-    files = (path for path in entries if path.suffix.lower() in SUFFIXES and not path.name.startswith("."))
     return tuple(Source(path, read_document(path, ProfileFile())) for path in files)
 
 

@@ -18,8 +18,8 @@ from testbed.needs import need, need_program
 
 # By systemd's NEWS file, the newest of these is PrivateMounts, from 239. Check there before adding one.
 DIRECTIVES_OF_239 = re.compile(
-    "Description|After|Before|StartLimit(IntervalSec|Burst)|Type|Exec(Start|Reload|StopPost)|WatchdogSec"
-    "|TimeoutStopSec|Restart(|Sec|PreventExitStatus)|SyslogIdentifier|RuntimeDirectory(|Preserve)"
+    "Description|After|Before|RequiresMountsFor|StartLimitIntervalSec|Type|Exec(Start|Reload|StopPost)"
+    "|WatchdogSec|TimeoutStopSec|Restart(|Sec|PreventExitStatus)|SyslogIdentifier|RuntimeDirectory(|Preserve)"
     "|StateDirectory|CapabilityBoundingSet|NoNewPrivileges|Private(Tmp|Mounts)|LockPersonality|WantedBy"
     "|Protect(System|Home|ControlGroups|KernelModules|KernelTunables)"
     "|Restrict(AddressFamilies|Namespaces|Realtime)|SystemCall(Architectures|Filter|ErrorNumber)"
@@ -135,6 +135,15 @@ def test_an_image_is_set_up_for_its_own_configuration(tmp_path):
     assert (tmp_path / "srv/dvfsd").is_dir()
 
 
+def test_the_unit_waits_for_every_mount_that_it_needs_and_never_gives_up(tmp_path):
+    config = tmp_path / "site.yaml"
+    config.write_text("state_dir: /srv/state\nprofile_dir: /apps/../site/profiles\n")
+    install_service(config, root=tmp_path)
+    unit = install.under(tmp_path, install.UNIT_FILE).read_text()
+    assert f"RequiresMountsFor={sys.executable} {config} /srv/state /site/profiles\n" in unit
+    assert "StartLimitIntervalSec=0\n" in unit
+
+
 def test_a_configuration_that_the_service_could_not_rely_on_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setattr(install, "write_files", lambda *_: pytest.fail("it went on to install"))
@@ -145,6 +154,9 @@ def test_a_configuration_that_the_service_could_not_rely_on_is_refused(tmp_path,
         install_service(config)
     monkeypatch.setattr(install, "CONFIG_FILE", config)
     with pytest.raises(DvfsdError, match=r"sandbox hides /tmp.*Set state_dir"):
+        install_service()
+    config.write_text("profile_dir: /var/tmp/profiles\n")
+    with pytest.raises(DvfsdError, match="cannot read profile_dir: its sandbox hides /var/tmp"):
         install_service()
 
 

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from dvfsd.actuator.journal import Entry, Journal
 from dvfsd.admin import doctor as checkup
+from dvfsd.admin import places
 from dvfsd.cli.main import build_app
 from dvfsd.records import Counter, Lever
 from testbed.daemon import DVFSD
@@ -36,6 +37,17 @@ def doctor(standin, tmp_path, monkeypatch):
 
 def test_every_counter_has_a_reading_that_shows_it_works():
     assert checkup.READINGS.keys() == set(Counter)
+
+
+def test_directories_that_suit_this_command_but_not_the_service_are_named(
+    standin, doctor, tmp_path, monkeypatch
+):
+    standin.add("h100")
+    (tmp_path / "mounts").write_text(f"30 1 0:40 / {tmp_path} rw - nfs4 server:/export rw\n")
+    monkeypatch.setattr(places, "MOUNTS", tmp_path / "mounts")
+    output = doctor(config="profile_dir: /tmp/dvfsd-profiles").output
+    assert "Warning: the service cannot read profile_dir" in output
+    assert f"Warning: state_dir, {tmp_path}, is on nfs4" in output
 
 
 def test_a_healthy_card_is_ready(standin, doctor):
