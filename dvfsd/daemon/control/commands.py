@@ -28,7 +28,7 @@ from dvfsd.daemon.workers.writer import HANDS_OFF
 from dvfsd.engine.holds import Hold, save_holds, without_gpus
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.records import Lever
+from dvfsd.records import Card, Lever
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +85,8 @@ class Commands:
 
     def _add_holds(self, request: HoldRequest, owner_pid: int | None) -> list[str]:
         job_id, named = request.job_id, self._uuids(request.gpus)
-        uuids = self._gpus_of_job(job_id) if job_id else named or list(self._engine.terms)
-        if request.lend and self._engine.budgeted.intersection(uuids):
+        uuids = self._gpus_of_job(job_id) if job_id else named or list(self._loop.engine.terms)
+        if request.lend and self._loop.engine.budgeted.intersection(uuids):
             raise DvfsdError("the daemon holds that GPU to a power budget. Stop the daemon first.")
         until_s = None if request.for_s is None else time.monotonic() + request.for_s
         added = [
@@ -97,7 +97,7 @@ class Commands:
         self._loop.set_holds((*kept, *added))
         log.info(
             "%s: %s%s%s",
-            ", ".join(hold.target(self._engine.cards) for hold in added),
+            ", ".join(hold.target(self._loop.engine.cards) for hold in added),
             added[0].clause,
             "" if until_s is None else f" for {request.for_s:g} s",
             ", and detached from the driver" if request.detach else "",
@@ -115,14 +115,17 @@ class Commands:
                 "the whole node is detached from the driver. Only a plain `dvfsd resume` ends that."
             )
         if uuids:
-            kept = without_gpus(before, owner_pid, uuids, self._engine.terms)
+            kept = without_gpus(before, owner_pid, uuids, self._loop.engine.terms)
         else:
             lifted = [h for h in before if h.owner_pid == owner_pid and job_id in (None, h.job_id)]
             kept = tuple(hold for hold in before if hold not in lifted)
         if kept != before:
             self._loop.set_holds(kept)
-            log.info("resumed %s", f"job {job_id}" if job_id else self._named(uuids) or "every GPU")
-        others = ", ".join(sorted({hold.target(self._engine.cards) for hold in kept}))
+            log.info(
+                "resumed %s",
+                f"job {job_id}" if job_id else _named(self._loop.engine.cards, uuids) or "every GPU",
+            )
+        others = ", ".join(sorted({hold.target(self._loop.engine.cards) for hold in kept}))
         return others and f"other holds remain, on {others}. See `dvfsd status`."
 
     def _save_holds(self) -> str:
@@ -134,13 +137,13 @@ class Commands:
         return ""
 
     def _start_job(self, announcement: Announcement) -> str:
-        registry, job_id = self._engine.registry, announcement.job_id
+        registry, job_id = self._loop.engine.registry, announcement.job_id
         had_ended = registry.has_ended(job_id) and registry.request(job_id) is None
         registry.start(announcement.request())
         if had_ended and registry.request(job_id):  # It was requeued, and its last run has its record.
-            self._engine.ledger.forget_job(job_id)
-        self._engine.invalidate()
-        if warning := announcement.warning(self._engine.config.jobs):
+            self._loop.engine.ledger.forget_job(job_id)
+        self._loop.engine.invalidate()
+        if warning := announcement.warning(self._loop.engine.config.jobs):
             log.warning("%s", warning)
         return warning
 
@@ -149,16 +152,16 @@ class Commands:
 
         def end() -> tuple[str, ...]:
             loop.set_holds(tuple(hold for hold in loop.holds if hold.job_id != job_id))
-            return self._engine.registry.end(job_id, loop.now)
+            return self._loop.engine.registry.end(job_id, loop.now)
 
         late = self._wait_for_full_speed(loop.change(end), EPILOG_WAIT_S)
         if held:
             self._save_holds()
-        job = loop.ask(lambda: self._engine.ledger.job(job_id))
-        return JobEnded(job, self._simulated, self._start_wall_s, str(self._engine.config.state_dir), late)
+        job, config = loop.ask(lambda: (loop.engine.ledger.job(job_id), loop.engine.config))
+        return JobEnded(job, self._simulated, self._start_wall_s, str(config.state_dir), late)
 
     def _uuids(self, names: Iterable[str]) -> list[str]:
-        cards = self._engine.cards
+        cards = self._loop.engine.cards
         known = {name: card.uuid for card in cards for name in (str(card.index), card.uuid.casefold())}
         try:
             return list(dict.fromkeys(known[name.casefold()] for name in names))
@@ -167,8 +170,10 @@ class Commands:
             raise InputError(f"there is no GPU {error}. Give a UUID or an index ({indices}).") from None
 
     def _gpus_of_job(self, job_id: str) -> list[str]:
-        registry, now = self._engine.registry, self._loop.now
-        jobs = {uuid: [job.id for job in registry.occupancy(uuid, now).jobs] for uuid in self._engine.terms}
+        registry, now = self._loop.engine.registry, self._loop.now
+        jobs = {
+            uuid: [job.id for job in registry.occupancy(uuid, now).jobs] for uuid in self._loop.engine.terms
+        }
         uuids = [uuid for uuid, job_ids in jobs.items() if job_id in job_ids]
         if not uuids and registry.request(job_id) is None:
             running = ", ".join(sorted({each for job_ids in jobs.values() for each in job_ids})) or "none"
@@ -180,14 +185,17 @@ class Commands:
         if _wait_for(lambda: self._unsettled().isdisjoint(uuids), timeout_s):
             return ""
         late = self._unsettled().intersection(uuids)
-        return f"full speed is not back yet on {self._named(late)}." if late else ""
+        return f"full speed is not back yet on {_named(self._cards(), late)}." if late else ""
 
-    def _named(self, uuids: Collection[str]) -> str:
-        return ", ".join(f"GPU {card.index}" for card in self._engine.cards if card.uuid in uuids)
+    def _cards(self) -> list[Card]:
+        return [gpu.terms.card for gpu in self._loop.latest().gpus]
+
+    def _budgeted(self) -> set[str]:
+        return {uuid for uuid, orders in self._loop.crew.exchange.orders.items() if orders.budgeted}
 
     def _unsettled(self) -> set[str]:
         """The GPUs whose workers have yet to obey, or for which the journal still lists a cap."""
-        crew, budgeted, now_s = self._loop.crew, self._engine.budgeted, time.monotonic()
+        crew, budgeted, now_s = self._loop.crew, self._budgeted(), time.monotonic()
         behind = {
             worker.card.uuid
             for worker in crew.workers
@@ -198,6 +206,10 @@ class Commands:
         return behind | {
             e.uuid for e in entries if e.lever is not Lever.POWER_LIMIT or e.uuid not in budgeted
         }
+
+
+def _named(cards: Iterable[Card], uuids: Collection[str]) -> str:
+    return ", ".join(f"GPU {card.index}" for card in cards if card.uuid in uuids)
 
 
 def _owner(request: HoldRequest | ResumeRequest, peer: Peer) -> int | None:
