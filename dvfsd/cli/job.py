@@ -10,10 +10,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import typer
 from msgspec.structs import replace
 
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.cli.help import App
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest
 from dvfsd.errors import DvfsdError
@@ -27,7 +27,7 @@ from dvfsd.paths import runtime_dir
 # With the deadline for the cards, this ends before the epilog script kills the command at 30 s.
 CONNECT_DEADLINE_S = 20.0
 
-job = typer.Typer(help="Tell the daemon of a Slurm job, from a prolog or epilog.", no_args_is_help=True)
+job = App("Tell the daemon of a Slurm job, from a prolog or epilog.")
 
 
 @job.command()

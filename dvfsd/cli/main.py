@@ -1,6 +1,5 @@
 """The `dvfsd` command: which subcommands exist, and how errors reach the user."""
 
-import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -8,29 +7,30 @@ from typing import Annotated
 import typer
 
 from dvfsd import __version__
+from dvfsd.cli.help import App
+from dvfsd.cli.output import standard_output
 from dvfsd.errors import DvfsdError
 
-# Each command's module, which holds a function (or a group) of the command's name.
-COMMANDS = {
-    "run": "run",
-    "status": "status",
-    "doctor": "doctor",
-    "check-config": "check_config",
-    "restore": "restore",
-    "hold": "hold",
-    "resume": "hold",
-    "job": "job",
-    "record": "record",
-    "replay": "replay",
-    "report": "report",
-    "bench": "bench",
-    "selftest": "selftest",
-    "verify": "verify",
-    "calibrate": "calibrate",
-    "install-service": "service",
-    "uninstall-service": "service",
-    "write-monitoring": "write_monitoring",
+# Under each heading of the help, each command's module, which holds a function (or a group) of its name.
+PURPOSES = {
+    "Save energy": {"run": "run", "hold": "hold", "resume": "hold", "restore": "restore"},
+    "See what it does": {"status": "status", "report": "report", "record": "record", "replay": "replay"},
+    "Check and measure": {
+        "doctor": "doctor",
+        "selftest": "selftest",
+        "verify": "verify",
+        "calibrate": "calibrate",
+        "bench": "bench",
+    },
+    "Set up": {
+        "check-config": "check_config",
+        "install-service": "service",
+        "uninstall-service": "service",
+        "write-monitoring": "write_monitoring",
+        "job": "job",
+    },
 }
+COMMANDS = {name: (purpose, module) for purpose, group in PURPOSES.items() for name, module in group.items()}
 
 
 def _print_version(asked: bool) -> None:
@@ -44,25 +44,24 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Save energy on NVIDIA GPUs by lowering clocks within a slowdown budget."""
+    """Holds the options that come before a command."""
 
 
 def build_app(first_argument: str = "") -> typer.Typer:
     """Import only the command that was named, which keeps the daemon small and a Slurm prolog quick."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = App("Save energy on NVIDIA GPUs by lowering clocks within a slowdown budget.")
     app.callback()(_root)
     for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
-        command = getattr(import_module(f"dvfsd.cli.{COMMANDS[name]}"), name.replace("-", "_"))
+        purpose, module = COMMANDS[name]
+        command = getattr(import_module(f"dvfsd.cli.{module}"), name.replace("-", "_"))
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+            app.add_typer(command, name=name, rich_help_panel=purpose)
         else:
-            app.command(name)(command)
+            app.command(name, rich_help_panel=purpose)(command)
     return app
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # As JSON must be, in any locale.
     # The value of --simulate is optional, which the parser can only take as a separate word.
     options_end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     sys.argv[:options_end] = [
@@ -71,7 +70,8 @@ def main() -> None:
         for word in (argument.split("=", 1) if argument.startswith("--simulate=") else [argument])
     ]
     try:
-        build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="dvfsd")
+        with standard_output():
+            build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="dvfsd")
     except DvfsdError as error:
         print(f"dvfsd: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

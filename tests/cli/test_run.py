@@ -34,17 +34,19 @@ def test_the_json_status_keeps_its_shape(simulated):
     assert (status["format"], status["simulated"]) == (1, True)
     fields = """index up reason uuid name mode lever class job_ids sm_clock_mhz clock_cap_mhz power_watts
         power_limit_watts energy_joules baseline_energy_joules busy_seconds delay_seconds saving_ratio
-        slowdown_ratio predicted_saving_ratio"""
+        slowdown_ratio predicted_saving_ratio cause"""
     assert list(status["gpus"][15]) == fields.split()
 
 
 def test_watch_is_plain_text_in_a_pipe_and_ends_quietly_with_its_reader(simulated):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*DVFSD, "status", "--watch"], env=simulated.env, text=True, **pipes) as watch:
-        text = "".join(watch.stdout.readline() for _ in range(25))
+        text = ""
+        while text.count("SIMULATED") < 2:
+            text += watch.stdout.readline()
+            assert watch.poll() is None
         watch.stdout.close()
         assert watch.stderr.read() == ""
-    assert text.count("SIMULATED") == 2
     assert "\x1b" not in text
 
 

@@ -1,8 +1,11 @@
+from os import terminal_size
+
 import pytest
 from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Entry, Journal
-from dvfsd.cli.status import render, status
+from dvfsd.cli.status import status
+from dvfsd.cli.status_text import render
 from dvfsd.daemon.control.client import NoDaemonError
 from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, ShareRange, Status
 from dvfsd.records import Lever, Mode, WorkClass
@@ -20,28 +23,65 @@ TUNED = GpuStatus(
     power_watts=170.4,
     saving_ratio=0.098,
     slowdown_ratio=-0.0001,
+    cause="safe_bound",
 )
-DGX = Status("1.0", True, tuple(replace(TUNED, index=index) for index in range(16)))
+SCREEN = terminal_size((80, 24))
 
 
-def test_a_pipe_gets_one_whole_line_for_each_gpu():
-    title, _header, first, *_ = render(DGX).splitlines()
+def node_of(reasons, **fields):
+    gpus = (
+        replace(TUNED, index=index, uuid=f"GPU-{index}", reason=each) for index, each in enumerate(reasons)
+    )
+    return Status("1.0", True, tuple(gpus), **fields)
+
+
+DGX = node_of(REASON.replace("12%", f"{index}%") for index in range(16))
+
+
+def fits(text):
+    return len(text.splitlines()) < SCREEN.lines and max(map(len, text.splitlines())) <= SCREEN.columns
+
+
+def test_a_pipe_or_a_wide_screen_gets_each_gpus_own_reason_in_its_row():
+    title, _header, *rows, _legend = render(DGX).splitlines()
     assert "SIMULATED" in title
-    assert first.split(maxsplit=6) == ["0", "memory", "1387*", "170", "9.8%", "0.0%", REASON]
+    assert rows[12].split(maxsplit=6) == ["12", "memory", "1387*", "170", "9.8%", "0.0%", REASON]
+    assert render(DGX, terminal_size((160, 24))) == render(DGX)
     assert "SIMULATED" not in render(replace(DGX, simulated=False))
 
 
-def test_sixteen_gpus_fit_a_terminal_of_80_by_24():
-    lines = render(DGX, 80, one_line_each=True).splitlines()
-    assert len(lines) <= 24
-    assert max(map(len, lines)) <= 80
-    assert lines[17].startswith("15 ")
-    assert lines[17].endswith(" 12% less energy for 4.2% more time.")
+@pytest.mark.parametrize("screen", [None, SCREEN])
+def test_a_shared_reason_is_said_once(screen):
+    text = render(node_of([REASON] * 7 + ["Empty."] + [REASON] + ["Idle."] * 7), screen)
+    assert " ".join(text.split()).endswith(f"GPU 0-6, 8: {REASON} GPU 9-15: Idle.")
+    assert (text.count("Capped"), text.count("safe bound")) == (1, 15)
+    assert text.splitlines()[9].endswith(" Empty.")
 
 
-def test_wrapping_loses_no_word():
-    assert render(DGX, 80).split() == render(DGX).split()
-    assert max(map(len, render(DGX, 80).splitlines())) <= 80
+def test_sixteen_different_reasons_fit_80_by_24_and_each_is_whole_or_counted_as_left_out():
+    text = render(DGX, SCREEN)
+    assert fits(text)
+    assert text.splitlines()[17].split() == ["15", "memory", "1387*", "170", "9.8%", "0.0%", "safe", "bound"]
+    whole = sum(gpu.reason in " ".join(text.split()) for gpu in DGX.gpus)
+    assert whole == text.count("Capped") > 0
+    assert text.endswith(f"{16 - whole} more: see `dvfsd status | less`.")
+
+
+def test_a_tall_screen_loses_no_reason():
+    words = " ".join(render(DGX, terminal_size((80, 60))).split())
+    assert all(f"GPU {gpu.index}: {gpu.reason}" in words for gpu in DGX.gpus)
+
+
+def test_trouble_and_holds_come_before_routine_reasons():
+    down = GpuStatus(15, False, "Down: it has fallen off the bus. Look for an Xid in dmesg.", cause="down")
+    holds = tuple(HoldStatus(gpu.uuid, None, "profiling", None, False, None) for gpu in DGX.gpus[:8])
+    text = render(replace(DGX, gpus=(*DGX.gpus[:15], down), holds=holds, problems=("disk full",)), SCREEN)
+    assert fits(text)
+    assert text.splitlines()[-4:-1] == [
+        "Problem: disk full",
+        f"GPU 15: {down.reason}",
+        "Held: GPU 0-7, profiling",
+    ]
 
 
 def test_a_prediction_cannot_be_taken_for_a_saving():

@@ -91,6 +91,7 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     saving_ratio: float | None = None
     slowdown_ratio: float | None = None
     predicted_saving_ratio: ShareRange | None = None
+    cause: str | None = None  # The reason in a word or two.
 
 
 class HoldStatus(Struct, frozen=True):

@@ -17,7 +17,9 @@ def node_status(
     snapshot: Snapshot, holds: Iterable[Hold], reload_problem: str, now_s: float, *, simulated: bool
 ) -> Status:
     health = snapshot.health
-    unopened = (GpuStatus(index, False, f"Down: {why}") for index, why in health.unopened_gpus.items())
+    unopened = (
+        GpuStatus(index, False, f"Down: {why}", cause="down") for index, why in health.unopened_gpus.items()
+    )
     return Status(
         version=__version__,
         simulated=simulated,
@@ -54,13 +56,15 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
     tuned = gpu.terms.mode is Mode.CONTROL or totals.capped_s > 0
     controlled = _less_observed(totals)
     if gpu.up and gpu.decision:
-        reason = gpu.decision.reason
+        reason, cause = gpu.decision.reason, gpu.decision.cause
     else:
         reason = f"Down: {gpu.problem}" if gpu.problem else "No sample has arrived yet."
+        cause = "down"
     return GpuStatus(
         index=card.index,
         up=gpu.up,
         reason=reason,
+        cause=cause,
         uuid=card.uuid,
         name=card.name,
         mode=gpu.terms.mode,

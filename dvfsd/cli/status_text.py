@@ -1,0 +1,147 @@
+"""The layout of `dvfsd status`: a row for each GPU, and below the rows whatever does not fit in one."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from itertools import groupby
+from os import terminal_size
+
+from dvfsd.cli.common import format_table
+from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, Status
+from dvfsd.records import WorkClass
+from dvfsd.text import printable
+
+HEADER = ("GPU", "CLASS", "MHZ", "WATTS", "SAVED", "SLOWER", "REASON")
+SHORT_CLASSES = {WorkClass.COMMUNICATION: "comm"}  # At 80 columns, the reason needs the room.
+PROMPT_LINES = 1  # The shell's next prompt must not push the title off the screen.
+
+
+def render(node: Status, screen: terminal_size | None = None) -> str:
+    """With no screen to fit, as in a pipe, nothing is wrapped or left out."""
+    table, explained_below = _table(node.gpus, screen)
+    # These are always shown, even if the screen must scroll.
+    notices = [_legend(node), *(f"Problem: {problem}" for problem in node.problems)]
+    # These come most urgent first, as a small screen loses the last of them.
+    details = [
+        *_reasons(gpu for gpu in explained_below if not gpu.up),
+        *_holds(node),
+        *_reasons(gpu for gpu in explained_below if gpu.up),
+    ]
+    lines = [*_wrapped([_title(node)], screen), *table, *_wrapped(notices, screen)]
+    if screen:
+        details = _fitting(details, screen, screen.lines - PROMPT_LINES - len(lines))
+    return "\n".join([*lines, *_wrapped(details, screen)])
+
+
+def _table(gpus: Sequence[GpuStatus], screen: terminal_size | None) -> tuple[list[str], list[GpuStatus]]:
+    """The table, and the GPUs whose rows give only a cause, since their reasons are shared or too long."""
+    if not gpus:
+        return [], []
+    header, *rows = format_table(HEADER, ((*_cells(gpu), "") for gpu in gpus)).splitlines()
+    indent, uses = header.index(HEADER[-1]), Counter(gpu.reason for gpu in gpus)
+    lines, explained_below = [header], []
+    for gpu, row in zip(gpus, rows, strict=True):
+        line = row.ljust(indent) + printable(gpu.reason)
+        if uses[gpu.reason] > 1 or (screen and len(line) > screen.columns):
+            line = row.ljust(indent) + printable(gpu.cause or "-").replace("_", " ")
+            explained_below.append(gpu)
+        lines.append(line)
+    return lines, explained_below
+
+
+def _reasons(gpus: Iterable[GpuStatus]) -> list[str]:
+    """Each reason once, starting with those that explain the most GPUs."""
+    sharing: dict[str, list[int]] = {}
+    for gpu in gpus:
+        sharing.setdefault(gpu.reason, []).append(gpu.index)
+    by_reach = sorted(sharing, key=lambda reason: -len(sharing[reason]))
+    return [f"{_named(sharing[reason])}: {reason}" for reason in by_reach]
+
+
+def _fitting(details: list[str], screen: terminal_size, room_lines: int) -> list[str]:
+    """As many whole details as fit, then a line on how to see the others."""
+    if len(_wrapped(details, screen)) <= room_lines:
+        return details
+    shown: list[str] = []
+    for detail in details:
+        if len(_wrapped([*shown, detail], screen)) < room_lines:
+            shown.append(detail)
+    return [*shown, f"{len(details) - len(shown)} more: see `dvfsd status | less`."]
+
+
+def _wrapped(paragraphs: Iterable[str], screen: terminal_size | None) -> list[str]:
+    texts = [printable(text) for text in paragraphs if text]
+    if not screen:
+        return texts
+    return [line for text in texts for line in textwrap.wrap(text, screen.columns, subsequent_indent="  ")]
+
+
+def _named(indices: Iterable[int]) -> str:
+    """Such as "GPU 0-3, 7"."""
+    runs = groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
+    spans = ([index for _, index in run] for _, run in runs)
+    return "GPU " + ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def _title(node: Status) -> str:
+    modes = " and ".join(sorted({gpu.mode.value for gpu in node.gpus if gpu.mode}))
+    watts = [gpu.power_watts for gpu in node.gpus if gpu.power_watts is not None]
+    parts = (
+        "SIMULATED node" if node.simulated else "",
+        f"{len(node.gpus)} GPU{'' if len(node.gpus) == 1 else 's'}",
+        modes and f"mode {modes}",
+        f"{sum(watts):.0f} W" if watts else "",
+        node.schedule and f"schedule {node.schedule}",
+    )
+    return f"dvfsd {node.version}: {', '.join(filter(None, parts))}"
+
+
+def _cells(gpu: GpuStatus) -> tuple[object, ...]:
+    work_class = gpu.work_class and SHORT_CLASSES.get(gpu.work_class, gpu.work_class.value)
+    clock = gpu.sm_clock_mhz and f"{gpu.sm_clock_mhz}{'*' if gpu.clock_cap_mhz else ''}"
+    if predicted := gpu.predicted_saving_ratio:
+        low, high = round(predicted.low * 100), round(predicted.high * 100)
+        saved: str | None = f"~{high}%" if low == high else f"~{low}-{high}%"
+    else:
+        saved = _percent(gpu.saving_ratio)
+    watts = None if gpu.power_watts is None else round(gpu.power_watts)
+    return gpu.index, work_class, clock, watts, saved, _percent(gpu.slowdown_ratio)
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{round(share, 3) + 0.0:.1%}"  # Adding zero turns -0.0 into 0.0.
+
+
+def _legend(node: Status) -> str:
+    parts = []
+    if any(gpu.clock_cap_mhz for gpu in node.gpus):
+        parts.append("* capped.")
+    if any(gpu.saving_ratio is not None for gpu in node.gpus):
+        parts.append("SAVED and SLOWER are estimates, for the time in mode control.")
+    if any(gpu.predicted_saving_ratio for gpu in node.gpus):
+        parts.append("~ predicted for mode control; observing saves nothing.")
+    return " ".join(parts)
+
+
+def _holds(node: Status) -> list[str]:
+    """A line for each hold. Holds that differ only in their GPU share one."""
+    index_of = {gpu.uuid: gpu.index for gpu in node.gpus if gpu.uuid}
+    targets, sharing = [], dict[tuple[str, ...], list[int]]()
+    for hold in node.holds:
+        if hold.uuid in index_of:
+            sharing.setdefault(_terms(hold), []).append(index_of[hold.uuid])
+        else:
+            target = f"job {hold.job_id}" if hold.job_id else hold.uuid or "every GPU"
+            targets.append((target, *_terms(hold)))
+    targets += [(_named(indices), *terms) for terms, indices in sharing.items()]
+    return [f"Held: {', '.join(filter(None, parts))}" for parts in targets]
+
+
+def _terms(hold: HoldStatus) -> tuple[str, ...]:
+    return (
+        "detached" if hold.detach else "",
+        f"by process {hold.owner_pid}" if hold.owner_pid else "",
+        "" if hold.remaining_seconds is None else f"{timedelta(seconds=round(hold.remaining_seconds))} left",
+        hold.reason,
+    )
