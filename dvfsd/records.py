@@ -185,6 +185,13 @@ class Progress(Struct, frozen=True):
     busy_share: float  # Of that same window.
 
 
+class Gap(Struct, frozen=True):
+    """A time in which a GPU was not polled, as while the daemon was stopped or the node suspended."""
+
+    seconds: float
+    energy_j: float  # By the card's counter, and 0 if that cannot tell.
+
+
 class Observation(Struct, frozen=True):
     """One GPU over the window between two polls. Slow counters repeat their last recent reading."""
 
@@ -213,6 +220,7 @@ class Observation(Struct, frozen=True):
     temp_c: float | None = None
     throttles: frozenset[str] | None = None  # Of "power", "thermal", "hardware", "sync_boost", "board".
     links: Mapping[Link, Traffic] = {}
+    gap: Gap | None = None  # Just before it. The window then has no length.
 
     @property
     def window_s(self) -> float:
@@ -297,7 +305,7 @@ class Decision(Struct, frozen=True):
 
 
 class Totals(Struct, frozen=True):
-    """Sums over some stretch of one or more GPUs' time."""
+    """Sums over some of one or more GPUs' time."""
 
     seconds: float = 0.0
     busy_s: float = 0.0
@@ -317,6 +325,7 @@ class Totals(Struct, frozen=True):
     tuned_busy_s: float = 0.0
     control_s: float = 0.0  # In mode control, whether tuned or held.
     host_delay_j: float = 0.0  # What the host drew during delay_s, at the watts configured then.
+    gap_s: float = 0.0  # Time with no readings, which is no part of `seconds`.
 
     @property
     def saved_j(self) -> float:
@@ -358,6 +367,21 @@ class JobSnapshot(Struct, frozen=True):
     slowdown_budget: float
 
 
+class HistoryLosses(Struct, frozen=True):
+    """What history has not kept, since the daemon's start."""
+
+    lost_j: float = 0.0
+    pruned_j: float = 0.0  # Older than history_days.
+    merged_entries: int = 0  # Their energy was kept, without its cap or its job.
+
+    def __add__(self, other: "HistoryLosses") -> "HistoryLosses":
+        return HistoryLosses(
+            self.lost_j + other.lost_j,
+            self.pruned_j + other.pruned_j,
+            self.merged_entries + other.merged_entries,
+        )
+
+
 class Health(Struct, frozen=True):
     """The daemon's own state."""
 
@@ -369,6 +393,7 @@ class Health(Struct, frozen=True):
     cycles: int = 0
     pending_restores: int = 0  # Journal entries that could not be undone yet.
     history_problem: str = ""
+    history_losses: HistoryLosses = HistoryLosses()
     schedule: str = ""  # The window in force.
     unopened_gpus: Mapping[int, str] = {}  # By index, the problem of each GPU that has never answered.
 

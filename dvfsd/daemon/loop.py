@@ -31,6 +31,7 @@ T = TypeVar("T")
 # How long a cycle waits for a slow poll; PCIe throughput blocks for 42 ms. New work may take 200 ms to show
 # in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
 GRACE_S = 0.07
+PAUSE_S = 2 * SLOW_POLL_S  # Cycles are further apart than this only when the loop could not run.
 ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
 PUBLISH_TIMEOUT_S = 0.04  # After this, a scrape makes do with the snapshot of a second or so ago.
 
@@ -65,6 +66,8 @@ class Loop:
 
     def latest(self) -> Snapshot:
         """From another thread. A loop that has stalled must not leave its GPUs looking well."""
+        if time.monotonic() - self._exchange.cycled_s > SILENCE_S:
+            time.sleep(GRACE_S)  # If the whole process was stopped, the loop is waking just now too.
         if (age_s := time.monotonic() - self._exchange.cycled_s) > SILENCE_S:
             old = self._snapshot
             gpus = tuple(replace(gpu, up=False, problem="the daemon's loop has stalled.") for gpu in old.gpus)
@@ -138,6 +141,8 @@ class Loop:
         exchange, workers = self._exchange, self.crew.workers
         observations = [exchange.observations.popleft() for _ in range(len(exchange.observations))]
         self.now = self._clock.now()
+        if self.now.monotonic_s - exchange.cycled_s > PAUSE_S:
+            exchange.pause = (exchange.cycled_s, self.now.monotonic_s)
         self._drop_lapsed_holds()
         self._note_conditions(workers)
         decisions = self.engine.cycle([each for each in observations if each.uuid in self._cards], self.now)

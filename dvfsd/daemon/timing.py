@@ -19,6 +19,11 @@ def next_tick_s(now_s: float, poll_s: float) -> float:
     return (math.floor(now_s / poll_s) + 1) * poll_s
 
 
+def suspended_s() -> float:
+    """How long the node has been suspended since its boot, which the monotonic clock does not count."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+
+
 class Bell:
     """Wakes one thread. Before Python 3.11, the timeouts of `threading` run on the wall clock."""
 

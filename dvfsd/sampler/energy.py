@@ -51,6 +51,18 @@ class EnergyMeter:
         self._owed_j -= correction_j
         return integrated_j + correction_j
 
+    def cross_gap(self, gap_s: float, counter_j: float | None) -> float:
+        """What the counter shows to have been used in a gap. Power read afterwards says nothing of that."""
+        used_j = 0.0
+        if counter_j is not None and self._origin_j is not None and self.counter_ratio is None:
+            counted_j = counter_j - self._origin_j
+            if self._possible(counted_j, self._since_origin_s + gap_s):
+                used_j = max(counted_j - self._integrated_j, 0.0)
+        self._recent.clear()
+        self._last_power_w = None
+        self._set_origin(counter_j)
+        return used_j
+
     def _missed_w(self, mean_w: float) -> float:
         """Instantaneous readings are timely, but only the card's mean covers the time between them."""
         left_s, seen_j = MEAN_POWER_S, 0.0
@@ -67,12 +79,18 @@ class EnergyMeter:
         else:
             counted_j = counter_j - self._origin_j
             # A counter that restarted, stuck or leapt says nothing about this stretch: the integral stands.
-            self.from_counter = 0 < counted_j <= self._ceiling_w * (self._since_origin_s + COUNTER_SLACK_S)
+            self.from_counter = self._possible(counted_j, self._since_origin_s)
             if self.from_counter and self._power_unbroken and self._since_origin_s >= COMPARE_S:
                 self._compare(counted_j)
             self.from_counter &= self.counter_ratio is None
             if self.from_counter:
                 self._owed_j += counted_j - self._integrated_j
+        self._set_origin(counter_j)
+
+    def _possible(self, counted_j: float, seconds: float) -> bool:
+        return 0 < counted_j <= self._ceiling_w * (seconds + COUNTER_SLACK_S)
+
+    def _set_origin(self, counter_j: float | None) -> None:
         self._origin_j, self._power_unbroken = counter_j, True
         self._since_origin_s = self._integrated_j = 0.0
 

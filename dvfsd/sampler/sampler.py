@@ -10,6 +10,7 @@ from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import (
     FULL_SPEED,
     Counter,
+    Gap,
     Gpm,
     Job,
     Link,
@@ -25,6 +26,7 @@ from dvfsd.sampler import windows
 from dvfsd.sampler.checks import plausible, power_ceiling_w
 from dvfsd.sampler.classifier import Classifier
 from dvfsd.sampler.energy import EnergyMeter
+from dvfsd.sampler.gaps import GapDetector
 from dvfsd.sampler.windows import Reading
 
 POLL_S = 0.2  # Utilization has a new value this often.
@@ -70,11 +72,16 @@ class Sampler:
         self._card = gpu.card
         self._identify = identify
         self._meter = EnergyMeter(power_ceiling_w(gpu.card))
+        self._gaps = GapDetector()
+        self._setting = FULL_SPEED
+        self._changed_s = -math.inf
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Forget all that a gap between polls makes stale."""
         self._classifier = Classifier()
         self._class = WorkClass.UNKNOWN
         self._polled_s: float | None = None
-        self._setting = FULL_SPEED
-        self._changed_s = -math.inf
         self._busy = False
         self._jobs: tuple[Job, ...] | None = None
         self._graphics = False
@@ -92,11 +99,17 @@ class Sampler:
         self._pcie_shares: deque[float] = deque(maxlen=PCIE_READINGS)
         self._gpm_doubt = self._zero_doubt = ""
 
-    def poll(self, now_s: float, setting: Setting, set_at_s: float | None = None) -> Observation:
-        """Observe the time since the last poll.
+    def poll(
+        self, now_s: float, setting: Setting, set_at_s: float | None = None, suspended_s: float = 0.0
+    ) -> Observation:
+        """Observe the time since the last poll. The first observation, and one after a gap, has no length.
 
         A new `setting` is taken to have been applied straight after that poll, unless `set_at_s` says when.
+        `suspended_s` is how long the node has slept since then, which the monotonic clock leaves out.
         """
+        gap_s = 0.0 if self._polled_s is None else self._gaps.gap_s(now_s - self._polled_s + suspended_s)
+        if gap_s:
+            self._start_afresh()
         start_s = now_s if self._polled_s is None else self._polled_s
         if setting != self._setting:
             self._setting, self._changed_s = setting, start_s if set_at_s is None else set_at_s
@@ -106,6 +119,7 @@ class Sampler:
         raw = self._gpu.read(counters)
         sample = plausible(raw, self._card)
         self._polled_s = now_s
+        gap = Gap(gap_s, self._meter.cross_gap(gap_s, sample.energy_j)) if gap_s else None
         power_w = sample.power_instant_w or sample.power_w
         self._note_slow_counters(now_s, sample, counters)
 
@@ -134,7 +148,9 @@ class Sampler:
             busy_share=None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100,
             progress=tuple(progress),
             doubt=self._doubt(raw, sample),
-            energy_j=self._meter.add(now_s - start_s, power_w, sample.energy_j, mean_power_w),
+            energy_j=self._meter.add(
+                now_s - start_s, power_w, None if gap else sample.energy_j, mean_power_w
+            ),
             energy_from_counter=self._meter.from_counter,
             counter_ratio=self._meter.counter_ratio,
             power_w=power_w,
@@ -148,6 +164,7 @@ class Sampler:
             temp_c=self._temp_c,
             throttles=None if sample.event_reasons is None else _throttles(sample.event_reasons),
             links=self._links,
+            gap=gap,
         )
 
     def _window_ends(self, now_s: float) -> bool:

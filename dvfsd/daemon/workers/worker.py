@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.daemon.timing import Bell, next_tick_s
+from dvfsd.daemon.timing import Bell, next_tick_s, suspended_s
 from dvfsd.daemon.workers.writer import HANDS_OFF, Orders, Writer
 from dvfsd.engine.engine import Condition
 from dvfsd.errors import DvfsdError
@@ -35,9 +35,15 @@ class Exchange:
     orders: dict[str, Orders] = field(default_factory=dict)
     orphans: Set[str] = frozenset()  # GPUs with journal entries that no actuator answers for.
     cycled_s: float = field(default_factory=time.monotonic)
+    pause: tuple[float, float] = (0.0, 0.0)  # The start and end of the last time that the loop stood still.
     poll_s: float = POLL_S
     tick_s: float = 0.0
     awaited: set[int] = field(default_factory=set)  # The workers that have yet to poll for that tick.
+
+    def awake_s(self, since_s: float, now_s: float) -> float:
+        """The time since then, less the pause, in which a stopped process could not hear from any GPU."""
+        start_s, end_s = self.pause
+        return now_s - since_s - max(end_s - max(start_s, since_s), 0.0)
 
     def polled(self, index: int, tick_s: float) -> None:
         if tick_s == self.tick_s and index in self.awaited:
@@ -76,9 +82,9 @@ class Worker:
         """Why the GPU counts as down, if it does."""
         if self._error:
             return self._error
-        if now_s - self._answered_s > SILENCE_S:
+        if self._exchange.awake_s(self._answered_s, now_s) > SILENCE_S:
             return "a call to the driver has hung. Look for an Xid in `dmesg`."
-        if now_s - self._believed_s > SILENCE_S:
+        if self._exchange.awake_s(self._believed_s, now_s) > SILENCE_S:
             return "its readings are missing or impossible. Compare them with `nvidia-smi`."
         return ""
 
@@ -107,11 +113,13 @@ class Worker:
         gpu = self._driver.open(self.index)
         sampler, writer = Sampler(gpu, self._identify), self._writer_for(gpu.card)
         self.card = gpu.card
+        slept_s = suspended_s()
         tick_s = next_tick_s(time.monotonic(), self._exchange.poll_s)
         while not self._stopping:
             self.bell.wait(tick_s - time.monotonic())
             if (now_s := time.monotonic()) >= tick_s:
-                observation = sampler.poll(now_s, writer.setting, writer.set_at_s)
+                slept_before_s, slept_s = slept_s, suspended_s()
+                observation = sampler.poll(now_s, writer.setting, writer.set_at_s, slept_s - slept_before_s)
                 writer.watch(observation)
                 self._report(gpu.card, observation, tick_s)
                 tick_s = next_tick_s(time.monotonic(), self._exchange.poll_s)
