@@ -20,7 +20,8 @@ from pathlib import Path
 
 from dvfsd.cli.common import format_table
 from dvfsd.ledger import formats, store
-from dvfsd.ledger.ledger import HOUR_S, Entry
+from dvfsd.ledger.entries import Entry
+from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.records import BaselineSource, Card, Job, JobKind, Setting, Totals, WorkClass
 
 TARGET_S = 2.0

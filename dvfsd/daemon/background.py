@@ -58,7 +58,8 @@ class Services:
             self._summary = line
             notify(f"STATUS={line}{' (simulated)' if self._simulated else ''}")
         self._calendar.check(loop.now)
-        loop.health = replace(loop.health, history_problem=self._history.problem)
+        losses = self._history.losses + loop.engine.ledger.losses
+        loop.health = replace(loop.health, history_problem=self._history.problem, history_losses=losses)
         if now_s >= self._flush_due_s:
             self._flush_due_s = now_s + FLUSH_S
             self._history.submit(loop.engine.ledger.drain())
@@ -104,11 +105,8 @@ class Services:
         self.announce()
 
     def _adopt(self, config: Config, profiles: Profiles) -> None:
-        loop, old = self._loop, self._loop.engine.config
-        if (config.state_dir, config.history_days) != (old.state_dir, old.history_days):
-            self._history.submit(loop.engine.ledger.drain())
-            self._history.close(0)
-            self._history = History(history_path(config, simulated=self._simulated), config.history_days)
+        loop = self._loop
+        self._history.follow(history_path(config, simulated=self._simulated), config.history_days)
         loop.engine.configure(config, profiles)
         loop.reloads, loop.reload_problem = loop.reloads + 1, ""
         loop.health = replace(loop.health, config_hash=config_hash(config), config_valid=True)

@@ -38,6 +38,10 @@ class Narrator:
         )
         schedule = f"schedule {health.schedule} is in force" if health.schedule else "no schedule is in force"
         self._tell(("schedule", 0), health.schedule, logging.INFO, schedule)
+        losses = health.history_losses
+        self._count(("lost", 0), losses.lost_j, "history has lost {} J since the start")
+        merged = "history has kept {} entries without their cap or job since the start, to save memory"
+        self._count(("merged", 0), losses.merged_entries, merged)
         for index, why in health.unopened_gpus.items():
             self._problem(("down", index), f"GPU {index}: ", f"down: {why}", "")
         if not health.detached:
@@ -55,6 +59,8 @@ class Narrator:
                 self._problem(("down", card.index), prefix, f"down: {gpu.problem}", "")
             return
         self._problem(("down", card.index), prefix, "", "up again")
+        gaps = prefix + "no readings for {} s in all, which count as no job's and no class's time"
+        self._count(("gap", card.index), gpu.totals.gap_s, gaps)
         self._review_writes(gpu, prefix)
         doubt = gpu.observation.doubt if gpu.observation else ""
         self._problem(("doubt", card.index), prefix, doubt, "its counters can be believed again")
@@ -76,6 +82,11 @@ class Narrator:
 
     def _problem(self, key: tuple[str, int], prefix: str, problem: str, recovery: str) -> None:
         self._tell(key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery))
+
+    def _count(self, key: tuple[str, int], total: float, template: str) -> None:
+        """Warn whenever a sum that should stay at zero has grown."""
+        figure = str(round(total) or "")
+        self._tell(key, figure, logging.WARNING, template.format(figure))
 
     def _tell(self, key: tuple[str, int], state: str, level: int, line: str) -> None:
         topic = self._topics[key]

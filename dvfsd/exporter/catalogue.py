@@ -127,6 +127,11 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
         lambda gpu: gpu.totals.capped_s,
     ),
     Metric(
+        "dvfsd_gpu_gap_seconds_total",
+        "Time with no readings, as while the daemon was stopped. It is in no class and no job.",
+        lambda gpu: gpu.totals.gap_s,
+    ),
+    Metric(
         "dvfsd_gpu_class_seconds_total",
         "Time in each class of work.",
         lambda gpu: _by_class(gpu, lambda totals: totals.seconds),
@@ -261,6 +266,21 @@ NODE_METRICS: tuple[Metric[Snapshot], ...] = (
     Metric("dvfsd_detached", "1 while a hold has let go of the driver.", lambda node: node.health.detached),
     Metric(
         "dvfsd_history_up", "0 while history cannot be written.", lambda node: not node.health.history_problem
+    ),
+    Metric(
+        "dvfsd_history_lost_joules_total",
+        "Energy that history could not keep, or added to a file that was then damaged or removed.",
+        lambda node: node.health.history_losses.lost_j,
+    ),
+    Metric(
+        "dvfsd_history_pruned_joules_total",
+        "Energy dropped from history for its age.",
+        lambda node: node.health.history_losses.pruned_j,
+    ),
+    Metric(
+        "dvfsd_history_merged_entries_total",
+        "Entries whose energy history kept without their cap or job, to save memory.",
+        lambda node: node.health.history_losses.merged_entries,
     ),
     Metric(
         "dvfsd_pending_restores",

@@ -1,15 +1,27 @@
-"""The epilog's account of one job on one node."""
+"""The epilog's account of one job on one node, and the file that keeps one such record on each line."""
 
-from collections.abc import Mapping
+import fcntl
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from dvfsd.errors import DvfsdError
+from dvfsd.paths import draft_of
 from dvfsd.records import JobSnapshot, Totals
 
 FORMAT = 1
 FILE_NAME = "jobs.jsonl"
+LOCK_NAME = ".jobs.lock"
+
+
+class _Dated(msgspec.Struct):
+    format: int
+    end_time: float
 
 
 def job_record(
@@ -44,13 +56,70 @@ def job_record(
 
 
 def append_record(record: Mapping[str, object], state_dir: Path) -> None:
-    """One write in append mode, so that the epilogs of jobs that end together do not mix their lines."""
-    file = state_dir / FILE_NAME
+    """Add a whole line, or leave the file as it was."""
+    file, line = state_dir / FILE_NAME, msgspec.json.encode(record) + b"\n"
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
-        with file.open("ab") as stream:
-            stream.write(msgspec.json.encode(record) + b"\n")
+        with _locked(state_dir), file.open("a+b", buffering=0) as stream:
+            size = stream.seek(0, os.SEEK_END)
+            if size and os.pread(stream.fileno(), 1, size - 1) != b"\n":
+                line = b"\n" + line  # A crash has torn the last line.
+            try:
+                while line:
+                    line = line[stream.write(line) :]
+            except OSError:
+                stream.truncate(size)
+                raise
     except OSError as error:
         raise DvfsdError(
             f"cannot add the job's record to {file}: {error.strerror}. Check state_dir."
         ) from error
+
+
+def prune_records(state_dir: Path, before_wall_s: float) -> int:
+    """Drop the records of jobs that ended before then, and return how many those were."""
+    file = state_dir / FILE_NAME
+    if not file.exists():
+        return 0
+    try:
+        with _locked(state_dir), file.open("rb") as lines:
+            if count := sum(end_wall_s < before_wall_s for end_wall_s, _ in _dated(lines)):
+                lines.seek(0)
+                _rewrite(file, (line for end_wall_s, line in _dated(lines) if end_wall_s >= before_wall_s))
+            return count
+    except OSError as error:
+        raise DvfsdError(f"cannot prune {file}: {error.strerror}. Check state_dir.") from error
+
+
+def _dated(lines: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
+    """A torn line is as old as the record before it. A newer format is never too old."""
+    end_wall_s = math.inf
+    for line in lines:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            record = msgspec.json.decode(line, type=_Dated)
+            end_wall_s = record.end_time if record.format <= FORMAT else math.inf
+        yield end_wall_s, line
+
+
+def _rewrite(file: Path, lines: Iterable[bytes]) -> None:
+    """In one step, and with the access that the site gave the file."""
+    draft, old = draft_of(file), file.stat()
+    try:
+        with draft.open("wb") as stream:
+            shutil.copymode(file, draft)
+            with suppress(PermissionError):  # The service runs without the right to give files away.
+                os.fchown(stream.fileno(), old.st_uid, old.st_gid)
+            stream.writelines(lines)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(state_dir: Path) -> Iterator[None]:
+    """Epilogs and the daemon take turns. The lock is a private file, so that no user can hold it."""
+    with os.fdopen(os.open(state_dir / LOCK_NAME, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -67,6 +67,7 @@ ADDITIONS: dict[int, tuple[NewTable | NewColumn, ...]] = {
         NewColumn(SUM_TABLES, "presumed_tuned_j", earlier="energy_j - observed_j"),
         NewColumn(SUM_TABLES, "tuned_busy_s", earlier="busy_s - observed_busy_s"),
         NewColumn(SUM_TABLES, "control_s", earlier="capped_s"),
+        NewColumn(SUM_TABLES, "gap_s"),
         NewColumn(("gpus",), "node", "TEXT NOT NULL DEFAULT ''", "''"),
         NewTable("job_labels", "job TEXT, label TEXT, value TEXT, PRIMARY KEY (job, label)"),
     ),

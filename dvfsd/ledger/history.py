@@ -1,27 +1,22 @@
 """Keeping history on a thread of its own, so that no fault of the disk can reach the loop."""
 
-import itertools
 import logging
 import math
 import os
-import sqlite3
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable
-from contextlib import closing
 from pathlib import Path
 
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
-from dvfsd.ledger import formats, store
-from dvfsd.ledger.ledger import Entry
+from dvfsd.ledger.entries import Backlog, Entry
+from dvfsd.ledger.history_file import HistoryFile
+from dvfsd.records import HistoryLosses
 
 # Half of the minute that a crash may lose, which leaves time for a slow disk.
 FLUSH_S = 30.0
-# Entries wait in memory while the disk fails. This many is some hours of a busy node, and about 10 MiB.
-MAX_UNWRITTEN = 20_000
-DAY_S = 86400
+HUNG_S = 120.0  # Migrating and checking a year's file takes some seconds.
 
 log = logging.getLogger(__name__)
 
@@ -40,108 +35,119 @@ def system_history_path(config: Config) -> Path:
 
 
 class History:
+    """Every joule that is submitted is written, or waits in the backlog, or is counted and logged as lost."""
+
     def __init__(self, path: Path, days: int) -> None:
-        self.problem = ""
-        self._path = path
-        self._retention_s = days * DAY_S
-        self._unwritten: deque[Entry] = deque(maxlen=MAX_UNWRITTEN)
-        self._submitted: deque[Entry] = deque(maxlen=MAX_UNWRITTEN)
-        self._wake = threading.Event()
-        self._closing = False
-        self._tended_s = -math.inf
-        self._wall_offset_s = time.time() - time.monotonic()
-        self._thread = threading.Thread(target=self._work, name="history", daemon=True)
-        self._thread.start()
+        self._backlog = Backlog()
+        self._writers = [_Writer(HistoryFile(path), days, self._backlog)]  # The last is the one in use.
+
+    @property
+    def problem(self) -> str:
+        return self._writers[-1].problem
+
+    @property
+    def losses(self) -> HistoryLosses:
+        return sum((writer.file.losses for writer in self._writers), self._backlog.losses)
 
     def submit(self, entries: Iterable[Entry]) -> None:
-        self._submitted.extend(entries)
-        self._wake.set()
+        self._backlog.add(entries)
+        self._writers[-1].wake()
 
-    def close(self, timeout_s: float = 2.0) -> None:
-        """Write what was submitted, waiting no longer than this for a disk that hangs."""
-        self._closing = True
-        self._wake.set()
-        self._thread.join(timeout_s)
+    def prune(self) -> None:
+        """Have the file checked for damage and pruned, as it is at the start."""
+        self._writers[-1].prune()
+
+    def follow(self, path: Path, days: int) -> None:
+        """Take up new settings. What waits to be written goes to the new place."""
+        writer = self._writers[-1]
+        if path != writer.file.path:
+            # A thread of its own, since the old one may hang on the very disk that is being left.
+            writer.retire()
+            self._writers.append(_Writer(HistoryFile(path), days, self._backlog))
+        elif days != writer.days:
+            writer.days = days
+            writer.prune()
+
+    def close(self, timeout_s: float = 2.0) -> float:
+        """Write what waits, for no longer than this. Log and return the energy that is still unwritten."""
+        deadline_s = time.monotonic() + timeout_s
+        *earlier, writer = self._writers
+        for each in earlier:  # What these fail to write comes back to the backlog.
+            each.thread.join(timeout_s / 2 / len(earlier))
+        writer.finish()
+        writer.thread.join(max(deadline_s - time.monotonic(), 0.0))
+        if unwritten_j := self._backlog.unwritten_j:
+            why = self.problem or f"{writer.file.path} is locked by another program, or its disk is slow."
+            log.error("%.0f J of history are lost at this stop: %s", unwritten_j, why)
+        return unwritten_j
+
+
+class _Writer:
+    """The thread that moves the backlog into one file."""
+
+    def __init__(self, file: HistoryFile, days: int, backlog: Backlog) -> None:
+        self.file = file
+        self.days = days
+        self.thread = threading.Thread(target=self._work, name="history", daemon=True)
+        self._backlog = backlog
+        self._problem = ""
+        self._busy_since_s = math.inf
+        self._pruning_due = True
+        self._finishing = self._retired = False
+        self._awake = threading.Event()
+        self.wake()
+        self.thread.start()
+
+    @property
+    def problem(self) -> str:
+        if time.monotonic() - self._busy_since_s > HUNG_S:
+            return f"cannot write {self.file.path}: its disk does not answer. Set another `state_dir`."
+        return self._problem
+
+    def wake(self) -> None:
+        self._awake.set()
+
+    def prune(self) -> None:
+        self._pruning_due = True
+        self.wake()
+
+    def finish(self) -> None:
+        """End after one more flush."""
+        self._finishing = True
+        self.wake()
+
+    def retire(self) -> None:
+        """End without taking anything more from the backlog."""
+        self._retired = True
+        self.wake()
 
     def _work(self) -> None:
-        self._flush()
         last = False
         while not last:
-            self._wake.wait()
-            self._wake.clear()
-            last = self._closing
-            self._flush()
+            self._awake.wait()
+            self._awake.clear()
+            if self._retired:
+                return
+            last, self._busy_since_s = self._finishing, time.monotonic()
+            problem = self._flush()
+            self._busy_since_s = math.inf
+            if problem and problem != self._problem:
+                log.warning("history is not being kept: %s", problem)
+            elif self._problem and not problem:
+                log.info("history is being kept again")
+            self._problem = problem
 
-    def _flush(self) -> None:
-        while self._submitted:
-            self._unwritten.append(self._submitted.popleft())
+    def _flush(self) -> str:
+        """Return why it failed, if it did."""
+        pruning, self._pruning_due = self._pruning_due, False
         try:
-            self._write_past_damage()
-        except (OSError, sqlite3.Error) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            self._tell(f"cannot write {self._path}: {cause}. {_fix(error)}")
-        except DvfsdError as error:
-            self._tell(str(error))
+            with self._backlog.writing() as entries:
+                self.file.add(entries, check=pruning)
+            if pruning:
+                self.file.prune(self.days, time.time())
         except Exception as error:  # A thread that died here would leave history looking well.
-            self._tell(f"cannot write {self._path}: {error!r}. Please report this as a bug.")
-        else:
-            self._tell("")
-
-    def _write_past_damage(self) -> None:
-        try:
-            self._write()
-        except (sqlite3.Error, formats.DamagedError) as error:
-            if not store.is_damage(error):
-                raise
-            kept = _set_aside(self._path)
-            log.warning(
-                "%s is damaged (%s); it is kept as %s, and history starts afresh",
-                self._path,
-                error,
-                kept.name,
-            )
-            self._write()
-
-    def _write(self) -> None:
-        _create_readable(self._path)
-        # Opening the file each time follows a directory that was removed, remounted or repaired.
-        with closing(sqlite3.connect(self._path)) as connection:
-            formats.migrate(connection, self._path)
-            if time.monotonic() - self._tended_s >= DAY_S:
-                store.check_pages(connection)
-                self._tended_s = time.monotonic()
-                # A wall clock that is years ahead, from the boot or after a step, must erase nothing.
-                now_wall_s = min(
-                    time.time(), time.monotonic() + self._wall_offset_s, store.latest_wall_s(connection)
-                )
-                store.prune(connection, now_wall_s - self._retention_s)
-            store.add(connection, self._unwritten)
-            self._unwritten.clear()
-
-    def _tell(self, problem: str) -> None:
-        if problem and problem != self.problem:
-            log.warning("history is not being kept: %s", problem)
-        elif self.problem and not problem:
-            log.info("history is being kept again")
-        self.problem = problem
-
-
-def _fix(error: Exception) -> str:
-    if str(error) == "database is locked":
-        return "Close the program that has it open."
-    return "Free some space, or set a writable `state_dir`."
-
-
-def _create_readable(path: Path) -> None:
-    """Users ask `report --job` about their own jobs, whatever the daemon's umask is."""
-    if not path.parent.exists():
-        path.parent.mkdir(parents=True)
-        path.parent.chmod(0o755)
-    if not path.exists():
-        path.touch()
-        path.chmod(0o644)
-
-
-def _set_aside(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+            self._pruning_due |= pruning
+            if isinstance(error, DvfsdError):
+                return str(error)
+            return f"cannot write {self.file.path}: {error!r}. Please report this as a bug."
+        return ""

@@ -2,38 +2,37 @@
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import takewhile
 from operator import add
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
+from dvfsd.ledger.entries import Backlog, Entry
 from dvfsd.records import (
     FULL_SPEED,
     BaselineSource,
-    Card,
     Decision,
     Effect,
+    Gap,
+    HistoryLosses,
     Job,
     JobSnapshot,
     Lever,
     Mode,
     Observation,
     Prediction,
-    Setting,
     Terms,
     Totals,
     WorkClass,
 )
 
 HOUR_S = 3600
-# An epilog asks within seconds of a job's end, and no node finishes this many jobs in that time.
-MAX_JOBS = 4096
 # A job stays listed for two slow scrapes after its end, so that its last joules are collected.
 JOB_LINGER_S = 120.0
-# A node makes some dozens of entries between drains. This bounds a ledger that nobody drains.
-MAX_PENDING = 4096
+MAX_JOBS = 4096  # Jobs that are no longer listed are forgotten when there are more than this in all.
+ROUNDING_S = 1e-6  # Windows this close together meet.
 
 # The fields of Totals, in their order. Tuples add several times faster than records do.
 _Sums = tuple[float, ...]
@@ -41,67 +40,62 @@ _NOTHING: _Sums = (0.0,) * len(Totals.__struct_fields__)
 _NO_EFFECT = Effect()
 _NO_PREDICTION = Prediction(0.0, 0.0, 0.0, has_signal=True)
 _NOT_APPLIED = Decision(FULL_SPEED, "The setting that was chosen was not in force yet.", cause="pending")
+_NOT_SEEN = Decision(FULL_SPEED, "There were no readings.", cause="gap")
 
 
-class Entry(Struct, frozen=True):
-    """A part of one GPU's hour in which nothing that history tells apart changed."""
-
-    hour_wall_s: int
-    card: Card
-    work_class: WorkClass
-    job: Job | None  # None: no process, or one that could not be told.
-    setting: Setting
-    cause: str
-    reason: str  # One of the sentences given for this cause.
-    source: BaselineSource
-    host_w: float
-    slowdown_budget: float
-    totals: Totals
-    job_labels: Mapping[str, str] = {}
-
-
-class _Stretch(Struct):
+class _Segment(Struct):
     """Consecutive windows of one GPU that are booked alike, and so need be booked only once."""
 
     key: tuple[object, ...]
     hour_wall_s: int
+    source: BaselineSource
+    sums: _Sums
+    # These are the latest window's.
     observation: Observation
     terms: Terms
     in_force: Decision
-    source: BaselineSource
-    sums: _Sums = _NOTHING
-    end_s: float = 0.0
 
 
-class _JobAccount(Struct):
+class _JobAccount(Struct, frozen=True):
     job: Job
-    uuids: tuple[str, ...] = ()
-    sums: _Sums = _NOTHING
-    slowdown_budget: float = 0.0
-    seen_s: float = 0.0
+    # Kept apart, since adding GPUs' sums in another order could make a counter fall by a rounding error.
+    sums_by_gpu: dict[str, _Sums]
+    slowdown_budget: float
+    seen_s: float
 
 
 class Ledger:
-    """The running account of a node. A GPU's sums only ever grow."""
+    """The running account of a node. A GPU's sums only ever grow.
+
+    A reader gets what is booked plus each GPU's open segment, and changes nothing.
+    """
 
     def __init__(self) -> None:
-        self._open: dict[str, _Stretch] = {}
+        self._open: dict[str, _Segment] = {}
         self._in_force: dict[str, Decision] = {}
+        self._end_s: dict[str, float] = {}  # Of each GPU's latest window.
         self._classes: defaultdict[str, dict[WorkClass, _Sums]] = defaultdict(dict)
         self._jobs: OrderedDict[str, _JobAccount] = OrderedDict()  # The most recently seen is last.
-        self._pending: OrderedDict[tuple[object, ...], tuple[_Stretch, Job | None, _Sums]] = OrderedDict()
-        self._now_s = -math.inf
+        self._backlog = Backlog()
+        self._booked_until_s = -math.inf
+
+    @property
+    def losses(self) -> HistoryLosses:
+        return self._backlog.losses
 
     def add(self, observation: Observation, decision: Decision, terms: Terms, wall_s: float) -> None:
         """Book one window, with the decision that was made on seeing it."""
-        if not observation.end_s > observation.start_s:
-            return
-        uuid = observation.uuid
-        in_force = self._decision_behind(observation, decision)
+        uuid, start_s = observation.uuid, observation.start_s
         hour_wall_s = int(wall_s // HOUR_S) * HOUR_S
+        unseen_s = start_s - self._end_s.get(uuid, start_s)
+        self._end_s[uuid] = observation.end_s
+        if unseen_s > ROUNDING_S or observation.gap is not None:
+            self._book(_gap_before(observation, unseen_s, terms, hour_wall_s))
+        if not observation.end_s > start_s:
+            return
+        in_force = self._decision_behind(observation, decision)
         source = decision.effect.source
         key = (
-            uuid,
             hour_wall_s,
             observation.work_class,
             observation.jobs,
@@ -111,45 +105,40 @@ class Ledger:
             terms.host_w,
             terms.slowdown_budget,
         )
-        stretch = self._open.get(uuid)
-        if stretch is None or stretch.key != key:
-            if stretch is not None:
-                self._book(stretch)
-            stretch = self._open[uuid] = _Stretch(key, hour_wall_s, observation, terms, in_force, source)
-        stretch.sums = _plus(stretch.sums, _window_sums(observation, decision, terms))
-        stretch.end_s = observation.end_s
+        sums = _window_sums(observation, decision, terms)
+        if (segment := self._open.get(uuid)) is not None:
+            if segment.key == key:
+                sums = _plus(segment.sums, sums)
+            else:
+                self._book(segment)
+        self._open[uuid] = _Segment(key, hour_wall_s, source, sums, observation, terms, in_force)
 
     def totals(self, uuid: str) -> Totals:
-        self._book_open()
-        return Totals(*map(math.fsum, zip(*self._classes[uuid].values(), strict=True)))
+        return _total(self._class_sums(uuid).values())
 
     def class_totals(self, uuid: str) -> dict[WorkClass, Totals]:
-        self._book_open()
-        return {work_class: Totals(*sums) for work_class, sums in self._classes[uuid].items()}
+        return {work_class: Totals(*sums) for work_class, sums in self._class_sums(uuid).items()}
 
     def job(self, job_id: str) -> JobSnapshot | None:
         """A job that runs, or is among the last MAX_JOBS that did."""
-        self._book_open()
-        account = self._jobs.get(job_id)
+        account = self._open_accounts().get(job_id) or self._jobs.get(job_id)
         return _snapshot(account) if account else None
+
+    def recent_jobs(self) -> tuple[JobSnapshot, ...]:
+        oldest_s = max(self._end_s.values(), default=0.0) - JOB_LINGER_S
+        booked = takewhile(lambda account: account.seen_s >= oldest_s, reversed(self._jobs.values()))
+        accounts = {account.job.id: account for account in booked} | self._open_accounts()
+        return tuple(_snapshot(account) for account in accounts.values() if account.seen_s >= oldest_s)
 
     def forget_job(self, job_id: str) -> None:
         """Start a job's account afresh, as when it is requeued under its old id. History keeps both runs."""
         self._book_open()
         self._jobs.pop(job_id, None)
 
-    def recent_jobs(self) -> tuple[JobSnapshot, ...]:
-        self._book_open()
-        oldest_s = self._now_s - JOB_LINGER_S
-        recent = takewhile(lambda account: account.seen_s >= oldest_s, reversed(self._jobs.values()))
-        return tuple(map(_snapshot, recent))
-
     def drain(self) -> list[Entry]:
-        """Hand over what was booked since the last call."""
+        """Hand over what was added since the last call."""
         self._book_open()
-        entries = [_entry(*pending) for pending in self._pending.values()]
-        self._pending.clear()
-        return entries
+        return self._backlog.take()
 
     def _decision_behind(self, observation: Observation, decision: Decision) -> Decision:
         """A decision that changes the setting explains the next window, not the one that it saw."""
@@ -159,42 +148,46 @@ class Ledger:
         earlier = self._in_force.get(observation.uuid)
         return earlier if earlier and earlier.setting == observation.setting else _NOT_APPLIED
 
+    def _class_sums(self, uuid: str) -> dict[WorkClass, _Sums]:
+        classes = dict(self._classes.get(uuid, {}))
+        if (segment := self._open.get(uuid)) is not None:
+            _add_to_class(classes, segment)
+        return classes
+
+    def _open_accounts(self) -> dict[str, _JobAccount]:
+        """The accounts of the jobs in the open segments, as they would be if those were booked."""
+        accounts: dict[str, _JobAccount] = {}
+        for segment in self._open.values():
+            jobs, part = _split(segment)
+            for job in jobs:
+                earlier = accounts.get(job.id) or self._jobs.get(job.id)
+                accounts[job.id] = _charged(earlier, job, segment, part, segment.observation.end_s)
+        return accounts
+
     def _book_open(self) -> None:
-        for stretch in self._open.values():
-            self._book(stretch)
+        for segment in self._open.values():
+            self._book(segment)
         self._open.clear()
 
-    def _book(self, stretch: _Stretch) -> None:
-        observation = stretch.observation
-        self._now_s = max(self._now_s, stretch.end_s)
-        classes = self._classes[observation.uuid]
-        classes[observation.work_class] = _plus(classes.get(observation.work_class, _NOTHING), stretch.sums)
-
-        # NVML does not say which process drew the power, so jobs that share a GPU get equal parts.
-        jobs: set[Job | None] = set(observation.jobs or ()) or {None}
-        part = tuple(value / len(jobs) for value in stretch.sums)
+    def _book(self, segment: _Segment) -> None:
+        now_s = self._booked_until_s = max(self._booked_until_s, segment.observation.end_s)
+        _add_to_class(self._classes[segment.observation.uuid], segment)
+        jobs, part = _split(segment)
+        totals = Totals(*part)
+        self._backlog.add([_entry(segment, job, totals) for job in jobs] or [_entry(segment, None, totals)])
         for job in jobs:
-            self._hold_for_history(stretch, job, part)
-            if job is not None:
-                self._charge(job, stretch, part)
-
-    def _hold_for_history(self, stretch: _Stretch, job: Job | None, part: _Sums) -> None:
-        key = (stretch.key, job)
-        earlier = self._pending.get(key)
-        self._pending[key] = (stretch, job, _plus(earlier[2], part) if earlier else part)
-        if len(self._pending) > MAX_PENDING:
-            self._pending.popitem(last=False)
-
-    def _charge(self, job: Job, stretch: _Stretch, part: _Sums) -> None:
-        account = self._jobs.setdefault(job.id, _JobAccount(job))
-        self._jobs.move_to_end(job.id)
-        if stretch.observation.uuid not in account.uuids:
-            account.uuids += (stretch.observation.uuid,)
-        account.sums = _plus(account.sums, part)
-        account.slowdown_budget = stretch.terms.slowdown_budget
-        account.seen_s = self._now_s
-        if len(self._jobs) > MAX_JOBS:
+            self._jobs[job.id] = _charged(self._jobs.pop(job.id, None), job, segment, part, now_s)
+        while len(self._jobs) > MAX_JOBS and next(iter(self._jobs.values())).seen_s < now_s - JOB_LINGER_S:
             self._jobs.popitem(last=False)
+
+
+def _gap_before(observation: Observation, unseen_s: float, terms: Terms, hour_wall_s: int) -> _Segment:
+    """Nothing is known of a gap but its length, and the energy that the card's counter may show for it."""
+    gap = observation.gap or Gap(unseen_s, 0.0)
+    energy_j = _positive(gap.energy_j)
+    sums = astuple(Totals(gap_s=max(gap.seconds, unseen_s), energy_j=energy_j, baseline_j=energy_j))
+    unseen = replace(observation, setting=FULL_SPEED, work_class=WorkClass.UNKNOWN, jobs=None)
+    return _Segment((), hour_wall_s, BaselineSource.REFERENCE, sums, unseen, terms, _NOT_SEEN)
 
 
 def _window_sums(observation: Observation, decision: Decision, terms: Terms) -> _Sums:
@@ -249,22 +242,47 @@ def _plus(sums: Iterable[float], more: Iterable[float]) -> _Sums:
     return tuple(map(add, sums, more))
 
 
+def _total(parts: Iterable[_Sums]) -> Totals:
+    return Totals(*map(math.fsum, zip(*parts, strict=True)))
+
+
+def _add_to_class(classes: dict[WorkClass, _Sums], segment: _Segment) -> None:
+    work_class = segment.observation.work_class
+    classes[work_class] = _plus(classes.get(work_class, _NOTHING), segment.sums)
+
+
+def _split(segment: _Segment) -> tuple[list[Job], _Sums]:
+    """NVML does not say which process drew the power, so jobs that share a GPU get equal parts."""
+    jobs = list(dict.fromkeys(segment.observation.jobs or ()))
+    return jobs, tuple(value / len(jobs) for value in segment.sums) if len(jobs) > 1 else segment.sums
+
+
+def _charged(
+    account: _JobAccount | None, job: Job, segment: _Segment, part: _Sums, seen_s: float
+) -> _JobAccount:
+    account = account or _JobAccount(job, {}, 0.0, seen_s)
+    uuid = segment.observation.uuid
+    sums_by_gpu = account.sums_by_gpu | {uuid: _plus(account.sums_by_gpu.get(uuid, _NOTHING), part)}
+    return _JobAccount(job, sums_by_gpu, segment.terms.slowdown_budget, max(account.seen_s, seen_s))
+
+
 def _snapshot(account: _JobAccount) -> JobSnapshot:
-    return JobSnapshot(account.job, account.uuids, Totals(*account.sums), account.slowdown_budget)
+    sums_by_gpu = account.sums_by_gpu
+    return JobSnapshot(account.job, tuple(sums_by_gpu), _total(sums_by_gpu.values()), account.slowdown_budget)
 
 
-def _entry(stretch: _Stretch, job: Job | None, sums: _Sums) -> Entry:
+def _entry(segment: _Segment, job: Job | None, totals: Totals) -> Entry:
     return Entry(
-        hour_wall_s=stretch.hour_wall_s,
-        card=stretch.terms.card,
-        work_class=stretch.observation.work_class,
+        hour_wall_s=segment.hour_wall_s,
+        card=segment.terms.card,
+        work_class=segment.observation.work_class,
         job=job,
-        setting=stretch.observation.setting,
-        cause=stretch.in_force.cause,
-        reason=stretch.in_force.reason,
-        source=stretch.source,
-        host_w=stretch.terms.host_w,
-        slowdown_budget=stretch.terms.slowdown_budget,
-        totals=Totals(*sums),
-        job_labels=stretch.terms.job_labels.get(job.id, {}) if job else {},
+        setting=segment.observation.setting,
+        cause=segment.in_force.cause,
+        reason=segment.in_force.reason,
+        source=segment.source,
+        host_w=segment.terms.host_w,
+        slowdown_budget=segment.terms.slowdown_budget,
+        totals=totals,
+        job_labels=segment.terms.job_labels.get(job.id, {}) if job else {},
     )

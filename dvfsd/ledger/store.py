@@ -1,16 +1,20 @@
 """How entries are added to the history file's tables, and pruned from them."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
+from itertools import pairwise
 
 from msgspec.structs import asdict, astuple
 
+from dvfsd.ledger.entries import MERGED, Entry
 from dvfsd.ledger.formats import DamagedError
-from dvfsd.ledger.ledger import Entry
 from dvfsd.paths import node_name
 from dvfsd.records import FULL_SPEED, BaselineSource, Card, Totals
 
 NO_JOB = ""
+DAY_S = 86400
+# A longer break between hours with figures may be a wrong clock, so it ages nothing. This allows a weekend.
+MAX_BREAK_S = 3 * DAY_S
 
 
 class Usage(Totals, frozen=True):
@@ -47,7 +51,8 @@ _ADD_CAP = """
 
 def is_damage(error: Exception) -> bool:
     """sqlite3 raises its base class for a corrupt file, and subclasses for a full disk and the rest."""
-    return isinstance(error, DamagedError) or type(error) is sqlite3.DatabaseError
+    corrupt = type(error) is sqlite3.DatabaseError or str(error) == "unsupported file format"
+    return corrupt or isinstance(error, DamagedError)
 
 
 def check_pages(connection: sqlite3.Connection) -> None:
@@ -56,7 +61,7 @@ def check_pages(connection: sqlite3.Connection) -> None:
         raise DamagedError("it fails SQLite's integrity check")
 
 
-def add(connection: sqlite3.Connection, entries: Sequence[Entry]) -> None:
+def add(connection: sqlite3.Connection, entries: Collection[Entry]) -> None:
     """Add all of the entries or none."""
     with connection:
         gpus = _number_gpus(connection, {entry.card.uuid: entry.card for entry in entries}.values())
@@ -64,13 +69,28 @@ def add(connection: sqlite3.Connection, entries: Sequence[Entry]) -> None:
             _add_entry(connection, entry, gpus[entry.card.uuid])
 
 
-def latest_wall_s(connection: sqlite3.Connection) -> float:
-    """The start of the latest hour that has figures."""
-    return connection.execute("SELECT max(hour) FROM class_hours").fetchone()[0] or 0.0
+def expiry_wall_s(connection: sqlite3.Connection, days: int, now_wall_s: float) -> float | None:
+    """The time before which figures are more than this many days old, if there are any such.
+
+    Their age is counted back through the hours that have figures, and not read off the wall clock.
+    """
+    left_s = days * DAY_S
+    hours = connection.execute(
+        "SELECT DISTINCT hour FROM class_hours WHERE hour <= ? ORDER BY hour DESC", [now_wall_s]
+    )
+    for (later,), (earlier,) in pairwise(hours.fetchall()):
+        if later - earlier <= MAX_BREAK_S:
+            if later - earlier > left_s:
+                return float(later - left_s)
+            left_s -= later - earlier
+    return None
 
 
-def prune(connection: sqlite3.Connection, before_wall_s: float) -> None:
+def prune(connection: sqlite3.Connection, before_wall_s: float) -> float:
+    """Return the energy of the hours that were dropped."""
     with connection:
+        pruned = connection.execute("SELECT total(energy_j) FROM class_hours WHERE hour < ?", [before_wall_s])
+        pruned_j: float = pruned.fetchone()[0]
         for table in ("usage", "class_hours", "gpu_hours"):
             connection.execute(f"DELETE FROM {table} WHERE hour < ?", [before_wall_s])
         for table in ("caps", "job_labels"):
@@ -79,6 +99,7 @@ def prune(connection: sqlite3.Connection, before_wall_s: float) -> None:
                 [before_wall_s],
             )
         connection.execute("DELETE FROM jobs WHERE last_hour < ?", [before_wall_s])
+    return pruned_j
 
 
 def _number_gpus(connection: sqlite3.Connection, cards: Iterable[Card]) -> dict[str, int]:
@@ -111,11 +132,12 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
         "first_hour = min(first_hour, excluded.first_hour), last_hour = max(last_hour, excluded.last_hour)",
         (job, hour, hour, *sums),
     )
-    if entry.job:
+    if entry.job and entry.cause != MERGED:
         setting, totals = entry.setting, entry.totals
         imposed = (setting.cap_mhz, setting.cap_mhz, setting.power_limit_w)
         why = (entry.cause, setting != FULL_SPEED, entry.reason, totals.seconds)
         connection.execute(_ADD_CAP, (job, *why, *imposed, totals.seconds, totals.delay_s))
+    if entry.job:
         connection.executemany(
             "INSERT OR REPLACE INTO job_labels (job, label, value) VALUES (?, ?, ?)",
             [(job, label, value) for label, value in entry.job_labels.items() if value],

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.daemon.narrator import BURST, BURST_S, Narrator
-from dvfsd.records import Decision, GpuSnapshot, Health, Setting, Snapshot
+from dvfsd.records import Decision, GpuSnapshot, Health, HistoryLosses, Setting, Snapshot, Totals
 from tests.support.ledger import terms
 
 WELL = GpuSnapshot(terms(), up=True)
@@ -31,6 +31,13 @@ def test_a_state_is_told_once_and_so_is_its_end(review):
     assert review(2, driver_problem="no driver.") == []
     assert review(3) == ["the NVIDIA driver is open"]
     assert review(4) == []
+
+
+def test_losses_and_gaps_are_told_when_they_grow(review):
+    losses = HistoryLosses(lost_j=500, merged_entries=7)
+    lost, merged, gap = review(1, replace(WELL, totals=Totals(gap_s=40.2)), history_losses=losses)
+    assert ("500 J" in lost, "7 entries" in merged, "no readings for 40 s" in gap) == (True,) * 3
+    assert review(2, replace(WELL, totals=Totals(gap_s=40.2)), history_losses=losses) == []
 
 
 def test_a_new_clock_for_the_same_cause_is_not_told(review):

@@ -60,7 +60,7 @@ def test_what_is_missing_is_absent_and_not_zero():
     bare = Snapshot(0.0, (GpuSnapshot(terms(), up=True, observation=window(energy_j=None)),))
     names = " ".join(family.name for family in families(bare))
     assert "dvfsd_gpu_workload_class" in names
-    assert not re.search("joules|watts|hertz|celsius|throttled|link|no_signal", names)
+    assert not re.search(r"(gpu|job)_\w*joules|watts|hertz|celsius|throttled|link|no_signal", names)
 
 
 def test_a_gpu_that_is_down_keeps_its_counters_and_loses_its_readings():

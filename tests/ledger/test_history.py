@@ -1,10 +1,14 @@
+import json
+import logging
 import os
+import re
 import shutil
 import signal
 import sqlite3
 import stat
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from functools import partial
@@ -13,8 +17,13 @@ from pathlib import Path
 import pytest
 
 from dvfsd.config.schema import Config
+from dvfsd.jobs.record import append_record
+from dvfsd.ledger import history as module
+from dvfsd.ledger import store
 from dvfsd.ledger.formats import FORMAT
-from dvfsd.ledger.history import DAY_S, History, history_path
+from dvfsd.ledger.history import History, history_path
+from dvfsd.ledger.history_file import HistoryFile
+from dvfsd.ledger.store import DAY_S
 from dvfsd.report.build import By, Question, build_report
 from testbed.daemon import running_daemon, wait_until
 from tests.support.ledger import KWH, hour, write_history
@@ -176,7 +185,18 @@ def drop_a_table(path):
         connection.execute("DROP TABLE usage")
 
 
-@pytest.mark.parametrize("damage", [overwrite, truncate, spoil_last_page, drop_a_table])
+def rename_a_column(path):
+    path.write_bytes(path.read_bytes().replace(b"baseline_j", b"baseline_k", 1))
+
+
+def make_a_column_s_name_no_text(path):
+    path.write_bytes(path.read_bytes().replace(b"baseline_j", b"baseline_\xea", 1))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [overwrite, truncate, spoil_last_page, drop_a_table, rename_a_column, make_a_column_s_name_no_text],
+)
 def test_a_damaged_file_is_set_aside_and_never_overwritten(path, damage, caplog):
     damaged = []
     for _ in range(2):
@@ -188,6 +208,16 @@ def test_a_damaged_file_is_set_aside_and_never_overwritten(path, damage, caplog)
     assert "history.sqlite.damaged-2" in caplog.text
 
 
+@pytest.mark.parametrize("damage", [overwrite, Path.unlink])
+def test_what_went_with_a_damaged_or_removed_file_is_counted_and_logged(path, damage, caplog):
+    file = HistoryFile(path)
+    file.add(hour(time.time()), check=False)
+    damage(path)
+    file.add(hour(time.time()), check=False)
+    assert (file.losses.lost_j, stored_kwh(path)) == (KWH, 1)
+    assert "3600000 J" in caplog.text
+
+
 def test_a_newer_file_is_refused_untouched_and_said_once(path, caplog):
     with closing(sqlite3.connect(write_history(path))) as connection:
         connection.execute(f"PRAGMA user_version = {FORMAT + 1}")
@@ -195,7 +225,7 @@ def test_a_newer_file_is_refused_untouched_and_said_once(path, caplog):
     assert "newer dvfsd" in run_once(path, hour(time.time()), hour(time.time())).problem
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
-    assert len(caplog.records) == 1
+    assert [record.levelname for record in caplog.records] == ["WARNING", "ERROR"]  # The second is the loss.
 
 
 def test_a_locked_file_does_not_hold_up_the_caller(path):
@@ -209,37 +239,106 @@ def test_a_locked_file_does_not_hold_up_the_caller(path):
     assert stored_kwh(path) == 1
 
 
-def test_hours_past_retention_go_and_a_job_keeps_only_its_later_ones(path):
-    old, recent, now = (time.time() - days * DAY_S for days in (31, 29, 0))
-    write_history(path, hour(old, jobs=["gone"]), *(hour(when, jobs=["long"]) for when in (old, recent, now)))
-    run_once(path, days=30)
+def daily(now_s, days, **fields):
+    """An hour on each of these many days ago."""
+    return [hour(now_s - day * DAY_S, **fields) for day in days]
+
+
+def test_hours_past_retention_go_and_a_job_keeps_only_its_later_ones(path, caplog):
+    caplog.set_level(logging.INFO)
+    now_s = time.time()
+    write_history(path, *daily(now_s, [31], jobs=["gone"]), *daily(now_s, range(32), jobs=["long"]))
+    for days in (31, 29):
+        append_record({"format": 1, "job_id": days, "end_time": now_s - days * DAY_S}, path.parent)
+    assert run_once(path, days=30).losses.pruned_j == 2 * KWH
+    assert "pruned 7200000 J" in caplog.text
     tables = build_report(path, Config(), Question(groupings=(By.DAY, By.GPU, By.CLASS, By.JOB))).tables
-    assert [sum(row.energy_joules for row in rows) for rows in tables.values()] == [2 * KWH] * 4
+    assert [sum(row.energy_joules for row in rows) for rows in tables.values()] == [31 * KWH] * 4
     with closing(sqlite3.connect(path)) as connection:
         assert connection.execute("SELECT job FROM caps").fetchall() == [("long",)]
+    assert json.loads(path.with_name("jobs.jsonl").read_text())["job_id"] == 29
 
 
-def test_a_wall_clock_that_steps_years_ahead_erases_nothing(tmp_path, path, monkeypatch):
-    later = tmp_path / "later"
-    later.write_text("keeps the first pruning from happening")
+@pytest.mark.parametrize("ahead_days", [4, 29, 730, 3650, -730])
+def test_a_wrong_wall_clock_erases_nothing_however_often_the_daemon_starts(path, monkeypatch, ahead_days):
     now_s = time.time()
-    history = History(later / path.name, 30)
-    wait_until(lambda: history.problem)
-    monkeypatch.setattr(time, "time", lambda: now_s + 3650 * DAY_S)
-    write_history(path, hour(now_s), hour(time.time()))
-    later.unlink()
-    later.symlink_to(tmp_path)
-    history.submit(hour(now_s))
+    write_history(path, *daily(now_s, range(30)))
+    append_record({"format": 1, "end_time": now_s - 29 * DAY_S}, path.parent)
+    for wall_s in [now_s + ahead_days * DAY_S] * 3 + [now_s]:
+        monkeypatch.setattr(time, "time", lambda wall_s=wall_s: wall_s)
+        run_once(path, hour(wall_s), days=30)
+    assert stored_kwh(path) == 34
+    assert path.with_name("jobs.jsonl").read_text()
+
+
+def test_hours_from_a_wrong_clock_neither_hasten_nor_stop_pruning(path):
+    now_s = time.time()
+    write_history(path, *daily(now_s, range(33)), *daily(now_s + 730 * DAY_S, range(5)))
+    assert run_once(path, days=30).losses.pruned_j == 2 * KWH
+
+
+def test_pruning_can_be_asked_for_and_follows_a_new_retention(path):
+    history = History(write_history(path, *daily(time.time(), range(10))), 8)
+    wait_until(lambda: history.losses.pruned_j == KWH)
+    history.follow(path, 7)
+    wait_until(lambda: history.losses.pruned_j == 2 * KWH)
+    history.submit(*daily(time.time(), [8]))
+    history.prune()
     history.close(timeout_s=60)
-    assert stored_kwh(path) == 3
+    assert (history.losses.pruned_j, stored_kwh(path)) == (3 * KWH, 8)
 
 
-def test_a_boot_with_the_wall_clock_years_ahead_erases_nothing(path, monkeypatch):
-    now_s = time.time()
-    write_history(path, hour(now_s))
-    monkeypatch.setattr(time, "time", lambda: now_s + 3650 * DAY_S)
-    run_once(path, days=30)
-    assert stored_kwh(path) == 1
+def test_the_backlog_follows_a_reload_to_another_directory(tmp_path):
+    (tmp_path / "state").write_text("a file where the directory should be")
+    with running_daemon(tmp_path, args=("--simulate", "mixed-a100")) as daemon:
+
+        def served_j():
+            return sum(series.value for series in daemon.metrics("dvfsd_gpu_energy_joules_total"))
+
+        daemon.wait_until(lambda: daemon.metric("dvfsd_history_up") == 0 and served_j())
+        before_j = served_j()
+        daemon.reload(f"state_dir: {tmp_path / 'roomy'}\n")
+        daemon.wait_until(lambda: daemon.metric("dvfsd_history_up") == 1)
+        before_j = max(before_j, served_j())
+        assert daemon.metric("dvfsd_history_lost_joules_total") == 0
+        assert daemon.stop() == 0
+    assert stored_kwh(tmp_path / "roomy" / "history-simulated.sqlite") * KWH >= before_j * (1 - 1e-9)
+
+
+def test_a_disk_that_hangs_is_named_and_can_be_left(path, tmp_path, monkeypatch):
+    entered, answers, add = threading.Event(), threading.Event(), store.add
+
+    def hang_once(connection, entries):
+        if entries and not entered.is_set():
+            entered.set()
+            answers.wait()
+            raise sqlite3.OperationalError("disk I/O error")
+        add(connection, entries)
+
+    monkeypatch.setattr(store, "add", hang_once)
+    history = History(path, 400)
+    history.submit(hour(time.time()))
+    wait_until(entered.is_set)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "HUNG_S", 0)
+        assert "does not answer" in history.problem
+    moved = tmp_path / "moved" / path.name
+    history.follow(moved, 400)
+    wait_until(moved.exists)
+    answers.set()
+    assert history.close(timeout_s=60) == 0
+    assert stored_kwh(moved) == 1
+
+
+def test_what_a_reader_keeps_from_being_written_at_the_stop_is_reported(path, caplog):
+    with closing(sqlite3.connect(write_history(path))) as connection:
+        connection.execute("BEGIN")
+        connection.execute("SELECT * FROM usage")
+        history = History(path, 400)
+        history.submit(hour(time.time()))
+        assert history.close(timeout_s=0.1) == KWH
+        assert re.search("3600000 J of history are lost.*locked", caplog.text)
+    history.close(timeout_s=60)
 
 
 def test_an_entry_that_cannot_be_stored_does_not_leave_history_looking_well(path):

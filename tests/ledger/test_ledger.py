@@ -1,4 +1,6 @@
+import collections
 import math
+import pickle
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,18 @@ from msgspec.structs import astuple, replace
 
 from dvfsd.ledger import ledger as module
 from dvfsd.ledger.ledger import Ledger
-from dvfsd.records import FULL_SPEED, Decision, Effect, Lever, Mode, Prediction, Totals, WorkClass
+from dvfsd.records import (
+    FULL_SPEED,
+    Decision,
+    Effect,
+    Gap,
+    Lever,
+    Mode,
+    Prediction,
+    Setting,
+    Totals,
+    WorkClass,
+)
 from tests.support.ledger import CAP, CAPPED, UNCAPPED, observed, terms, window
 
 
@@ -111,10 +124,55 @@ def test_memory_is_bounded_and_a_long_job_outlives_many_short_ones():
     count = 3 * module.MAX_JOBS
     for number in range(count):
         ledger.add(window(start_s=number, jobs=["long", str(number)]), UNCAPPED, terms(), number)
-    assert sum(ledger.job(str(number)) is not None for number in range(count)) < module.MAX_JOBS
-    assert len(ledger.drain()) == module.MAX_PENDING
+    assert sum(ledger.job(str(number)) is not None for number in range(count)) <= module.MAX_JOBS
+    assert sum(entry.totals.energy_j for entry in ledger.drain()) == 1000 * count
     assert ledger.job("long").totals.energy_j == 500 * count
     assert ledger.totals("GPU-0").energy_j == 1000 * count
+
+
+@pytest.mark.parametrize("jobs_per_gpu", [100, 200, 600])
+def test_crowded_gpus_keep_their_totals_and_every_job_its_own(jobs_per_gpu):
+    ledger = Ledger()
+    for second in range(6):
+        for gpu in range(8):
+            setting = Setting(900 + 15 * second)
+            seen = window(gpu, second, jobs=[f"{gpu}-{n}" for n in range(jobs_per_gpu)], setting=setting)
+            ledger.add(seen, replace(CAPPED, setting=setting), terms(gpu), 0)
+    by_job = collections.Counter()
+    for entry in ledger.drain():
+        by_job[entry.job] += entry.totals.energy_j
+    expected_j = [pytest.approx(6000 / jobs_per_gpu)] * 8 * jobs_per_gpu
+    assert list(by_job.values()) == [job.totals.energy_j for job in ledger.recent_jobs()] == expected_j
+    assert bool(ledger.losses.merged_entries) == (jobs_per_gpu == 600)
+
+
+def test_reading_changes_nothing():
+    ledger = Ledger()
+    for second, jobs in enumerate([["a"], ["a", "b"]]):
+        ledger.add(window(start_s=second, jobs=jobs), UNCAPPED, terms(), 0)
+
+    def state():
+        return pickle.dumps({name: value for name, value in vars(ledger).items() if name != "_backlog"})
+
+    before = state()
+    assert ledger.totals("GPU-0").energy_j == ledger.class_totals("GPU-0")[WorkClass.MEMORY].energy_j == 2000
+    assert [job.totals.energy_j for job in ledger.recent_jobs()] == [ledger.job("a").totals.energy_j, 500]
+    assert ledger.totals("GPU-1") == Totals()
+    assert state() == before
+
+
+def test_a_gap_is_counted_and_its_metered_energy_goes_to_no_job_and_no_saving():
+    ledger = Ledger()
+    ledger.add(window(jobs=["7"], setting=CAP), CAPPED, terms(), 0)
+    ledger.add(window(start_s=41, seconds=0, jobs=["7"], setting=CAP, gap=Gap(40, 2000)), CAPPED, terms(), 0)
+    ledger.add(window(start_s=50, jobs=["7"], setting=CAP), CAPPED, terms(), 0)  # Nine seconds never arrived.
+    totals = ledger.totals("GPU-0")
+    assert (totals.gap_s, totals.seconds, totals.busy_s) == (49, 2, 2)
+    assert (totals.energy_j, totals.saved_j) == (4000, 500)
+    assert {entry.job and entry.job.id: entry.totals.energy_j for entry in ledger.drain()} == {
+        "7": 2000,
+        None: 2000,
+    }
 
 
 def test_entries_are_by_hour_and_are_handed_over_once():

@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dvfsd.ledger import formats, store
-from dvfsd.ledger.ledger import Entry, Ledger
+from dvfsd.ledger.entries import Entry
+from dvfsd.ledger.ledger import Ledger
 from dvfsd.records import (
     FULL_SPEED,
     Card,

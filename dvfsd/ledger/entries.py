@@ -1,0 +1,117 @@
+"""What the ledger hands to history, and where it waits to be written."""
+
+import math
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import add
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from dvfsd.records import FULL_SPEED, BaselineSource, Card, HistoryLosses, Job, Setting, Totals, WorkClass
+
+# A backlog gives up detail before energy: past the first size its caps, and past the second its jobs.
+# Entries without either come to about a hundred an hour, so the last size, some 35 MiB, takes days more.
+MAX_WITH_CAPS = 10_000
+MAX_WITH_JOBS = 20_000
+MAX_ENTRIES = 30_000
+MERGED = "merged"  # The cause of an entry whose setting and cause were given up.
+
+
+class Entry(Struct, frozen=True):
+    """A part of one GPU's hour in which nothing that history tells apart changed."""
+
+    hour_wall_s: int
+    card: Card
+    work_class: WorkClass
+    job: Job | None  # None: no process, or one that could not be told.
+    setting: Setting
+    cause: str
+    reason: str  # One of the sentences given for this cause.
+    source: BaselineSource
+    host_w: float
+    slowdown_budget: float
+    totals: Totals
+    job_labels: Mapping[str, str] = {}
+
+
+_Entries = dict[tuple[object, ...], Entry]
+
+
+class Backlog:
+    """Entries that are not written yet, in bounded memory. Safe from any thread, and never waits for I/O."""
+
+    def __init__(self) -> None:
+        self.losses = HistoryLosses()
+        self._waiting: _Entries = {}
+        self._being_written: dict[int, _Entries] = {}  # By the thread that has them.
+        self._lock = threading.Lock()
+
+    @property
+    def unwritten_j(self) -> float:
+        with self._lock:
+            batches = (self._waiting, *self._being_written.values())
+            return math.fsum(entry.totals.energy_j for batch in batches for entry in batch.values())
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        with self._lock:
+            for entry in entries:
+                self._add(entry)
+
+    def take(self) -> list[Entry]:
+        with self._lock:
+            taken, self._waiting = self._waiting, {}
+        return list(taken.values())
+
+    @contextmanager
+    def writing(self) -> Iterator[Collection[Entry]]:
+        """Take the entries, and put them back if the block raises."""
+        thread = threading.get_ident()
+        with self._lock:
+            taken, self._waiting = self._waiting, {}
+            self._being_written[thread] = taken
+        written = False
+        try:
+            yield taken.values()
+            written = True
+        finally:
+            with self._lock:
+                del self._being_written[thread]
+                if not written:
+                    newer, self._waiting = self._waiting, taken
+                    for entry in newer.values():
+                        self._add(entry)
+
+    def _add(self, entry: Entry) -> None:
+        if self._fit(entry, MAX_WITH_CAPS):
+            return
+        coarse = replace(entry, setting=FULL_SPEED, cause=MERGED, reason="")
+        if not self._fit(coarse, MAX_WITH_JOBS):
+            coarse = replace(coarse, job=None, job_labels={})
+            if not self._fit(coarse, MAX_ENTRIES):
+                self.losses += HistoryLosses(lost_j=entry.totals.energy_j)
+                return
+        if entry.job is not None and coarse != entry:
+            self.losses += HistoryLosses(merged_entries=1)
+
+    def _fit(self, entry: Entry, limit: int) -> bool:
+        """Add it to an entry of its kind, or else keep it if fewer than `limit` are waiting."""
+        key = (
+            entry.hour_wall_s,
+            entry.card.uuid,
+            entry.work_class,
+            entry.job,
+            entry.setting,
+            entry.cause,
+            entry.source,
+            entry.host_w,
+            entry.slowdown_budget,
+        )
+        if (earlier := self._waiting.get(key)) is not None:
+            totals = Totals(*map(add, astuple(earlier.totals), astuple(entry.totals)))
+            entry = replace(entry, totals=totals, job_labels=entry.job_labels or earlier.job_labels)
+        elif len(self._waiting) >= limit:
+            return False
+        self._waiting[key] = entry
+        return True

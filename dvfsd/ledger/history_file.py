@@ -1,0 +1,106 @@
+"""One history file: writing it, pruning it, and setting it aside when it is damaged."""
+
+import itertools
+import logging
+import math
+import sqlite3
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+
+from dvfsd.errors import DvfsdError
+from dvfsd.jobs.record import prune_records
+from dvfsd.ledger import formats, store
+from dvfsd.ledger.entries import Entry
+from dvfsd.records import HistoryLosses
+
+log = logging.getLogger(__name__)
+
+
+class HistoryFile:
+    """Its methods wait for the disk, and raise a DvfsdError that names the cause and the fix."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.losses = HistoryLosses()
+        self._written_j: defaultdict[int, float] = defaultdict(float)  # By this process, for each hour.
+
+    def add(self, entries: Collection[Entry], *, check: bool) -> None:
+        """Add all of the entries or none. With `check`, every page of the file is read first."""
+        with self._explaining():
+            try:
+                self._add(entries, check)
+            except (sqlite3.Error, formats.DamagedError) as error:
+                if not store.is_damage(error):
+                    raise
+                kept = _set_aside(self.path).name
+                log.warning(
+                    "%s is damaged (%s); it is kept as %s, and history starts afresh", self.path, error, kept
+                )
+                self._add(entries, check=False)
+
+    def prune(self, days: int, now_wall_s: float) -> None:
+        """Drop what is older than this from the history, and from the jobs' records beside it."""
+        with self._explaining(), self._open() as connection:
+            if (before_wall_s := store.expiry_wall_s(connection, days, now_wall_s)) is None:
+                return
+            pruned_j = store.prune(connection, before_wall_s)
+        self.losses += HistoryLosses(pruned_j=pruned_j)
+        for hour in [hour for hour in self._written_j if hour < before_wall_s]:
+            del self._written_j[hour]
+        before = f"{datetime.fromtimestamp(before_wall_s, timezone.utc):%Y-%m-%d %H:%M} UTC"
+        log.info("pruned %.0f J of history from before %s, as history_days is %d", pruned_j, before, days)
+        try:
+            if count := prune_records(self.path.parent, before_wall_s):
+                log.info("pruned the records of %d jobs that ended before %s", count, before)
+        except DvfsdError as error:  # History is being kept all the same, and tomorrow's pruning tries again.
+            log.warning("%s", error)
+
+    def _add(self, entries: Collection[Entry], check: bool) -> None:
+        with self._open(check=check) as connection:
+            store.add(connection, entries)
+        for entry in entries:
+            self._written_j[entry.hour_wall_s] += entry.totals.energy_j
+
+    @contextmanager
+    def _open(self, *, check: bool = False) -> Iterator[sqlite3.Connection]:
+        """Opening the file each time follows a directory that was removed, remounted or repaired."""
+        _create_readable(self.path)
+        with closing(sqlite3.connect(self.path)) as connection:
+            if formats.format_of(connection, self.path) == formats.EMPTY and self._written_j:
+                lost_j = math.fsum(self._written_j.values())
+                log.error("%s is gone, with the %.0f J that this daemon had added to it", self.path, lost_j)
+                self.losses += HistoryLosses(lost_j=lost_j)
+                self._written_j.clear()
+            if check:
+                store.check_pages(connection)
+            formats.migrate(connection, self.path)
+            yield connection
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            cause = error.strerror if isinstance(error, OSError) else str(error)
+            fix = "Free some space, or set a writable `state_dir`."
+            if cause == "database is locked":
+                fix = "Close the program that has it open."
+            raise DvfsdError(f"cannot write {self.path}: {cause}. {fix}") from error
+
+
+def _create_readable(path: Path) -> None:
+    """Users ask `report --job` about their own jobs, whatever the daemon's umask is."""
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o755)
+    if not path.exists():
+        path.touch()
+        path.chmod(0o644)
+
+
+def _set_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
