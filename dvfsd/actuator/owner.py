@@ -19,6 +19,8 @@ BACK_OFF_S = 60.0  # After a cap was overridden, so that two owners do not fight
 # under a third of it.
 BASE_SHARE_OF_TOP = 0.5
 PARKED_SHARE_OF_TOP = 0.35
+# How high such a card boosts varies with its heat and its work, by less than this leaves room for.
+NORMAL_SHARE_OF_HIGHEST = 0.85
 
 
 class Sign(Enum):
@@ -49,6 +51,7 @@ class Owner(Struct, frozen=True):
     cap_mhz: int | None = None  # The latest cap, which is remembered while the lock is in doubt.
     sm_mhz: int | None = None
     sm_before_cap_mhz: int | None = None
+    highest_mhz: int = 0  # That the card has held under load, for two readings on end.
 
 
 def watch(owner: Owner, card: Card, seen: Observation) -> Owner:
@@ -56,23 +59,27 @@ def watch(owner: Owner, card: Card, seen: Observation) -> Owner:
         owner = replace(owner, cap_mhz=seen.setting.cap_mhz, sm_before_cap_mhz=owner.sm_mhz)
     if not seen.settled:
         return owner
-    sign = _sign(card, seen)
+    if _is_loaded(seen) and owner.sm_mhz and seen.sm_mhz:
+        owner = replace(owner, highest_mhz=max(owner.highest_mhz, min(owner.sm_mhz, seen.sm_mhz)))
+    least_mhz = normal_mhz(card, owner.highest_mhz)
+    sign = _sign(least_mhz, seen)
     # The first sighting starts the count, so that one long gap between polls proves nothing.
     for_s = owner.sign_for_s + seen.window_s if sign is owner.sign else 0.0
-    owner = replace(owner, sign=sign, sign_for_s=for_s, sm_mhz=seen.sm_mhz, suspect=_suspect(card, seen))
+    suspect = may_be_locked(card, least_mhz, seen)
+    owner = replace(owner, sign=sign, sign_for_s=for_s, sm_mhz=seen.sm_mhz, suspect=suspect)
     if for_s < CONFIRM_S:
         return owner
     if owner.problem:
         return _reconsider(owner, seen)
-    return _accuse(owner, card, seen) if sign in (Sign.ABOVE_CAP, Sign.TOO_SLOW) else owner
+    return _accuse(owner, least_mhz, seen) if sign in (Sign.ABOVE_CAP, Sign.TOO_SLOW) else owner
 
 
-def _accuse(owner: Owner, card: Card, seen: Observation) -> Owner:
+def _accuse(owner: Owner, least_mhz: float, seen: Observation) -> Owner:
     if owner.cap_mhz is None:
         return replace(owner, problem=f"something else holds its clock at {seen.sm_mhz} MHz")
     if owner.sign is Sign.TOO_SLOW:
         lock = Lock.UNSURE
-    elif _below(seen.sm_mhz, _normal_mhz(card)) and owner.sm_before_cap_mhz not in (None, seen.sm_mhz):
+    elif _below(seen.sm_mhz, least_mhz) and owner.sm_before_cap_mhz not in (None, seen.sm_mhz):
         lock = Lock.THEIRS  # The reading has moved, so this is no stuck counter over a cap that works.
     else:
         lock = Lock.OURS
@@ -86,34 +93,43 @@ def _reconsider(owner: Owner, seen: Observation) -> Owner:
         gone = owner.sign is Sign.NORMAL or (owner.sign is Sign.TOO_SLOW and at_our_cap)
         return replace(owner, lock=Lock.OURS) if gone else owner
     if owner.sign in (Sign.NORMAL, Sign.EMPTY) and seen.end_s >= owner.back_off_until_s:
-        return Owner(sm_mhz=seen.sm_mhz)
+        return Owner(sm_mhz=seen.sm_mhz, highest_mhz=owner.highest_mhz)
     return owner
 
 
-def _sign(card: Card, seen: Observation) -> Sign:
+def _sign(least_mhz: float, seen: Observation) -> Sign:
     if seen.jobs == () and not seen.busy_share:
         return Sign.EMPTY
-    if seen.sm_mhz is None or (seen.busy_share or 0.0) < BUSY_SHARE:
+    if seen.sm_mhz is None or not _is_loaded(seen):
         return Sign.NOTHING
     cap_mhz = seen.setting.cap_mhz
     if _below(cap_mhz, seen.sm_mhz):
         return Sign.ABOVE_CAP
-    if _below(seen.sm_mhz, _normal_mhz(card)) and (cap_mhz is None or _below(seen.sm_mhz, cap_mhz)):
+    if _below(seen.sm_mhz, least_mhz) and (cap_mhz is None or _below(seen.sm_mhz, cap_mhz)):
         return Sign.NOTHING if _may_be_throttled(seen) else Sign.TOO_SLOW
     return Sign.NORMAL
 
 
-def _suspect(card: Card, seen: Observation) -> bool:
+def may_be_locked(card: Card, least_mhz: float, seen: Observation) -> bool:
     """Busy or not, so that the cap for an idle context does not erase a site's lock either."""
     if seen.setting.cap_mhz is not None or _may_be_throttled(seen):
         return False
     parked = not seen.busy_share and _below(seen.sm_mhz, (card.max_sm_mhz or 0) * PARKED_SHARE_OF_TOP)
-    return _below(seen.sm_mhz, _normal_mhz(card)) and not parked
+    resting = not _is_loaded(seen) and seen.sm_mhz == card.default_sm_mhz  # Load would make it boost.
+    return _below(seen.sm_mhz, least_mhz) and not parked and not resting
 
 
-def _normal_mhz(card: Card) -> float:
-    """The least clock that a busy card holds when nothing restrains it."""
-    return card.default_sm_mhz or (card.max_sm_mhz or 0) * BASE_SHARE_OF_TOP
+def normal_mhz(card: Card, highest_mhz: int = 0) -> float:
+    """The least clock that a busy card holds when nothing restrains it.
+
+    A data-centre card says so on every driver. Of any other, only lower bounds are known.
+    """
+    base_mhz = card.default_sm_mhz or (card.max_sm_mhz or 0) * BASE_SHARE_OF_TOP
+    return card.boost_sm_mhz or max(base_mhz, highest_mhz * NORMAL_SHARE_OF_HIGHEST)
+
+
+def _is_loaded(seen: Observation) -> bool:
+    return (seen.busy_share or 0.0) >= BUSY_SHARE
 
 
 def _may_be_throttled(seen: Observation) -> bool:

@@ -70,7 +70,7 @@ def restore_journal(
 def _restore_index(
     driver: Driver, journal: Journal, index: int, uuids: Set[str], problems: dict[str, str]
 ) -> None:
-    uuid = driver.open(index).card.uuid
+    uuid = driver.uuid(index)
     if uuid not in uuids:
         return
     problems[uuid] = "the driver did not answer in time"

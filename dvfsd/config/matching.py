@@ -18,6 +18,7 @@ class CardConfig(Struct, frozen=True):
     policy: PolicyName
     slowdown_budget: float
     latency_sensitive: bool
+    tune_graphics: bool
     host_watts_per_gpu: float
     fixed_clocks_mhz: Mapping[WorkClass, int]
     min_clocks_mhz: Mapping[WorkClass, int]

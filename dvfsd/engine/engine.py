@@ -163,6 +163,7 @@ class Engine:
             policy=settings.policy,
             slowdown_budget=settings.slowdown_budget,
             latency_sensitive=settings.latency_sensitive,
+            tune_graphics=settings.tune_graphics,
             host_w=settings.host_watts_per_gpu,
             hold="" if lever is wanted else f"it lacks the configured lever, {wanted.value}",
         )

@@ -44,6 +44,9 @@ class Driver(Protocol):
 
     def open(self, index: int) -> Gpu: ...
 
+    def uuid(self, index: int) -> str:
+        """Who a GPU is, with none of the other questions that opening it asks."""
+
     def controls(self, index: int) -> Controls: ...
 
     def close(self) -> None:

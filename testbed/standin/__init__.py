@@ -4,6 +4,7 @@ It needs only the standard library, so that a virtual machine can run it too.
 """
 
 import ctypes
+import itertools
 import mmap
 import os
 import subprocess
@@ -11,11 +12,24 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from testbed.standin.state import FOR_EVER, HANG, MODELS, POWER_MW, WORK, Model, NodeState
+from testbed.standin.state import (
+    COMPUTE_LIST,
+    FOR_EVER,
+    GRAPHICS_LIST,
+    HANG,
+    MODELS,
+    MPS_LIST,
+    POWER_MW,
+    WORK,
+    Listed,
+    Model,
+    NodeState,
+)
 
 LIBRARY_NAME = "libnvidia-ml.so.1"
 SOURCE_DIR = Path(__file__).parent
 COMPILER = os.environ.get("CC", "cc")
+VOLTA, BLACKWELL = 5, 10
 ARGUMENT_COUNTS = {"ResetGpuLockedClocks": 0, "ResetApplicationsClocks": 0, "SetPowerManagementLimit": 1}
 
 
@@ -60,11 +74,19 @@ def build_library(folder: Path) -> Path:
     return folder
 
 
+def _nearest_driver(architecture: int, driver: int) -> int:
+    """Branch 580 is the last for Volta and older cards, and 570 the first for Blackwell."""
+    if architecture <= VOLTA:
+        return min(driver, 580)
+    return 580 if architecture == BLACKWELL and driver < 570 else driver
+
+
 class Standin:
     """One node's cards. Any number of processes may hold the same node."""
 
     def __init__(self, state_file: Path, library_dir: Path) -> None:
         self.state_file, self.library_dir = state_file, library_dir
+        self.drivers = itertools.repeat(580)  # Each card that is added without a `driver` takes the next.
         # Once it is loaded, this is also the library that pynvml gets by name in this process.
         self.library = ctypes.CDLL(str(library_dir / LIBRARY_NAME))
         self.library.card_sm_mhz.restype = ctypes.c_int64
@@ -103,6 +125,7 @@ class Standin:
         index = self._node.count
         card = self._node.cards[index]
         card.model = Model(**MODELS[kind] | model)
+        card.model.driver = _nearest_driver(card.model.architecture, card.model.driver or next(self.drivers))
         card.index, card.uuid = index, f"GPU-{index:08x}-57a0-4d10-8000-000000000000".encode()
         card.minor = index if minor is None else minor
         card.board = 0x100 * (index + 1) if board is None else board
@@ -146,11 +169,28 @@ class StandinGpu:
         for name, value in fields.items():
             setattr(self._card, name, value)
 
-    def run(self, work: str, pids=None) -> None:
+    def run(self, work: str, pids=None, *, graphics_mib=None, mps_clients=()) -> None:
+        """`pids` have compute contexts. `graphics_mib` gives, by pid, the memory of graphics contexts."""
         if pids is None:
             pids = [] if work == "empty" else [os.getpid()]
-        self._card.pids[: len(pids)] = pids
-        self._change(work=WORK[work], pid_count=len(pids))
+        listed = [
+            *(Listed(pid, COMPUTE_LIST, 1024) for pid in pids),
+            *(Listed(pid, GRAPHICS_LIST, mib) for pid, mib in (graphics_mib or {}).items()),
+            *(Listed(pid, MPS_LIST, 1024) for pid in mps_clients),
+        ]
+        self._card.processes[: len(listed)] = listed
+        self._change(work=WORK[work], pid_count=len(listed))
+
+    def limit_from_controller(self, limit_w: float | None) -> None:
+        """Enforce a limit out of band, or lift it. The requested one stays."""
+        self._change(controller_limit_mw=round((limit_w or 0) * 1000))
+
+    def steer(self, *, profile_bits=(), smoothing=False) -> None:
+        """Turn on Blackwell's workload power profiles, or its power smoothing."""
+        self._change(power_profiles=sum(1 << bit for bit in profile_bits), power_smoothing=smoothing)
+
+    def add_event_reasons(self, bits: int) -> None:
+        self._card.more_reasons = bits
 
     @property
     def lock_mhz(self) -> tuple[int, int] | None:
@@ -198,6 +238,10 @@ class StandinGpu:
     @property
     def hung_calls(self) -> int:
         return self._card.hung_calls
+
+    @property
+    def clock_listings(self) -> int:
+        return self._card.clock_listings
 
     def fail(self, code: int, call: str = "", *, times: int | None = None) -> None:
         """Answer `code` to calls whose name contains `call`, so many times or until `recover`."""

@@ -2,6 +2,7 @@
 #include "card.h"
 
 #include <stddef.h>
+#include <sys/param.h>
 #include <time.h>
 
 static const double FLOOR_POWER_SHARE = 0.10; /* What a card draws at any clock. */
@@ -22,20 +23,28 @@ static double power_mw_at(const struct card *card, int64_t mhz) {
 }
 
 static int64_t requested_mhz(const struct card *card) {
-    int empty = !card->pid_count && !card->work.busy_pct;
+    int empty = !card->work.busy_pct;
+    for (int i = 0; i < card->pid_count; i++) empty &= card->processes[i].lists == GRAPHICS_LIST;
     if (card->ignores_settings) return empty ? card->model.lowest_mhz : card->model.top_mhz;
-    if (card->lock_max_mhz) return empty ? card->lock_min_mhz : card->lock_max_mhz;
-    return empty ? card->model.lowest_mhz : card->application_sm_mhz;
+    if (card->lock_max_mhz) return empty ? card->lock_min_mhz : MIN(card->lock_max_mhz, card->model.boost_mhz);
+    if (empty) return card->model.lowest_mhz;
+    int boosts = card->work.busy_pct && card->application_sm_mhz == card->model.default_mhz;
+    return boosts ? card->model.boost_mhz : card->application_sm_mhz;
+}
+
+int64_t card_enforced_mw(const struct card *card) {
+    return card->controller_limit_mw ? MIN(card->limit_mw, card->controller_limit_mw) : card->limit_mw;
 }
 
 int card_power_limited(const struct card *card) {
-    return !card->ignores_settings && power_mw_at(card, requested_mhz(card)) > card->limit_mw;
+    return !card->ignores_settings && power_mw_at(card, requested_mhz(card)) > card_enforced_mw(card);
 }
 
 int64_t card_sm_mhz(const struct card *card) {
     int64_t mhz = requested_mhz(card);
     if (card_power_limited(card))
-        while (mhz > card->model.lowest_mhz && power_mw_at(card, mhz) > card->limit_mw) mhz -= card->model.step_mhz;
+        while (mhz > card->model.lowest_mhz && power_mw_at(card, mhz) > card_enforced_mw(card))
+            mhz -= card->model.step_mhz;
     return mhz;
 }
 

@@ -13,6 +13,7 @@
 #include "card.h"
 
 enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9 };
+enum { FUNCTION_NOT_FOUND = 13, VERSION_MISMATCH = 25, DEPRECATED = 26, BLACKWELL = 10 };
 enum { CLOCK_MEM = 2, TYPE_UINT = 1, TYPE_ULONGLONG = 3, REASON_IDLE = 0x1, REASON_POWER_CAP = 0x4 };
 typedef unsigned uint;
 
@@ -49,13 +50,22 @@ int nvmlShutdown(void) {
 }
 
 int nvmlSystemGetDriverVersion(char *version, uint size) {
-    snprintf(version, size, "580.0-standin");
+    snprintf(version, size, "%d.0-standin", node && node->count ? (int)node->cards[0].model.driver : 580);
     return sessions ? OK : UNINITIALIZED;
 }
 
 int nvmlDeviceGetCount_v2(uint *count) {
     if (!sessions) return UNINITIALIZED;
     *count = node->count;
+    return OK;
+}
+
+/* What a driver's branch lacks. Real drivers are known to drop only the application clocks; dropping the old
+ * temperature call too is the worst that its deprecation in the header allows. */
+static int driver_refusal(int64_t driver, const char *call) {
+    if (driver < 570 && (strstr(call, "TemperatureV") || strstr(call, "PowerProfile"))) return FUNCTION_NOT_FOUND;
+    if (driver >= 590 && (strstr(call, "ApplicationsClock") || !strcmp(call, "nvmlDeviceGetTemperature")))
+        return DEPRECATED;
     return OK;
 }
 
@@ -73,6 +83,8 @@ static int enter(struct card *card, const char *call) {
         while (__atomic_load_n(&fault->times, __ATOMIC_SEQ_CST)) usleep(10000);
         ADD(card->hung_calls, -1);
     }
+    int refusal = driver_refusal(card->model.driver, call);
+    if (refusal) return refusal;
     return strstr(card->model.unsupported, call + strlen("nvmlDevice")) ? NOT_SUPPORTED : OK;
 }
 
@@ -103,12 +115,14 @@ int nvmlDeviceGetHandleByIndex_v2(uint index, struct card **card) {
 #define PAIR(name, first, second) GETTER(name, (*a = (first), *b = (second)), uint *a, uint *b)
 #define TEXT(name, text) GETTER(name, snprintf(out, size, "%s", text), char *out, uint size)
 #define SANE(value) (card->nonsense ? 4000000000u : (uint)(value))
+#define CELSIUS SANE(30 + 40 * card_rate(card, POWER_MW) / card->model.default_limit_mw)
 
 TEXT(UUID, card->uuid)
 TEXT(Name, card->model.name)
 NUMBER(Index, card->index)
 NUMBER(MinorNumber, card->minor)
 NUMBER(BoardId, card->board)
+NUMBER(MultiGpuBoard, card->model.multi_gpu_board)
 NUMBER(Architecture, card->model.architecture)
 NUMBER(Brand, card->model.brand)
 NUMBER(VirtualizationMode, card->model.virtualization)
@@ -117,21 +131,24 @@ NUMBER(MaxPcieLinkWidth, 16)
 NUMBER(DisplayActive, 0)
 NUMBER(PowerUsage, SANE(card_rate(card, POWER_MW)))
 NUMBER(PowerManagementLimit, card->limit_mw)
+NUMBER(EnforcedPowerLimit, card_enforced_mw(card))
 NUMBER(PowerManagementDefaultLimit, card->model.default_limit_mw)
-NUMBER_OF_KIND(Temperature, SANE(30 + 40 * card_rate(card, POWER_MW) / card->model.default_limit_mw))
+NUMBER_OF_KIND(Temperature, CELSIUS)
+GETTER(TemperatureV, version_sensor_value[2] = CELSIUS, uint *version_sensor_value)
 NUMBER_OF_KIND(PcieThroughput, (usleep(21000), SANE(card_rate(card, kind ? PCIE_RX : PCIE_TX) / 1000)))
 CLOCK(ClockInfo, card->model.mem_mhz, SANE(card_sm_mhz(card)))
 CLOCK(MaxClockInfo, card->model.mem_mhz, card->model.top_mhz)
+CLOCK(MaxCustomerBoostClock, card->model.mem_mhz, card->model.boost_mhz)
 CLOCK(ApplicationsClock, card->application_mem_mhz, card->application_sm_mhz)
 CLOCK(DefaultApplicationsClock, card->model.mem_mhz, card->model.default_mhz)
 PAIR(MigMode, card->model.mig, card->model.mig)
 PAIR(PowerManagementLimitConstraints, card->model.min_limit_mw, card->model.default_limit_mw)
 PAIR(EncoderUtilization, 0, 200000)
 PAIR(DecoderUtilization, card->work.decoder_pct, 200000)
-GETTER(TotalEnergyConsumption, *out = card_total(card, POWER_MW), uint64_t *out)
+GETTER(TotalEnergyConsumption, *out = card_total(card, POWER_MW) * card->model.counter_pct / 100, uint64_t *out)
 
 static uint64_t reasons(const struct card *card) {
-    return card_power_limited(card) ? REASON_POWER_CAP : card->pid_count ? 0 : REASON_IDLE;
+    return card->more_reasons | (card_power_limited(card) ? REASON_POWER_CAP : card->pid_count ? 0 : REASON_IDLE);
 }
 
 GETTER(CurrentClocksEventReasons, *out = reasons(card), uint64_t *out)
@@ -167,6 +184,7 @@ static int fit(uint *room, uint needed) {
 }
 
 int nvmlDeviceGetSupportedMemoryClocks(struct card *card, uint *count, uint *mhz) {
+    ADD(card->clock_listings, 1);
     ENTER(card);
     if (fit(count, 2)) return INSUFFICIENT_SIZE;
     mhz[0] = card->model.mem_mhz / 2; /* The driver promises no order. */
@@ -189,16 +207,36 @@ struct process {
     uint gpu_instance, compute_instance;
 };
 
-static int list_processes(const struct card *card, uint *count, struct process *out) {
-    if (fit(count, card->pid_count)) return INSUFFICIENT_SIZE;
-    for (uint i = 0; i < *count; i++) out[i] = (struct process){card->pids[i], 1 << 30, UINT_MAX, UINT_MAX};
+static int list_processes(const struct card *card, int list, uint *count, struct process *out) {
+    struct process found[MAX_PIDS];
+    uint needed = 0;
+    for (const struct listed *each = card->processes; each < card->processes + card->pid_count; each++)
+        if (each->lists & list) found[needed++] = (struct process){each->pid, each->memory_mib << 20, UINT_MAX, UINT_MAX};
+    if (fit(count, needed)) return INSUFFICIENT_SIZE;
+    if (needed) memcpy(out, found, needed * sizeof *out);
     return OK;
 }
 
-GETTER(ComputeRunningProcesses_v3, return list_processes(card, count, out), uint *count, struct process *out)
-GETTER(ComputeRunningProcesses_v2, return list_processes(card, count, out), uint *count, struct process *out)
-GETTER(GraphicsRunningProcesses_v3, *count = 0, uint *count)
-GETTER(GraphicsRunningProcesses_v2, *count = 0, uint *count)
+#define PROCESSES(name, list) GETTER(name, return list_processes(card, list, count, out), uint *count, struct process *out)
+
+PROCESSES(ComputeRunningProcesses_v3, COMPUTE_LIST)
+PROCESSES(ComputeRunningProcesses_v2, COMPUTE_LIST)
+PROCESSES(GraphicsRunningProcesses_v3, GRAPHICS_LIST)
+PROCESSES(GraphicsRunningProcesses_v2, GRAPHICS_LIST)
+PROCESSES(MPSComputeRunningProcesses_v3, MPS_LIST)
+PROCESSES(MPSComputeRunningProcesses_v2, MPS_LIST)
+
+struct power_profiles {
+    uint version, supported[8], requested[8], enforced[8];
+};
+
+int nvmlDeviceWorkloadPowerProfileGetCurrentProfiles(struct card *card, struct power_profiles *out) {
+    ENTER(card);
+    if (out->version != (1 << 24 | sizeof *out)) return VERSION_MISMATCH;
+    if (card->model.architecture < BLACKWELL) return NOT_SUPPORTED;
+    memcpy(out->enforced, &card->power_profiles, sizeof card->power_profiles);
+    return OK;
+}
 
 struct field {
     uint id, scope;
@@ -212,6 +250,9 @@ static void fill_field(const struct card *card, struct field *field) {
     int64_t value = -1;
     field->type = TYPE_UINT;
     if (field->id == 186 && model->architecture >= 5) value = SANE(card_rate(card, POWER_MW));
+    int renumbered = 575 <= model->driver && model->driver <= 580; /* As in the first release of 580. */
+    if (field->id == 251 && renumbered) value = 7000;              /* The time spent too hot. */
+    if (field->id == (renumbered ? 256 : 251) && model->architecture >= BLACKWELL) value = card->power_smoothing;
     if (field->id == 90 && model->nvlinks) value = 25000;
     if (field->id == 170 && model->c2c_links) value = model->c2c_links;
     if (field->id == 172 && model->c2c_links) value = 45000;
@@ -292,6 +333,8 @@ static double gpm_metric(const struct gpm_sample *older, const struct gpm_sample
 int nvmlGpmMetricsGet(struct gpm_request *request) {
     if (!request->older->card || request->older->taken_ns > request->newer->taken_ns) return INVALID_ARGUMENT;
     for (uint i = 0; i < request->count; i++) {
+        /* The header does not say how an unknown id fails, so it fails in the worst way. */
+        if (request->metrics[i].id >= 98 && request->older->card->model.driver < 575) return INVALID_ARGUMENT;
         request->metrics[i].code = OK;
         request->metrics[i].value = gpm_metric(request->older, request->newer, request->metrics[i].id);
     }

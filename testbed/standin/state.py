@@ -2,8 +2,10 @@
 
 from ctypes import Structure, c_char, c_double, c_int64
 
-MAX_GPUS, MAX_FAULTS, MAX_PIDS, QUANTITIES = 64, 8, 16, 9
+MAX_GPUS, MAX_FAULTS, MAX_PIDS, QUANTITIES = 72, 8, 16, 9
 HANG = FOR_EVER = -1
+COMPUTE_LIST, GRAPHICS_LIST, MPS_LIST = 1, 2, 4
+DRIVERS = (535, 580, 595)
 POWER_MW = 0  # The first of the quantities that a card adds up.
 
 
@@ -14,9 +16,9 @@ def _fields(kind, names):
 class Model(Structure):
     _fields_ = (
         ("name", c_char * 96),
-        ("unsupported", c_char * 256),
-        *_fields(c_int64, "architecture brand mig virtualization has_gpm"),
-        *_fields(c_int64, "lowest_mhz top_mhz step_mhz default_mhz mem_mhz"),
+        ("unsupported", c_char * 512),
+        *_fields(c_int64, "driver architecture brand mig virtualization has_gpm multi_gpu_board"),
+        *_fields(c_int64, "lowest_mhz top_mhz step_mhz default_mhz boost_mhz mem_mhz counter_pct"),
         *_fields(c_int64, "min_limit_mw default_limit_mw pcie_generation nvlinks c2c_links"),
     )
 
@@ -32,6 +34,10 @@ class Fault(Structure):
     _fields_ = (("call", c_char * 48), *_fields(c_int64, "code times"))
 
 
+class Listed(Structure):
+    _fields_ = _fields(c_int64, "pid lists memory_mib")
+
+
 class CardState(Structure):
     _fields_ = (
         ("model", Model),
@@ -39,11 +45,10 @@ class CardState(Structure):
         ("faults", Fault * MAX_FAULTS),
         ("uuid", c_char * 96),
         *_fields(c_int64, "index minor board nvlinks_down"),
-        *_fields(
-            c_int64, "lock_min_mhz lock_max_mhz application_mem_mhz application_sm_mhz limit_mw pid_count"
-        ),
-        ("pids", c_int64 * MAX_PIDS),
-        *_fields(c_int64, "nonsense gpm_stuck ignores_settings calls hung_calls advanced_ns"),
+        *_fields(c_int64, "lock_min_mhz lock_max_mhz application_mem_mhz application_sm_mhz limit_mw"),
+        *_fields(c_int64, "controller_limit_mw power_profiles power_smoothing more_reasons pid_count"),
+        ("processes", Listed * MAX_PIDS),
+        *_fields(c_int64, "nonsense gpm_stuck ignores_settings calls hung_calls clock_listings advanced_ns"),
         ("totals", c_double * QUANTITIES),
     )
 
@@ -66,6 +71,8 @@ def _model(name, architecture, clocks_mhz, mem_mhz, limits_w, pcie_generation, l
         "top_mhz": top_mhz,
         "step_mhz": step_mhz,
         "default_mhz": top_mhz,
+        "boost_mhz": top_mhz,
+        "counter_pct": 100,
         "mem_mhz": mem_mhz,
         "min_limit_mw": limits_w[0] * 1000,
         "default_limit_mw": limits_w[1] * 1000,
@@ -75,16 +82,29 @@ def _model(name, architecture, clocks_mhz, mem_mhz, limits_w, pcie_generation, l
 
 
 _OLD = "GetTotalEnergyConsumption SetGpuLockedClocks ResetGpuLockedClocks GetMigMode"
-_GEFORCE = "SetApplicationsClocks ResetApplicationsClocks GetMigMode"
+_GEFORCE = "SetApplicationsClocks ResetApplicationsClocks GetMigMode GetMaxCustomerBoostClock"
 _H100 = ("NVIDIA H100 80GB HBM3", 9, (345, 1980, 15), 2619, (200, 700), 5)
 
 MODELS = {
     "h100": _model(*_H100, has_gpm=1, nvlinks=18),
+    "h200": _model("NVIDIA H200", *_H100[1:3], 3201, *_H100[4:], has_gpm=1, nvlinks=18),
+    "b200": _model("NVIDIA B200", 10, (120, 1965, 15), 3996, (200, 1000), 5, has_gpm=1, nvlinks=18),
+    "gb10": _model(
+        "NVIDIA GB10",
+        *(10, (208, 3003, 13), 0, (100, 100), 1),
+        "GetPowerManagementLimitConstraints GetPowerManagementDefaultLimit GetEnforcedPowerLimit "
+        "GetSupportedMemoryClocks GetMaxCustomerBoostClock GetMigMode",
+        default_mhz=2418,
+        boost_mhz=2418,
+    ),
+    "a100": _model(
+        "NVIDIA A100-SXM4-40GB", 7, (210, 1410, 15), 1215, (100, 400), 4, default_mhz=1095, nvlinks=12
+    ),
     "gh200": _model("NVIDIA GH200 480GB", *_H100[1:], has_gpm=1, c2c_links=10),
     "mig": _model(*_H100, "GetUtilizationRates GetEncoderUtilization GetDecoderUtilization", mig=1),
     "v100": _model("Tesla V100-SXM2-32GB", 5, (135, 1530, 15), 877, (150, 300), 3, "GetMigMode", nvlinks=6),
     "p100": _model("Tesla P100-PCIE-16GB", 4, (544, 1328, 14), 715, (125, 250), 3, _OLD),
-    "k80": _model("Tesla K80", 2, (563, 875, 13), 2505, (100, 149), 3, _OLD),
+    "k80": _model("Tesla K80", 2, (563, 875, 13), 2505, (100, 149), 3, _OLD, multi_gpu_board=1),
     "rtx2080ti": _model(
         "NVIDIA GeForce RTX 2080 Ti", 6, (300, 2100, 15), 7000, (100, 250), 3, _GEFORCE, brand=5
     ),

@@ -6,6 +6,7 @@ from dvfsd.records import Card, Observation, Setting, WorkClass
 
 H100 = Card("GPU-0", 0, "H100", max_sm_mhz=1980, default_sm_mhz=1980)
 V100 = Card("GPU-0", 0, "V100", max_sm_mhz=1530, default_sm_mhz=1312)
+A100 = Card("GPU-0", 0, "A100", max_sm_mhz=1410, default_sm_mhz=1095, boost_sm_mhz=1410)
 RTX_2080_TI = Card("GPU-0", 0, "RTX 2080 Ti", max_sm_mhz=2100)
 BUSY = Observation(
     "GPU-0", 0, 0, Setting(), WorkClass.COMPUTE, busy_share=1.0, throttles=frozenset(), power_limit_w=700
@@ -40,6 +41,8 @@ class Watcher:
         (H100, 345, None, {"busy_share": 0.0, "jobs": ()}),
         (RTX_2080_TI, 300, None, {"busy_share": 0.0}),
         (H100, None, 1005, {}),
+        (A100, 1095, None, {"busy_share": 0.0}),
+        (A100, 1200, 1200, {}),
     ],
 )
 def test_what_a_card_does_by_itself_raises_no_alarm(card, sm_mhz, cap_mhz, fields):
@@ -61,6 +64,20 @@ def test_a_lock_that_was_there_first_is_suspected_at_once_and_reported_until_it_
     assert "1200 MHz" in watcher.see(1200).problem
     assert watcher.see(1200, for_s=2 * BACK_OFF_S).problem
     assert not watcher.see(1980, for_s=6).problem
+
+
+@pytest.mark.parametrize("default_mhz", [1095, None])
+@pytest.mark.parametrize("lock_mhz", [1095, 1275])
+def test_a_lock_at_or_above_the_default_clock_is_found_whatever_the_driver_gives(default_mhz, lock_mhz):
+    assert Watcher(replace(A100, default_sm_mhz=default_mhz)).see(lock_mhz).problem
+
+
+def test_a_card_that_states_no_boost_clock_is_held_to_what_it_has_shown():
+    watcher = Watcher(RTX_2080_TI)
+    watcher.see(1950)
+    watcher.see(3000, for_s=0.2)
+    assert not watcher.see(1740).suspect
+    assert "1400 MHz" in watcher.see(1400).problem
 
 
 def test_a_slow_idle_context_is_suspected_but_not_reported():

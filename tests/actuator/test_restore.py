@@ -179,3 +179,12 @@ def test_the_command_waits_for_the_daemon_and_the_driver_but_not_the_configurati
     done = dvfsd_restore("--config", str(tmp_path / "broken.yaml"), "--json")
     assert json.loads(done.stdout) == {"format": 1, "restored": [gpu.uuid], "failed": {}}
     assert (done.returncode, gpu.settings()) == (0, found)
+
+
+def test_a_card_is_asked_nothing_that_its_undo_does_not_need(standin, tmp_path):
+    locked, other = standin.add("b200"), standin.add("b200")
+    locked.lock_mhz = (120, 1200)
+    journal = Journal(tmp_path)
+    journal.write(Entry(locked.uuid, Lever.LOCKED_CLOCKS, (), (120, 1200)))
+    assert restore_journal(NvmlDriver(), journal).restored == (locked.uuid,)
+    assert (locked.clock_listings, other.calls) == (0, 2)  # Its handle and its UUID.

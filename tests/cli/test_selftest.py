@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,6 +25,52 @@ def test_every_lever_is_moved_and_put_back(standin, runtime_dir):
         "SetPowerManagementLimit",
     ]
     assert standin.settings() == found and Journal(runtime_dir).entries() == []
+
+
+@pytest.fixture
+def load(standin, monkeypatch):
+    """Kernels that give a stand-in card work, in place of CuPy's."""
+
+    def runner(card, peer=None):
+        gpu = standin.gpus[card.index]
+        return SimpleNamespace(start=lambda kernel: gpu.run("memory"), stop=lambda: gpu.run("empty"))
+
+    monkeypatch.setattr("dvfsd.cli.rig._cuda_runner", runner)
+
+
+def test_under_load_it_makes_the_daemons_call_and_sees_the_ceiling(standin, load, monkeypatch):
+    monkeypatch.setattr(selftest, "FOLLOW_S", 0.3)
+    gpu, _, deaf = standin.add("h100"), standin.add("p100"), standin.add("h100")
+    deaf.ignore_settings()
+    found = standin.settings()
+    outcomes = json.loads(dvfsd("selftest", "--json").out)["gpus"]
+    assert [(each["result"], each["under_load"]) for each in outcomes[:2]] == [("passed", True)] * 2
+    assert "did not follow" in outcomes[2]["detail"]
+    assert [write.args for write in gpu.writes()] == [(345, 1275), ()]
+    assert standin.settings() == found and gpu.sm_mhz == 345
+
+
+def test_with_no_load_it_makes_the_daemons_call_and_says_what_is_not_proved(standin):
+    gpu = standin.add("h100")
+    [outcome] = json.loads(dvfsd("selftest", "--json").out)["gpus"]
+    assert (outcome["result"], outcome["under_load"]) == ("passed", False)
+    assert "not proved" in outcome["detail"]
+    assert gpu.writes()[0].args == (345, 1290)
+
+
+@pytest.mark.parametrize(("loaded", "lock_mhz"), [(False, (1500, 1500)), (True, (345, 1500))])
+def test_a_sites_lock_is_not_erased(standin, request, monkeypatch, loaded, lock_mhz):
+    monkeypatch.setattr(selftest, "FOLLOW_S", 0.3)
+    if loaded:
+        request.getfixturevalue("load")
+    standin.add("h200", driver=595).lock_mhz = lock_mhz
+    assert results() == (1, ["skipped"])
+    assert standin.writes() == []
+
+
+def test_a_card_that_has_only_a_display_server_is_empty(standin):
+    standin.add("h100").run("empty", graphics_mib={1: 4})
+    assert results() == (0, ["passed"])
 
 
 def test_a_gpu_in_use_or_with_no_lever_is_not_touched_and_proves_nothing(standin):

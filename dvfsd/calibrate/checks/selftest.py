@@ -1,6 +1,7 @@
-"""Confirming, with no work to run, that a card follows its lever and comes back."""
+"""Confirming that an empty card follows its lever and comes back, under load where one can be made."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Literal
 
@@ -10,21 +11,23 @@ from msgspec.structs import replace
 from dvfsd.actuator import levers
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
-from dvfsd.actuator.owner import CLOCK_TOLERANCE
+from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE, may_be_locked, normal_mhz
 from dvfsd.calibrate.experiment import Experiment, Interrupted
 from dvfsd.calibrate.gpus import occupant
-from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.calibrate.kernels.catalogue import KERNELS, Rig, kernels_named
 from dvfsd.config.matching import lever_of
 from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Card, Counter, Lever, Setting
+from dvfsd.records import FULL_SPEED, Card, Counter, Lever, Setting
+from dvfsd.sampler.sampler import Sampler
 
 # Of the top clock: well above where an empty card rests. One clock could be met by chance, so there are two.
 PIN_SHARES = (0.5, 0.65)
-FOLLOW_S = 3.0  # A clock follows in well under a second.
+FOLLOW_S = 6.0  # Some cards are reported to take 4 s to come down to a new lock under load.
 LEAVE_S = 20.0  # A GeForce card may take many seconds to wind down.
 POLL_S = 0.1
+[LOAD] = kernels_named(["stream"], KERNELS)  # Every card runs it, and few reach their power limit on it.
 
 
 class Outcome(Struct, frozen=True):
@@ -34,6 +37,11 @@ class Outcome(Struct, frozen=True):
     lever: Lever
     result: Literal["passed", "failed", "skipped"]
     detail: str
+    under_load: bool = False
+
+
+class _MayBeLocked(DvfsdError):
+    pass
 
 
 def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Outcome:
@@ -49,40 +57,99 @@ def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Out
         return outcome("failed", str(error))
     with experiment.borrow([card], "dvfsd selftest"):
         try:
-            return outcome("passed", _check_lever(rig, gpu, experiment.journal, lever))
+            return outcome("passed", *_check_lever(rig, gpu, experiment.journal, lever))
         except Interrupted:
             raise
+        except _MayBeLocked as error:
+            return outcome("skipped", str(error))
         except DvfsdError as error:
             return outcome("failed", str(error))
 
 
-def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
-    """Say what was confirmed, or raise DvfsdError. Either way the lever is put back."""
+def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> tuple[str, bool]:
+    """Say what was confirmed and whether under load, or raise DvfsdError. The lever is always put back."""
+    if lever is Lever.POWER_LIMIT:
+        return _check_readable(rig, gpu.card, journal, lever), False
+    with ExitStack() as stack:
+        try:
+            runner = rig.runner(gpu.card)
+            stack.callback(runner.stop)
+            runner.start(LOAD)
+        except DvfsdError as error:
+            no_load = error
+        else:
+            return _check_ceiling(rig, gpu, journal, lever), True
     if lever is Lever.LOCKED_CLOCKS:
-        return _check_lock(rig, gpu, journal)
-    return _check_readable(rig, gpu.card, journal, lever)
+        confirmed = _check_empty_lock(rig, gpu, journal)
+    else:
+        confirmed = _check_readable(rig, gpu.card, journal, lever)
+    return f"{confirmed} That a cap holds under load is not proved, since {no_load}", False
 
 
-def _check_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
-    """An empty card rests below any cap. So it is pinned, by the same call, and must rise to the pin."""
+def _check_ceiling(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
+    """What `control` does: a cap on a busy card."""
     card = gpu.card
+    if not _await(rig, lambda: _loaded_mhz(gpu) > 0, FOLLOW_S):
+        raise DvfsdError("the test kernel runs, but the card does not read as busy. See `dvfsd doctor`.")
+    _require_no_lock(rig, gpu, lever)
+    free_mhz = _loaded_mhz(gpu)
+    with Actuator(card, rig.driver.controls(card.index), journal, lever) as actuator:
+        actuator.apply(Setting(cap_mhz=round(PIN_SHARES[-1] * free_mhz)))
+        cap_mhz = actuator.setting.cap_mhz
+        if cap_mhz is None or _is_near(free_mhz, cap_mhz):
+            raise DvfsdError(f"it runs at {free_mhz} MHz, which leaves no room for a cap. Raise its clock.")
+        if not _await(rig, lambda: _is_near(_loaded_mhz(gpu), cap_mhz), FOLLOW_S):
+            raise _not_followed(cap_mhz)
+    if not _await(rig, lambda: _loaded_mhz(gpu) > cap_mhz * (1 + CLOCK_TOLERANCE), FOLLOW_S):
+        raise _not_released(card, cap_mhz)
+    return f"under load, its clock came down from {free_mhz} MHz to a cap of {cap_mhz} MHz, and rose again."
+
+
+def _check_empty_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
+    """An empty card rests below any cap, and shows only a pin. So it gets the daemon's call, then pins."""
+    card, controls = gpu.card, rig.driver.controls(gpu.card.index)
+    _require_no_lock(rig, gpu, Lever.LOCKED_CLOCKS)
     pins_mhz = [_clock_near(card, share * (card.max_sm_mhz or 0)) for share in PIN_SHARES]
+    with Actuator(card, controls, journal, Lever.LOCKED_CLOCKS) as actuator:
+        actuator.apply(Setting(cap_mhz=pins_mhz[-1]))
     for pin_mhz in pins_mhz:
         # A lock runs from the card's lowest clock to the cap, so a card with one clock is pinned.
         pinned = replace(card, clocks_mhz=(pin_mhz,))
-        with Actuator(pinned, rig.driver.controls(card.index), journal, Lever.LOCKED_CLOCKS) as actuator:
+        with Actuator(pinned, controls, journal, Lever.LOCKED_CLOCKS) as actuator:
             actuator.apply(Setting(cap_mhz=pin_mhz))
             if not _await_clock(rig, gpu, pin_mhz, FOLLOW_S, arrive=True):
-                raise DvfsdError(
-                    f"the driver accepted a lock at {pin_mhz} MHz, but the clock did not follow. "
-                    "Stop whatever else sets it, or leave this GPU in observe mode."
-                )
+                raise _not_followed(pin_mhz)
     if not _await_clock(rig, gpu, pins_mhz[-1], LEAVE_S, arrive=False):
-        raise DvfsdError(
-            f"the driver accepted the reset, but the clock stayed at {pins_mhz[-1]} MHz. "
-            f"Run `nvidia-smi -i {card.index} --reset-gpu-clocks`."
+        raise _not_released(card, pins_mhz[-1])
+    return f"the driver accepted a cap, and its clock followed pins at {pins_mhz[0]} and {pins_mhz[1]} MHz."
+
+
+def _require_no_lock(rig: Rig, gpu: Gpu, lever: Lever) -> None:
+    """The test's reset would erase a lock of the site's. Application clocks are put back as found."""
+    sampler, card = Sampler(gpu, lambda pid: None), gpu.card
+
+    def unlocked() -> bool:
+        return not may_be_locked(card, normal_mhz(card), sampler.poll(rig.now_s(), FULL_SPEED))
+
+    if lever is Lever.LOCKED_CLOCKS and not _await(rig, unlocked, FOLLOW_S):
+        raise _MayBeLocked(
+            f"its clock stays at {gpu.read({Counter.CLOCKS}).sm_mhz} MHz, as under a lock that the test "
+            f"would erase. If that is not wanted, run `nvidia-smi -i {card.index} --reset-gpu-clocks`."
         )
-    return f"its clock went to {pins_mhz[0]} MHz, to {pins_mhz[1]} MHz, and back."
+
+
+def _not_followed(mhz: int) -> DvfsdError:
+    return DvfsdError(
+        f"the driver accepted {mhz} MHz, but the clock did not follow. "
+        "Stop whatever else sets it, or leave this GPU in observe mode."
+    )
+
+
+def _not_released(card: Card, mhz: int) -> DvfsdError:
+    return DvfsdError(
+        f"the driver accepted the reset, but the clock stayed at {mhz} MHz. "
+        f"Run `nvidia-smi -i {card.index} --reset-gpu-clocks`."
+    )
 
 
 def _check_readable(rig: Rig, card: Card, journal: Journal, lever: Lever) -> str:
@@ -112,10 +179,20 @@ def _clock_near(card: Card, wanted_mhz: float) -> int:
     return min(card.clocks_mhz, key=lambda mhz: abs(mhz - wanted_mhz), default=round(wanted_mhz))
 
 
+def _is_near(sm_mhz: int, wanted_mhz: int) -> bool:
+    return abs(sm_mhz - wanted_mhz) <= CLOCK_TOLERANCE * wanted_mhz
+
+
+def _loaded_mhz(gpu: Gpu) -> int:
+    """Zero unless the card is busy, since an idle one lowers its clock by itself."""
+    sample = gpu.read({Counter.CLOCKS, Counter.UTILIZATION})
+    return (sample.sm_mhz or 0) if (sample.util_gpu_pct or 0) >= 100 * BUSY_SHARE else 0
+
+
 def _await_clock(rig: Rig, gpu: Gpu, pin_mhz: int, seconds: float, *, arrive: bool) -> bool:
     def as_expected() -> bool:
         sm_mhz = gpu.read({Counter.CLOCKS}).sm_mhz
-        return sm_mhz is not None and (abs(sm_mhz - pin_mhz) <= CLOCK_TOLERANCE * pin_mhz) == arrive
+        return sm_mhz is not None and _is_near(sm_mhz, pin_mhz) == arrive
 
     return _await(rig, as_expected, seconds)
 

@@ -26,6 +26,7 @@ class Code(IntEnum):
     RESET_REQUIRED = 16
     OPERATING_SYSTEM = 17
     LIB_RM_VERSION_MISMATCH = 18
+    ARGUMENT_VERSION_MISMATCH = 25
     DEPRECATED = 26
     NOT_READY = 27
     GPU_NOT_FOUND = 28
@@ -34,10 +35,16 @@ class Code(IntEnum):
 
 # Answers that say "ask again", and nothing about what the card can do.
 PASSING = frozenset({Code.TIMEOUT, Code.NOT_READY})
+# Answers that come for every call once a card is dead or its device nodes are closed, and else for just one.
+UNREACHABLE = frozenset({Code.UNKNOWN, Code.NO_PERMISSION, Code.OPERATING_SYSTEM})
 
 _UNHIDE = (
     "In the systemd unit, turn PrivateDevices and PrivateUsers off, and give DeviceAllow char-nvidia,"
     " char-nvidiactl, char-nvidia-frontend and char-nvidia-caps; in a container, pass the GPUs in."
+)
+_REVOKED = (
+    "its device nodes are hidden from this process, as they can be from a running container after"
+    f" `systemctl daemon-reload`. Restart dvfsd or its container. {_UNHIDE}"
 )
 _FIND_XID = "Look for an Xid in `dmesg`; it may need a reset or a reboot."
 
@@ -65,11 +72,17 @@ _MEANINGS: dict[int, tuple[Fault, str]] = {
     ),
     Code.NOT_SUPPORTED: (Fault.NOT_SUPPORTED, "this card does not support it. See `dvfsd doctor`."),
     Code.FUNCTION_NOT_FOUND: (Fault.NOT_SUPPORTED, "this driver is too old for it. Upgrade the driver."),
+    Code.ARGUMENT_VERSION_MISMATCH: (Fault.NOT_SUPPORTED, "this driver has another version of that call."),
     Code.DEPRECATED: (Fault.NOT_SUPPORTED, "this driver has dropped it. See `dvfsd doctor`."),
     Code.GPU_IS_LOST: (Fault.LOST, f"the GPU has fallen off the bus. {_FIND_XID}"),
     Code.GPU_NOT_FOUND: (Fault.LOST, f"the driver no longer finds the GPU. {_FIND_XID}"),
     Code.RESET_REQUIRED: (Fault.LOST, f"the GPU asks to be reset. {_FIND_XID}"),
-    Code.UNKNOWN: (Fault.LOST, f"the driver gave an unknown error, as it does for a lost GPU. {_FIND_XID}"),
+    Code.UNKNOWN: (
+        Fault.LOST,
+        "the driver gave an unknown error, as it does for a lost GPU, and when its device nodes are hidden."
+        " If `nvidia-smi` on the host shows the GPU, check DeviceAllow or restart the container. If not,"
+        " look for an Xid in `dmesg`.",
+    ),
     Code.UNINITIALIZED: (Fault.LOST, "the driver has been closed."),
     Code.INVALID_ARGUMENT: (Fault.OTHER, "the driver refused the value as invalid."),
     Code.INSUFFICIENT_POWER: (Fault.OTHER, "the card lacks external power. Check its power cables."),
@@ -85,6 +98,8 @@ def fault_of(code: int) -> Fault:
 def gpu_error(code: int, action: str) -> GpuError:
     """The error for an `action`, such as "lock the clocks of GPU 3", that failed with this code."""
     explanation = _MEANINGS[code][1] if code in _MEANINGS else f"NVML error {code}. Check `nvidia-smi`."
+    if code in (Code.UNKNOWN, Code.GPU_IS_LOST) and _nodes_are_hidden():
+        explanation = _REVOKED
     return GpuError(fault_of(code), f"cannot {action}: {explanation}")
 
 
@@ -94,8 +109,7 @@ def connect_error(code: int) -> GpuError:
     NVML blames hidden device nodes on a missing driver or on nothing at all, so look at them directly.
     """
     action = "open the NVIDIA driver"
-    unreachable = KERNEL_MODULE.exists() and not os.access(CONTROL_NODE, os.R_OK | os.W_OK)
-    if unreachable and code in (Code.DRIVER_NOT_LOADED, Code.UNKNOWN):
+    if code in (Code.DRIVER_NOT_LOADED, Code.UNKNOWN) and _nodes_are_hidden():
         # NVML makes the nodes on first use, which the unit's sandbox keeps the daemon from doing.
         cause = (
             f"it is loaded, but its device nodes are hidden from this process, or not made yet. If the host"
@@ -106,3 +120,8 @@ def connect_error(code: int) -> GpuError:
         cause = "it gave an unknown error, as it does when its device nodes are hidden."
         return GpuError(Fault.OTHER, f"cannot {action}: {cause} {_UNHIDE}")
     return gpu_error(code, action)
+
+
+def _nodes_are_hidden() -> bool:
+    """The kernel's check covers a cgroup's device policy too, and opens nothing."""
+    return KERNEL_MODULE.exists() and not os.access(CONTROL_NODE, os.R_OK | os.W_OK)

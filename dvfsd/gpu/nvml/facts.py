@@ -17,10 +17,9 @@ ARCHITECTURES = {
     10: "blackwell",
     13: "rubin",
 }
+BEFORE_BLACKWELL = frozenset(name for number, name in ARCHITECTURES.items() if number < 10)
 VOLTA = 5  # The first with locked clocks. A card newer than its driver knows reports a larger number.
-CONSUMER_BRANDS = frozenset(
-    {5, 6}
-)  # GeForce and Titan: some read application clocks, yet refuse to set them.
+CONSUMER_BRANDS = frozenset({5, 6})  # GeForce and Titan: some read application clocks, yet cannot set them.
 VGPU_MODES = frozenset({2, 3, 4})  # A vGPU guest, or its host. Pass-through (1) is a whole card.
 
 # Per lane and direction, after line coding.
@@ -32,19 +31,26 @@ USUAL_NVLINK_BYTES_S = 25e9
 class LeverFacts(Struct, frozen=True):
     architecture: int | None
     brand: int | None
-    mig_enabled: bool
-    virtualization: int | None
+    sharing: str
     lists_clocks: bool
     reads_application_clocks: bool
     power_limit_adjustable: bool
 
 
+def sharing(mig_enabled: bool, virtualization: int | None) -> str:
+    """A clause on who else has a stake in the card's clock, if anyone has."""
+    if mig_enabled:
+        return "MIG is enabled, and all slices share one clock"
+    return "it is a vGPU, whose clock other guests share" if virtualization in VGPU_MODES else ""
+
+
 def expected_levers(facts: LeverFacts) -> tuple[tuple[Lever, ...], str]:
-    """The levers that a card should have, best first, or why it has none. Only a write could prove one."""
-    if facts.mig_enabled:
-        return (), "MIG is enabled, and all slices share one clock"
-    if facts.virtualization in VGPU_MODES:
-        return (), "it is a vGPU, whose clock other guests share"
+    """The levers that a card should have, best first, and why none is for its clock, if none is.
+
+    Only a write could prove one.
+    """
+    if facts.sharing:
+        return (), facts.sharing
     expected = {
         Lever.LOCKED_CLOCKS: facts.lists_clocks and (facts.architecture or 0) >= VOLTA,
         Lever.APPLICATION_CLOCKS: (
@@ -53,7 +59,21 @@ def expected_levers(facts: LeverFacts) -> tuple[tuple[Lever, ...], str]:
         Lever.POWER_LIMIT: facts.power_limit_adjustable,
     }
     levers = tuple(lever for lever, present in expected.items() if present)
-    return levers, "" if levers else "neither its clocks nor its power limit can be set"
+    if expected[Lever.LOCKED_CLOCKS] or expected[Lever.APPLICATION_CLOCKS]:
+        return levers, ""
+    lacking = (
+        "it takes neither a clock lock nor application clocks"
+        if facts.lists_clocks
+        else "the driver lists no supported clocks for it, from which dvfsd would choose a cap"
+    )
+    return levers, lacking if levers else f"{lacking}, and it has no power limit that can be set"
+
+
+def boost_mhz(architecture: int | None, customer_boost_mhz: int | None, max_mhz: int | None) -> int | None:
+    """From Volta, a busy card that has a customer boost clock rises to it. Before, boosting was optional."""
+    if not customer_boost_mhz or (architecture or 0) < VOLTA:
+        return None
+    return min(customer_boost_mhz, max_mhz or customer_boost_mhz)
 
 
 def pcie_capacity_bytes_s(generation: int | None, width: int | None) -> float:

@@ -160,6 +160,7 @@ def _sample(row: Row) -> Sample:
         pids=tuple(range(1, processes + 1))
         if processes is not None and 0 <= processes <= MAX_PROCESSES
         else None,
+        graphics=bool(_flag(row, "graphics")),
         media_active=_flag(row, "media_active"),
         # A spreadsheet rounds a long count to 1.23457E+11, and integrated power is truer than that.
         energy_j=None if "e+" in row.text("energy_mj").lower() else _thousandths(row, "energy_mj"),

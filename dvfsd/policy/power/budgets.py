@@ -23,10 +23,16 @@ def power_budgets(
         members: dict[str, set[str]] = {}
         for card in cards:
             if any(matches(match, card) for match in group.match):
-                name = f"{group.name}/{card.board or card.uuid}" if group.per_board else group.name
+                name = f"{group.name}/{_board_name(card, cards)}" if group.per_board else group.name
                 members.setdefault(name, set()).add(card.uuid)
         budgets += [PowerBudget(name, frozenset(uuids), group.watts) for name, uuids in members.items()]
     return tuple(budget for budget in budgets if budget.uuids)
+
+
+def _board_name(card: Card, cards: Collection[Card]) -> str:
+    """Separate cards behind one PCIe switch have the same board id."""
+    ambiguous = card.alone_on_board and sum(other.board == card.board for other in cards) > 1
+    return card.uuid if ambiguous or not card.board else card.board
 
 
 def check_power_budgets(config: Config, cards: Collection[Card]) -> None:

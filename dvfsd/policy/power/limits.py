@@ -40,6 +40,12 @@ class CardPower(Struct, frozen=True):
         return replace(self, demand=self.demand if self.peak == NO_DEMAND else self.peak, peak=NO_DEMAND)
 
 
+def controller_limit_w(seen: Observation) -> float | None:
+    """The limit that something outside the driver's clients enforces, if it is below the requested one."""
+    enforced_w, requested_w = seen.power_limit_w, seen.requested_limit_w
+    return enforced_w if enforced_w and requested_w and enforced_w < requested_w else None
+
+
 def can_limit(terms: Terms) -> bool:
     return terms.mode is Mode.CONTROL and has_power_lever(terms.card)
 
@@ -52,8 +58,10 @@ def unseen(card: Card, now_s: float) -> CardPower:
 def observed(gpu: CardPower, seen: Observation, terms: Terms) -> CardPower:
     ours_w = seen.setting.power_limit_w
     untouched = ours_w is None and (seen.settled or not gpu.sampled)
-    found_w = (seen.power_limit_w if untouched else None) or gpu.found_w
-    limit_w = max(ours_w or found_w, seen.power_limit_w or 0.0)
+    # A management controller may lift its lower limit at any moment, so only the requested one is counted on.
+    requested_w = seen.requested_limit_w or seen.power_limit_w
+    found_w = (requested_w if untouched else None) or gpu.found_w
+    limit_w = max(ours_w or found_w, requested_w or 0.0)
     # Once a window has begun after the latest request, no earlier request can still be on its way.
     in_flight_w = min(gpu.asked_w, found_w) if seen.start_s > gpu.asked_s else gpu.upper_bound_w
     return replace(

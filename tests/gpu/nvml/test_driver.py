@@ -1,6 +1,7 @@
 """NvmlDriver, through the real pynvml, on the stand-in library."""
 
 import ast
+import re
 import time
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import pytest
 import dvfsd
 from dvfsd.errors import Fault, GpuError
 from dvfsd.gpu.nvml import errors as nvml_errors
-from dvfsd.gpu.nvml.driver import MIN_WINDOW_S, NvmlDriver
-from dvfsd.records import Counter, Lever, Link
+from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.gpu.nvml.rates import MIN_WINDOW_S
+from dvfsd.records import Counter, Lever, Link, PowerFeatures
 from testbed.standin import Code, Write
-from testbed.standin.state import MODELS
+from testbed.standin.state import DRIVERS, MODELS
 
 EVERYTHING = frozenset(Counter)
 LOCK, APPLICATION, LIMIT = Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT
@@ -32,12 +34,16 @@ def read_window(gpu, counters=EVERYTHING):
     return gpu.read(counters)
 
 
-def test_one_module_imports_pynvml():
+def test_one_package_imports_pynvml_and_one_file_calls_its_setters():
     def imports_pynvml(path):
         nodes = ast.walk(ast.parse(path.read_text()))
         return any(isinstance(n, ast.Import | ast.ImportFrom) and "pynvml" in ast.unparse(n) for n in nodes)
 
-    assert [p.name for p in Path(dvfsd.__file__).parent.rglob("*.py") if imports_pynvml(p)] == ["driver.py"]
+    importers = [path for path in Path(dvfsd.__file__).parent.rglob("*.py") if imports_pynvml(path)]
+    assert {path.parent.name for path in importers} == {"nvml"}
+    assert [p.name for p in importers if re.search(r"nvml\w*(Set|Reset|Clear)", p.read_text())] == [
+        "controls.py"
+    ]
 
 
 def test_an_h100_is_described(standin, driver):
@@ -56,10 +62,17 @@ def test_an_h100_is_described(standin, driver):
     [
         ("h100", {}, (LOCK, APPLICATION, LIMIT), ""),
         ("h100", {"architecture": 0xFFFFFFFF}, (LOCK, APPLICATION, LIMIT), ""),
-        ("h100", {"step_mhz": 0}, (LIMIT,), ""),
+        ("h100", {"step_mhz": 0}, (LIMIT,), "lists no supported clocks"),
+        ("h100", {"driver": 595}, (LOCK, LIMIT), ""),
+        (
+            "gb10",
+            {},
+            (),
+            "lists no supported clocks for it, from which dvfsd would choose a cap, and it has no power",
+        ),
         ("rtx2080ti", {}, (LOCK, LIMIT), ""),
         ("p100", {}, (APPLICATION, LIMIT), ""),
-        ("gtx1080ti", {}, (LIMIT,), ""),
+        ("gtx1080ti", {}, (LIMIT,), "neither a clock lock"),
         ("gtx1080ti", {"min_limit_mw": 250_000}, (), "neither"),
         ("mig", {}, (), "MIG"),
         ("vgpu", {}, (), "vGPU"),
@@ -70,7 +83,7 @@ def test_levers_are_expected_from_reads(standin, driver, kind, model, levers, re
     card = driver.open(0).card
     assert card.levers == levers
     assert reason in card.no_lever_reason
-    assert bool(card.no_lever_reason) != bool(levers)
+    assert bool(card.no_lever_reason) != (LOCK in levers or APPLICATION in levers)
 
 
 def test_a_name_that_is_not_text_does_not_cost_the_card(standin, driver):
@@ -78,9 +91,48 @@ def test_a_name_that_is_not_text_does_not_cost_the_card(standin, driver):
     assert driver.open(0).card.name == "unknown"
 
 
-def test_a_driver_that_dropped_application_clocks_does_not_offer_them(standin, driver):
-    standin.add("h100").fail(Code.DEPRECATED, "ApplicationsClock")
-    assert driver.open(0).card.levers == (LOCK, LIMIT)
+@pytest.mark.parametrize("branch", DRIVERS)
+def test_every_driver_gives_every_counter_and_the_clock_of_a_busy_card(standin, driver, branch):
+    standin.add("a100", "compute", driver=branch)
+    gpu = driver.open(0)
+    sample = gpu.read(EVERYTHING)
+    assert gpu.card.counters == EVERYTHING - {Counter.GPM}
+    assert (gpu.card.boost_sm_mhz, sample.sm_mhz, sample.temp_c) == (1410, 1410, 68)
+    assert gpu.card.default_sm_mhz == (None if branch == 595 else 1095)
+
+
+def test_the_limit_is_the_enforced_one_on_any_card_that_has_it(standin, driver):
+    for _ in range(2):
+        standin.add("rtx2080ti").limit_from_controller(120)
+    standin.gpus[1].fail(Code.NOT_SUPPORTED, "EnforcedPowerLimit")
+    samples = [driver.open(index).read({Counter.POWER_LIMIT}) for index in (0, 1)]
+    assert [(each.power_limit_w, each.requested_limit_w) for each in samples] == [(120, 250), (250, 250)]
+    assert driver.controls(0).power_limit_w() == 250
+
+
+def test_gpm_ids_that_the_driver_does_not_know_cost_only_their_own_values(standin, driver):
+    standin.add("gh200", "memory", driver=535)
+    gpm = read_window(driver.open(0), {Counter.GPM}).gpm
+    assert gpm.dram_pct == pytest.approx(74, rel=0.2)
+    assert gpm.links.keys() == {Link.PCIE}
+
+
+@pytest.mark.parametrize("branch", [570, 575, 580, 595])
+def test_blackwells_profiles_and_smoothing_are_followed(standin, driver, monkeypatch, branch):
+    monkeypatch.setattr("dvfsd.gpu.nvml.power_features.PERIOD_S", 0)
+    fake = standin.add("b200", driver=branch)
+    gpu = driver.open(0)
+    assert gpu.read({Counter.POWER_LIMIT}).power_features == PowerFeatures((), False)
+    fake.steer(profile_bits=[1, 7, 40], smoothing=True)
+    expected = PowerFeatures(("max_q", "llm_training", "profile_40"), True)
+    assert gpu.read({Counter.POWER_LIMIT}).power_features == expected
+
+
+def test_a_card_is_not_asked_what_cannot_matter(standin, driver):
+    sliced, hopper = standin.add("mig"), standin.add("h100")
+    hopper.fail(Code.GPU_IS_LOST, "PowerProfile")
+    assert [driver.open(index).read(EVERYTHING).power_features for index in (0, 1)] == [PowerFeatures()] * 2
+    assert sliced.clock_listings == 0
 
 
 @pytest.mark.parametrize(
@@ -156,7 +208,7 @@ def test_a_field_that_fails_inside_a_successful_call_is_absent(standin, driver):
 def test_a_window_that_is_too_short_gives_no_rates(standin, driver, monkeypatch):
     standin.add("h100", "nvlink")
     gpu = driver.open(0)
-    monkeypatch.setattr("dvfsd.gpu.nvml.driver.MIN_WINDOW_S", 3600)
+    monkeypatch.setattr("dvfsd.gpu.nvml.rates.MIN_WINDOW_S", 3600)
     samples = [gpu.read({Counter.GPM, Counter.NVLINK}) for _ in range(2)]
     assert [(sample.gpm, sample.nvlink) for sample in samples] == [(None, None)] * 2
 
@@ -215,6 +267,21 @@ def test_a_dead_card_is_lost_and_its_neighbour_is_not(standin, driver, code):
             attempt()
         assert caught.value.fault is Fault.LOST
     assert driver.open(1).read({Counter.POWER}).power_w
+
+
+@pytest.mark.parametrize("code", [Code.UNKNOWN, Code.GPU_IS_LOST, Code.OPERATING_SYSTEM])
+def test_device_nodes_that_are_closed_to_an_open_driver_are_named(
+    standin, driver, tmp_path, monkeypatch, code
+):
+    fake = standin.add("h100")
+    gpu = driver.open(0)
+    monkeypatch.setattr(nvml_errors, "KERNEL_MODULE", tmp_path)
+    monkeypatch.setattr(nvml_errors, "CONTROL_NODE", tmp_path / "nvidiactl")
+    fake.fail(code)
+    for attempt in (lambda: gpu.read({Counter.POWER}), lambda: driver.open(0)):
+        with pytest.raises(GpuError, match=r"device nodes.*DeviceAllow") as caught:
+            attempt()
+        assert "Xid" not in str(caught.value)
 
 
 def test_each_lever_moves_the_card(standin, driver):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from dvfsd.config.schema import Config, Match, PowerGroup, Schedule
 from dvfsd.errors import InputError
+from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.policy.power.budgets import check_power_budgets, power_budgets
 from dvfsd.records import (
     Card,
@@ -35,6 +36,20 @@ def test_each_board_gets_its_own_budget_and_a_window_replaces_the_nodes():
         ("k80/b0", ["GPU-0", "GPU-1"], 250),
         ("k80/b1", ["GPU-2", "GPU-3"], 250),
     ]
+
+
+def test_cards_behind_one_switch_are_not_one_board(standin):
+    for kind, board in (("k80", 1), ("k80", 1), ("v100", 2), ("v100", 2), ("v100", 3)):
+        standin.add(kind, board=board)
+    driver = NvmlDriver()
+    cards = [driver.open(index).card for index in range(driver.connect())]
+    config = Config(power_groups=(PowerGroup("each", 250, (Match(name="*"),), per_board=True),))
+    assert {budget.name: len(budget.uuids) for budget in power_budgets(config, cards, None)} == {
+        "each/0x1": 2,
+        f"each/{cards[2].uuid}": 1,
+        f"each/{cards[3].uuid}": 1,
+        "each/0x3": 1,
+    }
 
 
 @pytest.mark.parametrize(

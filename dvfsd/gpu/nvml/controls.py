@@ -1,0 +1,41 @@
+"""Every NVML call that changes a GPU, with the reads that its undo needs."""
+
+import pynvml as nv
+
+from dvfsd.gpu.nvml.calls import Device, fact
+
+
+class NvmlControls:
+    def __init__(self, device: Device) -> None:
+        self._calling = device.calling
+
+    def lock_clocks(self, min_mhz: int, max_mhz: int) -> None:
+        with self._calling("lock the clocks of") as handle:
+            nv.nvmlDeviceSetGpuLockedClocks(handle, min_mhz, max_mhz)
+
+    def unlock_clocks(self) -> None:
+        with self._calling("unlock the clocks of") as handle:
+            nv.nvmlDeviceResetGpuLockedClocks(handle)
+
+    def application_clocks_mhz(self) -> tuple[int, int]:
+        with self._calling("read the application clocks of") as handle:
+            mem_mhz = nv.nvmlDeviceGetApplicationsClock(handle, nv.NVML_CLOCK_MEM)
+            return mem_mhz, nv.nvmlDeviceGetApplicationsClock(handle, nv.NVML_CLOCK_GRAPHICS)
+
+    def set_application_clocks(self, mem_mhz: int, sm_mhz: int) -> None:
+        with self._calling("set the application clocks of") as handle:
+            kinds = (nv.NVML_CLOCK_MEM, nv.NVML_CLOCK_GRAPHICS)
+            defaults = [fact(nv.nvmlDeviceGetDefaultApplicationsClock, handle, kind) for kind in kinds]
+            if [mem_mhz, sm_mhz] == defaults:
+                nv.nvmlDeviceResetApplicationsClocks(handle)  # Setting any clocks turns auto boost off.
+            else:
+                nv.nvmlDeviceSetApplicationsClocks(handle, mem_mhz, sm_mhz)
+
+    def power_limit_w(self) -> float:
+        """As requested, since that is what a write replaces. The enforced limit may be lower."""
+        with self._calling("read the power limit of") as handle:
+            return float(nv.nvmlDeviceGetPowerManagementLimit(handle) / 1000)
+
+    def set_power_limit(self, limit_w: float) -> None:
+        with self._calling("set the power limit of") as handle:
+            nv.nvmlDeviceSetPowerManagementLimit(handle, round(limit_w * 1000))

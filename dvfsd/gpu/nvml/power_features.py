@@ -1,0 +1,58 @@
+"""Workload power profiles and power smoothing, by which NVIDIA steers Blackwell and later cards."""
+
+import math
+import re
+import time
+from ctypes import byref
+
+import pynvml as nv
+
+from dvfsd.gpu.nvml.calls import Handle, fact, field_values
+from dvfsd.records import PowerFeatures
+
+PERIOD_S = 15.0  # A prolog may change them for each job.
+# By their bits, from nvml.h.
+PROFILES = (
+    *("max_p", "max_q", "compute", "memory_bound", "network", "balanced", "llm_inference", "llm_training"),
+    *("rbm", "dcpcie", "hmma_sparse", "hmma_dense", "sync_balanced", "hpc", "mig", "max_q_1"),
+    *("network_bound", "high_throughput_inference", "medium_throughput_inference", "low_latency_inference"),
+    *("training", "inference", "max_q_2", "max_q_3", "low_priority_background"),
+)
+SMOOTHING_FIELD = 251
+# NVML 12.9 and the first 13.0 numbered that field differently, and gave its number to a thermal counter.
+RENUMBERED_SMOOTHING_FIELD = 256
+RENUMBERED_FROM, RENUMBERED_UNTIL = (575,), (580, 82)
+
+
+class PowerFeaturesReader:
+    def __init__(self, handle: Handle, driver_version: str) -> None:
+        self._handle = handle
+        self._smoothing_field = _smoothing_field(driver_version)
+        self._features = PowerFeatures()
+        self._due_s = -math.inf
+
+    def __call__(self) -> dict[str, PowerFeatures]:
+        if (now_s := time.monotonic()) >= self._due_s:
+            self._due_s = now_s + PERIOD_S
+            self._features = PowerFeatures(
+                profiles=fact(_enforced_profiles, self._handle),
+                smoothing=fact(_is_smoothing, self._handle, self._smoothing_field),
+            )
+        return {"power_features": self._features}
+
+
+def _enforced_profiles(handle: Handle) -> tuple[str, ...]:
+    current = nv.c_nvmlWorkloadPowerProfileCurrentProfiles_v1_t()
+    nv.nvmlDeviceWorkloadPowerProfileGetCurrentProfiles(handle, byref(current))
+    mask = sum(word << 32 * place for place, word in enumerate(current.enforcedProfilesMask.mask))
+    bits = (bit for bit in range(mask.bit_length()) if mask >> bit & 1)
+    return tuple(PROFILES[bit] if bit < len(PROFILES) else f"profile_{bit}" for bit in bits)
+
+
+def _smoothing_field(driver_version: str) -> int:
+    version = tuple(map(int, re.findall(r"\d+", driver_version)))
+    return RENUMBERED_SMOOTHING_FIELD if RENUMBERED_FROM <= version < RENUMBERED_UNTIL else SMOOTHING_FIELD
+
+
+def _is_smoothing(handle: Handle, field: int) -> bool:
+    return bool(field_values(handle, field)[0])
