@@ -14,7 +14,13 @@ from dvfsd.errors import DvfsdError
 # Under each heading of the help, each command's module, which holds a function (or a group) of its name.
 PURPOSES = {
     "Save energy": {"run": "run", "hold": "hold", "resume": "hold", "restore": "restore"},
-    "See what it does": {"status": "status", "report": "report", "record": "record", "replay": "replay"},
+    "See what it does": {
+        "status": "status",
+        "report": "report",
+        "merge-reports": "merge_reports",
+        "record": "record",
+        "replay": "replay",
+    },
     "Check and measure": {
         "doctor": "doctor",
         "selftest": "selftest",

@@ -1,5 +1,6 @@
 """From a history file to a report."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, tzinfo
@@ -7,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from dvfsd.config.schema import Config
 from dvfsd.config.values import quoted
@@ -14,12 +16,14 @@ from dvfsd.errors import DvfsdError
 from dvfsd.ledger.history import FLUSH_S
 from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.store import Usage
+from dvfsd.paths import node_name
 from dvfsd.report import period
 from dvfsd.report.figures import Rates, Row, add_up, make_row, rates_for
-from dvfsd.report.outlook import Outlook, judge
+from dvfsd.report.outlook import Outcome, Outlook, host_share, judge, outcome
 from dvfsd.report.queries import Cap, Queries, reading
 
-MOST_SLOWED_JOBS = 5
+MOST_SLOWED = 5
+JOBS_SHOWN = 25  # A screen's worth. JSON and CSV list every job.
 # The policy aims to stay within a point of the budget, and needs about a minute to settle.
 BUDGET_TOLERANCE = 0.01
 JUDGED_BUSY_S = 60.0
@@ -35,6 +39,13 @@ class By(str, Enum):
     GPU = "gpu"
     CLASS = "class"
     JOB = "job"
+    ACCOUNT = "account"
+    PARTITION = "partition"
+    NODE = "node"
+
+
+BY_TIME = (By.PERIOD, By.HOUR, By.DAY, By.WEEK, By.MONTH, By.YEAR)
+BY_JOB_LABEL = (By.ACCOUNT, By.PARTITION)  # Each is named as in Terms.job_labels.
 
 
 class Question(Struct, frozen=True):
@@ -51,15 +62,32 @@ class Jobs(Struct, frozen=True):
     most_slowed: list[Row]
 
 
+class Period(Struct, frozen=True):
+    """The period that was asked for. An end that was left open is None."""
+
+    since: period.Moment | None = None
+    until: period.Moment | None = None
+
+
+class Fleet(Struct, frozen=True):
+    node_count: int
+    most_slowed: list[Row]
+    warnings: list[str]
+
+
 class Report(Struct, frozen=True):
     simulated: bool
+    node: str | None  # Either this or `fleet` is given.
+    fleet: Fleet | None
+    period: Period
     since: datetime | None  # The bounds of the hours that have figures.
     until: datetime | None
     rates: Rates
     total: Row
-    tables: dict[By, list[Row]]
+    tables: dict[By, Iterable[Row]]  # Each can be gone through once.
     jobs: Jobs
     control: Outlook | None
+    outcome: Outcome | None
     job_id: str | None
     caps: tuple[Cap, ...]
 
@@ -72,19 +100,29 @@ def build_report(path: Path, config: Config, question: Question) -> Report:
         total = add_up(hours.values())
         rates = rates_for(config, total)
         groupings = [_fitting(hours) if by is By.PERIOD else by for by in question.groupings]
-        most_slowed = _job_rows(queries.most_delayed_jobs(MOST_SLOWED_JOBS), rates)
+        most_slowed = _job_rows(queries.most_delayed_jobs(MOST_SLOWED), rates)
+        observed_hours = sum(hour.observed_j > 0 for hour in hours.values())
+        whole_node = question.job_id is None
         return Report(
             simulated=queries.simulated(),
+            node=_node(queries),
+            fleet=None,
+            period=Period(*(_moment(end, question.zone) for end in astuple(question.span))),
             since=_moment(min(hours), question.zone) if hours else None,
             until=_moment(max(hours) + HOUR_S, question.zone) if hours else None,
             rates=rates,
             total=make_row("total", "Total", total, rates),
             tables={by: _rows(by, queries, hours, question, rates) for by in groupings},
             jobs=Jobs(*queries.count_jobs(JUDGED_BUSY_S, BUDGET_TOLERANCE), most_slowed),
-            control=judge(total, hours.values(), rates) if question.job_id is None else None,
+            control=judge(total, observed_hours, host_share(total, rates)) if whole_node else None,
+            outcome=_outcome(total, queries) if whole_node and total.control_s else None,
             job_id=question.job_id,
             caps=queries.caps(),
         )
+
+
+def label_of(key: str, by: By) -> str:
+    return key or f"(no {by.value})"
 
 
 def _no_such_job(path: Path, job_id: str, span: period.Span, by_pid: str | None) -> DvfsdError:
@@ -103,8 +141,18 @@ def _fitting(hours: Collection[int]) -> By:
     return By(period.fitting_unit(max(hours, default=0) - min(hours, default=0)))
 
 
-def _moment(wall_s: float, zone: tzinfo | None) -> datetime:
-    return datetime.fromtimestamp(wall_s, zone).astimezone(zone)
+def _moment(wall_s: float, zone: tzinfo | None) -> datetime | None:
+    if not -math.inf < wall_s < period.LAST_WALL_S:
+        return None
+    return datetime.fromtimestamp(max(wall_s, 0.0), zone).astimezone(zone)
+
+
+def _node(queries: Queries) -> str:
+    return queries.node() or node_name()
+
+
+def _outcome(total: Usage, queries: Queries) -> Outcome:
+    return outcome(total, total if total.observed_j else queries.earlier())
 
 
 def _rows(
@@ -119,6 +167,11 @@ def _rows(
         return [make_row(name, name, usage, rates) for name, usage in queries.by_class().items()]
     if by is By.JOB:
         return _job_rows(queries.by_job(question.job_limit), rates)
+    if by in BY_JOB_LABEL:
+        groups = queries.by_job_label(by.value)
+        return [make_row(name, label_of(name, by), usage, rates) for name, usage in groups]
+    if by is By.NODE:
+        return [make_row(_node(queries), _node(queries), add_up(hours.values()), rates)] if hours else []
     periods = defaultdict(list)
     for hour, usage in hours.items():
         periods[period.label(hour, by.value, question.zone)].append(usage)
@@ -126,4 +179,4 @@ def _rows(
 
 
 def _job_rows(jobs: Iterable[tuple[str, Usage]], rates: Rates) -> list[Row]:
-    return [make_row(job, job or "(no job)", usage, rates) for job, usage in jobs]
+    return [make_row(job, label_of(job, By.JOB), usage, rates) for job, usage in jobs]

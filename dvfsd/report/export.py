@@ -1,6 +1,7 @@
-"""A report for other programs: as JSON or CSV. Rows go out in batches, as a year's jobs fill 70 MB."""
+"""A report for other programs: as JSON or CSV. Rows go out in batches, as a year's jobs fill 100 MB."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TextIO
 
 from msgspec import json
@@ -10,15 +11,16 @@ from dvfsd.report.build import Report
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.tables import spreadsheet_text
 
+FORMAT = 1
 BATCH_ROWS = 500  # Few enough to stay in the processor's cache.
 
 _FIGURES = Row.__struct_fields__[2:]  # After the key and the label.
 
 
-def write_json(report: Report, output: TextIO, version: int) -> None:
+def write_json(report: Report, output: TextIO) -> None:
     fields = asdict(report)
     ((by, rows),) = fields.pop("tables").items()
-    document = {"format": version, **fields, "by": by, "rows": []}
+    document = {"format": FORMAT, **fields, "by": by, "rows": []}
     output.write(json.encode(document).decode().removesuffix("]}"))
     for number, batch in enumerate(_batches(rows)):
         output.write(("," if number else "") + json.encode(batch)[1:-1].decode())
@@ -35,8 +37,9 @@ def write_csv(report: Report, output: TextIO) -> None:
         output.write("".join(_lines(batch, source)))
 
 
-def _batches(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
-    return (rows[start : start + BATCH_ROWS] for start in range(0, len(rows), BATCH_ROWS))
+def _batches(rows: Iterable[Row]) -> Iterator[Sequence[Row]]:
+    rest = iter(rows)
+    return iter(lambda: list(islice(rest, BATCH_ROWS)), [])
 
 
 def _lines(rows: Sequence[Row], source: str) -> Iterator[str]:

@@ -5,8 +5,9 @@ A figure is measured unless its name begins with `estimated` or `predicted`, or 
 
 import math
 from collections.abc import Iterable
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from dvfsd.config.schema import Config
@@ -14,38 +15,50 @@ from dvfsd.ledger.store import Usage
 
 JOULES_PER_KWH = 3.6e6
 
+# Reports are read back to be merged. No fleet comes near these bounds, and sums within them stay finite.
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Change = Annotated[float, Meta(ge=-1e30, le=1e30)]
+
 
 class Row(Struct, gc=False):
-    key: str  # A period, a GPU's UUID, a class or a job's id; empty for time with no job.
+    key: str  # A period, a node, a GPU's UUID, a class, a job's id or its label; empty for time with none.
     label: str
-    gpu_seconds: float
-    busy_seconds: float
-    capped_seconds: float
-    energy_joules: float | None = None
-    cost: float | None = None
-    co2_grams: float | None = None
-    estimated_baseline_joules: float | None = None
-    estimated_saved_joules: float | None = None
+    gpu_seconds: Amount
+    busy_seconds: Amount
+    capped_seconds: Amount
+    energy_joules: Amount | None = None
+    cost: Amount | None = None
+    co2_grams: Amount | None = None
+    estimated_baseline_joules: Amount | None = None
+    estimated_saved_joules: Change | None = None
     estimated_saved_ratio: float | None = None
-    estimated_saved_from_profile_joules: float | None = None
-    estimated_net_saved_joules: float | None = None
-    estimated_saved_cost: float | None = None
-    estimated_saved_co2_grams: float | None = None
-    estimated_delay_seconds: float = 0.0
+    estimated_saved_from_profile_joules: Change | None = None
+    estimated_net_saved_joules: Change | None = None
+    estimated_saved_cost: Change | None = None
+    estimated_saved_co2_grams: Change | None = None
+    estimated_delay_seconds: Amount = 0.0
     estimated_slowdown_ratio: float | None = None
-    slowdown_budget_ratio: float | None = None  # None when it was unlimited, or nothing ran.
-    observed_energy_joules: float | None = None
-    predicted_saving_low_joules: float | None = None
-    predicted_saving_high_joules: float | None = None
-    no_signal_ratio: float | None = None
+    slowdown_budget_ratio: Amount | None = None  # None when it was unlimited, or nothing ran.
+    observed_energy_joules: Amount | None = None
+    predicted_saving_low_joules: Amount | None = None
+    predicted_saving_high_joules: Amount | None = None
+    no_signal_ratio: Amount | None = None
+    # A file from dvfsd 0.1.0 has none of the rest.
+    predicted_saving_likely_joules: Amount | None = None
+    observed_busy_seconds: Amount | None = None
+    tuned_busy_seconds: Change | None = None
+    tuned_energy_joules: Change | None = None
+    tuned_energy_ratio: float | None = None
+    estimated_tuned_saved_ratio: float | None = None
+    estimated_tuned_slowdown_ratio: float | None = None
 
 
 class Rates(Struct, frozen=True):
     """What turns joules into the figures that an operator is asked for."""
 
-    price_per_kwh: float | None
+    price_per_kwh: Amount | None
     currency: str
-    co2_grams_per_kwh: float | None
+    co2_grams_per_kwh: Amount | None
     host_watts_per_gpu: float  # For time that was recorded with none.
     net_of_host: bool
 
@@ -70,6 +83,9 @@ def make_row(key: str, label: str, usage: Usage, rates: Rates) -> Row:
     uncapped_s = usage.busy_s - usage.delay_s
     row = Row(key, label, usage.seconds, usage.busy_s, usage.capped_s)
     row.estimated_delay_seconds = usage.delay_s
+    row.observed_busy_seconds = usage.observed_busy_s
+    row.tuned_busy_seconds = usage.tuned_busy_s
+    row.estimated_tuned_slowdown_ratio = usage.tuned_slowdown
     if uncapped_s > 0:
         row.estimated_slowdown_ratio = usage.delay_s / uncapped_s
         if usage.allowed_delay_s < math.inf:
@@ -80,6 +96,7 @@ def make_row(key: str, label: str, usage: Usage, rates: Rates) -> Row:
         row.observed_energy_joules = usage.observed_j
         row.predicted_saving_low_joules = usage.predicted_low_j
         row.predicted_saving_high_joules = usage.predicted_high_j
+        row.predicted_saving_likely_joules = None if usage.range_only_j else usage.predicted_likely_j
     if usage.observed_busy_s > 0:
         row.no_signal_ratio = usage.no_signal_s / usage.observed_busy_s
     return row
@@ -91,6 +108,9 @@ def _add_energy(row: Row, usage: Usage, rates: Rates) -> None:
     row.estimated_saved_joules = saved_j = usage.saved_j
     row.estimated_saved_ratio = saved_j / usage.baseline_j
     row.estimated_saved_from_profile_joules = usage.profile_saved_j
+    row.tuned_energy_joules = usage.tuned_j
+    row.tuned_energy_ratio = usage.tuned_j / usage.energy_j
+    row.estimated_tuned_saved_ratio = usage.tuned_saving
     if rates.net_of_host:
         saved_j -= usage.host_delay_j + usage.unhosted_delay_s * rates.host_watts_per_gpu
         row.estimated_net_saved_joules = saved_j

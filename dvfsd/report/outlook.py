@@ -1,15 +1,17 @@
-"""Is `control` worth turning on here? The answer, from what was predicted while dvfsd only observed."""
+"""Before `control` is on, whether it is worth turning on. After, what had been predicted of it."""
 
-from collections.abc import Collection
 from enum import Enum
 
 from msgspec import Struct
 
+from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.store import Usage
-from dvfsd.report.figures import Rates
+from dvfsd.report.figures import Amount, Rates
 
 # Weekdays and weekends run different work, so it takes a week, less a few hours of restarts.
 ENOUGH_HOURS = 160
+# Less work than this is a few jobs' start-up, which says nothing even of today.
+PROVISIONAL_BUSY_S = HOUR_S
 # A saving is only estimated to within a point or two, so a smaller one could not be told from none.
 WORTHWHILE_SHARE = 0.03
 HOURS_PER_YEAR = 8766
@@ -28,37 +30,69 @@ class Outlook(Struct, frozen=True):
     observed_hours: int
     predicted_low_ratio: float  # Of the observed GPU energy.
     predicted_high_ratio: float
-    predicted_host_ratio: float | None  # The most that longer runs could add to the host, on the same scale.
-    predicted_low_joules_per_year: float
-    predicted_high_joules_per_year: float
+    predicted_host_ratio: Amount | None  # The most that longer runs could add to the host, on the same scale.
+    predicted_low_joules_per_year: Amount
+    predicted_high_joules_per_year: Amount
+    predicted_likely_ratio: float | None = None
+    predicted_likely_joules_per_year: Amount | None = None
+    provisional_verdict: Verdict | None = None  # While it is too early for the verdict.
 
 
-def judge(total: Usage, hours: Collection[Usage], rates: Rates) -> Outlook | None:
+class Outcome(Struct, frozen=True):
+    """What to set beside the saving of a period in which `control` was on."""
+
+    presumed_tuned_joules: Amount
+    observed_energy_joules: Amount | None = None  # In this period, or if there is none, before it.
+    predicted_low_ratio: float | None = None
+    predicted_likely_ratio: float | None = None
+    predicted_high_ratio: float | None = None
+
+
+def judge(total: Usage, observed_hours: float, host_share: float | None) -> Outlook | None:
     if not total.observed_j:
         return None
-    observed_hours = sum(hour.observed_j > 0 for hour in hours)
-    low, high = total.predicted_low_j / total.observed_j, total.predicted_high_j / total.observed_j
-    host = _host_share(total, rates)
-    enough = observed_hours >= ENOUGH_HOURS
-    verdict = _verdict(low, high, host or 0.0) if enough else Verdict.TOO_EARLY
+    low, likely, high = _predicted_shares(total)
+    verdict = _verdict(low, (low + high) / 2 if likely is None else likely, high, host_share or 0.0)
+    enough = round(observed_hours) >= ENOUGH_HOURS
     joules_per_year = total.observed_j / observed_hours * HOURS_PER_YEAR
-    return Outlook(verdict, observed_hours, low, high, host, low * joules_per_year, high * joules_per_year)
+    return Outlook(
+        verdict=verdict if enough else Verdict.TOO_EARLY,
+        provisional_verdict=verdict if not enough and total.observed_busy_s >= PROVISIONAL_BUSY_S else None,
+        observed_hours=round(observed_hours),
+        predicted_low_ratio=low,
+        predicted_likely_ratio=likely,
+        predicted_high_ratio=high,
+        predicted_host_ratio=host_share,
+        predicted_low_joules_per_year=low * joules_per_year,
+        predicted_likely_joules_per_year=likely and likely * joules_per_year,
+        predicted_high_joules_per_year=high * joules_per_year,
+    )
 
 
-def _verdict(low: float, high: float, host: float) -> Verdict:
-    """Observing cannot tell how work takes to a lower clock, so the middle of the range counts too."""
-    if low - host >= WORTHWHILE_SHARE:
-        return Verdict.YES
-    if (low + high) / 2 - host >= WORTHWHILE_SHARE:
-        return Verdict.LIKELY
-    return Verdict.MAYBE if high >= WORTHWHILE_SHARE else Verdict.NO
+def outcome(total: Usage, observed: Usage) -> Outcome:
+    if not observed.observed_j:
+        return Outcome(total.presumed_tuned_j)
+    return Outcome(total.presumed_tuned_j, observed.observed_j, *_predicted_shares(observed))
 
 
-def _host_share(total: Usage, rates: Rates) -> float | None:
+def host_share(total: Usage, rates: Rates) -> float | None:
     """What the host would draw if all of the observed work ran longer by its whole budget."""
-    host_w = rates.host_watts_per_gpu or total.host_j / total.seconds
-    if not host_w or not total.observed_busy_s:
+    host_w = rates.host_watts_per_gpu or (total.host_j and total.host_j / total.seconds)
+    if not (host_w and total.observed_busy_s and total.observed_j):
         return 0.0 if host_w else None
     # An unlimited budget bounds nothing. The least-energy clock is about half of the top one at its lowest.
     budget = min(total.allowed_delay_s / (total.busy_s - total.delay_s), 1.0)
     return host_w * total.observed_busy_s * budget / total.observed_j
+
+
+def _predicted_shares(total: Usage) -> tuple[float, float | None, float]:
+    likely = None if total.range_only_j else total.predicted_likely_j / total.observed_j
+    return total.predicted_low_j / total.observed_j, likely, total.predicted_high_j / total.observed_j
+
+
+def _verdict(low: float, likely: float, high: float, host: float) -> Verdict:
+    if low - host >= WORTHWHILE_SHARE:
+        return Verdict.YES
+    if likely - host >= WORTHWHILE_SHARE:
+        return Verdict.LIKELY
+    return Verdict.MAYBE if high >= WORTHWHILE_SHARE else Verdict.NO

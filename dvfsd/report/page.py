@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
 from dvfsd import __version__
-from dvfsd.report import wording
-from dvfsd.report.build import By, Report
+from dvfsd.report import answers, wording
+from dvfsd.report.build import BY_TIME, JOBS_SHOWN, By, Report
 from dvfsd.report.chart import PATTERNS, Bar, bar_chart
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.period import Unit, labels_between
@@ -21,8 +22,8 @@ _MEANINGS = {
 }
 
 
-def as_page(report: Report, node_name: str) -> str:
-    """The report's first table is charted, so it should be one by period."""
+def as_page(report: Report) -> str:
+    node = "" if report.node is None else f" on {_text(report.node)}"
     heading = _text(wording.heading(report))
     style = Path(__file__).with_suffix(".css").read_text()
     banner = f'<p class="banner">{wording.SIMULATED}</p>' if report.simulated else ""
@@ -35,7 +36,7 @@ def as_page(report: Report, node_name: str) -> str:
 <style>{style}</style>
 <body class="{"simulated" if report.simulated else "real"}">
 {PATTERNS}{banner}
-<header><p>dvfsd {__version__} on {_text(node_name)}</p><h1>{heading}</h1></header>
+<header><p>dvfsd {__version__}{node}</p><h1>{heading}</h1></header>
 {"".join(_sections(report)) if report.total.gpu_seconds else ""}
 </body>
 </html>
@@ -55,27 +56,41 @@ def _section(title: str, content: str) -> str:
 
 
 def _sections(report: Report) -> Iterator[str]:
+    yield f'<p class="lead">{_text(answers.lead(report))}</p>'
+    for warning in report.fleet.warnings if report.fleet else ():
+        yield f'<p class="warning">{_text(warning)}</p>'
     yield f'<div class="tiles">{"".join(_tiles(report))}</div>'
-    if report.job_id is not None:
-        yield _section(wording.JOB_QUESTION, _answer(wording.job_answer(report)) + _caps(report))
-    if report.control:
-        answer = _answer(wording.control_answer(report, report.control))
-        yield _section(f"{wording.CONTROL_QUESTION} {_tag(report, Origin.PREDICTED)}", answer)
-    (charted_by, charted), *others = report.tables.items()
-    yield f'<div class="charts">{"".join(_charts(report, charted_by, charted))}</div>'
-    if report.job_id is None and report.jobs.most_slowed:
-        delays_s = [row.estimated_delay_seconds for row in report.jobs.most_slowed]
-        table = _table(report, By.JOB, report.jobs.most_slowed, wording.delay_columns(), delays_s)
-        yield _section("Most delayed jobs", f"<p>{wording.jobs_sentence(report)}</p>{table}")
-    for by, rows in [*others, (charted_by, charted)]:
+    if report.total.capped_seconds:
+        yield f'<p class="aside">{answers.BASELINE}</p>'
+    if asked := answers.question(report):
+        yield _section(asked[0], _answer(asked[1]) + (_caps(report) if report.caps else ""))
+    tables = {
+        by: list(islice(rows, JOBS_SHOWN if by is By.JOB else None)) for by, rows in report.tables.items()
+    }
+    for by in tables.keys() & BY_TIME:
+        yield f'<div class="charts">{"".join(_charts(report, by, tables[by]))}</div>'
+    yield from _most_slowed(report)
+    for by in sorted(tables, key=lambda by: by in BY_TIME or by is By.NODE):  # The long tables come last.
         title = "Jobs that used the most" if by is By.JOB else f"By {'GPU' if by is By.GPU else by.value}"
-        energies_j = [row.energy_joules or 0.0 for row in rows]
-        yield _section(title, _table(report, by, rows, wording.columns(report), energies_j))
+        energies_j = [row.energy_joules or 0.0 for row in tables[by]]
+        yield _section(title, _table(report, by, tables[by], wording.columns(report), energies_j))
     shown = {column.origin for column in wording.columns(report)}
     meanings = {**_MEANINGS, Origin.MEASURED: "From the simulator."} if report.simulated else _MEANINGS
     lines = [f"{_tag(report, origin)} {meanings[origin]}" for origin in Origin if origin in shown]
-    lines += map(_text, wording.notes(report))
+    lines += map(_text, answers.notes(report))
     yield f"<footer>{''.join(f'<p>{line}</p>' for line in lines)}</footer>"
+
+
+def _most_slowed(report: Report) -> Iterator[str]:
+    if report.fleet and (nodes := report.fleet.most_slowed):
+        slowdowns = [row.estimated_tuned_slowdown_ratio or 0.0 for row in nodes]
+        yield _section(
+            "Most slowed nodes", _table(report, By.NODE, nodes, wording.node_delay_columns(), slowdowns)
+        )
+    if report.job_id is None and (jobs := report.jobs.most_slowed):
+        delays_s = [row.estimated_delay_seconds for row in jobs]
+        table = _table(report, By.JOB, jobs, wording.job_delay_columns(), delays_s)
+        yield _section("Most delayed jobs", f"<p>{answers.jobs_sentence(report)}</p>{table}")
 
 
 def _tiles(report: Report) -> Iterator[str]:
@@ -126,8 +141,8 @@ def _table(
     report: Report, by: By, rows: Sequence[Row], columns: Sequence[Column], bars: Sequence[float]
 ) -> str:
     """Each row has a bar, which pictures its first column."""
-    header = "".join(f"<th>{_tag(report, column.origin)}<br>{column.title}</th>" for column in columns)
-    longest = max(bars) or 1.0
+    header = "".join(f"<th>{column.title}</th>" for column in columns)
+    longest = max(bars, default=0.0) or 1.0
     body = "".join(
         f'<tr><th title="{_text(row.key)}">{_text(row.label)}</th>'
         f'<td class="share {columns[0].origin.value}"><div style="width:{bar / longest:.1%}"></div></td>'
@@ -136,4 +151,14 @@ def _table(
         for row, bar in zip(rows, bars, strict=True)
     )
     title = wording.grouping_title(by)
-    return f'<table><thead><tr><th colspan="2">{title}</th>{header}</tr></thead><tbody>{body}</tbody></table>'
+    head = f'<thead><tr><th colspan="2">{title}</th>{header}</tr></thead>'
+    return f"<table><caption>{_sources(report, columns)}</caption>{head}<tbody>{body}</tbody></table>"
+
+
+def _sources(report: Report, columns: Sequence[Column]) -> str:
+    titles = {origin: [each.title for each in columns if each.origin is origin] for origin in Origin}
+    return " ".join(
+        f'<span class="{origin.value}">{origin.word(report).capitalize()}:</span> {", ".join(named)}.'
+        for origin, named in titles.items()
+        if named
+    )

@@ -3,15 +3,17 @@
 import math
 import re
 from datetime import datetime, timedelta, tzinfo
-from typing import Literal, cast
+from typing import Annotated, Literal, cast
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dvfsd.config.values import quoted
 from dvfsd.errors import InputError
 from dvfsd.ledger.ledger import HOUR_S
 
 Unit = Literal["hour", "day", "week", "month", "year"]
+Moment = Annotated[datetime, Meta(tz=True)]
+LAST_WALL_S = 250e9  # In the year 9892, short of where dates end in any zone.
 
 EXAMPLES = "today, yesterday, 'last week', 'this month', 7d, 24h, 2026-11, 2026-11-03 or '2026-11-03 14:00'"
 _DATE_FORMATS: dict[str, Unit] = {"%Y": "year", "%Y-%m": "month", "%Y-%m-%d": "day"}

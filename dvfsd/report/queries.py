@@ -12,6 +12,7 @@ from dvfsd.errors import DvfsdError
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.history import history_path, system_history_path
 from dvfsd.ledger.store import NO_JOB, SUMS, Usage
+from dvfsd.report.figures import Amount
 from dvfsd.report.period import Span
 
 _COLUMNS = ", ".join(SUMS)
@@ -37,8 +38,8 @@ class Cap(Struct, frozen=True):
     lowest_cap_mhz: int | None
     highest_cap_mhz: int | None
     lowest_power_limit_watts: float | None
-    gpu_seconds: float
-    estimated_delay_seconds: float
+    gpu_seconds: Amount
+    estimated_delay_seconds: Amount
 
 
 def find_history(config: Config, *, simulated: bool) -> Path:
@@ -68,6 +69,16 @@ class Queries:
     def simulated(self) -> bool:
         return bool(self._ask("SELECT max(simulated) FROM gpus").fetchone()[0])
 
+    def node(self) -> str:
+        """Its name when it last wrote. Format 1 did not keep one."""
+        latest = "SELECT max(hour) FROM gpu_hours WHERE gpu = gpus.gpu"
+        found = self._ask(f"SELECT node FROM gpus ORDER BY ({latest}) DESC LIMIT 1").fetchone()
+        return found[0] if found else ""
+
+    def earlier(self) -> Usage:
+        """All of the node's history before the span."""
+        return Usage(*self._ask(f"SELECT {_ADDED} FROM class_hours WHERE hour < :since").fetchone())
+
     def by_hour(self) -> dict[int, Usage]:
         return {hour: Usage(*sums) for hour, *sums in self._grouped("hour", "class_hours")}
 
@@ -83,6 +94,16 @@ class Queries:
     def by_job(self, limit: int | None) -> Iterator[tuple[str, Usage]]:
         """Those that used the most energy come first."""
         return self._jobs("true", "energy_j", limit)
+
+    def by_job_label(self, label: str) -> Iterator[tuple[str, Usage]]:
+        """By energy, likewise. Jobs without the label, and time with no job, are under the empty name."""
+        rows = self._connection.execute(
+            f"SELECT coalesce(value, ''), {_ADDED} FROM ({self._job_source()}) AS sums "
+            "LEFT JOIN job_labels ON job_labels.job = sums.job AND label = :label "
+            "GROUP BY 1 ORDER BY total(sums.energy_j) DESC",
+            {**self._parameters, "label": label},
+        )
+        return ((name, Usage(*sums)) for name, *sums in rows)
 
     def most_delayed_jobs(self, limit: int) -> Iterator[tuple[str, Usage]]:
         return self._jobs(f"delay_s > 0 AND job != '{NO_JOB}'", "delay_s", limit)

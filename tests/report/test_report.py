@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -17,7 +18,7 @@ from typer.testing import CliRunner
 from dvfsd.cli.main import build_app
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.ledger.store import SUMS
-from dvfsd.records import BaselineSource, Effect, Setting, Totals, WorkClass
+from dvfsd.records import BaselineSource, Effect, Mode, Setting, Totals, WorkClass
 from testbed.daemon import running_daemon
 from testbed.needs import need_program
 from tests.support.ledger import CAPPED, KWH, UNCAPPED, hour, observed, terms, wall, write_history
@@ -157,7 +158,7 @@ def test_a_table_that_leaves_jobs_out_says_so(report, path):
     write_history(path, *(hour(MARCH, jobs=[f"job-{n}"], energy_j=n) for n in range(1, 41)))
     text = report("--by", "job")
     assert re.search(
-        r"Slowdown\njob-40 .*\njob-16 [^\n]*\nTotal .*--csv and --json list them all", text, re.S
+        r"Tuned slowdown\njob-40 .*\njob-16 [^\n]*\nTotal .*--csv and --json list them all", text, re.S
     )
     assert [row["key"] for row in report("--by", "job", "--json")["rows"]] == [
         f"job-{n}" for n in range(40, 0, -1)
@@ -182,9 +183,10 @@ def test_a_day_with_no_figures_is_a_gap_in_the_chart(report, path, tmp_path):
 
 
 def test_the_manual_names_every_field_and_table(report, path):
-    write_history(path, hour(MARCH, observed(0.1, 0.2), jobs=["42"]))
+    write_history(path, hour(MARCH, observed(0.1, 0.2), jobs=["42"]), hour(MARCH))
     node, job = report("--json"), report("--json", "--job", "42")
     objects = [node, node["total"], node["rates"], node["jobs"], node["control"], job["caps"][0]]
+    objects.append(node["outcome"])
     with closing(sqlite3.connect(path)) as connection:
         objects.append({name for (name,) in connection.execute("SELECT tbl_name FROM sqlite_master")})
     manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
@@ -217,8 +219,8 @@ def test_a_job_gets_its_caps_their_reasons_and_its_slowdown(report, path):
     write_history(path, hour(MARCH, UNCAPPED, jobs=["43"]))
     text = report("--job", "42")
     assert "Yes, by an estimated 2.9% of its busy time; its budget was 5.0%." in text
-    assert re.search(r"900 to 1005 MHz +2.00 h +3 min +Memory-bound work keeps its pace\.", text)
-    assert re.search(r"down to 200 W .* Power is shared\.", text)
+    assert re.search(r"900 to 1005 MHz +measured +2.00 h +3 min +Memory-bound work keeps its pace\.", text)
+    assert re.search(r"down to 200 W +power .* Power is shared\.", text)
     assert report("--job", "42", "--json")["total"]["energy_joules"] == 3 * KWH
     assert "No. dvfsd never capped" in report("--job", "43")
     with pytest.raises(DvfsdError, match="nothing on job"):
@@ -240,9 +242,9 @@ def test_a_pid_leads_to_its_job(report, path):
 @pytest.mark.parametrize(
     ("days", "low", "high", "settings", "verdict", "answer"),
     [
-        (2, 0.1, 0.2, "", "too_early", "it takes a week, and this is hour 48."),
-        (7, 0.1, 0.2, "", "yes", "A year like this: 877 to 1,753 kWh."),
-        (7, 0.1, 0.2, "host_watts_per_gpu: 1600", "likely", "take back up to 8.0 points"),
+        (2, 0.1, 0.2, "", "too_early", "seen only 48.0 h of GPU work, in 48 of the 160 hours"),
+        (7, 0.1, 0.2, "", "yes", "A year like this: about 1,315 kWh."),
+        (7, 0.1, 0.2, "host_watts_per_gpu: 1600", "likely", "cut a saving of 15.0% to 7.0%"),
         (7, 0.01, 0.2, "", "likely", "Probably"),
         (7, 0.0, 0.05, "", "maybe", "Only if"),
         (7, 0.0, 0.02, "", "no", "No. Even the high end"),
@@ -258,6 +260,86 @@ def test_observing_answers_whether_control_is_worth_it(
     assert answer in text
     assert "25% of the busy time had no usable signal" in text
     assert "Saved" not in text
+
+
+@pytest.mark.parametrize(
+    ("busy_share", "provisional", "answer"),
+    [
+        (1.0, "likely", "Provisional answer: Probably."),
+        (0.5, None, "Too early to say: dvfsd has seen 30 min"),
+    ],
+)
+def test_an_hour_of_work_gives_a_provisional_answer(report, path, busy_share, provisional, answer):
+    write_history(path, hour(MARCH, observed(0.02, 0.04, likely=0.035), busy_share=busy_share))
+    control, text = report("--json")["control"], report()
+    assert (control["verdict"], control["provisional_verdict"]) == ("too_early", provisional)
+    assert answer in text
+    assert "would have saved about 3.5% of the 1.00 kWh" in text
+    assert "save 3.5% (2.0% to 4.0%)" in text
+
+
+@pytest.mark.parametrize("period", [[], ["2026-03"]])
+@pytest.mark.parametrize(
+    ("low", "high", "answer"),
+    [(0.15, 0.25, "Yes, within"), (0.25, 0.35, "No, less"), (0.1, 0.15, "Yes, and more")],
+)
+def test_with_control_on_the_prediction_stands_beside_the_saving(report, path, period, low, high, answer):
+    write_history(path, hour("2026-02-01 10:00", observed(low, high)), hour(MARCH))
+    text = report(*period)
+    assert "worth turning on" not in text
+    assert re.search(rf"{answer}.*\n +Saved: an estimated 20.0%.*\n +Predicted: {(low + high) / 2:.1%}", text)
+
+
+def test_a_control_node_on_which_nobody_opted_in_keeps_its_forecast(report, path):
+    write_history(path, hour(MARCH, observed(0.1, 0.2), terms(mode=Mode.CONTROL, hold="not opted in")))
+    assert re.search(r"Control is on, but has tuned no work.\n +Predicted: 15.0%", report())
+
+
+def test_tuned_figures_leave_out_what_was_observed_or_held(report, path):
+    held = hour(MARCH, UNCAPPED, terms(2, hold="held by the operator"), jobs=["held"])
+    write_history(path, hour(MARCH, jobs=["tuned"]), hour(MARCH, observed(0.1, 0.2), terms(1)), held)
+    document = report("--by", "job", "--json")
+    names = ["estimated_tuned_saved_ratio", "estimated_tuned_slowdown_ratio", "tuned_energy_ratio"]
+    rows = {row["key"]: [row[name] for name in names] for row in [document["total"], *document["rows"]]}
+    assert rows["total"] == pytest.approx([0.2, 1 / 35, 1 / 3])
+    assert (rows["held"], rows[""]) == ([None, None, 0], [None, None, 0])
+    assert document["total"]["estimated_saved_ratio"] == pytest.approx(0.25 / 3.25)
+
+
+def test_the_node_is_named_as_its_daemon_was(report, path, monkeypatch):
+    for name, when in (("old", "2026-01-01 10:00"), ("gpu07", MARCH)):
+        monkeypatch.setenv("DVFSD_NODE_NAME", name)
+        write_history(path, hour(when, on=terms(len(name))))
+    monkeypatch.delenv("DVFSD_NODE_NAME")
+    assert report("--json")["node"] == "gpu07"
+
+
+def test_accounts_and_partitions_are_charged_for_their_jobs_hours_in_the_period(report, path):
+    labels = {"1": {"account": "physics", "partition": "a"}, "2": {"account": "physics", "partition": "b"}}
+    on = terms(job_labels=labels)
+    write_history(path, hour("2026-02-28 23:00", on=on, jobs=["1"]), hour(MARCH, on=on, jobs=["1", "2"]))
+    write_history(
+        path, hour(MARCH, on=terms(job_labels={"2": {"account": ""}}), jobs=["2", "3"]), hour(MARCH)
+    )
+    assert kwh_by_key(report("2026-03", "--by", "account", "--json")) == {"physics": 1.5, "": 1.5}
+    assert kwh_by_key(report("--by", "partition", "--json")) == {"a": 1.5, "b": 1, "": 1.5}
+    assert "(no account)" in report("--by", "account")
+
+
+@pytest.mark.parametrize("migrated", [False, True])
+def test_a_released_history_claims_no_more_than_it_recorded(report, path, migrated):
+    shutil.copy(Path(__file__).parents[1] / "data/released/state/history.sqlite", path)
+    if migrated:
+        write_history(path, hour("2027-01-01 10:00", observed(0.1, 0.2)))
+        assert report("2027", "--json")["total"]["predicted_saving_likely_joules"] == pytest.approx(
+            0.15 * KWH
+        )
+    document, text = report("--by", "account", "--json"), report()
+    assert kwh_by_key(document) == pytest.approx({"": document["total"]["energy_joules"] / KWH})
+    assert document["total"]["predicted_saving_likely_joules"] is None
+    assert document["control"]["predicted_likely_ratio"] is None
+    assert "predicted only a range" in text
+    assert "did not tell held or opted-out work" in text
 
 
 def test_simulated_figures_are_never_called_measured(report, path, tmp_path):
@@ -318,6 +400,9 @@ INSPECTOR = """<iframe src="page.html" width="1000" height="800" onload="
         hostile: all('tbody th').filter(cell => cell.innerText.endsWith('onerror=alert(1)>')).length,
         fills: [...new Set(all('.charts rect').map(bar => getComputedStyle(bar).fill))].length,
         bars: all('.charts rect.measured').map(bar => bar.getBoundingClientRect().height),
+        lead: page.querySelector('header + *').innerText,
+        badges: all('table .tag').length,
+        captions: all('table').map(table => table.caption.innerText.split('Estimated').length - 1),
         tiles: all('.tile').map(tile => tile.innerText.split(/\\n+/).slice(0, 3)),
     })"></iframe>"""
 
@@ -341,7 +426,14 @@ def test_the_page_in_a_real_browser(report, path, tmp_path):
     assert seen["bars"][1] / seen["bars"][0] == pytest.approx(2, rel=0.01)
     assert seen["tiles"] == [
         ["measured", "Used", "3.00 kWh"],
+        ["measured", "Tuned", "33.3%"],
         ["estimated", "Saved", "0.250 kWh"],
-        ["estimated", "Slowdown", "1.4%"],
-        ["predicted", "Could save", "0.200 to 0.400 kWh"],
+        ["estimated", "Slowdown", "2.9%"],
+        ["predicted", "Could save", "0.300 kWh"],
     ]
+    assert seen["lead"] == (
+        "dvfsd saved an estimated 0.250 kWh: the work that it tuned used 20.0% less energy and ran 2.9% "
+        "slower, and that work took 33.3% of the GPUs' energy."
+    )
+    assert (seen["badges"], seen["captions"]) == (0, [1] * 5)
+    assert "The baseline is the energy that" in (tmp_path / "page.html").read_text()

@@ -1,0 +1,32 @@
+"""`dvfsd merge-reports`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dvfsd.cli.common import JsonOption
+from dvfsd.cli.report_output import CsvOption, HtmlOption, Output
+from dvfsd.report.build import By
+from dvfsd.report.fleet import merge
+from dvfsd.text import printable
+
+
+def merge_reports(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Each node's `dvfsd report --by job --json`.")
+    ],
+    by: Annotated[
+        By, typer.Option(case_sensitive=False, help="The rows: node, or what the files' own rows are by.")
+    ] = By.NODE,
+    json: JsonOption = False,
+    csv: CsvOption = False,
+    html: HtmlOption = None,
+) -> None:
+    """Add nodes' reports up into the fleet's, and join each job's parts."""
+    output = Output(json, csv, html)
+    report = merge.merge_reports(files, by, with_files_rows=html is not None)
+    output.give(report)
+    for warning in report.fleet.warnings if report.fleet else ():
+        print(printable(f"dvfsd: {warning}"), file=sys.stderr)

@@ -1,0 +1,159 @@
+"""A report's sentences: its lead, its answer to the question of the day, and its notes."""
+
+from collections.abc import Iterator
+
+from dvfsd.report.build import BUDGET_TOLERANCE, JUDGED_BUSY_S, Report
+from dvfsd.report.figures import Row
+from dvfsd.report.outlook import ENOUGH_HOURS, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
+from dvfsd.report.wording import budget, duration, kwh, percent, worth, worth_of
+
+BASELINE = (
+    "The baseline is the energy that the same work would have used had dvfsd left the clocks alone. "
+    "It cannot be metered, so dvfsd estimates it. The saving is the baseline less the energy used."
+)
+
+_VERDICTS = {
+    Verdict.YES: "Yes. Turn it on for one node, and check the saving with `dvfsd verify`.",
+    Verdict.LIKELY: "Probably. Try `dvfsd verify` on one node.",
+    Verdict.MAYBE: "Only if the saving is near the high end of the range. `dvfsd verify` can tell.",
+    Verdict.NO: f"No. Even the high end of the range is under {WORTHWHILE_SHARE:.0%}.",
+}
+
+
+def lead(report: Report) -> str:
+    """The whole report in one sentence."""
+    total = report.total
+    opening = "In this simulation, dvfsd" if report.simulated else "dvfsd"
+    if total.capped_seconds and (saved_j := total.estimated_saved_joules) is not None:
+        saving = total.estimated_tuned_saved_ratio or 0.0
+        return (
+            f"{opening} {'saved' if saved_j >= 0 else 'cost'} an estimated {kwh(abs(saved_j))} kWh: the work "
+            f"that it tuned used {percent(abs(saving))} {'less' if saving >= 0 else 'more'} energy and ran "
+            f"{percent(total.estimated_tuned_slowdown_ratio or 0.0)} slower, and that work took "
+            f"{percent(total.tuned_energy_ratio)} of the GPUs' energy."
+        )
+    if total.capped_seconds:
+        return f"{opening} capped GPUs that give no power reading, so it cannot say what that saved."
+    if observed_j := total.observed_energy_joules:
+        likely_j = total.predicted_saving_likely_joules
+        ends_j = [total.predicted_saving_low_joules or 0.0, total.predicted_saving_high_joules or 0.0]
+        shares = [percent(joules / observed_j) for joules in (ends_j if likely_j is None else [likely_j])]
+        return (
+            f"{opening} changed nothing, and predicts that tuning would have saved about "
+            f"{' to '.join(shares)} of the {kwh(observed_j)} kWh that it observed."
+        )
+    return f"{opening} set no cap, so nothing was saved and nothing was slowed."
+
+
+def question(report: Report) -> tuple[str, list[str]] | None:
+    """What the reader wants to know at this stage, and the answer, with its short form first."""
+    if report.job_id is not None:
+        return "Did dvfsd slow this job?", _job_answer(report)
+    if report.outcome:
+        return "Did control save what was predicted?", _outcome_answer(report.total, report.outcome)
+    if report.control:
+        return "Is control worth turning on here?", list(_outlook_answer(report, report.control))
+    return None
+
+
+def jobs_sentence(report: Report) -> str:
+    return (
+        f"{report.jobs.over_budget:,} of {report.jobs.count:,} jobs exceeded their budget by more than "
+        f"{BUDGET_TOLERANCE * 100:g} point. Those busy for under {JUDGED_BUSY_S:g} s are not judged."
+    )
+
+
+def notes(report: Report) -> Iterator[str]:
+    total, rates = report.total, report.rates
+    if total.capped_seconds and not rates.net_of_host:
+        yield "The host's power is not set (host_watts_per_gpu), so the saving is of the GPUs alone."
+    if total.estimated_saved_from_profile_joules:
+        yield (
+            f"{kwh(total.estimated_saved_from_profile_joules)} kWh of the saving is modelled from a profile, "
+            "not compared with uncapped windows of the same work."
+        )
+    if report.outcome and report.outcome.presumed_tuned_joules:
+        yield (
+            f"{kwh(report.outcome.presumed_tuned_joules)} kWh of the tuned work is from dvfsd 0.1.0, which "
+            "did not tell held or opted-out work from it. The tuned saving and slowdown may be understated."
+        )
+    if total.observed_energy_joules and total.predicted_saving_likely_joules is None:
+        yield "dvfsd 0.1.0 predicted only a range. A period that it did not observe has a central figure too."
+    if rates.price_per_kwh is None and rates.co2_grams_per_kwh is None:
+        yield "Set price_per_kwh and co2_grams_per_kwh to see money and CO2."
+
+
+def _job_answer(report: Report) -> list[str]:
+    total = report.total
+    if not total.capped_seconds:
+        return ["No. dvfsd never capped a GPU while this job was on it."]
+    details = [f"Its GPUs were capped for {total.capped_seconds / total.gpu_seconds:.0%} of its time."]
+    if limited := any(cap.cause == "power_budget" for cap in report.caps):
+        details.append("A power budget limited them, and that outranks the slowdown budget.")
+    if not total.estimated_delay_seconds:
+        return [
+            "Perhaps, but dvfsd cannot say by how much." if limited else "Not that dvfsd could measure.",
+            *details,
+        ]
+    slowdown = percent(total.estimated_slowdown_ratio)
+    return [f"Yes, by an estimated {slowdown} of its busy time; its budget was {budget(total)}.", *details]
+
+
+def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
+    saving = total.estimated_tuned_saved_ratio
+    low, high = outcome.predicted_low_ratio, outcome.predicted_high_ratio
+    saved = f"Saved: an estimated {percent(saving)} on the work that was tuned."
+    if low is None or high is None:
+        unknown = "There is no prediction to compare with: no work was only observed."
+        return [unknown] if saving is None else [unknown, saved]
+    when = "in this period" if total.observed_energy_joules else "before this period"
+    covered = f"{kwh(outcome.observed_energy_joules)} kWh that was only observed {when}"
+    predicted = f"Predicted: {_prediction(outcome)} on {covered}."
+    if saving is None:
+        return ["Control is on, but has tuned no work.", predicted]
+    verdict = (
+        "No, less than the predicted range."
+        if saving < low
+        else "Yes, and more than the predicted range."
+        if saving > high
+        else "Yes, within the predicted range."
+    )
+    return [verdict, saved, predicted, "The two cover different jobs, so another mix of work can part them."]
+
+
+def _outlook_answer(report: Report, outlook: Outlook) -> Iterator[str]:
+    total = report.total
+    seen = f"{duration(total.observed_busy_seconds or 0.0)} of GPU work"
+    if outlook.provisional_verdict:
+        yield f"Provisional answer: {_VERDICTS[outlook.provisional_verdict]}"
+        yield (
+            f"dvfsd has seen only {seen}, in {outlook.observed_hours} of the {ENOUGH_HOURS} hours that it "
+            "takes to see a week's mix of jobs."
+        )
+    elif outlook.verdict is Verdict.TOO_EARLY:
+        yield f"Too early to say: dvfsd has seen {seen}, and a provisional answer takes an hour of it."
+    else:
+        yield _VERDICTS[outlook.verdict]
+    yield f"Control is predicted to save {_prediction(outlook)} of the GPU energy that was only observed."
+    likely_j = outlook.predicted_likely_joules_per_year
+    if outlook.verdict is not Verdict.TOO_EARLY:
+        ends_j = [outlook.predicted_low_joules_per_year, outlook.predicted_high_joules_per_year]
+        yearly_j = ends_j if likely_j is None else [likely_j]
+        value = worth(report, *worth_of(report, yearly_j))
+        yield f"A year like this: about {' to '.join(map(kwh, yearly_j))} kWh{f', {value}' if value else ''}."
+    if (host := outlook.predicted_host_ratio) is None:
+        yield "Longer runs keep the host on too; set host_watts_per_gpu to count that."
+    else:
+        saving = outlook.predicted_high_ratio if likely_j is None else outlook.predicted_likely_ratio or 0.0
+        yield (
+            f"Longer runs keep the host on, which could cut a saving of {percent(saving)} "
+            f"to {percent(saving - host)}."
+        )
+    if total.no_signal_ratio is not None:
+        yield f"{total.no_signal_ratio:.0%} of the busy time had no usable signal of progress."
+
+
+def _prediction(shares: Outlook | Outcome) -> str:
+    ends = f"{percent(shares.predicted_low_ratio)} to {percent(shares.predicted_high_ratio)}"
+    likely = shares.predicted_likely_ratio
+    return ends if likely is None else f"{percent(likely)} ({ends})"

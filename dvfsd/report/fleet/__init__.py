@@ -1,0 +1,1 @@
+"""One report from those of many nodes."""

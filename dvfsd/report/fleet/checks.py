@@ -1,0 +1,166 @@
+"""Whether nodes' reports can be added up, and what a reader of their sum should be told."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.config.values import quoted
+from dvfsd.errors import InputError
+from dvfsd.report.build import By
+from dvfsd.report.fleet.files import NodeReport
+from dvfsd.report.fleet.parts import Part
+from dvfsd.text import printable
+
+MOST_NAMED = 8  # A message about hundreds of files stays a few lines long.
+SAME_TIME = timedelta(hours=1)  # Collecting from many nodes can cross the start of an hour.
+
+
+class Node(Struct, frozen=True):
+    path: Path
+    name: str
+    report: NodeReport  # Without its rows.
+    part: Part
+
+
+class _Covered(Struct, frozen=True):
+    since: datetime
+    until: datetime
+    node: Node
+
+    def apart_from(self, other: "_Covered") -> timedelta:
+        return max(abs(self.since - other.since), abs(self.until - other.until))
+
+
+def refuse_misfits(nodes: Sequence[Node]) -> None:
+    problems = _differences(nodes) or [*_other_times(nodes)]
+    if problems := [*_repeats(nodes), *problems]:
+        raise InputError(printable(f"these reports cannot be added up. {' '.join(problems)}"))
+
+
+def warnings(nodes: Sequence[Node]) -> Iterator[str]:
+    if covered := _covered(nodes):
+        usual = covered[len(covered) // 2]
+        if others := [each.node for each in covered if each.apart_from(usual) > SAME_TIME]:
+            yield (
+                f"The figures cover different periods: {_dates(usual.since, usual.until)} in "
+                f"{usual.node.path}, but another in {named(others)}."
+            )
+    if empty := [node for node in nodes if not node.part.seconds]:
+        yield f"Nothing was recorded in {named(empty)}."
+    if partial := [node for node in nodes if not lists_jobs(node.report) and node.report.jobs.count]:
+        yield (
+            f"Only the most delayed jobs are in {named(partial)}. A job that spans nodes may lack parts, and "
+            "counts once for each node. Collect the files with `--by job` to join every job whole."
+        )
+
+
+def lists_jobs(report: NodeReport) -> bool:
+    return report.by is By.JOB or report.job_id is not None
+
+
+def named(nodes: Sequence[Node]) -> str:
+    return _listed([str(node.path) for node in nodes], ", ")
+
+
+def described(nodes: Iterable[Node], trait: Callable[[NodeReport], str]) -> str:
+    """Which files have which trait, the rarest first; or nothing if all have the same."""
+    groups = _grouped(nodes, lambda node: trait(node.report))
+    ordered = sorted(groups.items(), key=lambda group: len(group[1]))
+    return _listed([f"{text} in {named(group)}" for text, group in ordered], "; ") if len(groups) > 1 else ""
+
+
+def _repeats(nodes: Sequence[Node]) -> Iterator[str]:
+    by_name = _grouped(nodes, lambda node: node.name.casefold()).values()
+    repeats = [f"{quoted(same[0].name)} is in {named(same)}" for same in by_name if len(same) > 1]
+    # A file with no node's name goes by its own, so a copy of it shows only in its figures.
+    by_figures = _grouped([node for node in nodes if node.part.energy_j], _fingerprint).values()
+    repeats = repeats or [
+        f"{named(same)} have the very same figures"
+        for same in by_figures
+        if len(same) > 1 and not all(node.report.node for node in same)
+    ]
+    if repeats:
+        yield (
+            f"The same node is there twice: {_listed(repeats, '; ')}. "
+            "Give one file for each node, named after it."
+        )
+
+
+def _fingerprint(node: Node) -> str:
+    return f"{node.part.seconds} {node.part.busy_s} {node.part.energy_j} {node.part.baseline_j}"
+
+
+def _differences(nodes: Sequence[Node]) -> list[str]:
+    dated = [node for node in nodes if node.report.period]
+    found = {
+        "Simulated figures are never added to real ones": described(
+            nodes, lambda report: "simulated" if report.simulated else "real"
+        ),
+        "They are of different jobs": described(
+            nodes, lambda report: "all jobs" if report.job_id is None else f"job {quoted(report.job_id)}"
+        ),
+        "They are for different periods, so ask every node for the same one": described(dated, _asked_for),
+    }
+    return [f"{problem}: {files}." for problem, files in found.items() if files]
+
+
+def _asked_for(report: NodeReport) -> str:
+    return _dates(report.period.since, report.period.until) if report.period else ""
+
+
+def _other_times(nodes: Sequence[Node]) -> Iterator[str]:
+    """dvfsd 0.1.0 did not say what period was asked for, and an open one depends on the day of asking."""
+    covered = _covered(nodes)
+    for asker in nodes:
+        period = asker.report.period
+        if period and period.since and period.until:
+            last = period.until + SAME_TIME  # Where midnight is not on the hour, the last hour runs past it.
+            if outside := [each.node for each in covered if each.since < period.since or each.until > last]:
+                yield (
+                    f"They are for different periods: {_asked_for(asker.report)} in {asker.path}, "
+                    f"but figures from outside it in {named(outside)}."
+                )
+            return
+    latest = None
+    for place, each in enumerate(covered):
+        if latest and each.since >= latest:
+            before, after = [one.node for one in covered[:place]], [one.node for one in covered[place:]]
+            yield (
+                f"They are for different periods: {named(before)} end by {_date(latest)}, before "
+                f"{named(after)} begin. Ask every node for the same one, such as `last month`."
+            )
+            return
+        latest = max(latest or each.until, each.until)
+
+
+def _covered(nodes: Iterable[Node]) -> list[_Covered]:
+    """The nodes that have figures, by the start of those."""
+    found = (
+        _Covered(node.report.since, node.report.until, node)
+        for node in nodes
+        if node.report.since and node.report.until
+    )
+    return sorted(found, key=lambda each: (each.since, each.until))
+
+
+def _grouped(nodes: Iterable[Node], key: Callable[[Node], str]) -> dict[str, list[Node]]:
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[key(node)].append(node)
+    return groups
+
+
+def _listed(items: Sequence[str], separator: str) -> str:
+    more = f" and {len(items) - MOST_NAMED:,} more" if len(items) > MOST_NAMED else ""
+    return separator.join(items[:MOST_NAMED]) + more
+
+
+def _dates(since: datetime | None, until: datetime | None) -> str:
+    return f"{_date(since) if since else 'the start'} to {_date(until) if until else 'now'}"
+
+
+def _date(moment: datetime) -> str:
+    return f"{moment.astimezone(timezone.utc):%Y-%m-%d %H:%M} UTC"

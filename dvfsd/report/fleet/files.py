@@ -1,0 +1,70 @@
+"""Reading the file that a node's `dvfsd report --json` printed."""
+
+import json
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.errors import InputError
+from dvfsd.report.build import By, Jobs, Period
+from dvfsd.report.export import FORMAT
+from dvfsd.report.figures import Rates, Row
+from dvfsd.report.outlook import Outcome, Outlook
+from dvfsd.report.period import Moment
+from dvfsd.report.queries import Cap
+from dvfsd.text import printable
+from dvfsd.versioned import NewerFormat, Unreadable, decode_versioned
+
+MAX_BYTES = 128 * 2**20  # A year of a busy node's jobs fills about 100 MB.
+
+
+class NodeReport(Struct):
+    """The fields that have a default are those that dvfsd 0.1.0 did not write."""
+
+    simulated: bool
+    since: Moment | None
+    until: Moment | None
+    rates: Rates
+    total: Row
+    jobs: Jobs
+    control: Outlook | None
+    job_id: str | None
+    caps: tuple[Cap, ...]
+    by: By
+    rows: list[Row]
+    node: str | None = ""  # None in a merged report.
+    period: Period | None = None
+    outcome: Outcome | None = None
+
+
+def read_report(path: Path) -> NodeReport:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise _refusal(path, f"is past the limit of {MAX_BYTES >> 20} MiB. Ask for a shorter period.")
+        if not data.strip():
+            raise _refusal(path, "is empty. Did `dvfsd report` fail on its node? Collect it again.")
+        report = decode_versioned(data.decode(json.detect_encoding(data)).encode(), NodeReport, FORMAT)
+    except OSError as error:
+        raise _refusal(path, f"cannot be read: {error.strerror}. Name the nodes' JSON files.") from None
+    except NewerFormat:
+        raise _refusal(path, "is from a newer dvfsd. Merge with that version.") from None
+    except (Unreadable, UnicodeError) as error:
+        fix = "It must hold what one `dvfsd report --json` printed, with no prefix from pdsh or other output."
+        raise _refusal(path, f"is not a node's report ({error}). {fix}") from None
+    if report.node is None:
+        raise _refusal(path, "is a merged report already. Name the nodes' own files.")
+    if not all(map(_is_possible, [report.total, *report.jobs.most_slowed, *report.rows])):
+        raise _refusal(path, "holds figures that contradict each other. Collect it again.")
+    return report
+
+
+def _is_possible(row: Row) -> bool:
+    return bool(row.estimated_baseline_joules or not row.energy_joules) and bool(
+        row.gpu_seconds or not row.capped_seconds
+    )
+
+
+def _refusal(path: Path, problem: str) -> InputError:
+    return InputError(printable(f"{path} {problem}"))

@@ -1,0 +1,224 @@
+"""From nodes' reports to the fleet's. Files are read one at a time, and only sums are kept."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from heapq import nlargest
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dvfsd.errors import InputError
+from dvfsd.ledger.store import NO_JOB, Usage
+from dvfsd.report.build import (
+    BUDGET_TOLERANCE,
+    BY_TIME,
+    JUDGED_BUSY_S,
+    MOST_SLOWED,
+    By,
+    Fleet,
+    Jobs,
+    Period,
+    Report,
+    label_of,
+)
+from dvfsd.report.figures import JOULES_PER_KWH, Rates, Row, add_up
+from dvfsd.report.fleet import checks
+from dvfsd.report.fleet.checks import Node
+from dvfsd.report.fleet.files import NodeReport, read_report
+from dvfsd.report.fleet.parts import Part, Table, add_parts, part_of, row_of
+from dvfsd.report.outlook import Outcome, Outlook, judge, outcome
+from dvfsd.report.queries import Cap
+from dvfsd.text import printable
+
+_PROCESS_PREFIX = "pid-"  # Of the only job ids that mean something else on another node.
+
+
+def merge_reports(paths: Sequence[Path], by: By, *, with_files_rows: bool = False) -> Report:
+    """`with_files_rows` adds the tables by node and by the files' own grouping, if they share one."""
+    tables: defaultdict[By, Table] = defaultdict(Table)
+    gpu_labels: dict[str, str] = {}
+    nodes = [_take(path, tables, gpu_labels) for path in paths]
+    checks.refuse_misfits(nodes)
+    total = add_parts(node.part for node in nodes)
+    rates, rate_warnings = _rates(nodes, total)
+    node_rows = [row_of(node.name, node.name, node.part, rates) for node in nodes]
+    node_rows.sort(key=lambda row: row.key)
+    slowed = nlargest(MOST_SLOWED, node_rows, key=lambda row: row.estimated_tuned_slowdown_ratio or 0.0)
+    reports = [node.report for node in nodes]
+    job_id = reports[0].job_id
+    return Report(
+        simulated=reports[0].simulated,
+        node=None,
+        fleet=Fleet(
+            len(nodes),
+            [row for row in slowed if row.estimated_delay_seconds],
+            [*checks.warnings(nodes), *rate_warnings],
+        ),
+        period=next((report.period for report in reports if report.period), Period()),
+        since=min((report.since for report in reports if report.since), default=None),
+        until=max((report.until for report in reports if report.until), default=None),
+        rates=rates,
+        total=row_of("total", "Total", total, rates),
+        tables={
+            each: node_rows if each is By.NODE else _rows(each, tables[each], gpu_labels, rates)
+            for each in _groupings(nodes, by, with_files_rows)
+        },
+        jobs=_jobs(reports, tables[By.JOB], rates),
+        control=_outlook(nodes, total),
+        outcome=_outcome(reports, total) if job_id is None else None,
+        job_id=job_id,
+        caps=_caps(reports),
+    )
+
+
+def _take(path: Path, tables: defaultdict[By, Table], gpu_labels: dict[str, str]) -> Node:
+    """Add one file's rows to the tables."""
+    report = read_report(path)
+    name = report.node or path.name.removesuffix(".json")
+    parts = [(row.key, part_of(row)) for row in report.rows]
+    part = part_of(report.total)
+    if report.outcome:
+        part = replace(part, presumed_tuned_j=report.outcome.presumed_tuned_joules)
+    if report.total.tuned_busy_seconds is None and parts:
+        # Most rows are wholly observed or wholly tuned, so their time splits better than the total's.
+        summed = add_parts(each for _, each in parts)
+        part = replace(part, tuned_busy_s=summed.tuned_busy_s, observed_busy_s=summed.observed_busy_s)
+        part = replace(part, no_signal_s=(report.total.no_signal_ratio or 0.0) * part.observed_busy_s)
+
+    if report.by is By.JOB:
+        jobs = parts
+    else:
+        jobs = [(row.key, part_of(row)) for row in report.jobs.most_slowed]
+        jobs = jobs if report.job_id is None else [(report.job_id, part)]
+        for key, each in parts:
+            tables[report.by].add(key, each)
+    for job_id, each in jobs:
+        tables[By.JOB].add(f"{name}/{job_id}" if job_id.startswith(_PROCESS_PREFIX) else job_id, each)
+    if report.by is By.GPU:
+        gpu_labels.update((row.key, f"{name} {row.label}") for row in report.rows)
+    return Node(path, name, replace(report, rows=[]), part)
+
+
+def _groupings(nodes: Sequence[Node], by: By, with_files_rows: bool) -> list[By]:
+    theirs = {node.report.by for node in nodes if node.part.seconds}
+    if by is By.PERIOD and len(theirs) == 1 and theirs <= set(BY_TIME):
+        (by,) = theirs
+    if by is not By.NODE and theirs - {by}:
+        others = [node for node in nodes if node.report.by is not by and node.part.seconds]
+        raise InputError(
+            printable(
+                f"there are no rows by {by.value} in {checks.named(others)}. "
+                f"Collect the files with `dvfsd report --by {by.value} --json`."
+            )
+        )
+    return [by, By.NODE, *(theirs if len(theirs) == 1 else ())] if with_files_rows else [by]
+
+
+def _rows(by: By, table: Table, gpu_labels: dict[str, str], rates: Rates) -> Iterator[Row]:
+    if by is By.GPU:
+        keys = sorted(table, key=gpu_labels.__getitem__)
+    elif by in (*BY_TIME, By.CLASS):
+        keys = sorted(table)
+    else:
+        keys = sorted(table, key=lambda key: table[key].energy_j, reverse=True)
+    for key in keys:
+        yield row_of(key, gpu_labels[key] if by is By.GPU else label_of(key, by), table[key], rates)
+
+
+def _jobs(reports: Sequence[NodeReport], table: Table, rates: Rates) -> Jobs:
+    delays_s, over_budget = {}, 0
+    for job_id in filter(NO_JOB.__ne__, table):
+        job = table[job_id]
+        delays_s[job_id] = job.delay_s
+        tolerated_s = job.allowed_delay_s + BUDGET_TOLERANCE * (job.busy_s - job.delay_s)
+        over_budget += job.busy_s >= JUDGED_BUSY_S and job.delay_s > tolerated_s
+    count = len(delays_s)
+    if not all(map(checks.lists_jobs, reports)):
+        count = sum(report.jobs.count for report in reports)
+        over_budget = sum(report.jobs.over_budget for report in reports)
+    most_slowed = filter(delays_s.__getitem__, nlargest(MOST_SLOWED, delays_s, key=delays_s.__getitem__))
+    return Jobs(count, over_budget, [row_of(job_id, job_id, table[job_id], rates) for job_id in most_slowed])
+
+
+def _rates(nodes: Sequence[Node], total: Part) -> tuple[Rates, list[str]]:
+    """The fleet's mean rates. A sum that only some nodes can give is left out, with a warning."""
+    metered = [node for node in nodes if node.part.energy_j]
+    # The host costs nothing on a node that delayed nothing.
+    delayed = [node for node in metered if node.part.delay_s] or metered
+    warnings = []
+
+    def shared(what: str, among: Sequence[Node], setting: Callable[[Rates], str]) -> Rates | None:
+        if files := checks.described(among, lambda report: setting(report.rates)):
+            warnings.append(f"{what} is left out: {files}.")
+        return None if files or not among else among[0].report.rates
+
+    money = shared(
+        "Money",
+        metered,
+        lambda rates: "no price" if rates.price_per_kwh is None else rates.currency or "a price",
+    )
+    co2 = shared("CO2", metered, lambda rates: "no rate" if rates.co2_grams_per_kwh is None else "a rate")
+    host = shared(
+        "The host", delayed, lambda rates: "its power is set" if rates.net_of_host else "it is not set"
+    )
+    used_kwh = total.energy_j / JOULES_PER_KWH
+    rates = Rates(
+        price_per_kwh=total.cost / used_kwh if money and money.price_per_kwh is not None else None,
+        currency=money.currency if money else "",
+        co2_grams_per_kwh=total.co2_g / used_kwh if co2 and co2.co2_grams_per_kwh is not None else None,
+        host_watts_per_gpu=sum(node.report.rates.host_watts_per_gpu for node in nodes) / len(nodes),
+        net_of_host=bool(host and host.net_of_host),
+    )
+    return rates, warnings
+
+
+def _outlook(nodes: Sequence[Node], total: Part) -> Outlook | None:
+    observed = [(node.part.observed_j, node.report.control) for node in nodes]
+    outlooks = [(joules, outlook) for joules, outlook in observed if outlook and joules]
+    if not outlooks:
+        return None
+    # The mean number of hours that makes the fleet's year the sum of its nodes' years.
+    hours = total.observed_j / sum(joules / max(outlook.observed_hours, 1) for joules, outlook in outlooks)
+    host_share = None
+    if all(outlook.predicted_host_ratio is not None for _, outlook in outlooks):
+        host_j = sum(joules * (outlook.predicted_host_ratio or 0.0) for joules, outlook in outlooks)
+        host_share = host_j / total.observed_j
+    return judge(total, hours, host_share)
+
+
+def _outcome(reports: Sequence[NodeReport], total: Part) -> Outcome | None:
+    outcomes = [report.outcome for report in reports if report.outcome]
+    if not (outcomes or total.capped_s):
+        return None
+    return outcome(total, total if total.observed_j else add_up(map(_predicted_earlier, outcomes)))
+
+
+def _predicted_earlier(outcome: Outcome) -> Usage:
+    observed_j = outcome.observed_energy_joules or 0.0
+    return Usage(
+        observed_j=observed_j,
+        predicted_low_j=observed_j * (outcome.predicted_low_ratio or 0.0),
+        predicted_likely_j=observed_j * (outcome.predicted_likely_ratio or 0.0),
+        predicted_high_j=observed_j * (outcome.predicted_high_ratio or 0.0),
+        range_only_j=observed_j if outcome.predicted_likely_ratio is None else 0.0,
+    )
+
+
+def _caps(reports: Iterable[NodeReport]) -> tuple[Cap, ...]:
+    causes = defaultdict(list)
+    for cap in (cap for report in reports for cap in report.caps):
+        causes[cap.cause, bool(cap.lowest_cap_mhz or cap.lowest_power_limit_watts)].append(cap)
+    return tuple(sorted(map(_joined, causes.values()), key=lambda cap: cap.gpu_seconds, reverse=True))
+
+
+def _joined(caps: Sequence[Cap]) -> Cap:
+    return replace(
+        max(caps, key=lambda cap: cap.gpu_seconds),
+        lowest_cap_mhz=min(filter(None, (cap.lowest_cap_mhz for cap in caps)), default=None),
+        highest_cap_mhz=max(filter(None, (cap.highest_cap_mhz for cap in caps)), default=None),
+        lowest_power_limit_watts=min(
+            filter(None, (cap.lowest_power_limit_watts for cap in caps)), default=None
+        ),
+        gpu_seconds=sum(cap.gpu_seconds for cap in caps),
+        estimated_delay_seconds=sum(cap.estimated_delay_seconds for cap in caps),
+    )
