@@ -2,11 +2,12 @@
 
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.actuator.restore import restore_card
 from dvfsd.calibrate.kernels.catalogue import Rig
 from dvfsd.daemon.control.client import held
 from dvfsd.errors import DvfsdError
@@ -23,11 +24,27 @@ class Experiment:
         self.simulated = simulated
         self._borrowed: set[str] = set()
 
-    def borrow(self, cards: Sequence[Card], reason: str) -> AbstractContextManager[object]:
-        """Have a running daemon leave these cards' settings to us."""
+    @contextmanager
+    def reserve(self, cards: Sequence[Card]) -> Iterator[None]:
+        """Keep every other experiment off these cards."""
+        with ExitStack() as stack:
+            for card in cards:
+                stack.enter_context(self.journal.reserve(card.uuid))
+            yield
+
+    @contextmanager
+    def borrow(self, cards: Sequence[Card], reason: str) -> Iterator[None]:
+        """Be these cards' only owner. A running daemon is asked, and a later one finds them claimed."""
         uuids = [card.uuid for card in cards]
-        self._borrowed.update(uuids)
-        return nullcontext() if self.simulated else held(uuids, reason, lend=True, simulated=False)
+        with self.reserve(cards), ExitStack() as stack:
+            self._borrowed.update(uuids)
+            if not self.simulated:
+                stack.enter_context(held(uuids, reason, lend=True, simulated=False))
+            for card in cards:
+                stack.enter_context(self.journal.keeping(card.uuid))
+                # A dead daemon's cap would pass for full speed.
+                restore_card(self.journal, card.uuid, self.rig.driver.controls(card.index))
+            yield
 
     def stranded(self) -> set[str]:
         """The borrowed cards whose settings could not be undone."""

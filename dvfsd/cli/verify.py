@@ -50,7 +50,11 @@ def verify(
         occupied = [each for each in gpus if occupant(each)]
         if not gpu:
             gpus = [each for each in gpus if each not in occupied] or gpus
-        with _tuner(experiment, gpus, settings) as (tuner, tuned_rig), interruptible(tuned_rig) as rig:
+        with (
+            experiment.reserve([each.card for each in gpus]),
+            _tuner(experiment, gpus, settings) as (tuner, tuned_rig),
+            interruptible(tuned_rig) as rig,
+        ):
             if not any(tuner.controls(each.card.uuid) for each in gpus):
                 raise DvfsdError(
                     "the daemon only observes these GPUs, so no run would be tuned. "

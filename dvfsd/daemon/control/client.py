@@ -82,7 +82,8 @@ def held(
             running = False
         yield running
     finally:
-        with suppress(NoDaemonError):
+        # A daemon that is just starting may refuse this, which must not cost a borrower its results.
+        with suppress(DvfsdError if lend else NoDaemonError):
             request(ResumeRequest(gpus, own=True), Done, simulated=simulated)
 
 
