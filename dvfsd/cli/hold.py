@@ -1,20 +1,27 @@
 """`dvfsd hold` and `dvfsd resume`."""
 
+import os
 import re
+import signal
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 
 from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.help import AFTER_DASHES
 from dvfsd.cli.status import SimulatedOption
-from dvfsd.daemon.control.client import request
-from dvfsd.daemon.control.protocol import Done, HoldRequest, ResumeRequest
+from dvfsd.daemon.control.client import NoDaemonError, request
+from dvfsd.daemon.control.protocol import Done, HoldRequest, Resumed, ResumeRequest
 from dvfsd.errors import InputError
 from dvfsd.text import printable
 
 UNITS_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(min|[smhd]) ?")
+_GPU_LIST = re.compile(r"((\d+|GPU-[\w-]+)(,|$))+", re.IGNORECASE)
+MAX_NAME_CHARS = 30  # Of a command, where it stands as the reason for its hold.
+NOT_RUNNABLE, NOT_FOUND = 126, 127  # The exit statuses that a shell gives such a command.
 
 GpusArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[GPU]...", help="Indices or UUIDs. Default: every GPU.")
@@ -23,7 +30,14 @@ JobOption = Annotated[str | None, typer.Option("--job", metavar="ID", help="The 
 
 
 def hold(
-    gpus: GpusArgument = None,
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[GPU]... [-- COMMAND]",
+            help="Indices or UUIDs; by default, every GPU. A command is run, and the hold ends with it.",
+        ),
+    ] = None,
     job: JobOption = None,
     duration: Annotated[
         str | None,
@@ -36,11 +50,16 @@ def hold(
     simulated: SimulatedOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Run some GPUs, a job or the whole node at full speed. Returns once they are."""
+    """Run some GPUs, a job, a command or the whole node at full speed."""
+    gpus, command = _gpus_and_command(words or [], context.meta[AFTER_DASHES])
     names = _names(gpus, job)
     for_s = None if duration is None else parse_duration(duration)
+    if command and not reason:
+        reason = Path(command[0]).name[:MAX_NAME_CHARS]  # Anyone may read the status, so no arguments.
     # Arguments that are not UTF-8 arrive with surrogates, which JSON cannot carry.
-    message = HoldRequest(names, job and printable(job), for_s, printable(reason), detach)
+    message = HoldRequest(names, job and printable(job), for_s, printable(reason), detach, own=bool(command))
+    if command:
+        _run_held(command, message, simulated)
     done = request(message, Done, simulated=simulated or None)
     until = "until `dvfsd resume`" if duration is None else f"for {duration.strip()}"
     speed = "" if done.warning else " at full speed"  # The warning may be of a power budget.
@@ -55,8 +74,39 @@ def resume(
 ) -> None:
     """End the holds on some GPUs or a job, or all of them."""
     names = _names(gpus, job)
-    done = request(ResumeRequest(names, job and printable(job)), Done, simulated=simulated or None)
-    _report(f"Resumed {_target(names, job)}.", done)
+    done = request(ResumeRequest(names, job and printable(job)), Resumed, simulated=simulated or None)
+    if done.was_held:
+        _report(f"Resumed {_target(names, job)}.", done)
+    else:
+        _report(f"There was no hold to end{f' on {_target(names, job)}' if names or job else ''}.", done)
+
+
+def _gpus_and_command(words: list[str], after_dashes: list[str] | None) -> tuple[list[str], list[str]]:
+    if after_dashes is None:
+        return words, []
+    if not after_dashes or not after_dashes[0]:  # As from a shell variable that is not set.
+        raise InputError("no command follows `--`. Give one, or leave `--` out to hold until `dvfsd resume`.")
+    gpus, command = words[: -len(after_dashes)], words[-len(after_dashes) :]
+    # `--` may also be an option's value, or only end the options, as in `dvfsd hold -- 0 1`.
+    if command != after_dashes or all(map(_GPU_LIST.fullmatch, command)):
+        return words, []
+    return gpus, command
+
+
+def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoReturn:
+    """Become the command. The hold belongs to this process, so it ends however the command does."""
+    try:
+        _warn(request(message, Done, simulated=simulated or None).warning)
+    except NoDaemonError:
+        _warn("no daemon is running, so the command runs with no hold.")
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        _warn(f"cannot run {command[0]!r}: {error.strerror}.")
+        raise typer.Exit(NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_RUNNABLE) from None
 
 
 def parse_duration(text: str) -> float:
@@ -82,5 +132,9 @@ def _target(names: tuple[str, ...], job: str | None) -> str:
 
 def _report(line: str, done: Done) -> None:
     print(printable(line))
-    if done.warning:
-        print(f"dvfsd: {printable(done.warning)}", file=sys.stderr)
+    _warn(done.warning)
+
+
+def _warn(warning: str) -> None:
+    if warning:
+        print(f"dvfsd: {printable(warning)}", file=sys.stderr)

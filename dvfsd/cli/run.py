@@ -2,25 +2,77 @@
 
 import os
 import sys
+from typing import Annotated
 from zlib import crc32
+
+import typer
+from msgspec.structs import replace
 
 from dvfsd.cli.choosing import NodeArgument, SimulateOption, simulated_node
 from dvfsd.cli.common import ConfigOption
+from dvfsd.config.load import load_config
+from dvfsd.config.schema import Config
+from dvfsd.config.values import parse_budget
 from dvfsd.daemon.lifecycle import Node, run_daemon
 from dvfsd.daemon.logs import logging_to_stderr
 from dvfsd.drivers import open_driver
+from dvfsd.errors import InputError
 from dvfsd.jobs.identify import Identifier
 from dvfsd.paths import given_node_name
+from dvfsd.records import Mode
 
 
-def run(node: NodeArgument = None, simulate: SimulateOption = False, config: ConfigOption = None) -> None:
-    """Run the daemon. It logs the address of its metrics."""
+def run(
+    node: NodeArgument = None,
+    mode: Annotated[
+        Mode | None,
+        typer.Option(
+            case_sensitive=False, help="Whether to set clocks. Default: as configured, else observe."
+        ),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SHARE", help="The slowdown allowed, such as 3%. Default: as configured, else 5%."
+        ),
+    ] = None,
+    simulate: SimulateOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Run the daemon. It logs the address of its metrics. Ctrl-C stops it and restores the GPUs."""
+    defaults = Config(mode=Mode.CONTROL) if simulate else Config()
+    share = None if budget is None else _budget_share(budget)
     if name := simulated_node(node, simulate):
         simulated = open_driver(name, seed=crc32(given_node_name().encode()))
         chosen = Node(simulated, simulated.identify, name)
     else:
         chosen = Node(open_driver(), Identifier())
     with logging_to_stderr():
-        restart = run_daemon(chosen, config)
+        restart = run_daemon(
+            chosen,
+            lambda: _with_options(load_config(config, defaults), mode, share),
+            wait_for_driver=not _at_terminal(),
+        )
     if restart:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _budget_share(text: str) -> float:
+    try:
+        return parse_budget(text)
+    except InputError as error:
+        raise InputError(f"--budget {error}") from None
+
+
+def _with_options(config: Config, mode: Mode | None, budget: float | None) -> Config:
+    """The options replace the file's top-level keys, at the start and at every reload."""
+    if mode is Mode.OBSERVE:  # Whoever asks to observe expects that no GPU is written to.
+        config = replace(config, gpus=tuple(replace(override, mode=None) for override in config.gpus))
+    return replace(
+        config, mode=mode or config.mode, slowdown_budget=config.slowdown_budget if budget is None else budget
+    )
+
+
+def _at_terminal() -> bool:
+    """Whether a person started the daemon, who would rather be told of a missing driver than wait."""
+    return (os.isatty(0) or os.isatty(2)) and "NOTIFY_SOCKET" not in os.environ

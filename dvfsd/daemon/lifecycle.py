@@ -7,8 +7,6 @@ import signal
 import time
 from collections.abc import Callable, Collection
 from contextlib import closing
-from functools import partial
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -16,7 +14,6 @@ from dvfsd import __version__
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.lock import instance_lock
 from dvfsd.actuator.restore import restore_journal
-from dvfsd.config.load import load_config
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
@@ -67,13 +64,12 @@ class Signals:
         self._bell.ring()
 
 
-def run_daemon(node: Node, config_path: Path | None) -> bool:
+def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver: bool) -> bool:
     """Run until told to stop. Returns True if the process must be replaced to load a new driver library."""
     simulated, exchange = bool(node.simulation), Exchange(Bell())
     signals = Signals(exchange.loop_bell)
     directory = runtime_dir(simulated=simulated)
     journal = Journal(directory)
-    read_config = partial(load_config, config_path, Config(mode=Mode.CONTROL) if simulated else Config())
 
     with instance_lock(directory):
         _undo_earlier_run(node, journal)  # First, so that nothing else that is wrong can prevent it.
@@ -90,7 +86,7 @@ def run_daemon(node: Node, config_path: Path | None) -> bool:
             try:
                 _introduce(node, config)
                 crew.start()
-                _serve(loop, services, signals)
+                _serve(loop, services, signals, wait_for_driver)
             finally:
                 restart = crew.library_replaced and not signals.stop
                 notify("RELOADING=1" if restart else "STOPPING=1")
@@ -102,10 +98,12 @@ def run_daemon(node: Node, config_path: Path | None) -> bool:
     return restart
 
 
-def _serve(loop: Loop, services: Services, signals: Signals) -> None:
+def _serve(loop: Loop, services: Services, signals: Signals, wait_for_driver: bool) -> None:
     deadline_s = time.monotonic() + ROLL_CALL_S
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()
+    if loop.crew.problem and not (wait_for_driver or loop.crew.library_replaced):
+        raise DvfsdError(loop.crew.problem)
     check_power_budgets(loop.engine.config, loop.engine.cards)
     loop.started = True
     services.do_chores()
@@ -170,7 +168,7 @@ def _introduce(node: Node, config: Config) -> None:
             node.simulation,
         )
     elif os.geteuid() != 0 and Mode.CONTROL in (config.mode, *(override.mode for override in config.gpus)):
-        log.warning("an ordinary user has no permission to set clocks. Run as root, or set `mode: observe`.")
+        log.warning("an ordinary user has no permission to set clocks. Run as root, or in mode observe.")
 
 
 def _confirm_restored(crew: Crew) -> None:

@@ -51,9 +51,17 @@ class Hold(Struct, frozen=True):
         return f"job {self.job_id}" if self.job_id else gpu or "every GPU"
 
     def lapsed(self, now_s: float) -> bool:
-        if self.owner_pid is not None and not Path(f"/proc/{self.owner_pid}").exists():
+        if self.owner_pid is not None and _has_exited(self.owner_pid):
             return True
         return self.until_s is not None and now_s >= self.until_s
+
+
+def _has_exited(pid: int) -> bool:
+    """A process that has exited stays in /proc, as a zombie, until its parent waits for it."""
+    try:
+        return b"\nState:\tZ" in Path(f"/proc/{pid}/status").read_bytes()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | ProcessLookupError)
 
 
 class _Stored(Versioned, frozen=True):

@@ -1,7 +1,15 @@
-import pytest
+import os
+import signal
+import subprocess
 
-from dvfsd.cli.hold import hold, parse_duration, resume
+import pytest
+from typer.testing import CliRunner
+
+from dvfsd.cli.hold import parse_duration
+from dvfsd.cli.main import build_app
+from dvfsd.daemon.control.protocol import Done, HoldRequest, ResumeRequest
 from dvfsd.errors import InputError
+from testbed.daemon import DVFSD, PATIENCE_S, running_daemon
 
 
 @pytest.mark.parametrize(
@@ -18,9 +26,72 @@ def test_what_is_not_a_duration_is_refused(text):
         parse_duration(text)
 
 
-@pytest.mark.parametrize("command", [hold, resume])
+def invoke(*arguments):
+    return CliRunner().invoke(build_app(arguments[0]), arguments, catch_exceptions=False).output
+
+
+@pytest.mark.parametrize("command", ["hold", "resume"])
 def test_an_unclear_target_is_refused(command):
     with pytest.raises(InputError, match="not both"):
-        command(gpus=["0"], job="7")
+        invoke(command, "0", "--job", "7")
     with pytest.raises(InputError, match="is empty"):
-        command(job="")
+        invoke(command, "--job", "")
+
+
+@pytest.mark.parametrize("rest", [[], [""]])
+def test_a_missing_command_does_not_hold_the_node_for_ever(rest):
+    with pytest.raises(InputError, match="no command follows"):
+        invoke("hold", "--", *rest)
+
+
+@pytest.fixture(scope="module")
+def shared_daemon(tmp_path_factory):
+    with running_daemon(tmp_path_factory.mktemp("hold"), args=["--simulate", "h100"]) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(shared_daemon, monkeypatch):
+    monkeypatch.setenv("DVFSD_RUNTIME_DIR", shared_daemon.env["DVFSD_RUNTIME_DIR"])
+    yield shared_daemon
+    shared_daemon.request(ResumeRequest(), Done)
+
+
+def test_resume_says_when_there_was_no_hold(daemon):
+    assert invoke("resume") == "There was no hold to end.\n"
+    assert invoke("hold", "--", "0", "1,2").startswith("Holding GPU 0, 1, 2 ")
+    assert invoke("resume", "3").startswith("There was no hold to end on GPU 3.\n")
+    assert invoke("resume") == "Resumed every GPU.\n"
+
+
+def test_a_command_gets_its_arguments_input_and_signals_and_gives_its_status(daemon):
+    script = 'cat; echo "$@"; yes | head -0; exit 7'  # With SIGPIPE ignored, `yes` would complain.
+    command = [*DVFSD, "hold", "--", "sh", "-c", script, "sh", "--simulate=x", "--", "-h"]
+    result = subprocess.run(command, input="in\n", capture_output=True, text=True, timeout=PATIENCE_S)
+    assert (result.returncode, result.stdout, result.stderr) == (7, "in\n--simulate=x -- -h\n", "")
+    assert daemon.status().holds == ()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_hold_ends_with_its_command_and_leaves_others_holds_alone(daemon, number):
+    daemon.request(HoldRequest(("1",), reason="mine"), Done)
+    command = [*DVFSD, "hold", "0", "1", "--", "sh", "-c", "echo started; exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as held:
+        assert held.stdout.readline() == b"started\n"
+        daemon.request(ResumeRequest(("0",)), Done)
+        assert [hold.owner_pid for hold in daemon.status().holds] == [None, held.pid, held.pid]
+        assert f"process {held.pid} (sh)" in daemon.status().gpus[0].reason
+        held.send_signal(number)
+        os.waitid(os.P_PID, held.pid, os.WEXITED | os.WNOWAIT)  # It stays a zombie, as under a busy parent.
+        daemon.wait_until(lambda: f"process {held.pid}" not in daemon.status().gpus[0].reason)
+        assert [hold.reason for hold in daemon.status().holds] == ["mine"]
+    assert held.returncode == -number
+
+
+def test_with_no_daemon_a_command_is_still_tried_and_fails_as_in_a_shell():
+    result = subprocess.run([*DVFSD, "hold", "--", "./absent"], capture_output=True, text=True)
+    assert result.returncode == 127
+    assert result.stderr.splitlines() == [
+        "dvfsd: no daemon is running, so the command runs with no hold.",
+        "dvfsd: cannot run './absent': No such file or directory.",
+    ]

@@ -81,3 +81,49 @@ def test_a_bad_node_gets_one_message(tmp_path, args, hint):
     assert daemon.process.wait(PATIENCE_S) == 2
     [message] = daemon.log().splitlines()
     assert hint in message
+
+
+def test_mode_and_budget_beat_the_file_and_survive_a_reload(tmp_path):
+    def terms():
+        modes = {sample.labels["mode"] for sample in daemon.metrics("dvfsd_gpu_info")}
+        return modes, {sample.value for sample in daemon.metrics("dvfsd_gpu_slowdown_budget_ratio")}
+
+    config = "mode: control\nslowdown_budget: 9%\ngpus: [{match: {index: 0}, mode: control}]\n"
+    with running_daemon(
+        tmp_path, config, ["--simulate", "h100", "--mode", "Observe", "--budget", "2%"]
+    ) as daemon:
+        assert terms() == ({"observe"}, {0.02})
+        daemon.reload(config + "policy: fixed\n")
+        daemon.wait_until(lambda: daemon.metrics("dvfsd_gpu_info", policy="fixed"))
+        assert terms() == ({"observe"}, {0.02})
+
+
+def test_mode_control_leaves_out_a_gpu_that_the_file_excludes(standin, tmp_path):
+    standin.add("h100")
+    standin.add("h100")
+    with running_daemon(
+        tmp_path, "gpus: [{match: {index: 1}, mode: observe}]", ["--mode", "control"]
+    ) as daemon:
+        assert [gpu.mode.value for gpu in daemon.status().gpus] == ["control", "observe"]
+
+
+def test_a_bad_budget_gets_one_message(tmp_path):
+    daemon = DaemonProcess(tmp_path, args=["--budget", "5"])
+    assert daemon.process.wait(PATIENCE_S) == 2
+    assert daemon.log() == "dvfsd: --budget '5' is ambiguous. Write 5% or 0.05.\n"
+
+
+@pytest.mark.parametrize("under_systemd", [False, True])
+def test_with_no_driver_a_person_is_told_and_a_service_waits(tmp_path, under_systemd):
+    (tmp_path / "config.yaml").write_text(f"listen: 127.0.0.1:0\nstate_dir: {tmp_path}\n")
+    env = os.environ | ({"NOTIFY_SOCKET": str(tmp_path / "notify")} if under_systemd else {})
+    screen, terminal = pty.openpty()
+    command = [*DVFSD, "run", "--config", tmp_path / "config.yaml"]
+    with subprocess.Popen(command, env=env, stdin=terminal, stderr=subprocess.PIPE, text=True) as daemon:
+        for line in daemon.stderr:
+            if "serving metrics" in line:
+                daemon.terminate()
+    os.close(terminal)
+    os.close(screen)
+    assert daemon.returncode == (0 if under_systemd else 1)
+    assert ("stopped" if under_systemd else "no NVIDIA driver is installed") in line

@@ -18,6 +18,7 @@ from dvfsd.daemon.control.protocol import (
     JobEndRequest,
     JobStartRequest,
     Request,
+    Resumed,
     ResumeRequest,
     StatusRequest,
 )
@@ -104,11 +105,11 @@ class Commands:
         )
         return uuids
 
-    def _resume(self, request: ResumeRequest, owner_pid: int | None) -> Done:
-        remark = self._loop.change(lambda: self._lift_holds(request, owner_pid))
-        return Done(self._save_holds() or remark)
+    def _resume(self, request: ResumeRequest, owner_pid: int | None) -> Resumed:
+        resumed = self._loop.change(lambda: self._lift_holds(request, owner_pid))
+        return Resumed(self._save_holds() or resumed.warning, resumed.was_held)
 
-    def _lift_holds(self, request: ResumeRequest, owner_pid: int | None) -> str:
+    def _lift_holds(self, request: ResumeRequest, owner_pid: int | None) -> Resumed:
         before, uuids, job_id = self._loop.holds, self._uuids(request.gpus), request.job_id
         if (uuids or job_id) and owner_pid is None and any(hold.detach for hold in before):
             raise InputError(
@@ -126,7 +127,7 @@ class Commands:
                 f"job {job_id}" if job_id else _named(self._loop.engine.cards, uuids) or "every GPU",
             )
         others = ", ".join(sorted({hold.target(self._loop.engine.cards) for hold in kept}))
-        return others and f"other holds remain, on {others}. See `dvfsd status`."
+        return Resumed(others and f"other holds remain, on {others}. See `dvfsd status`.", kept != before)
 
     def _save_holds(self) -> str:
         try:

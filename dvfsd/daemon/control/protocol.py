@@ -55,6 +55,10 @@ class Done(Struct, frozen=True):
     warning: str = ""
 
 
+class Resumed(Done, frozen=True):
+    was_held: bool = True
+
+
 class JobEnded(Struct, frozen=True):
     job: JobSnapshot | None  # None if it never used a GPU while the daemon ran.
     simulated: bool

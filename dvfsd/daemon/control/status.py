@@ -24,7 +24,7 @@ def node_status(
         version=__version__,
         simulated=simulated,
         gpus=tuple(sorted([*map(_gpu_status, snapshot.gpus), *unopened], key=lambda gpu: gpu.index)),
-        holds=tuple(_hold_status(hold, now_s) for hold in holds),
+        holds=tuple(_hold_status(hold, now_s) for hold in holds if not hold.lapsed(now_s)),
         schedule=health.schedule or None,
         problems=_problems(health, reload_problem, snapshot.gpus),
     )
