@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Many tests wait on a real daemon, so there are more workers than cores.
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 5 ? 3 * cores : 16)))
 
 # Where .ci/unpack-tools puts Prometheus.
 export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin
@@ -17,7 +19,7 @@ run: $(VENV)/.runtime
 
 # Tests that need gcc, Prometheus, Slurm, a browser or root are skipped without them, unless CI=true.
 test: $(VENV)/.dev
-	$(BIN)/pytest -ra $(ARGS)
+	$(BIN)/pytest -ra --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

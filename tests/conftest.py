@@ -1,7 +1,9 @@
-"""What every test gets: no real GPU, a runtime directory of its own, and repeatable property tests."""
+"""What every test gets: no real GPU, no installed dvfsd's files, a runtime directory and fixed seeds."""
 
+import os
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,9 +12,13 @@ import pytest
 
 from testbed.needs import need
 from testbed.standin import COMPILER, Standin, build_library
-from tests.support import no_real_gpu
+from tests.support import no_host_files, no_real_gpu
 
 no_real_gpu.install()
+no_host_files.install()
+# Container images often turn the bytecode cache off, and then each of hundreds of children compiles dvfsd.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # A shell starts a background job with SIGINT ignored. Children inherit that, and some tests interrupt one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -165,7 +165,7 @@ def test_a_sweep_that_cannot_be_used_writes_nothing(
     ("kind", "work", "arguments", "message"),
     [
         ("h100", "empty", ["--yes"], "need CuPy"),
-        ("h100", "idle", ["--yes", "--", "true"], f"in use by process {os.getpid()}"),
+        ("h100", "idle", ["--yes", "--", "true"], "in use by process {pid}"),
         ("h100", "empty", ["--", "true"], "nothing was changed. Answer y"),
         ("h100", "empty", ["--yes", "--", "false"], "'false' exited with status 1"),
         ("h100", "empty", ["--yes", "--", "./absent"], "cannot run './absent': No such file"),
@@ -181,7 +181,7 @@ def test_what_stands_in_the_way_is_named_before_any_write(
     monkeypatch.setitem(sys.modules, "dvfsd.calibrate.kernels.runner", None)
     standin.add(kind, work)
     result = calibrate(*arguments)
-    assert result.status != 0 and message in result.err
+    assert result.status != 0 and message.format(pid=os.getpid()) in result.err
     assert standin.writes() == []
 
 

@@ -1,5 +1,6 @@
 """Field cases that concern the daemon's start, its stop and the driver under it."""
 
+import inspect
 import json
 import os
 
@@ -17,6 +18,7 @@ from testbed.field import (
     wait_for_cap,
 )
 from testbed.standin import Code, Standin
+from tests.support import no_host_files
 
 STEPPED_CLOCK = """
 import pathlib, time
@@ -161,7 +163,7 @@ def test_device_nodes_that_a_unit_hides_are_named_by_the_log_and_by_doctor(stand
 
 def test_steps_of_the_wall_clock_disturb_neither_sampling_nor_dwell_nor_energy(standin, tmp_path):
     steady, changing, adaptive = (standin.add("h100", "memory") for _ in range(3))
-    (tmp_path / "sitecustomize.py").write_text(STEPPED_CLOCK)
+    (tmp_path / "sitecustomize.py").write_text(inspect.getsource(no_host_files) + STEPPED_CLOCK)
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
 
     def step_to(offset_s):

@@ -11,21 +11,21 @@ import tempfile
 from pathlib import Path
 
 from testbed.standin import LIBRARY_NAME
+from tests.support import no_host_files
 
 # Readable by all, because some tests run a child as another user.
 ROOT = Path(tempfile.mkdtemp(prefix="dvfsd-tests-"))
 STANDIN_DIR = ROOT / "standin"
 BLOCKER_DIR = ROOT / "blocker"
+SITE_DIR = ROOT / "site"
 
 
 def install() -> None:
     ROOT.chmod(0o755)
     atexit.register(shutil.rmtree, ROOT, ignore_errors=True)
     # The dynamic loader gives up at a broken library, rather than searching on for a sound one.
-    BLOCKER_DIR.mkdir()
-    BLOCKER_DIR.chmod(0o755)
-    (BLOCKER_DIR / LIBRARY_NAME).touch()
-    (BLOCKER_DIR / LIBRARY_NAME).chmod(0o644)
+    _publish(BLOCKER_DIR / LIBRARY_NAME, "")
+    _publish(SITE_DIR / "sitecustomize.py", inspect.getsource(no_host_files))
     os.environ.pop("DVFSD_STANDIN", None)
     os.environ.update(guarded(os.environ))
     _guard_children_with_their_own_environment()
@@ -33,11 +33,23 @@ def install() -> None:
 
 
 def guarded(env) -> dict[str, str]:
-    """The environment with the blocker ahead of every library folder but a stand-in's, and CUDA blinded."""
+    """The environment with the blocker ahead of every library folder but a stand-in's, and CUDA blinded.
+
+    It also has Python start with `no_host_files`.
+    """
     folders = [folder for folder in env.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
     standins = [folder for folder in folders if _is_standin(Path(folder, LIBRARY_NAME))]
     library_path = os.pathsep.join(dict.fromkeys([*standins, str(BLOCKER_DIR), *folders]))
-    return {**env, "LD_LIBRARY_PATH": library_path, "CUDA_VISIBLE_DEVICES": ""}
+    sites = filter(None, [*env.get("PYTHONPATH", "").split(os.pathsep), str(SITE_DIR)])
+    python_path = os.pathsep.join(dict.fromkeys(sites))
+    return {**env, "LD_LIBRARY_PATH": library_path, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": python_path}
+
+
+def _publish(file: Path, text: str) -> None:
+    file.parent.mkdir()
+    file.parent.chmod(0o755)
+    file.write_text(text)
+    file.chmod(0o644)
 
 
 def _is_standin(library: Path) -> bool:
