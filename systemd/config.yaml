@@ -35,7 +35,7 @@ slowdown_budget: 5%
 #   max_slowdown_budget: 25%
 #   rules:
 #     - partition: debug
-#       slowdown_budget: 0%
+#       tune: false
 
 ## Another budget at certain times.
 # schedules:

@@ -66,6 +66,8 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
         ended.job,
         node=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
         node_count=announcement.node_count if announcement else None,
+        account=(announcement and announcement.account) or os.environ.get("SLURM_JOB_ACCOUNT"),
+        partition=(announcement and announcement.partition) or os.environ.get("SLURM_JOB_PARTITION"),
         end_wall_s=time.time(),
         simulated=ended.simulated,
         partial=announcement is None or announcement.announced_wall_s < ended.daemon_start_wall_s,

@@ -61,12 +61,13 @@ class PowerGroup(Struct, frozen=True):
 
 
 class JobRule(Struct, frozen=True):
-    """A budget for Slurm jobs. Every selector that is given must match, and the first such rule wins."""
+    """A default for the jobs that fit every selector given. The first such rule to set a key decides it."""
 
-    slowdown_budget: Budget
+    slowdown_budget: Budget | None = None
     partition: SlurmName | None = None
     qos: SlurmName | None = None
     account: SlurmName | None = None
+    tune: bool | None = None  # Opts these jobs in or out.
 
 
 class Jobs(Struct, frozen=True):
@@ -77,6 +78,9 @@ class Jobs(Struct, frozen=True):
     rules: tuple[JobRule, ...] = ()
 
     def __post_init__(self) -> None:
+        for number, rule in enumerate(self.rules, start=1):
+            if rule.slowdown_budget is None and rule.tune is None:
+                raise InputError(f"rule {number} does nothing. Give it slowdown_budget or tune.")
         if self.min_slowdown_budget > self.max_slowdown_budget:
             highest = values.format_budget(self.max_slowdown_budget)
             raise InputError(f"min_slowdown_budget is above max_slowdown_budget ({highest}). Change one.")

@@ -10,7 +10,7 @@ from dvfsd.config.schema import Config, JobRule, Jobs
 from dvfsd.jobs.choice import Choice, grant
 from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.jobs.request import Request
-from dvfsd.records import Instant, JobKind, Terms
+from dvfsd.records import Instant, JobKind, Mode, Terms
 
 # A job still running this close to its limit may be killed, and would lose more than dvfsd could save.
 NEAR_LIMIT_SHARE = 0.1
@@ -23,22 +23,30 @@ def resolve_terms(
     """Lay the jobs' terms over `base`, which has the card's configuration and the operator's hold."""
     default = base.slowdown_budget if schedule_budget is None else schedule_budget
     budgets = [_budget(tenant, config.jobs, default) for tenant in occupancy.tenants]
-    latency_sensitive = any(_choice(tenant, config.jobs).latency_sensitive for tenant in occupancy.tenants)
-    holds = [
+    choices = [_choice(tenant, config.jobs) for tenant in occupancy.tenants]
+    # A passing hold ends by itself, or is no choice of anyone's. A standing one follows from a setting.
+    passing = [
         base.hold,
         "its job has just ended" if occupancy.just_vacated else "",
-        "tuning is opt-in, and no job is here" if config.jobs.opt_in and not occupancy.tenants else "",
-        *(_hold(tenant, config.jobs, now) for tenant in occupancy.tenants),
+        *(_passing_hold(tenant, now) for tenant in occupancy.tenants),
     ]
+    standing = [
+        "tuning is opt-in, and no job is here" if config.jobs.opt_in and not occupancy.tenants else "",
+        *(_standing_hold(tenant, config.jobs) for tenant in occupancy.tenants if not tenant.awaited),
+    ]
+    # While observing, the forecast is of turning `control` on, which would not overrule a job's user.
+    no_forecast = base.mode is Mode.OBSERVE and any(choice.tune is False for choice in choices)
     lead = occupancy.lead
     return replace(
         base,
         slowdown_budget=min(budgets, default=default),
-        latency_sensitive=base.latency_sensitive or latency_sensitive,
-        hold=next(filter(None, holds), ""),
+        latency_sensitive=base.latency_sensitive or any(choice.latency_sensitive for choice in choices),
+        hold=next(filter(None, [base.hold, *standing, *passing]), ""),
+        untuned_by_choice=any(standing) and not (any(passing) or no_forecast),
         team=lead.job.id if lead else "",
         sync_key=_cluster_wide_id(lead) or config.sync_group,
         spans_nodes=any(tenant.request.spans_nodes for tenant in occupancy.tenants if tenant.request),
+        job_labels={each.job.id: each.request.billed_to for each in occupancy.tenants if each.request},
     )
 
 
@@ -49,8 +57,12 @@ def _choice(tenant: Tenant, jobs: Jobs) -> Choice:
 def _budget(tenant: Tenant, jobs: Jobs, default: float) -> float:
     if (chosen := _choice(tenant, jobs).slowdown_budget) is not None:
         return chosen
-    job = tenant.request
-    return next((rule.slowdown_budget for rule in jobs.rules if job and _applies(rule, job)), default)
+    budgets = (rule.slowdown_budget for rule in _rules(tenant, jobs))
+    return next((budget for budget in budgets if budget is not None), default)
+
+
+def _rules(tenant: Tenant, jobs: Jobs) -> list[JobRule]:
+    return [rule for rule in jobs.rules if tenant.request and _applies(rule, tenant.request)]
 
 
 def _applies(rule: JobRule, job: Request) -> bool:
@@ -58,14 +70,19 @@ def _applies(rule: JobRule, job: Request) -> bool:
     return all(wanted is None or wanted.casefold() == found.casefold() for wanted, found in pairs)
 
 
-def _hold(tenant: Tenant, jobs: Jobs, now: Instant) -> str:
+def _standing_hold(tenant: Tenant, jobs: Jobs) -> str:
+    if (chosen := _choice(tenant, jobs).tune) is not None:
+        return "" if chosen else f"job {tenant.job.id} opted out"
+    if (
+        ruled := next((rule.tune for rule in _rules(tenant, jobs) if rule.tune is not None), None)
+    ) is not None:
+        return "" if ruled else f"a rule opts job {tenant.job.id} out"
+    return f"job {tenant.job.id} has not opted in" if jobs.opt_in else ""
+
+
+def _passing_hold(tenant: Tenant, now: Instant) -> str:
     if tenant.awaited:  # It may turn out to have opted out.
         return f"job {tenant.job.id} is not known from the Kubernetes API yet"
-    tune = _choice(tenant, jobs).tune
-    if tune is False:
-        return f"job {tenant.job.id} opted out"
-    if jobs.opt_in and not tune:
-        return f"job {tenant.job.id} has not opted in"
     if tenant.request and _near_limit(tenant.request, now):
         return f"job {tenant.job.id} is near its time limit"
     return ""

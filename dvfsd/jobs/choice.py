@@ -15,7 +15,8 @@ class Choice(Struct, frozen=True):
 
 def grant(asked: Choice, allowed: Jobs) -> Choice:
     choice, warnings = asked, list(asked.warnings)
-    if asked.tune is False and not (allowed.allow_opt_out or allowed.opt_in):
+    tuned_unasked = not allowed.opt_in or any(rule.tune for rule in allowed.rules)
+    if asked.tune is False and tuned_unasked and not allowed.allow_opt_out:
         choice = replace(choice, tune=None)
         warnings.append("opts out, which jobs.allow_opt_out forbids, so the default applies")
     if asked.slowdown_budget is not None:

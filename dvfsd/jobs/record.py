@@ -33,6 +33,8 @@ def job_record(
     end_wall_s: float,
     simulated: bool,
     partial: bool,
+    account: str | None = None,
+    partition: str | None = None,
 ) -> dict[str, object]:
     """Joules and seconds add up across a job's nodes. The ratio is this node's alone."""
     totals = job.totals if job else Totals()
@@ -41,6 +43,8 @@ def job_record(
         "job_id": job_id,
         "node": node,
         "node_count": node_count,
+        "account": account,
+        "partition": partition,
         "end_time": round(end_wall_s),
         "gpus": job.uuids if job else (),
         "simulated": simulated,

@@ -42,3 +42,14 @@ class Request(Struct, frozen=True):
     namespace: str = ""
     pod: str = ""
     labels: Mapping[str, str] = {}
+
+    @property
+    def billed_to(self) -> dict[str, str]:
+        """What history keeps of the job beside its id, for reports to group by."""
+        labels = {
+            "account": self.account,
+            "partition": self.partition,
+            "namespace": self.namespace,
+            "pod": self.pod,
+        }
+        return {label: value for label, value in labels.items() if value}

@@ -200,7 +200,7 @@ def _window_sums(observation: Observation, decision: Decision, terms: Terms) -> 
     effect = decision.effect if capped else _NO_EFFECT
     slowdown = _positive(effect.slowdown)
     delay_s = busy_s * slowdown / (1 + slowdown)
-    tuned = capped or (decision.prediction is None and _free_to_tune(observation, terms))
+    tuned = capped or (decision.prediction is None and _free_to_tune(observation, decision, terms))
     observed = decision.prediction is not None and not tuned
     prediction = decision.prediction if observed and decision.prediction else _NO_PREDICTION
     totals = Totals(
@@ -224,9 +224,9 @@ def _window_sums(observation: Observation, decision: Decision, terms: Terms) -> 
     return astuple(totals)
 
 
-def _free_to_tune(observation: Observation, terms: Terms) -> bool:
+def _free_to_tune(observation: Observation, decision: Decision, terms: Terms) -> bool:
     """References, and work that is best left at full speed, are part of what tuning costs and saves."""
-    spared = observation.graphics and not terms.tune_graphics
+    spared = decision.cause in ("hold", "no_lever") or (observation.graphics and not terms.tune_graphics)
     return terms.mode is Mode.CONTROL and terms.lever is not Lever.NONE and not (terms.hold or spared)
 
 

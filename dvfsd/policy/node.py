@@ -60,12 +60,12 @@ def decide(
 
 def _decide_alone(terms: Terms, watch: Watch) -> Decision | None:
     """The decision for a GPU, unless the adaptive policy is to tune it with the rest of its job."""
+    if_chosen = replace(terms, hold="") if terms.untuned_by_choice else terms
     if terms.mode is Mode.OBSERVE:
         reason = "Left as it is, because the mode is observe."
-        return Decision(FULL_SPEED, reason, prediction=predict(terms, watch), cause="observe")
+        return Decision(FULL_SPEED, reason, prediction=predict(if_chosen, watch), cause="observe")
     if stopped := obstacle(terms, watch):
-        forecast = predict(replace(terms, hold=""), watch) if terms.untuned_by_choice else None
-        return replace(stopped, prediction=forecast)
+        return replace(stopped, prediction=predict(if_chosen, watch) if terms.untuned_by_choice else None)
     if terms.policy is PolicyName.FIXED:
         return decide_idle(terms, watch, debt_s=0.0) or decide_fixed(terms, watch)
     return None

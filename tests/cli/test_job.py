@@ -80,6 +80,19 @@ def test_a_record_from_a_simulated_node_says_so_and_a_job_with_no_gpu_leaves_non
     assert not (daemon.state_dir / "jobs.jsonl").exists()
 
 
+def test_the_account_and_partition_reach_the_record_and_the_report(tmp_path, standin):
+    standin.add("v100", work="memory")
+    env = JOB | {"SLURM_JOB_ACCOUNT": "physics", "SLURM_JOB_PARTITION": "long"}
+    with running_daemon(tmp_path, env=env) as daemon:
+        assert daemon.cli("job", "start").returncode == 0
+        let_run(daemon, 2)
+        record = json.loads(daemon.cli("job", "end").stdout)
+        daemon.stop()
+        report = daemon.cli("report", "--by", "account", "--json", "--config", daemon.config_path)
+    assert (record["account"], record["partition"]) == ("physics", "long")
+    assert {row["key"]: row["energy_joules"] for row in json.loads(report.stdout)["rows"]}["physics"] > 0
+
+
 def test_outside_slurm_it_says_where_it_belongs():
     environ = os.environ | {"SLURM_JOB_ID": ""}
     done = subprocess.run([*DVFSD, "job", "start"], env=environ, capture_output=True, text=True)

@@ -112,6 +112,7 @@ def test_a_character_may_be_escaped_as_json_does_it(load):
         (r'"\udcb6": 1', "half of a character"),
         (r'profile_dir: "/etc/\0"', "profile_dir: this has a NUL character"),
         ("mode: [control]", "mode: this takes a single value"),
+        ("jobs: {rules: {partition: debug}}", "rule 1 does nothing"),
         ("jobs: {rules: {partition: 'a,b', slowdown_budget: 0}}", "Write one rule for each name"),
         ("mode:control", "Write each as `key: value`"),
         ("latency_sensitive: maybe", "neither true nor false"),

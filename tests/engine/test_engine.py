@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.config.schema import Config, GpuOverride, Match, Schedule
+from dvfsd.config.schema import Config, GpuOverride, JobRule, Jobs, Match, Schedule
 from dvfsd.engine.engine import Condition, Engine
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.stepper import Stepper
@@ -126,3 +126,22 @@ def test_a_job_pays_for_a_gpu_that_it_leaves_empty_and_that_gpu_gets_no_cap(benc
     assert bench.run(20) == [True, True, False]
     used_j = bench.node.truth(2).energy_j - before_j
     assert bench.engine.ledger.job("12").totals.energy_j == pytest.approx(used_j, rel=0.05)
+
+
+def test_a_pilot_partition_is_tuned_and_the_other_keeps_the_forecast_that_observing_gives():
+    def booked(config):
+        bench = Bench(config)
+        for job_id, partition in (("10", "pilot"), ("11", "main")):
+            bench.engine.registry.start(Announcement(job_id, 0, partition=partition, account="bio").request())
+        bench.run(10)
+        return bench.engine.ledger, [bench.engine.ledger.totals(uuid) for uuid in bench.uuids[:2]]
+
+    pilot = replace(FIXED, jobs=Jobs(opt_in=True, rules=(JobRule(partition="pilot", tune=True),)))
+    ledger, (tuned, untuned) = booked(pilot)
+    assert tuned.saved_j > 0 and tuned.tuned_j == pytest.approx(tuned.energy_j, rel=0.05)
+    assert (untuned.capped_s, untuned.tuned_j, untuned.observed_j) == (0, 0, untuned.energy_j)
+    for observing in (replace(pilot, mode=Mode.OBSERVE), replace(FIXED, mode=Mode.OBSERVE)):
+        assert untuned.predicted_likely_j == pytest.approx(booked(observing)[1][1].predicted_likely_j)
+    assert untuned.predicted_likely_j > 0
+    labels = {entry.job.id: entry.job_labels for entry in ledger.drain() if entry.job}
+    assert labels["11"] == {"account": "bio", "partition": "main"}

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from dvfsd.config.schema import Config, JobRule, Jobs
 from dvfsd.engine.terms import resolve_terms
 from dvfsd.jobs.registry import Occupancy, Tenant
-from dvfsd.records import Job, JobKind, Lever, Profile, Terms
+from dvfsd.records import Job, JobKind, Lever, Mode, Profile, Terms
 from tests.support.jobs import CARDS, START_WALL_S, at, process, requested, slurm
 
 BASE = Terms(CARDS[0], Profile("any", {}, {}, {}), Lever.LOCKED_CLOCKS, slowdown_budget=0.03)
@@ -103,3 +103,32 @@ def test_a_gpu_is_held_just_after_its_job_ends():
 def test_teams(tenants, team, sync_key, spans_nodes):
     found = terms(*tenants)
     assert (found.team, found.sync_key, found.spans_nodes) == (team, sync_key, spans_nodes)
+
+
+STEPS = (JobRule(partition="pilot", tune=True), JobRule(partition="bench", tune=False), *RULES)
+
+
+@pytest.mark.parametrize(
+    ("details", "jobs", "hold"),
+    [
+        ({"partition": "Pilot"}, {"opt_in": True}, ""),
+        ({"partition": "gpu"}, {"opt_in": True}, "job 7 has not opted in"),
+        ({"partition": "pilot", "comment": "dvfsd:off"}, {"opt_in": True}, "job 7 opted out"),
+        ({"partition": "pilot", "comment": "dvfsd:off"}, {"opt_in": True, "allow_opt_out": False}, ""),
+        ({"partition": "bench"}, {"allow_opt_out": False}, "a rule opts job 7 out"),
+        ({"partition": "bench", "comment": "dvfsd:on"}, {}, ""),
+    ],
+)
+def test_a_rule_opts_a_partition_in_or_out_and_leaves_the_budget_to_later_rules(details, jobs, hold):
+    tenant = job(account="physics", qos="low", **details)
+    config = Config(jobs=Jobs(rules=STEPS, **jobs))
+    found = resolve_terms(replace(BASE, mode=Mode.CONTROL), config, Occupancy((tenant,), tenant), at(0))
+    assert (found.hold, found.untuned_by_choice) == (hold, bool(hold))
+    assert found.slowdown_budget == (0.15 if details["partition"] == "gpu" else 0.2)
+
+
+def test_there_is_no_forecast_for_what_turning_tuning_on_would_not_reach():
+    assert terms(job(), opt_in=True).untuned_by_choice
+    assert not terms(job(), opt_in=True, base=replace(BASE, hold="held by the operator")).untuned_by_choice
+    assert not terms(job(end_wall_s=START_WALL_S + 60), opt_in=True).untuned_by_choice
+    assert not terms(job(comment="dvfsd:off")).untuned_by_choice

@@ -41,6 +41,7 @@ def test_baseline_and_delay_follow_from_the_effect():
         (UNCAPPED, {"hold": "held by the operator"}, {}, 0, 0),
         (UNCAPPED, {"lever": Lever.NONE}, {}, 0, 0),
         (UNCAPPED, {}, {"graphics": True}, 0, 0),
+        (replace(UNCAPPED, cause="hold"), {"slowdown_budget": 0}, {}, 0, 0),
         (observed(0.1, 0.2), {"hold": "job 7 opted out"}, {}, 0, 1000),
         (observed(0.1, 0.2), {"hold": "job 7 opted out"}, {"setting": CAP}, 1000, 0),
     ],
