@@ -9,7 +9,7 @@ import typer
 from dvfsd.cli.common import ConfigOption, JsonOption
 from dvfsd.cli.report_output import CsvOption, HtmlOption, Output
 from dvfsd.config.load import load_config
-from dvfsd.report.build import BY_TIME, JOBS_SHOWN, By, Question, build_report
+from dvfsd.report.build import BY_TIME, JOBS_SHOWN, By, Question, open_report
 from dvfsd.report.period import EXAMPLES, choose_span
 from dvfsd.report.queries import find_history
 
@@ -48,4 +48,5 @@ def report(
         job_id=job and job.strip().encode(errors="replace").decode(),
         job_limit=None if output.for_programs else JOBS_SHOWN,
     )
-    output.give(build_report(find_history(settings, simulated=simulated), settings, question))
+    with open_report(find_history(settings, simulated=simulated), settings, question) as answer:
+        output.give(answer)

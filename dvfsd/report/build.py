@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime, tzinfo
 from enum import Enum
 from pathlib import Path
@@ -92,18 +93,20 @@ class Report(Struct, frozen=True):
     caps: tuple[Cap, ...]
 
 
-def build_report(path: Path, config: Config, question: Question) -> Report:
+@contextmanager
+def open_report(path: Path, config: Config, question: Question) -> Iterator[Report]:
+    """A million jobs would not fit in memory, so their rows are read as the caller goes through them."""
     with reading(path, question.span, question.job_id) as queries:
         hours = queries.by_hour()
         if question.job_id is not None and not (hours and question.job_id):
             raise _no_such_job(path, question.job_id, question.span, queries.process_job())
         total = add_up(hours.values())
         rates = rates_for(config, total)
-        groupings = [_fitting(hours) if by is By.PERIOD else by for by in question.groupings]
-        most_slowed = _job_rows(queries.most_delayed_jobs(MOST_SLOWED), rates)
+        groupings = dict.fromkeys(_fitting(hours) if by is By.PERIOD else by for by in question.groupings)
+        most_slowed = list(_job_rows(queries.most_delayed_jobs(MOST_SLOWED), rates))
         observed_hours = sum(hour.observed_j > 0 for hour in hours.values())
         whole_node = question.job_id is None
-        return Report(
+        report = Report(
             simulated=queries.simulated(),
             node=_node(queries),
             fleet=None,
@@ -119,6 +122,8 @@ def build_report(path: Path, config: Config, question: Question) -> Report:
             job_id=question.job_id,
             caps=queries.caps(),
         )
+        queries.unlock()
+        yield report
 
 
 def label_of(key: str, by: By) -> str:
@@ -157,7 +162,7 @@ def _outcome(total: Usage, queries: Queries) -> Outcome:
 
 def _rows(
     by: By, queries: Queries, hours: Mapping[int, Usage], question: Question, rates: Rates
-) -> list[Row]:
+) -> Iterable[Row]:
     if by is By.GPU:
         return [
             make_row(uuid, f"{index} {name}", usage, rates)
@@ -178,5 +183,5 @@ def _rows(
     return [make_row(name, name, add_up(parts), rates) for name, parts in periods.items()]
 
 
-def _job_rows(jobs: Iterable[tuple[str, Usage]], rates: Rates) -> list[Row]:
-    return [make_row(job, label_of(job, By.JOB), usage, rates) for job, usage in jobs]
+def _job_rows(jobs: Iterable[tuple[str, Usage]], rates: Rates) -> Iterator[Row]:
+    return (make_row(job, label_of(job, By.JOB), usage, rates) for job, usage in jobs)

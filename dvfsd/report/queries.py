@@ -1,5 +1,6 @@
 """Reading sums out of a history file."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -92,8 +93,9 @@ class Queries:
         return {(uuid, index, name): usage[gpu] for gpu, uuid, index, name in cards if gpu in usage}
 
     def by_job(self, limit: int | None) -> Iterator[tuple[str, Usage]]:
-        """Those that used the most energy come first."""
-        return self._jobs("true", "energy_j", limit)
+        """Those that used the most energy come first. They wait in a temporary file, even after `unlock`."""
+        self._ask(f"CREATE TEMP TABLE listed_jobs AS {self._ranked('true', 'energy_j', limit)}")
+        return self._jobs("SELECT * FROM temp.listed_jobs ORDER BY rowid")
 
     def by_job_label(self, label: str) -> Iterator[tuple[str, Usage]]:
         """By energy, likewise. Jobs without the label, and time with no job, are under the empty name."""
@@ -106,7 +108,7 @@ class Queries:
         return ((name, Usage(*sums)) for name, *sums in rows)
 
     def most_delayed_jobs(self, limit: int) -> Iterator[tuple[str, Usage]]:
-        return self._jobs(f"delay_s > 0 AND job != '{NO_JOB}'", "delay_s", limit)
+        return self._jobs(self._ranked(f"delay_s > 0 AND job != '{NO_JOB}'", "delay_s", limit))
 
     def count_jobs(self, least_busy_s: float, tolerance: float) -> tuple[int, int]:
         """All jobs, and those at least this busy that were slowed past their budget by this much."""
@@ -131,10 +133,17 @@ class Queries:
         )
         return tuple(Cap(*row) for row in rows)
 
-    def _jobs(self, condition: str, largest: str, limit: int | None) -> Iterator[tuple[str, Usage]]:
+    def unlock(self) -> None:
+        """Let the daemon write again, however long the report's own reader takes."""
+        self._connection.commit()
+
+    def _ranked(self, condition: str, largest: str, limit: int | None) -> str:
         best = f"ORDER BY {largest} DESC LIMIT {limit}" if limit else f"ORDER BY {largest} DESC"
-        rows = self._ask(f"SELECT {_COLUMNS}, job FROM ({self._job_source()}) WHERE {condition} {best}")
-        return ((row[-1], Usage(*row[:-1])) for row in rows)
+        return f"SELECT {_COLUMNS}, job FROM ({self._job_source()}) WHERE {condition} {best}"
+
+    def _jobs(self, sql: str) -> Iterator[tuple[str, Usage]]:
+        for row in self._ask(sql):
+            yield row[-1], Usage(*row[:-1])
 
     def _job_source(self) -> str:
         return _JOBS if self._job_id is None else self._sums_by("job", "usage")
@@ -162,10 +171,19 @@ def reading(path: Path, span: Span, job_id: str | None) -> Iterator[Queries]:
             formats.view_as_latest(connection, version)
             yield Queries(connection, span, job_id)
     except (sqlite3.Error, formats.DamagedError) as error:
-        if store.is_damage(error):
-            raise DvfsdError(
-                f"{path} is damaged ({error}). Restart dvfsd, which sets it aside and starts afresh."
-            ) from error
-        raise DvfsdError(
-            f"cannot read {path}: {error}. Check that you may read it, and try again."
-        ) from error
+        raise DvfsdError(_explain(error, path)) from error
+
+
+def _explain(error: Exception, path: Path) -> str:
+    if store.is_damage(error):
+        return f"{path} is damaged ({error}). Restart dvfsd, which sets it aside and starts afresh."
+    if not os.access(path, os.R_OK, effective_ids=True):
+        return f"cannot read {path}: {error}. Check that you may read it, and try again."
+    if str(error) == "database is locked":
+        return f"another program keeps {path} locked. Try again when it has finished writing."
+    if str(error) != "database or disk is full" and Path(f"{path.resolve()}-journal").exists():
+        return (
+            f"a write to {path} was interrupted, and rolling it back needs the right to write there. "
+            "Start dvfsd, or run this command once with sudo."
+        )
+    return f"cannot read {path}: {error}. Check its disk, and the space for temporary files in $TMPDIR."
