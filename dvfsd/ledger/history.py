@@ -12,10 +12,12 @@ from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
 from dvfsd.ledger.entries import Backlog, Entry
 from dvfsd.ledger.history_file import HistoryFile
+from dvfsd.ledger.store import DAY_S
 from dvfsd.records import HistoryLosses
 
 # Half of the minute that a crash may lose, which leaves time for a slow disk.
 FLUSH_S = 30.0
+PRUNE_S = DAY_S  # The file is checked for damage and pruned at the start, and then this often.
 HUNG_S = 120.0  # Migrating and checking a year's file takes some seconds.
 
 log = logging.getLogger(__name__)
@@ -53,10 +55,6 @@ class History:
         self._backlog.add(entries)
         self._writers[-1].wake()
 
-    def prune(self) -> None:
-        """Have the file checked for damage and pruned, as it is at the start."""
-        self._writers[-1].prune()
-
     def follow(self, path: Path, days: int) -> None:
         """Take up new settings. What waits to be written goes to the new place."""
         writer = self._writers[-1]
@@ -92,7 +90,7 @@ class _Writer:
         self._backlog = backlog
         self._problem = ""
         self._busy_since_s = math.inf
-        self._pruning_due = True
+        self._pruned_s = -math.inf
         self._finishing = self._retired = False
         self._awake = threading.Event()
         self.wake()
@@ -108,7 +106,7 @@ class _Writer:
         self._awake.set()
 
     def prune(self) -> None:
-        self._pruning_due = True
+        self._pruned_s = -math.inf
         self.wake()
 
     def finish(self) -> None:
@@ -139,14 +137,16 @@ class _Writer:
 
     def _flush(self) -> str:
         """Return why it failed, if it did."""
-        pruning, self._pruning_due = self._pruning_due, False
+        if pruning := time.monotonic() - self._pruned_s >= PRUNE_S:
+            self._pruned_s = time.monotonic()
         try:
             with self._backlog.writing() as entries:
                 self.file.add(entries, check=pruning)
             if pruning:
                 self.file.prune(self.days, time.time())
         except Exception as error:  # A thread that died here would leave history looking well.
-            self._pruning_due |= pruning
+            if pruning:
+                self._pruned_s = -math.inf
             if isinstance(error, DvfsdError):
                 return str(error)
             return f"cannot write {self.file.path}: {error!r}. Please report this as a bug."

@@ -24,7 +24,7 @@ from dvfsd.ledger.formats import FORMAT
 from dvfsd.ledger.history import History, history_path
 from dvfsd.ledger.history_file import HistoryFile
 from dvfsd.ledger.store import DAY_S
-from dvfsd.report.build import By, Question, build_report
+from dvfsd.report.build import By, Question, open_report
 from testbed.daemon import running_daemon, wait_until
 from tests.support.ledger import KWH, hour, write_history
 
@@ -45,7 +45,8 @@ def run_once(path, *hours, days=400):
 
 
 def stored_kwh(path):
-    return build_report(path, Config(), Question()).total.energy_joules / KWH
+    with open_report(path, Config(), Question()) as report:
+        return report.total.energy_joules / KWH
 
 
 def run_script(script, *arguments):
@@ -130,7 +131,7 @@ def test_a_user_who_may_not_write_is_told_so_and_can_still_read(path):
     write_history(path, hour(time.time())).chmod(0o444)
     script = """
 import tempfile, shutil
-from dvfsd.report.build import Config, Question, build_report
+from dvfsd.report.build import Config, Question, open_report
 with tempfile.TemporaryDirectory() as shared:
     path = Path(shutil.copy(path, shared))
     os.chmod(shared, 0o555)
@@ -139,7 +140,8 @@ with tempfile.TemporaryDirectory() as shared:
     history = History(path, 400)
     history.submit(hour(time.time()))
     history.close(60)
-    print(history.problem, build_report(path, Config(), Question()).total.energy_joules, os.listdir(shared))
+    with open_report(path, Config(), Question()) as report:
+        print(history.problem, report.total.energy_joules, os.listdir(shared))
     os.seteuid(own)
 """
     result = run_script(script, path)
@@ -252,8 +254,8 @@ def test_hours_past_retention_go_and_a_job_keeps_only_its_later_ones(path, caplo
         append_record({"format": 1, "job_id": days, "end_time": now_s - days * DAY_S}, path.parent)
     assert run_once(path, days=30).losses.pruned_j == 2 * KWH
     assert "pruned 7200000 J" in caplog.text
-    tables = build_report(path, Config(), Question(groupings=(By.DAY, By.GPU, By.CLASS, By.JOB))).tables
-    assert [sum(row.energy_joules for row in rows) for rows in tables.values()] == [31 * KWH] * 4
+    with open_report(path, Config(), Question(groupings=(By.DAY, By.GPU, By.CLASS, By.JOB))) as report:
+        assert [sum(row.energy_joules for row in rows) for rows in report.tables.values()] == [31 * KWH] * 4
     with closing(sqlite3.connect(path)) as connection:
         assert connection.execute("SELECT job FROM caps").fetchall() == [("long",)]
     assert json.loads(path.with_name("jobs.jsonl").read_text())["job_id"] == 29
@@ -277,13 +279,13 @@ def test_hours_from_a_wrong_clock_neither_hasten_nor_stop_pruning(path):
     assert run_once(path, days=30).losses.pruned_j == 2 * KWH
 
 
-def test_pruning_can_be_asked_for_and_follows_a_new_retention(path):
+def test_pruning_recurs_and_follows_a_new_retention(path, monkeypatch):
     history = History(write_history(path, *daily(time.time(), range(10))), 8)
     wait_until(lambda: history.losses.pruned_j == KWH)
     history.follow(path, 7)
     wait_until(lambda: history.losses.pruned_j == 2 * KWH)
+    monkeypatch.setattr(module, "PRUNE_S", 0)
     history.submit(*daily(time.time(), [8]))
-    history.prune()
     history.close(timeout_s=60)
     assert (history.losses.pruned_j, stored_kwh(path)) == (3 * KWH, 8)
 
@@ -369,6 +371,6 @@ def test_a_file_written_in_format_1_can_be_read_and_added_to(path):
         connection.executescript(Path(__file__).with_name("history-format-1.sql").read_text())
     assert run_once(path, hour(time.time()), days=100_000).problem == ""
     assert stored_kwh(path) == 4
-    job = build_report(path, Config(), Question(job_id="42"))
-    assert job.total.estimated_net_saved_joules == pytest.approx(2 * (0.25 * KWH - 150 * 100))
-    assert [(cap.cause, cap.lowest_cap_mhz) for cap in job.caps] == [("measured", 1005)]
+    with open_report(path, Config(), Question(job_id="42")) as job:
+        assert job.total.estimated_net_saved_joules == pytest.approx(2 * (0.25 * KWH - 150 * 100))
+        assert [(cap.cause, cap.lowest_cap_mhz) for cap in job.caps] == [("measured", 1005)]
