@@ -4,8 +4,11 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 from msgspec import Struct
 
@@ -14,6 +17,7 @@ from dvfsd.text import printable
 
 DELIMITERS = ",;\t"
 MAX_TITLE_LINES = 20  # How far down the header may be.
+CHUNK_BYTES = 2**16
 NO_READING = frozenset({"", "n/a", "[n/a]", "#n/a", "na", "nan", "null", "none", "-"})
 
 # A spreadsheet runs a cell that begins with one of these, and in some countries begins one at each semicolon.
@@ -45,6 +49,8 @@ class Row(Struct, frozen=True):
         cell = self.text(column)
         if cell.lower() in NO_READING:
             return None
+        if self.decimal_mark == "." and _NUMBER.fullmatch(cell) and math.isfinite(value := float(cell)):
+            return value  # Nearly every cell, of which a trace has millions.
         if self.decimal_mark is None and _GROUPED[","].fullmatch(cell):
             raise self.error(
                 column, f"the comma in {cell!r} may mark decimals or thousands. Write it without"
@@ -62,33 +68,55 @@ class Row(Struct, frozen=True):
         return InputError(f"{self.path}, row {self.line}, column {column}: {problem}.")
 
 
-def read_table(path: Path, *, kind: str, required: Sequence[str], max_bytes: int) -> Iterator[Row]:
-    """The rows under the header, which is the first line that names a required column."""
-    text = _read_text(path, kind, max_bytes)
-    try:
-        yield from _rows(path, text, kind, required)
-    except csv.Error as error:
-        raise InputError(f"{path} is not a CSV {kind}: {error}. Save it again as CSV.") from error
+class OtherHeader(Struct, frozen=True):
+    """A header that will do in place of one with the required columns."""
+
+    accepts: Callable[[Sequence[str]], bool]
+    advice: str  # For a file that has neither.
 
 
-def _read_text(path: Path, kind: str, max_bytes: int) -> str:
+NO_OTHER_HEADER = OtherHeader(lambda names: False, "Add that column.")
+
+
+def read_table(
+    path: Path, *, kind: str, required: Sequence[str], max_bytes: int, other: OtherHeader = NO_OTHER_HEADER
+) -> Iterator[Row]:
+    """The rows under the header, which is the first line that names the required columns."""
     try:
-        with path.open("rb") as file:
-            content = file.read(max_bytes + 1)
-        if len(content) > max_bytes:
-            raise InputError(f"{path} is over the limit of {max_bytes / 2**20:g} MiB for a {kind}. Split it.")
-        return content.decode("utf-8-sig")
+        with _rereadable(path, max_bytes + 1) as file:
+            if file.seek(0, io.SEEK_END) > max_bytes:
+                limit = f"{max_bytes / 2**20:g} MiB"
+                raise InputError(f"{path} is over the limit of {limit} for a {kind}. Split it.")
+            file.seek(0)
+            with io.TextIOWrapper(file, encoding="utf-8-sig", newline="") as lines:
+                yield from _rows(path, lines, *_find_header(path, lines, kind, required, other))
     except OSError as error:
         raise InputError(f"cannot read the {kind} {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save the {kind} as CSV in UTF-8.") from error
+    except csv.Error as error:
+        raise InputError(f"{path} is not a CSV {kind}: {error}. Save it again as CSV.") from error
 
 
-def _rows(path: Path, text: str, kind: str, required: Sequence[str]) -> Iterator[Row]:
-    lines = io.StringIO(text, newline="")
-    header_line, delimiter, header = _find_header(path, lines, kind, required)
+@contextmanager
+def _rereadable(path: Path, most_bytes: int) -> Iterator[IO[bytes]]:
+    """A table is read twice, first for its decimal mark, so a pipe is copied to a file."""
+    with path.open("rb") as file:
+        if path.is_file():
+            yield file
+            return
+        with TemporaryFile() as copy:
+            while copy.tell() < most_bytes and (chunk := file.read(CHUNK_BYTES)):
+                copy.write(chunk)
+            yield copy
+
+
+def _rows(path: Path, lines: IO[str], header_line: int, delimiter: str, header: list[str]) -> Iterator[Row]:
     columns = {name: position for position, name in enumerate(header) if name}
-    decimal_mark = _decimal_mark(text, delimiter)
+    decimal_mark = _decimal_mark(lines, delimiter)
+    lines.seek(0)
+    for _ in range(header_line):
+        next(lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     for cells in reader:
         line = header_line + reader.line_num
@@ -104,34 +132,35 @@ def _rows(path: Path, text: str, kind: str, required: Sequence[str]) -> Iterator
         yield Row(path, line, columns, cells, decimal_mark)
 
 
-def _decimal_mark(text: str, delimiter: str) -> str | None:
+def _decimal_mark(lines: IO[str], delimiter: str) -> str | None:
     """The mark in a number where it cannot be one that groups thousands."""
-
-    def marks_decimals(mark: str, edge: str) -> bool:
-        number = rf"0\{mark}\d+|\d[\d.,]{{0,20}}\{mark}(\d\d?|\d{{4,20}})"
-        return bool(re.search(rf"{edge}-?({number})([eE][+-]?\d+)?{edge}", text))
-
-    if delimiter == ",":
-        return "," if marks_decimals(",", edge='"') else "."
-    marks = [mark for mark in ",." if marks_decimals(mark, edge=f'[{delimiter}"\r\n]')]
-    return marks[0] if len(marks) == 1 else None
+    edge, candidates = ('"', ",") if delimiter == "," else (f'[{delimiter}"\r\n]', ",.")
+    found: set[str] = set()
+    while chunk := "".join(lines.readlines(CHUNK_BYTES)):
+        for mark in set(candidates) - found:
+            number = rf"0\{mark}\d+|\d[\d.,]{{0,20}}\{mark}(\d\d?|\d{{4,20}})"
+            if re.search(rf"{edge}-?({number})([eE][+-]?\d+)?{edge}", f"\n{chunk}\n"):
+                found.add(mark)
+    if len(found) == 1:
+        return found.pop()
+    return "." if delimiter == "," else None
 
 
 def _find_header(
-    path: Path, lines: Iterator[str], kind: str, required: Sequence[str]
+    path: Path, lines: Iterator[str], kind: str, required: Sequence[str], other: OtherHeader
 ) -> tuple[int, str, list[str]]:
     missing = list(required)
     for number, line in zip(range(1, MAX_TITLE_LINES + 1), lines, strict=False):
         delimiter = max(DELIMITERS, key=line.count)
         header = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
         missing = min(missing, [name for name in required if name not in header], key=len)
-        if missing:
+        if missing and not other.accepts(header):
             continue
         named = [name for name in header if name]
         if len(set(named)) < len(named):
             raise InputError(f"{path}, row {number} names a column twice. Remove one of the two.")
         return number, delimiter, header
-    raise InputError(f"{path} is not a {kind}: no header names {', '.join(missing)}. Add that column.")
+    raise InputError(f"{path} is not a {kind}: no header names {', '.join(missing)}. {other.advice}")
 
 
 def _names(cells: Sequence[str]) -> list[str]:

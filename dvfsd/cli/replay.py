@@ -1,41 +1,65 @@
 """`dvfsd replay`: what dvfsd would make of a trace."""
 
-from collections.abc import Iterator, Sequence
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dvfsd.cli.choosing import SIMULATED_NOTICE
-from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.config.load import load_config
-from dvfsd.engine.replay import decisions_on, observe_trace, replay_engine
+from dvfsd.config.schema import Config
+from dvfsd.engine.replay import Observed, decisions_on, observe_trace, replay_engine
 from dvfsd.records import Card, Decision, GpuSnapshot, Mode, Observation
 from dvfsd.text import printable
 
 CAVEAT = "A recording cannot answer a cap, so the adaptive policy gets no further than its first step."
+CHANGE = "{:<9} {:<4} {:<14} {:<13} {}"  # The widths are fixed, since each line is printed as it comes.
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A trace, as `dvfsd record` writes it.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help="From `dvfsd record`, or from `nvidia-smi --query-gpu=... --format=csv`."
+        ),
+    ],
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what dvfsd would make of a trace, and do in control mode. Touches no GPU."""
+    """Show what dvfsd would make of a trace or an nvidia-smi log. Touches no GPU."""
     settings = load_config(config)
-    cards, observations = observe_trace(file)
-    controlling = replay_engine(settings, Mode.CONTROL, cards)
-    if as_json:
-        for observation, decision in decisions_on(controlling, observations):
-            print_json(_row(cards[observation.uuid], observation, decision))
-        return
-    if any(card.simulated for card in cards.values()):
+    with observe_trace(file) as trace:
+        (_print_rows if as_json else _print_story)(trace, settings)
+    sys.stdout.flush()
+    for remark in trace.remarks:
+        print(f"dvfsd: {printable(remark)}", file=sys.stderr)
+
+
+def _print_rows(trace: Observed, settings: Config) -> None:
+    controlling = replay_engine(settings, Mode.CONTROL, trace.cards)
+    for poll in trace.polls:
+        for observation, decision in decisions_on(controlling, poll):
+            print_json(_row(trace.cards[observation.uuid], observation, decision))
+
+
+def _print_story(trace: Observed, settings: Config) -> None:
+    """Each change that control mode would make, and then what observe mode would say of each GPU."""
+    controlling = replay_engine(settings, Mode.CONTROL, trace.cards)
+    observing = replay_engine(settings, Mode.OBSERVE, trace.cards)
+    if any(card.simulated for card in trace.cards.values()):
         print(SIMULATED_NOTICE)
-    changes = _changes(cards, decisions_on(controlling, observations))
-    print(format_table(("t_s", "GPU", "class", "would cap at", "because"), changes), end="\n\n")
-    observing = replay_engine(settings, Mode.OBSERVE, cards)
-    for _ in decisions_on(observing, observations):
-        pass
+    print(CHANGE.format("t_s", "GPU", "class", "would cap at", "because"))
+    shown: dict[str, object] = {}
+    for poll in trace.polls:
+        decisions_on(observing, poll)
+        for observation, decision in decisions_on(controlling, poll):
+            state = (observation.work_class, decision.setting.cap_mhz, decision.cause)
+            if shown.get(observation.uuid) != state:
+                shown[observation.uuid] = state
+                print(_change(trace.cards[observation.uuid], observation, decision))
+    print()
     for gpu in observing.snapshot().gpus:
         print(_summary(gpu))
     print(CAVEAT)
@@ -54,21 +78,10 @@ def _row(card: Card, observation: Observation, decision: Decision) -> dict[str, 
     }
 
 
-def _changes(
-    cards: dict[str, Card], decided: Iterator[tuple[Observation, Decision]]
-) -> Iterator[Sequence[object]]:
-    shown: dict[str, object] = {}
-    for observation, decision in decided:
-        cap_mhz = decision.setting.cap_mhz
-        if shown.get(observation.uuid) != (state := (observation.work_class, cap_mhz, decision.cause)):
-            shown[observation.uuid] = state
-            yield (
-                f"{observation.end_s:.1f}",
-                cards[observation.uuid].index,
-                observation.work_class.value,
-                cap_mhz and f"{cap_mhz} MHz",
-                decision.reason,
-            )
+def _change(card: Card, observation: Observation, decision: Decision) -> str:
+    cap = f"{decision.setting.cap_mhz} MHz" if decision.setting.cap_mhz else "-"
+    reason = printable(decision.reason)
+    return CHANGE.format(f"{observation.end_s:.1f}", card.index, observation.work_class.value, cap, reason)
 
 
 def _summary(gpu: GpuSnapshot) -> str:
@@ -80,7 +93,8 @@ def _summary(gpu: GpuSnapshot) -> str:
     parts.append(f"{', '.join(classes) or 'a single reading'}.")
     if totals.energy_j:
         parts.append(f"It used {totals.energy_j:.0f} J.")
-    if totals.observed_j and not totals.capped_s:
+    if totals.observed_j and card.levers and not totals.capped_s:
         low, high = totals.predicted_low_j / totals.observed_j, totals.predicted_high_j / totals.observed_j
-        parts.append(f"The profile predicts a saving of {low:.0%} to {high:.0%}.")
+        likely = totals.predicted_likely_j / totals.observed_j
+        parts.append(f"The profile predicts a saving of about {likely:.0%} ({low:.0%} to {high:.0%}).")
     return " ".join(parts)

@@ -1,32 +1,86 @@
 """Putting a trace through the daemon's own sampler and engine."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+import gzip
+import heapq
+import pickle
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
-from dvfsd.gpu.trace.playback import TraceGpu, play_trace
+from dvfsd.errors import DvfsdError
+from dvfsd.gpu.trace.playback import Moment, TraceGpu, play_trace
 from dvfsd.records import Card, Decision, Instant, Job, JobKind, Mode, Observation
-from dvfsd.sampler.sampler import Sampler
+from dvfsd.sampler.sampler import POLL_S, Sampler
 
 
-def observe_trace(file: Path) -> tuple[dict[str, Card], list[Observation]]:
-    """One observation for each row, by time. The whole file is checked before anything is printed."""
+class Observed(Struct, frozen=True):
+    cards: dict[str, Card]
+    remarks: list[str]
+    polls: Iterator[list[Observation]]  # In order of time, with one observation for each row.
+
+
+@contextmanager
+def observe_trace(file: Path) -> Iterator[Observed]:
+    """Check the whole file first, so that nothing is printed of a bad one.
+
+    Each GPU's observations wait in a file with no name. Merging those puts them in order of time, in
+    little memory, however the GPUs' rows were interleaved.
+    """
+    remarks: list[str] = []
+    try:
+        with ExitStack() as files:
+            cards, spools = _spool(play_trace(file, remarks.append), files)
+            in_order = heapq.merge(*map(_read_back, spools), key=lambda observation: observation.end_s)
+            yield Observed(cards, remarks, _polls(in_order))
+    except OSError as error:
+        raise DvfsdError(
+            f"cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
+        ) from error
+
+
+def _spool(moments: Iterable[Moment], files: ExitStack) -> tuple[dict[str, Card], list[IO[bytes]]]:
     cards: dict[str, Card] = {}
-    samplers: dict[str, Sampler] = {}
-    observations = []
-    for moment in play_trace(file):
-        card = moment.gpu.card
-        if card.uuid not in cards:
-            cards[card.uuid] = card
-            samplers[card.uuid] = _sampler(moment.gpu)
-        # A cap that is new in this row may have been set just before it.
-        observations.append(samplers[card.uuid].poll(moment.t_s, moment.setting, set_at_s=moment.t_s))
-    return cards, sorted(observations, key=lambda observation: observation.end_s)
+    spools: list[IO[bytes]] = []
+    gpus: dict[str, tuple[Sampler, gzip.GzipFile]] = {}
+    with ExitStack() as writers:
+        for moment in moments:
+            card = moment.gpu.card
+            if card.uuid not in cards:
+                cards[card.uuid] = card
+                spools.append(files.enter_context(TemporaryFile()))
+                writer = writers.enter_context(gzip.GzipFile(fileobj=spools[-1], mode="wb", compresslevel=1))
+                gpus[card.uuid] = _sampler(moment.gpu), writer
+            sampler, writer = gpus[card.uuid]
+            # A cap that is new in this row may have been set just before it.
+            pickle.dump(sampler.poll(moment.t_s, moment.setting, set_at_s=moment.t_s), writer)
+    return cards, spools
+
+
+def _read_back(spool: IO[bytes]) -> Iterator[Observation]:
+    spool.seek(0)
+    with gzip.GzipFile(fileobj=spool, mode="rb") as reader:
+        while reader.peek(1):
+            yield pickle.load(reader)
+
+
+def _polls(observations: Iterable[Observation]) -> Iterator[list[Observation]]:
+    """Group the rows that were read together. nvidia-smi stamps each GPU's a few milliseconds later."""
+    poll: dict[str, Observation] = {}
+    latest_s = 0.0
+    for observation in observations:
+        if poll and (observation.uuid in poll or observation.end_s - latest_s > POLL_S / 2):
+            yield list(poll.values())
+            poll = {}
+        poll[observation.uuid], latest_s = observation, observation.end_s
+    yield list(poll.values())
 
 
 def _sampler(gpu: TraceGpu) -> Sampler:
@@ -46,10 +100,6 @@ def replay_engine(settings: Config, mode: Mode, cards: dict[str, Card]) -> Engin
     return engine
 
 
-def decisions_on(
-    engine: Engine, observations: Sequence[Observation]
-) -> Iterator[tuple[Observation, Decision]]:
-    for t_s, group in groupby(observations, key=lambda observation: observation.end_s):
-        together = list(group)
-        decisions = engine.cycle(together, Instant(monotonic_s=t_s, wall_s=t_s))
-        yield from ((observation, decisions[observation.uuid]) for observation in together)
+def decisions_on(engine: Engine, poll: list[Observation]) -> list[tuple[Observation, Decision]]:
+    decisions = engine.cycle(poll, Instant(monotonic_s=poll[-1].end_s, wall_s=poll[-1].end_s))
+    return [(observation, decisions[observation.uuid]) for observation in poll]

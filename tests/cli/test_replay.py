@@ -1,8 +1,12 @@
 import subprocess
 import sys
+import tracemalloc
+from pathlib import Path
 
 import pytest
 
+from dvfsd.engine.replay import observe_trace
+from dvfsd.errors import DvfsdError
 from tests.support.traces import TRACES, invoke, read_rows, replayed, without, write_rows
 
 PHASES = TRACES / "long_phases_gemm_copy_h2d.csv"
@@ -69,3 +73,30 @@ def test_a_bad_last_row_gives_one_message_and_no_partial_output(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
     assert f"t.csv, row {len(rows) + 1}, column sm_mhz" in result.stderr
+
+
+def test_a_trace_may_come_through_a_pipe():
+    command = [sys.executable, "-m", "dvfsd", "replay", "/dev/stdin"]
+    result = subprocess.run(command, input=PHASES.read_text(), capture_output=True, text=True, check=True)
+    assert result.stdout == invoke("replay", PHASES)
+
+
+def test_memory_does_not_grow_with_the_trace(tmp_path):
+    def peak_bytes(rows):
+        lines = (f"{row % (rows // 2) / 5},{2 * row // rows},90,{'x' * 500}\n" for row in range(rows))
+        (tmp_path / "t.csv").write_text("t_s,gpu,util_gpu_pct,note\n" + "".join(lines))  # Sorted by GPU.
+        tracemalloc.start()
+        try:
+            with observe_trace(tmp_path / "t.csv") as trace:
+                assert sum(map(len, trace.polls)) == rows
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(2000) < peak_bytes(500) + 100_000  # To keep the rows would take over 1 MB more.
+
+
+def test_no_room_for_temporary_files_gives_one_message(monkeypatch):
+    monkeypatch.setattr("dvfsd.engine.replay.TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
+    with pytest.raises(DvfsdError, match=r"No space left on device\. Set TMPDIR"):
+        invoke("replay", PHASES)

@@ -1,7 +1,8 @@
 """Reading a trace, as GPUs that play it back."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -20,6 +21,7 @@ from dvfsd.gpu.trace.columns import (
     NVLINK_COLUMNS,
     PCIE_COLUMNS,
 )
+from dvfsd.gpu.trace.smi_log import SMI_HEADER, as_trace_rows
 from dvfsd.records import Card, Counter, Gpm, Lever, Link, Sample, Setting, Traffic
 from dvfsd.tables import Row, read_table
 
@@ -31,8 +33,10 @@ MAX_PROCESSES = 1024
 ASSUMED_CAPACITY_BYTES_S = {Link.PCIE: pcie_capacity_bytes_s(5, 16), Link.NVLINK: 450e9, Link.C2C: 450e9}
 # For a trace with no architecture column, so that it still finds its family's profile.
 ARCHITECTURE_NAMES = {
+    "blackwell": r"\b(G?B[123]00|RTX 50[5-9]0|Blackwell)\b",
+    "ada": r"\b(L4|L20|L40S?|RTX 40[5-9]0|Ada)\b",
     "hopper": r"\bG?H[128]00\b",
-    "ampere": r"\bA(100|800|30|40|10)\b",
+    "ampere": r"\b(A(100|800|30|40|10G?)|RTX 30[5-9]0|RTX A\d{4})\b",
     "turing": r"\b(T4|RTX 20[678]0|RTX 8000)\b",
     "volta": r"\b(V100S?|TITAN V)\b",
     "pascal": r"\b(P100|P40|GTX 10[5-8]0)\b",
@@ -85,9 +89,14 @@ class Moment(Struct, frozen=True):
     setting: Setting
 
 
-def play_trace(path: Path) -> Iterator[Moment]:
+def play_trace(path: Path, remark: Callable[[str], None] = lambda sentence: None) -> Iterator[Moment]:
+    """Play a trace or a log of nvidia-smi's. `remark` is told what the log lacks, once it has been read."""
+    rows = read_table(path, kind="trace", required=["t_s"], max_bytes=MAX_BYTES, other=SMI_HEADER)
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{path} has a header and no rows. Record the trace again.")
+    rows = chain([first], rows)
     gpus: dict[str, TraceGpu] = {}
-    for row in read_table(path, kind="trace", required=["t_s"], max_bytes=MAX_BYTES):
+    for row in rows if "t_s" in first.columns else as_trace_rows(first, rows, remark):
         if (row.number("format") or FORMAT) > FORMAT:
             raise row.error("format", f"this dvfsd reads traces up to format {FORMAT}. Upgrade it")
         if len(row.cells) <= max(row.columns.values()):
@@ -95,7 +104,7 @@ def play_trace(path: Path) -> Iterator[Moment]:
                 f"{path}, row {row.line} has fewer cells than the header. Complete or remove it."
             )
         t_s = row.number("t_s")
-        if t_s is None or not 0 <= t_s <= MAX_TIME_S:
+        if t_s is None or abs(t_s) > MAX_TIME_S:
             raise row.error("t_s", "the time is missing or impossible. Give it in seconds, or remove the row")
         key = row.text("uuid").casefold() or row.text("gpu")
         if key not in gpus:
@@ -104,8 +113,6 @@ def play_trace(path: Path) -> Iterator[Moment]:
             gpus[key] = TraceGpu(_card(row, len(gpus)))
         gpus[key].advance(row, t_s)
         yield Moment(t_s, gpus[key], Setting(cap_mhz=_clock(row, "cap_mhz")))
-    if not gpus:
-        raise InputError(f"{path} has a header and no rows. Record the trace again.")
 
 
 def _card(row: Row, position: int) -> Card:
