@@ -209,8 +209,8 @@ def fit_idle(folder: Path, family: Family) -> tuple[ClassFit, Origin]:
             f"an {family.idle_card}, by {ENERGAIZER}. Its clock is this curve's knee.",
         )
     a100 = idle_curve(folder, "A100")
-    stretch = family.top_clocks_mhz[0] / a100[-1].sm_mhz
-    curve = tuple(replace(point, sm_mhz=round(point.sm_mhz * stretch)) for point in a100)
+    clock_ratio = family.top_clocks_mhz[0] / a100[-1].sm_mhz
+    curve = tuple(replace(point, sm_mhz=round(point.sm_mhz * clock_ratio)) for point in a100)
     return fit_class(WorkClass.IDLE, curve), Origin(
         "Assumed", "the A100's curve, stretched to this top clock."
     )

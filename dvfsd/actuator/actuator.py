@@ -16,7 +16,8 @@ from dvfsd.gpu.protocol import Controls
 from dvfsd.records import FULL_SPEED, Card, Lever, Observation, Setting
 
 CLOCK_LEVERS = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS)
-REFUSALS = (Fault.NOT_SUPPORTED, Fault.NO_PERMISSION)  # These changed nothing, and would only recur.
+# A write that fails in one of these ways changed nothing, and would fail again.
+REFUSALS = (Fault.NOT_SUPPORTED, Fault.NO_PERMISSION)
 
 
 class Actuator:

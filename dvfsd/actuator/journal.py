@@ -63,7 +63,7 @@ class Journal:
         with self._failing_to("read"):
             paths = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
         if self._undone and os.access(self.folder, os.W_OK):
-            self._undone.clear()  # They are now leftovers like any other, and go the same way.
+            self._undone.clear()  # Their files can be deleted now, so they count as leftovers again.
         owed = (path for path in paths if path.suffix == ".json" and path not in self._undone)
         return [entry for path in owed if (entry := _read(path))]
 
@@ -158,7 +158,7 @@ def _read(path: Path) -> Entry | None:
             "Run `dvfsd restore` with the newer version that wrote it."
         ) from error
     except FileNotFoundError:
-        return None  # Its worker has just undone it.
+        return None  # The card's worker undid this entry after the folder was listed.
     except (OSError, Unreadable):
         pass  # The name is enough.
     if not _NAME.fullmatch(path.name):

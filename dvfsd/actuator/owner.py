@@ -37,7 +37,7 @@ class Lock(Enum):
     """Whose lock the card has, if dvfsd had set one."""
 
     OURS = auto()  # Or one that slows nothing. Reset it.
-    THEIRS = auto()  # It has replaced ours. Forget ours.
+    THEIRS = auto()  # Another program's lock has replaced ours. Forget ours.
     UNSURE = auto()  # Ours may lie behind whatever is slowing the card. Leave it, but journalled.
 
 
@@ -51,7 +51,7 @@ class Owner(Struct, frozen=True):
     cap_mhz: int | None = None  # The latest cap, which is remembered while the lock is in doubt.
     sm_mhz: int | None = None
     sm_before_cap_mhz: int | None = None
-    highest_mhz: int = 0  # That the card has held under load, for two readings on end.
+    highest_mhz: int = 0  # The highest clock that the card held under load for two readings in a row.
 
 
 def watch(owner: Owner, card: Card, seen: Observation) -> Owner:

@@ -25,7 +25,8 @@ def run_command(command: Sequence[str], cards: Sequence[Card]) -> Iterator[Ended
     # CUDA numbers GPUs differently from NVML, but it takes UUIDs.
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(card.uuid for card in cards)} if cards else {}
     try:
-        # Its output must stay out of ours, which may be JSON. A session of its own lets all of it be stopped.
+        # The job's output must stay out of ours, which may be JSON.
+        # A session of its own lets us stop the job with all of its children.
         process = subprocess.Popen(
             command, env=os.environ | visible, stdin=subprocess.DEVNULL, stdout=STDERR, start_new_session=True
         )

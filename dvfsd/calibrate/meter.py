@@ -1,4 +1,4 @@
-"""One GPU's energy and behaviour over a stretch of time."""
+"""One GPU's energy and behaviour over an interval."""
 
 from dvfsd.calibrate.kernels.catalogue import Rig
 from dvfsd.errors import DvfsdError
@@ -21,7 +21,7 @@ class Meter:
 
     def __init__(self, gpu: Gpu, rig: Rig) -> None:
         self.card = gpu.card
-        self.observations: list[Observation] = []  # Since the start of the stretch.
+        self.observations: list[Observation] = []  # Since the start of the interval.
         self._gpu = gpu
         self._rig = rig
         self._sampler = Sampler(gpu, _each_process)
@@ -60,7 +60,7 @@ class Meter:
         return sum(watts * seconds for watts, seconds in readings) / sum(seconds for _, seconds in readings)
 
     def _read_counter(self, on_tick: bool) -> tuple[float, float | None]:
-        """The counter may be 100 ms old, which is 5% of a short stretch. Just after it moves, it is fresh."""
+        """The counter may be 100 ms old, which is 5% of a short interval. It is fresh just as it moves."""
         first_j = counter_j = self._gpu.read({Counter.ENERGY}).energy_j
         deadline_s = self._rig.now_s() + TICK_WAIT_S
         while on_tick and first_j is not None and counter_j == first_j and self._rig.now_s() < deadline_s:

@@ -22,7 +22,7 @@ SIMULATED_AS = {"host-to-gpu": "host_transfer", "gpu-to-host": "host_transfer", 
 
 
 def simulated_rig(name: str) -> Rig:
-    """It runs in simulated time, so sleeping on it takes none."""
+    """A rig that runs in simulated time, so that its `sleep` returns at once."""
     clock = SimulatedClock()
     node = open_driver(name, clock.now_s, empty=True)
     return Rig(node, partial(SimulatedRunner, node, clock), clock.now_s, clock.sleep)

@@ -38,7 +38,7 @@ from dvfsd.text import printable
 SECONDS = 3.0
 MAX_SECONDS = 86_400
 SUSTAINED_SECONDS = 300.0  # Heat sinks take minutes to warm through.
-SUSTAINED_STRETCHES = 10
+SUSTAINED_INTERVALS = 10
 SUSTAINED_KERNEL = "tensor"  # The hottest.
 HEADER = ("kernel", "GPU", "rate", "watts", "per joule", "MHz", "°C", "throttled", "for heat", "class")
 PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
@@ -65,9 +65,9 @@ def bench(
     load_config(config)
     usual_s = SUSTAINED_SECONDS if sustained else SECONDS
     seconds = usual_s if duration is None else seconds_in(duration)
-    stretches = SUSTAINED_STRETCHES if sustained else 1
-    if not stretches <= seconds <= MAX_SECONDS:
-        raise InputError(f"--duration must be from {stretches} to {MAX_SECONDS} seconds.")
+    intervals = SUSTAINED_INTERVALS if sustained else 1
+    if not intervals <= seconds <= MAX_SECONDS:
+        raise InputError(f"--duration must be from {intervals} to {MAX_SECONDS} seconds.")
     kernels = kernels_named(kernel_names or ([SUSTAINED_KERNEL] if sustained else []), KERNELS) or KERNELS
     rig = build_rig(simulated_node(node, simulate))
     outcomes: list[Measurement | Failure] = []
@@ -79,7 +79,7 @@ def bench(
         for kernel in kernels:
             if any(station.runner.offers(kernel) for station in stations):
                 print(f"Running {kernel.name} for {seconds:g} s.", file=sys.stderr)
-                outcomes += measure(rig, stations, kernel, seconds, stretches)
+                outcomes += measure(rig, stations, kernel, seconds, intervals)
             else:
                 print(f"Skipping {kernel.name}, which the chosen GPUs cannot run.", file=sys.stderr)
     if not outcomes:

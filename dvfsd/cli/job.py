@@ -99,9 +99,9 @@ def _undo_what_a_dead_daemon_left() -> None:
     # Imported here, since loading NVML's binding would slow every other prolog and epilog.
     from dvfsd.actuator.journal import Journal
     from dvfsd.actuator.restore import restore_journal
-    from dvfsd.gpu.nvml.driver import NvmlDriver
+    from dvfsd.drivers import open_driver
 
-    result = restore_journal(NvmlDriver(), Journal(runtime_dir()), connect_deadline_s=CONNECT_DEADLINE_S)
+    result = restore_journal(open_driver(), Journal(runtime_dir()), connect_deadline_s=CONNECT_DEADLINE_S)
     for uuid, problem in result.failed.items():
         _warn(f"could not restore {uuid}: {problem}")
 

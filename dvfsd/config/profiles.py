@@ -36,7 +36,7 @@ class Relative(Struct, frozen=True):
 
 class ProfileFile(Struct, frozen=True):
     format: Annotated[int, _parse_format] = FORMAT
-    match: tuple[Match, ...] = ()  # It applies to a card that fits any of them.
+    match: tuple[Match, ...] = ()  # The profile applies to a card that fits any of these.
     top_clocks_mhz: tuple[Megahertz, ...] = ()  # Of the cards for which its clocks hold as they stand.
     assumed: tuple[WorkClass, ...] = ()  # The classes whose curves nobody measured.
     fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
@@ -145,7 +145,7 @@ def _named(sources: tuple[Source, ...], name: str) -> list[Source]:
 
 
 def _matching(sources: tuple[Source, ...], card: Card) -> list[Source]:
-    """Those that apply to the card, the most specific last."""
+    """The profiles that apply to the card, the most specific last."""
     ranks = [
         [_specificity(match) for match in source.file.match if matches(match, card)] for source in sources
     ]

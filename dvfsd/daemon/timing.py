@@ -1,4 +1,4 @@
-"""The daemon's clocks, and a way to sleep that no step of the wall clock can stretch."""
+"""The daemon's clocks, and a way to sleep that no step of the wall clock can lengthen."""
 
 import ctypes
 import math

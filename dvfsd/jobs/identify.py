@@ -16,12 +16,12 @@ MAX_ANCESTORS = 64  # Far deeper than any real tree, and an end to one that chan
 
 # Names as the kernel keeps them, cut to 15 characters.
 SHELLS = re.compile(r"(ba|da|a|z|k|mk|c|tc|fi)?sh")
-# These start commands that have nothing to do with each other.
+# Programs whose children have nothing to do with each other.
 MANAGERS = re.compile(
     r"systemd|init|supervisord|runsv|s6-supervise|crond?|atd|sshd.*|tmux.*|screen|SCREEN|login"
     r"|jupyter.*|containerd-shim|conmon|xargs|gnome-shell|plasmashell"
 )
-# These start the ranks of one job, often each through a wrapper script.
+# Programs that start the ranks of one job, often each through a wrapper script.
 RANK_LAUNCHERS = re.compile(
     r"mpirun|mpiexec.*|orterun|orted|prterun|prted|hydra_pmi_proxy|torchrun|pt_elastic|deepspeed|accelerate"
 )

@@ -14,7 +14,7 @@ class Allocation(Struct, frozen=True):
     uuids: tuple[str, ...] = ()
     minor_numbers: tuple[int, ...] = ()  # The N of /dev/nvidiaN.
     positions: tuple[int, ...] = ()  # In NVML's order, among the cards that Slurm manages.
-    among_minor_numbers: tuple[int, ...] = ()  # Those cards, unless it manages all.
+    among_minor_numbers: tuple[int, ...] = ()  # The cards that Slurm manages, if that is not all of them.
 
     def includes(self, card: Card, cards: Iterable[Card]) -> bool:
         if card.uuid in self.uuids or card.minor_number in self.minor_numbers:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class HistoryFile:
-    """Its methods wait for the disk, and raise a DvfsdError that names the cause and the fix."""
+    """Each method waits for the disk, and may raise a DvfsdError that names the cause and the fix."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

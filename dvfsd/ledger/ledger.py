@@ -50,7 +50,7 @@ class _Segment(Struct):
     hour_wall_s: int
     source: BaselineSource
     sums: _Sums
-    # These are the latest window's.
+    # The fields below describe the segment's latest window.
     observation: Observation
     terms: Terms
     in_force: Decision

@@ -13,7 +13,7 @@ from dvfsd.sim.work import Work, blend
 
 
 class Step(Struct, frozen=True):
-    """A stretch of one kind of work. On several cards, every card waits for the slowest."""
+    """A period of one kind of work. On several cards, every card waits for the slowest."""
 
     work: Work
     work_s: float = math.inf  # How long it takes at the boost clock.
@@ -61,7 +61,7 @@ class Run:
         self._steps = iter(steps)
         self._step = rest(0)
         self._ends_s = [now_s] * len(cards)  # When each card will have done its part of the step,
-        self._paces = [1.0] * len(cards)  # and how much of the step's `work_s` it does each second.
+        self._speeds = [1.0] * len(cards)  # and how much of the step's `work_s` it does each second.
 
     @property
     def step_ends_s(self) -> float:
@@ -70,13 +70,17 @@ class Run:
     def plan(self, now_s: float) -> float | None:
         """Set each card going at its present clock. Returns when to plan again, or None at the end."""
         if now_s < self.step_ends_s:
-            left_s = [(end_s - now_s) * pace for end_s, pace in zip(self._ends_s, self._paces, strict=True)]
+            left_s = [
+                (end_s - now_s) * speed for end_s, speed in zip(self._ends_s, self._speeds, strict=True)
+            ]
         elif step := next(self._steps, None):
             self._step, left_s = step, [step.work_s] * len(self.cards)
         else:
             return None
         self._run_cards(left_s, now_s)
-        self._ends_s = [now_s + max(left, 0) / pace for left, pace in zip(left_s, self._paces, strict=True)]
+        self._ends_s = [
+            now_s + max(left, 0) / speed for left, speed in zip(left_s, self._speeds, strict=True)
+        ]
         changes_s = [end_s for end_s in self._ends_s if end_s > now_s] or [now_s]
         return min(*changes_s, *(card.overheats_s() for card in self.cards))
 
@@ -86,14 +90,14 @@ class Run:
         shares = step.shares or (1.0,) * len(points)
         # Work with no speed is a pause, which lasts as long at any clock.
         own = [(point.activity.speed or 1.0) / share for share, point in zip(shares, points, strict=True)]
-        self._paces = own if step.one_iteration else [min(own)] * len(own)
-        for card, point, left, pace, own_pace in zip(
-            self.cards, points, left_s, self._paces, own, strict=True
+        self._speeds = own if step.one_iteration else [min(own)] * len(own)
+        for card, point, left, speed, own_speed in zip(
+            self.cards, points, left_s, self._speeds, own, strict=True
         ):
             if left <= 0:
                 card.run(card.point_for(step.waiting, now_s), now_s)
-            elif pace < own_pace:
+            elif speed < own_speed:
                 waiting = card.point_for(step.waiting, now_s).activity
-                card.run(point._replace(activity=blend(point.activity, waiting, pace / own_pace)), now_s)
+                card.run(point._replace(activity=blend(point.activity, waiting, speed / own_speed)), now_s)
             else:
                 card.run(point, now_s)

@@ -1,4 +1,4 @@
-"""A card's recent past, as stretches of constant activity, so that steady work costs nothing to advance."""
+"""A card's recent past, as intervals of constant activity, so that steady work costs nothing to advance."""
 
 from collections import deque
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dvfsd.sim.work import Activity
 
 
-class _Stretch(NamedTuple):
+class _Interval(NamedTuple):
     start_s: float
     activity: Activity
     before: Activity  # The integral of every rate up to the start.
@@ -21,25 +21,25 @@ class Mark(NamedTuple):
 
 class Timeline:
     def __init__(self, start_s: float, activity: Activity, memory_s: float) -> None:
-        self._stretches = deque([_Stretch(start_s, activity, Activity())])
+        self._intervals = deque([_Interval(start_s, activity, Activity())])
         self._memory_s = memory_s
 
     @property
     def present(self) -> Activity:
-        return self._stretches[-1].activity
+        return self._intervals[-1].activity
 
     def switch(self, now_s: float, activity: Activity) -> None:
         if activity == self.present:
             return
-        self._stretches.append(_Stretch(now_s, activity, self.mark(now_s).totals))
-        while self._stretches[1].start_s < now_s - self._memory_s:
-            self._stretches.popleft()
+        self._intervals.append(_Interval(now_s, activity, self.mark(now_s).totals))
+        while self._intervals[1].start_s < now_s - self._memory_s:
+            self._intervals.popleft()
 
     def mark(self, time_s: float) -> Mark:
         """The time must lie within the timeline's memory."""
         start_s, activity, before = next(
-            (stretch for stretch in reversed(self._stretches) if stretch.start_s <= time_s),
-            self._stretches[0],
+            (interval for interval in reversed(self._intervals) if interval.start_s <= time_s),
+            self._intervals[0],
         )
         span_s = time_s - start_s
         return Mark(
@@ -47,7 +47,7 @@ class Timeline:
         )
 
     def mean(self, start_s: float, end_s: float) -> Activity:
-        latest = self._stretches[-1]
+        latest = self._intervals[-1]
         if latest.start_s <= start_s:
             return latest.activity
         return mean_between(self.mark(start_s), self.mark(end_s))

@@ -106,4 +106,4 @@ def test_the_ladder_climbs_from_memory_bound_to_compute_bound():
     low, high = ladder(H100, 1), ladder(H100, 256)
     assert low.at(H100, 1500).speed > 0.98
     assert high.at(H100, 1500).speed == pytest.approx(1500 / 1980)
-    assert [rung.flop_s(H100) / rung.bytes_s(H100) for rung in (low, high)] == pytest.approx([1, 256])
+    assert [kernel.flop_s(H100) / kernel.bytes_s(H100) for kernel in (low, high)] == pytest.approx([1, 256])

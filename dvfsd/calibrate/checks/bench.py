@@ -23,7 +23,7 @@ class Station(Struct, frozen=True):
 
 
 class Measurement(Struct, frozen=True):
-    """One kernel on one GPU, over one stretch of its run. The names are those of the JSON output."""
+    """One kernel on one GPU, over one interval of its run. The names are those of the JSON output."""
 
     kernel: str
     gpu: int
@@ -68,6 +68,10 @@ class _Trial:
         except DvfsdError as error:
             self.failure = Failure(self.kernel.name, self.card.index, str(error))
 
+    def begin_interval(self) -> None:
+        """The last poll of one interval is the starting point of the next."""
+        del self.polls[:-1]
+
     def poll(self, now_s: float) -> None:
         try:
             self.polls.append((self._sampler.poll(now_s, FULL_SPEED), self.runner.tally()))
@@ -82,9 +86,9 @@ def stations_for(rig: Rig, gpus: Sequence[Gpu]) -> list[Station]:
 
 
 def measure(
-    rig: Rig, stations: Sequence[Station], kernel: Kernel, seconds: float, stretches: int = 1
+    rig: Rig, stations: Sequence[Station], kernel: Kernel, seconds: float, intervals: int = 1
 ) -> Iterator[Measurement | Failure]:
-    """Run a kernel on every GPU that offers it, and report each equal stretch of the run as it ends."""
+    """Run a kernel on every GPU that offers it, and report each equal interval of the run as it ends."""
     trials = [_Trial(kernel, station) for station in stations if station.runner.offers(kernel)]
     if not trials:
         return
@@ -93,11 +97,11 @@ def measure(
         with ThreadPoolExecutor(len(trials)) as pool:
             list(pool.map(_Trial.start, trials))
             _watch(rig, pool, trials, WARM_UP_S)
-            for stretch in range(stretches):
+            for interval in range(intervals):
                 for trial in trials:
-                    del trial.polls[:-1]
-                _watch(rig, pool, trials, seconds / stretches)
-                yield from (_summary(t, stretch * seconds / stretches) for t in trials if not t.failure)
+                    trial.begin_interval()
+                _watch(rig, pool, trials, seconds / intervals)
+                yield from (_summary(t, interval * seconds / intervals) for t in trials if not t.failure)
     finally:
         for trial in trials:
             trial.runner.stop()
@@ -139,7 +143,7 @@ def _summary(trial: _Trial, start_s: float) -> Measurement:
 
 
 def power_spreads(results: Sequence[Measurement]) -> dict[str, float]:
-    """By kernel, how much more the hungriest of several GPUs drew than the leanest, in the last stretch."""
+    """By kernel, how much more the hungriest of several GPUs drew than the leanest, in the last interval."""
     watts: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for each in results:
         if each.power_watts:
@@ -152,7 +156,7 @@ def power_spreads(results: Sequence[Measurement]) -> dict[str, float]:
 
 
 def rates_lost(results: Sequence[Measurement]) -> list[Loss]:
-    """For each run of several stretches, the share of its first rate that it had lost by the end."""
+    """For each run of several intervals, the share of its first rate that it had lost by the end."""
     rates = defaultdict(list)
     for each in results:
         rates[each.kernel, each.gpu].append(each.work_per_second)

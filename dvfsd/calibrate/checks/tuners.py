@@ -49,7 +49,7 @@ class RunningTuner:
 
 
 class SteppedTuner:
-    """It tunes these GPUs whenever its `sleep` lets time pass."""
+    """Tunes its GPUs whenever a call of `sleep` lets time pass."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ class Plan(Struct, frozen=True):
     clocks_mhz: Sequence[int]
     workloads: Sequence[str]
     run: Callable[[Sweeper], Iterator[SweepRow]]
-    seconds: float | None = None  # That of a job is not known.
+    seconds: float | None = None  # None for the user's own job, whose length is not known.
     peers: Sequence[Gpu] = ()  # The other end of GPU-to-GPU transfers. Its clock is left alone.
 
 
@@ -63,7 +63,7 @@ def plan_kernels(rig: Rig, gpu: Gpu, node: Iterable[Gpu], names: Sequence[str], 
 
 
 def carry_out(experiment: Experiment, plan: Plan, lever: Lever, on_row: Callable[[SweepRow], None]) -> None:
-    """It is no generator, since one that its caller dropped would keep the cap."""
+    """Rows go to a callback, since a generator that its caller dropped would leave the cap in place."""
     card, gpus = plan.gpu.card, [plan.gpu, *plan.peers]
     for gpu in gpus:
         _check_empty(gpu)  # The question may have waited for a long time.

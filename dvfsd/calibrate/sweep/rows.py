@@ -21,7 +21,7 @@ SIMULATED = "dvfsd-simulated"
 class SweepRow(msgspec.Struct, frozen=True, kw_only=True):
     source: str
     card: str
-    workload: str  # One named like "memory/stream" declares its class.
+    workload: str  # A name such as "memory/stream" declares the class of the work.
     sm_mhz: int
     mem_mhz: int | None = None
     time_s: float  # For a fixed amount of work.

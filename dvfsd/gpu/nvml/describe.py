@@ -58,7 +58,7 @@ def describe(index: int, handle: Handle) -> Card:
 
 
 def _supported_clocks_mhz(handle: Handle) -> tuple[int, ...]:
-    """Those that go with the top memory clock, at which a busy card runs."""
+    """The SM clocks that go with the top memory clock, at which a busy card runs."""
     memory_mhz = nv.nvmlDeviceGetSupportedMemoryClocks(handle)
     clocks_mhz = nv.nvmlDeviceGetSupportedGraphicsClocks(handle, max(memory_mhz)) if memory_mhz else ()
     return tuple(sorted(set(clocks_mhz)))

@@ -55,7 +55,7 @@ class ProcessReader:
         names = self._names = {
             pid: self._names[pid] if pid in self._names else _name(pid) for pid in (*compute, *graphics_bytes)
         }
-        if MPS_SERVER in names.values():  # Its clients may be on their own list only.
+        if MPS_SERVER in names.values():  # NVML may name MPS clients only on their own list.
             compute.update(process.pid for process in self._mps_clients())
         computing = {pid for pid in compute if names.get(pid) not in SERVERS}
         drawing = {
@@ -72,6 +72,6 @@ class ProcessReader:
 
 
 def _name(pid: int) -> str:
-    with suppress(OSError):  # It has ended, or is outside this process's namespace.
+    with suppress(OSError):  # The process has ended, or is in another PID namespace.
         return (PROC / f"{pid}/comm").read_text(errors="replace").removesuffix("\n")
     return ""
