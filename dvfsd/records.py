@@ -6,6 +6,7 @@ time is on the monotonic clock unless it says `wall`. None means "no reading", n
 
 from collections.abc import Mapping
 from enum import Enum
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -227,6 +228,55 @@ class Observation(Struct, frozen=True):
         return self.end_s - self.start_s
 
 
+# From inference servers.
+
+
+class Latency(str, Enum):
+    TIME_PER_TOKEN = "time_per_token"
+    TIME_TO_FIRST_TOKEN = "time_to_first_token"
+
+    @property
+    def words(self) -> str:
+        """To follow a time, as in "25ms per token"."""
+        return self.value.removeprefix("time_").replace("_", " ")
+
+
+class Server(Struct, frozen=True):
+    """An inference server to scrape. Its GPUs are by default those of the job that listens on its port."""
+
+    url: str
+    targets_s: Mapping[Latency, float]  # Each is for the mean over a minute.
+    key_file: Path | None = None
+    job_id: str = ""  # The job that asked for it, whose GPUs are the server's.
+    matched: bool = False  # The configuration names its GPUs.
+
+
+class Timing(Struct, frozen=True):
+    """A latency, summed over so many tokens or requests."""
+
+    seconds: float = 0.0
+    count: float = 0.0
+
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(self.seconds + other.seconds, self.count + other.count)
+
+    def __sub__(self, other: "Timing") -> "Timing":
+        return Timing(self.seconds - other.seconds, self.count - other.count)
+
+
+class ServerReading(Struct, frozen=True):
+    """What a server did since the scrape before this one."""
+
+    url: str
+    end_s: float
+    problem: str = ""  # Why there are no figures, and the fix.
+    engine: str = ""
+    listener: Job | None = None
+    tokens: float = 0.0  # Generated.
+    waiting: float = 0.0  # Requests in its queue at the end.
+    timings: Mapping[Latency, Timing] = {}
+
+
 # To and from the policy.
 
 
@@ -245,6 +295,21 @@ class Profile(Struct, frozen=True):
     curves: Mapping[WorkClass, tuple[CurvePoint, ...]]  # Every class, by ascending clock.
 
 
+class FloorCause(str, Enum):
+    TARGET = "latency_target"
+    MISSED = "latency_missed"
+    QUEUE = "queue"
+
+
+class ClockFloor(Struct, frozen=True):
+    """The lowest clock that an inference server's latency targets allow now."""
+
+    ratio: float  # Of the card's top clock, so 1 is full speed.
+    cause: FloorCause
+    latency: Latency  # The one with the least room.
+    target_s: float
+
+
 class Terms(Struct, frozen=True):
     """What the policy may do with one GPU now, once every layer of settings has had its say."""
 
@@ -259,6 +324,7 @@ class Terms(Struct, frozen=True):
     host_w: float = 0.0
     hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
     untuned_by_choice: bool = False  # The hold is a standing choice, so what tuning would save is predicted.
+    clock_floor: ClockFloor | None = None
     team: str = ""  # GPUs with the same non-empty team run one job, and share its account.
     sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.
     spans_nodes: bool = False  # True only when that is known.
@@ -382,6 +448,20 @@ class HistoryLosses(Struct, frozen=True):
         )
 
 
+class ServerSnapshot(Struct, frozen=True):
+    server: Server
+    up: bool  # Its page can be used, and its GPUs are known.
+    problem: str = ""
+    engine: str = ""
+    uuids: tuple[str, ...] = ()
+    floor: ClockFloor | None = None  # None while its GPUs keep to the slowdown budget.
+    waiting: float | None = None
+    means_s: Mapping[Latency, float] = {}  # These two are over the last minute.
+    token_j: float | None = None
+    tokens: float = 0.0  # These two are since the start, for the time in which its page could be used.
+    energy_j: float = 0.0
+
+
 class Health(Struct, frozen=True):
     """The daemon's own state."""
 
@@ -404,3 +484,4 @@ class Snapshot(Struct, frozen=True):
     jobs: tuple[JobSnapshot, ...] = ()
     power_budgets: tuple[PowerBudget, ...] = ()
     health: Health = Health()
+    servers: tuple[ServerSnapshot, ...] = ()

@@ -10,7 +10,8 @@ import msgspec
 from dvfsd import paths
 from dvfsd.config.document import read_document
 from dvfsd.config.schema import Config
-from dvfsd.config.values import format_budget
+from dvfsd.config.values import format_budget, format_latency
+from dvfsd.records import Latency
 
 DEFAULTS = Config()
 HASH_DIGITS = 12  # Enough to tell a fleet's configurations apart at a glance.
@@ -50,4 +51,6 @@ def _readable(value: Any, key: str = "") -> Any:
         return {name: _readable(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_readable(item) for item in value]
+    if value is not None and key in tuple(Latency):
+        return format_latency(value)
     return format_budget(value) if key.endswith("slowdown_budget") and value is not None else value

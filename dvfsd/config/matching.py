@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 
 from dvfsd.config import hostlist
-from dvfsd.config.schema import Config, Match
+from dvfsd.config.schema import Config, Match, ServerTarget
 from dvfsd.paths import node_name
 from dvfsd.records import Card, Lever, Mode, PolicyName, WorkClass
 
@@ -38,6 +38,10 @@ def matches(match: Match, card: Card) -> bool:
 
 def is_for_this_node(match: Match) -> bool:
     return match.hostname is None or hostlist.includes(match.hostname, node_name())
+
+
+def servers_here(config: Config) -> list[ServerTarget]:
+    return [each for each in config.servers if not each.match or any(map(is_for_this_node, each.match))]
 
 
 def for_card(config: Config, card: Card) -> CardConfig:

@@ -8,17 +8,19 @@ from msgspec import Struct
 
 from dvfsd.config import hostlist, values
 from dvfsd.errors import InputError
-from dvfsd.records import Lever, Mode, PolicyName, WorkClass
+from dvfsd.records import Latency, Lever, Mode, PolicyName, Server, WorkClass
 
 # The ranges are wide. They are there to catch a value in the wrong unit, such as GHz or kW.
 Budget = Annotated[float, values.parse_budget]
 Megahertz = Annotated[int, values.whole_number(100, 10_000, "MHz")]
 HostWatts = Annotated[float, values.number(0, 10_000, "W")]
 LimitWatts = Annotated[float, values.number(10, 1_000_000, "W")]
-Directory = Annotated[Path, values.parse_directory]
+AbsolutePath = Annotated[Path, values.parse_path]
+Seconds = Annotated[float, values.parse_latency]
 SlurmName = Annotated[str, values.parse_slurm_name]
 TimeOfDay = Annotated[str, values.parse_time_of_day]
 
+MAX_SERVERS = 64  # Each has a thread.
 NODE_BUDGET = "node"  # The name under which gpu_power_budget_watts is reported, beside the power groups.
 
 
@@ -58,6 +60,19 @@ class PowerGroup(Struct, frozen=True):
             raise InputError(f"the name {NODE_BUDGET!r} is taken by gpu_power_budget_watts. Choose another.")
         if not self.match:
             raise InputError("match is empty. List the group's GPUs, like [{index: 0}, {index: 1}].")
+
+
+class ServerTarget(Struct, frozen=True):
+    url: Annotated[str, values.parse_url]
+    time_per_token: Seconds | None = None
+    time_to_first_token: Seconds | None = None
+    match: tuple[Match, ...] = ()  # Empty: the GPUs of the job that listens on the url's port.
+    key_file: AbsolutePath | None = None
+
+    @property
+    def server(self) -> Server:
+        targets_s = {each: seconds for each in Latency if (seconds := getattr(self, each.value))}
+        return Server(self.url, targets_s, self.key_file, matched=bool(self.match))
 
 
 class JobRule(Struct, frozen=True):
@@ -112,10 +127,11 @@ class Config(Struct, frozen=True):
     power_groups: tuple[PowerGroup, ...] = ()
     sync_group: str = "default"
     listen: Annotated[str, values.parse_listen] = "127.0.0.1:19480"
-    state_dir: Directory = Path("/var/lib/dvfsd")
-    profile_dir: Directory = Path("/etc/dvfsd/profiles")
+    state_dir: AbsolutePath = Path("/var/lib/dvfsd")
+    profile_dir: AbsolutePath = Path("/etc/dvfsd/profiles")
     gpus: tuple[GpuOverride, ...] = ()
     jobs: Jobs = Jobs()
+    servers: tuple[ServerTarget, ...] = ()
     schedules: tuple[Schedule, ...] = ()
     timezone: Annotated[str, values.parse_timezone] | None = None  # The node's own by default.
     history_days: Annotated[int, values.whole_number(1, 36_500, "days")] = 400
@@ -124,7 +140,23 @@ class Config(Struct, frozen=True):
     co2_grams_per_kwh: Annotated[float, values.number(0, 5_000, "g")] | None = None
 
     def __post_init__(self) -> None:
+        _check_servers(self.servers)
         for key, sections in (("power_groups", self.power_groups), ("schedules", self.schedules)):
             for name, uses in Counter(section.name for section in sections).items():
                 if uses > 1:
                     raise InputError(f"{key}: the name {values.quoted(name)} is repeated. Rename one.")
+
+
+def _check_servers(servers: tuple[ServerTarget, ...]) -> None:
+    if len(servers) > MAX_SERVERS:
+        raise InputError(f"servers has more than the limit of {MAX_SERVERS} entries. Shorten it.")
+    seen = set()
+    for entry in servers:
+        if not entry.server.targets_s:
+            raise InputError(
+                f"servers: {entry.url} has no target. Add time_per_token or time_to_first_token."
+            )
+        hosts = frozenset(match.hostname for match in entry.match if match.hostname)
+        if (entry.url, hosts) in seen:
+            raise InputError(f"servers: {entry.url} is repeated. Give its targets and GPUs in one entry.")
+        seen.add((entry.url, hosts))

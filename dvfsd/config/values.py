@@ -55,6 +55,21 @@ def format_budget(share: float) -> str:
     return "unlimited" if math.isinf(share) else f"{share * 100:.6f}".rstrip("0").rstrip(".") + "%"
 
 
+def parse_latency(text: str) -> float:
+    """In seconds. A bare number is refused, since 25 could be meant in either unit."""
+    found = re.fullmatch(rf"({_NUMBER})\s*(ms|s)", text.strip().lower())
+    if not found:
+        raise InputError(f"{quoted(text)} is not a latency. Write it with its unit, like 25ms or 1.5s.")
+    seconds = float(f"{found[1]}e-3" if found[2] == "ms" else found[1])
+    if not 0.0001 <= seconds <= 3600:
+        raise InputError(f"{quoted(text)} is out of range. Use a value from 0.1ms to 3600s.")
+    return seconds
+
+
+def format_latency(seconds: float) -> str:
+    return f"{seconds * 1000:.12g}ms" if seconds < 1 else f"{seconds:.12g}s"
+
+
 def number(low: float, high: float, unit: str = "") -> Callable[[str], float]:
     """A parser of numbers in this range, which may be followed by their unit."""
 
@@ -106,7 +121,7 @@ def parse_slurm_name(text: str) -> str:
     return parse_name(text)
 
 
-def parse_directory(text: str) -> Path:
+def parse_path(text: str) -> Path:
     # A relative path would mean one place to the service and another to `dvfsd report`.
     if not text.startswith("/") or not text.isprintable():
         raise InputError(f"{quoted(text)} is not an absolute path. Write it in full, starting with /.")
@@ -127,6 +142,17 @@ def split_listen(text: str) -> tuple[str, int]:
 def parse_listen(text: str) -> str:
     split_listen(text)
     return text.lower()
+
+
+def parse_url(text: str) -> str:
+    """Of a page of metrics. It is logged and served as a label, so it may carry no secret."""
+    if re.search("[@?#]", text):
+        raise InputError("a url may have no user, password, query or fragment. Put a key in key_file.")
+    host = r"(?:[a-z0-9_-]{1,63}\.){0,8}[a-z0-9_-]{1,63}\.?|\[[0-9a-f:.]{2,45}\]"
+    found = re.fullmatch(rf"(https?://(?:{host})(?::([0-9]{{1,5}}))?)(/[!-~]{{0,200}})?", text, re.I | re.A)
+    if not found or not 0 < int(found[2] or 80) <= 65535:
+        raise InputError(f"{quoted(text)} is not a url. Write it like http://127.0.0.1:8000/metrics.")
+    return found[1].lower() + (found[3] if found[3] not in (None, "/") else "/metrics")
 
 
 def parse_time_of_day(text: str) -> str:

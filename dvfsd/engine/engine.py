@@ -15,7 +15,8 @@ from dvfsd.config.matching import CardConfig, for_card, lever_of
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.schedule import window_at
-from dvfsd.engine.terms import resolve_terms
+from dvfsd.engine.servers import Servers
+from dvfsd.engine.terms import resolve_terms, with_targets
 from dvfsd.jobs.registry import JobRegistry
 from dvfsd.ledger.ledger import Ledger
 from dvfsd.policy.node import PolicyState, decide
@@ -33,6 +34,8 @@ from dvfsd.records import (
     Observation,
     PowerBudget,
     Profile,
+    Server,
+    ServerReading,
     Snapshot,
     Terms,
 )
@@ -63,6 +66,7 @@ class _Gpu:
     condition: Condition
     observation: Observation | None = None
     allocated_to: tuple[Job, ...] = ()  # By the scheduler, whether or not they have a process on it.
+    found: tuple[Job, ...] = ()  # As its processes last showed them, before the registry renamed any.
 
 
 class Engine:
@@ -73,6 +77,9 @@ class Engine:
         self.terms: Mapping[str, Terms] = {}
         self.power_budgets: tuple[PowerBudget, ...] = ()
         self._profiles = profiles
+        self._job_servers: Sequence[Server] = ()
+        self._servers = Servers()
+        self._servers.follow(config, ())
         self._gpus: dict[str, _Gpu] = {}
         self._cards: tuple[Card, ...] = ()
         self._holds: Sequence[Hold] = ()
@@ -88,6 +95,11 @@ class Engine:
         return self._cards
 
     @property
+    def servers(self) -> tuple[Server, ...]:
+        """Those whose readings it wants."""
+        return self._servers.wanted
+
+    @property
     def budgeted(self) -> set[str]:
         """The GPUs that are held to a power budget. One that is only observed is merely counted."""
         covered = {uuid for budget in self.power_budgets for uuid in budget.uuids}
@@ -101,13 +113,21 @@ class Engine:
 
     def remove(self, uuid: str) -> None:
         del self._gpus[uuid]
+        self._servers.forget(uuid)
         self._cards_changed()
 
     def configure(self, config: Config, profiles: ProfileSource) -> None:
         self.config, self._profiles = config, profiles
+        self._servers.follow(config, self._job_servers)
         for gpu in self._gpus.values():
             gpu.configured = self._configured_terms(gpu.configured.card)
         self._cards_changed()
+
+    def set_job_servers(self, servers: Sequence[Server]) -> None:
+        """All of the servers whose targets come from their jobs, each with its `job_id`."""
+        self._job_servers = servers
+        self._servers.follow(self.config, servers)
+        self.invalidate()
 
     def set_holds(self, holds: Sequence[Hold]) -> None:
         self._holds = holds
@@ -123,10 +143,13 @@ class Engine:
         """Have the next cycle work out every GPU's terms again."""
         self._terms_due_s = -math.inf
 
-    def cycle(self, observations: Sequence[Observation], now: Instant) -> dict[str, Decision]:
+    def cycle(
+        self, observations: Sequence[Observation], now: Instant, readings: Sequence[ServerReading] = ()
+    ) -> dict[str, Decision]:
         """Take what was observed since the last cycle, and decide for every GPU."""
         observations = [self._attribute(observation) for observation in observations]
-        if now.monotonic_s >= self._terms_due_s:
+        floors_moved = self._servers.take(readings, observations, now.monotonic_s)
+        if floors_moved or now.monotonic_s >= self._terms_due_s:
             self._resolve_terms(now)
         self._policy, decisions = decide(self._policy, self.terms, observations, now)
         self._power, decisions = share_power(
@@ -143,6 +166,7 @@ class Engine:
             gpus=tuple(self._gpu_snapshot(card.uuid) for card in self._cards),
             jobs=self.ledger.recent_jobs(),
             power_budgets=self.power_budgets,
+            servers=self._servers.snapshots(),
             health=replace(health or Health(), schedule=self._window.name if self._window else ""),
         )
 
@@ -170,6 +194,7 @@ class Engine:
 
     def _attribute(self, observation: Observation) -> Observation:
         gpu = self._gpus[observation.uuid]
+        gpu.found = observation.jobs or gpu.found
         observation = self.registry.attribute(observation, gpu.configured.card)
         if gpu.observation is None or observation.jobs != gpu.observation.jobs:
             self.invalidate()
@@ -204,7 +229,11 @@ class Engine:
                 terms, lever=Lever.NONE, hold=f"the driver refused its lever, {terms.lever.value}"
             )
         schedule_budget = self._window.slowdown_budget if self._window else None
-        return resolve_terms(terms, self.config, occupancy, now, schedule_budget)
+        terms = resolve_terms(terms, self.config, occupancy, now, schedule_budget)
+        # A server's listener is known by its process, which the registry may book to the GPU's Slurm job.
+        renamed = {job.id: job_ids[0] for job in gpu.found} if len(job_ids) == 1 else {}
+        served = self._servers.place(terms.card, renamed | {job_id: job_id for job_id in job_ids})
+        return with_targets(terms, self.config, occupancy, served)
 
     def _gpu_snapshot(self, uuid: str) -> GpuSnapshot:
         gpu = self._gpus[uuid]

@@ -11,7 +11,7 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.config.matching import lever_of
 from dvfsd.engine.engine import Condition, Engine
 from dvfsd.gpu.protocol import Controls, Gpu
-from dvfsd.records import Decision, Instant, Job, Observation, Setting
+from dvfsd.records import Decision, Instant, Job, Observation, ServerReading, Setting
 from dvfsd.sampler.sampler import Sampler
 
 
@@ -58,8 +58,8 @@ class Stepper:
         """What is in force, which may differ from what was decided."""
         return self._appliers[uuid].setting
 
-    def step(self, now: Instant) -> dict[str, Decision]:
-        return self.act_on(self.poll(now.monotonic_s), now)
+    def step(self, now: Instant, readings: Sequence[ServerReading] = ()) -> dict[str, Decision]:
+        return self.act_on(self.poll(now.monotonic_s), now, readings)
 
     def poll(self, now_s: float, uuids: Iterable[str] | None = None) -> list[Observation]:
         """The first half of a step, for every GPU or only for these."""
@@ -74,9 +74,11 @@ class Stepper:
             observations.append(observation)
         return observations
 
-    def act_on(self, observations: Sequence[Observation], now: Instant) -> dict[str, Decision]:
+    def act_on(
+        self, observations: Sequence[Observation], now: Instant, readings: Sequence[ServerReading] = ()
+    ) -> dict[str, Decision]:
         """The second half of a step: decide for every GPU, and apply each decision."""
-        decisions = self.engine.cycle(observations, now)
+        decisions = self.engine.cycle(observations, now, readings)
         for uuid, decision in decisions.items():
             self._appliers[uuid].apply(decision.setting)
             if self._after_apply:

@@ -1,16 +1,23 @@
 """Whose word counts for a GPU.
 
-In order: a hold, the job's own choice within the operator's bounds, the operator's rule for such jobs,
-the schedule, and the card's configuration. Jobs that share a GPU get the strictest result among them.
+In order: a hold, a server's latency target, the job's own choice within the operator's bounds, the
+operator's rule for such jobs, the schedule, and the card's configuration. Jobs that share a GPU get the
+strictest result among them.
 """
+
+import math
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from dvfsd.config.matching import for_card
 from dvfsd.config.schema import Config, JobRule, Jobs
+from dvfsd.engine.servers import Served
 from dvfsd.jobs.choice import Choice, grant
 from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.jobs.request import Request
-from dvfsd.records import Instant, JobKind, Mode, Terms
+from dvfsd.policy.clocks import BUSY_CLASSES
+from dvfsd.records import Instant, JobKind, Mode, PolicyName, Terms
 
 # A job still running this close to its limit may be killed, and would lose more than dvfsd could save.
 NEAR_LIMIT_SHARE = 0.1
@@ -47,6 +54,27 @@ def resolve_terms(
         sync_key=_cluster_wide_id(lead) or config.sync_group,
         spans_nodes=any(tenant.request.spans_nodes for tenant in occupancy.tenants if tenant.request),
         job_labels={each.job.id: each.request.billed_to for each in occupancy.tenants if each.request},
+    )
+
+
+def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Sequence[Served]) -> Terms:
+    """Targets replace the budget only if all work on the GPU is under one. Otherwise both must be kept."""
+    floors = [each.floor for each in served if each.floor]
+    if not floors or terms.mode is Mode.OBSERVE:
+        return terms
+    terms = replace(terms, clock_floor=max(floors, key=lambda floor: floor.ratio), policy=PolicyName.ADAPTIVE)
+    job_ids = {each.job_id for each in served}
+    if len(floors) < len(served) or not ("" in job_ids or job_ids >= {job.id for job in occupancy.jobs}):
+        return terms
+    # A profile's floors are where a longer run starts to cost more energy, and a server's run is no longer.
+    lowest_mhz = dict.fromkeys(BUSY_CLASSES, 0) | dict(for_card(config, terms.card).min_clocks_mhz)
+    return replace(
+        terms,
+        profile=replace(terms.profile, min_clocks_mhz={**terms.profile.min_clocks_mhz, **lowest_mhz}),
+        slowdown_budget=math.inf,
+        latency_sensitive=False,
+        host_w=0.0,
+        team=served[0].url,
     )
 
 

@@ -1,5 +1,6 @@
 """The policy's one entry point: every GPU's observations in, every GPU's decision out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -10,10 +11,11 @@ from dvfsd.policy.adaptive import teamwork
 from dvfsd.policy.adaptive.team import Team
 from dvfsd.policy.fixed import decide_fixed
 from dvfsd.policy.idle import decide_idle
+from dvfsd.policy.latency.reasons import floor_decision
 from dvfsd.policy.obstacles import SILENT, obstacle
 from dvfsd.policy.power.cost import with_limit_effect
 from dvfsd.policy.predict import predict
-from dvfsd.policy.watch import SILENT_S, Watch, watched
+from dvfsd.policy.watch import SILENT_S, Watch, effect_by_profile, watched
 from dvfsd.records import FULL_SPEED, Decision, Instant, Mode, Observation, PolicyName, Terms
 
 
@@ -66,6 +68,12 @@ def _decide_alone(terms: Terms, watch: Watch) -> Decision | None:
         return Decision(FULL_SPEED, reason, prediction=predict(if_chosen, watch), cause="observe")
     if stopped := obstacle(terms, watch):
         return replace(stopped, prediction=predict(if_chosen, watch) if terms.untuned_by_choice else None)
+    if terms.clock_floor:
+        effect = effect_by_profile(terms, watch.latest, watch.uncapped.sm_mhz if watch.uncapped else None)
+        floor = terms.clock_floor
+        return floor_decision(
+            terms, floor if math.isinf(terms.slowdown_budget) else replace(floor, ratio=1.0), effect
+        )
     if terms.policy is PolicyName.FIXED:
         return decide_idle(terms, watch, debt_s=0.0) or decide_fixed(terms, watch)
     return None

@@ -1,5 +1,6 @@
 """The named nodes of `dvfsd run --simulate`, on which jobs come and go for ever."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from random import Random
@@ -7,11 +8,13 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.schema import ServerTarget
 from dvfsd.errors import InputError
 from dvfsd.records import Job, JobKind
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.jobs import Serving, Step, rest
 from dvfsd.sim.kernels import KERNELS, SPIN
+from dvfsd.sim.server import URL, ServedModel, SimServer, chat
 from dvfsd.sim.specs import A100, GTX_1080_TI, H100, RTX_8000, TITAN_V, V100, CardSpec
 from dvfsd.sim.world import SimNode, World
 
@@ -19,6 +22,8 @@ JOB_S = (180.0, 600.0)
 GAP_S = (5.0, 30.0)  # The cards stand empty between jobs.
 DGX2_POWER_SPREAD = 0.23  # Between its hungriest and its most frugal card.
 REQUEST = (Step(KERNELS["tensor"], 0.15), Step(KERNELS["decode"], 0.45))  # Prefill, then decoding.
+SERVER_TARGET = ServerTarget(URL, time_per_token=0.015, time_to_first_token=0.2)
+SERVER_DAY_S = 600.0  # Its load rises and falls in this time.
 
 
 class Queue(Struct, frozen=True):
@@ -31,6 +36,7 @@ class Queue(Struct, frozen=True):
 class Layout(Struct, frozen=True):
     specs: tuple[CardSpec, ...]
     queues: tuple[Queue, ...]
+    served: tuple[int, ...] = ()  # The cards of an inference server.
 
 
 def _varied(spec: CardSpec, cards: int, spread: float) -> tuple[CardSpec, ...]:
@@ -89,6 +95,11 @@ NODES = {
             Queue((3,), ("training", "tensor", "decode")),
         ),
     ),
+    "serving": Layout(
+        _varied(H100, 4, 0.06),
+        (Queue((2,), ("stream", "fp32")), Queue((3,), ("training", "notebook"))),
+        served=(0, 1),
+    ),
 }
 DEFAULT_NODE = "dgx2"
 
@@ -104,7 +115,18 @@ def build_node(name: str, clock: Callable[[], float], seed: int = 0, *, empty: b
         for queue in () if empty else NODES[name].queues:
             cards = [node.cards[index] for index in queue.indices]
             _keep_busy(world, cards, queue.kinds, lambda: Job(str(next(job_numbers)), JobKind.SLURM))
+        if (cards := [node.cards[index] for index in NODES[name].served]) and not empty:
+            requests = chat(_requests_per_s, world.random.getrandbits(64))
+            world.launch(lambda job: SimServer(world, job, cards, ServedModel(), requests))
     return node
+
+
+def default_servers(name: str) -> tuple[ServerTarget, ...]:
+    return (SERVER_TARGET,) if NODES[name].served else ()
+
+
+def _requests_per_s(age_s: float) -> float:
+    return 8 - 6 * math.cos(2 * math.pi * age_s / SERVER_DAY_S)
 
 
 def _keep_busy(

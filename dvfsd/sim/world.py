@@ -65,18 +65,27 @@ class World:
         then: Callable[[], None] | None = None,
     ) -> Run:
         """Start a job on empty cards, of one node or several. Call it in `present()` or from an event."""
-        if any(card in self._runs for card in cards):
-            raise ValueError("a simulated card runs one job at a time")
+        return self.launch(lambda named: Run(named, cards, steps, self.now_s), job, then)
+
+    def launch(
+        self, run_of: Callable[[Job], Run], job: Job | None = None, then: Callable[[], None] | None = None
+    ) -> Run:
+        """As `start`, for a job that is no series of steps."""
         pid = PIDS[next(self._started) % len(PIDS)]
-        self.jobs[pid] = job or Job(f"pid-{pid}", JobKind.PROCESS)
-        run = Run(self.jobs[pid], cards, steps, self.now_s)
-        for card in cards:
+        run = run_of(job or Job(f"pid-{pid}", JobKind.PROCESS))
+        if any(card in self._runs for card in run.cards):
+            raise ValueError("a simulated card runs one job at a time")
+        self.jobs[pid] = run.job
+        for card in run.cards:
             card.pids = (pid,)
             self._runs[card] = run
         if then:
             self._sequels[run] = then
         self._plan(run)
         return run
+
+    def runs(self) -> list[Run]:
+        return list(self._runs.values())
 
     def stop(self, run: Run) -> None:
         if run.finish_s is not None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dvfsd import paths
 from dvfsd.config import document
 from dvfsd.config.load import as_document, config_hash, load_config
-from dvfsd.config.schema import Config, GpuOverride, Match, Schedule
+from dvfsd.config.schema import Config, GpuOverride, Match, Schedule, ServerTarget
 from dvfsd.errors import InputError
 from dvfsd.records import Mode, WorkClass
 
@@ -24,6 +24,8 @@ timezone: Europe/Prague
 gpus:
   - match: {name: "*1080 Ti*"}
     slowdown_budget: unlimited
+servers:
+  - {url: "http://node:8000/metrics", time_per_token: 25ms}
 schedules:
   - {name: night, days: [mon, fri, sat, sun], start: "22:00", end: "06:00", slowdown_budget: 0.1}
 """
@@ -34,6 +36,7 @@ EXPECTED = Config(
     sync_group="no",
     timezone="Europe/Prague",
     gpus=(GpuOverride(Match(name="*1080 Ti*"), slowdown_budget=math.inf),),
+    servers=(ServerTarget("http://node:8000/metrics", time_per_token=0.025),),
     schedules=(Schedule("night", ("mon", "fri", "sat", "sun"), "22:00", "06:00", 0.1),),
 )
 
@@ -63,6 +66,8 @@ def load(tmp_path):
         ("0.011", "1.1 %"),
         ("0.011", "'1.1\N{NO-BREAK SPACE}%'"),
         ("0.011", "1.1e-2"),
+        ("25ms", "0.025 S"),
+        ("http://node:8000/metrics", "HTTP://Node:8000/"),
         ("false", "Off"),
         ("1005", "01005"),
         ("1005", "1005.0"),
@@ -122,6 +127,13 @@ def test_a_character_may_be_escaped_as_json_does_it(load):
         ("history_days: 0", "out of range"),
         ("listen: 19480", "not an address and port"),
         ("listen: localhost:70000", "not an address and port"),
+        ("servers: {url: 'http://a'}", "servers: http://a/metrics has no target"),
+        ("servers: {url: 'http://a', time_per_token: 25}", "Write it with its unit"),
+        ("servers: {url: 'http://a', time_per_token: 0ms}", "out of range"),
+        ("servers: {url: 'a:8000', time_per_token: 1s}", "is not a url"),
+        ("servers: {url: 'http://a:70000', time_per_token: 1s}", "is not a url"),
+        ("servers: {url: 'http://me:secret@a', time_per_token: 1s}", "url: a url may have no user"),
+        ("servers: [&a {url: 'http://a', time_per_token: 1s}, *a]", "http://a/metrics is repeated"),
         ("state_dir: state", "not an absolute path"),
         ("timezone: ../../etc/passwd", "not a time zone"),
         ('sync_group: "a\\nb"', r"'a\nb' cannot be a name"),

@@ -1,0 +1,1 @@
+"""Reading the metrics that inference servers publish."""

@@ -1,0 +1,120 @@
+"""Fetching a server's page. `http.client` follows no redirect and knows no proxy, which is why it is used."""
+
+import math
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from dvfsd.errors import DvfsdError
+from dvfsd.records import Job, Server
+from dvfsd.servers.engines import HOW_TO_ENABLE
+from dvfsd.servers.listener import listening_pid
+
+MAX_PAGE_BYTES = 2 * 1024 * 1024  # vLLM's page has about 60 KiB for each data-parallel engine.
+TIME_LIMIT_S = 2.0
+MAX_KEY_BYTES = 4096
+SEARCH_S = 10.0  # Between searches for a listener, each of which reads every process's open files.
+
+TOO_SLOW = f"its page did not arrive within the limit of {TIME_LIMIT_S:g} s. See whether it is overloaded."
+NAME_THE_GPUS = "Name its GPUs with `match`."
+
+
+class HttpSource:
+    def __init__(self, server: Server, identify: Callable[[int], Job | None]) -> None:
+        url = urlsplit(server.url)
+        connection_type = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        self._connection = connection_type(url.netloc, timeout=TIME_LIMIT_S)
+        self._target = url.path
+        self._key_file = server.key_file
+        self._identify = identify
+        self._own_host = self._peer_host = ""  # The two ends of the last connection.
+        self._pid: int | None = None
+        self._searched_s = -math.inf
+
+    def page(self) -> bytes:
+        headers = {"Authorization": f"Bearer {_read_key(self._key_file)}"} if self._key_file else {}
+        deadline_s = time.monotonic() + TIME_LIMIT_S
+        try:
+            with closing(self._connection):
+                status, body = self._get(headers, deadline_s)
+        except (OSError, HTTPException, ValueError) as error:
+            self._pid, self._searched_s = None, -math.inf  # Whatever answers next may be another process.
+            raise DvfsdError(TOO_SLOW if time.monotonic() >= deadline_s else _failure(error)) from None
+        if status != HTTPStatus.OK:
+            raise DvfsdError(_refusal(status))
+        if len(body) > MAX_PAGE_BYTES:
+            raise DvfsdError(f"its page exceeds the limit of {MAX_PAGE_BYTES >> 20} MiB. Check the url.")
+        return body
+
+    def listener(self) -> Job:
+        peer = ip_address(self._peer_host)
+        if not peer.is_loopback and self._peer_host != self._own_host:
+            raise DvfsdError(f"its address is not this node's own. {NAME_THE_GPUS}")
+        job = self._identify(self._pid) if self._pid else None
+        if job is None and time.monotonic() - self._searched_s >= SEARCH_S:
+            self._pid, self._searched_s = listening_pid(peer, self._connection.port), time.monotonic()
+            job = self._identify(self._pid) if self._pid else None
+        if job is None:
+            raise DvfsdError(f"no process that dvfsd can see listens on its port. {NAME_THE_GPUS}")
+        return job
+
+    def _get(self, headers: dict[str, str], deadline_s: float) -> tuple[int, bytes]:
+        connection = self._connection
+        connection.connect()
+        self._own_host, self._peer_host = connection.sock.getsockname()[0], connection.sock.getpeername()[0]
+        # A socket's timeout is for each read, so a server that drips its page would never meet it.
+        timer = threading.Timer(deadline_s - time.monotonic(), _hang_up, [connection.sock])
+        timer.start()
+        try:
+            connection.request("GET", self._target, headers=headers)
+            with connection.getresponse() as response:
+                body = response.read(MAX_PAGE_BYTES + 1)
+                if time.monotonic() >= deadline_s:
+                    raise TimeoutError
+                if response.length and len(body) <= MAX_PAGE_BYTES:
+                    raise ConnectionError(0, "its page was cut short")
+                return response.status, body
+        finally:
+            timer.cancel()
+
+
+def _hang_up(connected: socket.socket) -> None:
+    with suppress(OSError):
+        connected.shutdown(socket.SHUT_RDWR)
+
+
+def _read_key(file: Path) -> str:
+    """Read for each scrape, so that a key can be replaced with no reload."""
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_KEY_BYTES + 1)
+    except OSError as error:
+        raise DvfsdError(f"cannot read {file}: {error.strerror}. Check key_file.") from None
+    key = data.decode("utf-8-sig", errors="replace").strip()
+    if not (key and key.isascii() and key.isprintable() and len(data) <= MAX_KEY_BYTES):
+        raise DvfsdError(f"{file} does not hold a key. Write only the key there, as one line of ASCII.")
+    return key
+
+
+def _failure(error: Exception) -> str:
+    """Only the system's own words are passed on: a server's reply could repeat the key."""
+    if isinstance(error, OSError):
+        return f"it does not answer ({error.strerror or 'it hung up'}). Start it, or correct the url."
+    return "its answer is not valid HTTP. Check the url's scheme and port."
+
+
+def _refusal(status: int) -> str:
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"it answers with status {status}. Put its API key in a file, and name that in key_file."
+    if HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
+        return f"it answers with a redirect ({status}), which dvfsd never follows. Give the final url."
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        return f"it answers with status {status}. It may still be loading its model: see its log."
+    return f"it answers with status {status}. {HOW_TO_ENABLE}"

@@ -1,0 +1,45 @@
+"""A thread for each server, so that a slow one delays neither the loop nor another server."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from dvfsd.records import Server, ServerReading
+from dvfsd.servers.reader import SCRAPE_S, Reader, Source
+
+MAX_UNTAKEN = 1024  # The loop takes readings several times a second, unless it has stalled.
+
+
+class Scrapers:
+    """The loop calls every method, and none of them waits."""
+
+    def __init__(self, open_source: Callable[[Server], Source]) -> None:
+        self._open_source = open_source
+        self._running: list[tuple[Server, threading.Event]] = []  # Each with the event that stops it.
+        self._readings: deque[ServerReading] = deque(maxlen=MAX_UNTAKEN)
+
+    def follow(self, servers: Sequence[Server]) -> None:
+        """Scrape these servers from now on, and no others."""
+        for server, stop in self._running:
+            if server not in servers:
+                stop.set()
+        self._running = [(server, stop) for server, stop in self._running if not stop.is_set()]
+        known = [server for server, _ in self._running]
+        self._running += [(server, self._start(server)) for server in servers if server not in known]
+
+    def take(self) -> list[ServerReading]:
+        return [self._readings.popleft() for _ in range(len(self._readings))]
+
+    def _start(self, server: Server) -> threading.Event:
+        stop = threading.Event()
+        threading.Thread(target=self._scrape, args=[server, stop], name="scraper", daemon=True).start()
+        return stop
+
+    def _scrape(self, server: Server, stop: threading.Event) -> None:
+        reader = Reader(server, self._open_source(server))
+        while not stop.is_set():
+            reading = reader.read(time.monotonic())
+            if not stop.is_set():
+                self._readings.append(reading)
+            time.sleep(SCRAPE_S - time.monotonic() % SCRAPE_S)

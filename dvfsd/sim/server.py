@@ -1,0 +1,137 @@
+"""A simulated inference server: a job that batches requests on its cards, and serves vLLM's metrics."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from random import Random
+
+from msgspec import Struct
+
+from dvfsd.errors import DvfsdError
+from dvfsd.records import Job, Latency, Server
+from dvfsd.sim.batching import Batcher, Batching, Request, Witness
+from dvfsd.sim.card import OperatingPoint, SimCard
+from dvfsd.sim.jobs import Run
+from dvfsd.sim.kernels import IDLE, KERNELS
+from dvfsd.sim.work import Work, blend
+from dvfsd.sim.world import World
+
+URL = "http://simulated:8000/metrics"
+SLICE_S = 0.1  # The counters show a slice's mean, and a new clock reaches the server with the next slice.
+
+# Fitted to the steps of a 7B-shaped decoder on a real H100. The two limits are assumed.
+H100_7B = Batching(weights_s=6.05e-3, request_s=47e-6, prompt_token_s=23.2e-6, max_batch=64, step_tokens=2048)
+
+
+class ServedModel(Struct, frozen=True):
+    batching: Batching = H100_7B
+    decode: Work = KERNELS["decode"]
+    prefill: Work = KERNELS["tensor"]
+
+
+def chat(per_second: Callable[[float], float], seed: int, duration_s: float = math.inf) -> Iterator[Request]:
+    """Requests of random lengths, which arrive at random at a rate that may change with time."""
+    random, arrival_s = Random(seed), 0.0
+    while (arrival_s := arrival_s + random.expovariate(per_second(arrival_s))) < duration_s:
+        yield Request(arrival_s, random.randint(100, 2000), random.randint(20, 400))
+
+
+class SimServer(Run):
+    """Its cards take each step together."""
+
+    def __init__(
+        self,
+        world: World,
+        job: Job,
+        cards: Sequence[SimCard],
+        model: ServedModel,
+        requests: Iterable[Request],
+        witness: Witness | None = None,
+    ) -> None:
+        """The times of the requests, and those told to the witness, count from now."""
+        super().__init__(job, cards, (), world.now_s)
+        self._model = model
+        self._witness = witness
+        self._batcher = Batcher(model.batching, requests, self._count)
+        self._start_s = self._slice_end_s = world.now_s
+        self._seconds = dict.fromkeys(Latency, 0.0)
+        self._counts = dict.fromkeys(Latency, 0)
+        self._published = (self._seconds.copy(), self._counts.copy(), 0)
+
+    @property
+    def waiting(self) -> int:
+        return self._published[2]
+
+    def plan(self, now_s: float) -> float | None:
+        batcher, model = self._batcher, self._model
+        if now_s < self._slice_end_s:
+            return self._slice_end_s
+        if batcher.finished:
+            return None
+        # The batcher runs a slice ahead of the world, and a page must not show that future.
+        self._published = (self._seconds.copy(), self._counts.copy(), len(batcher.waiting))
+        decodes = [card.point_for(model.decode, now_s) for card in self.cards]
+        prefills = [card.point_for(model.prefill, now_s) for card in self.cards]
+        begin_s = batcher.now_s
+        decode_s, prefill_s = batcher.run(begin_s + SLICE_S, _slowest(decodes), _slowest(prefills))
+        for card, decode, prefill in zip(self.cards, decodes, prefills, strict=True):
+            point = card.point_for(IDLE, now_s)
+            if busy_s := decode_s + prefill_s:
+                busy = _in_turn(decode, prefill, decode_s / busy_s) if prefill_s else decode
+                busy_share = min(busy_s / (batcher.now_s - begin_s), 1.0)
+                point = busy._replace(activity=blend(busy.activity, point.activity, busy_share))
+            card.run(point, now_s)
+        self._slice_end_s = self._start_s + batcher.now_s
+        return self._slice_end_s
+
+    def page(self) -> bytes:
+        seconds, counts, waiting = self._published
+        values = {
+            "generation_tokens_total": sum(counts.values()),
+            "num_requests_waiting": waiting,
+            "inter_token_latency_seconds_sum": seconds[Latency.TIME_PER_TOKEN],
+            "inter_token_latency_seconds_count": counts[Latency.TIME_PER_TOKEN],
+            "time_to_first_token_seconds_sum": seconds[Latency.TIME_TO_FIRST_TOKEN],
+            "time_to_first_token_seconds_count": counts[Latency.TIME_TO_FIRST_TOKEN],
+        }
+        return "".join(f"vllm:{name} {value}\n" for name, value in values.items()).encode()
+
+    def _count(self, latency: Latency, now_s: float, seconds: float, tokens: int) -> None:
+        self._seconds[latency] += seconds * tokens
+        self._counts[latency] += tokens
+        if self._witness:
+            self._witness(latency, now_s, seconds, tokens)
+
+
+class SimSource:
+    """Stands in for HTTP, so that a simulated node reaches no real server."""
+
+    def __init__(self, world: World, server: Server) -> None:
+        self._world = world
+        self._url = server.url
+
+    def page(self) -> bytes:
+        with self._world.present():
+            return self._running().page()
+
+    def listener(self) -> Job:
+        with self._world.present():
+            return self._running().job
+
+    def _running(self) -> SimServer:
+        for run in self._world.runs():
+            if isinstance(run, SimServer) and self._url == URL:
+                return run
+        raise DvfsdError(f"it is not on this simulated node. The node `serving` has one, at {URL}.")
+
+
+def _slowest(points: Iterable[OperatingPoint]) -> float:
+    return min(point.activity.speed for point in points)
+
+
+def _in_turn(first: OperatingPoint, second: OperatingPoint, first_share: float) -> OperatingPoint:
+    """A power limit may give the two different clocks, and a pipe's activity is a share of all cycles."""
+    sm_mhz = first.sm_mhz * first_share + second.sm_mhz * (1 - first_share)
+    first_cycles = first.sm_mhz * first_share / sm_mhz
+    tensor = first.activity.tensor * first_cycles + second.activity.tensor * (1 - first_cycles)
+    activity = blend(first.activity, second.activity, first_share)._replace(tensor=tensor)
+    return OperatingPoint(round(sm_mhz), first.event_reasons | second.event_reasons, activity)

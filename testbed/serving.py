@@ -1,0 +1,72 @@
+"""A simulated inference server under dvfsd's own parser, sampler, engine and actuator, in simulated time."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from random import Random
+
+from dvfsd.actuator.journal import Journal
+from dvfsd.config.schema import Config
+from dvfsd.engine.engine import Engine
+from dvfsd.engine.stepper import Stepper
+from dvfsd.records import Decision, Instant
+from dvfsd.sampler.sampler import POLL_S
+from dvfsd.servers.reader import SCRAPE_S, Reader
+from dvfsd.sim.batching import Request, Witness
+from dvfsd.sim.server import ServedModel, SimServer, SimSource
+from dvfsd.sim.specs import H100, CardSpec
+from dvfsd.sim.world import World
+from testbed.harness import shipped_profiles
+
+DEFAULT_MODEL = ServedModel()
+
+
+class ServedNode:
+    def __init__(
+        self, config: Config, runtime_dir: Path, specs: Sequence[CardSpec] = (H100,), seed: str = ""
+    ) -> None:
+        random = Random(seed)
+        self.now_s = 0.0
+        self.world = World(lambda: self.now_s, random.getrandbits(64))
+        self.node = self.world.add_node(specs)
+        self.engine = Engine(config, shipped_profiles())
+        self.decisions: list[Decision] = []  # The latest, by GPU.
+        self._wall_s = random.uniform(1.7e9, 1.9e9)
+        self._scrape_due_s = 0.0
+        self._readers: dict[str, Reader] = {}
+        self._stepper = Stepper(self.engine, self.node.identify)
+        for index in range(len(specs)):
+            self._stepper.add(self.node.open(index), self.node.controls(index), Journal(runtime_dir))
+
+    @property
+    def caps_mhz(self) -> list[int | None]:
+        return [decision.setting.cap_mhz for decision in self.decisions]
+
+    def serve(
+        self,
+        requests: Iterable[Request],
+        indices: Sequence[int] = (0,),
+        model: ServedModel = DEFAULT_MODEL,
+        witness: Witness | None = None,
+    ) -> SimServer:
+        cards = [self.node.cards[index] for index in indices]
+        with self.world.present():
+            return self.world.launch(lambda job: SimServer(self.world, job, cards, model, requests, witness))
+
+    def run(self, seconds: float) -> None:
+        """A scrape reaches the engine with the next poll, as in the daemon."""
+        for _ in range(round(seconds / POLL_S)):
+            poll_s, readings = self.now_s + POLL_S, []
+            if self._scrape_due_s < poll_s:
+                self.now_s = max(self.now_s, self._scrape_due_s)
+                self._scrape_due_s += SCRAPE_S
+                readings = [reader.read(self.now_s) for reader in self._following()]
+            self.now_s = poll_s
+            decisions = self._stepper.step(Instant(poll_s, self._wall_s + poll_s), readings)
+            self.decisions = [decisions[card.card.uuid] for card in self.node.cards]
+
+    def _following(self) -> Iterable[Reader]:
+        self._readers = {
+            server.url: self._readers.get(server.url) or Reader(server, SimSource(self.world, server))
+            for server in self.engine.servers
+        }
+        return self._readers.values()

@@ -1,0 +1,124 @@
+"""Every address here is that of a server which the test itself has started, on loopback."""
+
+import os
+import socket
+import threading
+import time
+from ipaddress import ip_address
+
+import pytest
+
+from dvfsd.errors import DvfsdError
+from dvfsd.records import Job, JobKind, Server
+from dvfsd.servers import http
+from dvfsd.servers.http import HttpSource
+from dvfsd.servers.listener import listening_pid
+from dvfsd.servers.scrapers import Scrapers
+from testbed.pages import answer, vllm, web_server
+
+KEY = "s3cret-key"
+
+
+def source(url, key_file=None):
+    return HttpSource(Server(url, {}, key_file), lambda pid: Job(f"pid-{pid}", JobKind.PROCESS))
+
+
+def problem(respond, key_file=None):
+    with web_server(respond) as url, pytest.raises(DvfsdError) as raised:
+        source(url, key_file).page()
+    return str(raised.value)
+
+
+def test_the_page_comes_with_the_job_that_listens():
+    with web_server(answer(b"page")) as url:
+        opened = source(url)
+        assert (opened.page(), opened.page()) == (b"page", b"page")
+        assert opened.listener().id == f"pid-{os.getpid()}"
+
+
+def test_a_socket_on_another_address_is_not_the_listener():
+    with socket.create_server(("127.0.0.2", 0)) as listening:
+        port = listening.getsockname()[1]
+        assert listening_pid(ip_address("127.0.0.2"), port) == os.getpid()
+        assert listening_pid(ip_address("127.0.0.3"), port) is None
+
+
+def test_no_redirect_is_followed_and_no_proxy_is_used(monkeypatch):
+    reached = []
+    with web_server(reached.append) as elsewhere:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+            monkeypatch.setenv(name, elsewhere.removesuffix("/metrics"))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert "redirect (307)" in problem(answer(b"", 307, Location=elsewhere))
+    assert not reached
+
+
+@pytest.mark.parametrize(
+    ("respond", "cause"),
+    [
+        (answer(b"", 404), "SGLang with --enable-metrics"),
+        (answer(b"", 501), "llama.cpp with --metrics"),
+        (answer(b"", 401), "key_file"),
+        (answer(b"", 503), "loading"),
+        (answer(b"#" * (http.MAX_PAGE_BYTES + 1)), "limit of 2 MiB"),
+        (answer(b"half", **{"Content-Length": "8"}), "cut short"),
+        (lambda request: None, "hung up"),
+    ],
+)
+def test_a_bad_answer_gets_its_cause_and_fix(respond, cause):
+    assert cause in problem(respond)
+
+
+def test_a_server_that_is_down():
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        with pytest.raises(DvfsdError, match=r"Connection refused.*Start it"):
+            source(f"http://127.0.0.1:{unlistening.getsockname()[1]}/metrics").page()
+
+
+@pytest.mark.parametrize("start", [b"", b"HTTP/1.0 200 OK\r\nX: ", b"HTTP/1.0 200 OK\r\n\r\n"])
+def test_an_answer_that_drips_for_ever_is_cut_off(monkeypatch, start):
+    def drip(request):
+        request.wfile.write(start)
+        while request.wfile.write(b"#"):
+            time.sleep(0.05)
+
+    monkeypatch.setattr(http, "TIME_LIMIT_S", 0.3)
+    assert problem(drip) == http.TOO_SLOW
+
+
+@pytest.mark.parametrize("saved", [KEY, f"{KEY}\n", f"\ufeff{KEY} \r\n\r\n"])
+def test_the_key_is_sent_however_its_file_was_saved(tmp_path, saved):
+    (tmp_path / "key").write_text(saved, encoding="utf-8")
+    with web_server(lambda request: answer(request.headers["Authorization"].encode())(request)) as url:
+        assert source(url, tmp_path / "key").page() == f"Bearer {KEY}".encode()
+
+
+@pytest.mark.parametrize("saved", [KEY, f"{KEY}\n{KEY}", KEY * 1000], ids=["good", "two lines", "long"])
+def test_no_message_holds_the_key(tmp_path, saved):
+    (tmp_path / "key").write_text(saved)
+    said = problem(lambda request: request.wfile.write(f"{KEY}\r\n".encode()), tmp_path / "key")
+    assert KEY not in said
+    assert ("not valid HTTP" if saved == KEY else "does not hold a key") in said
+
+
+def test_a_server_that_hangs_delays_no_other():
+    release, taken = threading.Event(), []
+
+    def hang(server):
+        release.wait()
+        return source(server.url)
+
+    with web_server(answer(vllm().render())) as url:
+        well, hung = Server(url, {}), Server(f"{url}/hung", {})
+        scrapers = Scrapers(lambda server: hang(server) if server is hung else source(server.url))
+        scrapers.follow([hung, well])
+        while len(taken := taken + scrapers.take()) < 2:
+            time.sleep(0.05)
+        scrapers.follow([])
+        release.set()
+        for thread in threading.enumerate():
+            if thread.name == "scraper":
+                thread.join()
+    assert {(reading.url, reading.engine) for reading in taken + scrapers.take()} == {(url, "vLLM")}

@@ -1,0 +1,82 @@
+import pytest
+
+from dvfsd.errors import DvfsdError
+from dvfsd.records import Job, JobKind, Latency, Server, Timing
+from dvfsd.servers.reader import WARM_UP_S, Reader
+from testbed.pages import sglang, vllm
+
+JOB = Job("pid-7", JobKind.PROCESS)
+SERVER = Server("http://127.0.0.1:1/metrics", dict.fromkeys(Latency, 1.0))
+
+
+class Source:
+    def __init__(self, engine):
+        self.page = engine.render
+
+    def listener(self):
+        return JOB
+
+
+def down():
+    raise DvfsdError("it is down.")
+
+
+def test_a_reading_is_what_happened_since_the_last_and_never_spans_a_gap():
+    engine = vllm()
+    source = Source(engine)
+    reader = Reader(SERVER, source)
+    engine.serve(9.0, 1.0, tokens=100)
+    assert reader.read(0.0).tokens == 0
+    engine.serve(0.25, 0.5, tokens=3)
+    reading = reader.read(0.5)
+    assert (reading.tokens, reading.listener, reading.engine) == (3, JOB, "vLLM")
+    assert reading.timings == {
+        Latency.TIME_PER_TOKEN: Timing(1, 2),
+        Latency.TIME_TO_FIRST_TOKEN: Timing(0.25, 1),
+    }
+
+    source.page = down
+    assert reader.read(1.0).problem == "it is down."
+    engine.serve(9.0, 1.0, tokens=100)
+    source.page = engine.render
+    assert (reader.read(60.0).problem, reader.read(60.5).tokens) == ("", 0)
+
+
+def test_a_restart_is_named_until_the_server_has_warmed_up():
+    engine = vllm()
+    engine.serve(0.1, 0.01, tokens=10)
+    source = Source(engine)
+    reader = Reader(SERVER, source)
+    reader.read(0.0)
+    source.page = vllm().render
+    assert all("restarted" in reader.read(now_s).problem for now_s in (1.0, WARM_UP_S))
+    assert not reader.read(WARM_UP_S + 1).problem
+
+
+def test_a_server_that_has_served_nothing_lacks_nothing():
+    engine = sglang()
+    reader = Reader(SERVER, Source(engine))
+    assert not reader.read(0.0).problem
+    engine.serve(0.1, 0.01, tokens=1)  # A health check.
+    assert not reader.read(0.5).problem
+
+
+@pytest.mark.parametrize(
+    ("page", "problem"),
+    [
+        (b"llamacpp:tokens_predicted_total 0", "llama.cpp does not measure time_to_first_token. Remove"),
+        (b"vllm:generation_tokens_total 50", "lacks vllm:inter_token_latency_seconds_sum. Remove"),
+    ],
+)
+def test_a_target_with_no_metric_is_named(page, problem):
+    source = Source(vllm())
+    source.page = lambda: page
+    assert problem in Reader(SERVER, source).read(0.0).problem
+
+
+def test_the_port_is_not_looked_up_when_the_gpus_are_known():
+    source = Source(vllm())
+    source.listener = down
+    assert Reader(SERVER, source).read(0.0).problem
+    for known in ({"job_id": "pod-1"}, {"matched": True}):
+        assert not Reader(Server(SERVER.url, SERVER.targets_s, **known), source).read(0.0).problem

@@ -1,0 +1,150 @@
+"""Latency targets on a simulated node, in simulated time."""
+
+import math
+from itertools import count
+
+import pytest
+
+from dvfsd.config.schema import Match, ServerTarget
+from dvfsd.engine.holds import Hold
+from dvfsd.records import Instant, Latency, Mode, Server, WorkClass
+from dvfsd.sim.jobs import Step
+from dvfsd.sim.kernels import KERNELS
+from dvfsd.sim.server import URL, chat
+from dvfsd.sim.specs import H100
+from testbed.harness import control
+from testbed.serving import ServedNode
+
+LOOSE = ServerTarget(URL, time_per_token=0.05, time_to_first_token=1.0)
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(*servers, per_second=lambda _: 4.0, cards=1, served=(0,), **settings):
+        node = ServedNode(control(servers=servers, **settings), tmp_path, (H100,) * cards)
+        node.server = node.serve(chat(per_second, seed=1), served)
+        return node
+
+    return start
+
+
+def server_of(node):
+    (server,) = node.engine.snapshot().servers
+    return server
+
+
+def budgets(node):
+    return [terms.slowdown_budget for terms in node.engine.terms.values()]
+
+
+def test_a_server_on_two_gpus_is_tuned_as_one_and_the_third_keeps_its_budget(start):
+    node = start(LOOSE, cards=3, served=(0, 2))
+    node.node.start([Step(KERNELS["stream"])], [1])
+    node.run(60)
+    assert budgets(node) == [math.inf, 0.05, math.inf]
+    assert node.caps_mhz[0] == node.caps_mhz[2] < 1500
+    assert "keep the server's target" in node.decisions[0].reason
+
+
+def test_a_target_that_binds_is_kept(start):
+    node = start(ServerTarget(URL, time_per_token=0.009))
+    for _ in range(4):
+        node.run(60)
+        assert server_of(node).means_s[Latency.TIME_PER_TOKEN] <= 0.009
+    assert server_of(node).means_s[Latency.TIME_PER_TOKEN] > 0.008
+
+
+def test_a_target_that_full_speed_misses_means_full_speed(start):
+    node = start(ServerTarget(URL, time_per_token=0.004))
+    node.run(20)
+    assert node.caps_mhz == [None]
+    assert "even so the server misses its target of 4ms per token" in node.decisions[0].reason
+
+
+def test_the_cap_is_lifted_within_2_s_of_a_queue_starting_to_grow(start):
+    """The targets are too loose to do it."""
+    node = start(ServerTarget(URL, time_per_token=10.0), per_second=lambda t: 6.0 if t < 120 else 18.0)
+    node.run(120)
+    assert node.caps_mhz[0] < 1200
+    empty_s = node.now_s
+    while node.caps_mhz[0]:
+        node.run(0.2)
+        empty_s = empty_s if node.server.waiting else node.now_s
+        assert node.now_s - empty_s <= 2
+    assert node.decisions[0].cause == "queue"
+
+
+def test_a_server_that_stops_or_restarts_costs_only_its_target(start):
+    node = start(LOOSE)
+    node.run(30)
+    node.node.stop(node.server)
+    node.run(1)
+    assert (budgets(node), server_of(node).up) == ([0.05], False)
+    node.serve(chat(lambda _: 4.0, seed=2))
+    node.run(2)
+    assert budgets(node) == [0.05]
+    assert "restarted" in server_of(node).problem
+    node.run(10)
+    assert (budgets(node), server_of(node).problem) == ([math.inf], "")
+
+
+def test_a_scrape_that_never_ends_costs_only_its_target(start):
+    node = start(LOOSE)
+    node.run(5)
+    for tick in count(1):
+        node.engine.cycle([], Instant(5.0 + tick, 0.0))
+        if budgets(node) == [0.05]:
+            break
+        assert tick < 10
+    assert "no scrape of it has ended" in server_of(node).problem
+
+
+def test_a_hold_wins_and_the_floor_does_not_sink_meanwhile(start):
+    node = start(LOOSE)
+    node.engine.set_holds([Hold()])
+    node.run(60)
+    assert node.caps_mhz == [None]
+    assert server_of(node).floor.ratio > 0.9
+
+
+def test_a_power_budget_wins(start):
+    node = start(ServerTarget(URL, time_per_token=0.004), gpu_power_budget_watts=300)
+    node.run(10)
+    assert node.decisions[0].setting.power_limit_w <= 300
+
+
+def test_the_configured_lowest_clock_still_applies(start):
+    node = start(LOOSE, min_clocks_mhz={WorkClass.MEMORY: 1800})
+    node.run(60)
+    assert node.caps_mhz == [1800]
+
+
+def test_observing_shows_the_figures_and_sets_nothing(start):
+    node = start(LOOSE, mode=Mode.OBSERVE)
+    node.run(30)
+    server, energy_j = server_of(node), node.node.truth(0).energy_j
+    assert (node.caps_mhz, budgets(node)) == ([None], [0.05])
+    assert server.means_s[Latency.TIME_PER_TOKEN] == pytest.approx(0.007, rel=0.1)
+    assert server.token_j == pytest.approx(energy_j / server.tokens, rel=0.05)
+
+
+def test_a_match_names_the_gpus_and_one_for_another_host_is_left_out(start):
+    here = ServerTarget(URL, time_per_token=0.05, match=(Match(index=1),))
+    elsewhere = ServerTarget(f"{URL}/other", time_per_token=0.05, match=(Match(hostname="elsewhere"),))
+    node = start(here, elsewhere, cards=2, served=(0, 1))
+    node.run(2)
+    assert (budgets(node), server_of(node).up) == ([0.05, math.inf], True)
+
+
+def test_a_job_adds_and_removes_its_own_target(start):
+    node = start()
+    node.engine.set_job_servers([Server(URL, {Latency.TIME_PER_TOKEN: 0.05}, job_id="another")])
+    node.run(2)
+    assert budgets(node) == [0.05]
+    assert "job another is on no GPU" in server_of(node).problem
+    node.engine.set_job_servers([Server(URL, {Latency.TIME_PER_TOKEN: 0.05}, job_id=node.server.job.id)])
+    node.run(2)
+    assert budgets(node) == [math.inf]
+    node.engine.set_job_servers([])
+    node.run(0.2)
+    assert (budgets(node), node.engine.servers) == ([0.05], ())
