@@ -30,6 +30,7 @@ PURPOSES = {
     },
     "Set up": {
         "check-config": "check_config",
+        "reload": "reload",
         "install-service": "service",
         "uninstall-service": "service",
         "write-monitoring": "write_monitoring",

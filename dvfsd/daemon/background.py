@@ -3,19 +3,21 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
 from dvfsd.config.load import config_hash
-from dvfsd.config.profiles import Profiles, load_profiles
+from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon.control.status import summary
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.narrator import Narrator
 from dvfsd.daemon.systemd import notify
+from dvfsd.engine.engine import Engine
 from dvfsd.engine.schedule import Calendar
-from dvfsd.errors import DvfsdError
+from dvfsd.errors import DvfsdError, InputError, reportable
 from dvfsd.exporter.server import MetricsServer
 from dvfsd.ledger.history import FLUSH_S, History, history_path
 from dvfsd.policy.power.budgets import check_power_budgets
@@ -65,7 +67,22 @@ class Services:
             self._history.submit(loop.engine.ledger.drain())
 
     def start_reload(self) -> None:
-        threading.Thread(target=self._reload, name="reload", daemon=True).start()
+        threading.Thread(target=self._reload_unasked, name="reload", daemon=True).start()
+
+    def reload(self) -> None:
+        """On any thread but the loop's. Any failure is a DvfsdError, and the daemon runs on."""
+        with self._reloading:
+            notify("RELOADING=1")
+            try:
+                self._take_up(self._read_config())
+            except Exception as error:
+                refusal = reportable(error)
+                self._loop.post(partial(self._note_refusal, str(refusal)))
+                log.error("keeping the old configuration: %s", refusal)
+                kind = InputError if isinstance(refusal, InputError) else DvfsdError
+                raise kind(f"the daemon keeps its old configuration: {refusal}") from error
+            finally:
+                notify("READY=1")
 
     def close(self) -> None:
         self._calendar.close()
@@ -73,44 +90,47 @@ class Services:
         self._history.close(HISTORY_CLOSE_S)
         self._metrics.close()
 
-    def _reload(self) -> None:
+    def _reload_unasked(self) -> None:
+        with suppress(DvfsdError):  # A signal has nobody to answer to. The log and the status tell of it.
+            self.reload()
+
+    def _take_up(self, config: Config) -> None:
         """Do all that can fail or block here, and only then change the loop, in one step."""
-        loop = self._loop
-        with self._reloading:
-            notify("RELOADING=1")
-            try:
-                config = self._read_config()
-                profiles = load_profiles(config)
-                check_power_budgets(config, loop.engine.cards)
-                if config.listen != loop.engine.config.listen:
-                    self._move_metrics(config.listen)
-                # A slow loop adopts it all the same, so giving up would only misreport that.
-                loop.change(lambda: self._adopt(config, profiles), timeout_s=None)
-                self._calendar.follow(config)
-                log.info("reloaded the configuration (%s)", loop.health.config_hash)
-            except DvfsdError as error:
-                loop.post(partial(self._note_refusal, str(error)))
-                log.error("keeping the old configuration: %s", error)
-            finally:
-                notify("READY=1")
+        loop, profiles, digest = self._loop, load_profiles(config), config_hash(config)
+        check_power_budgets(config, loop.engine.cards)
+        _rehearse(Engine(config, profiles), loop)
+        history_file = history_path(config, simulated=self._simulated)
+        if config.listen != loop.engine.config.listen:
+            self._move_metrics(config.listen)
+
+        def adopt() -> None:
+            self._history.follow(history_file, config.history_days)
+            loop.engine.configure(config, profiles)
+            loop.reloads, loop.reload_problem = loop.reloads + 1, ""
+            loop.health = replace(loop.health, config_hash=digest, config_valid=True)
+
+        # A slow loop adopts it all the same, so giving up would only misreport that.
+        loop.change(adopt, timeout_s=None)
+        self._calendar.follow(config)
+        log.info("reloaded the configuration (%s)", digest)
 
     def _move_metrics(self, listen: str) -> None:
         """The old server goes first, since the new address may overlap its own."""
         self._metrics.close()
         try:
             self._metrics = MetricsServer(listen, self._loop.latest)
-        except DvfsdError:
+        except Exception:
             self._metrics = MetricsServer(self._metrics.address, self._loop.latest)
             raise
         self.announce()
 
-    def _adopt(self, config: Config, profiles: Profiles) -> None:
-        loop = self._loop
-        self._history.follow(history_path(config, simulated=self._simulated), config.history_days)
-        loop.engine.configure(config, profiles)
-        loop.reloads, loop.reload_problem = loop.reloads + 1, ""
-        loop.health = replace(loop.health, config_hash=config_hash(config), config_valid=True)
-
     def _note_refusal(self, why: str) -> None:
         self._loop.reload_problem = why
         self._loop.health = replace(self._loop.health, config_valid=False)
+
+
+def _rehearse(engine: Engine, loop: Loop) -> None:
+    """What a configuration breaks in this spare engine would otherwise end the loop."""
+    for card in loop.engine.cards:
+        engine.add(card)
+    engine.cycle([], loop.now)

@@ -6,7 +6,7 @@ import shutil
 import signal
 import time
 from collections.abc import Callable, Collection
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from msgspec import Struct
 
@@ -23,13 +23,12 @@ from dvfsd.daemon.control.server import control_socket
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.systemd import notify
 from dvfsd.daemon.timing import Bell
+from dvfsd.daemon.upkeep import Upkeep
 from dvfsd.daemon.workers.pool import Crew
 from dvfsd.daemon.workers.worker import Exchange
 from dvfsd.engine.engine import Engine
-from dvfsd.engine.holds import load_holds
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Driver
-from dvfsd.jobs.store import load_announcements
 from dvfsd.paths import runtime_dir
 from dvfsd.policy.power.budgets import check_power_budgets
 from dvfsd.records import Job, Mode
@@ -71,22 +70,20 @@ def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver
     directory = runtime_dir(simulated=simulated)
     journal = Journal(directory)
 
-    with instance_lock(directory):
+    with instance_lock(directory) as lock:
         _undo_earlier_run(node, journal)  # First, so that nothing else that is wrong can prevent it.
         config = read_config()
         crew = Crew(node.driver, node.identify, journal, exchange)
         loop = Loop(Engine(config, load_profiles(config)), crew)
-        loop.set_holds(load_holds(directory))
-        with (
-            closing(Services(loop, read_config, simulated=simulated)) as services,
-            control_socket(directory, Commands(loop, directory, simulated=simulated).handle),
-        ):
-            for announcement in [] if simulated else load_announcements():
-                loop.engine.registry.start(announcement.request())
+        with ExitStack() as stack:
+            services = stack.enter_context(closing(Services(loop, read_config, simulated=simulated)))
+            commands = Commands(loop, directory, services.reload, simulated=simulated)
+            sockets = stack.enter_context(control_socket(directory, commands.handle))
+            commands.load_state()  # Only now, or a job that starts in between would be missed.
             try:
                 _introduce(node, config)
                 crew.start()
-                _serve(loop, services, signals, wait_for_driver)
+                _serve(loop, services, Upkeep(lock, sockets, commands.save_state), signals, wait_for_driver)
             finally:
                 restart = crew.library_replaced and not signals.stop
                 notify("RELOADING=1" if restart else "STOPPING=1")
@@ -98,7 +95,7 @@ def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver
     return restart
 
 
-def _serve(loop: Loop, services: Services, signals: Signals, wait_for_driver: bool) -> None:
+def _serve(loop: Loop, services: Services, upkeep: Upkeep, signals: Signals, wait_for_driver: bool) -> None:
     deadline_s = time.monotonic() + ROLL_CALL_S
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()
@@ -117,6 +114,7 @@ def _serve(loop: Loop, services: Services, signals: Signals, wait_for_driver: bo
             services.start_reload()
         loop.turn()
         services.do_chores()
+        upkeep.check(loop.now.monotonic_s)
         if loop.engine.cards is not cards:  # A card has come or gone, or the configuration is new.
             cards, warned = loop.engine.cards, _warn_of_misfits(loop.engine, warned)
 

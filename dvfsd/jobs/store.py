@@ -5,6 +5,7 @@ The prolog and epilog keep these themselves, so a choice made while the daemon i
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -46,7 +47,8 @@ def take_announcement(job_id: str) -> Announcement | None:
     file = _file(job_id)
     announcement = _load(file)
     if announcement:
-        file.unlink(missing_ok=True)
+        with suppress(OSError):  # A read-only directory must not keep the job's end from the daemon.
+            file.unlink()
     return announcement
 
 

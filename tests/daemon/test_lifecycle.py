@@ -1,5 +1,6 @@
 """The real daemon from start to stop, through the real pynvml on the stand-in NVML."""
 
+import re
 import shutil
 import signal
 import socket
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.admin.install import render_unit
 from testbed import daemon as support
 from testbed.daemon import PATIENCE_S, DaemonProcess, running_daemon
 from testbed.standin import LIBRARY_NAME, Code
@@ -78,6 +80,35 @@ def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, 
         daemon.wait_until(lambda: gpu.lock_mhz is None)
         daemon.wait_until(lambda: daemon.address == busy_port.split()[1])
         assert (daemon.metric("dvfsd_config_valid"), daemon.status().problems) == (1, ())
+
+
+@pytest.mark.parametrize("place", ["background.load_profiles", "engine.resolve_terms"])
+def test_the_units_reload_fails_when_it_is_refused_and_none_ends_the_daemon(
+    standin, tmp_path, monkeypatch, place
+):
+    gpu = standin.add("h100", "memory")
+    [command] = re.findall(r"^ExecReload=dvfsd (.*)", render_unit(["dvfsd"], None, tmp_path), re.MULTILINE)
+    program = f"""
+from dvfsd.cli.main import main
+from dvfsd.daemon import background
+from dvfsd.engine import engine
+def with_a_bug(*arguments, real={place}):
+    return 1 / 0 if any(getattr(each, "currency", "") == "bug" for each in arguments) else real(*arguments)
+{place} = with_a_bug
+main()
+"""
+    monkeypatch.setattr(support, "DVFSD", (sys.executable, "-c", program))
+    with running_daemon(tmp_path) as daemon:
+        for config, exit_status, words in [
+            ('currency: "\\ud83d"\n', 2, "currency"),
+            ("currency: bug\n", 1, "ZeroDivisionError"),
+            (CONTROL + 'currency: "\\ud83d\\udcb6"\n', 0, ""),
+        ]:
+            daemon.configure(config)
+            done = daemon.cli(command)
+            assert (done.returncode, words in done.stderr) == (exit_status, True), done.stderr
+        wait_for_caps(daemon, gpu)
+        assert "Traceback" not in daemon.log()
 
 
 def test_a_start_that_fails_still_undoes_a_killed_run_and_a_second_instance_undoes_nothing(standin, tmp_path):

@@ -84,7 +84,10 @@ def reloads(node):
         configure(cap_mhz)
         run("systemctl", "reload", "dvfsd")
         wait_for_caps(node, cap_mhz)
-    assert unit("MainPID") == pid
+    CONFIG_FILE.write_text("mdoe: observe\n")
+    assert subprocess.run(["systemctl", "reload", "dvfsd"]).returncode != 0
+    configure(1200)
+    assert (unit("MainPID"), unit("ActiveState")) == (pid, "active")
 
 
 def restores_after_sigkill(node):

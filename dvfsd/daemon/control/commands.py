@@ -17,6 +17,7 @@ from dvfsd.daemon.control.protocol import (
     JobEnded,
     JobEndRequest,
     JobStartRequest,
+    ReloadRequest,
     Request,
     Resumed,
     ResumeRequest,
@@ -26,9 +27,10 @@ from dvfsd.daemon.control.status import node_status
 from dvfsd.daemon.control.wire import Peer
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.workers.writer import HANDS_OFF
-from dvfsd.engine.holds import Hold, save_holds, without_gpus
+from dvfsd.engine.holds import Hold, load_holds, save_holds, without_gpus
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.jobs.slurm.announcement import Announcement
+from dvfsd.jobs.store import load_announcements, save_announcement
 from dvfsd.records import Card, Lever
 
 log = logging.getLogger(__name__)
@@ -41,12 +43,28 @@ MAX_REASON_CHARS = 200  # It is repeated in each GPU's line of the status.
 
 
 class Commands:
-    def __init__(self, loop: Loop, directory: Path, *, simulated: bool) -> None:
+    def __init__(self, loop: Loop, directory: Path, reload: Callable[[], None], *, simulated: bool) -> None:
         self._loop = loop
+        self._reload = reload
         self._directory = directory
         self._simulated = simulated
         self._start_wall_s = loop.now.wall_s
         self._saving = threading.Lock()
+        self._announcements: list[Announcement] = []
+
+    def load_state(self) -> None:
+        """On the loop's thread, take up the holds and the jobs from before this daemon started."""
+        self._loop.set_holds(load_holds(self._directory))
+        self._announcements = [] if self._simulated else load_announcements()
+        for announcement in self._announcements:
+            self._loop.engine.registry.start(announcement.request())
+
+    def save_state(self) -> None:
+        """On the loop's thread, write them all again."""
+        if problem := self._save_holds():
+            raise DvfsdError(problem)
+        for announcement in [] if self._simulated else self._running_jobs():
+            save_announcement(announcement)
 
     def handle(self, request: Request, peer: Peer) -> Struct:
         match request:
@@ -63,6 +81,9 @@ class Commands:
                 return Done(self._loop.change(lambda: self._start_job(request.announcement)))
             case JobEndRequest():
                 return self._end_job(request.job_id)
+            case ReloadRequest():
+                self._reload()
+                return Done()
 
     def _hold(self, request: HoldRequest, owner_pid: int | None) -> Done:
         _check(request)
@@ -141,12 +162,16 @@ class Commands:
         registry, job_id = self._loop.engine.registry, announcement.job_id
         had_ended = registry.has_ended(job_id) and registry.request(job_id) is None
         registry.start(announcement.request())
+        self._announcements = [*(job for job in self._running_jobs() if job.job_id != job_id), announcement]
         if had_ended and registry.request(job_id):  # It was requeued, and its last run has its record.
             self._loop.engine.ledger.forget_job(job_id)
         self._loop.engine.invalidate()
         if warning := announcement.warning(self._loop.engine.config.jobs):
             log.warning("%s", warning)
         return warning
+
+    def _running_jobs(self) -> list[Announcement]:
+        return [job for job in self._announcements if self._loop.engine.registry.request(job.job_id)]
 
     def _end_job(self, job_id: str) -> JobEnded:
         loop, held = self._loop, any(hold.job_id == job_id for hold in self._loop.holds)

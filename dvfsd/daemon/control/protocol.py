@@ -48,7 +48,11 @@ class JobEndRequest(Command, frozen=True, tag="job_end"):
     job_id: str
 
 
-Request = StatusRequest | HoldRequest | ResumeRequest | JobStartRequest | JobEndRequest
+class ReloadRequest(Command, frozen=True, tag="reload"):
+    pass
+
+
+Request = StatusRequest | HoldRequest | ResumeRequest | JobStartRequest | JobEndRequest | ReloadRequest
 
 
 class Done(Struct, frozen=True):

@@ -55,7 +55,9 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
     # An observed GPU has no saving, not a saving of zero, unless it was controlled earlier.
     tuned = gpu.terms.mode is Mode.CONTROL or totals.capped_s > 0
     controlled = _less_observed(totals)
-    if gpu.up and gpu.decision:
+    if now and gpu.problem and gpu.decision and now.setting != gpu.decision.setting:
+        reason, cause = "The setting that dvfsd chose is not in force, since a write failed.", "write_failed"
+    elif gpu.up and gpu.decision:
         reason, cause = gpu.decision.reason, gpu.decision.cause
     else:
         reason = f"Down: {gpu.problem}" if gpu.problem else "No sample has arrived yet."

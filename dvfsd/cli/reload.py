@@ -1,0 +1,12 @@
+"""`dvfsd reload`."""
+
+from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.status import SimulatedOption
+from dvfsd.daemon.control.client import request
+from dvfsd.daemon.control.protocol import Done, ReloadRequest
+
+
+def reload(simulated: SimulatedOption = False, config: ConfigOption = None) -> None:
+    """Have the daemon read its own configuration file again. Fails if the daemon refuses it."""
+    request(ReloadRequest(), Done, simulated=simulated or None)
+    print("Reloaded the configuration and the profiles.")

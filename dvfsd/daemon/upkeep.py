@@ -1,0 +1,37 @@
+"""Putting the runtime directory back if somebody deletes it. Each actuator sees to its own journal."""
+
+import logging
+import math
+from collections.abc import Callable
+
+from dvfsd.actuator.lock import InstanceLock
+from dvfsd.daemon.control.server import ControlSockets
+from dvfsd.errors import DvfsdError
+
+log = logging.getLogger(__name__)
+
+CHECK_S = 1.0
+
+
+class Upkeep:
+    def __init__(self, lock: InstanceLock, sockets: ControlSockets, save_state: Callable[[], None]) -> None:
+        self._lock = lock
+        self._sockets = sockets
+        self._save_state = save_state
+        self._due_s = -math.inf
+        self._problem = ""
+
+    def check(self, now_s: float) -> None:
+        if now_s < self._due_s:
+            return
+        self._due_s = now_s + CHECK_S
+        try:
+            # The lock comes first: if another daemon has taken it meanwhile, the sockets are that one's.
+            if self._lock.take() | self._sockets.serve() or self._problem:
+                self._save_state()
+                log.warning("files were deleted from the runtime directory, and have been put back")
+            self._problem = ""
+        except DvfsdError as error:
+            if str(error) != self._problem:
+                log.error("the runtime directory has lost files, so restart dvfsd: %s", error)
+            self._problem = str(error)
