@@ -3,7 +3,7 @@
 from dvfsd.policy.adaptive.measurement import is_busy
 from dvfsd.policy.clocks import cap_at
 from dvfsd.policy.expected import expected_ratios
-from dvfsd.policy.power.limits import controller_limit_w
+from dvfsd.policy.power.limits import controller_limit_w, limit_moved
 from dvfsd.policy.watch import Watch, effect_by_profile
 from dvfsd.records import FULL_SPEED, Decision, Lever, Observation, Setting, Terms, WorkClass
 
@@ -47,9 +47,8 @@ def decide_fixed(terms: Terms, watch: Watch) -> Decision:
         )
     # What the work did under another limit says nothing of it now. And a lower limit of dvfsd's own would
     # hide the controller's being lifted.
-    imposed_w = controller_limit_w(latest)
-    if imposed_w != controller_limit_w(uncapped) or (imposed_w and terms.lever is Lever.POWER_LIMIT):
-        reason = "Not capped, because a management controller has set or lifted a power limit."
+    if limit_moved(uncapped, latest) or (controller_limit_w(latest) and terms.lever is Lever.POWER_LIMIT):
+        reason = "Not capped, because something else has set or lifted a power limit."
         return Decision(FULL_SPEED, reason, effect, cause="fixed")
     setting = _setting(terms, work_class, uncapped)
     if setting.cap_mhz is not None:

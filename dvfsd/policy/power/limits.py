@@ -19,6 +19,7 @@ from dvfsd.records import (
 
 PLAN_S = 5.0  # Long enough for a card to settle under its limit and to show its peaks.
 UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no longer counted on.
+SAME_LIMIT = 0.05  # A laptop's limit wanders as it trades watts with the CPU. This much hardly moves a clock.
 
 
 class CardPower(Struct, frozen=True):
@@ -44,6 +45,14 @@ def controller_limit_w(seen: Observation) -> float | None:
     """The limit that something outside the driver's clients enforces, if it is below the requested one."""
     enforced_w, requested_w = seen.power_limit_w, seen.requested_limit_w
     return enforced_w if enforced_w and requested_w and enforced_w < requested_w else None
+
+
+def limit_moved(before: Observation, now: Observation) -> bool:
+    """Whether someone else has changed the limit. One of dvfsd's own hides all but a controller's."""
+    if before.setting.power_limit_w or now.setting.power_limit_w:
+        return controller_limit_w(before) != controller_limit_w(now)
+    before_w, now_w = before.power_limit_w, now.power_limit_w
+    return bool(before_w and now_w and not math.isclose(before_w, now_w, rel_tol=SAME_LIMIT))
 
 
 def can_limit(terms: Terms) -> bool:

@@ -93,6 +93,15 @@ def node(tmp_path):
     return node
 
 
+def test_watts_that_a_controller_withholds_are_not_given_away_as_it_may_return_them(node):
+    node.sim.limit_from_controller(0, 150)
+    node.run(3 * PLAN_S)
+    assert sum(node.limits_w) <= 1600
+    node.sim.limit_from_controller(0)
+    node.run(3 * PLAN_S)
+    assert node.limits_w == [600, 600, 200, 200]
+
+
 def test_watts_go_to_the_hungry_cards_and_follow_them(node):
     node.run(3 * PLAN_S)
     assert node.limits_w == [600, 600, 200, 200]
