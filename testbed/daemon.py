@@ -29,6 +29,13 @@ def wait_until(condition, timeout_s=PATIENCE_S, describe=str):
     return value
 
 
+def series_in(page, name, /, **labels):
+    """Only that name's lines are parsed, as a whole page costs more CPU than the daemon does."""
+    lines = "".join(re.findall(rf"^{name}[{{ ].*\n", page, re.M))
+    samples = (sample for family in text_string_to_metric_families(lines) for sample in family.samples)
+    return [sample for sample in samples if labels.items() <= sample.labels.items()]
+
+
 class DaemonProcess:
     def __init__(self, folder, config="", args=(), env=None):
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,8 +95,7 @@ class DaemonProcess:
             return response.read().decode()
 
     def metrics(self, name, /, **labels):
-        samples = (s for family in text_string_to_metric_families(self.scrape()) for s in family.samples)
-        return [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        return series_in(self.scrape(), name, **labels)
 
     def metric(self, name, /, **labels):
         found = self.metrics(name, **labels)

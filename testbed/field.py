@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from testbed.daemon import running_daemon
+from testbed.daemon import running_daemon, series_in
 from testbed.standin import Code, StandinGpu
 
 # Each is a supported clock of the stand-in's H100 and V100, and at or above their profiles' floors.
@@ -58,6 +58,22 @@ def energy_ratio(daemon, gpu, during):
     served_j, used_j = metric(daemon, gpu, "energy_joules_total"), gpu.energy_j
     during()
     return (metric(daemon, gpu, "energy_joules_total") - served_j) / (gpu.energy_j - used_j)
+
+
+def rate(daemon, gpu, name, duration_s=3):
+    """A counter's growth per sampled second, which a busy machine's late scrapes do not skew."""
+
+    def totals():
+        page = daemon.scrape()
+        return [
+            sum(series.value for series in series_in(page, f"dvfsd_gpu_{each}", gpu=str(gpu.index)))
+            for each in (name, "class_seconds_total")
+        ]
+
+    before, before_s = totals()
+    let_run(daemon, duration_s)
+    after, after_s = totals()
+    return (after - before) / (after_s - before_s)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S
+from dvfsd.admin.card_notes import card_notes
 from dvfsd.admin.places import profile_dir_problem, state_dir_warning
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import Profiles, load_profiles
@@ -66,8 +67,11 @@ class GpuCheckup(Struct, frozen=True):
     counters: tuple[Counter, ...] = ()
     failing_counters: tuple[Counter, ...] = ()  # The card has them, but gave no value, or an impossible one.
     sm_clock_range_mhz: tuple[int, int] | None = None
-    power_limit_watts: float | None = None
+    power_limit_watts: float | None = None  # As enforced.
+    power_profiles: tuple[str, ...] | None = None  # These two are None on a card that lacks them.
+    power_smoothing: bool | None = None
     link_capacity_bytes_per_second: dict[Link, float] = {}
+    notes: tuple[str, ...] = ()
 
 
 class Checkup(Struct, frozen=True):
@@ -92,7 +96,7 @@ def check_node(driver: Driver, config: Config) -> Checkup:
     gpus = tuple(
         GpuCheckup(index, False, (str(outcome),))
         if isinstance(outcome, DvfsdError)
-        else _check_gpu(engine.terms[outcome[0].uuid], outcome[1], config, profiles)
+        else _check_gpu(engine.terms[outcome[0].uuid], *outcome[1:], config, profiles)
         for index, outcome in enumerate(found)
     )
     no_gpus = str(count or "the NVIDIA driver finds no GPU. Check `nvidia-smi -L`.")
@@ -107,14 +111,17 @@ def check_node(driver: Driver, config: Config) -> Checkup:
     )
 
 
-def _read_card(driver: Driver, index: int) -> tuple[Card, Sample]:
+def _read_card(driver: Driver, index: int) -> tuple[Card, Sample, tuple[str, ...]]:
     gpu = driver.open(index)
     gpu.read({Counter.GPM, Counter.NVLINK})  # These are rates, and need a window.
     time.sleep(POLL_S)
-    return gpu.card, plausible(gpu.read(gpu.card.counters), gpu.card)
+    sample = plausible(gpu.read(gpu.card.counters), gpu.card)
+    return gpu.card, sample, tuple(card_notes(gpu, sample))
 
 
-def _check_gpu(terms: Terms, sample: Sample, config: Config, profiles: Profiles) -> GpuCheckup:
+def _check_gpu(
+    terms: Terms, sample: Sample, notes: tuple[str, ...], config: Config, profiles: Profiles
+) -> GpuCheckup:
     card, readings = terms.card, asdict(sample)
     counters = [counter for counter in Counter if counter in card.counters]
     return GpuCheckup(
@@ -134,7 +141,10 @@ def _check_gpu(terms: Terms, sample: Sample, config: Config, profiles: Profiles)
         failing_counters=tuple(counter for counter in counters if readings[READINGS[counter]] is None),
         sm_clock_range_mhz=(card.clocks_mhz[0], card.clocks_mhz[-1]) if card.clocks_mhz else None,
         power_limit_watts=sample.power_limit_w,
+        power_profiles=sample.power_features.profiles,
+        power_smoothing=sample.power_features.smoothing,
         link_capacity_bytes_per_second=dict(card.link_capacity_bytes_s),
+        notes=notes,
     )
 
 
@@ -145,8 +155,9 @@ def _gpu_obstacles(terms: Terms, sample: Sample) -> Iterator[str]:
     if terms.lever is Lever.NONE:
         yield f"{terms.hold or 'its lever is set to none'}. Change `lever` under `gpus` in the configuration."
     if terms.lever is Lever.POWER_LIMIT and terms.policy is PolicyName.ADAPTIVE:
+        lacking = terms.card.no_lever_reason and f", and {terms.card.no_lever_reason}"
         yield (
-            "its lever is the power limit, which the adaptive policy cannot use. "
+            f"its lever is the power limit, which the adaptive policy cannot use{lacking}. "
             "Give it `policy: fixed` or `mode: observe`."
         )
     if sample.util_gpu_pct is None:

@@ -30,15 +30,17 @@ def simulated_node(node: str | None, simulate: bool) -> str | None:
 
 
 def open_gpus(driver: Driver, names: Sequence[str] | None) -> list[Gpu]:
-    """The GPUs with these indices or UUIDs, or with no names, every GPU that answers."""
+    """The GPUs with these indices or UUIDs, or with no names, every GPU that answers.
+
+    Any other card may be under someone's job, and is asked for its UUID at most.
+    """
     wanted = {part.strip().casefold() for name in names or () for part in name.split(",")}
-    by_index_alone = bool(wanted) and all(name.isdigit() for name in wanted)
+    by_uuid = not all(name.isdigit() for name in wanted)
     gpus = []
     for index in range(driver.connect()):
-        if by_index_alone and str(index) not in wanted:
-            continue
         try:
-            gpus.append(driver.open(index))
+            if not wanted or str(index) in wanted or (by_uuid and driver.uuid(index).casefold() in wanted):
+                gpus.append(driver.open(index))
         except GpuError as error:
             if str(index) in wanted:
                 raise
@@ -48,4 +50,4 @@ def open_gpus(driver: Driver, names: Sequence[str] | None) -> list[Gpu]:
         raise InputError(f"there is no GPU {min(unknown)!r}. `dvfsd doctor` lists this node's GPUs.")
     if not gpus:
         raise DvfsdError("no GPU answers. Run `dvfsd doctor` to see why.")
-    return [gpu for gpu, known_as in zip(gpus, aliases, strict=True) if not wanted or wanted & known_as]
+    return gpus

@@ -65,6 +65,7 @@ def _gpu_lines(gpu: GpuCheckup) -> Iterator[str]:
         "lever": gpu.lever and gpu.lever.value + (fallbacks and f" (it also has {fallbacks})"),
         "clocks": gpu.sm_clock_range_mhz and "{} to {} MHz".format(*gpu.sm_clock_range_mhz),
         "limit": gpu.power_limit_watts and f"{gpu.power_limit_watts:g} W",
+        "nvidia": _power_features(gpu),
         "links": ", ".join(f"{link.value} {rate / 1e9:.0f} GB/s" for link, rate in links.items()),
         "counters": _names(counter for counter in gpu.counters if counter not in gpu.failing_counters),
         "failing": _names(gpu.failing_counters),
@@ -72,6 +73,16 @@ def _gpu_lines(gpu: GpuCheckup) -> Iterator[str]:
     }
     yield f"GPU {gpu.index}: {gpu.name} ({gpu.architecture}, board {gpu.board or 'unknown'})"
     yield from (f"  {label:<9} {text}" for label, text in details.items() if text)
+    yield from (f"  {'note':<9} {note}" for note in gpu.notes)
+
+
+def _power_features(gpu: GpuCheckup) -> str:
+    features = []
+    if gpu.power_profiles is not None:
+        features.append(f"workload power profile {', '.join(gpu.power_profiles) or 'none'}")
+    if gpu.power_smoothing is not None:
+        features.append(f"power smoothing {'on' if gpu.power_smoothing else 'off'}")
+    return "; ".join(features)
 
 
 def _profile(gpu: GpuCheckup) -> str | None:

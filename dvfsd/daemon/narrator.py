@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from dvfsd.daemon.control.status import cause_of
 from dvfsd.records import GpuSnapshot, Lever, Snapshot
+from dvfsd.sampler.energy import disagreement
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Narrator:
         self._review_writes(gpu, prefix)
         doubt = gpu.observation.doubt if gpu.observation else ""
         self._problem(("doubt", card.index), prefix, doubt, "its counters can be believed again")
+        self._review_energy(gpu, prefix)
         contested = f"left alone: {terms.hold}" if gpu.other_owner else ""
         self._problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
         # A gap in the data is brief, or has had a line of its own above.
@@ -71,6 +73,14 @@ class Narrator:
             # The adaptive policy moves the clock as a routine; the fixed one only when the class changes.
             state = terms.hold or (decision.reason if decision.cause == "fixed" else decision.cause)
             self._tell(("clock", card.index), state, logging.INFO, prefix + decision.reason)
+
+    def _review_energy(self, gpu: GpuSnapshot, prefix: str) -> None:
+        """The ratio drifts, so only whether there is one counts as a change."""
+        key = ("energy", gpu.terms.card.index)
+        if ratio := gpu.observation and gpu.observation.counter_ratio:
+            self._tell(key, "disagree", logging.WARNING, prefix + disagreement(ratio))
+        else:
+            self._problem(key, prefix, "", "its energy counter agrees with its power reading again")
 
     def _review_writes(self, gpu: GpuSnapshot, prefix: str) -> None:
         """A missing permission is refused on every card, and its cause and fix are worth telling once."""

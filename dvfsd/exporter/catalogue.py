@@ -16,6 +16,7 @@ from dvfsd.records import (
     JobSnapshot,
     Observation,
     PowerBudget,
+    PowerFeatures,
     Snapshot,
     Totals,
     WorkClass,
@@ -51,6 +52,7 @@ def _gpu_info(gpu: GpuSnapshot) -> Series:
     terms, card = gpu.terms, gpu.terms.card
     counted = gpu.observation.energy_from_counter if gpu.observation else Counter.ENERGY in card.counters
     baseline = gpu.decision.effect.source if gpu.decision else BaselineSource.REFERENCE
+    features = gpu.observation.power_features if gpu.observation else PowerFeatures()
     labels = {
         "name": card.name,
         "architecture": card.architecture,
@@ -61,6 +63,8 @@ def _gpu_info(gpu: GpuSnapshot) -> Series:
         "policy": terms.policy.value,
         "energy_source": "counter" if counted else "power",
         "baseline_source": baseline.value,
+        "power_profile": "" if features.profiles is None else ",".join(features.profiles) or "none",
+        "power_smoothing": "" if features.smoothing is None else _flag(features.smoothing),
         "simulated": _flag(card.simulated),
     }
     return [(labels, 1)]

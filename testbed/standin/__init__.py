@@ -90,7 +90,7 @@ class Standin:
         # Once it is loaded, this is also the library that pynvml gets by name in this process.
         self.library = ctypes.CDLL(str(library_dir / LIBRARY_NAME))
         self.library.card_sm_mhz.restype = ctypes.c_int64
-        self.library.card_total.restype = ctypes.c_double
+        self.library.card_total.restype = self.library.card_rate.restype = ctypes.c_double
         assert ctypes.c_size_t.in_dll(self.library, "node_size").value == ctypes.sizeof(NodeState)
         with state_file.open("r+b") as file:
             self._node = NodeState.from_buffer(mmap.mmap(file.fileno(), 0))
@@ -226,6 +226,10 @@ class StandinGpu:
     @property
     def sm_mhz(self) -> int:
         return self._node.library.card_sm_mhz(ctypes.byref(self._card))
+
+    @property
+    def power_w(self) -> float:
+        return self._node.library.card_rate(ctypes.byref(self._card), POWER_MW) / 1000
 
     @property
     def energy_j(self) -> float:

@@ -1,14 +1,15 @@
 """`dvfsd doctor`, on the stand-in NVML."""
 
 import json
+import re
 import subprocess
 
 import pytest
 from typer.testing import CliRunner
 
 from dvfsd.actuator.journal import Entry, Journal
+from dvfsd.admin import card_notes, places
 from dvfsd.admin import doctor as checkup
-from dvfsd.admin import places
 from dvfsd.cli.main import build_app
 from dvfsd.records import Counter, Lever
 from testbed.daemon import DVFSD
@@ -57,6 +58,33 @@ def test_a_healthy_card_is_ready(standin, doctor):
     for text in (gpu.uuid, "locked_clocks", "hopper", "345 to 1980 MHz", "nvlink 450 GB/s", "gpm", "Nothing"):
         assert text in result.output
     assert "failing" not in result.output
+
+
+def test_what_else_steers_a_card_or_skews_its_figures_is_shown_and_is_no_failure(
+    standin, doctor, tmp_path, monkeypatch
+):
+    standin.add("h100", "memory", driver=595)
+    standin.add("b200", driver=595).steer(profile_bits=[1], smoothing=True)
+    standin.add("rtx2080ti").limit_from_controller(120)
+    standin.add("a100", counter_pct=57)
+    standin.add("rtx2080ti", name=b"NVIDIA GeForce RTX 4070 Laptop GPU")
+    standin.add("rtx2080ti")
+    (tmp_path / "0000:15:00.0").mkdir()
+    (tmp_path / "0000:15:00.0/power").write_text("Runtime D3 status:          Enabled (fine-grained)\n")
+    monkeypatch.setattr(card_notes, "DRIVER_GPUS", tmp_path)
+    result = doctor(config="mode: control")
+    plain, blackwell, held, miscounting, *laptops = result.output.split("\n\n")[1:7]
+    assert result.exit_code == 0
+    assert "note" not in plain and "smoothing" not in plain
+    assert "power profile max_q; power smoothing on" in blackwell
+    assert "held to 120 W where 250 W is requested" in held
+    assert re.search(r"disagree: the counter runs at 5\d% .* The power reading is used", miscounting)
+    assert ["keeps it awake" in laptop for laptop in laptops] == [True, True]
+
+
+def test_a_card_that_lists_no_clocks_is_told_that_and_not_that_they_cannot_be_set(standin, doctor):
+    standin.add("gb10")
+    assert "GPU 0: the driver lists no supported clocks for it" in doctor().output
 
 
 def test_a_mostly_assumed_profile_is_named_with_the_way_to_measure_it(standin, doctor):

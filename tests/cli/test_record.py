@@ -27,6 +27,13 @@ def test_a_mixed_node_is_recorded_by_reads_alone_and_replays(standin, path):
     assert standin.writes() == []
 
 
+def test_a_card_that_was_not_named_is_not_asked_for_its_clocks(standin, path):
+    other, named = standin.add("b200"), standin.add("b200")
+    invoke("record", path, "--duration", 0.2, "--gpu", named.uuid)
+    assert {row["uuid"] for row in read_rows(path)} == {named.uuid}
+    assert other.clock_listings == 0
+
+
 def test_the_caps_of_a_running_daemon_are_recorded(standin, tmp_path, path, monkeypatch):
     gpu = standin.add("h100", work="memory")
     config = "mode: control\npolicy: fixed\nfixed_clocks_mhz: {memory: 1005}\n"

@@ -1,0 +1,61 @@
+"""What an operator should know about a card, though it does not stand in the way of control."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+from dvfsd.gpu.protocol import Gpu
+from dvfsd.records import Card, Counter, Sample
+from dvfsd.sampler.checks import plausible
+from dvfsd.sampler.energy import DISAGREEMENT, disagreement
+
+DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
+LAPTOP_NAMES = re.compile(r"Laptop|Mobile|Max-Q Design")
+
+COMPARE_POLL_S = 0.5  # Five of the energy counter's steps, which is enough to see that it is about right.
+COMPARE_POLLS = 4  # To be sure that it is not, a step must be well under the difference.
+STEADY_SPREAD = 1.1  # A few readings of power that varies more than this do not give its mean.
+
+
+def card_notes(gpu: Gpu, sample: Sample) -> Iterator[str]:
+    enforced_w, requested_w = sample.power_limit_w, sample.requested_limit_w
+    if enforced_w and requested_w and enforced_w < requested_w:
+        yield (
+            f"it is held to {enforced_w:g} W where {requested_w:g} W is requested, as by a management "
+            "controller or a power profile. dvfsd goes by the lower figure."
+        )
+    if ratio := _counter_ratio(gpu):
+        yield disagreement(ratio)
+    if _powers_off_when_unused(gpu.card):
+        yield (
+            "it can power off while unused, but the daemon's polling keeps it awake. "
+            "`dvfsd hold --detach` lets it sleep."
+        )
+
+
+def _counter_ratio(gpu: Gpu) -> float | None:
+    """The energy counter over the power reading, if the two clearly disagree."""
+    readings: list[tuple[float, float, float]] = []
+    while len(readings) <= COMPARE_POLLS:
+        time.sleep(COMPARE_POLL_S if readings else 0)
+        sample = plausible(gpu.read({Counter.ENERGY, Counter.POWER}), gpu.card)
+        if sample.energy_j is None or sample.power_w is None:
+            return None
+        readings.append((time.monotonic(), sample.energy_j, sample.power_w))
+        if len(readings) > 1:
+            times_s, energies_j, powers_w = zip(*readings, strict=True)
+            ratio: float = (energies_j[-1] - energies_j[0]) / (times_s[-1] - times_s[0]) / fmean(powers_w)
+            if abs(ratio - 1) <= DISAGREEMENT or max(powers_w) > STEADY_SPREAD * min(powers_w):
+                return None
+    return ratio if ratio > 0 else None
+
+
+def _powers_off_when_unused(card: Card) -> bool:
+    # The kernel writes a PCI domain with four digits, where NVML has eight.
+    with suppress(OSError):
+        power = (DRIVER_GPUS / card.pci_bus_id[4:].lower() / "power").read_text()
+        return bool(re.search(r"Runtime D3 status:\s+Enabled", power))
+    return bool(LAPTOP_NAMES.search(card.name))
