@@ -14,7 +14,7 @@ from dvfsd.text import printable
 
 
 def restore(config: ConfigOption = None, json: JsonOption = False) -> None:
-    """Undo what the journal lists. The configuration is not read, so a broken one does no harm."""
+    """Undo every setting that dvfsd left on a GPU. A broken configuration does not stop this."""
     directory = runtime_dir()
     if (
         not os.environ.get("DVFSD_RUNTIME_DIR")

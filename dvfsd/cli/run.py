@@ -27,7 +27,7 @@ def run(
     mode: Annotated[
         Mode | None,
         typer.Option(
-            case_sensitive=False, help="Whether to set clocks. Default: as configured, else observe."
+            case_sensitive=False, help="Only control sets clocks. Default: as configured, else observe."
         ),
     ] = None,
     budget: Annotated[
