@@ -21,7 +21,7 @@ from dvfsd.paths import node_name
 from dvfsd.report import period
 from dvfsd.report.figures import Rates, Row, add_up, make_row, rates_for
 from dvfsd.report.outlook import Outcome, Outlook, host_share, judge, outcome
-from dvfsd.report.queries import Cap, Queries, reading
+from dvfsd.report.queries import Cap, JobUsage, Queries, reading
 
 MOST_SLOWED = 5
 JOBS_SHOWN = 25  # A screen's worth. JSON and CSV list every job.
@@ -42,11 +42,12 @@ class By(str, Enum):
     JOB = "job"
     ACCOUNT = "account"
     PARTITION = "partition"
+    NAMESPACE = "namespace"
     NODE = "node"
 
 
 BY_TIME = (By.PERIOD, By.HOUR, By.DAY, By.WEEK, By.MONTH, By.YEAR)
-BY_JOB_LABEL = (By.ACCOUNT, By.PARTITION)  # Each is named as in Terms.job_labels.
+BY_JOB_LABEL = (By.ACCOUNT, By.PARTITION, By.NAMESPACE)  # Each is named as in Terms.job_labels.
 
 
 class Question(Struct, frozen=True):
@@ -91,6 +92,7 @@ class Report(Struct, frozen=True):
     outcome: Outcome | None
     job_id: str | None
     caps: tuple[Cap, ...]
+    pod: str | None = None  # NAMESPACE/POD, if the job that was asked for is one.
 
 
 @contextmanager
@@ -99,7 +101,7 @@ def open_report(path: Path, config: Config, question: Question) -> Iterator[Repo
     with reading(path, question.span, question.job_id) as queries:
         hours = queries.by_hour()
         if question.job_id is not None and not (hours and question.job_id):
-            raise _no_such_job(path, question.job_id, question.span, queries.process_job())
+            raise _no_such_job(path, question.job_id, question.span, queries.job_meant())
         total = add_up(hours.values())
         rates = rates_for(config, total)
         groupings = dict.fromkeys(_fitting(hours) if by is By.PERIOD else by for by in question.groupings)
@@ -121,6 +123,7 @@ def open_report(path: Path, config: Config, question: Question) -> Iterator[Repo
             outcome=_outcome(total, queries) if whole_node and total.control_s else None,
             job_id=question.job_id,
             caps=queries.caps(),
+            pod=queries.pod_name(),
         )
         queries.unlock()
         yield report
@@ -130,12 +133,12 @@ def label_of(key: str, by: By) -> str:
     return key or f"(no {by.value})"
 
 
-def _no_such_job(path: Path, job_id: str, span: period.Span, by_pid: str | None) -> DvfsdError:
+def _no_such_job(path: Path, job_id: str, span: period.Span, meant: str | None) -> DvfsdError:
     problem = (
         f"{path} holds nothing on job {quoted(job_id)}{'' if span == period.Span() else ' in that period'}."
     )
-    if by_pid:
-        return DvfsdError(f"{problem} Did you mean {quoted(by_pid)}?")
+    if meant:
+        return DvfsdError(f"{problem} Did you mean {quoted(meant)}?")
     return DvfsdError(
         f"{problem} A new job takes up to {FLUSH_S:.0f} s to appear, and only on the nodes where it ran. "
         "`dvfsd report --by job` lists the ids."
@@ -183,5 +186,5 @@ def _rows(
     return [make_row(name, name, add_up(parts), rates) for name, parts in periods.items()]
 
 
-def _job_rows(jobs: Iterable[tuple[str, Usage]], rates: Rates) -> Iterator[Row]:
-    return (make_row(job, label_of(job, By.JOB), usage, rates) for job, usage in jobs)
+def _job_rows(jobs: Iterable[JobUsage], rates: Rates) -> Iterator[Row]:
+    return (make_row(job, pod or label_of(job, By.JOB), usage, rates) for job, pod, usage in jobs)

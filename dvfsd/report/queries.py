@@ -29,6 +29,13 @@ _JOBS = f"""
         SELECT job FROM jobs WHERE last_hour >= :since AND first_hour < :until AND NOT ({_WHOLLY_INSIDE})
     ) GROUP BY job
 """
+# NAMESPACE/POD, or NULL for a job that is no pod. Format it with the expression of a job's id.
+_POD_NAME = """(
+    SELECT namespace.value || '/' || pod.value FROM job_labels AS pod JOIN job_labels AS namespace USING (job)
+    WHERE pod.job = {} AND pod.label = 'pod' AND namespace.label = 'namespace'
+)"""
+
+JobUsage = tuple[str, str | None, Usage]  # After the job's id comes its pod's name.
 
 
 class Cap(Struct, frozen=True):
@@ -92,7 +99,7 @@ class Queries:
         cards = self._ask("SELECT gpu, uuid, nvml_index, name FROM gpus ORDER BY nvml_index, gpu")
         return {(uuid, index, name): usage[gpu] for gpu, uuid, index, name in cards if gpu in usage}
 
-    def by_job(self, limit: int | None) -> Iterator[tuple[str, Usage]]:
+    def by_job(self, limit: int | None) -> Iterator[JobUsage]:
         """Those that used the most energy come first. They wait in a temporary file, even after `unlock`."""
         self._ask(f"CREATE TEMP TABLE listed_jobs AS {self._ranked('true', 'energy_j', limit)}")
         return self._jobs("SELECT * FROM temp.listed_jobs ORDER BY rowid")
@@ -107,7 +114,7 @@ class Queries:
         )
         return ((name, Usage(*sums)) for name, *sums in rows)
 
-    def most_delayed_jobs(self, limit: int) -> Iterator[tuple[str, Usage]]:
+    def most_delayed_jobs(self, limit: int) -> Iterator[JobUsage]:
         return self._jobs(self._ranked(f"delay_s > 0 AND job != '{NO_JOB}'", "delay_s", limit))
 
     def count_jobs(self, least_busy_s: float, tolerance: float) -> tuple[int, int]:
@@ -118,10 +125,15 @@ class Queries:
         ).fetchone()
         return count, int(over_count)
 
-    def process_job(self) -> str | None:
-        """The latest job whose launcher had the pid that was given in place of an id."""
+    def pod_name(self) -> str | None:
+        name: str | None = self._ask(f"SELECT {_POD_NAME.format(':job')}").fetchone()[0]
+        return name
+
+    def job_meant(self) -> str | None:
+        """The latest job with the launcher's pid or the pod's name that was given in place of an id."""
         found = self._ask(
-            "SELECT job FROM jobs WHERE instr(job, 'pid-' || :job || '-') = 1 ORDER BY last_hour DESC LIMIT 1"
+            "SELECT job FROM jobs WHERE instr(job, 'pid-' || :job || '-') = 1 "
+            f"OR {_POD_NAME.format('jobs.job')} = :job ORDER BY last_hour DESC LIMIT 1"
         ).fetchone()
         return found[0] if found else None
 
@@ -139,11 +151,12 @@ class Queries:
 
     def _ranked(self, condition: str, largest: str, limit: int | None) -> str:
         best = f"ORDER BY {largest} DESC LIMIT {limit}" if limit else f"ORDER BY {largest} DESC"
-        return f"SELECT {_COLUMNS}, job FROM ({self._job_source()}) WHERE {condition} {best}"
+        name = _POD_NAME.format("sums.job")
+        return f"SELECT job, {name}, {_COLUMNS} FROM ({self._job_source()}) AS sums WHERE {condition} {best}"
 
-    def _jobs(self, sql: str) -> Iterator[tuple[str, Usage]]:
+    def _jobs(self, sql: str) -> Iterator[JobUsage]:
         for row in self._ask(sql):
-            yield row[-1], Usage(*row[:-1])
+            yield row[0], row[1], Usage(*row[2:])
 
     def _job_source(self) -> str:
         return _JOBS if self._job_id is None else self._sums_by("job", "usage")

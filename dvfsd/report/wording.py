@@ -59,6 +59,8 @@ def grouping_title(by: By) -> str:
 
 def heading(report: Report) -> str:
     subject = "GPU energy" if report.job_id is None else f"Job {report.job_id}"
+    if report.pod:
+        subject += f" ({report.pod})"
     if report.fleet:
         subject += f" on {report.fleet.node_count:,} node{'' if report.fleet.node_count == 1 else 's'}"
     if report.since is None or report.until is None:

@@ -326,6 +326,18 @@ def test_accounts_and_partitions_are_charged_for_their_jobs_hours_in_the_period(
     assert "(no account)" in report("--by", "account")
 
 
+def test_a_pod_goes_by_its_namespace_and_name(report, path):
+    on = terms(job_labels={"pod-1": {"namespace": "chat", "pod": "vllm-0"}})
+    write_history(path, hour(MARCH, on=on, jobs=["pod-1", "7"]))
+    assert kwh_by_key(report("--by", "namespace", "--json")) == {"chat": 0.5, "": 0.5}
+    document = report("--by", "job", "--json")
+    for rows in (document["rows"], document["jobs"]["most_slowed"]):
+        assert {row["key"]: row["label"] for row in rows} == {"pod-1": "chat/vllm-0", "7": "7"}
+    assert "Job pod-1 (chat/vllm-0)" in report("--job", "pod-1")
+    with pytest.raises(DvfsdError, match="Did you mean 'pod-1'"):
+        report("--job", "chat/vllm-0")
+
+
 @pytest.mark.parametrize("migrated", [False, True])
 def test_a_released_history_claims_no_more_than_it_recorded(report, path, migrated):
     shutil.copy(Path(__file__).parents[1] / "data/released/state/history.sqlite", path)

@@ -35,6 +35,7 @@ class NodeReport(Struct):
     node: str | None = ""  # None in a merged report.
     period: Period | None = None
     outcome: Outcome | None = None
+    pod: str | None = None
 
 
 def read_report(path: Path) -> NodeReport:

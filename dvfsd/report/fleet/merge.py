@@ -36,8 +36,7 @@ _PROCESS_PREFIX = "pid-"  # Of the only job ids that mean something else on anot
 def merge_reports(paths: Sequence[Path], by: By, *, with_files_rows: bool = False) -> Report:
     """`with_files_rows` adds the tables by node and by the files' own grouping, if they share one."""
     tables: defaultdict[By, Table] = defaultdict(Table)
-    gpu_labels: dict[str, str] = {}
-    nodes = [_take(path, tables, gpu_labels) for path in paths]
+    nodes = [_take(path, tables) for path in paths]
     checks.refuse_misfits(nodes)
     total = add_parts(node.part for node in nodes)
     rates, rate_warnings = _rates(nodes, total)
@@ -60,7 +59,7 @@ def merge_reports(paths: Sequence[Path], by: By, *, with_files_rows: bool = Fals
         rates=rates,
         total=row_of("total", "Total", total, rates),
         tables={
-            each: node_rows if each is By.NODE else _rows(each, tables[each], gpu_labels, rates)
+            each: node_rows if each is By.NODE else _rows(each, tables[each], rates)
             for each in _groupings(nodes, by, with_files_rows)
         },
         jobs=_jobs(reports, tables[By.JOB], rates),
@@ -68,10 +67,11 @@ def merge_reports(paths: Sequence[Path], by: By, *, with_files_rows: bool = Fals
         outcome=_outcome(reports, total) if job_id is None else None,
         job_id=job_id,
         caps=_caps(reports),
+        pod=reports[0].pod,
     )
 
 
-def _take(path: Path, tables: defaultdict[By, Table], gpu_labels: dict[str, str]) -> Node:
+def _take(path: Path, tables: defaultdict[By, Table]) -> Node:
     """Add one file's rows to the tables."""
     report = read_report(path)
     name = report.node or path.name.removesuffix(".json")
@@ -94,8 +94,10 @@ def _take(path: Path, tables: defaultdict[By, Table], gpu_labels: dict[str, str]
             tables[report.by].add(key, each)
     for job_id, each in jobs:
         tables[By.JOB].add(f"{name}/{job_id}" if job_id.startswith(_PROCESS_PREFIX) else job_id, each)
+    listed = report.rows if report.by is By.JOB else report.jobs.most_slowed
+    tables[By.JOB].labels.update((row.key, row.label) for row in listed if row.label != row.key)
     if report.by is By.GPU:
-        gpu_labels.update((row.key, f"{name} {row.label}") for row in report.rows)
+        tables[By.GPU].labels.update((row.key, f"{name} {row.label}") for row in report.rows)
     return Node(path, name, replace(report, rows=[]), part)
 
 
@@ -114,15 +116,19 @@ def _groupings(nodes: Sequence[Node], by: By, with_files_rows: bool) -> list[By]
     return [by, By.NODE, *(theirs if len(theirs) == 1 else ())] if with_files_rows else [by]
 
 
-def _rows(by: By, table: Table, gpu_labels: dict[str, str], rates: Rates) -> Iterator[Row]:
+def _rows(by: By, table: Table, rates: Rates) -> Iterator[Row]:
     if by is By.GPU:
-        keys = sorted(table, key=gpu_labels.__getitem__)
+        keys = sorted(table, key=table.labels.__getitem__)
     elif by in (*BY_TIME, By.CLASS):
         keys = sorted(table)
     else:
         keys = sorted(table, key=lambda key: table[key].energy_j, reverse=True)
     for key in keys:
-        yield row_of(key, gpu_labels[key] if by is By.GPU else label_of(key, by), table[key], rates)
+        yield _row(key, by, table, rates)
+
+
+def _row(key: str, by: By, table: Table, rates: Rates) -> Row:
+    return row_of(key, table.labels.get(key) or label_of(key, by), table[key], rates)
 
 
 def _jobs(reports: Sequence[NodeReport], table: Table, rates: Rates) -> Jobs:
@@ -137,7 +143,7 @@ def _jobs(reports: Sequence[NodeReport], table: Table, rates: Rates) -> Jobs:
         count = sum(report.jobs.count for report in reports)
         over_budget = sum(report.jobs.over_budget for report in reports)
     most_slowed = filter(delays_s.__getitem__, nlargest(MOST_SLOWED, delays_s, key=delays_s.__getitem__))
-    return Jobs(count, over_budget, [row_of(job_id, job_id, table[job_id], rates) for job_id in most_slowed])
+    return Jobs(count, over_budget, [_row(job_id, By.JOB, table, rates) for job_id in most_slowed])
 
 
 def _rates(nodes: Sequence[Node], total: Part) -> tuple[Rates, list[str]]:

@@ -28,6 +28,7 @@ class Table:
     """Parts, summed by key."""
 
     def __init__(self) -> None:
+        self.labels: dict[str, str] = {}  # Of the keys that do not speak for themselves.
         self._sums: dict[str, bytes] = {}
 
     def add(self, key: str, part: Part) -> None:

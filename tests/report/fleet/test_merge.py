@@ -63,10 +63,10 @@ def as_released(path):
     return path
 
 
-@pytest.mark.parametrize("by", ["job", "day", "class", "account"])
+@pytest.mark.parametrize("by", ["job", "day", "class", "account", "namespace"])
 def test_nodes_merge_to_what_one_node_with_all_of_their_gpus_reports(node, by):
     def work(gpu):
-        on = terms(gpu, job_labels={"1": {"account": "physics"}})
+        on = terms(gpu, job_labels={"1": {"account": "physics", "namespace": "chat", "pod": "vllm-0"}})
         return [
             hour(MARCH, [CAPPED, SLOW, UNCAPPED][gpu], on, jobs=["1"], busy_share=0.9 - gpu / 4),
             hour(
