@@ -30,6 +30,7 @@ class ServedNode:
         self.node = self.world.add_node(specs)
         self.engine = Engine(config, shipped_profiles())
         self.decisions: list[Decision] = []  # The latest, by GPU.
+        self.changes = 0  # Of any cap.
         self._wall_s = random.uniform(1.7e9, 1.9e9)
         self._scrape_due_s = 0.0
         self._readers: dict[str, Reader] = {}
@@ -62,7 +63,8 @@ class ServedNode:
                 readings = [reader.read(self.now_s) for reader in self._following()]
             self.now_s = poll_s
             decisions = self._stepper.step(Instant(poll_s, self._wall_s + poll_s), readings)
-            self.decisions = [decisions[card.card.uuid] for card in self.node.cards]
+            before, self.decisions = self.caps_mhz, [decisions[card.card.uuid] for card in self.node.cards]
+            self.changes += self.caps_mhz != before
 
     def _following(self) -> Iterable[Reader]:
         self._readers = {

@@ -13,21 +13,26 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S
 from dvfsd.admin.card_notes import card_notes
 from dvfsd.admin.places import profile_dir_problem, state_dir_warning
-from dvfsd.config.matching import for_card
+from dvfsd.config.matching import for_card, servers_here
 from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Status, StatusRequest
+from dvfsd.daemon.control.status import without_target
 from dvfsd.deadline import each_in_time
 from dvfsd.engine.engine import Engine
+from dvfsd.engine.servers import SILENT_S, STUCK
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Driver
+from dvfsd.jobs.identify import Identifier
 from dvfsd.paths import runtime_dir
 from dvfsd.policy.power.budgets import check_power_budgets
 from dvfsd.records import Card, Counter, Instant, Lever, Link, Mode, PolicyName, Sample, Terms, WorkClass
 from dvfsd.sampler.checks import plausible
 from dvfsd.sampler.sampler import POLL_S
+from dvfsd.servers.http import HttpSource
+from dvfsd.servers.reader import Reader
 
 CARDS_S = 15.0
 OWN_PROCESS = Path("/proc/self")
@@ -103,7 +108,10 @@ def check_node(driver: Driver, config: Config) -> Checkup:
     daemon_problems = _daemon_problems()
     return Checkup(
         driver_problem=None if gpus else no_gpus,
-        obstacles=tuple(_node_obstacles(config, engine.cards)),
+        obstacles=(
+            *_node_obstacles(config, engine.cards),
+            *(_server_problems(config) if daemon_problems is None else ()),  # Else the daemon tells them.
+        ),
         warnings=tuple(filter(None, (profile_dir_problem(config), state_dir_warning(config)))),
         daemon_running=daemon_problems is not None,
         daemon_problems=daemon_problems or (),
@@ -184,6 +192,14 @@ def _node_obstacles(config: Config, cards: Sequence[Card]) -> Iterator[str]:
         check_power_budgets(config, cards)
     except DvfsdError as error:
         yield str(error)
+
+
+def _server_problems(config: Config) -> Iterator[str]:
+    servers = [entry.server for entry in servers_here(config)]
+    scrapes = [partial(Reader(server, HttpSource(server, Identifier())).read, 0.0) for server in servers]
+    for server, reading in zip(servers, each_in_time(scrapes, SILENT_S), strict=True):
+        if problem := STUCK if isinstance(reading, DvfsdError) else reading.problem:
+            yield without_target(server, problem)
 
 
 def _daemon_problems() -> tuple[str, ...] | None:

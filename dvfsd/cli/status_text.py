@@ -8,7 +8,8 @@ from itertools import groupby
 from os import terminal_size
 
 from dvfsd.cli.common import format_table
-from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, Status
+from dvfsd.config.values import format_latency
+from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, LatencyStatus, ServerStatus, Status
 from dvfsd.records import WorkClass
 from dvfsd.text import printable
 
@@ -26,6 +27,7 @@ def render(node: Status, screen: terminal_size | None = None) -> str:
     details = [
         *_reasons(gpu for gpu in explained_below if not gpu.up),
         *_holds(node),
+        *(_server(server) for server in node.servers if server.up),
         *_reasons(gpu for gpu in explained_below if gpu.up),
     ]
     lines = [*_wrapped([_title(node)], screen), *table, *_wrapped(notices, screen)]
@@ -122,6 +124,23 @@ def _legend(node: Status) -> str:
     if any(gpu.predicted_saving_ratio for gpu in node.gpus):
         parts.append("~ predicted for mode control; observing saves nothing.")
     return " ".join(parts)
+
+
+def _server(server: ServerStatus) -> str:
+    figures = [_latency(each) for each in server.latencies]
+    if server.joules_per_token is not None:
+        figures.append(f"{server.joules_per_token:.3g} J per token")
+    return f"Server {server.url} ({server.engine}, {_named(server.gpus)}): {', '.join(figures)}."
+
+
+def _latency(status: LatencyStatus) -> str:
+    """Such as "12ms per token (target 25ms, 52% room)"."""
+    mean_s, target_s = status.mean_seconds, status.target_seconds
+    mean = "unknown time" if mean_s is None else format_latency(float(f"{mean_s:.3g}"))
+    notes = [f"target {format_latency(target_s)}"] if target_s else []
+    if target_s and mean_s is not None:
+        notes.append("missed" if mean_s > target_s else f"{1 - mean_s / target_s:.0%} room")
+    return f"{mean} {status.latency.words}" + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _holds(node: Status) -> list[str]:

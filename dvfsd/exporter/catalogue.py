@@ -17,6 +17,7 @@ from dvfsd.records import (
     Observation,
     PowerBudget,
     PowerFeatures,
+    ServerSnapshot,
     Snapshot,
     Totals,
     WorkClass,
@@ -246,6 +247,26 @@ JOB_METRICS: tuple[Metric[JobSnapshot], ...] = (
         "dvfsd_job_info",
         "Whether the job is a Slurm job, a pod or a process tree.",
         lambda job: [({"kind": job.job.kind.value}, 1)],
+    ),
+)
+
+SERVER_METRICS: tuple[Metric[ServerSnapshot], ...] = (
+    Metric("dvfsd_server_up", "1 while its page can be used and its GPUs are known.", lambda each: each.up),
+    Metric(
+        "dvfsd_server_latency_seconds",
+        "Mean over the last minute; absent with no requests.",
+        lambda each: [({"latency": key.value}, mean_s) for key, mean_s in each.means_s.items()],
+    ),
+    Metric(
+        "dvfsd_server_latency_target_seconds",
+        "The target for that mean.",
+        lambda each: [({"latency": key.value}, target_s) for key, target_s in each.server.targets_s.items()],
+    ),
+    Metric("dvfsd_server_queued_requests", "Requests that wait to start.", lambda each: each.waiting),
+    Metric(
+        "dvfsd_server_token_energy_joules",
+        "Its GPUs' measured energy per generated token, over the last minute.",
+        lambda each: each.token_j,
     ),
 )
 

@@ -107,6 +107,6 @@ def test_the_manual_lists_every_metric_with_its_labels_and_meaning():
     expected = set()
     for family in served:
         sample = family.samples[0]
-        labels = [f"`{label}`" for label in sample.labels if label not in ("gpu", "uuid", "job_id")]
+        labels = [f"`{label}`" for label in sample.labels if label not in ("gpu", "uuid", "job_id", "server")]
         expected.add(f"| `{sample.name}` | {', '.join(labels)} | {family.documentation} |")
     assert {line for line in MANUAL.read_text().splitlines() if line.startswith("| `dvfsd_")} == expected

@@ -20,6 +20,7 @@ from dvfsd.records import (
     Job,
     JobKind,
     JobSnapshot,
+    Latency,
     Lever,
     Link,
     Mode,
@@ -27,6 +28,8 @@ from dvfsd.records import (
     PowerBudget,
     Prediction,
     Profile,
+    Server,
+    ServerSnapshot,
     Setting,
     Snapshot,
     Terms,
@@ -103,4 +106,14 @@ def full_snapshot() -> Snapshot:
     totals = Totals(100, 80, 2, 50, 20_000, 25_000, 5000, 250, 750, 5, 20, 400, 12_000, 50, 80, 300)
     gpu = GpuSnapshot(replace(terms(), card=card), True, "", seen, CAPPED, totals, {WorkClass.MEMORY: totals})
     job = JobSnapshot(Job("42", JobKind.SLURM), (card.uuid,), totals, 0.05)
-    return Snapshot(0.0, (gpu,), (job,), (PowerBudget("node", frozenset({card.uuid}), 200.0),))
+    server = ServerSnapshot(
+        Server("http://127.0.0.1:8000/metrics", {Latency.TIME_PER_TOKEN: 0.025}),
+        up=True,
+        engine="vLLM",
+        uuids=(card.uuid,),
+        waiting=0.0,
+        means_s={Latency.TIME_PER_TOKEN: 0.012, Latency.TIME_TO_FIRST_TOKEN: 1.2345},
+        token_j=0.5,
+    )
+    budget = PowerBudget("node", frozenset({card.uuid}), 200.0)
+    return Snapshot(0.0, (gpu,), (job,), (budget,), servers=(server,))

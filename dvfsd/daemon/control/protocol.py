@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from dvfsd.errors import DvfsdError
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.records import JobSnapshot, Lever, Mode, WorkClass
+from dvfsd.records import JobSnapshot, Latency, Lever, Mode, WorkClass
 
 FORMAT = 1
 
@@ -111,6 +111,21 @@ class HoldStatus(Struct, frozen=True):
     owner_pid: int | None  # Of the command that holds it. None for the operator.
 
 
+class LatencyStatus(Struct, frozen=True):
+    latency: Latency
+    mean_seconds: float | None  # Over the last minute.
+    target_seconds: float | None
+
+
+class ServerStatus(Struct, frozen=True):
+    url: str
+    up: bool  # Its targets apply.
+    engine: str | None
+    gpus: tuple[int, ...]
+    latencies: tuple[LatencyStatus, ...]
+    joules_per_token: float | None
+
+
 class Status(Struct, frozen=True):
     version: str
     simulated: bool
@@ -118,6 +133,7 @@ class Status(Struct, frozen=True):
     holds: tuple[HoldStatus, ...] = ()
     schedule: str | None = None
     problems: tuple[str, ...] = ()
+    servers: tuple[ServerStatus, ...] = ()
 
 
 class Envelope(Struct, Generic[Body], frozen=True, omit_defaults=True):

@@ -6,9 +6,16 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dvfsd import __version__
-from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, ShareRange, Status
+from dvfsd.daemon.control.protocol import (
+    GpuStatus,
+    HoldStatus,
+    LatencyStatus,
+    ServerStatus,
+    ShareRange,
+    Status,
+)
 from dvfsd.engine.holds import Hold
-from dvfsd.records import GpuSnapshot, Health, Mode, Snapshot, Totals
+from dvfsd.records import GpuSnapshot, Latency, Mode, Server, ServerSnapshot, Snapshot, Totals
 
 LEAST_J = 1.0  # A share of less than this would show only rounding.
 
@@ -26,7 +33,8 @@ def node_status(
         gpus=tuple(sorted([*map(_gpu_status, snapshot.gpus), *unopened], key=lambda gpu: gpu.index)),
         holds=tuple(_hold_status(hold, now_s) for hold in holds if not hold.lapsed(now_s)),
         schedule=health.schedule or None,
-        problems=_problems(health, reload_problem, snapshot.gpus),
+        problems=_problems(snapshot, reload_problem),
+        servers=tuple(_server_status(server, snapshot.gpus) for server in snapshot.servers),
     )
 
 
@@ -42,6 +50,10 @@ def summary(snapshot: Snapshot) -> str:
     down = len(snapshot.gpus) - len(up) + len(health.unopened_gpus)
     refused = "" if health.config_valid else "; the last reload was refused"
     return f"GPUs: {controlled} controlled, {len(up) - controlled} observed, {down} down{refused}"
+
+
+def without_target(server: Server, problem: str) -> str:
+    return f"the server {server.url} has the slowdown budget in place of its target: {problem}"
 
 
 def cause_of(problem: str) -> str:
@@ -110,13 +122,28 @@ def _hold_status(hold: Hold, now_s: float) -> HoldStatus:
     return HoldStatus(hold.uuid, hold.job_id, hold.reason, remaining_s, hold.detach, hold.owner_pid)
 
 
-def _problems(health: Health, reload_problem: str, gpus: Iterable[GpuSnapshot]) -> tuple[str, ...]:
+def _server_status(server: ServerSnapshot, gpus: Iterable[GpuSnapshot]) -> ServerStatus:
+    means_s, targets_s = server.means_s, server.server.targets_s
+    known = (latency for latency in Latency if latency in means_s or latency in targets_s)
+    return ServerStatus(
+        url=server.server.url,
+        up=server.up,
+        engine=server.engine or None,
+        gpus=tuple(gpu.terms.card.index for gpu in gpus if gpu.terms.card.uuid in server.uuids),
+        latencies=tuple(LatencyStatus(each, means_s.get(each), targets_s.get(each)) for each in known),
+        joules_per_token=server.token_j,
+    )
+
+
+def _problems(snapshot: Snapshot, reload_problem: str) -> tuple[str, ...]:
+    health = snapshot.health
     problems = (
         health.driver_problem,
         reload_problem and f"the last reload was refused, so the old configuration applies: {reload_problem}",
         "some settings could not be undone yet; they are retried." if health.pending_restores else "",
         health.history_problem and f"history is not being kept: {health.history_problem}",
-        *_write_problems(gpus),
+        *_write_problems(snapshot.gpus),
+        *(without_target(each.server, each.problem) for each in snapshot.servers if each.problem),
     )
     return tuple(filter(None, problems))
 

@@ -19,37 +19,44 @@ SINK_PER_S = 0.006
 RISE_S = 10.0
 # Voltage has stopped falling well above this, and a burst that met a lower clock would take too long.
 LOWEST_LEVEL = 0.3
-IN_FORCE = 0.05  # A cap that is this close to the level has tried it.
+STEPS = 25  # The floor is one of this many shares of the top clock,
+DWELL_S = 5.0  # and stays this long before it falls, so that the clock is not written at every scrape.
 MISSED_S = 5.0  # At full speed for this long, a miss is no longer the cap's doing.
 
 
 class Control(Struct, frozen=True):
     level: float = 1.0
     floor: ClockFloor | None = None
-    lifted_s: float = -math.inf  # Since when the floor has been at full speed, if it is.
+    moved_s: float = -math.inf  # When the floor took its present height.
 
 
 def advance(
     control: Control, targets_s: Mapping[Latency, float], minute: Sequence[ServerReading], cap_ratio: float
 ) -> Control:
     """Take in the last of a minute's readings. `cap_ratio` is the cap in force, which is 1 for none."""
-    latest = minute[-1]
-    seconds = latest.end_s - minute[-2].end_s if len(minute) > 1 else 0.0
+    latest, level, before = minute[-1], control.level, control.floor
     urgency, latency = max((_urgency(minute, *target), target[0]) for target in targets_s.items())
-    queued = control.floor is not None and control.floor.cause is FloorCause.QUEUE
+    if before is None:
+        return Control(
+            floor=ClockFloor(1.0, FloorCause.TARGET, latency, targets_s[latency]), moved_s=latest.end_s
+        )
     cause = FloorCause.TARGET
-    if _missed(minute, latency, targets_s[latency], control.lifted_s) and urgency >= 1:
+    if urgency >= 1 and before.ratio == 1 and _missed(minute, latency, targets_s[latency], control.moved_s):
         cause = FloorCause.MISSED
-    elif _queue_grows(minute) or (queued and latest.waiting):
+    elif _queue_grows(minute) or (before.cause is FloorCause.QUEUE and latest.waiting):
         cause, urgency = FloorCause.QUEUE, 1.0
-    level = control.level
-    ratio = 1.0 if urgency >= 1 else level + (1 - level) * urgency
-    level += (ratio - level) * min(seconds / RISE_S, 1.0)
-    working = any(timing.count for timing in latest.timings.values())
-    if working and urgency < 1 and cap_ratio <= ratio + IN_FORCE:
+
+    wanted = level + (1 - level) * min(urgency, 1.0)
+    ratio = min(math.ceil(wanted * STEPS) / STEPS, 1.0)
+    if latest.end_s - control.moved_s < DWELL_S:
+        ratio = max(ratio, before.ratio)
+
+    seconds = latest.end_s - minute[-2].end_s
+    level += (wanted - level) * min(seconds / RISE_S, 1.0)
+    if urgency < 1 and cap_ratio <= ratio + 1 / STEPS and any(each.count for each in latest.timings.values()):
         level = max(level - SINK_PER_S * seconds, LOWEST_LEVEL)
     floor = ClockFloor(ratio, cause, latency, targets_s[latency])
-    return Control(level, floor, min(control.lifted_s, latest.end_s) if ratio == 1 else math.inf)
+    return Control(level, floor, control.moved_s if ratio == before.ratio else latest.end_s)
 
 
 def _urgency(minute: Sequence[ServerReading], latency: Latency, target_s: float) -> float:
@@ -64,7 +71,7 @@ def _urgency(minute: Sequence[ServerReading], latency: Latency, target_s: float)
 
 def _queue_grows(minute: Sequence[ServerReading]) -> bool:
     """Requests wait for a moment at any load, so one scrape with a queue says nothing."""
-    return len(minute) > 1 and 0 < minute[-2].waiting < minute[-1].waiting
+    return 0 < minute[-2].waiting < minute[-1].waiting
 
 
 def _missed(minute: Sequence[ServerReading], latency: Latency, target_s: float, lifted_s: float) -> bool:
