@@ -2,30 +2,29 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-
-from msgspec.structs import replace
 
 from dvfsd.config.load import config_hash
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
+from dvfsd.daemon.calendar import Calendar
 from dvfsd.daemon.control.status import summary
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.narrator import Narrator
 from dvfsd.daemon.systemd import notify
 from dvfsd.engine.engine import Engine
-from dvfsd.engine.schedule import Calendar
 from dvfsd.errors import DvfsdError, InputError, reportable
 from dvfsd.exporter.server import MetricsServer
 from dvfsd.ledger.history import FLUSH_S, History, history_path
 from dvfsd.policy.power.budgets import check_power_budgets
+from dvfsd.records import Card, Instant
 
 log = logging.getLogger(__name__)
 
 CHORES_S = 0.95  # A whole number of cycles, about a second: often enough for a log and for any watchdog.
-HISTORY_CLOSE_S = 1.0  # Its share of the 5 s that a stop may take.
+HISTORY_CLOSE_S = 1.0  # History's share of the 5 s that a stop may take.
 
 
 class Services:
@@ -34,10 +33,12 @@ class Services:
         self._loop = loop
         self._read_config = read_config
         self._simulated = simulated
+        self._listen = config.listen
         self._metrics = MetricsServer(config.listen, loop.latest)
         self._history = History(history_path(config, simulated=simulated), config.history_days)
-        self._calendar = Calendar(lambda: loop.post(loop.engine.invalidate))
-        self._calendar.follow(config)
+        self._calendar = Calendar(
+            config, partial(loop.post, loop.engine.note_edge), partial(loop.post, self._history.prune)
+        )
         self._narrator = Narrator()
         self._reloading = threading.Lock()
         self._summary = ""
@@ -60,8 +61,7 @@ class Services:
             self._summary = line
             notify(f"STATUS={line}{' (simulated)' if self._simulated else ''}")
         self._calendar.check(loop.now)
-        losses = self._history.losses + loop.engine.ledger.losses
-        loop.health = replace(loop.health, history_problem=self._history.problem, history_losses=losses)
+        loop.note_history(self._history.problem, self._history.losses)
         if now_s >= self._flush_due_s:
             self._flush_due_s = now_s + FLUSH_S
             self._history.submit(loop.engine.ledger.drain())
@@ -77,7 +77,7 @@ class Services:
                 self._take_up(self._read_config())
             except Exception as error:
                 refusal = reportable(error)
-                self._loop.post(partial(self._note_refusal, str(refusal)))
+                self._loop.post(partial(self._loop.note_refused_reload, str(refusal)))
                 log.error("keeping the old configuration: %s", refusal)
                 kind = InputError if isinstance(refusal, InputError) else DvfsdError
                 raise kind(f"the daemon keeps its old configuration: {refusal}") from error
@@ -97,17 +97,16 @@ class Services:
     def _take_up(self, config: Config) -> None:
         """Do all that can fail or block here, and only then change the loop, in one step."""
         loop, profiles, digest = self._loop, load_profiles(config), config_hash(config)
-        check_power_budgets(config, loop.engine.cards)
-        _rehearse(Engine(config, profiles), loop)
+        cards, now = loop.ask(lambda: (loop.engine.cards, loop.now), timeout_s=None)
+        check_power_budgets(config, cards)
+        _rehearse(Engine(config, profiles), cards, now)
         history_file = history_path(config, simulated=self._simulated)
-        if config.listen != loop.engine.config.listen:
+        if config.listen != self._listen:
             self._move_metrics(config.listen)
 
         def adopt() -> None:
             self._history.follow(history_file, config.history_days)
-            loop.engine.configure(config, profiles)
-            loop.reloads, loop.reload_problem = loop.reloads + 1, ""
-            loop.health = replace(loop.health, config_hash=digest, config_valid=True)
+            loop.adopt(config, profiles, digest)
 
         # A slow loop adopts it all the same, so giving up would only misreport that.
         loop.change(adopt, timeout_s=None)
@@ -122,15 +121,12 @@ class Services:
         except Exception:
             self._metrics = MetricsServer(self._metrics.address, self._loop.latest)
             raise
+        self._listen = listen
         self.announce()
 
-    def _note_refusal(self, why: str) -> None:
-        self._loop.reload_problem = why
-        self._loop.health = replace(self._loop.health, config_valid=False)
 
-
-def _rehearse(engine: Engine, loop: Loop) -> None:
+def _rehearse(engine: Engine, cards: Iterable[Card], now: Instant) -> None:
     """What a configuration breaks in this spare engine would otherwise end the loop."""
-    for card in loop.engine.cards:
+    for card in cards:
         engine.add(card)
-    engine.cycle([], loop.now)
+    engine.cycle([], now)

@@ -24,8 +24,8 @@ from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.systemd import notify
 from dvfsd.daemon.timing import Bell
 from dvfsd.daemon.upkeep import Upkeep
-from dvfsd.daemon.workers.pool import Crew
-from dvfsd.daemon.workers.worker import Exchange
+from dvfsd.daemon.workers.exchange import Exchange
+from dvfsd.daemon.workers.pool import WorkerPool
 from dvfsd.engine.engine import Engine
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Driver
@@ -49,15 +49,21 @@ class Signals:
 
     def __init__(self, bell: Bell) -> None:
         self.stop = False
-        self.reload = False
+        self._reload = False
         self._bell = bell
         # Ctrl-Z stops it too, since a suspended daemon would keep its caps, and keep `restore` out.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP):
             signal.signal(number, self._note)
 
+    def take_reload(self) -> bool:
+        """Whether a reload was asked for since the last call."""
+        if asked := self._reload:
+            self._reload = False
+        return asked
+
     def _note(self, number: int, _frame: object) -> None:
         if number == signal.SIGHUP:
-            self.reload = True
+            self._reload = True
         else:
             self.stop = True
         self._bell.ring()
@@ -73,8 +79,8 @@ def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver
     with instance_lock(directory) as lock:
         _undo_earlier_run(node, journal)  # First, so that nothing else that is wrong can prevent it.
         config = read_config()
-        crew = Crew(node.driver, node.identify, journal, exchange)
-        loop = Loop(Engine(config, load_profiles(config)), crew)
+        pool = WorkerPool(node.driver, node.identify, journal, exchange)
+        loop = Loop(Engine(config, load_profiles(config)), pool)
         with ExitStack() as stack:
             services = stack.enter_context(closing(Services(loop, read_config, simulated=simulated)))
             commands = Commands(loop, directory, services.reload, simulated=simulated)
@@ -82,16 +88,16 @@ def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver
             commands.load_state()  # Only now, or a job that starts in between would be missed.
             try:
                 _introduce(node, config)
-                crew.start()
+                pool.start()
                 _serve(loop, services, Upkeep(lock, sockets, commands.save_state), signals, wait_for_driver)
             finally:
-                restart = crew.library_replaced and not signals.stop
+                restart = pool.library_replaced and not signals.stop
                 notify("RELOADING=1" if restart else "STOPPING=1")
-                crew.stop()
+                pool.stop()
         if restart:
             log.info("the driver's library was replaced; starting again to load the new one")
         else:
-            _confirm_restored(crew)
+            _confirm_restored(pool)
     return restart
 
 
@@ -99,18 +105,17 @@ def _serve(loop: Loop, services: Services, upkeep: Upkeep, signals: Signals, wai
     deadline_s = time.monotonic() + ROLL_CALL_S
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()
-    if loop.crew.problem and not (wait_for_driver or loop.crew.library_replaced):
-        raise DvfsdError(loop.crew.problem)
+    if loop.pool.problem and not (wait_for_driver or loop.pool.library_replaced):
+        raise DvfsdError(loop.pool.problem)
     check_power_budgets(loop.engine.config, loop.engine.cards)
-    loop.started = True
+    loop.start()
     services.do_chores()
     cards, warned = loop.engine.cards, _warn_of_misfits(loop.engine, ())
     services.announce()
     notify("READY=1")
 
-    while not (signals.stop or loop.crew.library_replaced):
-        if signals.reload:
-            signals.reload = False
+    while not (signals.stop or loop.pool.library_replaced):
+        if signals.take_reload():
             services.start_reload()
         loop.turn()
         services.do_chores()
@@ -121,12 +126,12 @@ def _serve(loop: Loop, services: Services, upkeep: Upkeep, signals: Signals, wai
 
 def _all_answered(loop: Loop) -> bool:
     """Whether the snapshot has each GPU's first sample or its problem, or the reason why there are none."""
-    snapshot, crew = loop.publish(), loop.crew
+    snapshot, pool = loop.publish(), loop.pool
     health = snapshot.health
-    if not crew.workers:
-        return health.detached or bool(crew.problem and crew.problem == health.driver_problem)
+    if not pool.workers:
+        return health.detached or bool(pool.problem and pool.problem == health.driver_problem)
     answered = sum(gpu.up or bool(gpu.problem) for gpu in snapshot.gpus) + len(health.unopened_gpus)
-    return answered >= len(crew.workers)
+    return answered >= len(pool.workers)
 
 
 def _warn_of_misfits(engine: Engine, warned: Collection[str]) -> Collection[str]:
@@ -169,11 +174,11 @@ def _introduce(node: Node, config: Config) -> None:
         log.warning("an ordinary user has no permission to set clocks. Run as root, or in mode observe.")
 
 
-def _confirm_restored(crew: Crew) -> None:
+def _confirm_restored(pool: WorkerPool) -> None:
     """Any other entry is claimed by a living `calibrate` or `selftest`, which will undo it."""
-    journalled = {entry.uuid for entry in crew.journal.entries()}
-    hung = {worker.card.uuid for worker in crew.workers if worker.card and worker.thread.is_alive()}
-    if left := crew.journal.orphans() | (journalled & hung):
+    journalled = {entry.uuid for entry in pool.journal.entries()}
+    hung = {worker.card.uuid for worker in pool.workers if worker.card and worker.thread.is_alive()}
+    if left := pool.journal.orphans() | (journalled & hung):
         raise DvfsdError(
             f"stopped, but could not restore {', '.join(sorted(left))}. "
             "The journal keeps them: run `dvfsd restore` once they answer."

@@ -14,14 +14,15 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from dvfsd.config.load import config_hash
-from dvfsd.daemon.timing import Clock, next_tick_s
-from dvfsd.daemon.workers.pool import Crew
+from dvfsd.config.schema import Config
+from dvfsd.daemon.timing import Clock
+from dvfsd.daemon.workers.pool import WorkerPool
 from dvfsd.daemon.workers.worker import SILENCE_S, Worker
 from dvfsd.daemon.workers.writer import Orders
-from dvfsd.engine.engine import Condition, Engine
+from dvfsd.engine.engine import Condition, Engine, ProfileSource
 from dvfsd.engine.holds import Hold
 from dvfsd.errors import DvfsdError
-from dvfsd.records import Card, Decision, Health, Mode, Snapshot
+from dvfsd.records import Card, Decision, Health, HistoryLosses, Mode, Snapshot
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,6 @@ T = TypeVar("T")
 # How long a cycle waits for a slow poll; PCIe throughput blocks for 42 ms. New work may take 200 ms to show
 # in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
 GRACE_S = 0.07
-PAUSE_S = 2 * SLOW_POLL_S  # Cycles are further apart than this only when the loop could not run.
 ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
 PUBLISH_TIMEOUT_S = 0.04  # After this, a scrape makes do with the snapshot of a second or so ago.
 
@@ -39,24 +39,23 @@ _UNHEARD = Condition()
 
 
 class Loop:
-    def __init__(self, engine: Engine, crew: Crew) -> None:
+    def __init__(self, engine: Engine, pool: WorkerPool) -> None:
         self.engine = engine
-        self.crew = crew
-        self.started = False  # Until then nothing is set, since the start may yet be refused.
-        self.reloads = 0
-        self.reload_problem = ""  # Why the last one was refused.
+        self.pool = pool
+        self.reload_problem = ""  # Why the last reload was refused.
         self.holds: tuple[Hold, ...] = ()
-        self.health = Health(config_hash=config_hash(engine.config))
+        self._started = False
+        self._reloads = 0
+        self._noted = Health(config_hash=config_hash(engine.config))  # The part that others tell the loop of.
         self._clock = Clock()
         self.now = self._clock.now()
-        self._exchange = crew.exchange
+        self._exchange = pool.exchange
         self._events: deque[Callable[[], None]] = deque()
         self._cards: dict[str, Card] = {}
-        self._snapshot = Snapshot(self.now.wall_s, health=self.health)
+        self._snapshot = Snapshot(self.now.wall_s, health=self._noted)
         self._detached = False  # As of the last cycle, so that a snapshot agrees with itself.
         self._lag_s = 0.0
         self._cycles = 0
-        self._exchange.tick_s = next_tick_s(self.now.monotonic_s, POLL_S)
 
     def publish(self) -> Snapshot:
         """On the loop's thread. Most cycles have no reader, so a snapshot is built only when asked for."""
@@ -114,10 +113,27 @@ class Loop:
 
         return self.ask(act_and_cycle, timeout_s)
 
+    def start(self) -> None:
+        """Until this is called nothing is set, since the daemon's start may yet be refused."""
+        self._started = True
+
+    def adopt(self, config: Config, profiles: ProfileSource, digest: str) -> None:
+        self.engine.configure(config, profiles)
+        self._reloads, self.reload_problem = self._reloads + 1, ""
+        self._noted = replace(self._noted, config_hash=digest, config_valid=True)
+
+    def note_refused_reload(self, why: str) -> None:
+        self.reload_problem = why
+        self._noted = replace(self._noted, config_valid=False)
+
+    def note_history(self, problem: str, losses: HistoryLosses) -> None:
+        losses += self.engine.ledger.losses
+        self._noted = replace(self._noted, history_problem=problem, history_losses=losses)
+
     def set_holds(self, holds: tuple[Hold, ...]) -> None:
         self.holds = holds
         self.engine.set_holds(holds)
-        self.crew.want_detached(any(hold.detach for hold in holds))
+        self.pool.want_detached(any(hold.detach for hold in holds))
 
     def turn(self) -> None:
         """Sleep until there is something to do, and do it. That is at most a poll and its grace."""
@@ -132,21 +148,20 @@ class Loop:
             now_s = self.now.monotonic_s
             modes = {terms.mode for terms in self.engine.terms.values()}
             # The fast poll is for lifting caps and timing references. A node that only observes has neither.
-            exchange.poll_s = SLOW_POLL_S if modes == {Mode.OBSERVE} else POLL_S
-            exchange.awaited = {worker.index for worker in self.crew.workers if not worker.trouble(now_s)}
-            exchange.tick_s = next_tick_s(now_s, exchange.poll_s)
+            poll_s = SLOW_POLL_S if modes == {Mode.OBSERVE} else POLL_S
+            well = [worker.index for worker in self.pool.workers if not worker.trouble(now_s)]
+            exchange.await_tick(well, now_s, poll_s)
 
     def _cycle(self) -> None:
-        self._detached = self.crew.detached
-        exchange, workers = self._exchange, self.crew.workers
-        observations = [exchange.observations.popleft() for _ in range(len(exchange.observations))]
+        self._detached = self.pool.detached
+        exchange, workers = self._exchange, self.pool.workers
+        observations = exchange.take_observations()
         self.now = self._clock.now()
-        if self.now.monotonic_s - exchange.cycled_s > PAUSE_S:
-            exchange.pause = (exchange.cycled_s, self.now.monotonic_s)
+        exchange.begin_cycle(self.now.monotonic_s)
         self._drop_lapsed_holds()
         self._note_conditions(workers)
         decisions = self.engine.cycle([each for each in observations if each.uuid in self._cards], self.now)
-        exchange.cycled_s = self.now.monotonic_s
+        exchange.end_cycle(self.now.monotonic_s)
         self._give_orders(workers, decisions)
         self._cycles += 1
 
@@ -181,24 +196,24 @@ class Loop:
         before, orders, budgeted = self._exchange.orders, {}, self.engine.budgeted
         for uuid, terms in self.engine.terms.items():
             lent = any(hold.lend and hold.covers(uuid) for hold in self.holds)
-            if self.started and terms.mode is Mode.CONTROL and not lent:
-                orders[uuid] = Orders(terms.lever, decisions[uuid].setting, uuid in budgeted, self.reloads)
+            if self._started and terms.mode is Mode.CONTROL and not lent:
+                orders[uuid] = Orders(terms.lever, decisions[uuid].setting, uuid in budgeted, self._reloads)
         if orders != before:
-            self._exchange.orders = orders
+            self._exchange.give(orders)
             for worker in workers:
                 if (card := worker.card) and orders.get(card.uuid) != before.get(card.uuid):
                     worker.bell.ring()
 
     def _health(self) -> Health:
-        crew, workers, now_s = self.crew, self.crew.workers, self.now.monotonic_s
+        pool, workers, now_s = self.pool, self.pool.workers, self.now.monotonic_s
         opening = (
-            "" if workers or crew.detached or self._detached else "the NVIDIA driver has not answered yet."
+            "" if workers or pool.detached or self._detached else "the NVIDIA driver has not answered yet."
         )
         failed_undos = sum(writer.undo_pending for worker in workers if (writer := worker.writer))
         known = {card.index for card in self._cards.values()}
         return replace(
-            self.health,
-            driver_problem=crew.problem or opening,
+            self._noted,
+            driver_problem=pool.problem or opening,
             detached=self._detached,
             loop_lag_s=self._lag_s,
             cycles=self._cycles,

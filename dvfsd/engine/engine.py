@@ -41,7 +41,7 @@ from dvfsd.records import (
 )
 
 # Terms are worked out again at once when a job, a hold or a card changes. Time alone moves them too (a
-# job's time limit, a schedule), but nothing there is urgent.
+# job's time limit), but nothing there is urgent.
 TERMS_LIFETIME_S = 1.0
 
 
@@ -84,6 +84,7 @@ class Engine:
         self._cards: tuple[Card, ...] = ()
         self._holds: Sequence[Hold] = ()
         self._window: Schedule | None = None
+        self._window_stale = True
         self._terms_due_s = -math.inf
         self._policy = PolicyState()
         self._power = PowerState()
@@ -118,6 +119,7 @@ class Engine:
 
     def configure(self, config: Config, profiles: ProfileSource) -> None:
         self.config, self._profiles = config, profiles
+        self.note_edge()
         self._servers.follow(config, self._job_servers)
         for gpu in self._gpus.values():
             gpu.configured = self._configured_terms(gpu.configured.card)
@@ -138,6 +140,11 @@ class Engine:
         if condition != gpu.condition:
             gpu.condition = condition
             self.invalidate()
+
+    def note_edge(self) -> None:
+        """Have the next cycle look up which schedule's window is in force. The calendar says when."""
+        self._window_stale = True
+        self.invalidate()
 
     def invalidate(self) -> None:
         """Have the next cycle work out every GPU's terms again."""
@@ -209,9 +216,9 @@ class Engine:
 
     def _resolve_terms(self, now: Instant) -> None:
         self.registry.expire(now)
-        if (window := window_at(self.config, now.wall_s)) != self._window:
-            self._window = window
-            self.power_budgets = power_budgets(self.config, self._cards, window)
+        if self._window_stale:
+            self._window, self._window_stale = window_at(self.config, now.wall_s), False
+            self.power_budgets = power_budgets(self.config, self._cards, self._window)
         self.terms = {card.uuid: self._terms_of(card.uuid, now) for card in self._cards}
         self._terms_due_s = now.monotonic_s + TERMS_LIFETIME_S
 

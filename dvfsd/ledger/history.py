@@ -12,12 +12,10 @@ from dvfsd.config.schema import Config
 from dvfsd.errors import DvfsdError
 from dvfsd.ledger.entries import Backlog, Entry
 from dvfsd.ledger.history_file import HistoryFile
-from dvfsd.ledger.store import DAY_S
 from dvfsd.records import HistoryLosses
 
 # Half of the minute that a crash may lose, which leaves time for a slow disk.
 FLUSH_S = 30.0
-PRUNE_S = DAY_S  # The file is checked for damage and pruned at the start, and then this often.
 HUNG_S = 120.0  # Migrating and checking a year's file takes some seconds.
 
 log = logging.getLogger(__name__)
@@ -55,6 +53,10 @@ class History:
         self._backlog.add(entries)
         self._writers[-1].wake()
 
+    def prune(self) -> None:
+        """Have the file checked for damage and pruned, as it is at the start."""
+        self._writers[-1].prune()
+
     def follow(self, path: Path, days: int) -> None:
         """Take up new settings. What waits to be written goes to the new place."""
         writer = self._writers[-1]
@@ -63,8 +65,7 @@ class History:
             writer.retire()
             self._writers.append(_Writer(HistoryFile(path), days, self._backlog))
         elif days != writer.days:
-            writer.days = days
-            writer.prune()
+            writer.keep(days)
 
     def close(self, timeout_s: float = 2.0) -> float:
         """Write what waits, for no longer than this. Log and return the energy that is still unwritten."""
@@ -90,7 +91,7 @@ class _Writer:
         self._backlog = backlog
         self._problem = ""
         self._busy_since_s = math.inf
-        self._pruned_s = -math.inf
+        self._pruning_due = True
         self._finishing = self._retired = False
         self._awake = threading.Event()
         self.wake()
@@ -106,8 +107,12 @@ class _Writer:
         self._awake.set()
 
     def prune(self) -> None:
-        self._pruned_s = -math.inf
+        self._pruning_due = True
         self.wake()
+
+    def keep(self, days: int) -> None:
+        self.days = days
+        self.prune()
 
     def finish(self) -> None:
         """End after one more flush."""
@@ -137,16 +142,14 @@ class _Writer:
 
     def _flush(self) -> str:
         """Return why it failed, if it did."""
-        if pruning := time.monotonic() - self._pruned_s >= PRUNE_S:
-            self._pruned_s = time.monotonic()
+        pruning, self._pruning_due = self._pruning_due, False
         try:
             with self._backlog.writing() as entries:
                 self.file.add(entries, check=pruning)
             if pruning:
                 self.file.prune(self.days, time.time())
         except Exception as error:  # A thread that died here would leave history looking well.
-            if pruning:
-                self._pruned_s = -math.inf
+            self._pruning_due |= pruning
             if isinstance(error, DvfsdError):
                 return str(error)
             return f"cannot write {self.file.path}: {error!r}. Please report this as a bug."

@@ -107,12 +107,16 @@ def test_a_new_configuration_keeps_the_totals(bench):
     assert bench.engine.snapshot().gpus[0].totals.energy_j > before_j
 
 
-def test_time_alone_brings_a_schedule_into_force():
+def test_the_calendars_edge_brings_a_schedule_into_force():
     window = Schedule("night", start="00:01", end="06:00", slowdown_budget=0.2)
     bench = Bench(replace(FIXED, schedules=(window,)))
-    bench.run(59)
+    bench.run(58)
+    bench.engine.note_edge()
+    bench.run(1)
     assert bench.engine.terms[bench.uuids[0]].slowdown_budget == 0.05
-    bench.run(2.4)
+    bench.run(1.2)
+    bench.engine.note_edge()
+    bench.run(POLL_S)
     assert bench.engine.terms[bench.uuids[0]].slowdown_budget == 0.2
     assert bench.engine.snapshot().health.schedule == "night"
 

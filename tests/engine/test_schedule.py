@@ -1,15 +1,10 @@
-import subprocess
-import sys
-import threading
 import time
 from datetime import datetime
 
 import pytest
 
 from dvfsd.config.schema import Config, Schedule
-from dvfsd.engine.schedule import Calendar, next_edge_s, window_at
-from dvfsd.records import Instant
-from testbed.daemon import running_daemon
+from dvfsd.engine.schedule import next_edge_s, window_at
 
 WEEKDAYS = ("mon", "tue", "wed", "thu", "fri")
 PEAK = Schedule("peak", WEEKDAYS, "17:00", "20:00", gpu_power_budget_watts=1500)
@@ -85,85 +80,3 @@ def test_an_edge_days_away_is_reached():
         (at("2026-01-10T00:00+00:00"), "weekend"),
         (at("2026-01-12T00:00+00:00"), None),
     ]
-
-
-@pytest.fixture
-def set_clock(monkeypatch):
-    """Step the wall clock, for dvfsd and for the real APScheduler."""
-    real_time = time.time
-
-    class Stepped(datetime):
-        @classmethod
-        def now(cls, tz=None):
-            return datetime.fromtimestamp(time.time(), tz)
-
-    def step(moment):
-        offset_s = at(moment) - real_time()
-        monkeypatch.setattr(time, "time", lambda: real_time() + offset_s)
-        return Instant(time.monotonic(), time.time())
-
-    monkeypatch.setattr("apscheduler.schedulers.base.datetime", Stepped)
-    return step
-
-
-@pytest.fixture
-def edges():
-    return threading.Semaphore(0)
-
-
-@pytest.fixture
-def calendar(edges):
-    calendar = Calendar(edges.release)
-    yield calendar
-    calendar.close()
-
-
-def test_apscheduler_reports_the_edge_of_a_window_added_by_a_reload(calendar, edges, set_clock):
-    set_clock("2026-01-05T16:59:58+01:00")
-    calendar.follow(Config(schedules=(WEEKEND,), timezone="Europe/Berlin"))
-    calendar.follow(BERLIN)
-    assert edges.acquire(timeout=30)
-    assert window_at(BERLIN, time.time()) == PEAK
-
-
-@pytest.mark.parametrize("before", ["2026-01-05T08:00:00+01:00", "2026-01-07T21:00:00+01:00"])
-def test_a_step_of_the_clock_is_an_edge_and_the_next_one_is_not_missed(calendar, edges, set_clock, before):
-    calendar.check(set_clock(before))
-    calendar.follow(BERLIN)
-    calendar.check(Instant(time.monotonic(), time.time()))
-    assert not edges.acquire(blocking=False)
-
-    calendar.check(set_clock("2026-01-05T19:59:59+01:00"))
-    assert edges.acquire(blocking=False)
-    assert edges.acquire(timeout=30)
-    assert window_at(BERLIN, time.time()) == NIGHT
-
-
-def test_apscheduler_is_not_imported_without_schedules():
-    script = (
-        "import sys; from dvfsd.engine.schedule import Calendar, Config;"
-        "Calendar(print).follow(Config()); sys.exit('apscheduler' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def test_the_daemon_follows_windows_from_its_start_and_across_reloads(standin, tmp_path):
-    gpus = [standin.add("h100", "compute"), standin.add("h100", "idle")]
-    base = "mode: control\nslowdown_budget: 5%\n"
-    always = "schedules: [{name: always, slowdown_budget: 20%%, gpu_power_budget_watts: %d}]\n"
-
-    def limits_w():
-        return [gpu.power_limit_w for gpu in gpus]
-
-    with running_daemon(tmp_path, base + always % 800) as daemon:
-        daemon.wait_until(lambda: limits_w() == [600, 200])
-        assert daemon.metric("dvfsd_node_info", schedule="always") == 1
-        assert daemon.metric("dvfsd_gpu_slowdown_budget_ratio", gpu="0") == 0.2
-
-        daemon.reload(base + always % 300)
-        daemon.wait_for_log("add up to 400 W")
-        assert limits_w() == [600, 200]
-
-        daemon.reload(base)
-        daemon.wait_until(lambda: limits_w() == [700, 700])
-        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_slowdown_budget_ratio", gpu="0") == 0.05)

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.exporter.catalogue import GPU_METRICS, NODE_METRICS
-from dvfsd.ledger import entries, history, store
+from dvfsd.ledger import entries, store
 from dvfsd.ledger.formats import SUM_TABLES
 from dvfsd.ledger.history import History
 from dvfsd.ledger.ledger import Ledger
@@ -61,7 +61,7 @@ class Node:
         self.random = random.Random(seed)
         self.wall_s, self.now_s = 1.8e9, 0.0
         monkeypatch.setattr(time, "time", lambda: self.wall_s)
-        self.disk, self.monkeypatch = Disk(monkeypatch), monkeypatch
+        self.disk = Disk(monkeypatch)
         self.paths = [folder / str(number) / "history.sqlite" for number in range(3)]
         self.ledger, self.history = Ledger(), History(self.paths[0], 400)
         self.host_w = 0.0
@@ -96,7 +96,7 @@ class Node:
         self.history.follow(self.random.choice(self.paths), self.random.choice([1, 400]))
 
     def prune(self):
-        self.monkeypatch.setattr(history, "PRUNE_S", self.random.choice([0, store.DAY_S]))
+        self.history.prune()
 
     def change_the_disk(self):
         self.disk.fault = self.random.choice([None, None, "full", "unmounted"])

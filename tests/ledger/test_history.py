@@ -279,13 +279,13 @@ def test_hours_from_a_wrong_clock_neither_hasten_nor_stop_pruning(path):
     assert run_once(path, days=30).losses.pruned_j == 2 * KWH
 
 
-def test_pruning_recurs_and_follows_a_new_retention(path, monkeypatch):
+def test_pruning_can_be_asked_for_and_follows_a_new_retention(path):
     history = History(write_history(path, *daily(time.time(), range(10))), 8)
     wait_until(lambda: history.losses.pruned_j == KWH)
     history.follow(path, 7)
     wait_until(lambda: history.losses.pruned_j == 2 * KWH)
-    monkeypatch.setattr(module, "PRUNE_S", 0)
     history.submit(*daily(time.time(), [8]))
+    history.prune()
     history.close(timeout_s=60)
     assert (history.losses.pruned_j, stored_kwh(path)) == (3 * KWH, 8)
 

@@ -39,7 +39,7 @@ HOLD_WAIT_S = 5.0  # Longer than it takes to notice a hung card.
 EPILOG_WAIT_S = 1.0  # An epilog has 2 s in all.
 CHECK_S = 0.02
 MAX_HOLD_DAYS = 365  # More is a slip of the unit; a hold with no duration lasts for ever.
-MAX_REASON_CHARS = 200  # It is repeated in each GPU's line of the status.
+MAX_REASON_CHARS = 200  # A reason is repeated in each GPU's line of the status.
 
 
 class Commands:
@@ -163,7 +163,7 @@ class Commands:
         had_ended = registry.has_ended(job_id) and registry.request(job_id) is None
         registry.start(announcement.request())
         self._announcements = [*(job for job in self._running_jobs() if job.job_id != job_id), announcement]
-        if had_ended and registry.request(job_id):  # It was requeued, and its last run has its record.
+        if had_ended and registry.request(job_id):  # A requeued job, whose last run has its record.
             self._loop.engine.ledger.forget_job(job_id)
         self._loop.engine.invalidate()
         if warning := announcement.warning(self._loop.engine.config.jobs):
@@ -217,18 +217,18 @@ class Commands:
         return [gpu.terms.card for gpu in self._loop.latest().gpus]
 
     def _budgeted(self) -> set[str]:
-        return {uuid for uuid, orders in self._loop.crew.exchange.orders.items() if orders.budgeted}
+        return {uuid for uuid, orders in self._loop.pool.exchange.orders.items() if orders.budgeted}
 
     def _unsettled(self) -> set[str]:
         """The GPUs whose workers have yet to obey, or for which the journal still lists a cap."""
-        crew, budgeted, now_s = self._loop.crew, self._budgeted(), time.monotonic()
+        pool, budgeted, now_s = self._loop.pool, self._budgeted(), time.monotonic()
         behind = {
             worker.card.uuid
-            for worker in crew.workers
+            for worker in pool.workers
             if worker.card and worker.writer and not worker.trouble(now_s)
-            if worker.writer.tried != crew.exchange.orders.get(worker.card.uuid, HANDS_OFF)
+            if worker.writer.tried != pool.exchange.orders.get(worker.card.uuid, HANDS_OFF)
         }
-        entries = crew.journal.entries()
+        entries = pool.journal.entries()
         return behind | {
             e.uuid for e in entries if e.lever is not Lever.POWER_LIMIT or e.uuid not in budgeted
         }

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.timing import Bell
-from dvfsd.daemon.workers.worker import Exchange, Worker
+from dvfsd.daemon.workers.exchange import Exchange
+from dvfsd.daemon.workers.worker import Worker
 from dvfsd.deadline import each_in_time, join_all
 from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Driver
@@ -19,7 +20,7 @@ WORKER_STOP_S = 2.0
 RESCUE_S = 1.0
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self, driver: Driver, identify: Callable[[int], Job | None], journal: Journal, exchange: Exchange
     ) -> None:
@@ -46,7 +47,7 @@ class Crew:
     def stop(self) -> None:
         """Restore every card that answers."""
         self._stopping = True
-        self.exchange.orders = {}  # A driver that is just opening may yet bring workers that this misses.
+        self.exchange.give({})  # A driver that is just opening may yet bring workers that this misses.
         self._bell.ring()
         # A worker that hangs in a read has not undone its cap, though a write may still get through.
         each_in_time([worker.writer.restore for worker in self._stop_workers() if worker.writer], RESCUE_S)
@@ -55,7 +56,7 @@ class Crew:
         while not self._stopping:
             with suppress(DvfsdError):  # An actuator meets the same fault, and reports it.
                 # A card that is undone during one look seems orphaned, so a second must agree.
-                self.exchange.orphans = self.journal.orphans() and self.journal.orphans()
+                self.exchange.note_orphans(self.journal.orphans() and self.journal.orphans())
             if self._detach:
                 self._let_go()
             elif not self.workers or not all(worker.thread.is_alive() for worker in self.workers):
@@ -66,16 +67,16 @@ class Crew:
         self.detached = False
         try:
             if not (count := self._driver.connect()):
-                self._driver.close()  # It counts again only when it is opened again.
+                self._driver.close()  # NVML counts its GPUs only when it is opened.
                 raise DvfsdError("the NVIDIA driver finds no GPU. Check `nvidia-smi -L`.")
         except DvfsdError as error:
             self.problem, self.library_replaced = str(error), _library_replaced()
             return
         living = {worker.index: worker for worker in self.workers if worker.thread.is_alive()}
-        self.workers = tuple(living.get(index) or self._hire(index) for index in range(count))
+        self.workers = tuple(living.get(index) or self._start_worker(index) for index in range(count))
         self.problem = ""
 
-    def _hire(self, index: int) -> Worker:
+    def _start_worker(self, index: int) -> Worker:
         worker = Worker(index, self._driver, self._identify, self.journal, self.exchange)
         worker.thread.start()
         return worker

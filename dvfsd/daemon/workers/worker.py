@@ -3,53 +3,24 @@
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.timing import Bell, next_tick_s, suspended_s
-from dvfsd.daemon.workers.writer import HANDS_OFF, Orders, Writer
+from dvfsd.daemon.workers.exchange import Exchange
+from dvfsd.daemon.workers.writer import HANDS_OFF, Writer
 from dvfsd.engine.engine import Condition
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Driver
 from dvfsd.records import Card, Counter, Job, Observation
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
 SILENCE_S = 3.0  # Rides out a slow call or a few bad readings, and still shows a bad card within 5 s.
 REOPEN_S = 2.0  # A lost GPU is tried this often.
 STALL_S = 5.0  # After this long without a cycle, nobody is watching over the caps.
-MAX_UNREAD = 4096  # Observations kept for a loop that has stalled: 12 s of 64 GPUs.
-
-
-@dataclass
-class Exchange:
-    """What the loop and the workers share. Each access is one atomic step, so neither waits for a lock."""
-
-    loop_bell: Bell
-    observations: deque[Observation] = field(default_factory=partial(deque, maxlen=MAX_UNREAD))
-    conditions: dict[str, Condition] = field(default_factory=dict)
-    orders: dict[str, Orders] = field(default_factory=dict)
-    orphans: Set[str] = frozenset()  # GPUs with journal entries that no actuator answers for.
-    cycled_s: float = field(default_factory=time.monotonic)
-    pause: tuple[float, float] = (0.0, 0.0)  # The start and end of the last time that the loop stood still.
-    poll_s: float = POLL_S
-    tick_s: float = 0.0
-    awaited: set[int] = field(default_factory=set)  # The workers that have yet to poll for that tick.
-
-    def awake_s(self, since_s: float, now_s: float) -> float:
-        """The time since then, less the pause, in which a stopped process could not hear from any GPU."""
-        start_s, end_s = self.pause
-        return now_s - since_s - max(end_s - max(start_s, since_s), 0.0)
-
-    def polled(self, index: int, tick_s: float) -> None:
-        if tick_s == self.tick_s and index in self.awaited:
-            self.awaited.discard(index)
-            if not self.awaited:
-                self.loop_bell.ring()
 
 
 class Worker:
@@ -129,8 +100,7 @@ class Worker:
         if _believable(card, observation):
             self._believed_s = observation.end_s
         self._answered_s, self._error = observation.end_s, ""
-        self._exchange.observations.append(observation)
-        self._exchange.polled(self.index, tick_s)
+        self._exchange.report(self.index, observation, tick_s)
 
     def _write(self) -> None:
         if (writer := self.writer) is None:
@@ -139,7 +109,7 @@ class Worker:
         writer.clear_leftovers(uuid in exchange.orphans, now_s)
         orders = HANDS_OFF if self._stopping else exchange.orders.get(uuid, HANDS_OFF)
         writer.obey(orders.unwatched() if now_s - exchange.cycled_s > STALL_S else orders, now_s)
-        exchange.conditions[uuid] = writer.condition
+        exchange.note_condition(uuid, writer.condition)
 
     def _writer_for(self, card: Card) -> Writer:
         """One writer outlasts a card's lapses, so that a failed read does not lift a power budget."""
@@ -147,13 +117,13 @@ class Worker:
             self._close_writer()
             earlier = self._exchange.conditions.get(card.uuid, Condition())
             self.writer = Writer(card, partial(self._driver.controls, self.index), self._journal, earlier)
-        self.writer.card = card
+        self.writer.follow(card)
         return self.writer
 
     def _close_writer(self) -> None:
         if writer := self.writer:
             writer.close()
-            self._exchange.conditions[writer.card.uuid] = writer.condition
+            self._exchange.note_condition(writer.card.uuid, writer.condition)
 
 
 def _believable(card: Card, observation: Observation) -> bool:

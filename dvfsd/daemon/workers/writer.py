@@ -73,6 +73,10 @@ class Writer:
             write_failures=self._write_failures + (actuator.write_failures if actuator else 0),
         )
 
+    def follow(self, card: Card) -> None:
+        """Take up the description of the same card, which may differ once it has been opened again."""
+        self.card = card
+
     def watch(self, observation: Observation) -> None:
         if self._actuator:
             self._actuator.watch(observation)

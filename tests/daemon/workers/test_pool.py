@@ -2,8 +2,8 @@ import threading
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.timing import Bell
-from dvfsd.daemon.workers.pool import Crew
-from dvfsd.daemon.workers.worker import Exchange
+from dvfsd.daemon.workers.exchange import Exchange
+from dvfsd.daemon.workers.pool import WorkerPool
 from dvfsd.daemon.workers.writer import Orders
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Lever, Setting
@@ -23,12 +23,13 @@ class SlowDriver(NvmlDriver):
 
 def test_a_driver_that_opens_after_the_stop_gets_no_setting(standin, runtime_dir):
     gpu, driver = standin.add("h100", "memory"), SlowDriver()
-    exchange = Exchange(Bell(), orders={gpu.uuid: Orders(Lever.LOCKED_CLOCKS, Setting(None, 300), True)})
-    crew = Crew(driver, lambda pid: None, Journal(runtime_dir), exchange)
-    crew.start()
+    exchange = Exchange(Bell())
+    exchange.give({gpu.uuid: Orders(Lever.LOCKED_CLOCKS, Setting(None, 300), True)})
+    pool = WorkerPool(driver, lambda pid: None, Journal(runtime_dir), exchange)
+    pool.start()
     assert driver.opening.wait(PATIENCE_S)
-    crew.stop()
+    pool.stop()
     driver.may_open.set()
     wait_until(lambda: gpu.uuid in exchange.conditions)
-    crew.stop()
+    pool.stop()
     assert gpu.writes() == []

@@ -1,0 +1,69 @@
+"""What the loop and the workers share. Each access is one atomic step, so neither waits for a lock."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Set
+
+from dvfsd.daemon.timing import Bell, next_tick_s
+from dvfsd.daemon.workers.writer import Orders
+from dvfsd.engine.engine import Condition
+from dvfsd.records import Observation
+from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
+
+MAX_UNREAD = 4096  # Observations kept for a loop that has stalled: 12 s of 64 GPUs.
+PAUSE_S = 2 * SLOW_POLL_S  # Cycles are further apart than this only when the loop could not run.
+
+
+class Exchange:
+    def __init__(self, loop_bell: Bell) -> None:
+        self.loop_bell = loop_bell
+        self.conditions: dict[str, Condition] = {}
+        self.orders: Mapping[str, Orders] = {}
+        self.orphans: Set[str] = frozenset()  # GPUs with journal entries that no actuator answers for.
+        self.cycled_s = time.monotonic()
+        self.poll_s = POLL_S
+        self.tick_s = next_tick_s(self.cycled_s, POLL_S)
+        self.awaited: set[int] = set()  # The workers that have yet to poll for that tick.
+        self._observations: deque[Observation] = deque(maxlen=MAX_UNREAD)
+        self._pause = (0.0, 0.0)  # The start and end of the last time that the loop stood still.
+
+    def awake_s(self, since_s: float, now_s: float) -> float:
+        """The time since then, less the pause, in which a stopped process could not hear from any GPU."""
+        start_s, end_s = self._pause
+        return now_s - since_s - max(end_s - max(start_s, since_s), 0.0)
+
+    # The loop's side.
+
+    def take_observations(self) -> list[Observation]:
+        return [self._observations.popleft() for _ in range(len(self._observations))]
+
+    def begin_cycle(self, now_s: float) -> None:
+        if now_s - self.cycled_s > PAUSE_S:
+            self._pause = (self.cycled_s, now_s)
+
+    def end_cycle(self, now_s: float) -> None:
+        self.cycled_s = now_s
+
+    def give(self, orders: Mapping[str, Orders]) -> None:
+        self.orders = orders
+
+    def await_tick(self, indices: Iterable[int], now_s: float, poll_s: float) -> None:
+        """Have the bell ring once these workers have all polled for the next tick."""
+        self.poll_s = poll_s
+        self.awaited = set(indices)
+        self.tick_s = next_tick_s(now_s, poll_s)
+
+    # The workers' side.
+
+    def report(self, index: int, observation: Observation, tick_s: float) -> None:
+        self._observations.append(observation)
+        if tick_s == self.tick_s and index in self.awaited:
+            self.awaited.discard(index)
+            if not self.awaited:
+                self.loop_bell.ring()
+
+    def note_condition(self, uuid: str, condition: Condition) -> None:
+        self.conditions[uuid] = condition
+
+    def note_orphans(self, uuids: Set[str]) -> None:
+        self.orphans = uuids
