@@ -253,3 +253,108 @@ tests:
         exp_samples:
           - {labels: '{simulated="false"}', value: 50}
           - {labels: '{simulated="true"}', value: 100}
+
+  - name: an overrun in a pilot that is a hundredth of the fleet
+    interval: 1m
+    input_series:
+      - series: dvfsd_node_info{instance="a", simulated="false"}
+        values: 1x60
+      - series: dvfsd_gpu_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+9000x60
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+10000x60
+      - series: dvfsd_gpu_tuned_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+9000x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+60x60
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+10x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="0", uuid="a0"}
+        values: 0.05x60
+      - series: dvfsd_node_info{instance="b", simulated="false"}
+        values: 1x60
+      - series: dvfsd_gpu_energy_joules_total{instance="b", gpu="0", uuid="b0"}
+        values: 0+891000x60
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="b", gpu="0", uuid="b0"}
+        values: 0+891000x60
+      - series: dvfsd_gpu_tuned_energy_joules_total{instance="b", gpu="0", uuid="b0"}
+        values: 0x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="b", gpu="0", uuid="b0"}
+        values: 0+5940x60
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="b", gpu="0", uuid="b0"}
+        values: 0x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="b", gpu="0", uuid="b0"}
+        values: 0x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="b", gpu="0", uuid="b0"}
+        values: 0.25x60
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: DvfsdFleetBudgetExceeded
+        exp_alerts:
+          - exp_labels: {simulated: "false", severity: "critical"}
+            exp_annotations:
+              summary: >-
+                The tuned work runs 20% slower, past its budget. It saves 10% and takes 1% of the fleet's energy.
+                Take the roll-out back a step.
+
+  - name: no overrun of the fleet where the policy is fixed, nor from a node with dvfsd 0.1.0
+    interval: 1m
+    input_series:
+      - series: dvfsd_node_info{instance="a", simulated="false"}
+        values: 1x60
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+10x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="0", uuid="a0"}
+        values: 0.05x60
+      - series: dvfsd_gpu_info{instance="a", gpu="0", uuid="a0", policy="fixed"}
+        values: 1x60
+      - series: dvfsd_node_info{instance="b", simulated="false"}
+        values: 1x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="b", gpu="0", uuid="b0"}
+        values: 0+60x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="b", gpu="0", uuid="b0"}
+        values: 0+2x60
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: DvfsdFleetBudgetExceeded
+        exp_alerts: []
+    promql_expr_test:
+      - eval_time: 60m
+        expr: round(100 * fleet:dvfsd_gpu_tuned_slowdown:ratio_rate5m)
+        exp_samples:
+          - {labels: '{simulated="false"}', value: 20}
+
+  - name: an overrun and a loss on a GPU whose work is mostly untuned
+    interval: 1m
+    input_series:
+      - series: dvfsd_gpu_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+10000x60
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+9940x60
+      - series: dvfsd_gpu_tuned_energy_joules_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+2000x60
+      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+60x60
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+12x60
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="0", uuid="a0"}
+        values: 0+2x60
+      - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="0", uuid="a0"}
+        values: 0.05x60
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: DvfsdBudgetExceeded
+        exp_alerts:
+          - exp_labels: {instance: "a", gpu: "0", uuid: "a0", severity: "warning"}
+            exp_annotations:
+              summary: "GPU 0 of a is slowed past its budget. `dvfsd hold` ends that."
+      - eval_time: 60m
+        alertname: DvfsdNegativeSaving
+        exp_alerts:
+          - exp_labels: {instance: "a", gpu: "0", uuid: "a0", severity: "warning"}
+            exp_annotations:
+              summary: "Caps cost energy on GPU 0 of a. Run `dvfsd calibrate`."

@@ -31,12 +31,15 @@ groups:
         annotations:
           summary: "A GPU of {{ $labels.instance }} may be left capped. See `journalctl -u dvfsd`."
 
-      # One point of tolerance, on a GPU that was busy for a tenth of the time. The `fixed` policy and a
-      # power budget both outrank the slowdown budget.
+      # One point of tolerance, on a GPU with tuned work for a tenth of the time. The `fixed` policy and a
+      # power budget both outrank the slowdown budget. On a node with dvfsd 0.1.0, all work counts as tuned.
       - alert: DvfsdBudgetExceeded
         expr: |
           rate(dvfsd_gpu_delay_seconds_total[30m])
-          / (rate(dvfsd_gpu_busy_seconds_total[30m]) - rate(dvfsd_gpu_delay_seconds_total[30m]) > 0.1)
+          / (
+            (rate(dvfsd_gpu_tuned_busy_seconds_total[30m]) or rate(dvfsd_gpu_busy_seconds_total[30m]))
+            - rate(dvfsd_gpu_delay_seconds_total[30m]) > 0.1
+          )
           > max_over_time(dvfsd_gpu_slowdown_budget_ratio[30m]) + 0.01
           unless on (instance, uuid)
           (dvfsd_gpu_info{policy="fixed"} or last_over_time(dvfsd_gpu_power_cap_watts[30m]))
@@ -45,8 +48,27 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} is slowed past its budget. `dvfsd hold` ends that."
 
+      - alert: DvfsdFleetBudgetExceeded
+        expr: fleet:dvfsd_gpu_tuned_slowdown:ratio_rate5m > fleet:dvfsd_gpu_tuned_budget:ratio_rate5m + 0.01
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The tuned work runs {{ $value | humanizePercentage }} slower, past its budget.
+            {{- with printf `fleet:dvfsd_gpu_tuned_saved:ratio_rate5m{simulated=%q}` $labels.simulated | query }}
+            It saves {{ . | first | value | humanizePercentage }}{{ end }}
+            {{- with printf `fleet:dvfsd_gpu_tuned:ratio_rate5m{simulated=%q}` $labels.simulated | query }}
+            and takes {{ . | first | value | humanizePercentage }} of the fleet's energy.{{ end }}
+            Take the roll-out back a step.
+
+      # The tuned work costs 1% more than its baseline, on a GPU where it takes a tenth of the energy.
       - alert: DvfsdNegativeSaving
-        expr: rate(dvfsd_gpu_energy_joules_total[30m]) > 1.01 * rate(dvfsd_gpu_baseline_energy_joules_total[30m])
+        expr: |
+          rate(dvfsd_gpu_energy_joules_total[30m]) - rate(dvfsd_gpu_baseline_energy_joules_total[30m])
+          > 0.01 * (
+            rate(dvfsd_gpu_tuned_energy_joules_total[30m]) > 0.1 * rate(dvfsd_gpu_energy_joules_total[30m])
+            or rate(dvfsd_gpu_baseline_energy_joules_total[30m])
+          )
         for: 30m
         labels: {severity: warning}
         annotations:

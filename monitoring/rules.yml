@@ -1,5 +1,6 @@
 # Sums by node and for the fleet. Each keeps the label `simulated`, so that a simulated node is never
-# added to real ones: select simulated="false". A rate of joules is in watts.
+# added to real ones: select simulated="false". A rate of joules is in watts. These series have a gap
+# wherever Prometheus was down, so take totals over a period from the counters, with increase().
 groups:
   - name: dvfsd-sums
     rules:
@@ -45,14 +46,21 @@ groups:
       - record: fleet:dvfsd_gpu_class_energy_joules:rate5m
         expr: sum without (instance) (instance:dvfsd_gpu_class_energy_joules:rate5m)
 
-      # Watts that control is predicted to save on the GPUs that only observe.
+      # Watts that tuning is predicted to save on work that is only observed: the range, and the central figure.
       - record: instance:dvfsd_gpu_predicted_saving_joules:rate5m
         expr: |
           sum by (instance, bound) (rate(dvfsd_gpu_predicted_saving_joules_total[5m]))
           * on (instance) group_left (simulated) instance:dvfsd_node:info
       - record: fleet:dvfsd_gpu_predicted_saving_joules:rate5m
         expr: sum without (instance) (instance:dvfsd_gpu_predicted_saving_joules:rate5m)
+      - record: instance:dvfsd_gpu_predicted_likely_saving_joules:rate5m
+        expr: |
+          sum by (instance) (rate(dvfsd_gpu_predicted_likely_saving_joules_total[5m]))
+          * on (instance) group_left (simulated) instance:dvfsd_node:info
+      - record: fleet:dvfsd_gpu_predicted_likely_saving_joules:rate5m
+        expr: sum without (instance) (instance:dvfsd_gpu_predicted_likely_saving_joules:rate5m)
 
+      # The saving and the slowdown over all work, tuned or not.
       - record: instance:dvfsd_gpu_saved_joules:rate5m
         expr: instance:dvfsd_gpu_baseline_energy_joules:rate5m - instance:dvfsd_gpu_energy_joules:rate5m
       - record: instance:dvfsd_gpu_slowdown:ratio_rate5m
@@ -69,6 +77,68 @@ groups:
 
       - record: fleet:dvfsd_gpu_saved:ratio_rate5m
         expr: fleet:dvfsd_gpu_saved_joules:rate5m / (fleet:dvfsd_gpu_baseline_energy_joules:rate5m > 0)
+
+      # Watts saved, less what the host drew during the delay, on the GPUs that have host_watts_per_gpu.
+      - record: instance:dvfsd_gpu_net_saved_joules:rate5m
+        expr: |
+          sum by (instance) (
+            rate(dvfsd_gpu_baseline_energy_joules_total[5m]) - rate(dvfsd_gpu_energy_joules_total[5m])
+            - rate(dvfsd_gpu_host_delay_joules_total[5m])
+          ) * on (instance) group_left (simulated) instance:dvfsd_node:info
+      - record: fleet:dvfsd_gpu_net_saved_joules:rate5m
+        expr: sum without (instance) (instance:dvfsd_gpu_net_saved_joules:rate5m)
+
+      # The tuned work: its watts, its share of all watts, and the GPUs' worth of time that it needs uncapped.
+      - record: instance:dvfsd_gpu_tuned_energy_joules:rate5m
+        expr: |
+          sum by (instance) (rate(dvfsd_gpu_tuned_energy_joules_total[5m]))
+          * on (instance) group_left (simulated) instance:dvfsd_node:info
+      - record: fleet:dvfsd_gpu_tuned_energy_joules:rate5m
+        expr: sum without (instance) (instance:dvfsd_gpu_tuned_energy_joules:rate5m)
+      - record: instance:dvfsd_gpu_tuned:ratio_rate5m
+        expr: instance:dvfsd_gpu_tuned_energy_joules:rate5m / (instance:dvfsd_gpu_energy_joules:rate5m > 0)
+      - record: fleet:dvfsd_gpu_tuned:ratio_rate5m
+        expr: fleet:dvfsd_gpu_tuned_energy_joules:rate5m / (fleet:dvfsd_gpu_energy_joules:rate5m > 0)
+      - record: instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m
+        expr: |
+          sum by (instance) (
+            rate(dvfsd_gpu_tuned_busy_seconds_total[5m]) - rate(dvfsd_gpu_delay_seconds_total[5m]) > 0
+          ) * on (instance) group_left (simulated) instance:dvfsd_node:info
+
+      # The saving and the slowdown of the tuned work alone. These leave out nodes that run dvfsd 0.1.0,
+      # which serves a saving and a delay but does not say what work was tuned.
+      - record: instance:dvfsd_gpu_tuned_saved:ratio_rate5m
+        expr: |
+          instance:dvfsd_gpu_saved_joules:rate5m
+          / (instance:dvfsd_gpu_saved_joules:rate5m + (instance:dvfsd_gpu_tuned_energy_joules:rate5m > 0))
+      - record: fleet:dvfsd_gpu_tuned_saved:ratio_rate5m
+        expr: |
+          1 - (fleet:dvfsd_gpu_tuned_energy_joules:rate5m > 0) / sum without (instance) (
+            instance:dvfsd_gpu_saved_joules:rate5m + instance:dvfsd_gpu_tuned_energy_joules:rate5m
+          )
+      - record: instance:dvfsd_gpu_tuned_slowdown:ratio_rate5m
+        expr: instance:dvfsd_gpu_delay_seconds:rate5m / instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m
+      - record: fleet:dvfsd_gpu_tuned_slowdown:ratio_rate5m
+        expr: |
+          sum without (instance) (
+            instance:dvfsd_gpu_delay_seconds:rate5m and instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m
+          ) / sum without (instance) (instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m)
+
+      # The slowdown that the budgets allow the tuned work. Where no budget binds, the delay itself is allowed.
+      - record: fleet:dvfsd_gpu_tuned_budget:ratio_rate5m
+        expr: |
+          sum without (instance) (
+            sum by (instance) (
+              rate(dvfsd_gpu_delay_seconds_total[5m]) and on (instance, uuid) (
+                dvfsd_gpu_info{policy="fixed"} or last_over_time(dvfsd_gpu_power_cap_watts[5m])
+                or max_over_time(dvfsd_gpu_slowdown_budget_ratio[5m]) == +Inf
+              )
+              or (rate(dvfsd_gpu_tuned_busy_seconds_total[5m]) - rate(dvfsd_gpu_delay_seconds_total[5m]) > 0)
+              * max_over_time(dvfsd_gpu_slowdown_budget_ratio[5m])
+            ) * on (instance) group_left (simulated) instance:dvfsd_node:info
+            and instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m
+          ) / sum without (instance) (instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m)
+
       - record: fleet:dvfsd_gpus:count
         expr: count by (simulated, mode) (dvfsd_gpu_info and on (instance, uuid) dvfsd_gpu_up == 1)
 

@@ -3,12 +3,14 @@
 import json
 import re
 import subprocess
+import threading
 import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,8 +39,8 @@ class Prometheus:
         with urllib.request.urlopen(address, timeout=DEADLINE_S) as response:
             return json.load(response)["data"]
 
-    def query(self, expression: str) -> Vector:
-        results = self.api("query", query=expression)["result"]
+    def query(self, expression: str, **parameters: str) -> Vector:
+        results = self.api("query", query=expression, **parameters)["result"]
         return [(result["metric"], float(result["value"][1])) for result in results]
 
     def wait_for(self, expression: str) -> Vector:
@@ -73,6 +75,26 @@ def running_prometheus(
             yield Prometheus(f"http://127.0.0.1:{port}")
         finally:
             process.kill()
+
+
+@contextmanager
+def relay(page: Callable[[], str | None]) -> Iterator[str]:
+    """The address of a target that serves this page, and is down while there is none."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            text = page()
+            self.send_response_only(200 if text else 503)
+            self.send_header("Content-Type", "text/plain; version=0.0.4")
+            self.end_headers()
+            self.wfile.write((text or "").encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def _poll(look: Callable[[], Found | None], explain: Callable[[], str]) -> Found:

@@ -127,6 +127,21 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
         lambda gpu: gpu.totals.delay_s,
     ),
     Metric(
+        "dvfsd_gpu_tuned_energy_joules_total",
+        "Measured energy of the work whose clock dvfsd chose, which holds all of the saving.",
+        lambda gpu: _if_metered(gpu.totals, gpu.totals.tuned_j),
+    ),
+    Metric(
+        "dvfsd_gpu_tuned_busy_seconds_total",
+        "Busy time of that work, which holds all of the delay.",
+        lambda gpu: gpu.totals.tuned_busy_s,
+    ),
+    Metric(
+        "dvfsd_gpu_host_delay_joules_total",
+        "Estimated energy of the host during the delay; absent until host_watts_per_gpu is set.",
+        lambda gpu: gpu.totals.host_delay_j or (0.0 if gpu.terms.host_w else None),
+    ),
+    Metric(
         "dvfsd_gpu_capped_seconds_total",
         "Time under a clock cap or power limit that dvfsd set.",
         lambda gpu: gpu.totals.capped_s,
@@ -150,6 +165,11 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
         "dvfsd_gpu_predicted_saving_joules_total",
         "Range that control is predicted to save on work that was only observed; none of it was saved.",
         _predicted,
+    ),
+    Metric(
+        "dvfsd_gpu_predicted_likely_saving_joules_total",
+        "Central figure of that prediction.",
+        lambda gpu: gpu.totals.predicted_likely_j if gpu.totals.observed_j else None,
     ),
     Metric(
         "dvfsd_gpu_observed_energy_joules_total",

@@ -48,6 +48,10 @@ def with_gpu(**changes):
         ("throttled", {"reason": "power"}, 0),
         ("link_bytes_per_second", {"link": "pcie", "direction": "rx"}, 2e9),
         ("predicted_saving_joules_total", {"bound": "high"}, 750),
+        ("predicted_likely_saving_joules_total", {}, 400),
+        ("tuned_energy_joules_total", {}, 12_000),
+        ("tuned_busy_seconds_total", {}, 50),
+        ("host_delay_joules_total", {}, 300),
         ("no_signal_ratio", {}, 0.25),
     ],
 )
