@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -15,6 +16,10 @@ from dvfsd.jobs.record import prune_records
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.entries import Entry
 from dvfsd.records import HistoryLosses
+
+# In SQLite's file header, the byte that says how the file may be written, and its highest valid value.
+WRITE_VERSION_OFFSET = 18
+MAX_WRITE_VERSION = 2
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +38,7 @@ class HistoryFile:
             try:
                 self._add(entries, check)
             except (sqlite3.Error, formats.DamagedError) as error:
-                if not store.is_damage(error):
+                if not (store.is_damage(error) or _header_forbids_writes(error, self.path)):
                     raise
                 kept = _set_aside(self.path).name
                 log.warning(
@@ -69,6 +74,7 @@ class HistoryFile:
         """Opening the file each time follows a directory that was removed, remounted or repaired."""
         _create_readable(self.path)
         with closing(sqlite3.connect(self.path)) as connection:
+            connection.text_factory = store.lenient_text
             if formats.format_of(connection, self.path) == formats.EMPTY and self._written_j:
                 lost_j = math.fsum(self._written_j.values())
                 log.error("%s is gone, with the %.0f J that this daemon had added to it", self.path, lost_j)
@@ -99,6 +105,14 @@ def _create_readable(path: Path) -> None:
     if not path.exists():
         path.touch()
         path.chmod(0o644)
+
+
+def _header_forbids_writes(error: Exception, path: Path) -> bool:
+    """SQLite reports this damage as it does a read-only disk, and its integrity check passes the file."""
+    if str(error) != "attempt to write a readonly database":
+        return False
+    with path.open("rb") as file:
+        return any(byte > MAX_WRITE_VERSION for byte in os.pread(file.fileno(), 1, WRITE_VERSION_OFFSET))
 
 
 def _set_aside(path: Path) -> Path:

@@ -55,6 +55,11 @@ def is_damage(error: Exception) -> bool:
     return corrupt or isinstance(error, DamagedError)
 
 
+def lenient_text(data: bytes) -> str:
+    """A connection's `text_factory`. No check finds a flipped bit in a name, and it must cost only that."""
+    return data.decode(errors="replace")
+
+
 def check_pages(connection: sqlite3.Connection) -> None:
     """Read the whole file, since damage to old pages would otherwise show only in a report."""
     if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):

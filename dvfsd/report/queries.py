@@ -178,6 +178,7 @@ def reading(path: Path, span: Span, job_id: str | None) -> Iterator[Queries]:
     try:
         # `rw` never creates, reads a file that this user may not write, and lets root roll back a crash.
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as connection:
+            connection.text_factory = store.lenient_text
             connection.execute("BEGIN")
             if (version := formats.format_of(connection, path)) == formats.EMPTY:
                 raise DvfsdError(f"{path} is empty. The daemon's log says why it keeps no history.")

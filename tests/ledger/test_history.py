@@ -195,9 +195,23 @@ def make_a_column_s_name_no_text(path):
     path.write_bytes(path.read_bytes().replace(b"baseline_j", b"baseline_\xea", 1))
 
 
+def forbid_writes_in_the_header(path):
+    data = bytearray(path.read_bytes())
+    data[18] ^= 2
+    path.write_bytes(data)
+
+
 @pytest.mark.parametrize(
     "damage",
-    [overwrite, truncate, spoil_last_page, drop_a_table, rename_a_column, make_a_column_s_name_no_text],
+    [
+        overwrite,
+        truncate,
+        spoil_last_page,
+        drop_a_table,
+        rename_a_column,
+        make_a_column_s_name_no_text,
+        forbid_writes_in_the_header,
+    ],
 )
 def test_a_damaged_file_is_set_aside_and_never_overwritten(path, damage, caplog):
     damaged = []
@@ -208,6 +222,15 @@ def test_a_damaged_file_is_set_aside_and_never_overwritten(path, damage, caplog)
         assert stored_kwh(path) == 1
     assert [kept.read_bytes() for kept in sorted(path.parent.glob("*.damaged-*"))] == damaged
     assert "history.sqlite.damaged-2" in caplog.text
+
+
+@pytest.mark.parametrize("name", [b"GPU-0", b"Tesla V100", b"job-41"])
+def test_a_flipped_bit_in_a_stored_name_costs_only_that_name(path, name):
+    write_history(path, hour(time.time(), jobs=["job-41"]))
+    path.write_bytes(path.read_bytes().replace(name, name[:-1] + bytes([name[-1] ^ 0x80])))
+    assert run_once(path, hour(time.time())).problem == ""
+    with open_report(path, Config(), Question(groupings=(By.GPU, By.JOB))) as report:
+        assert [sum(row.energy_joules for row in rows) for rows in report.tables.values()] == [2 * KWH] * 2
 
 
 @pytest.mark.parametrize("damage", [overwrite, Path.unlink])
