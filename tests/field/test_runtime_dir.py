@@ -1,13 +1,20 @@
 """The runtime directory is deleted, or takes no writes, under a live daemon."""
 
+import json
+import os
 import resource
 import shutil
-from pathlib import Path
+import subprocess
+from contextlib import contextmanager
 
-from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.jobs.store import save_announcement, take_announcement
-from testbed.daemon import running_daemon
+import pytest
+
+from dvfsd.admin.install import render_slurm_script
+from dvfsd.records import Setting
+from testbed.daemon import CHECKOUT, DVFSD, running_daemon
 from testbed.field import CONTROL, cap_of, capping, status, wait_for_cap
+from testbed.needs import need_program
+from tests.support.actuator import strand
 
 OPTED_OUT = {
     "SLURM_JOB_ID": "7",
@@ -20,6 +27,25 @@ OPTED_OUT = {
 def take_away(directory):
     """In one step, since the daemon may be putting files back while they are being deleted."""
     shutil.rmtree(directory.rename(directory.with_name("deleted")))
+
+
+@contextmanager
+def full(_directory):
+    """Yields the words to put before a command that is to find no room."""
+    yield [need_program("prlimit"), "--fsize=0"]
+
+
+@contextmanager
+def read_only(directory):
+    """Likewise. Permissions bind root too once it cannot override them."""
+    modes = {path: path.stat().st_mode for path in (directory, *directory.rglob("*")) if not path.is_socket()}
+    for path, mode in modes.items():
+        path.chmod(mode & ~0o222)
+    try:
+        yield [need_program("setpriv"), "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    finally:
+        for path in filter(os.path.exists, modes):
+            path.chmod(modes[path])
 
 
 def test_all_that_was_in_a_deleted_directory_is_put_back_and_outlives_a_kill(standin, tmp_path):
@@ -65,11 +91,30 @@ def test_with_a_full_directory_the_status_is_true_and_an_opt_out_holds(standin, 
         assert any("cannot write the journal" in problem for problem in daemon.status().problems)
 
 
-def test_a_job_can_end_in_a_read_only_directory(monkeypatch):
-    def read_only(*_, **__):
-        raise OSError(30, "Read-only file system")
+def test_the_scripts_start_and_end_a_job_in_a_read_only_directory(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    with capping(tmp_path, gpu, env=OPTED_OUT) as daemon:
 
-    save_announcement(announcement := Announcement("7", 0.0))
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "unlink", read_only)
-        assert take_announcement("7") == announcement
+        def run_script(name, job_id):
+            script = render_slurm_script(name, DVFSD, None)
+            with read_only(daemon.runtime_dir) as restricted:
+                command = [*restricted, "sh", "-c", script.replace("timeout 1.7 ", "")]  # Waits to its end.
+                subprocess.run(command, env=daemon.env | {"SLURM_JOB_ID": job_id}, check=True, cwd=CHECKOUT)
+
+        assert daemon.cli("job", "start").returncode == 0
+        run_script("epilog", "7")
+        assert json.loads((daemon.state_dir / "jobs.jsonl").read_text())["job_id"] == "7"
+        run_script("prolog", "8")
+        daemon.wait_until(lambda: status(daemon, gpu).job_ids == ("8",))
+        assert (cap_of(gpu), "opted out" in status(daemon, gpu).reason) == (None, True)
+
+
+@pytest.mark.parametrize("obstacle", [full, read_only])
+def test_cards_are_restored_from_a_directory_that_takes_no_writes(standin, runtime_dir, obstacle):
+    gpus = [standin.add("h100"), standin.add("p100")]
+    found = standin.settings()
+    strand(gpus, Setting(900, 200))
+    with obstacle(runtime_dir) as restricted:
+        done = subprocess.run([*restricted, *DVFSD, "restore"], capture_output=True, text=True, cwd=CHECKOUT)
+    assert (done.returncode, standin.settings()) == (0, found), done.stderr
+    assert ("still lists" in done.stderr) == (obstacle is read_only)
