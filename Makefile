@@ -4,8 +4,8 @@ BIN := $(VENV)/bin
 # Many tests wait on a real daemon, so there are more workers than cores.
 WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 5 ? 3 * cores : 16)))
 
-# Where .ci/unpack-tools puts Prometheus.
-export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin
+# Where .ci/unpack-tools puts Prometheus and llama.cpp.
+export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin:$(CURDIR)/.cache/llama/bin
 
 .PHONY: run test lint test-install test-systemd benchmark
 .DELETE_ON_ERROR:
@@ -17,7 +17,7 @@ run: $(VENV)/.runtime
 	echo 'No NVIDIA GPU answers here (`dvfsd doctor` says why), so dvfsd will tune a simulated node.'; \
 	exec $(BIN)/dvfsd run $(ARGS) --simulate
 
-# Tests that need gcc, Prometheus, Slurm, a browser or root are skipped without them, unless CI=true.
+# Tests that need gcc, Prometheus, Slurm, llama.cpp, a browser or root are skipped without them, unless CI=true.
 test: $(VENV)/.dev
 	$(BIN)/pytest -ra --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 

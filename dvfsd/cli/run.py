@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from typing import Annotated
 from zlib import crc32
 
@@ -20,6 +21,7 @@ from dvfsd.errors import InputError
 from dvfsd.jobs.identify import Identifier
 from dvfsd.paths import given_node_name
 from dvfsd.records import Mode
+from dvfsd.servers.http import HttpSource
 
 
 def run(
@@ -40,13 +42,9 @@ def run(
     config: ConfigOption = None,
 ) -> None:
     """Run the daemon. It logs the address of its metrics. Ctrl-C stops it and restores the GPUs."""
-    defaults = Config(mode=Mode.CONTROL) if simulate else Config()
     share = None if budget is None else _budget_share(budget)
-    if name := simulated_node(node, simulate):
-        simulated = open_driver(name, seed=crc32(given_node_name().encode()))
-        chosen = Node(simulated, simulated.identify, name)
-    else:
-        chosen = Node(open_driver(), Identifier())
+    name = simulated_node(node, simulate)
+    chosen, defaults = _simulated(name) if name else _real()
     with logging_to_stderr():
         restart = run_daemon(
             chosen,
@@ -55,6 +53,20 @@ def run(
         )
     if restart:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _real() -> tuple[Node, Config]:
+    identify = Identifier()
+    return Node(open_driver(), identify, partial(HttpSource, identify=identify)), Config()
+
+
+def _simulated(name: str) -> tuple[Node, Config]:
+    from dvfsd.sim.nodes import default_servers  # Late, so that a real node never loads the simulator.
+    from dvfsd.sim.server import SimSource
+
+    simulated = open_driver(name, seed=crc32(given_node_name().encode()))
+    node = Node(simulated, simulated.identify, partial(SimSource, simulated.world), name)
+    return node, Config(mode=Mode.CONTROL, servers=default_servers(name))
 
 
 def _budget_share(text: str) -> float:

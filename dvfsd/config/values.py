@@ -61,8 +61,8 @@ def parse_latency(text: str) -> float:
     if not found:
         raise InputError(f"{quoted(text)} is not a latency. Write it with its unit, like 25ms or 1.5s.")
     seconds = float(f"{found[1]}e-3" if found[2] == "ms" else found[1])
-    if not 0.0001 <= seconds <= 3600:
-        raise InputError(f"{quoted(text)} is out of range. Use a value from 0.1ms to 3600s.")
+    if not 1e-6 <= seconds <= 3600:
+        raise InputError(f"{quoted(text)} is out of range. Use a value from 0.001ms to 3600s.")
     return seconds
 
 

@@ -31,7 +31,9 @@ from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Driver
 from dvfsd.paths import runtime_dir
 from dvfsd.policy.power.budgets import check_power_budgets
-from dvfsd.records import Job, Mode
+from dvfsd.records import Job, Mode, Server
+from dvfsd.servers.reader import Source
+from dvfsd.servers.scrapers import Scrapers
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ ROLL_CALL_S = 10.0  # How long readiness waits for a driver that is slow to open
 class Node(Struct, frozen=True):
     driver: Driver
     identify: Callable[[int], Job | None]
+    open_source: Callable[[Server], Source]  # Of an inference server's metrics.
     simulation: str = ""  # The simulated node's name.
 
 
@@ -80,7 +83,7 @@ def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver
         _undo_earlier_run(node, journal)  # First, so that nothing else that is wrong can prevent it.
         config = read_config()
         pool = WorkerPool(node.driver, node.identify, journal, exchange)
-        loop = Loop(Engine(config, load_profiles(config)), pool)
+        loop = Loop(Engine(config, load_profiles(config)), pool, Scrapers(node.open_source))
         with ExitStack() as stack:
             services = stack.enter_context(closing(Services(loop, read_config, simulated=simulated)))
             commands = Commands(loop, directory, services.reload, simulated=simulated)

@@ -24,6 +24,7 @@ from dvfsd.engine.holds import Hold
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card, Decision, Health, HistoryLosses, Mode, Snapshot
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
+from dvfsd.servers.scrapers import Scrapers
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,12 @@ _UNHEARD = Condition()
 
 
 class Loop:
-    def __init__(self, engine: Engine, pool: WorkerPool) -> None:
+    def __init__(self, engine: Engine, pool: WorkerPool, scrapers: Scrapers) -> None:
         self.engine = engine
         self.pool = pool
         self.reload_problem = ""  # Why the last reload was refused.
         self.holds: tuple[Hold, ...] = ()
+        self._scrapers = scrapers
         self._started = False
         self._reloads = 0
         self._noted = Health(config_hash=config_hash(engine.config))  # The part that others tell the loop of.
@@ -160,7 +162,9 @@ class Loop:
         exchange.begin_cycle(self.now.monotonic_s)
         self._drop_lapsed_holds()
         self._note_conditions(workers)
-        decisions = self.engine.cycle([each for each in observations if each.uuid in self._cards], self.now)
+        self._scrapers.follow(self.engine.servers)
+        of_known_cards = [each for each in observations if each.uuid in self._cards]
+        decisions = self.engine.cycle(of_known_cards, self.now, self._scrapers.take())
         exchange.end_cycle(self.now.monotonic_s)
         self._give_orders(workers, decisions)
         self._cycles += 1

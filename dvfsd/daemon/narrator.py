@@ -5,7 +5,7 @@ import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from dvfsd.daemon.control.status import cause_of
+from dvfsd.daemon.control.status import cause_of, without_target
 from dvfsd.records import GpuSnapshot, Lever, Snapshot
 from dvfsd.sampler.energy import disagreement
 
@@ -45,6 +45,9 @@ class Narrator:
         self._count(("merged", 0), losses.merged_entries, merged)
         for index, why in health.unopened_gpus.items():
             self._problem(("down", index), f"GPU {index}: ", f"down: {why}", "")
+        for each in snapshot.servers:
+            url, problem = each.server.url, each.problem and without_target(each.server, each.problem)
+            self._problem((f"server {url}", 0), "", problem, f"the server {url} has its target again")
         if not health.detached:
             for gpu in snapshot.gpus:
                 self._review_gpu(gpu)

@@ -30,7 +30,16 @@ def test_simulate_alone_tunes_a_dgx2_says_so_and_keeps_to_its_own_files(simulate
 
 def test_the_json_status_keeps_its_shape(simulated):
     status = json.loads(simulated.cli("status", "--json").stdout)
-    assert list(status) == ["format", "version", "simulated", "gpus", "holds", "schedule", "problems"]
+    assert list(status) == [
+        "format",
+        "version",
+        "simulated",
+        "gpus",
+        "holds",
+        "schedule",
+        "problems",
+        "servers",
+    ]
     assert (status["format"], status["simulated"]) == (1, True)
     fields = """index up reason uuid name mode lever class job_ids sm_clock_mhz clock_cap_mhz power_watts
         power_limit_watts energy_joules baseline_energy_joules busy_seconds delay_seconds saving_ratio

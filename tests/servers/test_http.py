@@ -1,7 +1,10 @@
 """Every address here is that of a server which the test itself has started, on loopback."""
 
 import os
+import re
 import socket
+import subprocess
+import sys
 import threading
 import time
 from ipaddress import ip_address
@@ -14,6 +17,8 @@ from dvfsd.servers import http
 from dvfsd.servers.http import HttpSource
 from dvfsd.servers.listener import listening_pid
 from dvfsd.servers.scrapers import Scrapers
+from testbed.daemon import CHECKOUT
+from testbed.needs import need_program, need_root
 from testbed.pages import answer, vllm, web_server
 
 KEY = "s3cret-key"
@@ -41,6 +46,25 @@ def test_a_socket_on_another_address_is_not_the_listener():
         port = listening.getsockname()[1]
         assert listening_pid(ip_address("127.0.0.2"), port) == os.getpid()
         assert listening_pid(ip_address("127.0.0.3"), port) is None
+
+
+def test_the_units_capabilities_suffice_to_find_another_users_listener():
+    need_root()
+    (kept,) = re.findall(
+        r"^CapabilityBoundingSet=(.*)", (CHECKOUT / "systemd/dvfsd.service").read_text(), re.M
+    )
+    confined = [
+        need_program("setpriv"),
+        "--bounding-set=-all," + ",".join(kept.lower().replace("cap_", "+").split()),
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        port = listening.getsockname()[1]
+        holder = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[listening.fileno()], user=65534)
+    search = f"from dvfsd.servers.listener import *; print(listening_pid(ip_address('127.0.0.1'), {port}))"
+    with holder:
+        assert (
+            subprocess.check_output([*confined, sys.executable, "-c", search], text=True) == f"{holder.pid}\n"
+        )
 
 
 def test_no_redirect_is_followed_and_no_proxy_is_used(monkeypatch):

@@ -1,10 +1,13 @@
 """Latency targets on a simulated node, in simulated time."""
 
+import json
 import math
 from itertools import count
 
 import pytest
+from typer.testing import CliRunner
 
+from dvfsd.cli.main import build_app
 from dvfsd.config.schema import Match, ServerTarget
 from dvfsd.engine.holds import Hold
 from dvfsd.records import Instant, Latency, Mode, Server, WorkClass
@@ -14,6 +17,7 @@ from dvfsd.sim.server import URL, chat
 from dvfsd.sim.specs import H100
 from testbed.harness import control
 from testbed.serving import ServedNode
+from tests.support.ledger import write_history
 
 LOOSE = ServerTarget(URL, time_per_token=0.05, time_to_first_token=1.0)
 
@@ -52,6 +56,17 @@ def test_a_target_that_binds_is_kept(start):
         node.run(60)
         assert server_of(node).means_s[Latency.TIME_PER_TOKEN] <= 0.009
     assert server_of(node).means_s[Latency.TIME_PER_TOKEN] > 0.008
+
+
+def test_a_report_does_not_count_the_server_as_over_its_budget(start, tmp_path):
+    node = start(LOOSE)
+    node.run(150)
+    write_history(tmp_path / "history.sqlite", node.engine.ledger.drain())
+    (tmp_path / "config.yaml").write_text(f"state_dir: {tmp_path}")
+    command = ["report", "--json", "--config", str(tmp_path / "config.yaml")]
+    jobs = json.loads(CliRunner().invoke(build_app("report"), command).stdout)["jobs"]
+    assert jobs["most_slowed"][0]["estimated_slowdown_ratio"] > 0.07
+    assert (jobs["count"], jobs["over_budget"]) == (1, 0)
 
 
 def test_a_target_that_full_speed_misses_means_full_speed(start):

@@ -1,0 +1,48 @@
+"""Servers under a real daemon."""
+
+import threading
+
+from testbed.daemon import running_daemon
+from testbed.pages import answer, vllm, web_server
+
+
+def test_the_simulated_node_has_a_server_whose_two_gpus_get_one_cap(tmp_path):
+    with running_daemon(tmp_path, args=("--simulate", "serving")) as daemon:
+
+        def capped_for_the_target():
+            return [
+                gpu for gpu in daemon.status().gpus if gpu.cause == "latency_target" and gpu.clock_cap_mhz
+            ]
+
+        assert [gpu.index for gpu in daemon.wait_until(capped_for_the_target)] == [0, 1]
+        assert "per token (target 15ms" in " ".join(daemon.cli("status").stdout.split())
+
+
+def test_a_server_that_hangs_costs_neither_the_loop_nor_another_servers_target(standin, tmp_path):
+    for _ in range(2):
+        standin.add().run("memory")
+    page, answering = answer(vllm().render()), threading.Event()
+    answering.set()
+
+    def fickle(request):
+        answering.wait(10)
+        page(request)
+
+    def budgets():
+        return [each.value for each in daemon.metrics("dvfsd_gpu_slowdown_budget_ratio")]
+
+    with web_server(page) as steady_url, web_server(fickle) as fickle_url:
+        entries = (
+            f"{{url: '{url}', time_per_token: 25ms, match: {{index: {index}}}}}"
+            for index, url in enumerate([steady_url, fickle_url])
+        )
+        with running_daemon(tmp_path, f"mode: control\nservers: [{', '.join(entries)}]\n") as daemon:
+            daemon.wait_until(lambda: budgets() == [float("inf")] * 2)
+            answering.clear()
+            daemon.wait_until(lambda: budgets() == [float("inf"), 0.05], 10)
+            status = daemon.status()
+            assert all(gpu.up for gpu in status.gpus)
+            assert "did not arrive within the limit of 2 s" in status.problems[0]
+            daemon.wait_for_log("did not arrive")
+            answering.set()
+            daemon.wait_for_log("has its target again")
