@@ -358,3 +358,34 @@ tests:
           - exp_labels: {instance: "a", gpu: "0", uuid: "a0", severity: "warning"}
             exp_annotations:
               summary: "Caps cost energy on GPU 0 of a. Run `dvfsd calibrate`."
+
+  - name: one server misses one of its targets, and another cannot be read
+    interval: 1m
+    input_series:
+      - series: dvfsd_server_latency_seconds{instance="a", server="one", latency="time_per_token"}
+        values: 0.03x20
+      - series: dvfsd_server_latency_target_seconds{instance="a", server="one", latency="time_per_token"}
+        values: 0.025x20
+      - series: dvfsd_server_latency_seconds{instance="a", server="one", latency="time_to_first_token"}
+        values: 0.2x17 0.9x2
+      - series: dvfsd_server_latency_target_seconds{instance="a", server="one", latency="time_to_first_token"}
+        values: 0.5x20
+      - series: dvfsd_server_up{instance="a", server="one"}
+        values: 1x20
+      - series: dvfsd_server_up{instance="a", server="two"}
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DvfsdLatencyTargetMissed
+        exp_alerts:
+          - exp_labels: {instance: "a", server: "one", latency: "time_per_token", severity: "warning"}
+            exp_annotations:
+              summary: >-
+                The server one on a misses its target for time_per_token, at 30ms.
+                `dvfsd status` says whether it has full speed.
+      - eval_time: 20m
+        alertname: DvfsdServerUnread
+        exp_alerts:
+          - exp_labels: {instance: "a", server: "two", severity: "info"}
+            exp_annotations:
+              summary: "The server two on a is not tuned to its target. Run `dvfsd doctor`."

@@ -74,6 +74,22 @@ groups:
         annotations:
           summary: "Caps cost energy on GPU {{ $labels.gpu }} of {{ $labels.instance }}. Run `dvfsd calibrate`."
 
+      - alert: DvfsdLatencyTargetMissed
+        expr: dvfsd_server_latency_seconds > dvfsd_server_latency_target_seconds
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The server {{ $labels.server }} on {{ $labels.instance }} misses its target for {{ $labels.latency }},
+            at {{ $value | humanizeDuration }}. `dvfsd status` says whether it has full speed.
+
+      - alert: DvfsdServerUnread
+        expr: dvfsd_server_up == 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "The server {{ $labels.server }} on {{ $labels.instance }} is not tuned to its target. Run `dvfsd doctor`."
+
       - alert: DvfsdThermalThrottling
         expr: avg_over_time(dvfsd_gpu_throttled{reason="thermal"}[10m]) > 0.25
         for: 15m

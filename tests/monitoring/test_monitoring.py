@@ -33,6 +33,7 @@ NODES = {
     "pilot": ("h100", f"{TUNED}policy: fixed\n"),
     "watched": ("h100", "mode: observe\n"),
     "mixed": ("mixed", TUNED),
+    "serving": ("serving", TUNED),
 }
 HEADLINES = {  # Each of the dashboard's totals, from the growth of the fleet's counters.
     "Energy used: used": lambda grown: grown("energy_joules") / KWH,
@@ -79,6 +80,7 @@ def pages(tmp_path_factory):
         }
         pilot, moments = daemons["pilot"], []
         pilot.wait_until(lambda: added_up(pilot.scrape(), "dvfsd_gpu_delay_seconds_total"))
+        daemons["serving"].wait_until(lambda: daemons["serving"].metric("dvfsd_server_token_energy_joules"))
         for _ in range(2):
             let_run(pilot, 2)
             moments.append({name: daemon.scrape() for name, daemon in daemons.items()})
@@ -96,12 +98,12 @@ def prometheus(pages, tmp_path_factory):
         targets = {name: stack.enter_context(relay(partial(served.get, name))) for name in NODES}
         targets["real"] = stack.enter_context(closing(MetricsServer("127.0.0.1:0", full_snapshot))).address
         prometheus = stack.enter_context(running_prometheus(tmp_path_factory.mktemp("prometheus"), targets))
-        prometheus.wait_for("count(sum_over_time(up[5m]) >= 3) == 4")
+        prometheus.wait_for("count(sum_over_time(up[5m]) >= 3) == 5")
         served.clear()
-        prometheus.wait_for("count(up == 0) == 3")
+        prometheus.wait_for("count(up == 0) == 4")
         served.update(pages[1])
-        prometheus.wait_for("count(sum_over_time(up[5m]) >= 7) == 4")
-        prometheus.wait_for("count(instance:dvfsd_gpu_energy_joules:rate5m > 0) == 3")
+        prometheus.wait_for("count(sum_over_time(up[5m]) >= 7) == 5")
+        prometheus.wait_for("count(instance:dvfsd_gpu_energy_joules:rate5m > 0) == 4")
         yield prometheus
 
 
@@ -109,7 +111,8 @@ def as_grafana_would(query, prometheus):
     gpu, _ = prometheus.wait_for(
         'increase(dvfsd_gpu_delay_seconds_total{instance="pilot"}[5m]) > 0 and dvfsd_gpu_clock_cap_hertz'
     )[0]
-    chosen = {"simulated": "true", "instance": "pilot", "gpu": gpu["gpu"]}
+    instance = "serving" if "dvfsd_server_" in query else "pilot"
+    chosen = {"simulated": "true", "instance": instance, "gpu": gpu["gpu"]}
     return Template(query).substitute(chosen, __range="1h", __rate_interval="5m")
 
 
