@@ -12,6 +12,9 @@ BASELINE = (
     "It cannot be metered, so dvfsd estimates it. The saving is the baseline less the energy used."
 )
 
+# A saving is only estimated to within a point or two, so a smaller shortfall does not refute a prediction.
+NEAR_MISS_SHARE = 0.01
+
 _VERDICTS = {
     Verdict.YES: "Yes. Turn it on for one node, and check the saving with `dvfsd verify`.",
     Verdict.LIKELY: "Probably. Try `dvfsd verify` on one node.",
@@ -111,14 +114,18 @@ def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
     predicted = f"Predicted: {_prediction(outcome)} on {covered}."
     if saving is None:
         return ["Control is on, but has tuned no work.", predicted]
-    verdict = (
-        "No, less than the predicted range."
-        if saving < low
-        else "Yes, and more than the predicted range."
-        if saving > high
-        else "Yes, within the predicted range."
-    )
-    return [verdict, saved, predicted, "The two cover different jobs, so another mix of work can part them."]
+    caveat = "The two figures cover different jobs, so they can differ with the mix of work."
+    return [_against_range(saving, low, high), saved, predicted, caveat]
+
+
+def _against_range(saving: float, low: float, high: float) -> str:
+    if saving > high:
+        return "Yes, and more than the predicted range."
+    if saving >= low:
+        return "Yes, within the predicted range."
+    if saving >= low - NEAR_MISS_SHARE:
+        return "Nearly: it is within a point of the predicted range."
+    return "No, less than the predicted range."
 
 
 def _outlook_answer(report: Report, outlook: Outlook) -> Iterator[str]:

@@ -74,7 +74,7 @@ def merge_reports(paths: Sequence[Path], by: By, *, with_files_rows: bool = Fals
 def _take(path: Path, tables: defaultdict[By, Table]) -> Node:
     """Add one file's rows to the tables."""
     report = read_report(path)
-    name = report.node or path.name.removesuffix(".json")
+    name = report.node or (path.stem if path.suffix.casefold() == ".json" else path.name)
     parts = [(row.key, part_of(row)) for row in report.rows]
     part = part_of(report.total)
     if report.outcome:
@@ -158,11 +158,7 @@ def _rates(nodes: Sequence[Node], total: Part) -> tuple[Rates, list[str]]:
             warnings.append(f"{what} is left out: {files}.")
         return None if files or not among else among[0].report.rates
 
-    money = shared(
-        "Money",
-        metered,
-        lambda rates: "no price" if rates.price_per_kwh is None else rates.currency or "a price",
-    )
+    money = shared("Money", metered, _priced_in)
     co2 = shared("CO2", metered, lambda rates: "no rate" if rates.co2_grams_per_kwh is None else "a rate")
     host = shared(
         "The host", delayed, lambda rates: "its power is set" if rates.net_of_host else "it is not set"
@@ -176,6 +172,10 @@ def _rates(nodes: Sequence[Node], total: Part) -> tuple[Rates, list[str]]:
         net_of_host=bool(host and host.net_of_host),
     )
     return rates, warnings
+
+
+def _priced_in(rates: Rates) -> str:
+    return "no price" if rates.price_per_kwh is None else rates.currency.strip().upper() or "a price"
 
 
 def _outlook(nodes: Sequence[Node], total: Part) -> Outlook | None:

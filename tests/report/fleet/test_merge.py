@@ -154,9 +154,17 @@ def test_the_prediction_from_before_the_period_stands_beside_the_saving(node):
     assert "Predicted: 16.0% (10.0% to 30.0%) on 2.00 kWh that was only observed before this period." in text
 
 
+@pytest.mark.parametrize(("low", "answer"), [(0.195, "Yes, within"), (0.205, "Nearly"), (0.215, "No, less")])
+def test_a_pilot_that_just_misses_a_narrow_prediction_is_not_called_a_failure(node, low, answer):
+    pilot, watched = node("pilot", hour(MARCH)), node("watched", hour(MARCH, observed(low, low + 0.02)))
+    assert re.search(
+        rf"{answer}.*\n +Saved: an estimated 20.0%", dvfsd("merge-reports", pilot, watched).stdout
+    )
+
+
 def test_each_node_has_its_own_price_and_money_that_cannot_be_added_is_left_out(node):
     cheap = node("a", hour(MARCH), settings="price_per_kwh: 1\ncurrency: EUR")
-    dear = node("b", hour(MARCH, UNCAPPED), settings="price_per_kwh: 3\ncurrency: EUR")
+    dear = node("b", hour(MARCH, UNCAPPED), settings="price_per_kwh: 3\ncurrency: eur")
     total = merged(cheap, dear)["total"]
     assert (total["cost"], total["estimated_saved_cost"]) == pytest.approx((4, 0.25))
     fleet = merged(cheap, node("c", hour(MARCH), settings=PRICED.replace("EUR", "USD")))
@@ -172,6 +180,12 @@ def test_a_released_file_keeps_its_figures_and_gains_no_central_prediction(quest
     then, now = json.loads(path.read_text())["total"], merged(path)
     assert {name: now["total"][name] for name in then} == pytest.approx(then)
     assert (now["rows"][0]["key"], now["total"]["predicted_saving_likely_joules"]) == (path.stem, None)
+
+
+@pytest.mark.parametrize("file", ["gpu1.example.org", "gpu1.example.org.json", "gpu1.example.org.JSON"])
+def test_a_released_file_is_named_after_its_node(tmp_path, file):
+    path = shutil.copy(RELEASED / "report-by-job.json", tmp_path / file)
+    assert merged(path)["rows"][0]["key"] == "gpu1.example.org"
 
 
 def test_released_files_merge_with_new_ones(node):
