@@ -1,4 +1,4 @@
-"""Standard output, which may be a full disk or a pipe that nobody reads any more."""
+"""Standard output, which may be closed, a full disk, or a pipe that nobody reads any more."""
 
 import io
 import os
@@ -23,6 +23,9 @@ class _StandardOutput(io.FileIO):
 @contextmanager
 def standard_output() -> Iterator[None]:
     """Print in UTF-8, as JSON must be in any locale, and end the command in one line if printing fails."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # Whoever closed it wants nothing printed there.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_WRONLY), "w", errors="replace"))
     if (original := sys.__stdout__) is None or sys.stdout is not original:
         yield
         return
