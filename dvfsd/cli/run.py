@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Annotated
 from zlib import crc32
@@ -16,8 +18,9 @@ from dvfsd.config.schema import Config
 from dvfsd.config.values import parse_budget
 from dvfsd.daemon.lifecycle import Node, run_daemon
 from dvfsd.daemon.logs import logging_to_stderr
+from dvfsd.daemon.systemd import under_systemd
 from dvfsd.drivers import open_driver
-from dvfsd.errors import InputError
+from dvfsd.errors import AbsentError, DvfsdError, InputError
 from dvfsd.jobs.identify import Identifier
 from dvfsd.paths import given_node_name
 from dvfsd.records import Mode
@@ -45,7 +48,7 @@ def run(
     share = None if budget is None else _budget_share(budget)
     name = simulated_node(node, simulate)
     chosen, defaults = _simulated(name) if name else _real()
-    with logging_to_stderr():
+    with logging_to_stderr(), _retried_while_absent():
         restart = run_daemon(
             chosen,
             lambda: _with_options(load_config(config, defaults), mode, share),
@@ -67,6 +70,17 @@ def _simulated(name: str) -> tuple[Node, Config]:
     simulated = open_driver(name, seed=crc32(given_node_name().encode()))
     node = Node(simulated, simulated.identify, partial(SimSource, simulated.world), name)
     return node, Config(mode=Mode.CONTROL, servers=default_servers(name))
+
+
+@contextmanager
+def _retried_while_absent() -> Iterator[None]:
+    """The unit gives up on the status of a bad configuration, but a file that is not there may yet come."""
+    try:
+        yield
+    except AbsentError as error:
+        if under_systemd():
+            raise DvfsdError(str(error)) from error
+        raise
 
 
 def _budget_share(text: str) -> float:

@@ -114,7 +114,7 @@ def load_profiles(config: Config) -> Profiles:
     names = sorted({source.name.lower() for source in profiles.shipped + profiles.own})
     for position, override in enumerate(config.gpus):
         if override.profile is not None and override.profile.lower() not in names:
-            raise (InputError if profiles.own else AbsentError)(
+            raise AbsentError(
                 f"gpus[{position}].profile in the configuration: no profile named "
                 f"{values.quoted(override.profile)} is shipped or in {config.profile_dir}. "
                 + values.suggest(override.profile, names)

@@ -119,6 +119,17 @@ def does_not_loop_on_a_bad_configuration(node):
     assert journal().count("is ambiguous") == 1
 
 
+def comes_up_when_its_configuration_does(node):
+    late = Path("/srv/late.yaml")
+    CONFIG_FILE.unlink()
+    CONFIG_FILE.symlink_to(late)
+    assert subprocess.run(["systemctl", "start", "dvfsd"]).returncode != 0
+    wait_until(lambda: journal().count(f"cannot read {CONFIG_FILE}") > 1, 2)
+    configure(1200)
+    wait_for_caps(node, 1200)
+    CONFIG_FILE.unlink()
+
+
 def installs_again_and_keeps_the_configuration(node):
     configure(1005)
     run(*DVFSD, "install-service")
@@ -144,6 +155,7 @@ STEPS = (
     restores_after_a_watchdog_timeout,
     keeps_the_journal_while_the_driver_is_away,
     does_not_loop_on_a_bad_configuration,
+    comes_up_when_its_configuration_does,
     installs_again_and_keeps_the_configuration,
     uninstalls_and_keeps_the_data,
 )
