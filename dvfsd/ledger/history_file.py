@@ -91,7 +91,7 @@ class HistoryFile:
             yield
         except (OSError, sqlite3.OperationalError) as error:
             cause = error.strerror if isinstance(error, OSError) else str(error)
-            fix = "Free some space, or set a writable `state_dir`."
+            fix = "Free some space, or move `state_dir`. For the service, then run `dvfsd install-service`."
             if cause == "database is locked":
                 fix = "Close the program that has it open."
             raise DvfsdError(f"cannot write {self.path}: {cause}. {fix}") from error
