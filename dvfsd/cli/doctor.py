@@ -9,15 +9,15 @@ from msgspec.structs import asdict
 from dvfsd.admin.doctor import Checkup, GpuCheckup, check_node
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.config.load import load_config
+from dvfsd.drivers import open_driver
 from dvfsd.errors import DvfsdError
-from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.records import Counter, Lever, Mode, WorkClass
 from dvfsd.text import printable
 
 
 def doctor(config: ConfigOption = None, json: JsonOption = False) -> None:
     """Show each card's counters, lever and profile, and what stands in the way of control. Only reads."""
-    driver = NvmlDriver()
+    driver = open_driver()
     checkup = check_node(driver, load_config(config))
     version = None if checkup.driver_problem else driver.version()
     if json:
