@@ -60,6 +60,22 @@ class SimCard:
     def effective_limit_w(self) -> float:
         return min(self.limit_w, self.controller_limit_w)
 
+    def set_pids(self, pids: tuple[int, ...]) -> None:
+        self.pids = pids
+
+    def set_lock(self, lock_mhz: tuple[int, int] | None) -> None:
+        """Like the three settings below, the lock takes effect only at `enforce_settings`."""
+        self.lock_mhz = lock_mhz
+
+    def set_application_clock(self, sm_mhz: int) -> None:
+        self.application_mhz = sm_mhz
+
+    def set_limit(self, limit_w: float) -> None:
+        self.limit_w = limit_w
+
+    def set_controller_limit(self, limit_w: float) -> None:
+        self.controller_limit_w = limit_w
+
     def enforce_settings(self) -> None:
         wanted_mhz = min(self.lock_mhz[1] if self.lock_mhz else self.application_mhz, self.spec.boost_mhz)
         self.ceiling_mhz = self.spec.clocks_mhz[max(bisect_right(self.spec.clocks_mhz, wanted_mhz) - 1, 0)]

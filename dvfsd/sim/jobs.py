@@ -67,6 +67,9 @@ class Run:
     def step_ends_s(self) -> float:
         return max(self._ends_s)
 
+    def finish(self, now_s: float) -> None:
+        self.finish_s = now_s
+
     def plan(self, now_s: float) -> float | None:
         """Set each card going at its present clock. Returns when to plan again, or None at the end."""
         if now_s < self.step_ends_s:

@@ -77,7 +77,7 @@ class World:
             raise ValueError("a simulated card runs one job at a time")
         self.jobs[pid] = run.job
         for card in run.cards:
-            card.pids = (pid,)
+            card.set_pids((pid,))
             self._runs[card] = run
         if then:
             self._sequels[run] = then
@@ -90,12 +90,12 @@ class World:
     def stop(self, run: Run) -> None:
         if run.finish_s is not None:
             return
-        run.finish_s = self.now_s
+        run.finish(self.now_s)
         self._due.pop(run, None)
         del self.jobs[run.cards[0].pids[0]]
         for card in run.cards:
             del self._runs[card]
-            card.pids = ()
+            card.set_pids(())
             card.run(card.empty_point(), self.now_s)
         if then := self._sequels.pop(run, None):
             then()
@@ -163,11 +163,11 @@ class SimControls:
 
     def lock_clocks(self, min_mhz: int, max_mhz: int) -> None:
         with self._changing(Lever.LOCKED_CLOCKS, valid=min_mhz <= max_mhz):
-            self._card.lock_mhz = (min_mhz, max_mhz)
+            self._card.set_lock((min_mhz, max_mhz))
 
     def unlock_clocks(self) -> None:
         with self._changing(Lever.LOCKED_CLOCKS, valid=True):
-            self._card.lock_mhz = None
+            self._card.set_lock(None)
 
     def application_clocks_mhz(self) -> tuple[int, int]:
         return self._card.spec.mem_mhz, self._card.application_mhz
@@ -177,7 +177,7 @@ class SimControls:
         with self._changing(
             Lever.APPLICATION_CLOCKS, valid=mem_mhz == spec.mem_mhz and sm_mhz in spec.clocks_mhz
         ):
-            self._card.application_mhz = sm_mhz
+            self._card.set_application_clock(sm_mhz)
 
     def power_limit_w(self) -> float:
         return self._card.limit_w
@@ -185,7 +185,7 @@ class SimControls:
     def set_power_limit(self, limit_w: float) -> None:
         spec = self._card.spec
         with self._changing(Lever.POWER_LIMIT, valid=spec.min_limit_w <= limit_w <= spec.limit_w):
-            self._card.limit_w = limit_w
+            self._card.set_limit(limit_w)
 
     @contextmanager
     def _changing(self, lever: Lever, *, valid: bool) -> Iterator[None]:
@@ -237,7 +237,7 @@ class SimNode:
     def limit_from_controller(self, index: int, limit_w: float = math.inf) -> None:
         """Enforce a power limit out of band, or lift it. The requested limit stays as it is."""
         with self.world.present():
-            self.cards[index].controller_limit_w = limit_w
+            self.cards[index].set_controller_limit(limit_w)
             self.world.enforce_settings(self.cards[index])
 
     def finish_s(self, run: Run) -> float | None:
