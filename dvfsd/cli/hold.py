@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.duration import parse_duration
 from dvfsd.cli.help import AFTER_DASHES
 from dvfsd.cli.status import SimulatedOption
 from dvfsd.daemon.control.client import NoDaemonError, request
@@ -17,8 +18,6 @@ from dvfsd.daemon.control.protocol import Done, HoldRequest, Resumed, ResumeRequ
 from dvfsd.errors import InputError
 from dvfsd.text import printable
 
-UNITS_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(min|[smhd]) ?")
 _GPU_LIST = re.compile(r"((\d+|GPU-[\w-]+)(,|$))+", re.IGNORECASE)
 MAX_NAME_CHARS = 30  # Of a command, where it stands as the reason for its hold.
 NOT_RUNNABLE, NOT_FOUND = 126, 127  # The exit statuses that a shell gives such a command.
@@ -107,14 +106,6 @@ def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoRe
     except OSError as error:
         _warn(f"cannot run {command[0]!r}: {error.strerror}.")
         raise typer.Exit(NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_RUNNABLE) from None
-
-
-def parse_duration(text: str) -> float:
-    cleaned = text.strip().lower()
-    spans = _SPAN.findall(cleaned)
-    if not spans or _SPAN.sub("", cleaned):
-        raise InputError(f"--for {text!r} is not a duration. Give it a unit: 90s, 30m, 2h, 1d or 1h30m.")
-    return sum(float(number) * UNITS_S[unit] for number, unit in spans)
 
 
 def _names(gpus: list[str] | None, job: str | None) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Capping a context that is held but idle. It keeps an H100 at its top clock and 120 W, against 75 W."""
+"""Capping a GPU whose context is open but idle. Such a context keeps an H100 at 120 W, against 75 W."""
 
 from msgspec.structs import replace
 

@@ -9,7 +9,7 @@ from dvfsd.policy.expected import modelled_effect
 from dvfsd.records import Effect, Job, Lever, Observation, Terms, WorkClass
 
 CLOCK_TOLERANCE = 1.01  # A card may report a step more or less than it was asked for.
-SILENT_S = 2.0  # Ten missed polls: the worker is stuck, and its last word is too old to act on.
+SILENT_S = 2.0  # A GPU's latest reading is too old to act on after this, and its worker is likely stuck.
 
 
 class Watch(Struct, frozen=True):

@@ -23,7 +23,7 @@ ASSUMED_IDLE_POWER = 0.2
 # Power rises this long before utilization does, so a later reading may already be that of new work.
 UTILIZATION_LAG_S = 0.45
 # Evidence may fall this much further than the clock did, and still be taken for the same work.
-SAME_WORK = 0.8
+FALL_MARGIN = 0.8
 
 
 class Classifier:
@@ -102,7 +102,7 @@ def as_uncapped(evidence: Evidence, reference: Evidence | None) -> Evidence:
     """Undo a cap's effect: a quantity that fell no further than the clock explains has not really fallen."""
     if reference is None or evidence.clock >= reference.clock:
         return evidence
-    least = SAME_WORK * evidence.clock / reference.clock
+    least = FALL_MARGIN * evidence.clock / reference.clock
 
     def restored(now: float, before: float) -> float:
         return before if least * before <= now < before else now

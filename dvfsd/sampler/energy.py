@@ -78,7 +78,7 @@ class EnergyMeter:
             self.from_counter = True
         else:
             counted_j = counter_j - self._origin_j
-            # A counter that restarted, stuck or leapt says nothing about this stretch: the integral stands.
+            # A counter that restarted, stuck or leapt says nothing about this interval: the integral stands.
             self.from_counter = self._possible(counted_j, self._since_origin_s)
             if self.from_counter and self._power_unbroken and self._since_origin_s >= COMPARE_S:
                 self._compare(counted_j)

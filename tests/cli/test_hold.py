@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from dvfsd.cli.hold import parse_duration
+from dvfsd.cli.duration import parse_duration
 from dvfsd.cli.main import build_app
 from dvfsd.daemon.control.protocol import Done, HoldRequest, ResumeRequest
 from dvfsd.errors import InputError

@@ -19,7 +19,8 @@ from dvfsd.records import (
 
 PLAN_S = 5.0  # Long enough for a card to settle under its limit and to show its peaks.
 UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no longer counted on.
-SAME_LIMIT = 0.05  # A laptop's limit wanders as it trades watts with the CPU. This much hardly moves a clock.
+# A laptop's limit wanders as it trades watts with the CPU. A change of this share hardly moves a clock.
+LIMIT_TOLERANCE = 0.05
 
 
 class CardPower(Struct, frozen=True):
@@ -52,7 +53,7 @@ def limit_moved(before: Observation, now: Observation) -> bool:
     if before.setting.power_limit_w or now.setting.power_limit_w:
         return controller_limit_w(before) != controller_limit_w(now)
     before_w, now_w = before.power_limit_w, now.power_limit_w
-    return bool(before_w and now_w and not math.isclose(before_w, now_w, rel_tol=SAME_LIMIT))
+    return bool(before_w and now_w and not math.isclose(before_w, now_w, rel_tol=LIMIT_TOLERANCE))
 
 
 def can_limit(terms: Terms) -> bool:
