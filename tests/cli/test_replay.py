@@ -93,7 +93,9 @@ def test_memory_does_not_grow_with_the_trace(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak_bytes(2000) < peak_bytes(500) + 100_000  # To keep the rows would take over 1 MB more.
+    few_bytes = peak_bytes(500)
+    assert few_bytes < 10_000_000  # A buffer for the largest trace allowed would hide any growth.
+    assert peak_bytes(2000) < few_bytes + 100_000  # To keep the rows would take over 1 MB more.
 
 
 def test_no_room_for_temporary_files_gives_one_message(monkeypatch):
