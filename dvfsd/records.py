@@ -470,10 +470,12 @@ class Health(Struct, frozen=True):
     driver_problem: str = ""
     detached: bool = False
     loop_lag_s: float = 0.0
+    stalled: bool = False
     cycles: int = 0
     pending_restores: int = 0  # Journal entries that could not be undone yet.
     history_problem: str = ""
     history_losses: HistoryLosses = HistoryLosses()
+    pods_problem: str = ""  # Why the Kubernetes API cannot be followed.
     schedule: str = ""  # The window in force.
     unopened_gpus: Mapping[int, str] = {}  # By index, the problem of each GPU that has never answered.
 

@@ -16,13 +16,14 @@ from dvfsd.cli.common import ConfigOption
 from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
 from dvfsd.config.values import parse_budget
+from dvfsd.daemon.kubernetes import ConfigMap
 from dvfsd.daemon.lifecycle import Node, run_daemon
 from dvfsd.daemon.logs import logging_to_stderr
 from dvfsd.daemon.systemd import under_systemd
 from dvfsd.drivers import open_driver
 from dvfsd.errors import AbsentError, DvfsdError, InputError
 from dvfsd.jobs.identify import Identifier
-from dvfsd.paths import given_node_name
+from dvfsd.paths import CONFIG_FILE, given_node_name
 from dvfsd.records import Mode
 from dvfsd.servers.http import HttpSource
 
@@ -52,6 +53,7 @@ def run(
         restart = run_daemon(
             chosen,
             lambda: _with_options(load_config(config, defaults), mode, share),
+            ConfigMap(config or CONFIG_FILE),
             wait_for_driver=not _at_terminal(),
         )
     if restart:

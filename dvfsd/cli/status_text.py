@@ -29,6 +29,7 @@ def render(node: Status, screen: terminal_size | None = None) -> str:
         *_holds(node),
         *(_server(server) for server in node.servers if server.up),
         *_reasons(gpu for gpu in explained_below if gpu.up),
+        *_pods(node.gpus),
     ]
     lines = [*_wrapped([_title(node)], screen), *table, *_wrapped(notices, screen)]
     if screen:
@@ -124,6 +125,14 @@ def _legend(node: Status) -> str:
     if any(gpu.predicted_saving_ratio for gpu in node.gpus):
         parts.append("~ predicted for mode control; observing saves nothing.")
     return " ".join(parts)
+
+
+def _pods(gpus: Iterable[GpuStatus]) -> list[str]:
+    indices: dict[str, list[int]] = {}
+    for gpu in gpus:
+        for each in gpu.pods:
+            indices.setdefault(f"{each.namespace}/{each.pod}", []).append(gpu.index)
+    return [f"Pod {name}: {_named(its_own)}." for name, its_own in indices.items()]
 
 
 def _server(server: ServerStatus) -> str:

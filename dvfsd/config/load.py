@@ -51,6 +51,8 @@ def _readable(value: Any, key: str = "") -> Any:
         return {name: _readable(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_readable(item) for item in value]
-    if value is not None and key in tuple(Latency):
+    if not isinstance(value, int | float):  # A pod's label may have any name, but its value is text.
+        return value
+    if key in tuple(Latency):
         return format_latency(value)
-    return format_budget(value) if key.endswith("slowdown_budget") and value is not None else value
+    return format_budget(value) if key.endswith("slowdown_budget") else value

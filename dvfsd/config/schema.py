@@ -17,7 +17,7 @@ HostWatts = Annotated[float, values.number(0, 10_000, "W")]
 LimitWatts = Annotated[float, values.number(10, 1_000_000, "W")]
 AbsolutePath = Annotated[Path, values.parse_path]
 Seconds = Annotated[float, values.parse_latency]
-SlurmName = Annotated[str, values.parse_slurm_name]
+Selector = Annotated[str, values.parse_selector]
 TimeOfDay = Annotated[str, values.parse_time_of_day]
 
 MAX_SERVERS = 64  # Each has a thread.
@@ -79,15 +79,18 @@ class JobRule(Struct, frozen=True):
     """A default for the jobs that fit every selector given. The first such rule to set a key decides it."""
 
     slowdown_budget: Budget | None = None
-    partition: SlurmName | None = None
-    qos: SlurmName | None = None
-    account: SlurmName | None = None
+    partition: Selector | None = None
+    qos: Selector | None = None
+    account: Selector | None = None
     tune: bool | None = None  # Opts these jobs in or out.
+    namespace: Selector | None = None
+    labels: dict[str, str] = {}
 
 
 class Jobs(Struct, frozen=True):
     opt_in: bool = False
     allow_opt_out: bool = True
+    allow_latency_targets: bool = True
     min_slowdown_budget: Budget = 0.0  # The bounds on what a user may ask for.
     max_slowdown_budget: Budget = 0.25
     rules: tuple[JobRule, ...] = ()
@@ -99,6 +102,11 @@ class Jobs(Struct, frozen=True):
         if self.min_slowdown_budget > self.max_slowdown_budget:
             highest = values.format_budget(self.max_slowdown_budget)
             raise InputError(f"min_slowdown_budget is above max_slowdown_budget ({highest}). Change one.")
+
+
+class Kubernetes(Struct, frozen=True):
+    watch: bool = False
+    kubeconfig: AbsolutePath | None = None  # By default, the service account of the daemon's own pod.
 
 
 class Schedule(Struct, frozen=True):
@@ -131,6 +139,7 @@ class Config(Struct, frozen=True):
     profile_dir: AbsolutePath = Path("/etc/dvfsd/profiles")
     gpus: tuple[GpuOverride, ...] = ()
     jobs: Jobs = Jobs()
+    kubernetes: Kubernetes = Kubernetes()
     servers: tuple[ServerTarget, ...] = ()
     schedules: tuple[Schedule, ...] = ()
     timezone: Annotated[str, values.parse_timezone] | None = None  # The node's own by default.

@@ -115,7 +115,7 @@ def parse_name(text: str) -> str:
     return text
 
 
-def parse_slurm_name(text: str) -> str:
+def parse_selector(text: str) -> str:
     if "," in text:  # Slurm's own way to write a list, which would match no job here.
         raise InputError(f"{quoted(text)} is a list. Write one rule for each name.")
     return parse_name(text)

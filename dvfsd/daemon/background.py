@@ -1,4 +1,4 @@
-"""What runs beside the loop and follows the configuration: metrics, history and the calendar."""
+"""What runs beside the loop and follows the configuration: metrics, history, pods and the calendar."""
 
 import logging
 import threading
@@ -11,6 +11,7 @@ from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.daemon.calendar import Calendar
 from dvfsd.daemon.control.status import summary
+from dvfsd.daemon.kubernetes import Pods, check_client
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.narrator import Narrator
 from dvfsd.daemon.systemd import notify
@@ -30,6 +31,7 @@ HISTORY_CLOSE_S = 1.0  # History's share of the 5 s that a stop may take.
 class Services:
     def __init__(self, loop: Loop, read_config: Callable[[], Config], *, simulated: bool) -> None:
         config = loop.engine.config
+        check_client(config.kubernetes)
         self._loop = loop
         self._read_config = read_config
         self._simulated = simulated
@@ -39,6 +41,8 @@ class Services:
         self._calendar = Calendar(
             config, partial(loop.post, loop.engine.note_edge), partial(loop.post, self._history.prune)
         )
+        self._pods = Pods(loop)
+        self._pods.follow(config.kubernetes)
         self._narrator = Narrator()
         self._reloading = threading.Lock()
         self._summary = ""
@@ -62,6 +66,7 @@ class Services:
             notify(f"STATUS={line}{' (simulated)' if self._simulated else ''}")
         self._calendar.check(loop.now)
         loop.note_history(self._history.problem, self._history.losses)
+        loop.note_pods(self._pods.problem)
         if now_s >= self._flush_due_s:
             self._flush_due_s = now_s + FLUSH_S
             self._history.submit(loop.engine.ledger.drain())
@@ -86,6 +91,7 @@ class Services:
 
     def close(self) -> None:
         self._calendar.close()
+        self._pods.close()
         self._history.submit(self._loop.engine.ledger.drain())
         self._history.close(HISTORY_CLOSE_S)
         self._metrics.close()
@@ -99,10 +105,12 @@ class Services:
         loop, profiles, digest = self._loop, load_profiles(config), config_hash(config)
         cards, now = loop.ask(lambda: (loop.engine.cards, loop.now), timeout_s=None)
         check_power_budgets(config, cards)
+        check_client(config.kubernetes)
         _rehearse(Engine(config, profiles), cards, now)
         history_file = history_path(config, simulated=self._simulated)
         if config.listen != self._listen:
             self._move_metrics(config.listen)
+        self._pods.follow(config.kubernetes)  # First, or a pod that opted out could be capped for a moment.
 
         def adopt() -> None:
             self._history.follow(history_file, config.history_days)

@@ -20,6 +20,7 @@ from dvfsd.config.unmatched import unmatched
 from dvfsd.daemon.background import Services
 from dvfsd.daemon.control.commands import Commands
 from dvfsd.daemon.control.server import control_socket
+from dvfsd.daemon.kubernetes import ConfigMap
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.systemd import notify
 from dvfsd.daemon.timing import Bell
@@ -72,7 +73,9 @@ class Signals:
         self._bell.ring()
 
 
-def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver: bool) -> bool:
+def run_daemon(
+    node: Node, read_config: Callable[[], Config], config_map: ConfigMap, *, wait_for_driver: bool
+) -> bool:
     """Run until told to stop. Returns True if the process must be replaced to load a new driver library."""
     simulated, exchange = bool(node.simulation), Exchange(Bell())
     signals = Signals(exchange.loop_bell)
@@ -92,7 +95,8 @@ def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver
             try:
                 _introduce(node, config)
                 pool.start()
-                _serve(loop, services, Upkeep(lock, sockets, commands.save_state), signals, wait_for_driver)
+                upkeep = Upkeep(lock, sockets, commands.save_state)
+                _serve(loop, services, upkeep, signals, config_map, wait_for_driver)
             finally:
                 restart = pool.library_replaced and not signals.stop
                 notify("RELOADING=1" if restart else "STOPPING=1")
@@ -104,7 +108,14 @@ def run_daemon(node: Node, read_config: Callable[[], Config], *, wait_for_driver
     return restart
 
 
-def _serve(loop: Loop, services: Services, upkeep: Upkeep, signals: Signals, wait_for_driver: bool) -> None:
+def _serve(
+    loop: Loop,
+    services: Services,
+    upkeep: Upkeep,
+    signals: Signals,
+    config_map: ConfigMap,
+    wait_for_driver: bool,
+) -> None:
     deadline_s = time.monotonic() + ROLL_CALL_S
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()
@@ -118,7 +129,7 @@ def _serve(loop: Loop, services: Services, upkeep: Upkeep, signals: Signals, wai
     notify("READY=1")
 
     while not (signals.stop or loop.pool.library_replaced):
-        if signals.take_reload():
+        if signals.take_reload() or config_map.changed():
             services.start_reload()
         loop.turn()
         services.do_chores()

@@ -72,7 +72,7 @@ class Loop:
         if (age_s := time.monotonic() - self._exchange.cycled_s) > SILENCE_S:
             old = self._snapshot
             gpus = tuple(replace(gpu, up=False, problem="the daemon's loop has stalled.") for gpu in old.gpus)
-            return replace(old, gpus=gpus, health=replace(old.health, loop_lag_s=age_s))
+            return replace(old, gpus=gpus, health=replace(old.health, loop_lag_s=age_s, stalled=True))
         if self._snapshot.health.cycles != self._cycles:
             with suppress(DvfsdError):
                 self.ask(self.publish, PUBLISH_TIMEOUT_S)
@@ -131,6 +131,9 @@ class Loop:
     def note_history(self, problem: str, losses: HistoryLosses) -> None:
         losses += self.engine.ledger.losses
         self._noted = replace(self._noted, history_problem=problem, history_losses=losses)
+
+    def note_pods(self, problem: str) -> None:
+        self._noted = replace(self._noted, pods_problem=problem)
 
     def set_holds(self, holds: tuple[Hold, ...]) -> None:
         self.holds = holds

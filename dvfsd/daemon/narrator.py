@@ -37,6 +37,7 @@ class Narrator:
         self._problem(
             ("journal", 0), "", pending if health.pending_restores else "", "every setting is undone"
         )
+        self._problem(("pods", 0), "", health.pods_problem, "the Kubernetes API answers again")
         schedule = f"schedule {health.schedule} is in force" if health.schedule else "no schedule is in force"
         self._tell(("schedule", 0), health.schedule, logging.INFO, schedule)
         losses = health.history_losses

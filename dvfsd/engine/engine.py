@@ -16,8 +16,9 @@ from dvfsd.config.schema import Config, Schedule
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.schedule import window_at
 from dvfsd.engine.servers import Servers
-from dvfsd.engine.terms import resolve_terms, with_targets
-from dvfsd.jobs.registry import JobRegistry
+from dvfsd.engine.terms import requested_servers, resolve_terms, with_targets
+from dvfsd.jobs.registry import JobRegistry, Occupancy
+from dvfsd.jobs.request import Request
 from dvfsd.ledger.ledger import Ledger
 from dvfsd.policy.node import PolicyState, decide
 from dvfsd.policy.power.budgets import power_budgets
@@ -77,7 +78,7 @@ class Engine:
         self.terms: Mapping[str, Terms] = {}
         self.power_budgets: tuple[PowerBudget, ...] = ()
         self._profiles = profiles
-        self._job_servers: Sequence[Server] = ()
+        self._job_servers: list[Server] = []
         self._servers = Servers()
         self._servers.follow(config, ())
         self._gpus: dict[str, _Gpu] = {}
@@ -125,10 +126,8 @@ class Engine:
             gpu.configured = self._configured_terms(gpu.configured.card)
         self._cards_changed()
 
-    def set_job_servers(self, servers: Sequence[Server]) -> None:
-        """All of the servers whose targets come from their jobs, each with its `job_id`."""
-        self._job_servers = servers
-        self._servers.follow(self.config, servers)
+    def set_pods(self, pods: Mapping[str, Request] | None) -> None:
+        self.registry.set_pods(pods)
         self.invalidate()
 
     def set_holds(self, holds: Sequence[Hold]) -> None:
@@ -219,12 +218,15 @@ class Engine:
         if self._window_stale:
             self._window, self._window_stale = window_at(self.config, now.wall_s), False
             self.power_budgets = power_budgets(self.config, self._cards, self._window)
-        self.terms = {card.uuid: self._terms_of(card.uuid, now) for card in self._cards}
+        occupancies = {card.uuid: self.registry.occupancy(card.uuid, now) for card in self._cards}
+        if (requested := requested_servers(occupancies.values(), self.config.jobs)) != self._job_servers:
+            self._job_servers = requested
+            self._servers.follow(self.config, requested)
+        self.terms = {uuid: self._terms_of(uuid, occupancy, now) for uuid, occupancy in occupancies.items()}
         self._terms_due_s = now.monotonic_s + TERMS_LIFETIME_S
 
-    def _terms_of(self, uuid: str, now: Instant) -> Terms:
+    def _terms_of(self, uuid: str, occupancy: Occupancy, now: Instant) -> Terms:
         gpu = self._gpus[uuid]
-        occupancy = self.registry.occupancy(uuid, now)
         job_ids = [job.id for job in occupancy.jobs]
         gpu.allocated_to = tuple(tenant.job for tenant in occupancy.tenants if tenant.request)
         terms = gpu.configured

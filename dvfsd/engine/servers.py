@@ -133,8 +133,6 @@ def _problem(tracked: _Tracked) -> str:
         return tracked.problem
     if tracked.match:
         return "its `match` selects no GPU here. Correct it: `dvfsd doctor` lists the GPUs."
-    if tracked.server.job_id:
-        return f"job {tracked.job_id} is on no GPU here. See whether it has loaded its model."
     return "the job on its port uses no GPU here, as when a container's port is forwarded. Give it a `match`."
 
 

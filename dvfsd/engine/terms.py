@@ -6,7 +6,7 @@ strictest result among them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from dvfsd.jobs.choice import Choice, grant
 from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.jobs.request import Request
 from dvfsd.policy.clocks import BUSY_CLASSES
-from dvfsd.records import Instant, JobKind, Mode, PolicyName, Terms
+from dvfsd.records import Instant, JobKind, Mode, PolicyName, Server, Terms
 
 # A job still running this close to its limit may be killed, and would lose more than dvfsd could save.
 NEAR_LIMIT_SHARE = 0.1
@@ -78,6 +78,17 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
     )
 
 
+def requested_servers(occupancies: Iterable[Occupancy], jobs: Jobs) -> list[Server]:
+    """Only a job that is on a GPU has its server scraped, so no other can make work for the daemon."""
+    servers = (_choice(tenant, jobs).server for each in occupancies for tenant in each.tenants)
+    return list({server.url: server for server in servers if server}.values())
+
+
+def _name(tenant: Tenant) -> str:
+    request = tenant.request
+    return f"pod {request.namespace}/{request.pod}" if request and request.pod else f"job {tenant.job.id}"
+
+
 def _choice(tenant: Tenant, jobs: Jobs) -> Choice:
     return grant(tenant.request.choice, jobs) if tenant.request else Choice()
 
@@ -94,18 +105,24 @@ def _rules(tenant: Tenant, jobs: Jobs) -> list[JobRule]:
 
 
 def _applies(rule: JobRule, job: Request) -> bool:
-    pairs = ((rule.partition, job.partition), (rule.qos, job.qos), (rule.account, job.account))
-    return all(wanted is None or wanted.casefold() == found.casefold() for wanted, found in pairs)
+    pairs = (
+        (rule.partition, job.partition),
+        (rule.qos, job.qos),
+        (rule.account, job.account),
+        (rule.namespace, job.namespace),
+    )
+    named = all(wanted is None or wanted.casefold() == found.casefold() for wanted, found in pairs)
+    return named and rule.labels.items() <= job.labels.items()
 
 
 def _standing_hold(tenant: Tenant, jobs: Jobs) -> str:
     if (chosen := _choice(tenant, jobs).tune) is not None:
-        return "" if chosen else f"job {tenant.job.id} opted out"
+        return "" if chosen else f"{_name(tenant)} opted out"
     if (
         ruled := next((rule.tune for rule in _rules(tenant, jobs) if rule.tune is not None), None)
     ) is not None:
-        return "" if ruled else f"a rule opts job {tenant.job.id} out"
-    return f"job {tenant.job.id} has not opted in" if jobs.opt_in else ""
+        return "" if ruled else f"a rule opts {_name(tenant)} out"
+    return f"{_name(tenant)} has not opted in" if jobs.opt_in else ""
 
 
 def _passing_hold(tenant: Tenant, now: Instant) -> str:

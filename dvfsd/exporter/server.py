@@ -132,6 +132,12 @@ class MetricsServer:
                 return _response(HTTPStatus.BAD_REQUEST)
 
     def _page(self, path: bytes, *, head_only: bool) -> bytes:
+        if path == b"/healthz":  # A restart mends no card, driver or configuration, so only the loop counts.
+            if self._latest().health.stalled:
+                return _response(
+                    HTTPStatus.SERVICE_UNAVAILABLE, b"the loop has stalled\n", head_only=head_only
+                )
+            return _response(HTTPStatus.OK, b"ok\n", head_only=head_only)
         if path != b"/metrics":
             status = HTTPStatus.OK if path == b"/" else HTTPStatus.NOT_FOUND
             return _response(status, b"# dvfsd serves its metrics at /metrics\n", head_only=head_only)

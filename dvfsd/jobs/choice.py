@@ -4,12 +4,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.config.schema import Jobs
+from dvfsd.records import Server
 
 
 class Choice(Struct, frozen=True):
     tune: bool | None = None  # None: the user has not chosen.
     slowdown_budget: float | None = None
     latency_sensitive: bool = False
+    server: Server | None = None  # Its latency targets, and where its metrics are.
     warnings: tuple[str, ...] = ()  # Why something asked for is missing, each as a clause with no subject.
 
 
@@ -24,4 +26,7 @@ def grant(asked: Choice, allowed: Jobs) -> Choice:
         if budget != asked.slowdown_budget:
             choice = replace(choice, slowdown_budget=budget)
             warnings.append(f"is outside the operator's bounds, so its budget is {budget * 100:g}%")
+    if asked.server and not allowed.allow_latency_targets:
+        choice = replace(choice, server=None)
+        warnings.append("has latency targets, which jobs.allow_latency_targets forbids, so a budget applies")
     return replace(choice, warnings=tuple(warnings))

@@ -38,6 +38,7 @@ def table(name, heading):
         ("configuration", "`power_groups`", schema.PowerGroup),
         ("configuration", "`jobs`", schema.Jobs),
         ("configuration", "`rules`", schema.JobRule),
+        ("configuration", "`kubernetes`", schema.Kubernetes),
         ("configuration", "`servers`", schema.ServerTarget),
         ("configuration", "`schedules`", schema.Schedule),
         ("profiles", "Keys", ProfileFile),

@@ -3,9 +3,10 @@ from msgspec.structs import replace
 
 from dvfsd.config.schema import Config, JobRule, Jobs
 from dvfsd.engine.terms import resolve_terms
+from dvfsd.jobs.kubernetes.pods import pod_request
 from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.records import Job, JobKind, Lever, Mode, Profile, Terms
-from tests.support.jobs import CARDS, START_WALL_S, at, process, requested, slurm
+from tests.support.jobs import CARDS, START_WALL_S, at, pod_document, process, requested, slurm
 
 BASE = Terms(CARDS[0], Profile("any", {}, {}, {}), Lever.LOCKED_CLOCKS, slowdown_budget=0.03)
 RULES = (
@@ -132,3 +133,35 @@ def test_there_is_no_forecast_for_what_turning_tuning_on_would_not_reach():
     assert not terms(job(), opt_in=True, base=replace(BASE, hold="held by the operator")).untuned_by_choice
     assert not terms(job(end_wall_s=START_WALL_S + 60), opt_in=True).untuned_by_choice
     assert not terms(job(comment="dvfsd:off")).untuned_by_choice
+
+
+def pod(*details, **parts):
+    request = pod_request(pod_document(*details, **parts))
+    return Tenant(request.job, request)
+
+
+@pytest.mark.parametrize(
+    ("tenant", "budget"),
+    [
+        (pod(labels={"tier": "batch", "app": "any"}), 0.2),
+        (pod(labels={"tier": "batch"}, namespace="other"), 0.03),
+        (pod(labels={"tier": "online"}), 0.1),
+        (pod("a", {"slowdown-budget": "90%"}), 0.25),
+        (job(), 0.03),
+    ],
+)
+def test_rules_select_pods_by_namespace_and_labels(tenant, budget):
+    rules = (JobRule(0.2, namespace="team", labels={"tier": "batch"}), JobRule(0.1, namespace="team"))
+    found = resolve_terms(BASE, Config(jobs=Jobs(rules=rules)), Occupancy((tenant,), tenant), at(0))
+    assert found.slowdown_budget == budget
+
+
+def test_the_pods_of_one_run_take_their_references_by_one_key():
+    first, second = (terms(pod(name, labels={"training.kubeflow.org/job-name": "run"})) for name in "ab")
+    assert first.sync_key == second.sync_key != terms(pod()).sync_key == "rack"
+    assert first.spans_nodes
+
+
+def test_a_pod_runs_at_full_speed_until_it_is_known_and_if_it_opts_out():
+    assert "not known" in terms(Tenant(Job("pod-1", JobKind.POD), awaited=True)).hold
+    assert terms(pod("a", {"tune": "off"})).hold == "pod team/a opted out"

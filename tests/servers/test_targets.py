@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 from dvfsd.cli.main import build_app
 from dvfsd.config.schema import Match, ServerTarget
 from dvfsd.engine.holds import Hold
-from dvfsd.records import Instant, Latency, Mode, Server, WorkClass
+from dvfsd.jobs.choice import Choice
+from dvfsd.jobs.request import Request
+from dvfsd.records import Instant, Job, JobKind, Latency, Mode, Server, WorkClass
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.server import URL, chat
@@ -151,15 +153,17 @@ def test_a_match_names_the_gpus_and_one_for_another_host_is_left_out(start):
     assert (budgets(node), server_of(node).up) == ([0.05, math.inf], True)
 
 
-def test_a_job_adds_and_removes_its_own_target(start):
+def test_a_job_on_a_gpu_adds_and_removes_its_own_target(start):
+    def ask_for_target(job):
+        choice = Choice(server=Server(URL, {Latency.TIME_PER_TOKEN: 0.05}, job_id=job.id))
+        node.engine.set_pods({job.id: Request(job, choice)})
+        node.run(2)
+
     node = start()
-    node.engine.set_job_servers([Server(URL, {Latency.TIME_PER_TOKEN: 0.05}, job_id="another")])
-    node.run(2)
-    assert budgets(node) == [0.05]
-    assert "job another is on no GPU" in server_of(node).problem
-    node.engine.set_job_servers([Server(URL, {Latency.TIME_PER_TOKEN: 0.05}, job_id=node.server.job.id)])
-    node.run(2)
+    ask_for_target(Job("pod-on-no-gpu", JobKind.POD))
+    assert (budgets(node), node.engine.servers) == ([0.05], ())
+    ask_for_target(node.server.job)
     assert budgets(node) == [math.inf]
-    node.engine.set_job_servers([])
+    node.engine.set_pods(None)
     node.run(0.2)
     assert (budgets(node), node.engine.servers) == ([0.05], ())

@@ -42,3 +42,11 @@ def see(registry, jobs, seconds=0.0, *, index=0, busy=True):
         busy_share=float(busy),
     )
     return registry.attribute(observation, CARDS[index]).jobs
+
+
+def pod_document(name="train-0", annotations=None, *, labels=None, namespace="team", **parts):
+    """As the API server gives a running pod. The annotations' names are without their prefix."""
+    metadata = {"uid": name, "name": name, "namespace": namespace, "resourceVersion": "1"}
+    metadata["annotations"] = {f"dvfsd/{key}": text for key, text in (annotations or {}).items()}
+    metadata["labels"] = labels or {}
+    return {"metadata": metadata, "status": {"phase": "Running", "podIP": "192.0.2.7"}, **parts}

@@ -76,6 +76,12 @@ class ShareRange(Struct, frozen=True):
     high: float
 
 
+class PodStatus(Struct, frozen=True):
+    job_id: str
+    namespace: str
+    pod: str
+
+
 class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     """Sums cover the time since the daemon started, and ratios the part of it in their mode."""
 
@@ -100,6 +106,7 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     slowdown_ratio: float | None = None
     predicted_saving_ratio: ShareRange | None = None
     cause: str | None = None  # The reason in a word or two.
+    pods: tuple[PodStatus, ...] = ()
 
 
 class HoldStatus(Struct, frozen=True):

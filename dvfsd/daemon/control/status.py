@@ -10,6 +10,7 @@ from dvfsd.daemon.control.protocol import (
     GpuStatus,
     HoldStatus,
     LatencyStatus,
+    PodStatus,
     ServerStatus,
     ShareRange,
     Status,
@@ -85,6 +86,11 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         lever=gpu.terms.lever,
         work_class=now.work_class if now else None,
         job_ids=tuple(job.id for job in now.jobs or ()) if now else (),
+        pods=tuple(
+            PodStatus(job_id, labels["namespace"], labels["pod"])
+            for job_id, labels in gpu.terms.job_labels.items()
+            if "pod" in labels
+        ),
         sm_clock_mhz=now.sm_mhz if now else None,
         clock_cap_mhz=now.setting.cap_mhz if now else None,
         power_watts=now.power_w if now else None,
@@ -142,6 +148,7 @@ def _problems(snapshot: Snapshot, reload_problem: str) -> tuple[str, ...]:
         reload_problem and f"the last reload was refused, so the old configuration applies: {reload_problem}",
         "some settings could not be undone yet; they are retried." if health.pending_restores else "",
         health.history_problem and f"history is not being kept: {health.history_problem}",
+        health.pods_problem,
         *_write_problems(snapshot.gpus),
         *(without_target(each.server, each.problem) for each in snapshot.servers if each.problem),
     )

@@ -1,0 +1,91 @@
+"""The daemon on a Kubernetes node: its pods' requests, and its own ConfigMap."""
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dvfsd.config.schema import Kubernetes
+from dvfsd.daemon.loop import Loop
+from dvfsd.errors import InputError
+from dvfsd.jobs.choice import grant
+from dvfsd.jobs.request import Request
+from dvfsd.paths import node_name
+from dvfsd.text import printable
+
+if TYPE_CHECKING:
+    from dvfsd.jobs.kubernetes.watch import PodWatch
+
+log = logging.getLogger(__name__)
+
+
+def check_client(settings: Kubernetes) -> None:
+    if settings.watch and not find_spec("lightkube"):
+        raise InputError("kubernetes.watch needs the client. Install dvfsd with its `kubernetes` extra.")
+
+
+class Pods:
+    """Passes on to the loop what the API server says of this node's pods, if the configuration asks."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._settings = Kubernetes()
+        self._watch: PodWatch | None = None
+        self._warnings: dict[str, str] = {}  # By job id, what has been logged.
+
+    def follow(self, settings: Kubernetes) -> None:
+        if settings == self._settings:
+            return
+        self.close()
+        self._settings = settings
+
+        def tell(pods: Mapping[str, Request] | None) -> None:
+            self._loop.post(partial(self._take, settings, pods))
+
+        tell({} if settings.watch else None)
+        if settings.watch:
+            from dvfsd.jobs.kubernetes.watch import PodWatch  # Late, since its client may not be installed.
+
+            self._watch = PodWatch(node_name().lower(), settings.kubeconfig, tell)
+
+    @property
+    def problem(self) -> str:
+        cause = watch.problem if (watch := self._watch) else ""
+        return cause and printable(
+            f"cannot follow the Kubernetes API ({cause}). Pods that are known keep their settings, "
+            "and new ones run at full speed."
+        )
+
+    def close(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close()
+
+    def _take(self, settings: Kubernetes, pods: Mapping[str, Request] | None) -> None:
+        if settings is not self._settings:  # The last word of a watch that has been closed.
+            return
+        engine = self._loop.engine
+        engine.set_pods(pods)
+        logged, self._warnings = self._warnings, {}
+        for job_id, pod in (pods or {}).items():
+            if warning := " and ".join(grant(pod.choice, engine.config.jobs).warnings):
+                self._warnings[job_id] = warning
+                if warning != logged.get(job_id):
+                    log.warning("%s", printable(f"pod {pod.namespace}/{pod.pod} {warning}"))
+
+
+class ConfigMap:
+    """The kubelet updates a ConfigMap's files by pointing the link "..data" beside them at a new folder."""
+
+    def __init__(self, config_file: Path) -> None:
+        self._link = config_file.parent / "..data"
+        self._version = self._link.resolve() if os.path.lexists(self._link) else None
+
+    def changed(self) -> bool:
+        """Always False, and without a look at the disk, for a file that is not in a ConfigMap."""
+        before = self._version
+        self._version = before and self._link.resolve()
+        return self._version != before

@@ -1,0 +1,83 @@
+"""A pod's own choice, made with annotations such as `dvfsd/slowdown-budget: 10%`."""
+
+import re
+from collections.abc import Callable, Mapping
+from ipaddress import IPv4Address, IPv6Address
+from itertools import islice
+from typing import Any
+
+from dvfsd.config import values
+from dvfsd.errors import InputError
+from dvfsd.jobs.choice import Choice
+from dvfsd.records import Latency, Server
+
+PREFIX = "dvfsd/"
+MAX_VALUE_CHARS = 200  # Kubernetes allows 256 KiB.
+MAX_WARNINGS = 3  # A pod may have thousands of annotations, and its line in the log must stay short.
+
+_TARGETS = {latency.value.replace("_", "-"): latency for latency in Latency}
+_PORT, _PATH = "metrics-port", "metrics-path"
+
+
+def _parse_path(text: str) -> str:
+    """The leading slash keeps the path from becoming a part of the url's host or port."""
+    if not re.fullmatch(r"/[\w./-]*", text, re.A):
+        raise InputError(f"{values.quoted(text)} is not a path. Write it like /metrics.")
+    return text
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "tune": values.parse_boolean,
+    "slowdown-budget": values.parse_budget,
+    "latency-sensitive": values.parse_boolean,
+    **dict.fromkeys(_TARGETS, values.parse_latency),
+    _PORT: values.whole_number(1, 65535),
+    _PATH: _parse_path,
+}
+
+
+def read_choice(
+    annotations: Mapping[str, str], job_id: str, address: IPv4Address | IPv6Address | None, host_network: bool
+) -> Choice:
+    """An annotation that cannot be used is left out with a warning, and the others still count.
+
+    `address` is the pod's, once it has one. No annotation has a say in which host is scraped.
+    """
+    written = {key.removeprefix(PREFIX): text for key, text in annotations.items() if key.startswith(PREFIX)}
+    asked, warnings = _parse(written)
+    targets_s = {latency: asked[name] for name, latency in _TARGETS.items() if name in asked}
+    # Keeping one target of two, or reading another page than was meant, could break what the pod asked for.
+    intact = all(name in asked for name in (*_TARGETS, _PORT, _PATH) if name in written)
+    server = None
+    if targets_s and host_network:
+        warnings.append("has latency targets that are ignored (with hostNetwork, its address is not its own)")
+    elif targets_s and _PORT not in written:
+        warnings.append(f"has latency targets that are ignored (they need {PREFIX}{_PORT})")
+    elif targets_s and intact and address:
+        host = f"[{address}]" if address.version == 6 else address
+        server = Server(
+            f"http://{host}:{asked[_PORT]}{asked.get(_PATH, '/metrics')}", targets_s, job_id=job_id
+        )
+    return Choice(
+        tune=asked.get("tune", True if targets_s or "slowdown-budget" in asked else None),
+        slowdown_budget=asked.get("slowdown-budget"),
+        latency_sensitive=asked.get("latency-sensitive", False),
+        server=server,
+        warnings=tuple(warnings),
+    )
+
+
+def _parse(written: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    warnings = [
+        f"has the unknown annotation {PREFIX}{name} ({values.suggest(name, _PARSERS)})"
+        for name in islice(sorted(written.keys() - _PARSERS.keys()), MAX_WARNINGS)
+    ]
+    asked = {}
+    for name in filter(written.__contains__, _PARSERS):
+        try:
+            if len(written[name]) > MAX_VALUE_CHARS:
+                raise InputError(f"it is longer than {MAX_VALUE_CHARS} characters.")
+            asked[name] = _PARSERS[name](written[name].strip())
+        except InputError as error:
+            warnings.append(f"has a {PREFIX}{name} that is ignored ({error})")
+    return asked, warnings

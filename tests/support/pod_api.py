@@ -1,0 +1,59 @@
+"""A stand-in for the API server's list and watch of pods, for what a real one does only rarely."""
+
+import json
+from contextlib import contextmanager
+from queue import SimpleQueue
+from urllib.parse import parse_qs, urlsplit
+
+from testbed.pages import answer, web_server
+
+
+class PodApi:
+    def __init__(self, kubeconfig):
+        self.kubeconfig = kubeconfig
+        self.pods = []
+        self.refusing = False
+        self.selectors = set()
+        self._events = SimpleQueue()
+
+    def send(self, kind, document):
+        self._events.put({"type": kind, "object": document})
+
+    def expire(self):
+        self.send("ERROR", {"kind": "Status", "code": 410, "reason": "Expired"})
+
+    def respond(self, request):
+        query = parse_qs(urlsplit(request.path).query)
+        self.selectors.update(query.get("fieldSelector", ["every pod"]))
+        if self.refusing:
+            refusal = json.dumps({"kind": "Status", "code": 403, "message": "pods is forbidden"})
+            answer(refusal.encode(), 403, **{"Content-Type": "application/json"})(request)
+        elif "watch" in query:
+            self._stream(request)
+        else:
+            answer(json.dumps({"metadata": {"resourceVersion": "1"}, "items": self.pods}).encode())(request)
+
+    def _stream(self, request):
+        request.send_response(200)
+        request.end_headers()
+        event = {}
+        while event.get("type") != "ERROR":
+            event = self._events.get()
+            request.wfile.write(json.dumps(event).encode() + b"\n")
+
+
+@contextmanager
+def pod_api(folder):
+    api = PodApi(folder / "kubeconfig")
+    with web_server(api.respond) as url:
+        config = {
+            "clusters": [{"name": "test", "cluster": {"server": url.removesuffix("/metrics")}}],
+            "users": [{"name": "test", "user": {"token": "test"}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        api.kubeconfig.write_text(json.dumps(config))
+        try:
+            yield api
+        finally:
+            api.expire()
