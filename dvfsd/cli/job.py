@@ -4,7 +4,6 @@ These report failure like any command. The shipped scripts around them are what 
 """
 
 import os
-import socket
 import sys
 import time
 from contextlib import suppress
@@ -22,7 +21,7 @@ from dvfsd.jobs.record import append_record, job_record
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm import environment
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.paths import runtime_dir
+from dvfsd.paths import node_name, runtime_dir
 
 # With the deadline for the cards, this ends before the epilog script kills the command at 30 s.
 CONNECT_DEADLINE_S = 20.0
@@ -64,7 +63,7 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
     record = job_record(
         job_id,
         ended.job,
-        node=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        node=os.environ.get("SLURMD_NODENAME") or node_name(),
         node_count=announcement.node_count if announcement else None,
         account=(announcement and announcement.account) or os.environ.get("SLURM_JOB_ACCOUNT"),
         partition=(announcement and announcement.partition) or os.environ.get("SLURM_JOB_PARTITION"),

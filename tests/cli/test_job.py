@@ -73,10 +73,12 @@ def test_the_epilog_restores_what_a_killed_daemon_left(tmp_path, standin):
 
 
 def test_a_record_from_a_simulated_node_says_so_and_a_job_with_no_gpu_leaves_none(tmp_path):
-    with running_daemon(tmp_path, args=["--simulate"], env={"SLURM_JOB_ID": "999999"}) as daemon:
+    env = {"SLURM_JOB_ID": "999999", "SLURMD_NODENAME": "", "DVFSD_NODE_NAME": "sim1"}
+    with running_daemon(tmp_path, args=["--simulate"], env=env) as daemon:
         assert daemon.cli("job", "start").returncode == 0
         record = json.loads(daemon.cli("job", "end", "--config", daemon.config_path).stdout)
     assert {"format": 1, "simulated": True, "gpus": [], "energy_joules": 0}.items() <= record.items()
+    assert record["node"] == "sim1"
     assert not (daemon.state_dir / "jobs.jsonl").exists()
 
 
