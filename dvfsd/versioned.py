@@ -23,7 +23,7 @@ class Versioned(msgspec.Struct, frozen=True):
     format: Annotated[int, msgspec.Meta(ge=1)]
 
 
-def decode_versioned(data: bytes, shape: type[T], newest_format: int) -> T:
+def decode_versioned(data: bytes | str, shape: type[T], newest_format: int) -> T:
     """The format is read first, since a newer one may have any shape and must not pass for damage."""
     try:
         found = msgspec.json.decode(data, type=Versioned).format

@@ -46,7 +46,7 @@ def read_report(path: Path) -> NodeReport:
             raise _refusal(path, f"is past the limit of {MAX_BYTES >> 20} MiB. Ask for a shorter period.")
         if not data.strip():
             raise _refusal(path, "is empty. Did `dvfsd report` fail on its node? Collect it again.")
-        report = decode_versioned(data.decode(json.detect_encoding(data)).encode(), NodeReport, FORMAT)
+        report = decode_versioned(data.decode(json.detect_encoding(data)), NodeReport, FORMAT)
     except OSError as error:
         raise _refusal(path, f"cannot be read: {error.strerror}. Name the nodes' JSON files.") from None
     except NewerFormat:

@@ -122,7 +122,7 @@ def _rows(by: By, table: Table, rates: Rates) -> Iterator[Row]:
     elif by in (*BY_TIME, By.CLASS):
         keys = sorted(table)
     else:
-        keys = sorted(table, key=lambda key: table[key].energy_j, reverse=True)
+        keys = sorted(table, key=table.column("energy_j").__getitem__, reverse=True)
     for key in keys:
         yield _row(key, by, table, rates)
 

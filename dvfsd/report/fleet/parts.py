@@ -22,6 +22,7 @@ class Part(Usage, frozen=True, gc=False):
 
 # As a record, each of a fleet's million jobs would take four times the memory.
 _PACKED = struct.Struct(f"{len(Part.__struct_fields__)}d")
+_DOUBLE = struct.Struct("d")
 
 
 class Table:
@@ -38,6 +39,11 @@ class Table:
 
     def __getitem__(self, key: str) -> Part:
         return Part(*_PACKED.unpack(self._sums[key]))
+
+    def column(self, name: str) -> dict[str, float]:
+        """One sum for every key, which is quicker to unpack than the whole parts."""
+        offset = _DOUBLE.size * Part.__struct_fields__.index(name)
+        return {key: _DOUBLE.unpack_from(sums, offset)[0] for key, sums in self._sums.items()}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sums)
