@@ -475,6 +475,7 @@ class Health(Struct, frozen=True):
     pending_restores: int = 0  # Journal entries that could not be undone yet.
     history_problem: str = ""
     history_losses: HistoryLosses = HistoryLosses()
+    lost_job_records: int = 0
     pods_problem: str = ""  # Why the Kubernetes API cannot be followed.
     schedule: str = ""  # The window in force.
     unopened_gpus: Mapping[int, str] = {}  # By index, the problem of each GPU that has never answered.

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.cli.help import App
 from dvfsd.daemon.control.client import NoDaemonError, request
-from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest
+from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest, RecordLostRequest
 from dvfsd.errors import DvfsdError
 from dvfsd.jobs import store
 from dvfsd.jobs.record import append_record, job_record
@@ -71,9 +71,15 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
         simulated=ended.simulated,
         partial=announcement is None or announcement.announced_wall_s < ended.daemon_start_wall_s,
     )
-    print_json(record)
-    if ended.job or (announcement and announcement.gpus != Allocation()):
-        append_record(record, Path(ended.state_dir))
+    try:
+        if ended.job or (announcement and announcement.gpus != Allocation()):
+            append_record(record, Path(ended.state_dir))
+    except DvfsdError as error:
+        with suppress(DvfsdError):
+            request(RecordLostRequest(job_id, str(error)), Done)
+        raise
+    finally:
+        print_json(record)  # Last, since a full standard output ends the command.
 
 
 def _announce(announcement: Announcement) -> bool:

@@ -135,6 +135,9 @@ class Loop:
     def note_pods(self, problem: str) -> None:
         self._noted = replace(self._noted, pods_problem=problem)
 
+    def note_lost_record(self) -> None:
+        self._noted = replace(self._noted, lost_job_records=self._noted.lost_job_records + 1)
+
     def set_holds(self, holds: tuple[Hold, ...]) -> None:
         self.holds = holds
         self.engine.set_holds(holds)

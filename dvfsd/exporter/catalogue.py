@@ -328,6 +328,11 @@ NODE_METRICS: tuple[Metric[Snapshot], ...] = (
         lambda node: node.health.history_losses.merged_entries,
     ),
     Metric(
+        "dvfsd_history_lost_records_total",
+        "Jobs' records that an epilog could not add to jobs.jsonl.",
+        lambda node: node.health.lost_job_records,
+    ),
+    Metric(
         "dvfsd_pending_restores",
         "Journalled settings that could not be undone yet.",
         lambda node: node.health.pending_restores,

@@ -17,6 +17,7 @@ from dvfsd.daemon.control.protocol import (
     JobEnded,
     JobEndRequest,
     JobStartRequest,
+    RecordLostRequest,
     ReloadRequest,
     Request,
     Resumed,
@@ -81,6 +82,10 @@ class Commands:
                 return Done(self._loop.change(lambda: self._start_job(request.announcement)))
             case JobEndRequest():
                 return self._end_job(request.job_id)
+            case RecordLostRequest():
+                log.error("the record of job %s is lost: %s", request.job_id, request.why)
+                self._loop.post(self._loop.note_lost_record)
+                return Done()
             case ReloadRequest():
                 self._reload()
                 return Done()

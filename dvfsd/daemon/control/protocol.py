@@ -48,11 +48,26 @@ class JobEndRequest(Command, frozen=True, tag="job_end"):
     job_id: str
 
 
+class RecordLostRequest(Command, frozen=True, tag="record_lost"):
+    """From an epilog that could not store its job's record, and whose own log the next one overwrites."""
+
+    job_id: str
+    why: str
+
+
 class ReloadRequest(Command, frozen=True, tag="reload"):
     pass
 
 
-Request = StatusRequest | HoldRequest | ResumeRequest | JobStartRequest | JobEndRequest | ReloadRequest
+Request = (
+    StatusRequest
+    | HoldRequest
+    | ResumeRequest
+    | JobStartRequest
+    | JobEndRequest
+    | RecordLostRequest
+    | ReloadRequest
+)
 
 
 class Done(Struct, frozen=True):
