@@ -49,9 +49,10 @@ def _compose(path: Path) -> yaml.Node | None:
         raise AbsentError(
             f"cannot read {path}: {error.strerror}. Check the path and its permissions."
         ) from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB. Is it the right file?")
     try:
-        _check_limits(path, data)
-        root: yaml.Node | None = yaml.compose(data, yaml.BaseLoader)
+        root: yaml.Node | None = _BoundedLoader(path, data).get_single_node()
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
@@ -61,31 +62,41 @@ def _compose(path: Path) -> yaml.Node | None:
     return root
 
 
-def _check_limits(path: Path, data: bytes) -> None:
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB. Is it the right file?")
-    values = 0
-    sizes: dict[str | None, int] = {}  # By anchor.
-    opened: list[tuple[str | None, int]] = []  # Each enclosing collection's anchor, and the count before it.
-    for event in yaml.parse(data, yaml.BaseLoader):
+class _BoundedLoader(yaml.BaseLoader):
+    """Refuses a document that is past a limit as it is parsed, before the rest of it is read."""
+
+    def __init__(self, path: Path, data: bytes) -> None:
+        super().__init__(data)
+        self._path = path
+        self._values = 0
+        self._sizes: dict[str | None, int] = {}  # By anchor.
+        # Each enclosing collection's anchor, and the count of values before it.
+        self._opened: list[tuple[str | None, int]] = []
+
+    def get_event(self) -> yaml.Event:
+        event: yaml.Event = super().get_event()  # type: ignore[no-untyped-call]
+        self._count(event)
+        if len(self._opened) > MAX_DEPTH:
+            raise InputError(
+                f"{self._path} is nested deeper than the limit of {MAX_DEPTH} levels. Check its brackets."
+            )
+        if self._values > MAX_VALUES:
+            raise InputError(
+                f"{self._path} holds more than the limit of {MAX_VALUES:,} values once its aliases are "
+                "expanded. Shorten it."
+            )
+        return event
+
+    def _count(self, event: yaml.Event) -> None:
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
-            sizes[event.anchor] = MAX_VALUES  # A collection that holds itself has no end.
-            values += 1
+            self._opened.append((event.anchor, self._values))
+            self._sizes[event.anchor] = MAX_VALUES  # A collection that holds itself has no end.
+            self._values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = values - before
+            anchor, before = self._opened.pop()
+            self._sizes[anchor] = self._values - before
         elif isinstance(event, yaml.NodeEvent):
-            values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_DEPTH:
-            raise InputError(
-                f"{path} is nested deeper than the limit of {MAX_DEPTH} levels. Check its brackets."
-            )
-        if values > MAX_VALUES:
-            raise InputError(
-                f"{path} holds more than the limit of {MAX_VALUES:,} values once its aliases are expanded. "
-                "Shorten it."
-            )
+            self._values += self._sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
 
 
 def _is_null(node: yaml.Node) -> bool:

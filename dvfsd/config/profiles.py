@@ -1,6 +1,7 @@
 """Profile files, and what they come to for one card."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -108,9 +109,7 @@ def calibrated_dir(config: Config) -> Path:
 def load_profiles(config: Config) -> Profiles:
     # A state directory that cannot be listed must not stop the daemon; the operator's own folder may.
     calibrated = _read_folder(calibrated_dir(config), ignore=OSError)
-    profiles = Profiles(
-        _read_folder(paths.shipped("profiles")), calibrated + _read_folder(config.profile_dir)
-    )
+    profiles = Profiles(_shipped(), calibrated + _read_folder(config.profile_dir))
     names = sorted({source.name.lower() for source in profiles.shipped + profiles.own})
     for position, override in enumerate(config.gpus):
         if override.profile is not None and override.profile.lower() not in names:
@@ -126,6 +125,12 @@ def profile_files(folder: Path) -> list[Path]:
     entries = sorted(folder.iterdir(), key=lambda path: path.stem)
     # Editors and file managers leave hidden files beside the real ones.
     return [path for path in entries if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
+
+
+@cache
+def _shipped() -> tuple[Source, ...]:
+    """The shipped profiles change only with the code, and parsing them takes most of a reload's time."""
+    return _read_folder(paths.shipped("profiles"))
 
 
 def _read_folder(folder: Path, ignore: type[OSError] = FileNotFoundError) -> tuple[Source, ...]:
