@@ -103,7 +103,7 @@ class Engine:
 
     @property
     def budgeted(self) -> set[str]:
-        """The GPUs that are held to a power budget. One that is only observed is merely counted."""
+        """The GPUs whose limits a power budget sets. A GPU that is only observed is merely counted."""
         covered = {uuid for budget in self.power_budgets for uuid in budget.uuids}
         return {uuid for uuid, terms in self.terms.items() if uuid in covered and terms.mode is Mode.CONTROL}
 

@@ -114,7 +114,7 @@ class Commands:
         job_id, named = request.job_id, self._uuids(request.gpus)
         uuids = self._gpus_of_job(job_id) if job_id else named or list(self._loop.engine.terms)
         if request.lend and self._loop.engine.budgeted.intersection(uuids):
-            raise DvfsdError("the daemon holds that GPU to a power budget. Stop the daemon first.")
+            raise DvfsdError("the daemon keeps that GPU within a power budget. Stop the daemon first.")
         until_s = None if request.for_s is None else time.monotonic() + request.for_s
         added = [
             Hold(uuid, job_id, request.reason, until_s, request.detach, owner_pid, request.lend)

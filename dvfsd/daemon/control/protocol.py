@@ -8,6 +8,7 @@ from msgspec import Struct
 from dvfsd.errors import DvfsdError
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.records import JobSnapshot, Latency, Lever, Mode, WorkClass
+from dvfsd.versioned import NewerFormat, Unreadable, decode_versioned
 
 FORMAT = 1
 
@@ -165,10 +166,6 @@ class Envelope(Struct, Generic[Body], frozen=True, omit_defaults=True):
     exit_status: int = 0
 
 
-class _Header(Struct):
-    format: int
-
-
 def encode(body: Struct | DvfsdError) -> bytes:
     if isinstance(body, DvfsdError):
         envelope = Envelope[Struct](FORMAT, error=str(body), exit_status=body.exit_status)
@@ -179,11 +176,11 @@ def encode(body: Struct | DvfsdError) -> bytes:
 
 def decode(line: bytes, envelope_type: type[Envelope[Body]]) -> Envelope[Body]:
     try:
-        if (found := msgspec.json.decode(line, type=_Header).format) != FORMAT:
-            raise DvfsdError(
-                f"a control message has format {found}, not {FORMAT}: the command and the daemon are of "
-                "different versions. Restart the daemon."
-            )
-        return msgspec.json.decode(line, type=envelope_type)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return decode_versioned(line, envelope_type, FORMAT)
+    except NewerFormat as error:
+        raise DvfsdError(
+            f"a control message has format {error.found}, not {FORMAT}: the command and the daemon are of "
+            "different versions. Restart the daemon."
+        ) from error
+    except Unreadable as error:
         raise DvfsdError(f"cannot read a control message: {error}") from error
