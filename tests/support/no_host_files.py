@@ -28,6 +28,7 @@ def _audit(event, args):
 
 
 def _guarded(real):
+    @staticmethod  # Python 3.10's pathlib keeps os.stat in a class, where a plain function would be bound.
     def stat(path, **options):
         _refuse_hidden(path)
         return real(path, **options)
