@@ -17,6 +17,7 @@ from benchmarks.node.rig import child, cpu_s, first_gpu, rss_mib, scrape, scratc
 from dvfsd.cli.common import format_table
 from dvfsd.records import Counter
 from testbed.daemon import running_daemon, wait_until
+from testbed.pages import answer, vllm, web_server
 
 MAX_CPU_RATIO = 0.7
 MAX_RSS_MIB = 80
@@ -30,22 +31,35 @@ from nvitop_exporter import cli
 cli.get_ip_address = lambda: "127.0.0.1"
 raise SystemExit(cli.main())
 """
-# A node in control mode is polled more often. This shows what that costs, with no write to the card.
+# A node in control mode polls and scrapes more often. This shows what that costs, with no write to the card.
 AT_CONTROL_RATE = """
 from dvfsd.cli.main import main
 from dvfsd.daemon import loop
 assert loop.SLOW_POLL_S > loop.POLL_S
-loop.SLOW_POLL_S = loop.POLL_S
+loop.SLOW_POLL_S, loop.SLOW_SCRAPE_S = loop.POLL_S, loop.SCRAPE_S
 main()
 """
 
 
 @contextmanager
-def observing_daemon():
-    with scratch_folder() as folder, running_daemon(folder, "mode: observe\n") as daemon:
+def observing_daemon(settings=""):
+    with scratch_folder() as folder, running_daemon(folder, f"mode: observe\n{settings}") as daemon:
         yield daemon
         assert daemon.metric("dvfsd_gpu_up", gpu="0") == 1, daemon.log()
         daemon.stop()
+
+
+@contextmanager
+def scraping_daemon():
+    """It reads a page as long as vLLM's, which this process serves."""
+    page = vllm()
+    page.serve(0.1, 0.01, 100)
+    with (
+        web_server(answer(page.render())) as url,
+        observing_daemon(f"servers: {{url: '{url}', time_per_token: 25ms, match: {{index: 0}}}}") as daemon,
+    ):
+        yield daemon
+        assert daemon.metric("dvfsd_server_up") == 1, daemon.log()
 
 
 @contextmanager
@@ -83,13 +97,16 @@ def cpu_shares(pids, urls, duration_s, scrape_s):
 def compare_cost(switch, options):
     with (
         observing_daemon() as daemon,
+        scraping_daemon() as scraping,
         mock.patch("testbed.daemon.DVFSD", (sys.executable, "-c", AT_CONTROL_RATE)),
         observing_daemon() as brisk,
+        scraping_daemon() as brisk_scraping,
         running_peer(options.peer) as (peer, peer_url),
         child("-m", "benchmarks.node.bare_loop") as bare,
     ):
-        pids = (daemon.process.pid, peer.pid, bare.pid, brisk.process.pid)
-        urls = (daemon.url, peer_url, brisk.url)
+        others = (brisk, brisk_scraping, scraping)
+        pids = (daemon.process.pid, peer.pid, bare.pid, *(each.process.pid for each in others))
+        urls = (daemon.url, peer_url, *(each.url for each in others))
         cpu_shares(pids, urls, WARM_UP_S, WARM_UP_S)
         phases = []
         for work in ("idle", "compute"):
@@ -97,8 +114,9 @@ def compare_cost(switch, options):
             phases.append(cpu_shares(pids, urls, options.cpu_s, options.scrape_s))
         switch("idle")
         sizes_mib = [rss_mib(pid) for pid in pids]
-    ours, theirs, *_ = overall = [mean(shares) for shares in zip(*phases, strict=True)]
+    ours, theirs, *_, with_server = overall = [mean(shares) for shares in zip(*phases, strict=True)]
     names = ("dvfsd", "nvitop-exporter", "bare loop", "dvfsd, polling as in control")
+    names += ("the same, with a server", "dvfsd, with a server")
     rows = [
         (name, f"{idle:.2%}", f"{busy:.2%}", f"{both / theirs:.2f}", f"{mib:.1f}")
         for name, idle, busy, both, mib in zip(names, *phases, overall, sizes_mib, strict=True)
@@ -109,6 +127,8 @@ def compare_cost(switch, options):
             f"at most {MAX_CPU_RATIO} of the peer's CPU: {ours / theirs:.2f}", ours <= MAX_CPU_RATIO * theirs
         ),
         verdict(f"at most {MAX_RSS_MIB} MiB: {sizes_mib[0]:.1f}", sizes_mib[0] <= MAX_RSS_MIB),
+        verdict(f"with a server, less CPU than the peer: {with_server / theirs:.2f}", with_server < theirs),
+        verdict(f"with a server, under {MAX_RSS_MIB} MiB: {sizes_mib[-1]:.1f}", sizes_mib[-1] < MAX_RSS_MIB),
     ]
 
 

@@ -1,15 +1,16 @@
 """Fetching a server's page. `http.client` follows no redirect and knows no proxy, which is why it is used."""
 
+import io
 import math
 import socket
-import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from dvfsd.errors import DvfsdError
@@ -69,25 +70,33 @@ class HttpSource:
         connection = self._connection
         connection.connect()
         self._own_host, self._peer_host = connection.sock.getsockname()[0], connection.sock.getpeername()[0]
-        # A socket's timeout is for each read, so a server that drips its page would never meet it.
-        timer = threading.Timer(deadline_s - time.monotonic(), _hang_up, [connection.sock])
-        timer.start()
-        try:
-            connection.request("GET", self._target, headers=headers)
-            with connection.getresponse() as response:
-                body = response.read(MAX_PAGE_BYTES + 1)
-                if time.monotonic() >= deadline_s:
-                    raise TimeoutError
-                if response.length and len(body) <= MAX_PAGE_BYTES:
-                    raise ConnectionError(0, "its page was cut short")
-                return response.status, body
-        finally:
-            timer.cancel()
+        connection.request("GET", self._target, headers=headers)
+        with HTTPResponse(cast(socket.socket, _TimedSocket(connection.sock, deadline_s))) as response:
+            response.begin()
+            body = response.read(MAX_PAGE_BYTES + 1)
+            if response.length and len(body) <= MAX_PAGE_BYTES:
+                raise ConnectionError(0, "its page was cut short")
+            return response.status, body
 
 
-def _hang_up(connected: socket.socket) -> None:
-    with suppress(OSError):
-        connected.shutdown(socket.SHUT_RDWR)
+class _TimedSocket(io.RawIOBase):
+    """A socket's own timeout is for each read, so a server that drips its page would never meet it."""
+
+    def __init__(self, connected: socket.socket, deadline_s: float) -> None:
+        self._connected = connected
+        self._deadline_s = deadline_s
+
+    def makefile(self, _mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if (left_s := self._deadline_s - time.monotonic()) <= 0:
+            raise TimeoutError
+        self._connected.settimeout(left_s)
+        return self._connected.recv_into(buffer)
 
 
 def _read_key(file: Path) -> str:

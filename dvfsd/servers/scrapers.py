@@ -15,6 +15,7 @@ class Scrapers:
     """The loop calls every method, and none of them waits."""
 
     def __init__(self, open_source: Callable[[Server], Source]) -> None:
+        self.interval_s = SCRAPE_S
         self._open_source = open_source
         self._running: list[tuple[Server, threading.Event]] = []  # Each with the event that stops it.
         self._readings: deque[ServerReading] = deque(maxlen=MAX_UNTAKEN)
@@ -42,4 +43,5 @@ class Scrapers:
             reading = reader.read(time.monotonic())
             if not stop.is_set():
                 self._readings.append(reading)
-            time.sleep(SCRAPE_S - time.monotonic() % SCRAPE_S)
+            interval_s = self.interval_s
+            time.sleep(interval_s - time.monotonic() % interval_s)
