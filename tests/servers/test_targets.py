@@ -54,7 +54,7 @@ def test_a_server_on_two_gpus_is_tuned_as_one_and_the_third_keeps_its_budget(sta
 
 def test_a_target_that_binds_is_kept(start):
     node = start(ServerTarget(URL, time_per_token=0.009))
-    for _ in range(4):
+    for _ in range(5):
         node.run(60)
         assert server_of(node).means_s[Latency.TIME_PER_TOKEN] <= 0.009
     assert server_of(node).means_s[Latency.TIME_PER_TOKEN] > 0.008

@@ -1,8 +1,8 @@
 """The lowest clock that keeps a server's latency targets: down slowly, and up at once.
 
-1. The level, a share of the top clock, sinks while the server has work and keeps its targets.
-2. Latency above the aim is an overrun. The more of the minute's margin that it takes, the further the floor
-   rises from the level towards full speed. A growing queue lifts it all the way.
+1. The level, a share of the top clock, sinks in step with the room between the minute's mean and the aim.
+2. Latency above the aim, which later requests have not made up for, is an overrun. It raises the floor above
+   the level. A growing queue, or a whole minute above the aim, means full speed.
 3. The level drifts up towards the floor, so it settles where overruns are small and rare.
 """
 
@@ -13,12 +13,14 @@ from msgspec import Struct
 
 from dvfsd.records import ClockFloor, FloorCause, Latency, ServerReading, Timing
 
-AIM = 0.92  # Of a target. The rest is the margin, which absorbs the time that it takes to react.
-FULL_SPEED_AT = 0.5  # Of the margin.
-SINK_PER_S = 0.006
-RISE_S = 10.0
+AIM = 0.92  # Of a target. The rest absorbs the time that it takes to react.
+GAIN = 3.0  # An overrun of 1% of the minute's allowance adds this many percent of the top clock.
+SINK_PER_S = 0.015  # With all of the aim as room.
+RISE_S = 12.0
 # Voltage has stopped falling well above this, and a burst that met a lower clock would take too long.
-LOWEST_LEVEL = 0.3
+LOWEST_LEVEL = 0.4
+# With no work to judge by, it sinks only through the top clocks, which cost most power and gain least time.
+LOWEST_IDLE_LEVEL = 0.8
 STEPS = 25  # The floor is one of this many shares of the top clock,
 DWELL_S = 5.0  # and stays this long before it falls, so that the clock is not written at every scrape.
 MISSED_S = 5.0  # At full speed for this long, a miss is no longer the cap's doing.
@@ -35,38 +37,43 @@ def advance(
 ) -> Control:
     """Take in the last of a minute's readings. `cap_ratio` is the cap in force, which is 1 for none."""
     latest, level, before = minute[-1], control.level, control.floor
-    urgency, latency = max((_urgency(minute, *target), target[0]) for target in targets_s.items())
+    shares = {latency: _shares(minute, latency, target_s) for latency, target_s in targets_s.items()}
+    latency = max(shares, key=shares.__getitem__)
+    used, overrun = shares[latency][0], max(each for _, each in shares.values())
     if before is None:
-        return Control(
-            floor=ClockFloor(1.0, FloorCause.TARGET, latency, targets_s[latency]), moved_s=latest.end_s
-        )
+        return Control(level, ClockFloor(1.0, FloorCause.TARGET, latency, targets_s[latency]), latest.end_s)
+
     cause = FloorCause.TARGET
-    if urgency >= 1 and before.ratio == 1 and _missed(minute, latency, targets_s[latency], control.moved_s):
+    if used > 1 and before.ratio == 1 and _missed(minute, latency, targets_s[latency], control.moved_s):
         cause = FloorCause.MISSED
     elif _queue_grows(minute) or (before.cause is FloorCause.QUEUE and latest.waiting):
-        cause, urgency = FloorCause.QUEUE, 1.0
-
-    wanted = level + (1 - level) * min(urgency, 1.0)
-    ratio = min(math.ceil(wanted * STEPS) / STEPS, 1.0)
+        cause = FloorCause.QUEUE
+    urgent = used > AIM or cause is FloorCause.QUEUE
+    wanted = 1.0 if urgent else min(level + GAIN * overrun, 1.0)
+    ratio = math.ceil(wanted * STEPS) / STEPS
     if latest.end_s - control.moved_s < DWELL_S:
         ratio = max(ratio, before.ratio)
 
-    seconds = latest.end_s - minute[-2].end_s
-    level += (wanted - level) * min(seconds / RISE_S, 1.0)
-    if urgency < 1 and cap_ratio <= ratio + 1 / STEPS and any(each.count for each in latest.timings.values()):
-        level = max(level - SINK_PER_S * seconds, LOWEST_LEVEL)
+    seconds = min(latest.end_s - minute[-2].end_s, RISE_S)
+    level += (wanted - level) * seconds / RISE_S
+    working = any(each.count for each in latest.timings.values())
+    in_force = cap_ratio <= ratio + 0.5 / STEPS  # Under a hold, good latencies say nothing of the floor.
+    if used and in_force and not urgent and (working or level > LOWEST_IDLE_LEVEL):
+        level -= SINK_PER_S * (1 - used / AIM) * seconds
     floor = ClockFloor(ratio, cause, latency, targets_s[latency])
-    return Control(level, floor, control.moved_s if ratio == before.ratio else latest.end_s)
+    moved_s = control.moved_s if ratio == before.ratio else latest.end_s
+    return Control(max(level, LOWEST_LEVEL), floor, moved_s)
 
 
-def _urgency(minute: Sequence[ServerReading], latency: Latency, target_s: float) -> float:
-    """From 0 with no overrun, to 1 and more when full speed is due."""
-    overrun_s = count = 0.0
+def _shares(minute: Sequence[ServerReading], latency: Latency, target_s: float) -> tuple[float, float]:
+    """The minute's latency and its overrun, as shares of what the target allows its requests."""
+    used_s = overrun_s = allowed_s = 0.0
     for reading in minute:
         if timing := reading.timings.get(latency):
+            used_s += timing.seconds
+            allowed_s += target_s * timing.count
             overrun_s = max(overrun_s + timing.seconds - AIM * target_s * timing.count, 0.0)
-            count += timing.count
-    return overrun_s / (FULL_SPEED_AT * (1 - AIM) * target_s * count) if count else 0.0
+    return (used_s / allowed_s, overrun_s / allowed_s) if allowed_s else (0.0, 0.0)
 
 
 def _queue_grows(minute: Sequence[ServerReading]) -> bool:
