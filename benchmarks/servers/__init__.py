@@ -1,0 +1,1 @@
+"""Latency targets on a modelled inference server."""
