@@ -7,6 +7,7 @@ time is on the monotonic clock unless it says `wall`. None means "no reading", n
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -169,21 +170,48 @@ class Job(Struct, frozen=True):
     kind: JobKind
 
 
-class Signal(str, Enum):
-    """A quantity that is proportional to the progress of given work, at any clock."""
-
-    MEMORY = "memory"  # utilization.memory, in whole percents that saturate at 100.
-    DRAM = "dram"  # GPM's share of peak bandwidth, in percent.
-    ARITHMETIC = "arithmetic"  # GPM's pipe activity in percent, times the clock as a share of the top one.
-    LINK = "link"  # The busiest link's traffic, in percent of its capacity.
+# utilization.memory over the share of peak bandwidth: 1.28 on an H100, 1.1 to 1.4 on an A100.
+UTILIZATION_PER_BANDWIDTH = 1.28
+BUSY_SHARE = 0.05  # A GPU that is less busy than this shows too little work to measure.
 
 
-class Progress(Struct, frozen=True):
-    """One fresh reading of a signal, over a window that lies wholly under one setting."""
+class Amounts(NamedTuple):
+    """Work that was done, in seconds at the card's peak rate. The same work gives the same at any clock."""
 
-    signal: Signal
-    rate_pct: float  # Per second of the window, busy or not.
-    busy_share: float  # Of that same window.
+    memory: float = 0.0  # From utilization.memory, on a card without GPM.
+    dram: float = 0.0
+    tensor: float = 0.0
+    arithmetic: float = 0.0  # On every other pipe.
+    link: float = 0.0
+
+    @property
+    def memory_traffic(self) -> float:
+        return self.dram + self.memory / UTILIZATION_PER_BANDWIDTH
+
+
+class WorkDone(Struct, frozen=True):
+    """A window of about a second that lies wholly under one setting."""
+
+    seconds: float
+    busy_s: float
+    energy_j: float
+    clocks_mhz: tuple[int, ...]  # At each poll that found it working.
+    throttles: frozenset[str]
+    amounts: Amounts | None  # None when no counter follows this work's progress.
+    # utilization.memory dips when other work, such as a server's prefill, breaks into memory-bound work.
+    steady_amounts: Amounts | None  # As if all of the busy time had gone at the rate outside the dips.
+    signal_share: float = 0.0  # Of the busy time, for which the amounts can vouch.
+    dip_share: float = 0.0  # Of the busy time.
+    rounding: float = 0.0  # The relative error that a counter in whole percents adds to the amounts.
+    saturated_share: float = 0.0  # Of the busy time, in which utilization.memory was stuck at 100.
+
+    @property
+    def power_w(self) -> float:
+        return self.energy_j / self.seconds
+
+    @property
+    def is_busy(self) -> bool:
+        return self.busy_s >= BUSY_SHARE * self.seconds
 
 
 class Gap(Struct, frozen=True):
@@ -205,7 +233,7 @@ class Observation(Struct, frozen=True):
     jobs: tuple[Job, ...] | None = None  # Empty: no process. None: cannot tell.
     graphics: bool = False
     busy_share: float | None = None
-    progress: tuple[Progress, ...] = ()
+    work: WorkDone | None = None  # Of the longer window that this poll ends, if it ends one.
     doubt: str = ""  # Why the counters cannot be believed just now, if they contradict each other.
     energy_j: float | None = None  # Used in this window; never negative.
     energy_from_counter: bool = False  # Else it is integrated power.
@@ -226,6 +254,10 @@ class Observation(Struct, frozen=True):
     @property
     def window_s(self) -> float:
         return self.end_s - self.start_s
+
+    @property
+    def is_busy(self) -> bool:
+        return (self.busy_share or 0.0) >= BUSY_SHARE
 
 
 # From inference servers.
@@ -356,7 +388,8 @@ class Prediction(Struct, frozen=True):
     low_share: float
     likely_share: float
     high_share: float
-    has_signal: bool  # False when nothing would let the policy measure this work's progress.
+    signal_share: float  # Of the busy time, in which the policy could measure this work's progress.
+    scatter: float | None = None  # Of one busy second about the work model.
 
 
 class Decision(Struct, frozen=True):

@@ -1,28 +1,28 @@
-"""python -m benchmarks.savings SWEEPS_DIR"""
+"""python -m benchmarks.savings [SWEEPS_DIR]"""
 
 import argparse
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.savings import dynamics, steady, teams
+from benchmarks.savings import dynamics, recorded, steady, teams
 from benchmarks.savings.study import Study
 from dvfsd.config.values import parse_budget
 from dvfsd.errors import DvfsdError, InputError
-from testbed.figures import (
-    judged,
-)
+from dvfsd.sim.recorded import RECORDINGS
+from testbed.figures import judged
 from testbed.sweeps import load_suites
 
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        *(steady.v100, steady.rivals, steady.unlimited, steady.observe),
-        *(dynamics.phases, dynamics.serving, dynamics.idle, dynamics.throttled),
-        *(teams.synchronous, teams.fleet, teams.slack, teams.transfers, teams.mixed),
-        steady.cards,
-    )
-}
+WITHOUT_SWEEPS = (
+    *(recorded.recorded, recorded.recorded_rivals, recorded.recorded_budgets),
+    *(recorded.recorded_node, recorded.recorded_fleet),
+    *(dynamics.serving, dynamics.idle, dynamics.throttled, teams.slack, teams.transfers, teams.mixed),
+)
+WITH_SWEEPS = (
+    *(steady.v100, steady.rivals, steady.unlimited, steady.observe, steady.cards),
+    *(dynamics.phases, teams.synchronous, teams.fleet),
+)
+SECTIONS = {section.__name__: section for section in (*WITHOUT_SWEEPS, *WITH_SWEEPS)}
 
 
 def _arguments() -> argparse.Namespace:
@@ -31,12 +31,17 @@ def _arguments() -> argparse.Namespace:
         description="Score dvfsd against ground truth in simulated time. "
         "Exits 1 if it misses a target or meets none.",
     )
-    parser.add_argument("sweeps", type=Path, metavar="SWEEPS_DIR", help="a folder of measured clock sweeps")
+    parser.add_argument(
+        "sweeps",
+        type=Path,
+        nargs="?",
+        metavar="SWEEPS_DIR",
+        help="a folder of measured clock sweeps, for the sections that need them",
+    )
     parser.add_argument(
         "--sections",
         nargs="+",
         choices=SECTIONS,
-        default=list(SECTIONS),
         metavar="NAME",
         help=", ".join(SECTIONS),
     )
@@ -45,7 +50,7 @@ def _arguments() -> argparse.Namespace:
         nargs="+",
         default=["2%", "5%", "10%"],
         metavar="BUDGET",
-        help="for v100, rivals and cards",
+        help="for recorded_budgets, v100, rivals and cards",
     )
     parser.add_argument(
         "--programs", nargs="+", default=[], metavar="TEXT", help="only those with this in their name"
@@ -60,14 +65,15 @@ def _arguments() -> argparse.Namespace:
 
 def run(arguments: argparse.Namespace) -> int:
     budgets = [parse_budget(text) for text in arguments.budgets]
-    suites = load_suites(arguments.sweeps)
+    suites = load_suites(arguments.sweeps) if arguments.sweeps else []
+    names = arguments.sections or (SECTIONS if suites else [each.__name__ for each in WITHOUT_SWEEPS])
     met: list[bool] = []
     unjudged = []
     with ProcessPoolExecutor(arguments.workers) as pool:
         study = Study(suites, budgets, arguments.programs, arguments.per_job, arguments.seed, pool)
-        if not any(map(study.chosen, suites)):
+        if not any(map(study.chosen, suites)) and not any(map(study.wants, RECORDINGS)):
             raise InputError("No program's name holds any text of --programs. --per-job lists the names.")
-        for name in arguments.sections:
+        for name in names:
             rows = []
             for table in SECTIONS[name](study):
                 if table.rows:

@@ -44,7 +44,7 @@ def run_all(study: Study, programs: Sequence[Program], gpm: bool, **settings: ob
     return study.results[key]
 
 
-def job_table(title: str, scores: Sequence[Score]) -> Table:
+def job_table(title: str, source: str, scores: Sequence[Score]) -> Table:
     rows = [
         {
             "Program": each.name,
@@ -59,7 +59,7 @@ def job_table(title: str, scores: Sequence[Score]) -> Table:
         }
         for each in sorted(scores, key=lambda each: each.credited - each.best)
     ]
-    return Table(title, MEASURED, rows)
+    return Table(title, source, rows)
 
 
 def v100(study: Study) -> Iterator[Table]:
@@ -76,7 +76,9 @@ def v100(study: Study) -> Iterator[Table]:
                 }
             )
             if study.per_job:
-                yield job_table(f"Each V100 program at {format_budget(budget)}, {counters(gpm)}", scores)
+                yield job_table(
+                    f"Each V100 program at {format_budget(budget)}, {counters(gpm)}", MEASURED, scores
+                )
     yield Table(f"V100 programs ({len(programs)})", MEASURED, rows)
 
 
@@ -100,7 +102,7 @@ def cards(study: Study) -> Iterator[Table]:
                     }
                 )
                 if study.per_job:
-                    yield job_table(f"{suite.name} at {format_budget(budget)}, {shown}", scores)
+                    yield job_table(f"{suite.name} at {format_budget(budget)}, {shown}", MEASURED, scores)
     note = "Every card is taken to accept locked clocks. Where a sweep has no counters, the card shows none."
     yield Table("Other cards", f"{MEASURED} {note}", rows)
 
@@ -174,7 +176,7 @@ def unlimited(study: Study) -> Iterator[Table]:
             of_kind = [each for program, each in zip(programs, scores, strict=True) if _kind(program) == kind]
             rows.append(unlimited_row(kind, gpm, of_kind, judged=kind != "in between"))
         if study.per_job:
-            yield job_table(f"Each V100 program with no budget, {counters(gpm)}", scores)
+            yield job_table(f"Each V100 program with no budget, {counters(gpm)}", MEASURED, scores)
     yield Table("V100 programs with `slowdown_budget: unlimited`", MEASURED, rows)
 
 

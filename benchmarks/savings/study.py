@@ -14,6 +14,10 @@ MEASURED = (
     "Simulated, on other people's measured curves. GPM and `utilization.memory` are synthesised from "
     "the sweeps' own counters, and noise is added."
 )
+RECORDED = (
+    "Simulated. The counters and the power with no cap were recorded on a real H100. How each job answers a "
+    "cap is a model."
+)
 MODELLED = "Simulated, on the simulator's own model. No measured curves lie behind these figures."
 
 
@@ -32,15 +36,17 @@ class Study:
         futures = [self.pool.submit(case, *each, self.seed) for each in arguments]
         return [future.result() for future in futures]
 
+    def wants(self, name: str) -> bool:
+        return any(part.lower() in name.lower() for part in self.only or [""])
+
     def chosen(self, suite: Suite) -> list[Program]:
-        wanted = [part.lower() for part in self.only] or [""]
-        return [program for program in suite.programs if any(part in program.name.lower() for part in wanted)]
+        return [program for program in suite.programs if self.wants(program.name)]
 
     @property
     def headline(self) -> Suite:
-        if self.suites[0].name != HEADLINE:
+        if not self.suites or self.suites[0].name != HEADLINE:
             raise InputError(
-                "This section needs the V100 sweeps hkbu-dcgm and hkbu-nvprof. Try `--sections cards`."
+                "This section needs the V100 sweeps hkbu-dcgm and hkbu-nvprof. Choose others with --sections."
             )
         return self.suites[0]
 

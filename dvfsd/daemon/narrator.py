@@ -24,6 +24,10 @@ class _Topic:
     told_s: deque[float] = field(default_factory=lambda: deque([-math.inf] * BURST, maxlen=BURST))
 
 
+# References and probes are routine. A gap in the data is brief, or has a line of its own.
+PASSING_CAUSES = frozenset({"reference", "probe", "no_data"})
+
+
 class Narrator:
     def __init__(self) -> None:
         self._topics: defaultdict[tuple[str, int], _Topic] = defaultdict(_Topic)
@@ -72,8 +76,7 @@ class Narrator:
         self._review_energy(gpu, prefix)
         contested = f"left alone: {terms.hold}" if gpu.other_owner else ""
         self._problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
-        # A gap in the data is brief, or has had a line of its own above.
-        if (decision := gpu.decision) and decision.cause != "no_data" and not gpu.other_owner:
+        if (decision := gpu.decision) and decision.cause not in PASSING_CAUSES and not gpu.other_owner:
             # The adaptive policy moves the clock as a routine; the fixed one only when the class changes.
             state = terms.hold or (decision.reason if decision.cause == "fixed" else decision.cause)
             self._tell(("clock", card.index), state, logging.INFO, prefix + decision.reason)

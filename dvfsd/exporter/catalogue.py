@@ -182,6 +182,11 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
         lambda gpu: gpu.totals.no_signal_s / busy_s if (busy_s := gpu.totals.observed_busy_s) else None,
     ),
     Metric(
+        "dvfsd_gpu_work_model_scatter_ratio",
+        "How far a second of observed work lies from the time that its counters predict.",
+        lambda gpu: gpu.decision.prediction.scatter if gpu.decision and gpu.decision.prediction else None,
+    ),
+    Metric(
         "dvfsd_gpu_slowdown_budget_ratio",
         "Slowdown budget in force; +Inf when unlimited.",
         lambda gpu: gpu.terms.slowdown_budget,

@@ -38,7 +38,7 @@ ROUNDING_S = 1e-6  # Windows this close together meet.
 _Sums = tuple[float, ...]
 _NOTHING: _Sums = (0.0,) * len(Totals.__struct_fields__)
 _NO_EFFECT = Effect()
-_NO_PREDICTION = Prediction(0.0, 0.0, 0.0, has_signal=True)
+_NO_PREDICTION = Prediction(0.0, 0.0, 0.0, signal_share=1.0)
 _NOT_APPLIED = Decision(FULL_SPEED, "The setting that was chosen was not in force yet.", cause="pending")
 _NOT_SEEN = Decision(FULL_SPEED, "There were no readings.", cause="gap")
 
@@ -215,7 +215,7 @@ def _window_sums(observation: Observation, decision: Decision, terms: Terms) -> 
         predicted_low_j=energy_j * _share(prediction.low_share),
         predicted_likely_j=energy_j * _share(prediction.likely_share),
         predicted_high_j=energy_j * _share(prediction.high_share),
-        no_signal_s=0.0 if prediction.has_signal else busy_s,
+        no_signal_s=busy_s * (1 - _share(prediction.signal_share)),
         tuned_j=energy_j if tuned else 0.0,
         tuned_busy_s=busy_s if tuned else 0.0,
         control_s=seconds if terms.mode is Mode.CONTROL else 0.0,

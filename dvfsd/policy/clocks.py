@@ -1,14 +1,10 @@
-"""Clock arithmetic. A *stretch* is the most that a cap can slow work: reference clock / cap - 1."""
+"""Clock arithmetic."""
 
 from bisect import bisect_left
 
 from dvfsd.records import Card, Terms, WorkClass
 
 BUSY_CLASSES = tuple(work_class for work_class in WorkClass if work_class is not WorkClass.IDLE)
-
-
-def stretch(reference_mhz: float, cap_mhz: float | None) -> float:
-    return 0.0 if cap_mhz is None else max(0.0, reference_mhz / cap_mhz - 1)
 
 
 def cap_at(card: Card, wanted_mhz: float, reference_mhz: float) -> int | None:

@@ -1,6 +1,5 @@
 """Policy `fixed`: each class gets its clock, whatever that costs."""
 
-from dvfsd.policy.adaptive.measurement import is_busy
 from dvfsd.policy.clocks import cap_at
 from dvfsd.policy.expected import expected_ratios
 from dvfsd.policy.power.limits import controller_limit_w, limit_moved
@@ -39,7 +38,7 @@ def decide_fixed(terms: Terms, watch: Watch) -> Decision:
     work_class = latest.work_class
     effect = effect_by_profile(terms, latest, uncapped.sm_mhz if uncapped else None)
     if work_class is WorkClass.IDLE:
-        doing = "has just been given work" if is_busy(latest) else "is idle"
+        doing = "has just been given work" if latest.is_busy else "is idle"
         return Decision(FULL_SPEED, f"At full speed because the GPU {doing}.", effect, cause="fixed")
     if uncapped is None or latest.end_s - watch.class_since_s < DWELL_S:
         return Decision(

@@ -27,6 +27,13 @@ def idle_cap_mhz(terms: Terms, uncapped_mhz: int | None) -> int | None:
     return cap_at(terms.card, wanted_mhz, uncapped_mhz)
 
 
+def wake_debt_s(debt_s: float, terms: Terms, seen: Observation, *, waking: bool) -> float:
+    """The debt after one more poll. Under the idle cap the work's own clock is unknown, so take the top."""
+    busy_s, cap_mhz = (seen.busy_share or 0.0) * seen.window_s, seen.setting.cap_mhz
+    work_s = busy_s * cap_mhz / terms.card.clocks_mhz[-1] if waking and cap_mhz else busy_s
+    return max(0.0, debt_s + busy_s - work_s - min(terms.slowdown_budget, 1.0) * work_s)
+
+
 def decide_idle(terms: Terms, watch: Watch, debt_s: float) -> Decision | None:
     """None unless the GPU has been idle for long enough, and a cap would lower its clock."""
     before = watch.uncapped

@@ -14,7 +14,7 @@ from dvfsd.policy.idle import decide_idle
 from dvfsd.policy.latency.reasons import floor_decision
 from dvfsd.policy.obstacles import SILENT, obstacle
 from dvfsd.policy.power.cost import with_limit_effect
-from dvfsd.policy.predict import predict
+from dvfsd.policy.predict import Forecast, forecast_after, predict
 from dvfsd.policy.watch import SILENT_S, Watch, effect_by_profile, watched
 from dvfsd.records import FULL_SPEED, Decision, Instant, Mode, Observation, PolicyName, Terms
 
@@ -22,20 +22,14 @@ from dvfsd.records import FULL_SPEED, Decision, Instant, Mode, Observation, Poli
 class PolicyState(Struct, frozen=True):
     watches: Mapping[str, Watch] = {}
     teams: Mapping[str, Team] = {}
+    forecasts: Mapping[str, Forecast] = {}  # Of the GPUs that are only observed.
 
 
 def decide(
     state: PolicyState, terms: Mapping[str, Terms], observations: Sequence[Observation], now: Instant
 ) -> tuple[PolicyState, dict[str, Decision]]:
     """`observations` are those that are new since the last call. Every GPU in `terms` gets a decision."""
-    watches = {uuid: watch for uuid, watch in state.watches.items() if uuid in terms}
-    fresh: dict[str, list[Observation]] = defaultdict(list)
-    for observation in observations:
-        uuid = observation.uuid
-        if uuid in terms:
-            watches[uuid] = watched(watches.get(uuid), observation, terms[uuid].lever)
-            fresh[uuid].append(observation)
-
+    watches, fresh = _watched(state, terms, observations)
     decisions: dict[str, Decision] = {}
     jobs: dict[str, dict[str, Terms]] = defaultdict(dict)
     for uuid, own in terms.items():
@@ -50,24 +44,50 @@ def decide(
     teams = {}
     for key, gpus in jobs.items():
         team = state.teams.get(key) or teamwork.new_team([watches[uuid] for uuid in gpus], now)
-        tuned = frozenset(gpus.keys() - decisions.keys())
-        team = teams[key] = teamwork.advanced(team, gpus, tuned, watches, fresh, now)
+        tuned = {uuid: own for uuid, own in gpus.items() if uuid not in decisions}
+        untuned = tuple(own.card for uuid, own in gpus.items() if uuid in decisions)
+        own_watches = {uuid: watches[uuid] for uuid in gpus}
+        team = teams[key] = teamwork.advanced(team, tuned, untuned, own_watches, fresh, now)
         decisions.update({uuid: teamwork.decision(team, uuid, watches[uuid]) for uuid in tuned})
 
+    forecasts = {}
     for uuid, watch in watches.items():
+        if decisions[uuid] is not SILENT and (if_tuned := _terms_if_tuned(terms[uuid])):
+            forecast = forecast_after(state.forecasts.get(uuid, Forecast()), if_tuned, watch, fresh[uuid])
+            forecasts[uuid] = forecast
+            decisions[uuid] = replace(decisions[uuid], prediction=predict(if_tuned, watch, forecast))
         if watch.latest.setting.power_limit_w is not None:
             decisions[uuid] = with_limit_effect(decisions[uuid], terms[uuid], watch)
-    return PolicyState(watches, teams), decisions
+    return PolicyState(watches, teams, forecasts), decisions
+
+
+def _watched(
+    state: PolicyState, terms: Mapping[str, Terms], observations: Sequence[Observation]
+) -> tuple[dict[str, Watch], dict[str, list[Observation]]]:
+    """Each GPU's watch after its new observations, and those observations."""
+    watches = {uuid: watch for uuid, watch in state.watches.items() if uuid in terms}
+    fresh: dict[str, list[Observation]] = defaultdict(list)
+    for observation in observations:
+        uuid = observation.uuid
+        if uuid in terms:
+            watches[uuid] = watched(watches.get(uuid), observation, terms[uuid].lever)
+            fresh[uuid].append(observation)
+    return watches, fresh
+
+
+def _terms_if_tuned(terms: Terms) -> Terms | None:
+    """For a GPU that gets a prediction, because it is left alone only by the operator's choice."""
+    if terms.untuned_by_choice:
+        return replace(terms, hold="")
+    return terms if terms.mode is Mode.OBSERVE else None
 
 
 def _decide_alone(terms: Terms, watch: Watch) -> Decision | None:
     """The decision for a GPU, unless the adaptive policy is to tune it with the rest of its job."""
-    if_chosen = replace(terms, hold="") if terms.untuned_by_choice else terms
     if terms.mode is Mode.OBSERVE:
-        reason = "Left as it is, because the mode is observe."
-        return Decision(FULL_SPEED, reason, prediction=predict(if_chosen, watch), cause="observe")
+        return Decision(FULL_SPEED, "Left as it is, because the mode is observe.", cause="observe")
     if stopped := obstacle(terms, watch):
-        return replace(stopped, prediction=predict(if_chosen, watch) if terms.untuned_by_choice else None)
+        return stopped
     if terms.clock_floor:
         effect = effect_by_profile(terms, watch.latest, watch.uncapped.sm_mhz if watch.uncapped else None)
         floor = terms.clock_floor

@@ -3,6 +3,7 @@
 from dvfsd.policy.watch import Watch
 from dvfsd.records import FULL_SPEED, Decision, Lever, PolicyName, Terms
 
+UNTRUSTED_S = 0.5  # A reading or two may be lost or absurd, and cost nothing but themselves.
 SILENT = Decision(FULL_SPEED, "At full speed because it gives no readings.", cause="no_data")
 EMPTY = Decision(FULL_SPEED, "Not capped, because no process uses the GPU.", cause="empty")
 
@@ -22,7 +23,7 @@ def obstacle(terms: Terms, watch: Watch) -> Decision | None:
         return _full_speed("no_lever", f"the adaptive policy needs a clock lever, and {lacking}")
     if terms.lever is not Lever.POWER_LIMIT and not terms.card.clocks_mhz:
         return _full_speed("no_lever", "the card lists no supported clocks")
-    if latest.doubt or latest.busy_share is None:
+    if latest.end_s - watch.trusted_s > UNTRUSTED_S:
         return _full_speed("no_data", latest.doubt or "its utilization cannot be read")
     if latest.jobs == ():
         return EMPTY

@@ -4,7 +4,6 @@ import math
 
 from msgspec import Struct
 
-from dvfsd.policy.adaptive.slowdown import shows_progress
 from dvfsd.policy.expected import modelled_effect
 from dvfsd.records import Effect, Job, Lever, Observation, Terms, WorkClass
 
@@ -17,7 +16,8 @@ class Watch(Struct, frozen=True):
     first_seen_s: float
     class_since_s: float
     active_s: float  # When it was last seen doing anything, or could not be seen to be idle.
-    progress_s: float = -math.inf  # When a progress signal was last strong enough to use.
+    trusted_s: float = -math.inf  # When its utilization could last be read and believed.
+    busy_share: float = 0.0  # Of the last whole window.
     uncapped: Observation | None = None  # The last one with no setting in force.
     sees_starts: bool = False  # A job that appears now is new, not one that ran before the watch began.
     jobs: tuple[Job, ...] | None = None  # As last known.
@@ -47,7 +47,8 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
         first_seen_s=watch.first_seen_s,
         class_since_s=watch.class_since_s if observation.work_class is watch.latest.work_class else now_s,
         active_s=watch.active_s if idle else now_s,
-        progress_s=now_s if shows_progress(observation) else watch.progress_s,
+        trusted_s=watch.trusted_s if observation.doubt or observation.busy_share is None else now_s,
+        busy_share=work.busy_s / work.seconds if (work := observation.work) else watch.busy_share,
         uncapped=observation if observation.settled and not _imposed(observation, lever) else watch.uncapped,
         sees_starts=sees_starts,
         jobs=jobs,

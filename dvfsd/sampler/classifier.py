@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from dvfsd.records import Gpm, WorkClass
+from dvfsd.records import UTILIZATION_PER_BANDWIDTH, Gpm, WorkClass
 from dvfsd.sampler.rules import VOLTAGE_FLOOR_CLOCK, Evidence, judge
 from dvfsd.sampler.windows import NEVER_IDLE_POWER_SHARE, Reading, mean, pipes_pct
 
@@ -12,8 +12,6 @@ from dvfsd.sampler.windows import NEVER_IDLE_POWER_SHARE, Reading, mean, pipes_p
 # Neither is a whole number of polls, so that jitter cannot add or drop one.
 SMOOTHING_S = 1.55
 CONFIRM_S = 0.45
-# utilization.memory over the share of peak bandwidth: 1.28 on an H100, 1.1 to 1.4 on an A100.
-UTILIZATION_PER_BANDWIDTH = 1.28
 # A short burst on a link proves little, so its traffic is never spread over less of the time than this.
 LINK_MIN_BUSY = 0.5
 # What an idle card shows of housekeeping, on its links, its memory or its engines.

@@ -15,12 +15,11 @@ from dvfsd.records import (
     Job,
     Link,
     Observation,
-    Progress,
     Sample,
     Setting,
-    Signal,
     Traffic,
     WorkClass,
+    WorkDone,
 )
 from dvfsd.sampler import windows
 from dvfsd.sampler.checks import plausible, power_ceiling_w
@@ -28,6 +27,7 @@ from dvfsd.sampler.classifier import Classifier
 from dvfsd.sampler.energy import EnergyMeter
 from dvfsd.sampler.gaps import GapDetector
 from dvfsd.sampler.windows import Reading
+from dvfsd.sampler.work import work_done
 
 POLL_S = 0.2  # Utilization has a new value this often.
 SLOW_POLL_S = 0.5  # The longest gap at which a new class is still named within 3 s.
@@ -126,12 +126,10 @@ class Sampler:
         reading = self._reading(now_s, sample, power_w)
         self._window.append(reading)
         self._recent.append(reading)
-        progress = self._end_window(now_s, sample) if window_ends else []
-        if reading.settled and sample.util_mem_pct is not None and sample.util_gpu_pct is not None:
-            progress.append(Progress(Signal.MEMORY, sample.util_mem_pct, sample.util_gpu_pct / 100))
+        mean_power_w = None if self._card.architecture in INSTANT_POWER_ARCHITECTURES else sample.power_w
+        work = self._end_window(now_s, sample, mean_power_w) if window_ends else None
         self._follow_processes(sample, counters)
         self._class = self._classifier.update(reading, self._gpm, self._link_share, may_idle=self._may_idle)
-        mean_power_w = None if self._card.architecture in INSTANT_POWER_ARCHITECTURES else sample.power_w
         settle_s = (
             MEAN_POWER_SETTLE_S if mean_power_w and not sample.power_instant_w else UTILIZATION_SETTLE_S
         )
@@ -146,7 +144,7 @@ class Sampler:
             jobs=self._jobs,
             graphics=self._graphics,
             busy_share=None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100,
-            progress=tuple(progress),
+            work=work,
             doubt=self._doubt(raw, sample),
             energy_j=self._meter.add(
                 now_s - start_s, power_w, None if gap else sample.energy_j, mean_power_w
@@ -162,7 +160,7 @@ class Sampler:
             mem_mhz=sample.mem_mhz,
             util_mem_pct=sample.util_mem_pct,
             temp_c=self._temp_c,
-            throttles=None if sample.event_reasons is None else _throttles(sample.event_reasons),
+            throttles=reading.throttles,
             links=self._links,
             gap=gap,
         )
@@ -203,13 +201,16 @@ class Sampler:
             at_s=now_s,
             util_gpu_pct=sample.util_gpu_pct,
             util_mem_pct=sample.util_mem_pct,
+            sm_mhz=sample.sm_mhz,
+            power_w=power_w,
+            throttles=None if sample.event_reasons is None else _throttles(sample.event_reasons),
             clock_share=sample.sm_mhz / top_mhz if sample.sm_mhz and top_mhz else None,
             power_share=power_w / limit_w if power_w and limit_w else None,
             capped=self._setting != FULL_SPEED,
             settled=now_s - self._changed_s >= UTILIZATION_SETTLE_S,
         )
 
-    def _end_window(self, now_s: float, sample: Sample) -> list[Progress]:
+    def _end_window(self, now_s: float, sample: Sample, mean_power_w: float | None) -> WorkDone | None:
         readings, start_s = self._window, self._window_start_s
         self._window, self._window_start_s, self._temp_c = [], now_s, sample.temp_c
         began = math.isfinite(start_s)
@@ -221,9 +222,10 @@ class Sampler:
         if self._gpm_doubt:
             self._gpm = gpm = None
         self._note_links(sample, gpm)
-        if not began or start_s < self._changed_s + CLOCK_DELAY_S:
-            return []
-        return windows.window_progress(gpm, windows.link_share(self._links, self._card), readings)
+        if not began or start_s < self._changed_s + CLOCK_DELAY_S or self._zero_doubt:
+            return None
+        link_share = windows.link_share(self._links, self._card) or 0.0
+        return work_done(now_s - start_s, readings, gpm, link_share, mean_power_w, self._class)
 
     def _note_links(self, sample: Sample, gpm: Gpm | None) -> None:
         links = {Link.NVLINK: sample.nvlink} if sample.nvlink else {}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from dvfsd.records import Card, Gpm, Link, Progress, Signal, Traffic
+from dvfsd.records import Card, Gpm, Link, Traffic
 
 # Utilization trails the work by up to 0.4 s and samples only part of the time, so it and GPM may
 # differ honestly. One of them at zero for a whole window, with the other above this, is not honest.
@@ -23,6 +23,9 @@ class Reading(Struct, frozen=True):
     at_s: float
     util_gpu_pct: float | None
     util_mem_pct: float | None
+    sm_mhz: int | None
+    power_w: float | None
+    throttles: frozenset[str] | None
     clock_share: float | None  # Of the card's top clock.
     power_share: float | None  # Of its default power limit.
     capped: bool
@@ -73,19 +76,3 @@ def utilization_contradiction(gpm: Gpm | None, readings: Sequence[Reading]) -> s
     if all((each.power_share or 0) >= NEVER_IDLE_POWER_SHARE for each in readings):
         return "utilization reads zero while the GPU draws a busy card's power"
     return ""
-
-
-def window_progress(gpm: Gpm | None, link: float | None, readings: Sequence[Reading]) -> list[Progress]:
-    """The signals of a window that lies wholly under one setting."""
-    progress = []
-    if gpm and gpm.graphics_pct is not None:
-        busy_share = min(gpm.graphics_pct / 100, 1.0)
-        if gpm.dram_pct is not None:
-            progress.append(Progress(Signal.DRAM, gpm.dram_pct, busy_share))
-        clock_share = mean(each.clock_share for each in readings)
-        if clock_share is not None and (pipes := pipes_pct(gpm)):
-            progress.append(Progress(Signal.ARITHMETIC, sum(pipes) * clock_share, busy_share))
-    busy_pct = mean(each.util_gpu_pct for each in readings if each.settled)
-    if link is not None and busy_pct is not None:
-        progress.append(Progress(Signal.LINK, 100 * link, busy_pct / 100))
-    return progress

@@ -10,7 +10,7 @@ from dvfsd.records import Card
 from dvfsd.sim.kernels import IDLE, IDLE_RIPPLE
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.timeline import Timeline
-from dvfsd.sim.work import Activity, Work
+from dvfsd.sim.work import Activity, Glimpse, Recorded, Work
 
 # NVML's event reasons.
 GPU_IDLE = 0x1
@@ -38,6 +38,7 @@ class OperatingPoint(NamedTuple):
     sm_mhz: int
     event_reasons: int
     activity: Activity
+    glimpse: Glimpse | None = None
 
 
 class SimCard:
@@ -93,7 +94,10 @@ class SimCard:
         """The highest clock at which the work keeps within the cap, the power limit and the cooling."""
         key = (work, self.temperature_c(now_s) >= HOT_C)
         if key not in self._points:
-            self._points[key] = self._find_point(*key)
+            point = self._find_point(*key)
+            if isinstance(work, Recorded):
+                point = point._replace(glimpse=work.glimpse(self.spec, point.sm_mhz, point.activity))
+            self._points[key] = point
         return self._points[key]
 
     def run(self, point: OperatingPoint, now_s: float) -> None:
@@ -131,7 +135,7 @@ class SimCard:
         )
         allowed_w = min(self._enforced_w, cooled_w)
         activity = self._activity(work, self.ceiling_mhz)
-        if activity.power_w <= allowed_w:
+        if activity.power_w <= allowed_w or (isinstance(work, Recorded) and allowed_w >= self.spec.limit_w):
             return OperatingPoint(self.ceiling_mhz, 0, activity)
         clocks = [mhz for mhz in self.spec.clocks_mhz if mhz <= self.ceiling_mhz]
         fitting = bisect_right(clocks, allowed_w, key=lambda mhz: self._activity(work, mhz).power_w)

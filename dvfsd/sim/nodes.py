@@ -14,6 +14,7 @@ from dvfsd.records import Job, JobKind
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.jobs import Serving, Step, rest
 from dvfsd.sim.kernels import KERNELS, SPIN
+from dvfsd.sim.recorded import RECORDINGS, looped, recording
 from dvfsd.sim.server import URL, ServedModel, SimServer, chat
 from dvfsd.sim.specs import A100, GTX_1080_TI, H100, RTX_8000, TITAN_V, V100, CardSpec
 from dvfsd.sim.world import SimNode, World
@@ -30,7 +31,7 @@ class Queue(Struct, frozen=True):
     """Jobs that take turns on some of a node's cards."""
 
     indices: tuple[int, ...]
-    kinds: tuple[str, ...]  # Each is a kernel's name, or one of the kinds in `_steps`.
+    kinds: tuple[str, ...]  # Each is a kernel's or a recording's name, or one of the kinds in `_steps`.
 
 
 class Layout(Struct, frozen=True):
@@ -65,13 +66,13 @@ NODES = {
     "h100": Layout(
         _varied(H100, 8, 0.06),
         (
-            Queue((0,), ("stream", "fp32")),
-            Queue((1,), ("tensor", "phases")),
-            Queue((2,), ("host_transfer", "serving")),
-            Queue((3,), ("notebook", "decode")),
-            Queue((4, 5), ("training", "collective", "pipeline")),
-            Queue((6,), ("serving", "stencil")),
-            Queue((7,), ("phases", "launches")),
+            Queue((0,), ("serve_chat_medium", "batch_inference")),
+            Queue((1,), ("train_short_steps", "rl_rollout_and_update")),
+            Queue((2,), ("serve_chat_light", "host_transfer")),
+            Queue((3,), ("notebook", "serve_chat_heavy")),
+            Queue((4, 5), ("train_accumulate_and_save", "collective", "pipeline")),
+            Queue((6,), ("serve_chat_heavy", "solver_time_steps")),
+            Queue((7,), ("rl_rollout_and_update", "stream")),
         ),
     ),
     "mixed": Layout(
@@ -145,6 +146,8 @@ def _keep_busy(
 
 def _steps(kind: str, cards: int, world: World, random: Random) -> Iterable[Step]:
     duration_s = random.uniform(*JOB_S)
+    if kind in RECORDINGS:
+        return looped(recording(kind), duration_s, random.random())
     if kind == "serving":
         return Serving(REQUEST, 0.55, duration_s, random.getrandbits(64)).steps(lambda: world.now_s)
     if kind == "phases":

@@ -35,6 +35,11 @@ class Readings:
         has = (card.spec.counters & counters).__contains__
         busy_pct, memory_pct = self._utilization_pct(now_s) if has(Counter.UTILIZATION) else (None, None)
         power_w, instant_w = self._power_w(now_s) if has(Counter.POWER) else (None, None)
+        if glimpse := card.point.glimpse:
+            busy_pct = None if busy_pct is None else glimpse.util_gpu_pct
+            memory_pct = None if memory_pct is None else glimpse.util_mem_pct
+            instant_w = instant_w and glimpse.power_w
+        reasons = card.point.event_reasons | (glimpse.event_reasons if glimpse else 0)
         return Sample(
             util_gpu_pct=busy_pct,
             util_mem_pct=memory_pct,
@@ -42,7 +47,7 @@ class Readings:
             mem_mhz=card.spec.mem_mhz if has(Counter.CLOCKS) else None,
             power_w=power_w,
             power_instant_w=instant_w,
-            event_reasons=card.point.event_reasons if has(Counter.EVENT_REASONS) else None,
+            event_reasons=reasons if has(Counter.EVENT_REASONS) else None,
             temp_c=round(card.temperature_c(now_s)) if has(Counter.TEMPERATURE) else None,
             power_limit_w=card.effective_limit_w if has(Counter.POWER_LIMIT) else None,
             requested_limit_w=card.limit_w if has(Counter.POWER_LIMIT) else None,
@@ -90,6 +95,8 @@ class Readings:
 
     def _sm_mhz(self) -> int:
         point = self._card.point
+        if point.glimpse:
+            return point.glimpse.sm_mhz
         if not point.event_reasons & (POWER_CAP | THERMAL_SLOWDOWN):
             return point.sm_mhz
         clocks = self._card.spec.clocks_mhz

@@ -1,5 +1,6 @@
 """The seam between a simulated card and what it runs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
@@ -30,6 +31,24 @@ class Activity(NamedTuple):
 class Work(Hashable, Protocol):
     def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
         """What a card of this model does while it runs the work at this clock."""
+
+
+class Glimpse(NamedTuple):
+    """What a real card showed at one moment, with its own lag and noise."""
+
+    sm_mhz: int
+    event_reasons: int
+    util_gpu_pct: int
+    util_mem_pct: int
+    power_w: float  # Instantaneous.
+
+
+class Recorded(ABC):
+    """Work that brings its own readings, and that the card's default power limit has slowed already."""
+
+    @abstractmethod
+    def glimpse(self, spec: CardSpec, sm_mhz: int, activity: Activity) -> Glimpse:
+        """The readings under a ceiling of this clock, where `activity` is what the card then does."""
 
 
 def blend(first: Activity, second: Activity, first_share: float) -> Activity:

@@ -88,7 +88,7 @@ MIXED = {
 }
 
 
-def _hosts(cluster: Cluster, spec: CardSpec, random: Random) -> list[Host]:
+def hosts_of(cluster: Cluster, spec: CardSpec, random: Random) -> list[Host]:
     apart_s = CLOCKS_APART_S if cluster.synchronised else ADRIFT_S
     return [
         Host(
@@ -111,7 +111,7 @@ def synchronous_case(name: str, spec: CardSpec, work: Work, cluster: Cluster, wa
     shares = tuple(1 - random.uniform(0, IMBALANCE) for _ in specs)
     script = steady(work, shares=shares, waiting=WAYS_OF_WAITING[waiting])
     uncapped = held(specs, script)
-    (run,) = play(_hosts(cluster, spec, random), [Placement(script, announced=cluster.announced)], label)
+    (run,) = play(hosts_of(cluster, spec, random), [Placement(script, announced=cluster.announced)], label)
     alone = tuned([spec], steady(work), control(), label).saving(held([spec], steady(work)))
     tunable = cluster.synchronised and not cluster.observers
     share = at_least(run.saving(uncapped) / alone if alone > 0 else 0.0, SHARE_OF_ONE_GPU)

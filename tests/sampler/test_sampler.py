@@ -3,14 +3,10 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import Counter, Gpm, Link, Progress, Setting, Signal, Traffic, WorkClass
+from dvfsd.records import Counter, Gpm, Link, Setting, Traffic, WorkClass
 from tests.support.scripted import COARSE, FINE, GEMM, IDLE, STREAM, TRANSFER, Script, work
 
 CAP = Setting(cap_mhz=1000)
-
-
-def readings(observations, signal):
-    return [(each.end_s, p) for each in observations for p in each.progress if p.signal is signal]
 
 
 def job_ids(observation):
@@ -36,39 +32,17 @@ def test_pcie_is_read_when_gpm_fails():
     assert Script().run(replace(TRANSFER, gpm=None))[-1].work_class is WorkClass.COMMUNICATION
 
 
-def test_each_signal_comes_with_the_busy_share_of_its_own_window():
-    sample = work(watts=400, busy=80, dram=50, pcie=0.25, nvlink=0.1)
-    sample = replace(sample, gpm=replace(sample.gpm, graphics_pct=70, fp32_pct=10, tensor_pct=30))
-    script = Script()
-    script.run(sample, 0.2)
-    clocks_mhz = iter([2000, 1000, 1500, 1500, 1500])
-    window = script.run(lambda t_s: replace(sample, sm_mhz=next(clocks_mhz)), 1)
-    assert [each.progress for each in window[:-1]] == [(Progress(Signal.MEMORY, 64, 0.8),)] * 4
-    assert set(window[-1].progress) == {
-        Progress(Signal.MEMORY, 64, 0.8),
-        Progress(Signal.DRAM, 50, 0.7),
-        Progress(Signal.ARITHMETIC, 30, 0.7),
-        Progress(Signal.LINK, 25, 0.8),
-    }
-
-
-def test_zeros_are_reported():
-    progress = [p for each in Script().run(work(watts=137, sms=18, dram=0)) for p in each.progress]
-    assert {(p.signal, p.rate_pct) for p in progress} == {(signal, 0) for signal in Signal}
-
-
 @pytest.mark.parametrize("before_s", [2.2, 2.4, 2.6, 2.8, 3.0])
 @pytest.mark.parametrize("late_s", [0.0, 0.15])
-def test_no_progress_spans_a_change_and_little_time_is_lost(before_s, late_s):
+def test_no_window_of_work_spans_a_change_and_little_time_is_lost(before_s, late_s):
     script = Script()
     script.run(STREAM, before_s)
     changed_s = script.now_s + late_s
     capped = script.run(replace(STREAM, sm_mhz=1000), 3, CAP, changed_s if late_s else None)
-    assert 0.5 <= readings(capped, Signal.MEMORY)[0][0] - changed_s < 0.7
     assert [each.settled for each in capped] == [each.end_s - changed_s >= 0.5 for each in capped]
-    for signal in (Signal.DRAM, Signal.ARITHMETIC, Signal.LINK):
-        assert 1.1 <= readings(capped, signal)[0][0] - changed_s < 1.3
-    assert {p.rate_pct for _, p in readings(capped, Signal.ARITHMETIC)} == {2.5}
+    windows = [each for each in capped if each.work]
+    assert 1.1 <= windows[0].end_s - changed_s < 1.3
+    assert [each.work.amounts.arithmetic for each in windows] == pytest.approx([0.025] * len(windows))
 
 
 @pytest.mark.parametrize(("card", "settled_s"), [(FINE, 1.2), (COARSE, 0.5)])
@@ -98,7 +72,7 @@ def test_impossible_values_are_absent():
     sample = replace(GEMM, util_gpu_pct=4e9, util_mem_pct=-1, sm_mhz=65535, temp_c=511, gpm=gpm)
     for each in Script().run(replace(sample, pcie=flood, nvlink=flood)):
         assert (each.busy_share, each.util_mem_pct, each.sm_mhz, each.temp_c) == (None,) * 4
-        assert (each.progress, each.links) == ((), {})
+        assert (each.work, each.links) == (None, {})
         assert "outside 0 to 100" in each.doubt
 
 
@@ -106,7 +80,7 @@ def test_fine_counters_stuck_at_zero_raise_doubt_until_they_recover():
     script = Script()
     stuck = script.run(replace(work(watts=400), gpm=IDLE.gpm))[6:]
     assert {each.doubt for each in stuck} == {"the fine counters read zero on a busy GPU"}
-    assert {p.signal for each in stuck for p in each.progress}.isdisjoint({Signal.DRAM, Signal.ARITHMETIC})
+    assert {(each.work.busy_s > 0.99, each.work.amounts) for each in stuck if each.work} == {(True, None)}
     assert stuck[-1].work_class is WorkClass.COMPUTE
     assert not script.run(GEMM, 1)[-1].doubt
 

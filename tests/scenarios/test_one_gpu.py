@@ -46,7 +46,7 @@ def test_with_no_budget_a_kernel_lands_at_its_least_energy_clock(kernel):
 
 def test_latency_sensitive_work_stays_at_the_safe_bound():
     caps = run(H100, "stream", latency_sensitive=True).outcome.cards[0].caps
-    assert [cap_mhz for _, cap_mhz in caps] == [safe_mhz(H100, BUDGET)]
+    assert {cap_mhz for _, cap_mhz in caps} == {safe_mhz(H100, BUDGET), None}
 
 
 @CARDS

@@ -49,7 +49,7 @@ def observed(low: float, high: float, has_signal: bool = True, likely: float | N
     return Decision(
         FULL_SPEED,
         "Only observed.",
-        prediction=Prediction(low, (low + high) / 2 if likely is None else likely, high, has_signal),
+        prediction=Prediction(low, (low + high) / 2 if likely is None else likely, high, float(has_signal)),
         cause="observe",
     )
 

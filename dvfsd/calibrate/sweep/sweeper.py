@@ -13,7 +13,7 @@ from dvfsd.calibrate.meter import Meter
 from dvfsd.calibrate.sweep.rows import MEASURED, SIMULATED, SweepRow
 from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import FULL_SPEED, Card, Observation, Setting, Signal, WorkClass
+from dvfsd.records import FULL_SPEED, Card, Observation, Setting, WorkClass
 from dvfsd.sampler.sampler import POLL_S
 
 LOWEST_SHARE = 0.43  # Of the top clock. Every measured card has its least energy above half.
@@ -150,7 +150,8 @@ class Sweeper:
         if busy_mhz and fmean(busy_mhz) < mhz * (1 - CLOCK_TOLERANCE):
             mhz = round(fmean(busy_mhz))
         memory_mhz = [seen.mem_mhz for seen in settled if seen.mem_mhz]
-        dram_pct = [each.rate_pct for seen in settled for each in seen.progress if each.signal is Signal.DRAM]
+        windows = [seen.work for seen in settled if seen.work]
+        dram = [work.amounts.dram / work.seconds for work in windows if work.amounts and work.amounts.dram]
         return SweepRow(
             source=SIMULATED if self._card.simulated else MEASURED,
             card=self._card.name,
@@ -159,5 +160,5 @@ class Sweeper:
             mem_mhz=median_low(memory_mhz) if memory_mhz else None,
             time_s=time_s,
             power_w=power_w,
-            dram_util=fmean(dram_pct) / 100 if dram_pct else None,
+            dram_util=fmean(dram) if dram else None,
         )

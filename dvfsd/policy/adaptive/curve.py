@@ -1,155 +1,174 @@
-"""A phase's slowdown and energy at any cap, from the few caps that were measured, and the best cap on it."""
+"""A job's slowdown and energy at any cap, pooled from the caps that were measured, and the best cap on it."""
 
 import math
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from dvfsd.policy.adaptive.measurement import Measurement
-from dvfsd.policy.adaptive.phase import Phase
-from dvfsd.policy.adaptive.slowdown import Slowdown, busy_slowdown, run_time_ratio
-from dvfsd.policy.clocks import floor_mhz, stretch
+from dvfsd.policy.adaptive.evidence import LATEST, Evidence, Window
+from dvfsd.policy.adaptive.measure import STANDARD_ERRORS, Measurement, measure_caps, window_slowdown
+from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, fit_work_model
+from dvfsd.policy.clocks import floor_mhz
 from dvfsd.policy.expected import expected_ratios
-from dvfsd.records import Terms
+from dvfsd.records import BaselineSource, Card, Effect, Terms, WorkClass
 
+FADING_S = 60.0  # The curve follows the work of about the last minute.
+SURPRISE = 0.04  # Beyond their scatter, windows this far from the curve show new work.
+CARRY_ERROR = 0.3  # What a measurement loses in being carried to another cap, per unit of the safe bound.
+PROFILE_ERROR = 0.3  # A profile's curve is the middle of many programs, which lie about this far from it.
 WORTHWHILE = 0.005  # A smaller saving is within the noise of the power readings.
-WIDE_GAP = 1.08  # Two caps this far apart are separate probes, not one cap that was nudged.
-KEEP_UP_SHARE = 0.99  # Of the pace setter's busy time. Any closer, and a late iteration would hold it up.
-
-
-class Pace(Struct, frozen=True):
-    """The GPU that a card visibly waits for."""
-
-    uuid: str
-    busy_share: float
-    slowdown: float = 0.0  # From its own cap.
-
-
-class Point(Struct, frozen=True):
-    stretch: float
-    slowdown: float  # The likely value of what the budget limits.
-    at_most: float
-    time_ratio: float  # Of the whole run, waiting included.
-    energy_ratio: float
+# utilization.memory reads 100 from about 78% of peak bandwidth, while streaming kernels reach 92%.
+HIDDEN_SLOWDOWN = 92 / 78 - 1
+# An assumption. A roofline loses nothing until its knee, and a mix of kernels loses in a straight line (a
+# power of 1). Streaming programs lie between the two.
+KNEE_POWER = 3.0
 
 
 class Curve(Struct, frozen=True):
-    phase: Phase
-    pace: Pace | None
-    points: tuple[Point, ...]  # By rising stretch, from no cap.
-    slack: float  # How much slower than at the last point the card could get, and still keep up.
+    model: WorkModel
+    measured: Sequence[Measurement]  # From the highest cap down.
+    shared: bool  # Whether other GPUs of the job may have added to the slowdowns.
 
 
-NO_CAP = Point(0.0, 0.0, 0.0, 1.0, 1.0)
+class Point(Struct, frozen=True):
+    slowdown: float = 0.0  # The likeliest value.
+    at_most: float = 0.0  # The upper bound, which is what must fit the budget.
+    energy_ratio: float = 1.0
+    cost: float = 1.0  # The least that the energy of GPU and host may be, as a share of that with no cap.
 
 
-def _slack(window: Measurement, pace: Pace) -> float:
-    return KEEP_UP_SHARE * pace.busy_share / (window.busy_share.mean + window.busy_share.error) - 1
+def curve_of(
+    evidence: Evidence, card: Card, since_s: float, before: Curve | None, *, shared: bool
+) -> Curve | None:
+    """None until a reference has seen some work."""
+    fitted = before and before.model.references is evidence.references
+    model = before.model if before and fitted else fit_work_model(evidence.references, card)
+    own = (window for window in evidence.capped if window.end_s >= since_s and not window.bystander)
+    return Curve(model, measure_caps(model, own, FADING_S), shared) if model else None
 
 
-def measured_point(phase: Phase, cap_mhz: int, pace: Pace | None) -> Point:
-    window, busy = phase.capped[cap_mhz], busy_slowdown(phase, cap_mhz)
-    time_ratio = run_time_ratio(phase, cap_mhz, busy.likely)
-    if pace:
-        # Only what a waiting card adds to the run time counts. That is measured and not assumed, since a
-        # process that merely shares the job with a busier one looks the same at first.
-        added = max(time_ratio / (1 + pace.slowdown) - 1, 0.0)
-        busy = Slowdown(time_ratio - 1, added if _slack(window, pace) > 0 else time_ratio - 1)
-    power_ratio = window.power_w.mean / phase.reference.power_w.mean
-    return Point(
-        stretch(phase.reference_mhz, cap_mhz), busy.likely, busy.at_most, time_ratio, power_ratio * time_ratio
-    )
+def surprise_s(curve: Curve, evidence: Evidence, since_s: float, by_peers: float) -> float | None:
+    """When the work began to answer its cap quite unlike before, if the latest windows show that.
 
-
-def _carried(slowdown: float, from_stretch: float, to_stretch: float) -> float:
-    """The slowdown at another cap, if time moves in step with the clock. It can move no faster."""
-    return (1 + slowdown) * (1 + to_stretch) / (1 + from_stretch) - 1
-
-
-def _checked(point: Point, points: Sequence[Point]) -> Point:
-    """A point that is too good to lead to the next probe down was flattered by its signal."""
-    lower = next((other for other in points if 1 + other.stretch >= WIDE_GAP * (1 + point.stretch)), None)
-    if lower is None:
-        return point
-    return replace(point, at_most=max(point.at_most, _carried(lower.slowdown, lower.stretch, point.stretch)))
-
-
-def fit(phase: Phase, pace: Pace | None) -> Curve:
-    caps = sorted((cap for cap in phase.capped if cap < phase.reference_mhz), reverse=True)
-    points = [measured_point(phase, cap_mhz, pace) for cap_mhz in caps]
-    slack = _slack(phase.capped[caps[-1]] if caps else phase.reference, pace) if pace else 0.0
-    return Curve(phase, pace, (NO_CAP, *(_checked(point, points) for point in points)), slack)
-
-
-def _between(left: Point, right: Point, at_stretch: float) -> Point:
-    share = (at_stretch - left.stretch) / (right.stretch - left.stretch)
-    return Point(
-        at_stretch,
-        left.slowdown + share * (right.slowdown - left.slowdown),
-        left.at_most + share * (right.at_most - left.at_most),
-        left.time_ratio + share * (right.time_ratio - left.time_ratio),
-        left.energy_ratio + share * (right.energy_ratio - left.energy_ratio),
-    )
-
-
-def lowest_chord(curve: Curve, at_stretch: float) -> float:
-    """The slowdown at most, between measured caps.
-
-    Run time is convex in the stretch, so every chord bounds it from above. Taking the lowest also discounts
-    a window in which another node's cap held the job back.
+    `by_peers` is the slowdown that the job's other GPUs may add or take away.
     """
-    left = [point for point in curve.points if point.stretch < at_stretch]
-    right = curve.points[len(left) :]
-    return min((_between(one, other, at_stretch).at_most for one in left for other in right), default=0.0)
+    latest = evidence.capped[-LATEST:]
+    if len(latest) < LATEST or latest[0].end_s <= since_s or not all(map(_counts, latest)):
+        return None
+    known = next((each for each in curve.measured if each.cap_mhz == latest[0].cap_mhz), None)
+    if known is None or any(abs((each.cap_mhz or 0) / known.cap_mhz - 1) > SURPRISE for each in latest):
+        return None
+    bound, least = known.safe_bound, SURPRISE + by_peers
+    priced = (window_slowdown(curve.model, each, curve.model.safe_bound(each.cap_mhz)) for each in latest)
+    slowdowns = [bound if each is None else each for each in priced]
+    if _gap(slowdowns, known.slowdown) <= least:
+        return None
+    # The curve may already hold some of the latest windows, which would widen its spread.
+    earlier = (e for e in evidence.capped[:-LATEST] if e.cap_mhz == known.cap_mhz and e.end_s >= since_s)
+    for before in measure_caps(curve.model, filter(_counts, earlier), FADING_S):
+        spread = max(before.spread, bound * math.sqrt(before.unpriced_share * (1 - before.unpriced_share)))
+        if _gap(slowdowns, before.slowdown) > least + OUTLIER * spread:
+            return latest[0].end_s
+    return None
+
+
+def _counts(window: Window) -> bool:
+    return window.work.is_busy and not window.bystander
+
+
+def _gap(values: Sequence[float], centre: float) -> float:
+    """How far all of the values lie to one side of the centre."""
+    return max(min(values) - centre, centre - max(values))
+
+
+def hidden_slowdown(curve: Curve, safe_bound: float) -> float:
+    """The most that a memory counter which is stuck at 100 can hide.
+
+    At the lowest cap where it still reads 100, all may be lost. Above that the loss shrinks quickly.
+    """
+    share = curve.model.saturated_share
+    if not share:
+        return 0.0
+    edge = max((each.safe_bound for each in curve.measured if each.saturated_share >= share / 2), default=0.0)
+    return float(share * HIDDEN_SLOWDOWN * (min(safe_bound / edge, 1.0) ** KNEE_POWER if edge else 1.0))
+
+
+def _pooled(estimates: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """The mean of values with independent errors, each weighed by its precision, and the error of that."""
+    precision = sum(error**-2 for _, error in estimates)
+    return sum(value * error**-2 for value, error in estimates) / precision, math.sqrt(1 / precision)
+
+
+def _by_lower_caps(curve: Curve, safe_bound: float) -> float:
+    """The most that this GPU's own cap can cost, since run time is convex in the clock's period."""
+    slopes = (
+        (each.slowdown + STANDARD_ERRORS * math.hypot(each.error, each.noise)) / each.safe_bound
+        for each in curve.measured
+        if each.safe_bound >= safe_bound
+    )
+    return safe_bound * min(slopes, default=1.0)
 
 
 def point_at(curve: Curve, terms: Terms, cap_mhz: int | None) -> Point:
-    reference_mhz = curve.phase.reference_mhz
-    at_stretch = stretch(reference_mhz, cap_mhz)
-    if cap_mhz is None or at_stretch == 0:
-        return NO_CAP
-    left = [point for point in curve.points if point.stretch < at_stretch]
-    if right := curve.points[len(left) :]:
-        return replace(_between(left[-1], right[0], at_stretch), at_most=lowest_chord(curve, at_stretch))
-    last = left[-1]
-    power, time = expected_ratios(
-        terms.profile, curve.phase.work_class, reference_mhz / (1 + last.stretch), cap_mhz
+    model, bound = curve.model, curve.model.safe_bound(cap_mhz)
+    if not bound:
+        return Point()
+    expected_power, expected_time = _expected(curve, terms, bound)
+    slowdown, at_most, busy_share = expected_time - 1, bound, 1.0
+    powers = [(expected_power, PROFILE_ERROR * bound)]
+    if curve.measured:
+        carried, errors, unpriced, busy = [], [], [], []
+        for each in curve.measured:
+            scale, carry = bound / each.safe_bound, CARRY_ERROR * abs(bound - each.safe_bound) + 1e-4
+            noise = math.hypot(each.noise * scale, carry)
+            carried.append((each.slowdown * scale, noise))
+            errors.append((each.error * scale, noise))
+            unpriced.append((each.unpriced_share, noise))
+            busy.append((each.busy_share, noise))
+            power = each.power_ratio * expected_power / _expected(curve, terms, each.safe_bound)[0]
+            powers.append((power, math.hypot(each.power_error, carry)))
+        (measured, noise), busy_share = _pooled(carried), _pooled(busy)[0]
+        error, hidden = math.hypot(noise, _pooled(errors)[0]), hidden_slowdown(curve, bound)
+        at_most = min(measured + hidden + STANDARD_ERRORS * error, bound)
+        if curve.shared:
+            at_most = min(at_most, _by_lower_caps(curve, bound) + hidden)
+        if model.own_share == 1:
+            measured -= _pooled(unpriced)[0] * (bound - slowdown)
+        slowdown = _pooled([(measured + hidden / 3, error), (slowdown, PROFILE_ERROR * bound)])[0]
+        slowdown = min(max(slowdown, 0.0), at_most)
+    (power, power_error), time_ratio = _pooled(powers), 1 + slowdown * busy_share
+    gpu_share = model.busy_w / (model.busy_w + terms.host_w) if model.busy_w > 0 else 1.0
+    cost = (gpu_share * (power - power_error) + 1 - gpu_share) * time_ratio
+    return Point(slowdown, at_most, power * time_ratio, cost)
+
+
+def _expected(curve: Curve, terms: Terms, safe_bound: float) -> tuple[float, float]:
+    reference_mhz = curve.model.reference_mhz
+    return expected_ratios(
+        terms.profile, curve.model.classes[0], reference_mhz, reference_mhz / (1 + safe_bound)
     )
-    if curve.pace:
-        keeps_up = (1 + at_stretch) / (1 + last.stretch) - 1 <= curve.slack
-        at_most = last.at_most if keeps_up else math.inf
-        return replace(
-            last, stretch=at_stretch, at_most=at_most, energy_ratio=last.energy_ratio * power * time
-        )
-    return Point(
-        at_stretch,
-        (1 + last.slowdown) * time - 1,
-        _carried(last.at_most, last.stretch, at_stretch),
-        last.time_ratio * time,
-        last.energy_ratio * power * time,
-    )
 
 
-def _cost(point: Point, curve: Curve, terms: Terms) -> float:
-    gpu_w = curve.phase.reference.power_w.mean
-    return (gpu_w * point.energy_ratio + terms.host_w * point.time_ratio) / (gpu_w + terms.host_w)
+def effect_at(curve: Curve, terms: Terms, cap_mhz: int) -> Effect:
+    point = point_at(curve, terms, cap_mhz)
+    source = BaselineSource.REFERENCE if curve.measured else BaselineSource.PROFILE
+    return Effect(point.slowdown, point.energy_ratio, source)
 
 
-def cost(curve: Curve, terms: Terms, cap_mhz: int | None) -> float:
-    """The energy of GPU and host for a fixed amount of work, as a share of that with no cap."""
-    return _cost(point_at(curve, terms, cap_mhz), curve, terms)
+def lowest_mhz(curve: Curve, terms: Terms) -> int:
+    known: list[WorkClass] = [each for each in curve.model.classes if each is not WorkClass.UNKNOWN]
+    return max(floor_mhz(terms, work_class) for work_class in known or [WorkClass.UNKNOWN])
 
 
-def best_cap(curve: Curve, terms: Terms, allowance: float, most_stretch: float) -> int | None:
-    """The cap of least energy among those whose slowdown, with its uncertainty, is within the allowance."""
-    reference_mhz = curve.phase.reference_mhz
-    lowest_mhz = max(floor_mhz(terms, curve.phase.work_class), reference_mhz / (1 + most_stretch))
-    best, least_cost = None, 1 - WORTHWHILE
-    for cap_mhz in reversed(terms.card.clocks_mhz):
-        if not lowest_mhz <= cap_mhz < reference_mhz:
-            continue
+def best_cap(curve: Curve, terms: Terms, allowance: float, most_bound: float = math.inf) -> int | None:
+    """The cap of least cost, going down from the top until the upper bound no longer fits the allowance."""
+    best, least_cost, lowest = None, 1 - WORTHWHILE, lowest_mhz(curve, terms)
+    for cap_mhz in reversed(terms.card.clocks_mhz[:-1]):
+        if cap_mhz < lowest or curve.model.safe_bound(cap_mhz) > most_bound:
+            break
         point = point_at(curve, terms, cap_mhz)
-        if point.at_most <= allowance and (this_cost := _cost(point, curve, terms)) < least_cost:
-            best, least_cost = cap_mhz, this_cost
+        if point.at_most > 2 * allowance + 0.05:
+            break
+        if point.at_most <= allowance and point.cost < least_cost:
+            best, least_cost = cap_mhz, point.cost
     return best

@@ -1,75 +1,95 @@
-"""The GPUs of one job on this node. They take references together and spend from one account."""
+"""The GPUs of one job on this node, which take their references and probes together."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from dvfsd.policy.adaptive.member import Member
-from dvfsd.records import Terms
+from dvfsd.policy.adaptive.account import Account
+from dvfsd.policy.adaptive.curve import Curve
+from dvfsd.policy.adaptive.evidence import LATEST, Evidence
+from dvfsd.policy.reasons import Cause, Caution, Plan
+from dvfsd.records import Card, Terms
 
 UNLIMITED = 100.0  # Stands in for an infinite budget, so that the account stays a number.
-HORIZON_S = 60.0  # A debt or a surplus is worked off over about this long.
-MOST_SAVED_S = 30.0  # The busy time whose allowance may be kept: a long quiet start buys no later licence.
-MOST_ALLOWED = 1.2  # Of the budget, however large the surplus.
+SHARED_BUDGET = 0.92  # Of several GPUs, the one whose estimate errs lowest sets the pace.
+ALIKE = 0.06  # Data-parallel peers do amounts of work that agree within this. Unequal shares do not.
 
 
 class Step(Enum):
     REFERENCE = auto()
     PROBE = auto()
-    HOLD = auto()
-    BLENDED = auto()  # The work changes too fast to measure, and holds the safe bound.
+    KEEP = auto()
+
+
+class Member(Struct, frozen=True):
+    plan: Plan = Plan(None, Cause.REFERENCE)
+    evidence: Evidence = Evidence()
+    curve: Curve | None = None  # This and the account are as of the last review.
+    account: Account = Account()
+    curve_since_s: float = -math.inf  # Earlier windows were of work that answered a cap differently.
+    kept_mhz: int | None = None  # The cap of the last step that was neither a reference nor a probe.
+    wake_debt_s: float = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
 
 
 class Team(Struct, frozen=True):
-    terms: Mapping[str, Terms]
-    tuned: frozenset[str]  # The others are watched, since they may set the pace.
-    members: Mapping[str, Member]
-    in_step: bool  # False if it began under caps of other nodes, until its first slot.
+    started_s: float
+    seen_to_start: bool  # Else it ran before the daemon did, and its other nodes may be capped.
     step: Step
-    step_since_s: float
-    window_since_s: float
-    phase_since_s: float
-    slot_s: float = -math.inf  # When its last slot began.
-    in_slot: bool = False  # Whether the present reference is the slot's.
+    since_s: float
+    until_s: float
+    joint: bool  # Whether the job's other nodes share the present or latest reference.
+    terms: Mapping[str, Terms] = {}  # Of the GPUs that are tuned.
+    untuned: tuple[Card, ...] = ()
+    members: Mapping[str, Member] = {}
+    slot: int = 0  # The last round in which it took a reference.
     clock_adrift: bool = False
-    short_phases: int = 0  # In a row.
-    balance_s: float = 0.0  # Delay that the budget allows and that has not been spent.
 
     @property
     def budget(self) -> float:
-        return min(UNLIMITED, *(self.terms[uuid].slowdown_budget for uuid in self.tuned))
+        least = min((terms.slowdown_budget for terms in self.terms.values()), default=math.inf)
+        return min(least * (SHARED_BUDGET if self.shared else 1.0), UNLIMITED)
 
     @property
-    def latency_sensitive(self) -> bool:
-        return any(self.terms[uuid].latency_sensitive for uuid in self.tuned)
+    def shared(self) -> bool:
+        """Whether the delay that a GPU measures may be another's doing."""
+        return len(self.terms) > 1 or any(terms.spans_nodes for terms in self.terms.values())
 
     @property
-    def allowance(self) -> float:
-        """The slowdown to aim for now."""
-        return min(max(0.0, self.budget + self.balance_s / HORIZON_S), MOST_ALLOWED * self.budget)
+    def curves(self) -> dict[str, Curve]:
+        return {uuid: curve for uuid in self.terms if (curve := self.members[uuid].curve)}
 
+    def caution(self, uuid: str) -> Caution | None:
+        """Why this GPU may not go below the safe bound, if it may not."""
+        model = self.curves[uuid].model
+        if any(terms.latency_sensitive for terms in self.terms.values()):
+            return Caution.LATENCY_SENSITIVE
+        if self.clock_adrift:
+            return Caution.CLOCK_ADRIFT
+        if not model.joint:
+            return Caution.NOT_JOINT
+        has_signal = model.time and self.members[uuid].evidence.blind_windows < LATEST
+        return None if has_signal or model.own_share < 1 else Caution.NO_SIGNAL
 
-def each_member(team: Team, change: Callable[[Member], Member]) -> Team:
-    return replace(team, members={uuid: change(member) for uuid, member in team.members.items()})
+    def alike(self, one: str, other: str) -> bool:
+        """Whether two GPUs do equal shares of the same work."""
+        first, second = (self.curves[uuid].model.load for uuid in (one, other))
+        same_model = self.terms[one].card.name == self.terms[other].card.name
+        return same_model and abs(first - second) <= ALIKE * first
 
+    def pace_setter(self, uuid: str) -> Card | None:
+        """The GPU that this one waits for, if it has slack.
 
-def charged(team: Team) -> Team:
-    """Enter the present window in the account. The job is as late as its most delayed GPU."""
-    delay_s = max(member.delay_s for member in team.members.values())
-    work_s = max(member.busy_s for member in team.members.values()) - delay_s
-    balance_s = team.balance_s + team.budget * work_s - delay_s
-    return replace(team, balance_s=min(balance_s, team.budget * MOST_SAVED_S))
-
-
-def caution(team: Team) -> str:
-    """Why the team may not go below the safe bound, if it may not."""
-    if team.latency_sensitive:
-        return "the GPU is latency-sensitive"
-    if team.clock_adrift:
-        return "the job spans nodes and this node's clock is not synchronised"
-    if not team.in_step:
-        return "the job was already running, and is yet to be measured on all of its GPUs at once"
-    return ""
+        One that spins while it waits looks busy. Its slack shows as a cap that the slowest could not bear.
+        """
+        bounds = {
+            other: curve.model.safe_bound(self.members[other].kept_mhz)
+            for other, curve in self.curves.items()
+        }
+        slowest = min(bounds, key=bounds.__getitem__)
+        if bounds[uuid] >= bounds[slowest] + ALIKE and not self.alike(uuid, slowest):
+            return self.terms[slowest].card
+        name, waits = self.terms[uuid].card.name, self.curves[uuid].model.own_share < 1
+        unequal = (card for card in self.untuned if waits or card.name != name)
+        return next(unequal, None) if bounds[uuid] >= ALIKE else None

@@ -1,86 +1,108 @@
 """Between the node and the control law: feeds a team its observations, and reads its decisions."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from dvfsd.config.curves import top_clock_mhz
-from dvfsd.policy.adaptive import law, plans
-from dvfsd.policy.adaptive.member import Member, gathered
-from dvfsd.policy.adaptive.team import Step, Team, charged
-from dvfsd.policy.idle import IDLE_S, decide_idle
-from dvfsd.policy.watch import SILENT_S, Watch, effect_by_profile, ignores_cap
-from dvfsd.records import Decision, Effect, Instant, Observation, Setting, Terms
+from dvfsd.policy.adaptive import law
+from dvfsd.policy.adaptive.curve import effect_at, surprise_s
+from dvfsd.policy.adaptive.evidence import Window, with_poll, with_window
+from dvfsd.policy.adaptive.team import Member, Step, Team
+from dvfsd.policy.idle import IDLE_S, decide_idle, wake_debt_s
+from dvfsd.policy.obstacles import SILENT
+from dvfsd.policy.reasons import sentence
+from dvfsd.policy.watch import Watch, effect_by_profile, ignores_cap
+from dvfsd.records import Card, Decision, Effect, Instant, Observation, Setting, Terms, WorkDone
+
+UNMEASURED_S = 6.0  # With no window for this long, a counter that the law needs is gone.
 
 
 def new_team(watches: Sequence[Watch], now: Instant) -> Team:
-    """A new job inherits nothing. If it was not seen to start, its other nodes may be capped already."""
-    return _starting(now.monotonic_s, in_step=all(watch.sees_starts for watch in watches), balance_s=0.0)
-
-
-def _starting(now_s: float, *, in_step: bool, balance_s: float) -> Team:
-    return Team(
-        terms={},
-        tuned=frozenset(),
-        members={},
-        in_step=in_step,
-        step=Step.REFERENCE,
-        step_since_s=now_s,
-        window_since_s=now_s,
-        phase_since_s=now_s,
-        balance_s=balance_s,
-    )
+    """A new job inherits nothing. It starts with a reference, as it does on its other nodes."""
+    seen_to_start, now_s = all(watch.sees_starts for watch in watches), now.monotonic_s
+    return Team(now_s, seen_to_start, Step.REFERENCE, -math.inf, now_s + law.STEP_S, joint=seen_to_start)
 
 
 def advanced(
-    team: Team,
-    gpus: Mapping[str, Terms],
-    tuned: frozenset[str],
+    before: Team,
+    tuned: Mapping[str, Terms],
+    untuned: tuple[Card, ...],
     watches: Mapping[str, Watch],
     fresh: Mapping[str, Sequence[Observation]],
     now: Instant,
 ) -> Team:
+    """`watches` has all of the job's GPUs, since one that is not tuned may still set the pace."""
     now_s = now.monotonic_s
+    members = {uuid: _gathered(before, uuid, watches, fresh.get(uuid, ())) for uuid in watches}
+    adrift = not now.wall_synchronised and any(terms.spans_nodes for terms in tuned.values())
+    team = replace(
+        before,
+        terms=tuned,
+        untuned=untuned,
+        members=members,
+        clock_adrift=adrift,
+        joint=before.joint and not adrift,
+    )
+    idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches.values())
+    # A long pause is seen with no cap before the idle cap is due. The job's nodes all end it at once.
+    if idle_s >= IDLE_S - law.STEP_S:
+        return law.begin_reference(team, now_s, joint=True)
+    if idle_s and team.step is Step.REFERENCE and not any(member.curve for member in members.values()):
+        return law.begin_reference(team, now_s, joint=team.joint)  # The first work is still to come.
     if not tuned:
-        # The account outlasts a hold or a gap in the readings. Work that goes on meanwhile falls out of step.
-        in_step = team.in_step and all(watches[uuid].latest.jobs == () for uuid in gpus)
-        return _starting(now_s, in_step=in_step, balance_s=(charged(team) if team.tuned else team).balance_s)
-    roster = {uuid: terms for uuid, terms in gpus.items() if uuid in tuned or _readable(watches[uuid], now_s)}
-    adrift = not now.wall_synchronised and any(terms.spans_nodes for terms in roster.values())
-    changed = (roster, tuned, adrift) != (team.terms, team.tuned, team.clock_adrift)
-    team = _gathered(replace(team, terms=roster, tuned=tuned, clock_adrift=adrift), fresh)
-    if changed:
-        team = law.on_new_terms(team, now_s)
-    # Well before the idle cap is due, so that the card is first seen idle with no cap. After such a pause
-    # the job starts again on all of its nodes at once.
-    if not team.latency_sensitive and all(watches[uuid].idle_s >= IDLE_S / 2 for uuid in roster):
-        return law.wait_for_work(replace(team, short_phases=0, in_step=True), now_s)
+        return team
+    if before.terms and team.budget != before.budget:
+        team = replace(team, members={uuid: _with_new_account(each) for uuid, each in members.items()})
+    if team.step is Step.REFERENCE:
+        return law.advance(team, now)
+    if any(not members[uuid].evidence.references for uuid in team.curves):
+        return law.begin_reference(team, now_s, joint=False)
+    changed = (tuned, adrift) != (before.terms, before.clock_adrift)
+    if changed or any(members[uuid].curve_since_s != before.members[uuid].curve_since_s for uuid in tuned):
+        return law.review(team, now_s)
     return law.advance(team, now)
 
 
-def _readable(watch: Watch, now_s: float) -> bool:
-    return now_s - watch.latest.end_s <= SILENT_S and watch.latest.jobs != () and not watch.latest.doubt
+def _with_new_account(member: Member) -> Member:
+    return replace(member, evidence=replace(member.evidence, spells=()), kept_mhz=None)
 
 
-def _gathered(team: Team, fresh: Mapping[str, Sequence[Observation]]) -> Team:
-    members, budget = {}, team.budget
-    for uuid, terms in team.terms.items():
-        member = team.members.get(uuid) or Member(plans.REFERENCE)
-        for observation in fresh.get(uuid, ()):
-            member = gathered(member, observation, top_clock_mhz(terms.card) or 0, budget)
-        members[uuid] = member
-    return replace(team, members=members)
+def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequence[Observation]) -> Member:
+    member = team.members.get(uuid) or Member()
+    if (terms := team.terms.get(uuid)) is None:
+        return member
+    evidence, debt_s, since_s = member.evidence, member.wake_debt_s, member.curve_since_s
+    for seen in fresh:
+        waking = seen.setting.cap_mhz is not None and member.plan.cap_mhz is None
+        evidence = with_poll(evidence, seen, waking=waking)
+        debt_s = wake_debt_s(debt_s, terms, seen, waking=waking)
+        if seen.work:
+            pace = max((watch.busy_share for other, watch in watches.items() if other != uuid), default=0.0)
+            evidence = with_window(evidence, _window(team, member, seen, seen.work, pace), seen.temp_c)
+            if team.step is Step.KEEP and member.curve:
+                since_s = (
+                    surprise_s(member.curve, evidence, since_s, team.budget if team.shared else 0.0)
+                    or since_s
+                )
+    return replace(member, evidence=evidence, wake_debt_s=debt_s, curve_since_s=since_s)
 
 
-def _effect(member: Member, terms: Terms, watch: Watch) -> Effect:
-    latest = watch.latest
-    if member.curve is None or watch.idle_s:
-        return effect_by_profile(terms, latest, member.highest_mhz)
-    if ignores_cap(latest):
-        return Effect()
-    if latest.setting.cap_mhz == member.plan.cap_mhz:
-        return member.plan.effect
-    return plans.effect_on(member.curve, terms, latest.setting.cap_mhz)
+def _window(team: Team, member: Member, seen: Observation, work: WorkDone, pace_share: float) -> Window:
+    in_step = team.since_s <= seen.end_s - work.seconds and seen.end_s <= team.until_s + law.LATE_S
+    reference, cap_mhz = team.step is Step.REFERENCE and in_step, seen.setting.cap_mhz
+    known_cap = bool(member.curve and any(each.cap_mhz == cap_mhz for each in member.curve.measured))
+    return Window(
+        end_s=seen.end_s,
+        cap_mhz=cap_mhz,
+        work=work,
+        work_class=seen.work_class,
+        limit_w=seen.power_limit_w or math.inf,
+        pace_s=pace_share * work.seconds,
+        reference=reference,
+        joint=reference and team.joint,
+        bystander=team.step is Step.PROBE and known_cap,
+    )
 
 
 def decision(team: Team, uuid: str, watch: Watch) -> Decision:
@@ -88,5 +110,19 @@ def decision(team: Team, uuid: str, watch: Watch) -> Decision:
     if idle := decide_idle(terms, watch, member.wake_debt_s):
         return idle
     plan = member.plan
-    reason = "At full speed because the GPU is idle." if watch.idle_s and not plan.cap_mhz else plan.reason
-    return Decision(Setting(plan.cap_mhz), reason, _effect(member, terms, watch), cause=member.cause)
+    if plan.cap_mhz and watch.latest.end_s - member.evidence.last_window_s > UNMEASURED_S:
+        return SILENT
+    reason = "At full speed because the GPU is idle." if watch.idle_s and not plan.cap_mhz else sentence(plan)
+    return Decision(Setting(plan.cap_mhz), reason, _effect(member, terms, watch), cause=plan.cause.value)
+
+
+def _effect(member: Member, terms: Terms, watch: Watch) -> Effect:
+    """Of the cap that was in force, which lags the plan."""
+    cap_mhz = watch.latest.setting.cap_mhz
+    if cap_mhz is None or ignores_cap(watch.latest):
+        return Effect()
+    if cap_mhz == member.plan.cap_mhz:
+        return member.plan.effect
+    if member.curve is None:
+        return effect_by_profile(terms, watch.latest, watch.uncapped.sm_mhz if watch.uncapped else None)
+    return effect_at(member.curve, terms, cap_mhz)

@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from dvfsd.policy.adaptive.measurement import is_busy
 from dvfsd.policy.expected import expected_ratios, modelled_effect
 from dvfsd.policy.power.limits import controller_limit_w
 from dvfsd.policy.watch import Watch
@@ -31,7 +30,7 @@ def _limit_effect(terms: Terms, watch: Watch) -> Effect | None:
 
 def with_limit_effect(decision: Decision, terms: Terms, watch: Watch) -> Decision:
     counted = terms.policy is PolicyName.FIXED and terms.lever is Lever.POWER_LIMIT and not terms.hold
-    if counted or not is_busy(watch.latest) or not (limit := _limit_effect(terms, watch)):
+    if counted or not watch.latest.is_busy or not (limit := _limit_effect(terms, watch)):
         return decision
     own = decision.effect
     slowdown = (1 + own.slowdown) * (1 + limit.slowdown) - 1

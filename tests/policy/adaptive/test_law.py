@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.engine.engine import Condition
-from dvfsd.policy.adaptive.slots import seconds_into_slot
+from dvfsd.policy.adaptive.slots import is_regular, slot_at
 from dvfsd.records import FULL_SPEED, PolicyName, WorkClass
 from tests.support.policy import (
     BUDGET,
@@ -149,17 +149,28 @@ def test_short_jobs_are_not_slowed_past_a_small_budget_by_their_probes():
 
 
 @CARDS
-def test_the_cap_is_released_at_once_when_the_work_changes(card):
-    node = started(MEMORY, card=card).run(40).run_until_capped(safe_mhz(card, 0.25))
+def test_the_cap_is_raised_within_seconds_when_the_work_changes_and_the_delay_is_paid_back(card):
+    node = started(MEMORY, card=card).run(70).run_until_capped(safe_mhz(card, 0.25))
     node.gpu.start(COMPUTE)
-    assert node.run(1).gpu.setting == FULL_SPEED
+    node.gpu.forget()
+    assert (node.run(5).gpu.setting.cap_mhz or card.max_sm_mhz) > safe_mhz(card, 0.1)
+    assert node.run(120).gpu.slowdown <= BUDGET + 3 * POINT  # It may spend what the first work left unspent.
 
 
 def test_a_job_that_was_already_running_starts_at_the_safe_bound_and_is_tuned_later():
-    just_after_its_slot_s = WALL_S - seconds_into_slot("1", WALL_S) + 5
+    slots = ((WALL_S + s, *slot_at("1", WALL_S + s)) for s in range(120))
+    just_after_its_slot_s = next(
+        wall_s
+        for wall_s, number, into_s in slots
+        if is_regular("1", number, rarely=False) and 3 <= into_s < 4
+    )
     node = Node(wall_s=just_after_its_slot_s)
     node.gpu.start(MEMORY, pid=1)
-    assert lowest_mhz(node.run(20).gpu) >= safe_mhz(COARSE)
+    caps = node.run(60).gpu.caps
+    first_joint_reference = next(
+        poll for poll in range(polls(3), polls(60)) if caps[poll - 1] and not caps[poll]
+    )
+    assert min(filter(None, caps[:first_joint_reference])) >= safe_mhz(COARSE)
     node.run_until_capped(safe_mhz(COARSE, 0.3))
 
 

@@ -25,9 +25,9 @@ def test_different_jobs_do_not_all_lift_their_caps_at_once():
     node = started(*[MEMORY] * 4)
     for pid, gpu in enumerate(node.gpus, 1):
         gpu.start(MEMORY, pid)
-    node.run(130)
-    caps = list(zip(*(gpu.caps[polls(30) :] for gpu in node.gpus), strict=True))
-    assert all(None in gpu.caps[polls(30) :] for gpu in node.gpus)
+    node.run(SETTLED_S + 100)
+    caps = list(zip(*(gpu.caps[polls(SETTLED_S) :] for gpu in node.gpus), strict=True))
+    assert all(None in gpu.caps[polls(SETTLED_S) :] for gpu in node.gpus)
     assert all(any(together) for together in caps)
 
 

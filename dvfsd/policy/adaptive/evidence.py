@@ -1,0 +1,125 @@
+"""What is remembered of one GPU's recent work, and when it is forgotten. Nothing here is an estimate."""
+
+import math
+from statistics import fmean
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dvfsd.records import Observation, WorkClass, WorkDone
+
+MEMORY_S = 400.0  # Capped time counts for this long, in the curve and in the account.
+REFERENCE_WINDOWS = 30  # Busy ones are kept by count, since a budget of `unlimited` takes few.
+SPELL_S = 5.0
+SLOWEST_REFRESH_S = 1.0  # Of utilization, by NVML's documentation.
+LATEST = 3  # This many windows in a row can show that the work has changed.
+SAME_POWER = 0.03  # Two limits, or two readings of steady power, that are this close are the same.
+LIGHTER = 0.8  # Leaves room for the ordinary swings of power.
+ROOM_C = 25.0  # A card's temperature rises above this in step with its power,
+COOLING_MARGIN_C = 3.0  # give or take this.
+
+
+class Window(Struct, frozen=True):
+    """About a second of work under one cap, and the circumstances in which it was done."""
+
+    end_s: float
+    cap_mhz: int | None
+    work: WorkDone
+    work_class: WorkClass
+    limit_w: float = math.inf
+    pace_s: float = 0.0  # The busy time of the job's busiest other GPU on this node.
+    reference: bool = False  # None of the job's GPUs on this node had a cap,
+    joint: bool = False  # nor those on its other nodes.
+    bystander: bool = False  # Another GPU of the job was being probed.
+
+
+class Spell(Struct, frozen=True):
+    """Busy time under one cap. Unlike windows, spells leave out nothing, not even the moments of a change."""
+
+    start_s: float
+    cap_mhz: int | None
+    busy_s: float
+
+
+class Evidence(Struct, frozen=True):
+    references: tuple[Window, ...] = ()
+    capped: tuple[Window, ...] = ()
+    spells: tuple[Spell, ...] = ()
+    last_window_s: float = -math.inf
+    blind_windows: int = 0  # How many of the latest busy ones, in a row, had no amounts.
+    heat: tuple[float, float] | None = None  # The temperature and power at which heat held the clock down.
+
+
+def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidence:
+    """Work that wakes a GPU from its idle cap may have run for a whole refresh before it is seen."""
+    spells, cap_mhz = evidence.spells, seen.setting.cap_mhz
+    busy_s = (seen.busy_share or 0.0) * (SLOWEST_REFRESH_S if waking else seen.window_s)
+    if spells and (last := spells[-1]).cap_mhz == cap_mhz and seen.end_s - last.start_s < SPELL_S:
+        return replace(evidence, spells=(*spells[:-1], replace(last, busy_s=last.busy_s + busy_s)))
+    recent = (spell for spell in spells if seen.end_s - spell.start_s <= MEMORY_S)
+    return replace(evidence, spells=(*recent, Spell(seen.start_s, cap_mhz, busy_s)))
+
+
+def with_window(evidence: Evidence, window: Window, temp_c: float | None) -> Evidence:
+    evidence = _under_limit(_with_heat(evidence, window, temp_c), window.limit_w)
+    evidence = replace(evidence, last_window_s=window.end_s)
+    if window.work.is_busy:
+        evidence = replace(evidence, blind_windows=0 if window.work.amounts else evidence.blind_windows + 1)
+    if window.cap_mhz is not None:
+        recent = (each for each in evidence.capped if window.end_s - each.end_s <= MEMORY_S)
+        evidence = replace(evidence, capped=(*recent, window))
+        return replace(evidence, references=(), capped=()) if _would_run_faster(evidence) else evidence
+    if not window.reference or (evidence.references and not _sustainable(window, evidence.heat)):
+        return evidence
+    windows = (*evidence.references, window)
+    busy = [each for each in windows if each.work.is_busy][-REFERENCE_WINDOWS:]
+    idle = [each for each in windows if not each.work.is_busy][-LATEST:]
+    return replace(evidence, references=(*idle, *busy))
+
+
+def _under_limit(evidence: Evidence, limit_w: float) -> Evidence:
+    """Forget the windows that would have gone otherwise under this power limit."""
+
+    def holds(window: Window) -> bool:
+        unlimited = "power" not in window.work.throttles and window.work.power_w < limit_w
+        return unlimited or math.isclose(window.limit_w, limit_w, rel_tol=SAME_POWER)
+
+    if all(map(holds, evidence.references)):
+        return evidence
+    return replace(evidence, references=tuple(filter(holds, evidence.references)), capped=())
+
+
+def _would_run_faster(evidence: Evidence) -> bool:
+    """Whether the references were all throttled, and the latest work is too light to be.
+
+    Voltage falls at most in step with the clock, so a cap lowers power at most by the cube.
+    """
+    busy = [each.work for each in evidence.references if each.work.is_busy]
+    if len(evidence.capped) < LATEST or not busy or not all(work.throttles for work in busy):
+        return False
+    least = LIGHTER * min(work.power_w / fmean(work.clocks_mhz) ** 3 for work in busy)
+    return all(
+        work.busy_s > work.seconds / 2 and work.power_w < least * fmean(work.clocks_mhz) ** 3
+        for work in (each.work for each in evidence.capped[-LATEST:])
+    )
+
+
+def _sustainable(window: Window, heat: tuple[float, float] | None) -> bool:
+    """A card that is still cool, or has cooled under a cap, runs faster than it could keep up."""
+    return heat is None or window.work.power_w <= heat[1] * (1 + SAME_POWER)
+
+
+def _with_heat(evidence: Evidence, window: Window, temp_c: float | None) -> Evidence:
+    work = window.work
+    if temp_c is None:
+        return evidence
+    if "thermal" in work.throttles and work.busy_s > LIGHTER * work.seconds:
+        heat = temp_c, min(work.power_w, evidence.heat[1] if evidence.heat else math.inf)
+        if all(_sustainable(each, heat) for each in evidence.references):
+            return replace(evidence, heat=heat)
+        return Evidence(spells=evidence.spells, heat=heat)
+    if evidence.heat and window.cap_mhz is not None:
+        hot_c, hot_w = evidence.heat
+        if temp_c < ROOM_C + (hot_c - ROOM_C) * window.work.power_w / hot_w - COOLING_MARGIN_C:
+            return replace(evidence, heat=None)  # Cooler than the cap explains, so the cooling has improved.
+    return evidence

@@ -1,0 +1,111 @@
+"""What one cap did to the work: windows under it, set against the work model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from dvfsd.policy.adaptive.evidence import Window
+from dvfsd.policy.adaptive.regression import Vector
+from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, amounts_of, energy_terms, job_time_s
+
+STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
+UNLIKE = 0.2  # A price with this relative error is a guess: the references showed no such mix.
+
+
+class Measurement(Struct, frozen=True):
+    cap_mhz: int
+    safe_bound: float
+    slowdown: float  # Time that the model could not price is taken to follow the clock.
+    unpriced_share: float
+    error: float  # From the references. It is shared by all caps, so pooling them does not shrink it.
+    noise: float  # From these windows alone.
+    spread: float  # Of the slowdown from second to second, which the mix of work adds to.
+    saturated_share: float
+    busy_share: float  # That the work would have had with no cap.
+    power_ratio: float
+    power_error: float
+
+
+def window_slowdown(model: WorkModel, window: Window, safe_bound: float) -> float | None:
+    """None for work unlike any in the references. No cap can speed work up, or slow it past the bound."""
+    if model.time is None or not window.work.is_busy:
+        return None
+    time_s = job_time_s(window, model.own_share)
+    amounts = amounts_of(window, model.time.skips_dips)
+    work_s = model.time.fit.value(amounts)
+    if model.time.fit.error(amounts) >= UNLIKE * work_s:
+        return None
+    reach = OUTLIER * model.time.scatter / math.sqrt(time_s)
+    slowdown = time_s / work_s - 1
+    return slowdown if -reach <= slowdown <= safe_bound + reach else None
+
+
+def measure_caps(
+    model: WorkModel, windows: Iterable[Window], fading_s: float = math.inf
+) -> list[Measurement]:
+    """One measurement for each cap that had work, from the highest down."""
+    by_cap: dict[int, list[Window]] = defaultdict(list)
+    for window in windows:
+        by_cap[window.cap_mhz or 0].append(window)
+    return [
+        _measure(model, cap_mhz, group, fading_s)
+        for cap_mhz, group in sorted(by_cap.items(), reverse=True)
+        if model.safe_bound(cap_mhz) and any(each.work.is_busy for each in group)
+    ]
+
+
+def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s: float) -> Measurement:
+    """A window fades as later ones are taken at its cap."""
+    bound, skips_dips = model.safe_bound(cap_mhz), bool(model.time and model.time.skips_dips)
+    seconds = energy_j = time_s = work_s = priced_s = delay_s = squares_s = saturated_s = rounding_s = 0.0
+    priced = amounts = [0.0] * len(model.mix)
+    for window in windows:
+        work, weight = window.work, math.exp((window.end_s - windows[-1].end_s) / fading_s)
+        own_s, share = weight * job_time_s(window, model.own_share), 0.0
+        if (slowdown := window_slowdown(model, window, bound)) is not None:
+            share = work.signal_share * (1 - work.dip_share * skips_dips)
+            priced = _added(priced, amounts_of(window, skips_dips), weight * share)
+        part_s = share * own_s / (1 + (slowdown or 0.0))
+        window_s = part_s + (1 - share) * weight * work.busy_s / (1 + bound) / model.own_share
+        if model.mix:
+            amounts = (
+                _added(amounts, work.amounts, weight)
+                if work.amounts
+                else _added(amounts, model.mix, window_s)
+            )
+        seconds += weight * work.seconds
+        energy_j += weight * work.energy_j
+        time_s += own_s
+        work_s += window_s
+        priced_s += part_s
+        delay_s += part_s * (slowdown or 0.0)
+        squares_s += part_s * (slowdown or 0.0) ** 2
+        saturated_s += own_s * work.saturated_share
+        rounding_s += part_s * work.rounding
+    error = noise = spread = 0.0
+    if model.time and priced_s:
+        error = math.hypot(model.time.fit.error(priced), rounding_s) / work_s
+        noise = model.time.scatter * math.sqrt(priced_s) / work_s
+        spread = math.sqrt(max(squares_s / priced_s - (delay_s / priced_s) ** 2, 0.0))
+    terms, uncapped_s = energy_terms(work_s, seconds - time_s, amounts, model.mix), seconds - time_s + work_s
+    baseline_j = max(model.energy.value(terms), energy_j / 4)
+    baseline_error_j = math.hypot(model.energy.error(terms), model.power_scatter_w * math.sqrt(seconds))
+    return Measurement(
+        cap_mhz=cap_mhz,
+        safe_bound=bound,
+        slowdown=min(max(time_s / work_s - 1, 0.0), bound),
+        unpriced_share=max(1 - priced_s / work_s, 0.0),
+        error=error,
+        noise=max(noise, spread / math.sqrt(work_s)),
+        spread=spread,
+        saturated_share=saturated_s / time_s,
+        busy_share=work_s / uncapped_s,
+        power_ratio=energy_j / seconds / (baseline_j / uncapped_s),
+        power_error=baseline_error_j / baseline_j,
+    )
+
+
+def _added(total: Vector, amounts: Vector, weight: float) -> list[float]:
+    return [each + weight * amount for each, amount in zip(total, amounts, strict=True)]

@@ -1,0 +1,55 @@
+"""Why the adaptive policy chose a cap: as a cause with its figures, and as a sentence."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from dvfsd.records import Card, Effect
+
+
+class Cause(str, Enum):
+    REFERENCE = "reference"
+    PROBE = "probe"
+    MEASURED = "measured"
+    SATURATED = "saturated"
+    SLACK = "slack"
+    SAFE_BOUND = "safe_bound"
+    NO_SAVING = "no_saving"
+
+
+class Caution(str, Enum):
+    """Why a GPU may not go below the safe bound."""
+
+    LATENCY_SENSITIVE = "the GPU is latency-sensitive"
+    CLOCK_ADRIFT = "the job spans nodes and this node's clock is not synchronised"
+    NOT_JOINT = "the job was already running, and is yet to be measured on all of its GPUs at once"
+    NO_SIGNAL = "no counter shows this work's progress"
+
+
+class Plan(Struct, frozen=True):
+    cap_mhz: int | None
+    cause: Cause
+    effect: Effect = Effect()
+    caution: Caution | None = None
+    pace_setter: Card | None = None
+
+
+def sentence(plan: Plan) -> str:
+    capped = f"Capped at {plan.cap_mhz} MHz"
+    if plan.cause is Cause.REFERENCE:
+        return "At full speed for a few seconds, to measure the work without a cap."
+    if plan.cause is Cause.PROBE:
+        if plan.cap_mhz is None:
+            return "At full speed while another GPU of the job tries a lower clock."
+        return f"{capped} for a few seconds, to measure what that costs."
+    if plan.cap_mhz is None:
+        return "At full speed because no lower clock is known to save energy within the budget."
+    if plan.caution:
+        return f"{capped}, the safe bound for any work, because {plan.caution.value}."
+    if card := plan.pace_setter:
+        return f"{capped}, to just keep up with GPU {card.index} ({card.name}), which sets the pace."
+    if plan.cause is Cause.SATURATED:
+        return f"{capped}, with a margin, because this work saturates the counter that would show a slowdown."
+    saving = 1 - plan.effect.energy_ratio
+    energy = f"{abs(saving):.0%} {'less' if saving > 0 else 'more'} energy"
+    return f"{capped}, where this work takes {energy} for {plan.effect.slowdown:.1%} more time."

@@ -1,0 +1,142 @@
+"""Whole jobs that were recorded on a real H100 with no cap, played on a simulated card.
+
+The counters are the recording's. How the job answers a cap is a model: see docs/simulator.md.
+"""
+
+import csv
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import cycle, islice
+from pathlib import Path
+
+from msgspec import Struct, convert
+
+from dvfsd.sim.jobs import Step
+from dvfsd.sim.specs import CardSpec
+from dvfsd.sim.work import Activity, Glimpse, Recorded
+
+FOLDER = Path(__file__).with_name("recordings")
+RECORDINGS = tuple(sorted(path.stem for path in FOLDER.glob("*.csv")))
+ROW_S = 0.1
+PREFILL_PIPE_PCT = 75.0  # Work that keeps an arithmetic pipe this busy answers a cap as prefill does.
+
+Table = tuple[tuple[float, float, float], ...]  # Clock, time and power, by rising clock.
+
+# Rounded from the sweeps of vLLM on an H100 by nrcrews/tokens-per-watt. Prefill meets the power limit,
+# so its clocks are shares of the one that it holds with no cap.
+PREFILL = ((0.42, 2.27, 0.39), (0.75, 1.32, 0.59), (0.83, 1.19, 0.7), (0.9, 1.11, 0.79), (1.0, 1.0, 1.0))
+DECODE_32 = ((825, 1.32, 0.51), (1290, 1.085, 0.66), (1500, 1.04, 0.79), (1820, 1.004, 0.92), (1980, 1, 1))
+DECODE_1 = ((350, 1.73, 0.46), (1140, 1.17, 0.62), (1425, 1.05, 0.79), (1830, 1.006, 0.95), (1980, 1, 1))
+# Invented: a roofline, which loses nothing down to its knee and then follows the clock.
+KNEE = ((800, 2.0, 0.4), (1200, 1.333, 0.58), (1400, 1.143, 0.7), (1600, 1.0, 0.83), (1980, 1, 1))
+
+
+class Answer(Struct, frozen=True):
+    """How busy time and busy power follow a cap: a blend of prefill and decode, by the row's arithmetic."""
+
+    decode: Table
+    follows_clock: bool = False  # All of the busy time does, whatever the counters look like.
+
+
+ANSWERS = {
+    "blend": Answer(DECODE_32),
+    "batch 1": Answer(DECODE_1),
+    "knee": Answer(KNEE),
+    "clock": Answer(DECODE_32, follows_clock=True),
+}
+
+
+class Row(Struct, frozen=True):
+    """A tenth of a second. The first two and the instantaneous power are what NVML said at its start."""
+
+    util_gpu_pct: float
+    util_mem_pct: float
+    power_instant_w: float
+    sm_mhz: int
+    event_reasons: int
+    power_w: float
+    graphics_pct: float
+    sm_pct: float
+    int_pct: float
+    tensor_pct: float
+    dram_pct: float
+    fp64_pct: float
+    fp32_pct: float
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedWork(Recorded):
+    """One row as a piece of work. Its idle time, bytes and operations are the same at any clock."""
+
+    row: Row
+    answer: Answer
+
+    def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
+        row, held_mhz = self.row, min(sm_mhz, self.row.sm_mhz)
+        time_ratio, energy_ratio = self._ratios(held_mhz)
+        busy = row.graphics_pct / 100
+        speed = 1 / (1 - busy + busy * time_ratio)
+        idle_j = min((1 - busy) * spec.idle_w(row.sm_mhz), row.power_w)
+        energy_j = idle_j * spec.idle_w(held_mhz) / spec.idle_w(row.sm_mhz)
+        per_cycle = speed * row.sm_mhz / held_mhz / 100
+        return Activity(
+            speed=speed,
+            power_w=(energy_j + (row.power_w - idle_j) * energy_ratio) * speed,
+            busy=busy * time_ratio * speed,
+            graphics=busy * time_ratio * speed,
+            sm=row.sm_pct / 100 * time_ratio * speed,
+            dram=row.dram_pct / 100 * speed,
+            integer=row.int_pct * per_cycle,
+            tensor=row.tensor_pct * per_cycle,
+            fp64=row.fp64_pct * per_cycle,
+            fp32=row.fp32_pct * per_cycle,
+        )
+
+    def glimpse(self, spec: CardSpec, sm_mhz: int, activity: Activity) -> Glimpse:
+        row, held_mhz = self.row, min(sm_mhz, self.row.sm_mhz)
+        time_ratio, busy = self._ratios(held_mhz)[0], row.util_gpu_pct / 100
+        speed = 1 / (1 - busy + busy * time_ratio)
+        behind_100_pct = row.dram_pct * (spec.memory_gain or 0) if row.util_mem_pct == 100 else 0
+        return Glimpse(
+            sm_mhz=held_mhz,
+            event_reasons=row.event_reasons if held_mhz == row.sm_mhz else 0,
+            util_gpu_pct=round(100 * busy * time_ratio * speed),
+            util_mem_pct=min(round(max(row.util_mem_pct, behind_100_pct) * speed), 100),
+            power_w=row.power_instant_w * activity.power_w / row.power_w,
+        )
+
+    def _ratios(self, held_mhz: int) -> tuple[float, float]:
+        """The busy time and the busy energy at this clock, each over what was recorded."""
+        row, decode = self.row, self.answer.decode
+        if held_mhz == row.sm_mhz:
+            return 1.0, 1.0
+        pipe_pct = max(row.int_pct, row.tensor_pct, row.fp64_pct, row.fp32_pct)
+        share = min(100 * pipe_pct / max(row.graphics_pct, 1) / PREFILL_PIPE_PCT, 1.0)
+        prefill_time, prefill_power = _looked_up(PREFILL, held_mhz / row.sm_mhz)
+        (time, power), (time_before, power_before) = (_looked_up(decode, f) for f in (held_mhz, row.sm_mhz))
+        time, power = time / time_before, power / power_before
+        time_ratio = share * prefill_time + (1 - share) * time
+        energy_ratio = share * prefill_time * prefill_power + (1 - share) * time * power
+        return (row.sm_mhz / held_mhz if self.answer.follows_clock else time_ratio), energy_ratio
+
+
+def _looked_up(table: Table, clock: float) -> tuple[float, float]:
+    above = min(max(bisect_left(table, (clock,)), 1), len(table) - 1)
+    low, high = table[above - 1], table[above]
+    part = (clock - low[0]) / (high[0] - low[0])
+    return low[1] + part * (high[1] - low[1]), low[2] + part * (high[2] - low[2])
+
+
+@cache
+def recording(name: str, answer: str = "blend") -> Sequence[Step]:
+    with (FOLDER / f"{name}.csv").open(encoding="ascii") as file:
+        rows = convert(list(csv.DictReader(file)), list[Row], strict=False)
+    return [Step(RecordedWork(row, ANSWERS[answer]), ROW_S) for row in rows]
+
+
+def looped(steps: Sequence[Step], duration_s: float, start_share: float = 0.0) -> Iterator[Step]:
+    """A recording over and over, from some way into it, for as long as takes `duration_s` with no cap."""
+    start = int(start_share * len(steps))
+    return islice(cycle(steps), start, start + round(duration_s / ROW_S))

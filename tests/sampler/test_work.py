@@ -1,0 +1,51 @@
+"""The amounts of work in a window, which must be the same at any clock."""
+
+from itertools import cycle
+
+import pytest
+from msgspec.structs import replace
+
+from dvfsd.records import Amounts
+from tests.support.scripted import COARSE, FINE, SPIN, STREAM, TRANSFER, Script, work
+
+
+def last_window(card, *samples):
+    """The polls go through the samples in turn."""
+    turns = cycle(samples)
+    return [each.work for each in Script(card).run(lambda _t_s: next(turns), 6) if each.work][-1]
+
+
+def test_fine_counters_give_the_busy_time_bytes_and_operations():
+    sample = work(watts=400, busy=80, dram=50, mhz=1500)
+    done = last_window(
+        FINE, replace(sample, gpm=replace(sample.gpm, graphics_pct=70, fp32_pct=8, tensor_pct=32))
+    )
+    assert (done.busy_s, done.energy_j) == pytest.approx((0.7, 400))
+    assert done.amounts == pytest.approx(Amounts(dram=0.5, tensor=0.24, arithmetic=0.06))
+
+
+def test_operations_are_counted_at_the_clock_of_the_polls_that_did_them():
+    """A power limit lowers the clock just while the arithmetic is heavy."""
+    computing, streaming = work(watts=700, pipe=50, mhz=1500), work(watts=500, dram=78, pipe=50, mhz=2000)
+    done = last_window(FINE, *[computing] * 2, *[streaming] * 3)
+    plain_mean_mhz = (2 * 1500 + 3 * 2000) / 5
+    assert 0.5 * 1500 / 2000 < done.amounts.arithmetic < 0.5 * (plain_mean_mhz - 150) / 2000
+
+
+def test_without_fine_counters_memory_utilization_is_the_one_amount():
+    done = last_window(COARSE, work(watts=400, busy=80, dram=50))
+    assert (done.busy_s, done.saturated_share, done.dip_share) == pytest.approx((0.8, 0, 0))
+    assert done.amounts == pytest.approx(Amounts(memory=0.64))
+    assert last_window(COARSE, STREAM).saturated_share == 1
+
+
+def test_a_dip_in_memory_utilization_is_set_apart_from_the_steady_rate():
+    done = last_window(COARSE, *[work(watts=400, dram=50)] * 4, work(watts=600, dram=15))
+    assert done.dip_share == pytest.approx(0.2)
+    assert done.steady_amounts == pytest.approx(Amounts(memory=0.64))
+
+
+@pytest.mark.parametrize("card", [FINE, COARSE], ids=["with GPM", "without"])
+def test_a_kernel_that_only_polls_shows_no_work_and_a_transfer_does(card):
+    assert last_window(card, SPIN).amounts is None
+    assert last_window(card, TRANSFER).amounts.link == pytest.approx(0.9)
