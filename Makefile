@@ -7,7 +7,7 @@ WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 5 ? 3 * cores : 16)))
 # Where .ci/unpack-tools puts Prometheus and llama.cpp.
 export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin:$(CURDIR)/.cache/llama/bin
 
-.PHONY: run test lint test-install test-systemd benchmark
+.PHONY: run test lint test-install test-systemd test-kubernetes benchmark
 .DELETE_ON_ERROR:
 
 # Observe this machine's GPUs, or tune a simulated node if it has none. ARGS go to `dvfsd run`.
@@ -35,12 +35,25 @@ test-install: $(VENV)/.dev
 test-systemd: $(VENV)/.dev .cache/guest
 	$(BIN)/pytest -ra tests/system/check_systemd.py
 
+# Run the chart on a real API server, and the image under a real kubelet in QEMU. Needs micromamba as well.
+test-kubernetes: $(VENV)/.dev .cache/kubernetes .cache/wheels
+	tests/system/isolated .cache/kubernetes/buildah \
+	$(BIN)/pytest -ra tests/system/check_chart.py tests/system/check_image.py $(ARGS)
+
 benchmark: $(VENV)/.dev
 	$(if $(SWEEPS),,$(error Name a folder of measured sweeps: make benchmark SWEEPS=DIR))
 	$(BIN)/python -m benchmarks.savings "$(SWEEPS)" $(ARGS)
 
 .cache/guest:
 	tests/system/build-guest $@
+
+.cache/kubernetes: | .cache/guest
+	tests/system/build-kubernetes $@ .cache/guest
+
+# The image is built with no network, for the guest's Python.
+.cache/wheels: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip download --quiet --dest $@ --python-version 3.11 --only-binary=:all: '.[kubernetes]' hatchling tzdata
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \

@@ -1,0 +1,105 @@
+{{- if not (or .Values.gpuOperator.enabled .Values.nodeSelector) }}
+{{- fail "Without the GPU Operator, set nodeSelector to a label of your GPU nodes." }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "dvfsd.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "dvfsd.selector" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0 # A node's new pod cannot start until the old one has restored the cards and freed the lock.
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels: {{- include "dvfsd.labels" . | nindent 8 }}
+      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      hostPID: true # To learn which pod each of a GPU's processes is in.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 60 # The daemon gets 20 s to stop, and `dvfsd restore` the rest.
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . }}
+      {{- end }}
+      imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      nodeSelector:
+        {{- if .Values.gpuOperator.enabled }}
+        {{- with .Values.gpuOperator.nodeLabel }}
+        {{ . }}: "true"
+        {{- else }}
+        {{ include "dvfsd.operatorLabel" . }}: "true"
+        {{- end }}
+        {{- end }}
+        {{- range $key, $value := .Values.nodeSelector }}
+        {{ $key | quote }}: {{ $value | quote }}
+        {{- end }}
+      {{- if .Values.gpuOperator.enabled }}
+      # The Operator lets its clients back before the new driver is loaded, and a container gets the driver's
+      # library only when it starts.
+      initContainers:
+        - name: wait-for-driver
+          {{- include "dvfsd.image" . | nindent 10 }}
+          command:
+            - sh
+            - -c
+            - trap exit TERM; until [ -e /run/nvidia/validations/toolkit-ready ]; do sleep 2; done
+          {{- include "dvfsd.securityContext" list | nindent 10 }}
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts:
+            - {name: validations, mountPath: /run/nvidia/validations, readOnly: true}
+      {{- end }}
+      containers:
+        - name: dvfsd
+          {{- include "dvfsd.image" . | nindent 10 }}
+          env:
+            - name: DVFSD_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # The toolkit gives the container NVML and every GPU's device node, and takes no GPU from a job.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          {{- if .Values.privileged }}
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          {{- else }}
+          {{- $capabilities := include "dvfsd.controls" . | empty | ternary list (list "SYS_ADMIN") }}
+          {{- include "dvfsd.securityContext" $capabilities | nindent 10 }}
+          {{- end }}
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          ports:
+            - name: metrics
+              containerPort: {{ .Values.config.listen | splitList ":" | last }}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 120 # A kill must not cut short the restoring of what an earlier run left.
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          volumeMounts:
+            - {name: config, mountPath: /etc/dvfsd, readOnly: true}
+            - {name: runtime, mountPath: /run/dvfsd}
+            - {name: state, mountPath: {{ .Values.config.state_dir | quote }}}
+      volumes:
+        - name: config
+          configMap: {name: {{ .Release.Name }}}
+        - name: runtime
+          hostPath: {path: /run/dvfsd, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: {{ .Values.config.state_dir | quote }}, type: DirectoryOrCreate}
+        {{- if .Values.gpuOperator.enabled }}
+        - name: validations
+          hostPath: {path: /run/nvidia/validations, type: DirectoryOrCreate}
+        {{- end }}
