@@ -270,7 +270,9 @@ def format_family(folder: Path, family: Family) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Rewrite the family profiles from published sweeps.")
-    parser.add_argument("sweeps", type=Path, help="the folder of sweeps that docs/profiles.md lists")
+    parser.add_argument(
+        "sweeps", type=Path, help="the folder of sweeps that docs/reference/profiles.md lists"
+    )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent, help="where to write them")
     arguments = parser.parse_args()
     try:

@@ -32,7 +32,7 @@ def read_rows(file: Path) -> list[dict[str, str]]:
             return list(csv.DictReader(stream))
     except OSError as error:
         raise InputError(
-            f"cannot read {file}: {error.strerror}. See docs/servers.md for the inputs."
+            f"cannot read {file}: {error.strerror}. See docs/guides/servers.md for the inputs."
         ) from None
 
 

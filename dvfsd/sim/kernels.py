@@ -107,7 +107,7 @@ class Kernel(Struct, frozen=True):
         return blend(running, IDLE.at(spec, sm_mhz), running_s / (running_s + 1 - self.busy))
 
 
-# docs/simulator.md says where each one's numbers come from.
+# docs/how-it-works/simulator.md says where each one's numbers come from.
 KERNELS = {
     "tensor": Kernel(2.0, 4, 1.3, dram=0.3, occupancy=0.14, integer=0.014, tensor=0.93, ripple=0.01),
     "fp16": Kernel(4.0, 4, 0.6, dram=0.001, occupancy=0.89, integer=0.012, fp16=0.97),

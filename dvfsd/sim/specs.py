@@ -1,4 +1,4 @@
-"""The simulated card models. docs/simulator.md says which numbers are fitted and which are assumed."""
+"""The simulated card models. docs/how-it-works/simulator.md says which numbers are fitted or assumed."""
 
 from collections.abc import Mapping
 

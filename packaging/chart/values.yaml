@@ -4,7 +4,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# dvfsd's configuration, with the keys of docs/configuration.md. Running pods reload a change. Only turning
+# dvfsd's configuration, with the keys of docs/reference/configuration.md. Running pods reload a change. Only turning
 # control on or off, or moving `listen` or `state_dir`, replaces them.
 config:
   mode: observe

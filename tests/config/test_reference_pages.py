@@ -19,7 +19,8 @@ REGENERATE = CHECKOUT / "profiles" / "regenerate.py"
 
 
 def page(name):
-    return (CHECKOUT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+    (file,) = (CHECKOUT / "docs").rglob(f"{name}.md")
+    return file.read_text(encoding="utf-8")
 
 
 def table(name, heading):

@@ -12,7 +12,7 @@ from dvfsd.records import GpuSnapshot, Health, Job, JobKind, JobSnapshot, Snapsh
 from testbed.prometheus import promtool
 from tests.support.ledger import full_snapshot, terms, window
 
-MANUAL = Path(__file__).parents[2] / "docs" / "metrics.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "metrics.md"
 HOSTILE = 'a"} 1\ndvfsd_forged{b="\\ é'
 
 

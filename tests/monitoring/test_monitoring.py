@@ -20,7 +20,7 @@ from testbed.needs import need_program
 from testbed.prometheus import MONITORING, promtool, relay, running_prometheus
 from tests.support.ledger import KWH, full_snapshot
 
-MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "monitoring.md"
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 QUERIES = {
     f"{panel['title']}: {target['legendFormat']}": target["expr"]

@@ -11,7 +11,7 @@ from dvfsd.records import Mode
 from testbed.harness import shipped_profiles
 from tests.support.jobs import CARDS, at, requested, see, slurm
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "fleet.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "guides" / "fleet.md").read_text()
 STEPS = ["", *re.findall(r"```yaml\n(\w.*?)```", MANUAL, re.S)]
 
 
