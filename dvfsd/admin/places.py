@@ -1,6 +1,8 @@
 """Whether the configuration's directories suit the service, which sees less than the root who installs it."""
 
 import os
+import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,15 +19,9 @@ NETWORK_FILE_SYSTEMS = {
 
 
 def profile_dir_problem(config: Config) -> str:
-    """No permission stops the service from reading, so only what its sandbox hides is out of its reach."""
-    paths = [config.profile_dir]
-    with suppress(OSError):  # A folder that is not there yet can still be in the wrong place.
-        paths += profile_files(config.profile_dir)
-    if hidden := [part for path in paths for part in along(path) if part in HIDDEN_BY_SANDBOX]:
-        return (
-            f"the service cannot read profile_dir: its sandbox hides {hidden[0]}. "
-            f"Copy the profiles to {Config().profile_dir}."
-        )
+    folder = config.profile_dir
+    if why := next(_closed_to_service(folder), ""):
+        return f"the service cannot read profile_dir: {why}. Copy the profiles to {Config().profile_dir}."
     return ""
 
 
@@ -43,6 +39,24 @@ def along(path: Path) -> list[Path]:
     """The path and each directory that leads to it, with its links followed and without."""
     real = Path(os.path.realpath(path))
     return [path, real, *path.parents, *real.parents]
+
+
+def _closed_to_service(folder: Path) -> Iterator[str]:
+    paths = [folder]
+    with suppress(OSError):  # A folder that is not there yet can still be in the wrong place.
+        paths += profile_files(folder)
+    for path in paths:
+        parts = along(path)
+        yield from (f"its sandbox hides {part}" for part in parts if part in HIDDEN_BY_SANDBOX)
+        for part in filter(os.path.exists, parts):
+            needed = (os.R_OK if part in parts[:2] else 0) | (os.X_OK if part.is_dir() else 0)
+            if _rights_of_service(part.stat()) & needed != needed:
+                yield f"it runs as root without the power to override permissions, and {part} is closed to it"
+
+
+def _rights_of_service(status: os.stat_result) -> int:
+    shift = 6 if status.st_uid == 0 else 3 if status.st_gid == 0 else 0
+    return stat.S_IMODE(status.st_mode) >> shift
 
 
 def _file_system(path: Path) -> str:

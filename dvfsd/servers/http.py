@@ -25,6 +25,10 @@ SEARCH_S = 10.0  # Between searches for a listener, each of which reads every pr
 
 TOO_SLOW = f"its page did not arrive within the limit of {TIME_LIMIT_S:g} s. See whether it is overloaded."
 NAME_THE_GPUS = "Name its GPUs with `match`."
+UNSEEN = (
+    "no process that dvfsd can see listens on its port. (Before Linux 5.14 the service sees only root's.) "
+    + NAME_THE_GPUS
+)
 
 
 class HttpSource:
@@ -63,7 +67,7 @@ class HttpSource:
             self._pid, self._searched_s = listening_pid(peer, self._connection.port), time.monotonic()
             job = self._identify(self._pid) if self._pid else None
         if job is None:
-            raise DvfsdError(f"no process that dvfsd can see listens on its port. {NAME_THE_GPUS}")
+            raise DvfsdError(UNSEEN)
         return job
 
     def _get(self, headers: dict[str, str], deadline_s: float) -> tuple[int, bytes]:

@@ -1,14 +1,19 @@
 """From a TCP address on this node to the process that listens on it."""
 
 import os
+import re
+import socket
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from itertools import islice
 from pathlib import Path
 
 PROC = Path("/proc")
 LISTEN = "0A"  # The state's code in /proc/net/tcp.
+COMMON_LINES = 4  # Of an fdinfo file. What follows depends on the kind of file, and may be long.
 
 Address = IPv4Address | IPv6Address
 
@@ -18,9 +23,9 @@ def listening_pid(address: Address, port: int) -> int | None:
     sockets = list(_listening(port))
     exact = {inode for bound, inode in sockets if bound == address}
     wildcard = {inode for bound, inode in sockets if bound.is_unspecified}
-    links = {f"socket:[{inode}]" for inode in exact or wildcard}
-    pids = sorted(int(entry.name) for entry in PROC.iterdir() if entry.name.isdigit()) if links else []
-    return next((pid for pid in pids if not links.isdisjoint(_open_files(pid))), None)
+    inodes = exact or wildcard
+    pids = sorted(int(entry.name) for entry in PROC.iterdir() if entry.name.isdigit()) if inodes else []
+    return next((pid for pid in pids if not inodes.isdisjoint(_sockets_of(pid))), None)
 
 
 def _listening(port: int) -> Iterator[tuple[Address, str]]:
@@ -39,8 +44,29 @@ def _address(digits: str) -> Address:
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
-def _open_files(pid: int) -> Iterator[str]:
-    with suppress(OSError), os.scandir(PROC / f"{pid}/fd") as descriptors:
-        for descriptor in descriptors:
+def _sockets_of(pid: int) -> Iterator[str]:
+    """The inodes of a process's sockets.
+
+    Another user's `fd` folder opens only to one who may read every file on the node. From Linux 5.14,
+    `fdinfo` has the inode too and needs just CAP_SYS_PTRACE.
+    """
+    linked = os.access(PROC / f"{pid}/fd", os.R_OK)
+    with suppress(OSError):
+        for entry in (PROC / f"{pid}/{'fd' if linked else 'fdinfo'}").iterdir():
             with suppress(OSError):  # It was closed meanwhile.
-                yield os.readlink(descriptor)  # noqa: PTH115
+                if linked:
+                    yield from re.findall(r"^socket:\[(\d+)]$", str(entry.readlink()))
+                elif (details := _details(entry)).get("mnt_id") == _mount_of_sockets():
+                    yield details.get("ino", "")
+
+
+def _details(fdinfo: Path) -> dict[str, str]:
+    with fdinfo.open(errors="replace") as lines:
+        return dict(re.findall(r"^(mnt_id|ino):\t(\d+)$", "".join(islice(lines, COMMON_LINES)), re.M))
+
+
+@cache
+def _mount_of_sockets() -> str:
+    """A file elsewhere may have the same inode number as a socket."""
+    with socket.socket(socket.AF_UNIX) as own:
+        return _details(PROC / f"self/fdinfo/{own.fileno()}").get("mnt_id", "")

@@ -1,12 +1,13 @@
-import re
+import os
 from pathlib import Path
 
 import pytest
 
 from dvfsd.admin import places
 from dvfsd.config.schema import Config
-from dvfsd.paths import shipped
+from testbed.needs import need_root
 
+NOBODY = 65534
 MOUNTS = r"""20 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw
 30 20 0:40 / /site rw shared:2 - autofs systemd-1 rw
 31 30 0:41 / /site rw - lustre server:/fs rw
@@ -26,18 +27,25 @@ def test_a_state_dir_on_the_network_gets_a_warning(tmp_path, monkeypatch, state_
 
 
 @pytest.mark.parametrize(
-    ("folder", "readable"),
-    [("hidden", False), ("hidden/later", False), ("link", False), ("linked_file", False), ("private", True)],
+    ("part", "mode", "readable"),
+    [
+        ("home", 0o750, False),
+        ("home", 0o711, True),
+        ("home/profiles", 0o711, False),
+        ("home/profiles/card.yaml", 0o600, False),
+        ("home/profiles/card.yaml", 0o644, True),
+        ("home/profiles/notes.txt", 0o600, True),
+    ],
 )
-def test_the_service_reads_all_that_its_sandbox_does_not_hide(tmp_path, monkeypatch, folder, readable):
-    monkeypatch.setattr(places, "HIDDEN_BY_SANDBOX", (tmp_path / "hidden",))
-    for name in ("hidden", "linked_file", "private"):
-        (tmp_path / name).mkdir(0o700)
-    (tmp_path / "link").symlink_to("hidden")
-    (tmp_path / "linked_file/card.yaml").symlink_to("../hidden/card.yaml")
-    assert (places.profile_dir_problem(Config(profile_dir=tmp_path / folder)) == "") == readable
-
-
-def test_no_permission_stops_the_service_from_reading():
-    unit = (shipped("systemd") / "dvfsd.service").read_text()
-    assert re.search("^CapabilityBoundingSet=.*CAP_DAC_READ_SEARCH", unit, re.MULTILINE)
+def test_the_service_reads_only_what_permissions_let_it(tmp_path, monkeypatch, part, mode, readable):
+    need_root()
+    monkeypatch.setattr(places, "HIDDEN_BY_SANDBOX", ())
+    folder = tmp_path / "home/profiles"
+    folder.mkdir(parents=True)
+    for name in ("card.yaml", "notes.txt"):
+        (folder / name).touch()
+    os.chown(tmp_path / part, NOBODY, NOBODY)
+    (tmp_path / part).chmod(mode)
+    (tmp_path / "link").symlink_to(folder)
+    for path in (folder, tmp_path / "link"):
+        assert (places.profile_dir_problem(Config(profile_dir=path)) == "") == readable
