@@ -104,7 +104,9 @@ def full_snapshot() -> Snapshot:
         links={Link.PCIE: Traffic(1e9, 2e9)},
     )
     totals = Totals(100, 80, 2, 50, 20_000, 25_000, 5000, 250, 750, 5, 20, 400, 12_000, 50, 80, 300)
-    gpu = GpuSnapshot(replace(terms(), card=card), True, "", seen, CAPPED, totals, {WorkClass.MEMORY: totals})
+    decision = replace(CAPPED, prediction=Prediction(0.05, 0.07, 0.1, 1.0, scatter=0.02))
+    by_class = {WorkClass.MEMORY: totals}
+    gpu = GpuSnapshot(replace(terms(), card=card), True, "", seen, decision, totals, by_class)
     job = JobSnapshot(Job("42", JobKind.SLURM), (card.uuid,), totals, 0.05)
     server = ServerSnapshot(
         Server("http://127.0.0.1:8000/metrics", {Latency.TIME_PER_TOKEN: 0.025}),
