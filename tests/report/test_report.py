@@ -189,7 +189,7 @@ def test_the_manual_names_every_field_and_table(report, path):
     objects.append(node["outcome"])
     with closing(sqlite3.connect(path)) as connection:
         objects.append({name for (name,) in connection.execute("SELECT tbl_name FROM sqlite_master")})
-    manual = (Path(__file__).parents[2] / "docs" / "guides" / "reports.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "formats.md").read_text()
     assert [name for names in [*objects, SUMS] for name in names if f"`{name}`" not in manual] == []
 
 
