@@ -33,7 +33,8 @@ def run(
     mode: Annotated[
         Mode | None,
         typer.Option(
-            case_sensitive=False, help="Only control sets clocks. Default: as configured, else observe."
+            case_sensitive=False,
+            help="Only control sets clocks. Default: as configured, else observe, or control if simulated.",
         ),
     ] = None,
     budget: Annotated[

@@ -44,6 +44,16 @@ def servers_here(config: Config) -> list[ServerTarget]:
     return [each for each in config.servers if not each.match or any(map(is_for_this_node, each.match))]
 
 
+def modes_here(config: Config) -> set[Mode]:
+    """The modes that this node's GPUs may be in, as far as can be told before any card is known."""
+    modes = {config.mode}
+    for override in config.gpus:
+        if override.mode and is_for_this_node(override.match):
+            covers_node = override.match == Match(hostname=override.match.hostname)
+            modes = {override.mode} if covers_node else modes | {override.mode}
+    return modes
+
+
 def for_card(config: Config, card: Card) -> CardConfig:
     settings = {name: getattr(config, name, None) for name in CardConfig.__struct_fields__}
     for override in config.gpus:

@@ -14,6 +14,7 @@ from dvfsd import __version__
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.lock import instance_lock
 from dvfsd.actuator.restore import restore_journal
+from dvfsd.config.matching import modes_here
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
@@ -176,15 +177,16 @@ def _undo_earlier_run(node: Node, journal: Journal) -> None:
 
 
 def _introduce(node: Node, config: Config) -> None:
-    log.info("dvfsd %s: mode %s, policy %s", __version__, config.mode.value, config.policy.value)
+    modes = modes_here(config)
+    log.info("dvfsd %s: mode %s", __version__, " or ".join(sorted(mode.value for mode in modes)))
     if node.simulation:
-        verb = "tuning" if config.mode is Mode.CONTROL else "observing"
+        verb = "tuning" if Mode.CONTROL in modes else "observing"
         log.info(
             "%s the simulated node %s: no real GPU is touched, and no figure is measured",
             verb,
             node.simulation,
         )
-    elif os.geteuid() != 0 and Mode.CONTROL in (config.mode, *(override.mode for override in config.gpus)):
+    elif os.geteuid() != 0 and Mode.CONTROL in modes:
         log.warning("an ordinary user has no permission to set clocks. Run as root, or in mode observe.")
 
 

@@ -61,7 +61,7 @@ class Narrator:
         terms, card = gpu.terms, gpu.terms.card
         prefix = f"GPU {card.index}: "
         setup = f"{card.name} ({card.uuid}), mode {terms.mode.value}, lever {terms.lever.value}"
-        setup += f", profile {terms.profile.name}"
+        setup += f", profile {terms.profile.name}, policy {terms.policy.value}"
         self._tell(("setup", card.index), setup, logging.INFO, prefix + setup)
         if not gpu.up:
             if gpu.problem:

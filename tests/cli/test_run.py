@@ -43,7 +43,7 @@ def test_the_json_status_keeps_its_shape(simulated):
     assert (status["format"], status["simulated"]) == (1, True)
     fields = """index up reason uuid name mode lever class job_ids sm_clock_mhz clock_cap_mhz power_watts
         power_limit_watts energy_joules baseline_energy_joules busy_seconds delay_seconds saving_ratio
-        slowdown_ratio predicted_saving_ratio cause"""
+        slowdown_ratio predicted_saving_ratio cause pods"""
     assert list(status["gpus"][15]) == fields.split()
 
 
@@ -82,6 +82,23 @@ def test_a_named_node_obeys_an_explicit_mode(tmp_path):
         assert len(daemon.metrics("dvfsd_gpu_info", mode="observe")) == 8
         daemon.process.send_signal(signal.SIGINT)
         assert daemon.process.wait(PATIENCE_S) == 0
+
+
+@pytest.mark.parametrize(
+    ("match", "modes"),
+    [
+        ("{hostname: gpu001}", "control"),
+        ("{hostname: gpu002}", "observe"),
+        ("{hostname: gpu001, index: 0}", "control or observe"),
+    ],
+)
+def test_the_first_line_of_the_log_gives_the_mode_of_this_node(tmp_path, monkeypatch, match, modes):
+    monkeypatch.setenv("DVFSD_NODE_NAME", "gpu001")
+    config = f"mode: observe\ngpus: [{{match: {match}, mode: control}}]\n"
+    with running_daemon(tmp_path, config, ["--simulate", "h100"]) as daemon:
+        assert daemon.log().splitlines()[0].endswith(f": mode {modes}")
+        served = {sample.labels["mode"] for sample in daemon.metrics("dvfsd_gpu_info")}
+    assert served == set(modes.split(" or "))
 
 
 @pytest.mark.parametrize(("args", "hint"), [(["--simulate", "dgx9"], "dgx2"), (["h100"], "--simulate")])
