@@ -79,7 +79,7 @@ def _estimated(team: Team, uuid: str) -> Member:
 
 def _cap_to_keep(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
-    allowance = member.account.allowance(budget)
+    allowance = team.account.allowance(budget)
     most_bound = min(allowance, budget) if team.caution(uuid) else math.inf
     best_mhz, kept_mhz = best_cap(curve, terms, allowance, most_bound), member.kept_mhz
     if kept_mhz is None or kept_mhz < lowest_mhz(curve, terms):
@@ -91,8 +91,8 @@ def _cap_to_keep(team: Team, uuid: str) -> int | None:
         return kept_mhz
     # The delay that a GPU measures may be a peer's doing, and then backing off would gain the job nothing.
     others = team.curves.keys() - {uuid}
-    shared = terms.spans_nodes or team.pace_setter(uuid) or any(team.alike(uuid, each) for each in others)
-    affordable = member.account.delay_s <= budget * member.account.work_s
+    shared = terms.spans_nodes or any(team.alike(uuid, each) for each in others)
+    affordable = team.account.delay_s <= budget * team.account.work_s
     if shared and affordable and kept.cost <= best.cost and kept.slowdown <= MOST_ALLOWED * budget + CLEARLY:
         return kept_mhz
     return best_mhz

@@ -1,7 +1,7 @@
 """Probes: a moment at a cap one step below the lowest so far, to learn what lies there."""
 
 from dvfsd.policy.adaptive.curve import lowest_mhz
-from dvfsd.policy.adaptive.team import Team
+from dvfsd.policy.adaptive.team import ALIKE, Team
 from dvfsd.policy.reasons import Cause
 
 PROBE_STEP = 0.11  # The most that a probe adds to the slowdown. A small budget takes smaller steps.
@@ -12,22 +12,26 @@ FREE = 0.0075  # While another GPU is probed, a GPU keeps a cap that slows the j
 def probes(team: Team) -> dict[str, int | None]:
     """Every GPU's cap for the next probe, or nothing if none is wanted.
 
-    GPUs that do the same work probe together, so that their costs overlap. Others take turns.
+    GPUs that do the same work probe together, so that their costs overlap. So do those with a share of the
+    work so small that the step should cost nothing. Others take turns.
     """
     by_load = sorted(team.curves, key=lambda uuid: team.curves[uuid].model.load)
     wanted = {uuid: cap_mhz for uuid in by_load if (cap_mhz := _next_mhz(team, uuid))}
     if not wanted:
         return {}
-    first = next(iter(wanted))
-    return {
-        uuid: wanted[uuid] if uuid in wanted and team.alike(first, uuid) else _free_mhz(team, uuid)
-        for uuid in team.terms
-    }
+    first, most_load = next(iter(wanted)), team.curves[by_load[-1]].model.load
+    models = {uuid: team.curves[uuid].model for uuid in wanted}
+    chosen = [
+        uuid
+        for uuid, model in models.items()
+        if model.load * (1 + model.safe_bound(wanted[uuid])) <= most_load * (1 + ALIKE / 2)
+    ] or [uuid for uuid in wanted if team.alike(first, uuid)]
+    return {uuid: wanted[uuid] if uuid in chosen else _free_mhz(team, uuid) for uuid in team.terms}
 
 
 def _next_mhz(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
-    if team.caution(uuid) or member.account.balance_s(budget) < -budget * CREDIT_S:
+    if team.caution(uuid) or team.account.balance_s(budget) < -budget * CREDIT_S:
         return None
     above_mhz, bound = terms.card.clocks_mhz[-1], 0.0
     if curve.measured:

@@ -60,6 +60,12 @@ class Team(Struct, frozen=True):
     def curves(self) -> dict[str, Curve]:
         return {uuid: curve for uuid in self.terms if (curve := self.members[uuid].curve)}
 
+    @property
+    def account(self) -> Account:
+        """That of the GPU which is deepest in debt, since the delay that it sees may be any GPU's doing."""
+        accounts = (self.members[uuid].account for uuid in self.curves)
+        return min(accounts, key=lambda account: account.allowance(self.budget), default=Account())
+
     def caution(self, uuid: str) -> Caution | None:
         """Why this GPU may not go below the safe bound, if it may not."""
         model = self.curves[uuid].model
