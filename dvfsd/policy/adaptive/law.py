@@ -90,10 +90,8 @@ def _cap_to_keep(team: Team, uuid: str) -> int | None:
     if team.step is Step.KEEP and kept.at_most <= allowance + CLEARLY and kept.cost <= best.cost + CLEARLY:
         return kept_mhz
     # The delay that a GPU measures may be a peer's doing, and then backing off would gain the job nothing.
-    others = team.curves.keys() - {uuid}
-    shared = terms.spans_nodes or any(team.alike(uuid, each) for each in others)
-    affordable = team.account.delay_s <= budget * team.account.work_s
-    if shared and affordable and kept.cost <= best.cost and kept.slowdown <= MOST_ALLOWED * budget + CLEARLY:
+    affordable = team.shared and team.account.delay_s <= budget * team.account.work_s
+    if affordable and kept.cost <= best.cost and kept.slowdown <= MOST_ALLOWED * budget + CLEARLY:
         return kept_mhz
     return best_mhz
 

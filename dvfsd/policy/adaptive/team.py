@@ -63,8 +63,16 @@ class Team(Struct, frozen=True):
     @property
     def account(self) -> Account:
         """That of the GPU which is deepest in debt, since the delay that it sees may be any GPU's doing."""
-        accounts = (self.members[uuid].account for uuid in self.curves)
+        accounts = (
+            self.members[uuid].account.at_least() if self.follows(uuid) else self.members[uuid].account
+            for uuid in self.curves
+        )
         return min(accounts, key=lambda account: account.allowance(self.budget), default=Account())
+
+    def follows(self, uuid: str) -> bool:
+        """Whether this GPU waits for one that is capped, and so measures that one's delay and not its own."""
+        pacer = self.members[uuid].plan.pace_setter
+        return bool(pacer and pacer.uuid in self.terms and self.members[pacer.uuid].kept_mhz)
 
     def caution(self, uuid: str) -> Caution | None:
         """Why this GPU may not go below the safe bound, if it may not."""

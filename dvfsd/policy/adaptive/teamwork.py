@@ -11,7 +11,7 @@ from dvfsd.policy.adaptive.evidence import Window, with_poll, with_window
 from dvfsd.policy.adaptive.team import Member, Step, Team
 from dvfsd.policy.idle import IDLE_S, decide_idle, wake_debt_s
 from dvfsd.policy.obstacles import SILENT
-from dvfsd.policy.reasons import Cause, sentence
+from dvfsd.policy.reasons import sentence
 from dvfsd.policy.watch import Watch, effect_by_profile, ignores_cap
 from dvfsd.records import Card, Decision, Effect, Instant, Observation, Setting, Terms, WorkDone
 
@@ -101,7 +101,7 @@ def _window(team: Team, member: Member, seen: Observation, work: WorkDone, pace_
         pace_s=pace_share * work.seconds,
         reference=reference,
         joint=reference and team.joint,
-        bystander=known_cap if team.step is Step.PROBE else member.plan.cause is Cause.SLACK,
+        bystander=known_cap if team.step is Step.PROBE else team.follows(seen.uuid),
     )
 
 
