@@ -60,7 +60,9 @@ def surprise_s(curve: Curve, evidence: Evidence, since_s: float, by_peers: float
         return None
     bound, least = known.safe_bound, SURPRISE + by_peers
     priced = (window_slowdown(curve.model, each, curve.model.safe_bound(each.cap_mhz)) for each in latest)
-    slowdowns = [bound if each is None else each for each in priced]
+    slowdowns = [
+        max(curve.model.own_share * (1 + (bound if each is None else each)) - 1, 0.0) for each in priced
+    ]
     if _gap(slowdowns, known.slowdown) <= least:
         return None
     # The curve may already hold some of the latest windows, which would widen its spread.

@@ -11,6 +11,7 @@ from dvfsd.policy.adaptive.regression import Vector
 from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, amounts_of, energy_terms, job_time_s
 
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
+WAIT_S = 0.15  # A GPU's wait for another may fall to either side of a window's edge.
 UNLIKE = 0.2  # A price with this relative error is a guess: the references showed no such mix.
 
 
@@ -32,7 +33,7 @@ def window_slowdown(model: WorkModel, window: Window, safe_bound: float) -> floa
     """None for work unlike any in the references. No cap can speed work up, or slow it past the bound."""
     if model.time is None or not window.work.is_busy:
         return None
-    time_s = job_time_s(window, model.own_share)
+    time_s = window.work.busy_s / model.own_share
     amounts = amounts_of(window, model.time.skips_dips)
     work_s = model.time.fit.value(amounts)
     if model.time.fit.error(amounts) >= UNLIKE * work_s:
@@ -59,16 +60,17 @@ def measure_caps(
 def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s: float) -> Measurement:
     """A window fades as later ones are taken at its cap."""
     bound, skips_dips = model.safe_bound(cap_mhz), bool(model.time and model.time.skips_dips)
-    seconds = energy_j = time_s = work_s = priced_s = delay_s = squares_s = saturated_s = rounding_s = 0.0
+    seconds = energy_j = busy_s = time_s = work_s = 0.0
+    priced_s = delay_s = squares_s = saturated_s = rounding_s = 0.0
     priced = amounts = [0.0] * len(model.mix)
     for window in windows:
         work, weight = window.work, math.exp((window.end_s - windows[-1].end_s) / fading_s)
-        own_s, share = weight * job_time_s(window, model.own_share), 0.0
+        own_s, share = weight * work.busy_s / model.own_share, 0.0
         if (slowdown := window_slowdown(model, window, bound)) is not None:
             share = work.signal_share * (1 - work.dip_share * skips_dips)
             priced = _added(priced, amounts_of(window, skips_dips), weight * share)
         part_s = share * own_s / (1 + (slowdown or 0.0))
-        window_s = part_s + (1 - share) * weight * work.busy_s / (1 + bound) / model.own_share
+        window_s = part_s + (1 - share) * own_s / (1 + bound)
         if model.mix:
             amounts = (
                 _added(amounts, work.amounts, weight)
@@ -77,16 +79,17 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s
             )
         seconds += weight * work.seconds
         energy_j += weight * work.energy_j
-        time_s += own_s
+        busy_s += weight * work.busy_s
+        time_s += weight * job_time_s(window, model.own_share)
         work_s += window_s
         priced_s += part_s
         delay_s += part_s * (slowdown or 0.0)
         squares_s += part_s * (slowdown or 0.0) ** 2
-        saturated_s += own_s * work.saturated_share
+        saturated_s += weight * work.busy_s * work.saturated_share
         rounding_s += part_s * work.rounding
     error = noise = spread = 0.0
     if model.time and priced_s:
-        error = math.hypot(model.time.fit.error(priced), rounding_s) / work_s
+        error = math.hypot(model.time.fit.error(priced), rounding_s, model.own_share_error * work_s) / work_s
         noise = model.time.scatter * math.sqrt(priced_s) / work_s
         spread = math.sqrt(max(squares_s / priced_s - (delay_s / priced_s) ** 2, 0.0))
     terms, uncapped_s = energy_terms(work_s, seconds - time_s, amounts, model.mix), seconds - time_s + work_s
@@ -95,12 +98,12 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s
     return Measurement(
         cap_mhz=cap_mhz,
         safe_bound=bound,
-        slowdown=min(max(time_s / work_s - 1, 0.0), bound),
+        slowdown=min(max(max(busy_s, time_s - WAIT_S) / work_s - 1, 0.0), bound),
         unpriced_share=max(1 - priced_s / work_s, 0.0),
         error=error,
         noise=max(noise, spread / math.sqrt(work_s)),
         spread=spread,
-        saturated_share=saturated_s / time_s,
+        saturated_share=saturated_s / busy_s,
         busy_share=work_s / uncapped_s,
         power_ratio=energy_j / seconds / (baseline_j / uncapped_s),
         power_error=baseline_error_j / baseline_j,

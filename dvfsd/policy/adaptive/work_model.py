@@ -44,6 +44,7 @@ class WorkModel(Struct, frozen=True):
     mix: Vector  # The mean amounts in a busy second.
     clocks: Sequence[tuple[int, float]]  # Each clock held with no cap, and its share of the busy time.
     own_share: float  # Of the job's busy time. Below 1 for a GPU that waits for another.
+    own_share_error: float
     saturated_share: float  # Of the busy time.
     classes: Sequence[WorkClass]  # The commonest first.
 
@@ -85,9 +86,9 @@ def fit_work_model(references: Sequence[Window], card: Card) -> WorkModel | None
     busy = joint or [window for window in references if window.work.is_busy]
     if not busy:
         return None
-    own_share = _own_share(joint)
+    own_share, own_share_error = _own_share(joint)
     signalled = [window for window in busy if window.work.amounts]
-    total_s = sum(job_time_s(window, own_share) for window in signalled)
+    total_s = sum(window.work.busy_s / own_share for window in signalled)
     amounts = zip(*(window.work.amounts or () for window in signalled), strict=True)
     mix = [sum(column) / total_s for column in amounts]
     limit_w = card.default_power_limit_w or max(window.work.power_w for window in busy)
@@ -104,19 +105,20 @@ def fit_work_model(references: Sequence[Window], card: Card) -> WorkModel | None
         mix=mix,
         clocks=_clocks(busy, card, limit_w),
         own_share=own_share,
+        own_share_error=own_share_error,
         saturated_share=saturated_s / sum(window.work.busy_s for window in busy),
         classes=[each for each, _ in classes.most_common()] or [WorkClass.UNKNOWN],
     )
 
 
-def _own_share(windows: Sequence[Window]) -> float:
+def _own_share(windows: Sequence[Window]) -> tuple[float, float]:
     shares = [
         each.work.busy_s / each.pace_s for each in windows if each.pace_s >= PACE_SHARE * each.work.seconds
     ]
     if len(shares) < 2:
-        return 1.0
-    at_most = fmean(shares) + 2 * stdev(shares) / math.sqrt(len(shares))
-    return fmean(shares) if at_most <= WAITING_SHARE else 1.0
+        return 1.0, 0.0
+    share, error = fmean(shares), stdev(shares) / math.sqrt(len(shares))
+    return (share, error) if share + 2 * error <= WAITING_SHARE else (1.0, 0.0)
 
 
 def _clocks(windows: Sequence[Window], card: Card, limit_w: float) -> list[tuple[int, float]]:
@@ -141,7 +143,7 @@ def _best_time_model(windows: Sequence[Window], own_share: float, mix: Vector) -
 
 def _fit_time(windows: Sequence[Window], own_share: float, *, skips_dips: bool) -> TimeModel:
     """Fit all windows, and then again without those that the model of the others cannot explain."""
-    times_s = [job_time_s(window, own_share) for window in windows]
+    times_s = [window.work.busy_s / own_share for window in windows]
     rows = [amounts_of(window, skips_dips) for window in windows]
     scatter = FIRST_SCATTER
     fit, misses, fitted = _fit_weights(rows, times_s, scatter)
