@@ -19,7 +19,7 @@ from dvfsd.records import Counter
 from testbed.daemon import running_daemon, wait_until
 from testbed.pages import answer, vllm, web_server
 
-MAX_CPU_RATIO = 0.7
+MAX_CPU_RATIO = 0.58
 MAX_RSS_MIB = 80
 STANDARD_ERRORS = 3  # With five rounds, noise alone passes this one time in 25.
 SETTLE_S = 1.0  # The card's power is a mean over this long.

@@ -14,6 +14,8 @@ from dvfsd.drivers import open_driver
 from testbed.daemon import CHECKOUT
 from testbed.standin import Standin, build_library
 
+STANDIN_WORK = {"launches": "spin", "training": "compute", "serving": "memory"}
+
 
 @contextmanager
 def scratch_folder():
@@ -51,7 +53,7 @@ def first_gpu(*, dry_run):
 
         @contextmanager
         def standin_load():
-            yield lambda name: fake.run("spin" if name == "launches" else name) or 1.0
+            yield lambda name: fake.run(STANDIN_WORK.get(name, name)) or 1.0
 
         print("DRY RUN on the stand-in NVML: no figure below says anything about a real GPU.")
         yield _open_first(), standin_load

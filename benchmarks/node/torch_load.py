@@ -6,11 +6,13 @@ import time
 
 import torch
 
+from benchmarks.node import torch_jobs
+
 GIB = 1 << 30
 
 
 def build_batches():
-    """Each batch takes about 20 ms on an H100, so that a switch is prompt and the GPU stays fed."""
+    """Each batch but training takes about 20 ms on an H100, so that a switch is prompt."""
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
     product = torch.empty_like(matrix)
     source = torch.rand(GIB // 4, device="cuda")
@@ -22,6 +24,8 @@ def build_batches():
         "memory": (25, lambda: torch.mul(source, 2.0, out=target)),
         "pcie": (1, lambda: target.copy_(pinned, non_blocking=True)),
         "launches": (4000, lambda: tiny.add_(1.0)),
+        "training": (1, torch_jobs.training()),
+        "serving": (1, torch_jobs.serving()),
     }
 
 

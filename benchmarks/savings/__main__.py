@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.savings import dynamics, recorded, steady, teams
+from benchmarks.savings import dynamics, forecast, recorded, steady, teams
 from benchmarks.savings.study import Study
 from dvfsd.config.values import parse_budget
 from dvfsd.errors import DvfsdError, InputError
@@ -15,11 +15,11 @@ from testbed.sweeps import load_suites
 
 WITHOUT_SWEEPS = (
     *(recorded.recorded, recorded.recorded_rivals, recorded.recorded_budgets),
-    *(recorded.recorded_node, recorded.recorded_fleet),
+    *(recorded.recorded_node, recorded.recorded_fleet, forecast.recorded_observe),
     *(dynamics.serving, dynamics.idle, dynamics.throttled, teams.slack, teams.transfers, teams.mixed),
 )
 WITH_SWEEPS = (
-    *(steady.v100, steady.rivals, steady.unlimited, steady.observe, steady.cards),
+    *(steady.v100, steady.rivals, steady.unlimited, steady.cards, forecast.observe, forecast.held_out),
     *(dynamics.phases, teams.synchronous, teams.fleet),
 )
 SECTIONS = {section.__name__: section for section in (*WITHOUT_SWEEPS, *WITH_SWEEPS)}

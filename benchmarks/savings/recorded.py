@@ -9,6 +9,7 @@ from benchmarks.savings import released
 from benchmarks.savings.steady import job_table
 from benchmarks.savings.study import RECORDED, Study
 from benchmarks.savings.tables import Table
+from dvfsd.config.load import config_hash
 from dvfsd.config.values import format_budget
 from dvfsd.sim.recorded import ANSWERS, RECORDINGS
 from testbed.figures import TARGET_BUDGET, Row, counters
@@ -31,14 +32,17 @@ SEEDS = 3
 BUDGET_COLUMN = "Over budget by 1 point"
 
 
-def _jobs(study: Study, answer: str = "blend", seeds: int = SEEDS) -> list[Played]:
+def jobs_of(study: Study, answer: str = "blend", seeds: int = SEEDS) -> list[Played]:
     names = filter(study.wants, RECORDINGS)
     return [Played(name, answer, study.seed + offset) for name, offset in product(names, range(seeds))]
 
 
-def _tuned(study: Study, jobs: Sequence[Played], gpm: bool, budget: float) -> list[Score]:
-    config = control(slowdown_budget=budget)
-    return list(study.pool.map(run_recorded, jobs, [gpm] * len(jobs), [config] * len(jobs)))
+def tuned_jobs(study: Study, jobs: Sequence[Played], gpm: bool, **settings: object) -> list[Score]:
+    config = control(**settings)
+    key = (tuple(jobs), gpm, config_hash(config))
+    if key not in study.results:
+        study.results[key] = list(study.pool.map(run_recorded, jobs, [gpm] * len(jobs), [config] * len(jobs)))
+    return study.results[key]
 
 
 def _unjudged(row: Row, but: str = "") -> Row:
@@ -46,9 +50,9 @@ def _unjudged(row: Row, but: str = "") -> Row:
 
 
 def recorded(study: Study) -> Iterator[Table]:
-    jobs, rows = _jobs(study), []
+    jobs, rows = jobs_of(study), []
     for gpm in (True, False) if jobs else ():
-        scores = _tuned(study, jobs, gpm, TARGET_BUDGET)
+        scores = tuned_jobs(study, jobs, gpm)
         rows.append({"Counters": counters(gpm), **summary(scores, TARGET_BUDGET, gpm)})
         if study.per_job:
             yield job_table(f"Each recorded job, {counters(gpm)}", RECORDED, scores)
@@ -57,7 +61,7 @@ def recorded(study: Study) -> Iterator[Table]:
 
 def recorded_rivals(study: Study) -> Iterator[Table]:
     budget = TARGET_BUDGET
-    if not (jobs := _jobs(study)):
+    if not (jobs := jobs_of(study)):
         return
     cap_mhz, limit_w = best_common_cap_mhz(jobs, budget), best_common_limit_w(jobs, budget)
     held = {
@@ -79,15 +83,15 @@ def recorded_budgets(study: Study) -> Iterator[Table]:
     cases = [(answer, TARGET_BUDGET) for answer in ANSWERS if answer != "blend"]
     cases += product(("blend", "clock"), (budget for budget in study.budgets if budget != TARGET_BUDGET))
     rows = []
-    for (answer, budget), gpm in product(cases, (True, False)) if _jobs(study) else ():
-        figures = summary(_tuned(study, _jobs(study, answer), gpm, budget), budget, gpm)
+    for (answer, budget), gpm in product(cases, (True, False)) if jobs_of(study) else ():
+        figures = summary(tuned_jobs(study, jobs_of(study, answer), gpm, slowdown_budget=budget), budget, gpm)
         case = {"Answer to the clock": answer, "Budget": format_budget(budget), "Counters": counters(gpm)}
         rows.append({**case, **_unjudged(figures, but=BUDGET_COLUMN)})
     yield Table("Recorded jobs with other answers to the clock, and other budgets", RECORDED, rows)
 
 
 def _synchronous(study: Study, cluster: Cluster) -> Table:
-    cases = product([job.name for job in _jobs(study, seeds=1)], (True, False), [cluster])
+    cases = product([job.name for job in jobs_of(study, seeds=1)], (True, False), [cluster])
     return Table(
         f"Each recording as one synchronous job on {cluster}", RECORDED, study.map(synchronous_case, cases)
     )

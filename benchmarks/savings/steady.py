@@ -9,7 +9,7 @@ from benchmarks.savings.tables import Table
 from dvfsd.config.load import config_hash
 from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget
-from dvfsd.records import Mode, PolicyName
+from dvfsd.records import PolicyName
 from testbed.figures import (
     TARGET_BUDGET,
     counters,
@@ -18,7 +18,6 @@ from testbed.figures import (
 from testbed.harness import best_saving, control, held, steady, tuned
 from testbed.scenarios.steady import (
     Score,
-    prediction_row,
     score,
     summary,
     unlimited_row,
@@ -178,14 +177,3 @@ def unlimited(study: Study) -> Iterator[Table]:
         if study.per_job:
             yield job_table(f"Each V100 program with no budget, {counters(gpm)}", MEASURED, scores)
     yield Table("V100 programs with `slowdown_budget: unlimited`", MEASURED, rows)
-
-
-def observe(study: Study) -> Iterator[Table]:
-    programs = study.chosen(study.headline)
-    rows = [
-        prediction_row(gpm, run_all(study, programs, gpm, mode=Mode.OBSERVE), run_all(study, programs, gpm))
-        for gpm in ((True, False) if programs else ())
-    ]
-    yield Table(
-        "What `observe` predicts for the V100 programs, and what `control` then saves", MEASURED, rows
-    )

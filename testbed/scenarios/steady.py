@@ -1,6 +1,7 @@
 """Scoring steady jobs against the best clock for each."""
 
 from collections.abc import Sequence
+from random import Random
 from statistics import fmean
 
 from msgspec import Struct
@@ -27,6 +28,8 @@ WORST_SLOWDOWN = 0.12
 CHANGES_A_MINUTE = 6
 SETTLED_S = 120.0
 UNLIMITED_GAP = 3 * POINT
+JOBS_ON_A_NODE, NODES_DRAWN = 8, 1000
+NODES_IN_RANGE, WIDEST_RANGE = 0.8, 2.0
 
 
 class Score(Struct, frozen=True):
@@ -113,4 +116,25 @@ def prediction_row(gpm: bool, observed: Sequence[Score], controlled: Sequence[Sc
             sum(t.no_signal_s for t in totals) / sum(t.busy_s for t in totals)
         ),
         "Writes while observing": at_most(sum(len(each.outcome.cards[0].caps) for each in observed), 0, str),
+    }
+
+
+def node_prediction_row(observed: Sequence[Score], controlled: Sequence[Score]) -> Row:
+    """The same jobs, in the same order, under `observe` and under `control`."""
+    jobs = [
+        (totals.predicted_low_j, totals.predicted_high_j, tuned.saving * totals.energy_j)
+        for seen, tuned in zip(observed, controlled, strict=True)
+        for totals in [seen.outcome.cards[0].reported]
+    ]
+    random = Random(0)
+    draws = (random.choices(jobs, k=JOBS_ON_A_NODE) for _ in range(NODES_DRAWN))
+    nodes = [tuple(map(sum, zip(*draw, strict=True))) for draw in draws]
+    totals = [each.outcome.cards[0].reported for each in observed]
+    widest = max((high / low for low, high, _ in nodes if low), default=1.0)
+    return {
+        "Mean predicted": percent(fmean(each.predicted_likely_j / each.energy_j for each in totals)),
+        "Mean saved by control": percent(fmean(each.saving for each in controlled)),
+        "Nodes in their range": at_least(fmean(low <= j <= high for low, high, j in nodes), NODES_IN_RANGE),
+        "Widest range": at_most(widest, WIDEST_RANGE, "{:.2f} to 1".format),
+        "Busy time with no signal": percent(fmean(each.no_signal_s / each.busy_s for each in totals)),
     }

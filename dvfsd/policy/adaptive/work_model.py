@@ -126,7 +126,7 @@ def _clocks(windows: Sequence[Window], card: Card, limit_w: float) -> list[tuple
     for work in (window.work for window in windows):
         loaded = work.throttles or work.power_w >= LOADED_POWER * limit_w
         for mhz in work.clocks_mhz:
-            held_mhz = mhz if loaded else max(mhz, card.boost_sm_mhz or card.clocks_mhz[-1])
+            held_mhz = mhz if loaded else max(mhz, card.boost_sm_mhz or max(card.clocks_mhz, default=0))
             seconds[held_mhz] += work.busy_s / len(work.clocks_mhz)
     total_s = sum(seconds.values())
     return [(mhz, each / total_s) for mhz, each in seconds.items()]
