@@ -1,6 +1,7 @@
 """From one GPU's counters to observations, reading each counter no more often than it is worth."""
 
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Mapping, Set
 from functools import lru_cache
@@ -9,6 +10,7 @@ from statistics import median_low
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.records import (
     FULL_SPEED,
+    Card,
     Counter,
     Gap,
     Gpm,
@@ -52,6 +54,7 @@ UTILIZATION_SETTLE_S = CLOCK_DELAY_S + 0.4
 MEAN_POWER_SETTLE_S = CLOCK_DELAY_S + 1.1
 # On these, nvmlDeviceGetPowerUsage is itself instantaneous. On later cards it is a 1 s mean.
 INSTANT_POWER_ARCHITECTURES = frozenset({"kepler", "maxwell", "pascal", "volta", "turing"})
+INSTANT_POWER_NAMES = re.compile(r"\bA(100|800|30)X?\b")  # The GA100 chip, unlike the rest of Ampere.
 
 CONTRADICTING_POLLS = 5  # Fewer can all fall into the gaps of bursty work.
 PCIE_READINGS = 3  # Each sees only 20 ms, so the class goes by their median.
@@ -126,7 +129,7 @@ class Sampler:
         reading = self._reading(now_s, sample, power_w)
         self._window.append(reading)
         self._recent.append(reading)
-        mean_power_w = None if self._card.architecture in INSTANT_POWER_ARCHITECTURES else sample.power_w
+        mean_power_w = None if _reads_instant_power(self._card) else sample.power_w
         work = self._end_window(now_s, sample, mean_power_w) if window_ends else None
         self._follow_processes(sample, counters)
         self._class = self._classifier.update(reading, self._gpm, self._link_share, may_idle=self._may_idle)
@@ -259,6 +262,10 @@ class Sampler:
         if (raw.util_gpu_pct, raw.util_mem_pct) != (sample.util_gpu_pct, sample.util_mem_pct):
             return "utilization reads outside 0 to 100%"
         return self._gpm_doubt or self._zero_doubt
+
+
+def _reads_instant_power(card: Card) -> bool:
+    return card.architecture in INSTANT_POWER_ARCHITECTURES or bool(INSTANT_POWER_NAMES.search(card.name))
 
 
 @lru_cache(maxsize=64)

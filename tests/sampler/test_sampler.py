@@ -55,6 +55,12 @@ def test_a_one_second_mean_of_power_takes_longer_to_settle(card, settled_s):
     assert first.mean_power_w == (690 if card is FINE else None)
 
 
+@pytest.mark.parametrize(("name", "mean_w"), [("NVIDIA A100-SXM4-80GB", None), ("NVIDIA RTX A1000", 690)])
+def test_an_a100s_power_is_no_mean_unlike_the_rest_of_ampere(name, mean_w):
+    script = Script(replace(FINE, name=name, architecture="ampere"))
+    assert script.run(GEMM)[-1].mean_power_w == mean_w
+
+
 def test_the_power_limit_is_read_at_once_after_a_change():
     script = Script()
     script.run(GEMM, 0.4)
