@@ -1,6 +1,5 @@
 """The policy's one entry point: every GPU's observations in, every GPU's decision out."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -11,11 +10,12 @@ from dvfsd.policy.adaptive import teamwork
 from dvfsd.policy.adaptive.team import Team
 from dvfsd.policy.fixed import decide_fixed
 from dvfsd.policy.idle import decide_idle
-from dvfsd.policy.latency.reasons import floor_decision
+from dvfsd.policy.latency.baseline import Baseline, baseline_after
+from dvfsd.policy.latency.decide import decide_served
 from dvfsd.policy.obstacles import SILENT, obstacle
 from dvfsd.policy.power.cost import with_limit_effect
 from dvfsd.policy.predict import Forecast, forecast_after, predict
-from dvfsd.policy.watch import SILENT_S, Watch, effect_by_profile, watched
+from dvfsd.policy.watch import SILENT_S, Watch, watched
 from dvfsd.records import FULL_SPEED, Decision, Instant, Mode, Observation, PolicyName, Terms
 
 
@@ -23,6 +23,7 @@ class PolicyState(Struct, frozen=True):
     watches: Mapping[str, Watch] = {}
     teams: Mapping[str, Team] = {}
     forecasts: Mapping[str, Forecast] = {}  # Of the GPUs that are only observed.
+    baselines: Mapping[str, Baseline] = {}  # Of the GPUs under a latency target.
 
 
 def decide(
@@ -30,13 +31,18 @@ def decide(
 ) -> tuple[PolicyState, dict[str, Decision]]:
     """`observations` are those that are new since the last call. Every GPU in `terms` gets a decision."""
     watches, fresh = _watched(state, terms, observations)
+    baselines = {
+        uuid: baseline_after(state.baselines.get(uuid, Baseline()), own, fresh[uuid])
+        for uuid, own in terms.items()
+        if own.clock_floor
+    }
     decisions: dict[str, Decision] = {}
     jobs: dict[str, dict[str, Terms]] = defaultdict(dict)
     for uuid, own in terms.items():
         watch = watches.get(uuid)
         if watch is None or now.monotonic_s - watch.latest.end_s > SILENT_S:
             decisions[uuid] = SILENT
-        elif decision := _decide_alone(own, watch):
+        elif decision := _decide_alone(own, watch, baselines.get(uuid), now):
             decisions[uuid] = decision
         if watch and (own.team or watch.latest.jobs != ()):
             jobs[own.team or uuid][uuid] = own  # Work that has no known job is a team of its own.
@@ -58,7 +64,7 @@ def decide(
             decisions[uuid] = replace(decisions[uuid], prediction=predict(if_tuned, watch, forecast))
         if watch.latest.setting.power_limit_w is not None:
             decisions[uuid] = with_limit_effect(decisions[uuid], terms[uuid], watch)
-    return PolicyState(watches, teams, forecasts), decisions
+    return PolicyState(watches, teams, forecasts, baselines), decisions
 
 
 def _watched(
@@ -82,18 +88,14 @@ def _terms_if_tuned(terms: Terms) -> Terms | None:
     return terms if terms.mode is Mode.OBSERVE else None
 
 
-def _decide_alone(terms: Terms, watch: Watch) -> Decision | None:
+def _decide_alone(terms: Terms, watch: Watch, baseline: Baseline | None, now: Instant) -> Decision | None:
     """The decision for a GPU, unless the adaptive policy is to tune it with the rest of its job."""
     if terms.mode is Mode.OBSERVE:
         return Decision(FULL_SPEED, "Left as it is, because the mode is observe.", cause="observe")
     if stopped := obstacle(terms, watch):
         return stopped
-    if terms.clock_floor:
-        effect = effect_by_profile(terms, watch.latest, watch.uncapped.sm_mhz if watch.uncapped else None)
-        floor = terms.clock_floor
-        return floor_decision(
-            terms, floor if math.isinf(terms.slowdown_budget) else replace(floor, ratio=1.0), effect
-        )
+    if terms.clock_floor and baseline:
+        return decide_served(terms, terms.clock_floor, watch, baseline, now)
     if terms.policy is PolicyName.FIXED:
         return decide_idle(terms, watch, debt_s=0.0) or decide_fixed(terms, watch)
     return None

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from itertools import count
 
 import pytest
@@ -13,10 +14,11 @@ from dvfsd.engine.holds import Hold
 from dvfsd.jobs.choice import Choice
 from dvfsd.jobs.request import Request
 from dvfsd.records import Instant, Job, JobKind, Latency, Mode, Server, WorkClass
+from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.server import URL, chat
-from dvfsd.sim.specs import H100
+from dvfsd.sim.specs import A100, H100
 from testbed.harness import control
 from testbed.serving import ServedNode
 from tests.support.ledger import write_history
@@ -58,6 +60,38 @@ def test_a_target_that_binds_is_kept(start):
         node.run(60)
         assert server_of(node).means_s[Latency.TIME_PER_TOKEN] <= 0.009
     assert server_of(node).means_s[Latency.TIME_PER_TOKEN] > 0.008
+
+
+@pytest.mark.parametrize("spec", [H100, A100], ids=["with GPM", "without"])
+@pytest.mark.parametrize("per_second", [0.2, 6.0], ids=["often idle", "never idle"])
+def test_the_reported_saving_is_that_against_an_untuned_twin(tmp_path, spec, per_second):
+    tuned, twin = (ServedNode(control(servers=(LOOSE,)), tmp_path, [spec]) for _ in range(2))
+    for node in (tuned, twin):
+        node.serve(chat(lambda _: per_second, seed=1))
+    tuned.run(900)
+    twin.now_s = tuned.now_s  # Its time passes with no daemon.
+    saving = 1 - tuned.node.truth(0).energy_j / twin.node.truth(0).energy_j
+    totals = tuned.engine.ledger.totals(tuned.engine.cards[0].uuid)
+    assert saving > 0.1
+    assert totals.saved_j / totals.baseline_j == pytest.approx(saving, abs=0.02)
+
+
+def test_a_servers_gpus_take_rare_references_together(start):
+    node = start(LOOSE, cards=2, served=(0, 1))
+    node.run(240)
+    polls = Counter()
+    for _ in range(round(400 / POLL_S)):
+        node.run(POLL_S)
+        assert node.caps_mhz[0] == node.caps_mhz[1]
+        polls[node.decisions[0].cause] += 1
+    assert 0 < polls["reference"] < 0.025 * polls.total()
+
+
+def test_a_gpu_that_also_has_work_with_no_target_runs_at_full_speed(start):
+    node = start(LOOSE, ServerTarget(f"{URL}/down", time_per_token=0.05, match=(Match(index=0),)))
+    node.run(30)
+    assert (node.caps_mhz, budgets(node)) == ([None], [0.05])
+    assert "shares the GPU" in node.decisions[0].reason
 
 
 def test_a_report_does_not_count_the_server_as_over_its_budget(start, tmp_path):

@@ -1,0 +1,45 @@
+"""The decision for a GPU under a latency target, with its sentence."""
+
+import math
+
+from dvfsd.config.values import format_latency
+from dvfsd.policy.adaptive.law import STEP_S
+from dvfsd.policy.adaptive.slots import is_regular, slot_at
+from dvfsd.policy.clocks import cap_at, floor_mhz
+from dvfsd.policy.latency.baseline import Baseline, effect_of
+from dvfsd.policy.reasons import Cause
+from dvfsd.policy.watch import Watch
+from dvfsd.records import FULL_SPEED, ClockFloor, Decision, FloorCause, Instant, Setting, Terms
+
+YOUNG_S = 180.0  # A new baseline takes frequent references for this long, as a few would leave it rough.
+
+
+def decide_served(
+    terms: Terms, floor: ClockFloor, watch: Watch, baseline: Baseline, now: Instant
+) -> Decision:
+    """A server's requests come when they come, so its least energy is its least power: the lowest clock."""
+    top_mhz, effect = terms.card.clocks_mhz[-1], effect_of(baseline, terms, watch)
+    cap_mhz = cap_at(terms.card, max(floor.ratio * top_mhz, floor_mhz(terms, None)), top_mhz)
+    target = f"{format_latency(floor.target_s)} {floor.latency.words}"
+    if floor.cause is FloorCause.MISSED:
+        reason = f"At full speed, and even so the server misses its target of {target}."
+    elif floor.cause is FloorCause.QUEUE:
+        reason = "At full speed because the server's queue has grown."
+    elif not math.isinf(terms.slowdown_budget):
+        cap_mhz, reason = (
+            None,
+            "At full speed because the server shares the GPU with work that has no target.",
+        )
+    elif cap_mhz and _in_reference(terms.team, now.wall_s, rarely=baseline.priced_s > YOUNG_S):
+        reason = "At full speed for a moment, to measure what the cap saves."
+        return Decision(FULL_SPEED, reason, effect, cause=Cause.REFERENCE.value)
+    else:
+        speed = f"Capped at {cap_mhz} MHz" if cap_mhz else "At full speed"
+        reason = f"{speed}, the lowest clock known to keep the server's target of {target}."
+    return Decision(Setting(cap_mhz), reason, effect, cause=floor.cause.value)
+
+
+def _in_reference(server: str, wall_s: float, *, rarely: bool) -> bool:
+    """The slots follow from the wall clock, so all of a server's GPUs take them together."""
+    number, into_slot_s = slot_at(server, wall_s)
+    return 0 <= into_slot_s < STEP_S and is_regular(server, number, rarely=rarely)
