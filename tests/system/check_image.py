@@ -172,6 +172,10 @@ def test_under_a_kubelet_pods_choose_and_no_cap_outlives_the_daemon_set(tmp_path
         def in_daemon(*command):
             return cluster.kubectl("-n", "dvfsd", "exec", "daemonset/dvfsd", "-c", "dvfsd", "--", *command)
 
+        def pods_in_status():
+            gpus = json.loads(in_daemon("dvfsd", "status", "--json"))["gpus"]
+            return [[pod["pod"] for pod in gpu["pods"]] for gpu in gpus]
+
         found, capped = node.settings(), [None, 1290]
         wait(lambda: cluster.succeeds("label", "node", NODE, f"{CLIENT}=true"))
         pods = [cluster.add_pod("benchmark", {"dvfsd/tune": "off"}), cluster.add_pod("training")]
@@ -182,8 +186,7 @@ def test_under_a_kubelet_pods_choose_and_no_cap_outlives_the_daemon_set(tmp_path
 
         # As installed, it tells the pods apart, changes nothing, and keeps a host install from starting.
         wait(lambda: cluster.get("daemonset", "dvfsd", "-n", "dvfsd")["status"]["numberReady"] == 1)
-        gpus = json.loads(in_daemon("dvfsd", "status", "--json"))["gpus"]
-        assert [[pod["pod"] for pod in gpu["pods"]] for gpu in gpus] == [["benchmark"], ["training"]]
+        wait(lambda: pods_in_status() == [["benchmark"], ["training"]])
         assert node.writes(0) == node.writes(1) == []
         assert (node.capabilities(), node.lock_is_taken()) == (0, True)
 
@@ -192,12 +195,16 @@ def test_under_a_kubelet_pods_choose_and_no_cap_outlives_the_daemon_set(tmp_path
         wait(lambda: caps() == [None, CAPS_MHZ["memory"]])
         assert node.capabilities() == 1 << CAP_SYS_ADMIN
 
+        # The pod that only observed has left its history to this one.
+        report = json.loads(in_daemon("dvfsd", "report", "--by", "namespace", "--json"))
+        assert "default" in [row["key"] for row in report["rows"]]
+
         # A changed ConfigMap reaches the running daemon.
-        before = uids()
+        before = node.daemon_pid()
         config["fixed_clocks_mhz"] = CAPS_MHZ | {"memory": capped[1]}
         cluster.install(config=config)
         wait(lambda: caps() == capped)
-        assert uids() == before
+        assert node.daemon_pid() == before
 
         # The pod opts out once the daemon is dead, so only the journal can tell its successor of the cap.
         node.kill_container()

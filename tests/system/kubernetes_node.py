@@ -74,10 +74,6 @@ def shell(script):
     return subprocess.run(["sh", "-ec", script], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def of_daemon(file):
-    return Path("/proc", (RUNTIME_DIR / "lock").read_text(), file).read_text()
-
-
 def nvidia_runtime_spec():
     spec = json.loads(shell("ctr oci spec"))
     spec["process"]["env"] = [f"DVFSD_STANDIN={CARDS}"]
@@ -120,18 +116,24 @@ class Node:
     def lock_is_taken(self):
         return subprocess.run(["flock", "--nonblock", RUNTIME_DIR / "lock", "true"]).returncode != 0
 
+    def daemon_pid(self):
+        return int((RUNTIME_DIR / "lock").read_text())
+
     def capabilities(self):
-        return int(of_daemon("status").split("CapEff:")[1].split()[0], 16)
+        return int(self._of_daemon("status").split("CapEff:")[1].split()[0], 16)
 
     def kill_container(self):
         """SIGKILL the daemon with all else in its container, as the kernel does when memory runs out."""
-        cgroup = of_daemon("cgroup").strip().removeprefix("0::")
+        cgroup = self._of_daemon("cgroup").strip().removeprefix("0::")
         Path(f"/sys/fs/cgroup{cgroup}/cgroup.kill").write_text("1")
 
     def log(self):
         return shell(
             "journalctl --lines 40 --unit kubelet --unit containerd; tail -n 40 /var/log/pods/*/*/* || true"
         )
+
+    def _of_daemon(self, file):
+        return Path(f"/proc/{self.daemon_pid()}/{file}").read_text()
 
 
 def main():

@@ -92,9 +92,12 @@ spec:
             - {name: config, mountPath: /etc/dvfsd, readOnly: true}
             - {name: runtime, mountPath: /run/dvfsd}
             - {name: state, mountPath: {{ .Values.config.state_dir | quote }}}
+            - {name: scratch, mountPath: /tmp} # A long report sorts on disk.
       volumes:
         - name: config
           configMap: {name: {{ .Release.Name }}}
+        - name: scratch
+          emptyDir: {}
         - name: runtime
           hostPath: {path: /run/dvfsd, type: DirectoryOrCreate}
         - name: state
