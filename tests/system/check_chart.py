@@ -16,8 +16,8 @@ from dvfsd.config.load import load_config
 from dvfsd.records import Mode
 from testbed.daemon import CHECKOUT, running_daemon, wait_until
 from testbed.field import CAPS_MHZ, CONTROL, cap_of, status, wait_for_cap
+from testbed.kubernetes import CHART, IMAGE, NODE, PATIENCE_S, PORT, output, running_cluster
 from testbed.pages import answer, vllm, web_server
-from tests.support.kubernetes import CHART, IMAGE, NODE, PATIENCE_S, PORT, output, running_cluster
 
 ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 ACCOUNT = "system:serviceaccount:dvfsd:dvfsd"

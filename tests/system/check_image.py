@@ -20,9 +20,7 @@ import pytest
 from dvfsd import __version__
 from testbed.daemon import CHECKOUT, PATIENCE_S, wait_until
 from testbed.field import CAPS_MHZ, CONTROL, cap_of
-from testbed.needs import need_program
-from testbed.standin import COMPILER, build_library
-from tests.support.kubernetes import (
+from testbed.kubernetes import (
     IMAGE,
     NODE,
     SERVICE_IP,
@@ -31,6 +29,8 @@ from tests.support.kubernetes import (
     output,
     running_cluster,
 )
+from testbed.needs import need_program
+from testbed.standin import COMPILER, build_library
 from tests.system import kubernetes_node
 
 DVFSD_IMAGE, BASE_IMAGE, SLEEP_IMAGE = f"{IMAGE}:{__version__}", "localhost/base:1", "localhost/sleep:1"
@@ -133,7 +133,7 @@ def running_guest(folder, cluster):
         "-drive": f"file={disk},format=raw,if=none,id=disk,cache=unsafe",
         "-device": "nvme,drive=disk,serial=1",
         "-append": "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off "
-        "systemd.unit=node.service",
+        f"systemd.default_timeout_start_sec={STEP_TIMEOUT_S} systemd.unit=node.service",
     }
     words = (word for option in options.items() for word in option)
     console.touch()
@@ -170,7 +170,9 @@ def test_under_a_kubelet_pods_choose_and_no_cap_outlives_the_daemon_set(tmp_path
             return [pod["metadata"]["uid"] for pod in cluster.daemon_pods()]
 
         def in_daemon(*command):
-            return cluster.kubectl("-n", "dvfsd", "exec", "daemonset/dvfsd", "-c", "dvfsd", "--", *command)
+            """A starved emulator can make a command time out, so it is tried until it prints."""
+            words = ("-n", "dvfsd", "exec", "daemonset/dvfsd", "-c", "dvfsd", "--", *command)
+            return wait(lambda: cluster.attempt(*words).stdout)
 
         def pods_in_status():
             gpus = json.loads(in_daemon("dvfsd", "status", "--json"))["gpus"]
@@ -185,14 +187,16 @@ def test_under_a_kubelet_pods_choose_and_no_cap_outlives_the_daemon_set(tmp_path
             node.give_work(index, uid)
 
         # As installed, it tells the pods apart, changes nothing, and keeps a host install from starting.
-        wait(lambda: cluster.get("daemonset", "dvfsd", "-n", "dvfsd")["status"]["numberReady"] == 1)
+        wait(lambda: cluster.daemon_set()["status"]["numberReady"] == 1)
         wait(lambda: pods_in_status() == [["benchmark"], ["training"]])
         assert node.writes(0) == node.writes(1) == []
         assert (node.capabilities(), node.lock_is_taken()) == (0, True)
+        assert in_daemon("mktemp").startswith("/tmp/")
 
+        [observer] = uids()
         config = {"mode": "control", "policy": "fixed", "fixed_clocks_mhz": CAPS_MHZ}
         cluster.install(config=config)
-        wait(lambda: caps() == [None, CAPS_MHZ["memory"]])
+        wait(lambda: observer not in uids() and caps() == [None, CAPS_MHZ["memory"]])
         assert node.capabilities() == 1 << CAP_SYS_ADMIN
 
         # The pod that only observed has left its history to this one.

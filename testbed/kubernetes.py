@@ -1,4 +1,4 @@
-"""A real Kubernetes control plane, for tests that run under tests/system/isolated."""
+"""A real Kubernetes control plane, for tests and benchmarks that run under tests/system/isolated."""
 
 import json
 import os
@@ -74,7 +74,8 @@ class Cluster:
             "kube-controller-manager", client | {"controllers": controllers, "root-ca-file": self.certificate}
         )
         self._start("kube-scheduler", client)
-        self.add_namespace("dvfsd")
+        for namespace in ("default", "dvfsd"):
+            self.add_namespace(namespace)
 
     def start_api(self):
         flags = {
@@ -109,10 +110,13 @@ class Cluster:
     def kubectl(self, *words, stdin=None):
         return output(PROGRAMS / "kubectl", *words, env=self._env, input=stdin)
 
+    def attempt(self, *words):
+        """Run kubectl, which may fail. Its complaints go to this process's standard error."""
+        command = (PROGRAMS / "kubectl", *words)
+        return subprocess.run(command, env=self._env, stdout=subprocess.PIPE, text=True)
+
     def succeeds(self, *words):
-        return (
-            subprocess.run([PROGRAMS / "kubectl", *words], env=self._env, capture_output=True).returncode == 0
-        )
+        return self.attempt(*words).returncode == 0
 
     def get(self, *words):
         return json.loads(self.kubectl("get", *words, "--output=json"))
@@ -145,9 +149,18 @@ class Cluster:
         """Install or upgrade the chart, and give it the RuntimeClass that the GPU Operator would have."""
         self.apply("RuntimeClass", {"name": "nvidia"}, "node.k8s.io/v1", handler="nvidia")
         self.helm("upgrade", "--install", "dvfsd", CHART, values={"image": {"repository": IMAGE}, **values})
+        # Until its controller has seen the new DaemonSet, a deleted pod would be replaced by one of the old.
+        wait_until(self._controller_is_current, PATIENCE_S)
+
+    def daemon_set(self):
+        return self.get("daemonset", "dvfsd", "-n", "dvfsd")
 
     def daemon_pods(self):
         return self.get("pods", "-n", "dvfsd")["items"]
+
+    def _controller_is_current(self):
+        daemon_set = self.daemon_set()
+        return daemon_set["status"].get("observedGeneration") == daemon_set["metadata"]["generation"]
 
     def _start(self, program, flags):
         command = [PROGRAMS / program, *(f"--{name}={value}" for name, value in flags.items())]
