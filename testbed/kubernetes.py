@@ -110,13 +110,8 @@ class Cluster:
     def kubectl(self, *words, stdin=None):
         return output(PROGRAMS / "kubectl", *words, env=self._env, input=stdin)
 
-    def attempt(self, *words):
-        """Run kubectl, which may fail. Its complaints go to this process's standard error."""
-        command = (PROGRAMS / "kubectl", *words)
-        return subprocess.run(command, env=self._env, stdout=subprocess.PIPE, text=True)
-
     def succeeds(self, *words):
-        return self.attempt(*words).returncode == 0
+        return self._try_kubectl(*words).returncode == 0
 
     def get(self, *words):
         return json.loads(self.kubectl("get", *words, "--output=json"))
@@ -157,6 +152,15 @@ class Cluster:
 
     def daemon_pods(self):
         return self.get("pods", "-n", "dvfsd")["items"]
+
+    def try_in_daemon(self, *command):
+        """The output of a command in dvfsd's pod, or None if it failed."""
+        done = self._try_kubectl("-n", "dvfsd", "exec", "daemonset/dvfsd", "--", *command)
+        print(done.stderr, end="")
+        return None if done.returncode else done.stdout
+
+    def _try_kubectl(self, *words):
+        return subprocess.run([PROGRAMS / "kubectl", *words], env=self._env, capture_output=True, text=True)
 
     def _controller_is_current(self):
         daemon_set = self.daemon_set()

@@ -170,9 +170,7 @@ def test_under_a_kubelet_pods_choose_and_no_cap_outlives_the_daemon_set(tmp_path
             return [pod["metadata"]["uid"] for pod in cluster.daemon_pods()]
 
         def in_daemon(*command):
-            """A starved emulator can make a command time out, so it is tried until it prints."""
-            words = ("-n", "dvfsd", "exec", "daemonset/dvfsd", "-c", "dvfsd", "--", *command)
-            return wait(lambda: cluster.attempt(*words).stdout)
+            return wait(lambda: cluster.try_in_daemon(*command))  # A starved emulator can make it time out.
 
         def pods_in_status():
             gpus = json.loads(in_daemon("dvfsd", "status", "--json"))["gpus"]
