@@ -7,6 +7,7 @@ user who may not write it can read it as if it had been migrated.
 import sqlite3
 from collections import defaultdict
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -151,11 +152,17 @@ def _apply(connection: sqlite3.Connection, additions: list[NewTable | NewColumn]
 
 def _check_columns(connection: sqlite3.Connection, version: int) -> None:
     """SQLite's integrity check passes a file in which a flipped bit has renamed a column."""
+    for table, columns in _tables_of(version).items():
+        if not columns <= _columns(connection, table):
+            raise DamagedError(f"its table {table} lacks some of dvfsd's columns")
+
+
+@cache
+def _tables_of(version: int) -> dict[str, set[tuple[object, ...]]]:
     with closing(sqlite3.connect(":memory:")) as model:
         _apply(model, _added_between(EMPTY, version))
-        for (table,) in model.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
-            if not _columns(model, table) <= _columns(connection, table):
-                raise DamagedError(f"its table {table} lacks some of dvfsd's columns")
+        tables = model.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        return {table: _columns(model, table) for (table,) in tables}
 
 
 def _columns(connection: sqlite3.Connection, table: str) -> set[tuple[object, ...]]:
