@@ -21,12 +21,12 @@ from dvfsd.policy.idle import IDLE_S, idle_cap_mhz
 from dvfsd.policy.obstacles import obstacle
 from dvfsd.policy.watch import Watch
 from dvfsd.records import Observation, PolicyName, Prediction, Terms, WorkClass, WorkDone
-from dvfsd.sampler.sampler import WINDOW_S
 
+REFIT_S = 30.0  # A fit costs as much as ten polls. A young job is fitted sooner.
 RANGE = 1.4  # To either side. Single jobs lie further out, but the mixed jobs of a node seldom do.
-REALISED = 0.9  # Of the best cap's saving. The rest goes to references and to the margin for error.
+REALISED = 0.85  # Of the best cap's saving. The rest goes to references and to the margin for error.
 # Shares of the peak bandwidth. Matrix products move up to the first, and streaming kernels from the second.
-COMPUTE_BANDWIDTH, MEMORY_BANDWIDTH = 0.2, 0.65
+COMPUTE_BANDWIDTH, MEMORY_BANDWIDTH = 0.2, 0.78
 
 
 class Forecast(Struct, frozen=True):
@@ -52,8 +52,8 @@ def forecast_after(before: Forecast, terms: Terms, watch: Watch, fresh: Sequence
     model = fit_work_model(windows, terms.card)
     saving = _adaptive_saving(terms, model) if model and terms.card.clocks_mhz else 0.0
     scatter = model.time.scatter if model and model.time else None
-    # A fit costs as much as ten polls, so once the job is under way each window is fitted only once.
-    return Forecast(windows, now_s + min(2 * len(windows), REFERENCE_WINDOWS) * WINDOW_S, saving, scatter)
+    fitted_s = sum(window.work.seconds for window in windows)
+    return Forecast(windows, now_s + min(2 * fitted_s, REFIT_S), saving, scatter)
 
 
 def predict(terms: Terms, watch: Watch, forecast: Forecast) -> Prediction:

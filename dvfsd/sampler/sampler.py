@@ -38,7 +38,7 @@ EVERY_POLL = frozenset({Counter.UTILIZATION, Counter.CLOCKS, Counter.POWER, Coun
 # Each reading of these ends one window and begins the next.
 WINDOWED = frozenset({Counter.GPM, Counter.NVLINK, Counter.PCIE, Counter.TEMPERATURE})
 WINDOW_S = 1.0  # GPM and PCIe cost 2 to 4 ms of CPU a reading.
-IDLE_WINDOW_S = 2.6  # An idle GPU has less to tell, and new work ends the window.
+QUIET_WINDOW_S = 2.6  # An idle GPU has less to tell, as has steady work that is only observed.
 MIN_WINDOW_S = 0.1  # Over a shorter time, GPM reports success with zeros.
 PERIODS_S = {
     Counter.PROCESSES: 0.8,  # So that a new job is seen within a second.
@@ -174,7 +174,16 @@ class Sampler:
         spans_change = self._window_start_s < self._changed_s + CLOCK_DELAY_S <= now_s
         if spans_change:
             return length_s > MIN_WINDOW_S
-        return length_s >= (IDLE_WINDOW_S if self._class is WorkClass.IDLE else WINDOW_S) - POLL_S / 2
+        return length_s >= (QUIET_WINDOW_S if self._is_quiet() else WINDOW_S) - POLL_S / 2
+
+    def _is_quiet(self) -> bool:
+        """New work ends this, and with it a long window. Only a node that sets no cap is polled slowly."""
+        if self._class is WorkClass.IDLE:
+            return True
+        recent = self._recent
+        slow = len(recent) == recent.maxlen and recent[-1].at_s - recent[0].at_s > 1.5 * WINDOW_S
+        # A transfer can begin or end with no change in the cheap counters.
+        return slow and self._class in (WorkClass.COMPUTE, WorkClass.MEMORY) and windows.is_steady(recent)
 
     def _due(self, now_s: float, window_ends: bool) -> Set[Counter]:
         due = {counter for counter, due_s in self._due_s.items() if now_s >= due_s - POLL_S / 2}

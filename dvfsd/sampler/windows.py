@@ -15,6 +15,7 @@ NO_ACTIVITY_PCT = 0.01
 NO_TRAFFIC_SHARE = 0.002
 # Even a 70 W card that holds a context idles at under half of its power limit.
 NEVER_IDLE_POWER_SHARE = 0.6
+STEADY_PCT, STEADY_POWER = 8.0, 0.2  # The utilizations and the power of steady work stay within these.
 
 
 class Reading(Struct, frozen=True):
@@ -35,6 +36,18 @@ class Reading(Struct, frozen=True):
 def mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
+
+
+def is_steady(readings: Sequence[Reading]) -> bool:
+    def swing(values: Iterable[float | None]) -> float:
+        known = [value or 0.0 for value in values]
+        return max(known) - min(known)
+
+    return (
+        swing(each.util_gpu_pct for each in readings) <= STEADY_PCT
+        and swing(each.util_mem_pct for each in readings) <= STEADY_PCT
+        and swing(each.power_w for each in readings) <= STEADY_POWER * (readings[-1].power_w or 0.0)
+    )
 
 
 def link_share(links: Mapping[Link, Traffic], card: Card) -> float | None:

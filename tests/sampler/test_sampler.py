@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.records import Counter, Gpm, Link, Setting, Traffic, WorkClass
+from dvfsd.sampler.sampler import SLOW_POLL_S
 from tests.support.scripted import COARSE, FINE, GEMM, IDLE, STREAM, TRANSFER, Script, work
 
 CAP = Setting(cap_mhz=1000)
@@ -21,6 +22,14 @@ def test_costly_counters_are_read_seldom():
     assert script.reads[Counter.ENERGY] == 10
     assert script.reads[Counter.PCIE] <= 2
     assert script.reads[Counter.MEDIA] <= 1
+
+
+def test_steady_work_that_is_only_observed_is_read_less_often_than_work_that_changes():
+    steady, changing = Script(poll_s=SLOW_POLL_S), Script(poll_s=SLOW_POLL_S)
+    steady.run(GEMM, 100)
+    changing.run(lambda t_s: GEMM if t_s % 4 < 2 else STREAM, 100)
+    assert steady.reads[Counter.GPM] < 45
+    assert changing.reads[Counter.GPM] > 95
 
 
 def test_slow_counters_repeat_between_readings():
