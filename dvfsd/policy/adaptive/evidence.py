@@ -51,9 +51,11 @@ class Evidence(Struct, frozen=True):
 
 
 def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidence:
-    """Work that wakes a GPU from its idle cap may have run for a whole refresh before it is seen."""
+    """Work that wakes a GPU from its idle cap may have run for a refresh and a poll before it is seen."""
     spells, cap_mhz = evidence.spells, seen.setting.cap_mhz
-    busy_s = (seen.busy_share or 0.0) * (SLOWEST_REFRESH_S if waking else seen.window_s)
+    busy_s = (seen.busy_share or 0.0) * seen.window_s
+    if waking and seen.busy_share:
+        busy_s = seen.busy_share * SLOWEST_REFRESH_S + seen.window_s
     if spells and (last := spells[-1]).cap_mhz == cap_mhz and seen.end_s - last.start_s < SPELL_S:
         return replace(evidence, spells=(*spells[:-1], replace(last, busy_s=last.busy_s + busy_s)))
     recent = (spell for spell in spells if seen.end_s - spell.start_s <= MEMORY_S)
