@@ -45,9 +45,11 @@ class Services:
         self._pods.follow(config.kubernetes)
         self._narrator = Narrator()
         self._reloading = threading.Lock()
+        self._reload_due = threading.Event()
         self._summary = ""
         self._chores_due_s = loop.now.monotonic_s
         self._flush_due_s = loop.now.monotonic_s + FLUSH_S
+        threading.Thread(target=self._reload_when_due, name="reload", daemon=True).start()
 
     def announce(self) -> None:
         log.info("serving metrics at %s", self._metrics.url)
@@ -72,7 +74,8 @@ class Services:
             self._history.submit(loop.engine.ledger.drain())
 
     def start_reload(self) -> None:
-        threading.Thread(target=self._reload_unasked, name="reload", daemon=True).start()
+        """Never waits. However many calls come during one reload, one more follows it."""
+        self._reload_due.set()
 
     def reload(self) -> None:
         """On any thread but the loop's. Any failure is a DvfsdError, and the daemon runs on."""
@@ -96,9 +99,11 @@ class Services:
         self._history.close(HISTORY_CLOSE_S)
         self._metrics.close()
 
-    def _reload_unasked(self) -> None:
-        with suppress(DvfsdError):  # A signal has nobody to answer to. The log and the status tell of it.
-            self.reload()
+    def _reload_when_due(self) -> None:
+        while self._reload_due.wait():
+            self._reload_due.clear()
+            with suppress(DvfsdError):  # A signal has nobody to answer to. The log and the status tell of it.
+                self.reload()
 
     def _take_up(self, config: Config) -> None:
         """Do all that can fail or block here, and only then change the loop, in one step."""

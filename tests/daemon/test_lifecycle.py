@@ -1,5 +1,6 @@
 """The real daemon from start to stop, through the real pynvml on the stand-in NVML."""
 
+import os
 import re
 import shutil
 import signal
@@ -11,6 +12,7 @@ import pytest
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.admin.install import render_unit
+from dvfsd.daemon.control.protocol import Done, ResumeRequest
 from testbed import daemon as support
 from testbed.daemon import PATIENCE_S, DaemonProcess, running_daemon
 from testbed.standin import LIBRARY_NAME, Code
@@ -80,6 +82,27 @@ def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, 
         daemon.wait_until(lambda: gpu.lock_mhz is None)
         daemon.wait_until(lambda: daemon.address == busy_port.split()[1])
         assert (daemon.metric("dvfsd_config_valid"), daemon.status().problems) == (1, ())
+
+
+def test_signals_during_a_slow_reload_share_one_more_and_do_not_pile_up(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    with running_daemon(tmp_path) as daemon:
+        observing = daemon.config_path.read_text()
+        daemon.config_path.unlink()
+        os.mkfifo(daemon.config_path)  # Reading it waits, as on a mount that hangs.
+        daemon.process.send_signal(signal.SIGHUP)
+        with daemon.config_path.open("w") as slow_file:
+            daemon.config_path.unlink()
+            daemon.configure(CONTROL)
+            for _ in range(50):
+                daemon.process.send_signal(signal.SIGHUP)
+                daemon.request(ResumeRequest(), Done)  # The loop answers this, so it has seen the signal.
+            slow_file.write(observing)
+        wait_for_caps(daemon, gpu)
+        assert daemon.cli("reload").returncode == 0
+        daemon.stop()
+        # The slow one, the command's, and one for the signals, or two if the loop saw the last one late.
+        assert daemon.log().count("reloaded the configuration") in (3, 4)
 
 
 @pytest.mark.parametrize("place", ["background.load_profiles", "engine.resolve_terms"])
