@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from dvfsd.errors import DvfsdError
+from dvfsd.jobs.identify import read_stat
 from dvfsd.paths import replace_file
 from dvfsd.records import Card
 from dvfsd.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
@@ -29,6 +31,7 @@ class Hold(Struct, frozen=True):
     detach: bool = False
     owner_pid: int | None = None  # None for the operator's.
     lend: bool = False
+    owner_start_tick: int | None = None  # A saved hold outlasts its owner, whose pid may go to another.
 
     def covers(self, uuid: str, job_ids: Collection[str] = ()) -> bool:
         return self.job_id in job_ids if self.job_id else self.uuid in (None, uuid)
@@ -51,17 +54,25 @@ class Hold(Struct, frozen=True):
         return f"job {self.job_id}" if self.job_id else gpu or "every GPU"
 
     def lapsed(self, now_s: float) -> bool:
-        if self.owner_pid is not None and _has_exited(self.owner_pid):
+        if self.owner_pid is not None and _has_exited(self.owner_pid, self.owner_start_tick):
             return True
         return self.until_s is not None and now_s >= self.until_s
 
 
-def _has_exited(pid: int) -> bool:
+def start_tick_of(pid: int | None) -> int | None:
+    """When a process started, if that can be read."""
+    with suppress(OSError):
+        return None if pid is None else read_stat(pid).start_tick
+    return None
+
+
+def _has_exited(pid: int, start_tick: int | None) -> bool:
     """A process that has exited stays in /proc, as a zombie, until its parent waits for it."""
     try:
-        return b"\nState:\tZ" in Path(f"/proc/{pid}/status").read_bytes()
+        stat = read_stat(pid)
     except OSError as error:
         return isinstance(error, FileNotFoundError | ProcessLookupError)
+    return stat.zombie or start_tick not in (None, stat.start_tick)
 
 
 class _Stored(Versioned, frozen=True):

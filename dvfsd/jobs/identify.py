@@ -11,6 +11,7 @@ from msgspec import Struct
 from dvfsd.jobs.cgroups import job_in_cgroups
 from dvfsd.records import Job, JobKind
 
+PROC = Path("/proc")
 CACHED_PROCESSES = 4096  # 64 GPUs with 64 processes on each.
 MAX_ANCESTORS = 64  # Far deeper than any real tree, and an end to one that changes while it is read.
 
@@ -36,18 +37,31 @@ class Process(Struct, frozen=True):
     cgroups: str
 
 
+class Stat(Struct, frozen=True):
+    name: str
+    zombie: bool
+    parent_pid: int
+    start_tick: int
+
+
+def read_stat(pid: int, proc: Path = PROC) -> Stat:
+    # A process chooses its own name, which may hold spaces and brackets.
+    head, _, tail = (proc / f"{pid}/stat").read_bytes().decode(errors="replace").rpartition(")")
+    fields = tail.split()
+    return Stat(head.partition("(")[2], fields[0] == "Z", int(fields[1]), int(fields[19]))
+
+
 class Identifier:
     """Names the job of a pid, or None for one that does not exist. Threads may share it."""
 
-    def __init__(self, proc: Path = Path("/proc")) -> None:
+    def __init__(self, proc: Path = PROC) -> None:
         self._proc = proc
         # Remembering also keeps a rank in its job after its launcher has exited.
         self._remembered = lru_cache(CACHED_PROCESSES)(self._identify)
 
     def __call__(self, pid: int) -> Job | None:
         try:
-            _, _, start_tick = self._stat(pid)
-            return self._remembered(pid, start_tick)
+            return self._remembered(pid, read_stat(pid, self._proc).start_tick)
         except OSError:
             return None
 
@@ -79,14 +93,8 @@ class Identifier:
         return Job(title[1], JobKind.SLURM) if title else None
 
     def _process(self, pid: int) -> Process:
-        name, parent_pid, start_tick = self._stat(pid)
-        return Process(pid, parent_pid, start_tick, name, self._read(pid, "cgroup"))
-
-    def _stat(self, pid: int) -> tuple[str, int, int]:
-        # A process chooses its own name, which may hold spaces and brackets.
-        head, _, tail = self._read(pid, "stat").rpartition(")")
-        fields = tail.split()
-        return head.partition("(")[2], int(fields[1]), int(fields[19])
+        stat = read_stat(pid, self._proc)
+        return Process(pid, stat.parent_pid, stat.start_tick, stat.name, self._read(pid, "cgroup"))
 
     def _read(self, pid: int, file: str) -> str:
         return (self._proc / f"{pid}/{file}").read_bytes().decode(errors="replace")

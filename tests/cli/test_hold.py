@@ -3,11 +3,13 @@ import signal
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from dvfsd.cli.duration import parse_duration
 from dvfsd.cli.main import build_app
 from dvfsd.daemon.control.protocol import Done, HoldRequest, ResumeRequest
+from dvfsd.engine.holds import load_holds
 from dvfsd.errors import InputError
 from testbed.daemon import DVFSD, PATIENCE_S, running_daemon
 
@@ -86,6 +88,12 @@ def test_the_hold_ends_with_its_command_and_leaves_others_holds_alone(daemon, nu
         daemon.wait_until(lambda: f"process {held.pid}" not in daemon.status().gpus[0].reason)
         assert [hold.reason for hold in daemon.status().holds] == ["mine"]
     assert held.returncode == -number
+
+
+def test_a_commands_saved_hold_does_not_pass_to_another_process_with_its_pid(daemon):
+    subprocess.run([*DVFSD, "hold", "--", "true"], check=True, timeout=PATIENCE_S)
+    [saved] = load_holds(daemon.runtime_dir)
+    assert replace(saved, owner_pid=os.getpid()).lapsed(0)
 
 
 def test_with_no_daemon_a_command_is_still_tried_and_fails_as_in_a_shell():

@@ -28,7 +28,7 @@ from dvfsd.daemon.control.status import node_status
 from dvfsd.daemon.control.wire import Peer
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.workers.writer import HANDS_OFF
-from dvfsd.engine.holds import Hold, load_holds, save_holds, without_gpus
+from dvfsd.engine.holds import Hold, load_holds, save_holds, start_tick_of, without_gpus
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.jobs.store import load_announcements, save_announcement
@@ -116,8 +116,9 @@ class Commands:
         if request.lend and self._loop.engine.budgeted.intersection(uuids):
             raise DvfsdError("the daemon keeps that GPU within a power budget. Stop the daemon first.")
         until_s = None if request.for_s is None else time.monotonic() + request.for_s
+        start_tick = start_tick_of(owner_pid)
         added = [
-            Hold(uuid, job_id, request.reason, until_s, request.detach, owner_pid, request.lend)
+            Hold(uuid, job_id, request.reason, until_s, request.detach, owner_pid, request.lend, start_tick)
             for uuid in named or (None,)
         ]
         kept = (hold for hold in self._loop.holds if not any(new.replaces(hold) for new in added))
