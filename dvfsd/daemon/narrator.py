@@ -3,10 +3,11 @@
 import logging
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dvfsd.daemon.control.status import cause_of, without_target
-from dvfsd.records import GpuSnapshot, Lever, Snapshot
+from dvfsd.records import GpuSnapshot, Lever, ServerSnapshot, Snapshot
 from dvfsd.sampler.energy import disagreement
 
 log = logging.getLogger(__name__)
@@ -14,6 +15,8 @@ log = logging.getLogger(__name__)
 # One topic gets this many lines in this time. After that it waits, then tells how things stand.
 BURST = 6
 BURST_S = 600.0
+
+_Key = tuple[str, int | str]  # A kind of topic, and the GPU's index or the server's url that it is about.
 
 
 @dataclass
@@ -30,7 +33,7 @@ PASSING_CAUSES = frozenset({"reference", "probe", "no_data"})
 
 class Narrator:
     def __init__(self) -> None:
-        self._topics: defaultdict[tuple[str, int], _Topic] = defaultdict(_Topic)
+        self._topics: defaultdict[_Key, _Topic] = defaultdict(_Topic)
         self._now_s = 0.0
 
     def review(self, snapshot: Snapshot, now_s: float) -> None:
@@ -50,12 +53,20 @@ class Narrator:
         self._count(("merged", 0), losses.merged_entries, merged)
         for index, why in health.unopened_gpus.items():
             self._problem(("down", index), f"GPU {index}: ", f"down: {why}", "")
-        for each in snapshot.servers:
-            url, problem = each.server.url, each.problem and without_target(each.server, each.problem)
-            self._problem((f"server {url}", 0), "", problem, f"the server {url} has its target again")
+        self._review_servers(snapshot.servers)
         if not health.detached:
             for gpu in snapshot.gpus:
                 self._review_gpu(gpu)
+
+    def _review_servers(self, servers: Iterable[ServerSnapshot]) -> None:
+        """Pods' servers come and go without end, so one that has gone is forgotten."""
+        gone = {key for key in self._topics if key[0] == "server"}
+        for each in servers:
+            url, problem = each.server.url, each.problem and without_target(each.server, each.problem)
+            self._problem(("server", url), "", problem, f"the server {url} has its target again")
+            gone.discard(("server", url))
+        for key in gone:
+            del self._topics[key]
 
     def _review_gpu(self, gpu: GpuSnapshot) -> None:
         terms, card = gpu.terms, gpu.terms.card
@@ -97,15 +108,15 @@ class Narrator:
         if not (refused and cause_of(gpu.problem) in map(cause_of, told)):
             self._problem(("write", index), prefix, gpu.problem, "it takes its settings again")
 
-    def _problem(self, key: tuple[str, int], prefix: str, problem: str, recovery: str) -> None:
+    def _problem(self, key: _Key, prefix: str, problem: str, recovery: str) -> None:
         self._tell(key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery))
 
-    def _count(self, key: tuple[str, int], total: float, template: str) -> None:
+    def _count(self, key: _Key, total: float, template: str) -> None:
         """Warn whenever a sum that should stay at zero has grown."""
         figure = str(round(total) or "")
         self._tell(key, figure, logging.WARNING, template.format(figure))
 
-    def _tell(self, key: tuple[str, int], state: str, level: int, line: str) -> None:
+    def _tell(self, key: _Key, state: str, level: int, line: str) -> None:
         topic = self._topics[key]
         topic.untold_changes += state != topic.seen
         topic.seen = state

@@ -4,7 +4,17 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.daemon.narrator import BURST, BURST_S, Narrator
-from dvfsd.records import Decision, GpuSnapshot, Health, HistoryLosses, Setting, Snapshot, Totals
+from dvfsd.records import (
+    Decision,
+    GpuSnapshot,
+    Health,
+    HistoryLosses,
+    Server,
+    ServerSnapshot,
+    Setting,
+    Snapshot,
+    Totals,
+)
 from tests.support.ledger import terms
 
 WELL = GpuSnapshot(terms(), up=True)
@@ -17,9 +27,9 @@ def review(caplog):
     caplog.set_level(logging.INFO)
     narrator = Narrator()
 
-    def review(now_s, gpu=WELL, **health):
+    def review(now_s, gpu=WELL, servers=(), **health):
         caplog.clear()
-        narrator.review(Snapshot(0.0, (gpu,), health=Health(**health)), now_s)
+        narrator.review(Snapshot(0.0, (gpu,), health=Health(**health), servers=servers), now_s)
         return caplog.messages
 
     assert "Tesla V100" in review(0)[0]
@@ -38,6 +48,13 @@ def test_losses_and_gaps_are_told_when_they_grow(review):
     lost, merged, gap = review(1, replace(WELL, totals=Totals(gap_s=40.2)), history_losses=losses)
     assert ("500 J" in lost, "7 entries" in merged, "no readings for 40 s" in gap) == (True,) * 3
     assert review(2, replace(WELL, totals=Totals(gap_s=40.2)), history_losses=losses) == []
+
+
+def test_a_server_that_has_gone_is_forgotten_though_another_gets_its_address(review):
+    unread = ServerSnapshot(Server("http://10.0.0.7:8000/metrics", {}), up=False, problem="it refuses.")
+    [line] = review(1, servers=(unread,))
+    assert review(2, servers=(unread,)) == review(3) == []
+    assert review(4, servers=(unread,)) == [line]
 
 
 def test_a_new_clock_for_the_same_cause_is_not_told(review):
