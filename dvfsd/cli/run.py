@@ -104,4 +104,4 @@ def _with_options(config: Config, mode: Mode | None, budget: float | None) -> Co
 
 def _at_terminal() -> bool:
     """Whether a person started the daemon, who would rather be told of a missing driver than wait."""
-    return (os.isatty(0) or os.isatty(2)) and "NOTIFY_SOCKET" not in os.environ
+    return (os.isatty(0) or os.isatty(2)) and not under_systemd()

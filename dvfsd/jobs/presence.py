@@ -6,7 +6,6 @@ from dvfsd.records import Job, JobKind, Observation
 
 LINGER_S = 5.0  # A list that is empty for less than this is a blip, or a job restarting its workers.
 QUIET_S = 2.0  # A GPU with no work for this long is between jobs, not between two bursts of one.
-BUSY_SHARE = 0.05  # A resident context or a display stays below this.
 
 
 class Presence:
@@ -31,7 +30,7 @@ class Presence:
             self.jobs, self._listed_s = jobs, now_s
         elif jobs is not None and now_s - self._listed_s >= LINGER_S:
             self.jobs = ()
-        if (observation.busy_share or 0.0) >= BUSY_SHARE:
+        if observation.is_busy:
             if self._newcomer in self.jobs:
                 self.lead = self._newcomer
             self._newcomer, self._busy_s = None, now_s
