@@ -1,6 +1,8 @@
 """Options and printing that commands share."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +23,13 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def print_json(document: Mapping[str, object]) -> None:
     """Print one object on one line, with its format version."""
     print(msgspec.json.encode({"format": JSON_FORMAT, **document}, enc_hook=str).decode())
+
+
+def warn(warning: str) -> None:
+    """Print one line on standard error, if there is a warning. A full log must not fail the command."""
+    if warning:
+        with suppress(OSError):
+            print(f"dvfsd: {printable(warning)}", file=sys.stderr)
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

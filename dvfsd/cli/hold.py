@@ -3,13 +3,12 @@
 import os
 import re
 import signal
-import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.common import ConfigOption, warn
 from dvfsd.cli.duration import parse_duration
 from dvfsd.cli.help import AFTER_DASHES
 from dvfsd.cli.status import SimulatedOption
@@ -95,16 +94,16 @@ def _gpus_and_command(words: list[str], after_dashes: list[str] | None) -> tuple
 def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoReturn:
     """Become the command. The hold belongs to this process, so it ends however the command does."""
     try:
-        _warn(request(message, Done, simulated=simulated or None).warning)
+        warn(request(message, Done, simulated=simulated or None).warning)
     except NoDaemonError:
-        _warn("no daemon is running, so the command runs with no hold.")
+        warn("no daemon is running, so the command runs with no hold.")
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        _warn(f"cannot run {command[0]!r}: {error.strerror}.")
+        warn(f"cannot run {command[0]!r}: {error.strerror}.")
         raise typer.Exit(NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_RUNNABLE) from None
 
 
@@ -123,9 +122,4 @@ def _target(names: tuple[str, ...], job: str | None) -> str:
 
 def _report(line: str, done: Done) -> None:
     print(printable(line))
-    _warn(done.warning)
-
-
-def _warn(warning: str) -> None:
-    if warning:
-        print(f"dvfsd: {printable(warning)}", file=sys.stderr)
+    warn(done.warning)

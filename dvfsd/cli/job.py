@@ -4,14 +4,13 @@ These report failure like any command. The shipped scripts around them are what 
 """
 
 import os
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.cli.help import App
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest, RecordLostRequest
@@ -43,7 +42,7 @@ def start(config: ConfigOption = None) -> None:
     except DvfsdError as error:
         if "SLURM_JOB_END_TIME" not in os.environ:
             raise
-        _warn(str(error))  # A limit that is too short costs some saving. Having none could cost the job.
+        warn(str(error))  # A limit that is too short costs some saving. Having none could cost the job.
     # A short job may be over before a busy controller answers.
     if not saved or store.is_current(early):
         _announce(announcement)
@@ -59,7 +58,7 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
     except NoDaemonError:
         _undo_what_a_dead_daemon_left()
         raise
-    _warn(ended.warning)
+    warn(ended.warning)
     record = job_record(
         job_id,
         ended.job,
@@ -90,13 +89,13 @@ def _announce(announcement: Announcement) -> bool:
     except DvfsdError as error:
         unsaved = error
     try:
-        _warn(request(JobStartRequest(announcement), Done).warning)
+        warn(request(JobStartRequest(announcement), Done).warning)
     except NoDaemonError:
         if unsaved:
             raise unsaved from None
-        _warn("no daemon is running. It will learn of this job when it starts.")
+        warn("no daemon is running. It will learn of this job when it starts.")
     if unsaved:
-        _warn(f"{unsaved} The daemon knows of the job, but would forget it in a restart.")
+        warn(f"{unsaved} The daemon knows of the job, but would forget it in a restart.")
     return not unsaved
 
 
@@ -108,10 +107,4 @@ def _undo_what_a_dead_daemon_left() -> None:
 
     result = restore_journal(open_driver(), Journal(runtime_dir()), connect_deadline_s=CONNECT_DEADLINE_S)
     for uuid, problem in result.failed.items():
-        _warn(f"could not restore {uuid}: {problem}")
-
-
-def _warn(warning: str) -> None:
-    if warning:
-        with suppress(OSError):  # The scripts' log is in the runtime directory, which may be full.
-            print(f"dvfsd: {warning}", file=sys.stderr)
+        warn(f"could not restore {uuid}: {problem}")

@@ -1,16 +1,14 @@
 """`dvfsd merge-reports`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dvfsd.cli.common import JsonOption
+from dvfsd.cli.common import JsonOption, warn
 from dvfsd.cli.report_output import CsvOption, HtmlOption, Output
 from dvfsd.report.build import By
 from dvfsd.report.fleet import merge
-from dvfsd.text import printable
 
 
 def merge_reports(
@@ -29,4 +27,4 @@ def merge_reports(
     report = merge.merge_reports(files, by, with_files_rows=html is not None)
     output.give(report)
     for warning in report.fleet.warnings if report.fleet else ():
-        print(printable(f"dvfsd: {warning}"), file=sys.stderr)
+        warn(warning)

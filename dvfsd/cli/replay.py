@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dvfsd.cli.choosing import SIMULATED_NOTICE
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
 from dvfsd.engine.replay import Observed, decisions_on, observe_trace, replay_engine
@@ -34,7 +34,7 @@ def replay(
         (_print_rows if as_json else _print_story)(trace, settings)
     sys.stdout.flush()
     for remark in trace.remarks:
-        print(f"dvfsd: {printable(remark)}", file=sys.stderr)
+        warn(remark)
 
 
 def _print_rows(trace: Observed, settings: Config) -> None:

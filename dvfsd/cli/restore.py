@@ -1,12 +1,11 @@
 """`dvfsd restore`."""
 
 import os
-import sys
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.lock import instance_lock
 from dvfsd.actuator.restore import restore_journal
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.drivers import open_driver
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
@@ -34,7 +33,7 @@ def restore(config: ConfigOption = None, json: JsonOption = False) -> None:
         print("Nothing to restore.")
 
     if result.restored and not os.access(journal.folder, os.W_OK):
-        print(f"dvfsd: {journal.folder} is read-only, so it still lists what was restored.", file=sys.stderr)
+        warn(f"{journal.folder} is read-only, so it still lists what was restored.")
 
     if result.failed:
         by_problem: dict[str, list[str]] = {}

@@ -1,14 +1,13 @@
 """`dvfsd install-service` and `dvfsd uninstall-service`."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dvfsd.admin import install, places
-from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.common import ConfigOption, warn
 from dvfsd.cli.restore import restore
 from dvfsd.errors import DvfsdError
 from dvfsd.paths import CONFIG_FILE
@@ -33,8 +32,7 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
         if problem := places.profile_dir_problem(settings):
             raise DvfsdError(problem)
         install.check_fit_for_root(install.own_code())
-        if warning := places.state_dir_warning(settings):
-            print(f"dvfsd: {warning}", file=sys.stderr)
+        warn(places.state_dir_warning(settings))
     os.umask(0o022)  # Every user may read the configuration and the history.
     for file in install.write_files(root or Path("/"), config, settings.state_dir, settings.profile_dir):
         print(f"Wrote {file}.")

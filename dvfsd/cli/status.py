@@ -12,7 +12,7 @@ import msgspec
 import typer
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.cli.status_text import render
 from dvfsd.daemon.control.client import NoDaemonError, request, runtime_dirs
 from dvfsd.daemon.control.protocol import Status, StatusRequest
@@ -72,7 +72,7 @@ def _watch_plain(
         try:
             show(ask())
         except DvfsdError as error:  # The daemon may only be restarting.
-            print(f"dvfsd: {error}", file=sys.stderr)
+            warn(str(error))
 
 
 def _watch_live(first: Status, ask: Callable[[], Status]) -> None:
