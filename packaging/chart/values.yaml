@@ -1,6 +1,6 @@
 image:
   repository: "" # Required: where you pushed the image that packaging/Containerfile builds.
-  tag: "" # The chart's appVersion by default.
+  tag: "" # The chart's appVersion by default. Quote one that looks like a number.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 

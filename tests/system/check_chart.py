@@ -16,7 +16,7 @@ from dvfsd.config.load import load_config
 from dvfsd.records import Mode
 from testbed.daemon import CHECKOUT, running_daemon, wait_until
 from testbed.field import CAPS_MHZ, CONTROL, cap_of, status, wait_for_cap
-from testbed.kubernetes import CHART, IMAGE, NODE, PATIENCE_S, PORT, output, running_cluster
+from testbed.kubernetes import CHART, IMAGE, NODE, PATIENCE_S, PORT, PROGRAMS, output, running_cluster
 from testbed.pages import answer, vllm, web_server
 
 ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -108,6 +108,26 @@ def test_control_of_any_gpu_adds_one_capability(cluster, config):
         "containers"
     ]
     assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["SYS_ADMIN"]}
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("--set=mode=control", "mode"),
+        ("--set=podMonitor.enable=true", "enable"),
+        ("--set-string=privileged=false", "privileged"),
+        ("--set-json=image.tag=1.10", "tag"),
+        (f"--set=image.repository={IMAGE}:1.0", "repository"),
+        ("--set=config.listen=127.0.0.1:19480", "config.listen"),
+        ("--set=config.state_dir=null", "state_dir"),
+    ],
+)
+def test_a_value_that_would_be_ignored_or_misread_is_refused_by_name(setting, named):
+    command = [PROGRAMS / "helm", "template", CHART, "--set=image.repository=registry:5000/dvfsd"]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    refused = subprocess.run([*command, setting], capture_output=True, text=True)
+    assert refused.returncode == 1
+    assert named in refused.stderr.partition("Error:")[2]
 
 
 def test_the_chart_carries_the_shipped_rules_and_dashboard(cluster):

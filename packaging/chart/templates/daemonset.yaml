@@ -1,11 +1,14 @@
 {{- if not (or .Values.gpuOperator.enabled .Values.nodeSelector) }}
 {{- fail "Without the GPU Operator, set nodeSelector to a label of your GPU nodes." }}
 {{- end }}
+{{- if not (regexMatch `^(0\.0\.0\.0|\[::\]):[1-9][0-9]*$` .Values.config.listen) }}
+{{- fail "Write config.listen as 0.0.0.0:PORT or [::]:PORT, or the kubelet's probes fail and it kills the pod." }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "dvfsd.labels" . | nindent 4 }}
 spec:
   selector:
@@ -20,7 +23,7 @@ spec:
       labels: {{- include "dvfsd.labels" . | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
-      serviceAccountName: {{ .Release.Name }}
+      serviceAccountName: {{ .Release.Name | quote }}
       hostPID: true # To learn which pod each of a GPU's processes is in.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60 # The daemon gets 20 s to stop, and `dvfsd restore` the rest.
@@ -95,7 +98,7 @@ spec:
             - {name: scratch, mountPath: /tmp} # A long report sorts on disk.
       volumes:
         - name: config
-          configMap: {name: {{ .Release.Name }}}
+          configMap: {name: {{ .Release.Name | quote }}}
         - name: scratch
           emptyDir: {}
         - name: runtime

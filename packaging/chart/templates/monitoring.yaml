@@ -4,8 +4,8 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (dict) .Values.podMonitor.labels (include "dvfsd.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   selector:
@@ -24,8 +24,8 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (dict) .Values.prometheusRule.labels (include "dvfsd.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   {{- $rules := .Files.Get "files/rules.yml" | fromYaml }}
@@ -38,7 +38,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ .Release.Name }}-dashboard
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (dict) .Values.dashboard.labels (include "dvfsd.labels" . | fromYaml) | toYaml | nindent 4 }}
 data:
   dvfsd.json: {{ .Files.Get "files/dashboard.json" | toJson }}

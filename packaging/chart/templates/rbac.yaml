@@ -1,8 +1,8 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "dvfsd.labels" . | nindent 4 }}
 {{- if .Values.config.kubernetes.watch }}
 ---
@@ -28,6 +28,6 @@ roleRef:
   name: {{ .Release.Namespace }}-{{ .Release.Name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ .Release.Name }}
-    namespace: {{ .Release.Namespace }}
+    name: {{ .Release.Name | quote }}
+    namespace: {{ .Release.Namespace | quote }}
 {{- end }}
