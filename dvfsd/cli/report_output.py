@@ -49,11 +49,21 @@ class Output(Struct, frozen=True):
 
 def _write_page(path: Path, page: str) -> None:
     try:
+        if _is_another_kind_of_file(path):
+            raise InputError(printable(f"{path} exists and is not a page. Name the page right after --html."))
         path.write_text(page, encoding="utf-8")
     except OSError as error:
         raise DvfsdError(
             f"cannot write {path}: {error.strerror}. Give --html a file you can write."
         ) from error
+
+
+def _is_another_kind_of_file(path: Path) -> bool:
+    """Such as the first node's report, in `merge-reports --html *.json`."""
+    if path.suffix.casefold() in (".html", ".htm") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(1) not in (b"", b"<")
 
 
 def _paragraphs(report: Report) -> Iterator[str]:

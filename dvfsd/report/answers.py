@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dvfsd.report.build import BUDGET_TOLERANCE, JUDGED_BUSY_S, Report
 from dvfsd.report.figures import Row
-from dvfsd.report.outlook import ENOUGH_HOURS, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
+from dvfsd.report.outlook import ENOUGH_HOURS, PROVISIONAL_BUSY_S, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
 from dvfsd.report.wording import budget, duration, kwh, percent, worth, worth_of
 
 BASELINE = (
@@ -68,8 +68,9 @@ def jobs_sentence(report: Report) -> str:
 
 def notes(report: Report) -> Iterator[str]:
     total, rates = report.total, report.rates
+    where = " on every node" if report.fleet else ""
     if total.capped_seconds and not rates.net_of_host:
-        yield "The host's power is not set (host_watts_per_gpu), so the saving is of the GPUs alone."
+        yield f"The host's power is not set{where} (host_watts_per_gpu), so the saving is of the GPUs alone."
     if total.estimated_saved_from_profile_joules:
         yield (
             f"{kwh(total.estimated_saved_from_profile_joules)} kWh of the saving is modelled from a profile, "
@@ -83,7 +84,7 @@ def notes(report: Report) -> Iterator[str]:
     if total.observed_energy_joules and total.predicted_saving_likely_joules is None:
         yield "dvfsd 0.1.0 predicted only a range. A period that it did not observe has a central figure too."
     if rates.price_per_kwh is None and rates.co2_grams_per_kwh is None:
-        yield "Set price_per_kwh and co2_grams_per_kwh to see money and CO2."
+        yield f"Set price_per_kwh and co2_grams_per_kwh{where} to see money and CO2."
 
 
 def _job_answer(report: Report) -> list[str]:
@@ -114,6 +115,9 @@ def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
     predicted = f"Predicted: {_prediction(outcome)} on {covered}."
     if saving is None:
         return ["Control is on, but has tuned no work.", predicted]
+    if (busy_s := total.tuned_busy_seconds or 0.0) < PROVISIONAL_BUSY_S:
+        early = f"Too early to say: dvfsd has tuned {duration(busy_s)} of GPU work, and it takes an hour."
+        return [early, saved, predicted]
     caveat = "The two figures cover different jobs, so they can differ with the mix of work."
     return [_against_range(saving, low, high), saved, predicted, caveat]
 

@@ -15,6 +15,7 @@ from dvfsd.ledger.history import history_path, system_history_path
 from dvfsd.ledger.store import NO_JOB, SUMS, Usage
 from dvfsd.report.figures import Amount
 from dvfsd.report.period import Span
+from dvfsd.report.stored import ImpossibleFigure, checked, hour_usage, usage_of
 
 _COLUMNS = ", ".join(SUMS)
 _ADDED = ", ".join(f"total({name}) AS {name}" for name in SUMS)
@@ -80,24 +81,35 @@ class Queries:
     def node(self) -> str:
         """Its name when it last wrote. Format 1 did not keep one."""
         latest = "SELECT max(hour) FROM gpu_hours WHERE gpu = gpus.gpu"
-        found = self._ask(f"SELECT node FROM gpus ORDER BY ({latest}) DESC LIMIT 1").fetchone()
+        found = self._ask(f"SELECT CAST(node AS TEXT) FROM gpus ORDER BY ({latest}) DESC LIMIT 1").fetchone()
         return found[0] if found else ""
 
     def earlier(self) -> Usage:
         """All of the node's history before the span."""
-        return Usage(*self._ask(f"SELECT {_ADDED} FROM class_hours WHERE hour < :since").fetchone())
+        sums = self._ask(f"SELECT {_ADDED} FROM class_hours WHERE hour < :since").fetchone()
+        try:
+            return usage_of(sums, "the hours", "earlier")
+        except ImpossibleFigure:  # These only add a comparison, which must not cost a sound span its report.
+            return Usage()
 
     def by_hour(self) -> dict[int, Usage]:
-        return {hour: Usage(*sums) for hour, *sums in self._grouped("hour", "class_hours")}
+        return {hour: hour_usage(hour, sums) for hour, *sums in self._grouped("hour", "class_hours")}
 
     def by_class(self) -> dict[str, Usage]:
-        return {name: Usage(*sums) for name, *sums in self._grouped("class", "class_hours")}
+        classes = self._grouped("CAST(class AS TEXT)", "class_hours")
+        return {name: usage_of(sums, "the class", name) for name, *sums in classes}
 
     def by_gpu(self) -> dict[tuple[str, int, str], Usage]:
         """Keyed by UUID, latest index and name."""
-        usage = {gpu: Usage(*sums) for gpu, *sums in self._grouped("gpu", "gpu_hours")}
-        cards = self._ask("SELECT gpu, uuid, nvml_index, name FROM gpus ORDER BY nvml_index, gpu")
-        return {(uuid, index, name): usage[gpu] for gpu, uuid, index, name in cards if gpu in usage}
+        sums = {gpu: sums for gpu, *sums in self._grouped("gpu", "gpu_hours")}
+        cards = self._ask(
+            "SELECT gpu, CAST(uuid AS TEXT), nvml_index, name FROM gpus ORDER BY nvml_index, gpu"
+        )
+        return {
+            (uuid, index, name): usage_of(sums[gpu], "the GPU", uuid)
+            for gpu, uuid, index, name in cards
+            if gpu in sums
+        }
 
     def by_job(self, limit: int | None) -> Iterator[JobUsage]:
         """Those that used the most energy come first. They wait in a temporary file, even after `unlock`."""
@@ -107,12 +119,12 @@ class Queries:
     def by_job_label(self, label: str) -> Iterator[tuple[str, Usage]]:
         """By energy, likewise. Jobs without the label, and time with no job, are under the empty name."""
         rows = self._connection.execute(
-            f"SELECT coalesce(value, ''), {_ADDED} FROM ({self._job_source()}) AS sums "
+            f"SELECT CAST(coalesce(value, '') AS TEXT), {_ADDED} FROM ({self._job_source()}) AS sums "
             "LEFT JOIN job_labels ON job_labels.job = sums.job AND label = :label "
             "GROUP BY 1 ORDER BY total(sums.energy_j) DESC",
             {**self._parameters, "label": label},
         )
-        return ((name, Usage(*sums)) for name, *sums in rows)
+        return ((name, usage_of(sums, f"the {label}", name)) for name, *sums in rows)
 
     def most_delayed_jobs(self, limit: int) -> Iterator[JobUsage]:
         return self._jobs(self._ranked(f"delay_s > 0 AND job != '{NO_JOB}'", "delay_s", limit))
@@ -143,7 +155,8 @@ class Queries:
             "SELECT cause, reason, lowest_mhz, highest_mhz, lowest_limit_w, seconds, delay_s "
             "FROM caps WHERE job = :job ORDER BY seconds DESC"
         )
-        return tuple(Cap(*row) for row in rows)
+        fields = [dict(zip(Cap.__struct_fields__, row, strict=True)) for row in rows]
+        return checked(fields, tuple[Cap, ...], "that job's caps")
 
     def unlock(self) -> None:
         """Let the daemon write again, however long the report's own reader takes."""
@@ -152,11 +165,12 @@ class Queries:
     def _ranked(self, condition: str, largest: str, limit: int | None) -> str:
         best = f"ORDER BY {largest} DESC LIMIT {limit}" if limit else f"ORDER BY {largest} DESC"
         name = _POD_NAME.format("sums.job")
-        return f"SELECT job, {name}, {_COLUMNS} FROM ({self._job_source()}) AS sums WHERE {condition} {best}"
+        columns = f"CAST(job AS TEXT), {name}, {_COLUMNS}"
+        return f"SELECT {columns} FROM ({self._job_source()}) AS sums WHERE {condition} {best}"
 
     def _jobs(self, sql: str) -> Iterator[JobUsage]:
         for row in self._ask(sql):
-            yield row[0], row[1], Usage(*row[2:])
+            yield row[0], row[1], usage_of(row[2:], "the job", row[0])
 
     def _job_source(self) -> str:
         return _JOBS if self._job_id is None else self._sums_by("job", "usage")
@@ -186,6 +200,11 @@ def reading(path: Path, span: Span, job_id: str | None) -> Iterator[Queries]:
             yield Queries(connection, span, job_id)
     except (sqlite3.Error, formats.DamagedError) as error:
         raise DvfsdError(_explain(error, path)) from error
+    except ImpossibleFigure as place:
+        raise DvfsdError(
+            f"{path} is damaged: it holds an impossible figure for {place}. "
+            "Ask for a period without that, with --since and --until."
+        ) from None
 
 
 def _explain(error: Exception, path: Path) -> str:

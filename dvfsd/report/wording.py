@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.report.build import By, Report
 from dvfsd.report.figures import JOULES_PER_KWH, Row
@@ -80,6 +81,12 @@ _SAVING = Column("Tuned saving", Origin.ESTIMATED, lambda row: percent(row.estim
 _SLOWDOWN = Column(
     "Tuned slowdown", Origin.ESTIMATED, lambda row: percent(row.estimated_tuned_slowdown_ratio)
 )
+# The budget is a mean over all work, so only the slowdown of all work can be held against it.
+_AGAINST_BUDGET = Column(
+    "Slowdown (budget)",
+    Origin.ESTIMATED,
+    lambda row: f"{percent(row.estimated_slowdown_ratio)} ({budget(row)})",
+)
 _ADDED = Column("GPU time added", Origin.ESTIMATED, lambda row: duration(row.estimated_delay_seconds))
 
 
@@ -95,22 +102,15 @@ def columns(report: Report) -> list[Column]:
 
 def job_delay_columns() -> list[Column]:
     """A job's budget is for its whole run, so these cover all of it, tuned or not."""
-
-    def slowdown(row: Row) -> str:
-        return f"{percent(row.estimated_slowdown_ratio)} ({budget(row)})"
-
     return [
         _ADDED,
-        Column("Slowdown (budget)", Origin.ESTIMATED, slowdown),
+        _AGAINST_BUDGET,
         Column("Saved", Origin.ESTIMATED, lambda row: percent(row.estimated_saved_ratio)),
     ]
 
 
 def node_delay_columns() -> list[Column]:
-    def slowdown(row: Row) -> str:
-        return f"{_SLOWDOWN.cell(row)} ({budget(row)})"
-
-    return [Column("Tuned slowdown (budget)", Origin.ESTIMATED, slowdown), _ADDED, _SAVING, _TUNED]
+    return [_SLOWDOWN, replace(_AGAINST_BUDGET, title="Over all work (budget)"), _ADDED, _SAVING, _TUNED]
 
 
 def headlines(report: Report) -> list[tuple[str, Origin, str, str]]:

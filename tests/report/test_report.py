@@ -449,3 +449,39 @@ def test_the_page_in_a_real_browser(report, path, tmp_path):
     )
     assert (seen["badges"], seen["captions"]) == (0, [1] * 5)
     assert "The baseline is the energy that" in (tmp_path / "page.html").read_text()
+
+
+def change(path, statement):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(statement)
+
+
+@pytest.mark.usefixtures("two_months")
+@pytest.mark.parametrize(
+    "damage", ["energy_j = 9e999", "delay_s = 1e300", "seconds = -1e9", "baseline_j = 0"]
+)
+def test_an_impossible_figure_is_named_by_its_hour_and_other_periods_still_report(path, report, damage):
+    change(path, f"UPDATE class_hours SET {damage} WHERE hour = {wall('2026-02-28 23:00')}")
+    for form in ([], ["--json"], ["--csv"]):
+        with pytest.raises(DvfsdError, match=r"impossible figure for the hour '2026-02-28 23:00.*--since"):
+            report(*form)
+    assert report("2026-03", "--json")["total"]["energy_joules"] == 3 * KWH
+
+
+@pytest.mark.usefixtures("two_months")
+@pytest.mark.parametrize(
+    ("damage", "asked", "named"),
+    [
+        ("jobs SET energy_j = 9e999 WHERE job = '2'", "--by job --csv", "the job '2'"),
+        ("jobs SET busy_s = x'ff' WHERE job = '2'", "--by job", "the job '2'"),
+        ("jobs SET energy_j = 9e999", "--by account", "the job"),
+        ("gpu_hours SET energy_j = 9e999 WHERE gpu = 1", "--by gpu", "the GPU 'GPU-1'"),
+        ("usage SET delay_s = 9e999", "--job 2", "the hour"),
+        ("caps SET seconds = 9e999", "--job 2", "that job's caps"),
+        ("class_hours SET hour = 1e18 WHERE class = 'idle'", "", "the date of an hour"),
+    ],
+)
+def test_an_impossible_figure_in_any_table_gets_one_message(path, report, damage, asked, named):
+    change(path, f"UPDATE {damage}")
+    with pytest.raises(DvfsdError, match=f"impossible figure for {named}"):
+        report(*asked.split())

@@ -110,7 +110,7 @@ def test_an_overrun_on_two_nodes_of_many_is_not_diluted(node, tmp_path):
 
     text = dvfsd("merge-reports", *rest, *pilots).stdout
     assert re.search(
-        r"Most slowed nodes.*\npilot1 +20.0% \(5.0%\).*Most delayed jobs.*\n7 +12 min", text, re.S
+        r"Most slowed nodes.*\npilot1 +20.0% +20.0% \(5.0%\).*Most delayed jobs.*\n7 +12 min", text, re.S
     )
     rows = csv.DictReader(io.StringIO(dvfsd("merge-reports", "--csv", *pilots).stdout))
     assert {row["node"]: float(row["energy_kwh"]) for row in rows} == {"pilot1": 1, "pilot2": 1}
@@ -275,3 +275,32 @@ def test_a_nodes_name_stays_text(node, tmp_path):
     assert "<img" not in (tmp_path / "page.html").read_text()
     assert "\x1b" not in dvfsd("merge-reports", path).stdout
     assert dvfsd("merge-reports", "--csv", path).stdout.splitlines()[1].startswith("\"'=")
+
+
+def test_a_pilots_slowdown_is_not_held_against_the_budget_of_untuned_work(node):
+    pilot = hour(MARCH, SLOW, terms(slowdown_budget=0.2), jobs=["1"])
+    rest = [hour(MARCH, observed(0.1, 0.3), terms(gpu), jobs=["2"]) for gpu in range(1, 8)]
+    text = dvfsd("merge-reports", node("a", pilot, *rest)).stdout
+    assert re.search(r"Tuned slowdown +Over all work \(budget\).*\na +20.0% +2.1% \(6.6%\)", text)
+
+
+def test_a_forgotten_name_for_the_page_does_not_cost_the_first_file(node, tmp_path):
+    first, second = (node(name, hour(MARCH)) for name in "ab")
+    before = first.read_bytes()
+    with pytest.raises(InputError, match=r"a\.json exists and is not a page"):
+        dvfsd("merge-reports", "--html", first, second)
+    assert first.read_bytes() == before
+    for _ in range(2):
+        assert dvfsd("merge-reports", "--html", tmp_path / "page", first, second).exit_code == 0
+
+
+def test_a_setting_that_one_node_lacks_is_not_called_unset(node):
+    text = dvfsd("merge-reports", node("a", hour(MARCH), settings=PRICED), node("b", hour(MARCH))).stdout
+    assert "power is not set on every node" in text
+    assert "co2_grams_per_kwh on every node" in text
+
+
+def test_minutes_of_tuned_work_neither_confirm_nor_refute_the_prediction(node):
+    path = node("a", hour(MARCH, busy_share=0.1), hour("2026-03-02 10:00", observed(0.3, 0.4)))
+    text = dvfsd("merge-reports", path).stdout
+    assert re.search(r"Too early to say: dvfsd has tuned 6 min.*\n +Saved: .*\n +Predicted: ", text)
