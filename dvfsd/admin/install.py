@@ -1,6 +1,7 @@
 """Installing dvfsd as a systemd service."""
 
 import os
+import re
 import shlex
 import stat
 import subprocess
@@ -20,7 +21,7 @@ UNIT_FILE = Path("/etc/systemd/system") / UNIT
 SLURM_DIR = CONFIG_FILE.parent / "slurm"
 
 _SHIPPED_COMMAND = "/opt/dvfsd/bin/dvfsd"
-_SHIPPED_MOUNTS = "RequiresMountsFor=/opt/dvfsd /etc/dvfsd"
+_SHIPPED_MOUNTS = "opt.mount opt-dvfsd.mount etc-dvfsd.mount"
 _MAKE_WRITABLE = "Use sudo, and check that /etc and state_dir there are writable directories"
 _BETTER_PLACE = "Install dvfsd as root into /opt/dvfsd, with a Python that root owns"
 
@@ -64,8 +65,7 @@ def render_unit(
 ) -> str:
     text = (shipped("systemd") / UNIT).read_text(encoding="utf-8")
     needed = (Path(command[0]), config_file or CONFIG_FILE, state_dir, profile_dir)
-    words = (_unit_word(os.path.normpath(path)) for path in needed)
-    text = text.replace(_SHIPPED_MOUNTS, f"RequiresMountsFor={' '.join(words)}")
+    text = text.replace(_SHIPPED_MOUNTS, " ".join(_mount_units(needed)))
     if config_file:
         # Only arguments have variables expanded in them; the program's own path does not.
         argument = _unit_word(str(config_file).replace("$", "$$"))
@@ -122,6 +122,15 @@ def systemctl(*arguments: str) -> None:
             f"`systemctl {' '.join(arguments)}` failed: {' '.join(done.stderr.split())} "
             "`journalctl -u dvfsd` has dvfsd's own messages."
         )
+
+
+def _mount_units(paths: Iterable[Path]) -> list[str]:
+    """Named as by `systemd-escape --path`, for every directory at which these paths could be mounted."""
+    places = {os.fsencode(os.path.normpath(part)).strip(b"/") for path in paths for part in along(path)}
+    escaped = (
+        re.sub(rb"^\.|[^\w:./]", lambda odd: rb"\x%02x" % odd[0][0], place) for place in places if place
+    )
+    return sorted(f"{name.decode().replace('/', '-')}.mount" for name in escaped)
 
 
 def _unit_word(word: str) -> str:

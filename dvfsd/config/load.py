@@ -11,6 +11,7 @@ from dvfsd import paths
 from dvfsd.config.document import read_document
 from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget, format_latency
+from dvfsd.mounts import require_mounted
 from dvfsd.records import Latency
 
 DEFAULTS = Config()
@@ -24,6 +25,7 @@ def config_file(path: Path | None) -> Path | None:
     try:
         os.lstat(paths.CONFIG_FILE)
     except FileNotFoundError:
+        require_mounted(paths.CONFIG_FILE)
         return None
     except OSError:
         pass  # Reading it will name the cause.

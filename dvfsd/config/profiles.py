@@ -14,6 +14,7 @@ from dvfsd.config.document import read_document
 from dvfsd.config.matching import CardConfig, matches
 from dvfsd.config.schema import Config, Match, Megahertz
 from dvfsd.errors import AbsentError, InputError
+from dvfsd.mounts import require_mounted
 from dvfsd.records import Card, CurvePoint, Profile, WorkClass
 
 FORMAT = 1
@@ -107,6 +108,7 @@ def calibrated_dir(config: Config) -> Path:
 
 
 def load_profiles(config: Config) -> Profiles:
+    require_mounted(config.profile_dir)
     # A state directory that cannot be listed must not stop the daemon; the operator's own folder may.
     calibrated = _read_folder(calibrated_dir(config), ignore=OSError)
     profiles = Profiles(_shipped(), calibrated + _read_folder(config.profile_dir))

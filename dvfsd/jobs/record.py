@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from dvfsd.errors import DvfsdError
+from dvfsd.mounts import require_mounted
 from dvfsd.paths import draft_of
 from dvfsd.records import JobSnapshot, Totals
 
@@ -62,6 +63,7 @@ def job_record(
 def append_record(record: Mapping[str, object], state_dir: Path) -> None:
     """Add a whole line, or leave the file as it was."""
     file, line = state_dir / FILE_NAME, msgspec.json.encode(record) + b"\n"
+    require_mounted(file)
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
         with _locked(state_dir), file.open("a+b", buffering=0) as stream:

@@ -3,11 +3,12 @@
 import itertools
 import logging
 import math
+import operator
 import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from dvfsd.errors import DvfsdError
 from dvfsd.jobs.record import prune_records
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.entries import Entry
+from dvfsd.mounts import require_mounted
 from dvfsd.records import HistoryLosses
 
 # In SQLite's file header, the byte that says how the file may be written, and its highest valid value.
@@ -31,6 +33,7 @@ class HistoryFile:
         self.path = path
         self.losses = HistoryLosses()
         self._written_j: defaultdict[int, float] = defaultdict(float)  # By this process, for each hour.
+        self._left = (0, 0.0)  # The file's mark after the last write.
 
     def add(self, entries: Collection[Entry], *, check: bool) -> None:
         """Add all of the entries or none. With `check`, every page of the file is read first."""
@@ -66,18 +69,29 @@ class HistoryFile:
     def _add(self, entries: Collection[Entry], check: bool) -> None:
         with self._open(check=check) as connection:
             store.add(connection, entries)
-        for entry in entries:
-            self._written_j[entry.hour_wall_s] += entry.totals.energy_j
+            for entry in entries:
+                self._written_j[entry.hour_wall_s] += entry.totals.energy_j
+            with suppress(OSError, sqlite3.Error):  # The entries are in, and must not be added again.
+                self._left = self._mark(connection)
+
+    def _mark(self, connection: sqlite3.Connection) -> tuple[int, float]:
+        return self.path.stat().st_ino, store.energy_in(connection, max(self._written_j, default=0))
+
+    def _is_another(self, connection: sqlite3.Connection) -> bool:
+        """As when a mount has covered the file. A copy differs only in inode, and an edit only in energy."""
+        return all(map(operator.ne, self._mark(connection), self._left))
 
     @contextmanager
     def _open(self, *, check: bool = False) -> Iterator[sqlite3.Connection]:
         """Opening the file each time follows a directory that was removed, remounted or repaired."""
+        require_mounted(self.path)
         _create_readable(self.path)
         with closing(sqlite3.connect(self.path)) as connection:
             connection.text_factory = store.lenient_text
-            if formats.format_of(connection, self.path) == formats.EMPTY and self._written_j:
+            empty = formats.format_of(connection, self.path) == formats.EMPTY
+            if self._written_j and (empty or self._is_another(connection)):
                 lost_j = math.fsum(self._written_j.values())
-                log.error("%s is gone, with the %.0f J that this daemon had added to it", self.path, lost_j)
+                log.error("%s is gone or replaced, with the %.0f J that this daemon added", self.path, lost_j)
                 self.losses += HistoryLosses(lost_j=lost_j)
                 self._written_j.clear()
             if check:

@@ -74,6 +74,11 @@ def add(connection: sqlite3.Connection, entries: Collection[Entry]) -> None:
             _add_entry(connection, entry, gpus[entry.card.uuid])
 
 
+def energy_in(connection: sqlite3.Connection, hour_wall_s: int) -> float:
+    found = connection.execute("SELECT total(energy_j) FROM class_hours WHERE hour = ?", [hour_wall_s])
+    return float(found.fetchone()[0])
+
+
 def expiry_wall_s(connection: sqlite3.Connection, days: int, now_wall_s: float) -> float | None:
     """The time before which figures are more than this many days old, if there are any such.
 

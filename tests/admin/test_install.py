@@ -18,7 +18,7 @@ from testbed.needs import need, need_program
 
 # By systemd's NEWS file, the newest of these is PrivateMounts, from 239. Check there before adding one.
 DIRECTIVES_OF_239 = re.compile(
-    "Description|After|Before|RequiresMountsFor|StartLimitIntervalSec|Type|Exec(Start|Reload|StopPost)"
+    "Description|After|Before|Wants|StartLimitIntervalSec|Type|Exec(Start|Reload|StopPost)"
     "|WatchdogSec|TimeoutStopSec|Restart(|Sec|PreventExitStatus)|SyslogIdentifier|RuntimeDirectory(|Preserve)"
     "|StateDirectory|CapabilityBoundingSet|NoNewPrivileges|Private(Tmp|Mounts)|LockPersonality|WantedBy"
     "|Protect(System|Home|ControlGroups|KernelModules|KernelTunables)"
@@ -137,10 +137,15 @@ def test_an_image_is_set_up_for_its_own_configuration(tmp_path):
 
 def test_the_unit_waits_for_every_mount_that_it_needs_and_never_gives_up(tmp_path):
     config = tmp_path / "site.yaml"
-    config.write_text("state_dir: /srv/state\nprofile_dir: /apps/../site/profiles\n")
+    config.write_text("state_dir: /.srv/my-state é%\nprofile_dir: /apps/../site/profiles\n")
     install_service(config, root=tmp_path)
     unit = install.under(tmp_path, install.UNIT_FILE).read_text()
-    assert f"RequiresMountsFor={sys.executable} {config} /srv/state /site/profiles\n" in unit
+    places = [Path(sys.executable).parent, tmp_path, "/.srv", "/.srv/my-state é%", "/site", "/site/profiles"]
+    escape = [need_program("systemd-escape"), "--path", "--suffix=mount", *places]
+    mounts = set(subprocess.run(escape, capture_output=True, text=True, check=True).stdout.split())
+    for directive in ("Wants", "After"):
+        assert mounts <= set(" ".join(re.findall(rf"^{directive}=(.*)", unit, re.M)).split())
+    assert "\nRequires" not in unit
     assert "StartLimitIntervalSec=0\n" in unit
 
 

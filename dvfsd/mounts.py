@@ -1,0 +1,34 @@
+"""Telling a directory from the bare one that stands in its place until a mount arrives."""
+
+import os
+import re
+from pathlib import Path
+
+from dvfsd.errors import AbsentError
+
+FSTAB = Path("/etc/fstab")
+
+
+def require_mounted(path: Path) -> None:
+    """Until its mount comes, a path looks empty, and what is written to it will be hidden."""
+    real = Path(os.path.realpath(path))
+    for point in _mount_points():
+        # No other mount point is touched, since a dead server's would hang.
+        above = path.is_relative_to(point) or real.is_relative_to(point)
+        # The kernel's list of mounts would not do: the service's sandbox mounts state_dir onto itself.
+        if above and not os.path.ismount(os.path.realpath(point)):
+            raise AbsentError(f"{path} is waiting for {point}. Mount that, or take it out of {FSTAB}.")
+
+
+def _mount_points() -> list[str]:
+    """Without bind mounts, which `ismount` cannot see within one file system."""
+    try:
+        lines = os.fsdecode(FSTAB.read_bytes()).splitlines()
+    except OSError:
+        return []
+    entries = (line.split() for line in lines if not line.lstrip().startswith("#"))
+    return [
+        os.path.normpath(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), fields[1]))
+        for fields in entries
+        if len(fields) > 3 and fields[1].startswith("/") and not {"bind", "rbind"} & {*fields[3].split(",")}
+    ]
