@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import closing
+from errno import EACCES
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ipaddress import ip_address
@@ -109,7 +110,10 @@ def _read_key(file: Path) -> str:
         with file.open("rb") as stream:
             data = stream.read(MAX_KEY_BYTES + 1)
     except OSError as error:
-        raise DvfsdError(f"cannot read {file}: {error.strerror}. Check key_file.") from None
+        fix = (
+            "Let root own it, in a folder that root may enter" if error.errno == EACCES else "Check key_file"
+        )
+        raise DvfsdError(f"cannot read {file}: {error.strerror}. {fix}.") from None
     key = data.decode("utf-8-sig", errors="replace").strip()
     if not (key and key.isascii() and key.isprintable() and len(data) <= MAX_KEY_BYTES):
         raise DvfsdError(f"{file} does not hold a key. Write only the key there, as one line of ASCII.")

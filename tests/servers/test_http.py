@@ -1,5 +1,6 @@
 """Every address here is that of a server which the test itself has started, on loopback."""
 
+import errno
 import os
 import re
 import socket
@@ -8,6 +9,8 @@ import sys
 import threading
 import time
 from ipaddress import ip_address
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -125,6 +128,11 @@ def test_no_message_holds_the_key(tmp_path, saved):
     said = problem(lambda request: request.wfile.write(f"{KEY}\r\n".encode()), tmp_path / "key")
     assert KEY not in said
     assert ("not valid HTTP" if saved == KEY else "does not hold a key") in said
+
+
+def test_a_key_that_permissions_close_gets_its_fix(tmp_path):
+    with mock.patch.object(Path, "open", side_effect=PermissionError(errno.EACCES, "Permission denied")):
+        assert "Let root own it" in problem(answer(b"page"), tmp_path / "key")
 
 
 def test_a_server_that_hangs_delays_no_other():
