@@ -82,7 +82,7 @@ class Servers:
             tracked.uuids.discard(uuid)
 
     def take(self, readings: Sequence[ServerReading], seen: Sequence[Observation], now_s: float) -> bool:
-        """Returns whether any server was heard of, which may have moved its floor."""
+        """Returns whether any server's floor or job has changed."""
         for observation in seen:
             self._charge(observation)
         heard = [reading for reading in readings if reading.url in self._tracked]
@@ -91,9 +91,13 @@ class Servers:
                 tracked.heard_s = now_s
             elif now_s - tracked.heard_s > SILENT_S and tracked.problem != STUCK:
                 heard.append(ServerReading(url, now_s, problem=STUCK))
+        changed = False
         for reading in heard:
-            self._note(self._tracked[reading.url], reading)
-        return bool(heard)
+            tracked = self._tracked[reading.url]
+            before = (tracked.control.floor, tracked.job_id)
+            self._note(tracked, reading)
+            changed |= before != (tracked.control.floor, tracked.job_id)
+        return changed
 
     def snapshots(self) -> tuple[ServerSnapshot, ...]:
         return tuple(map(_snapshot, self._tracked.values()))
