@@ -14,6 +14,7 @@ from dvfsd.records import Card, Terms
 
 UNLIMITED = 100.0  # Stands in for an infinite budget, so that the account stays a number.
 SHARED_BUDGET = 0.92  # Of several GPUs, the one whose estimate errs lowest sets the pace.
+BLIND_DELAY_S = 0.25  # The most that is risked on work which no counter follows.
 ALIKE = 0.06  # Data-parallel peers do amounts of work that agree within this. Unequal shares do not.
 
 
@@ -83,8 +84,14 @@ class Team(Struct, frozen=True):
             return Caution.CLOCK_ADRIFT
         if not model.joint:
             return Caution.NOT_JOINT
-        has_signal = model.time and self.members[uuid].evidence.blind_windows < LATEST
-        return None if has_signal or model.own_share < 1 else Caution.NO_SIGNAL
+        return None if self._has_signal(uuid) or model.own_share < 1 else Caution.NO_SIGNAL
+
+    def _has_signal(self, uuid: str) -> bool:
+        """The lower the cap, the sooner a signal that has gone is given up."""
+        model, evidence = self.curves[uuid].model, self.members[uuid].evidence
+        blind = evidence.capped[-evidence.blind_windows :] if evidence.blind_windows else ()
+        at_risk_s = sum(model.safe_bound(each.cap_mhz) * each.work.busy_s for each in blind)
+        return bool(model.time) and evidence.blind_windows < LATEST and at_risk_s < BLIND_DELAY_S
 
     def alike(self, one: str, other: str) -> bool:
         """Whether two GPUs do equal shares of the same work."""

@@ -59,9 +59,18 @@ def advanced(
     if any(not members[uuid].evidence.references for uuid in team.curves):
         return law.begin_reference(team, now_s, joint=False)
     changed = (tuned, adrift) != (before.terms, before.clock_adrift)
-    if changed or any(members[uuid].curve_since_s != before.members[uuid].curve_since_s for uuid in tuned):
+    if changed or any(_work_changed(before, team, uuid) for uuid in team.curves):
         return law.review(team, now_s)
     return law.advance(team, now)
+
+
+def _work_changed(before: Team, team: Team, uuid: str) -> bool:
+    was, now = before.members[uuid], team.members[uuid]
+    if now.evidence.blind_windows != was.evidence.blind_windows and team.caution(uuid) != before.caution(
+        uuid
+    ):
+        return True
+    return now.curve_since_s != was.curve_since_s
 
 
 def _with_new_account(member: Member) -> Member:
