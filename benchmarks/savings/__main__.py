@@ -5,12 +5,13 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.savings import dynamics, forecast, recorded, steady, teams
+from benchmarks.savings import ablation, dynamics, forecast, recorded, steady, teams
 from benchmarks.savings.study import Study
 from dvfsd.config.values import parse_budget
 from dvfsd.errors import DvfsdError, InputError
 from dvfsd.sim.recorded import RECORDINGS
 from testbed.figures import judged
+from testbed.mechanisms import MECHANISMS
 from testbed.sweeps import load_suites
 
 WITHOUT_SWEEPS = (
@@ -20,7 +21,7 @@ WITHOUT_SWEEPS = (
 )
 WITH_SWEEPS = (
     *(steady.v100, steady.rivals, steady.unlimited, steady.cards, forecast.observe, forecast.held_out),
-    *(dynamics.phases, teams.synchronous, teams.fleet),
+    *(dynamics.phases, teams.synchronous, teams.fleet, ablation.ablation),
 )
 SECTIONS = {section.__name__: section for section in (*WITHOUT_SWEEPS, *WITH_SWEEPS)}
 
@@ -71,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     unjudged = []
     with ProcessPoolExecutor(arguments.workers) as pool:
         study = Study(suites, budgets, arguments.programs, arguments.per_job, arguments.seed, pool)
-        if not any(map(study.chosen, suites)) and not any(map(study.wants, RECORDINGS)):
+        if not any(map(study.chosen, suites)) and not any(map(study.wants, (*RECORDINGS, *MECHANISMS))):
             raise InputError("No program's name holds any text of --programs. --per-job lists the names.")
         for name in names:
             rows = []

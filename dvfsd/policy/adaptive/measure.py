@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from dvfsd.policy.adaptive.evidence import Window
-from dvfsd.policy.adaptive.regression import Vector
+from dvfsd.policy.adaptive.regression import Vector, dot
 from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, amounts_of, energy_terms, job_time_s
 
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
+MOST_CORRELATION = 0.8  # Between neighbouring seconds. More than this is a change in the work, and no error.
 WAIT_S = 0.15  # A GPU's wait for another may fall to either side of a window's edge.
 UNLIKE = 0.2  # A price with this relative error is a guess: the references showed no such mix.
 
@@ -60,8 +61,8 @@ def measure_caps(
 def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s: float) -> Measurement:
     """A window fades as later ones are taken at its cap."""
     bound, skips_dips = model.safe_bound(cap_mhz), bool(model.time and model.time.skips_dips)
-    seconds = energy_j = busy_s = time_s = work_s = 0.0
-    priced_s = delay_s = squares_s = saturated_s = rounding_s = 0.0
+    seconds = energy_j = busy_s = time_s = work_s = priced_s = saturated_s = rounding_s = 0.0
+    slowdowns: list[tuple[float, float]] = []
     priced = amounts = [0.0] * len(model.mix)
     for window in windows:
         work, weight = window.work, math.exp((window.end_s - windows[-1].end_s) / fading_s)
@@ -83,15 +84,14 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s
         time_s += weight * job_time_s(window, model.own_share)
         work_s += window_s
         priced_s += part_s
-        delay_s += part_s * (slowdown or 0.0)
-        squares_s += part_s * (slowdown or 0.0) ** 2
+        slowdowns += [(slowdown or 0.0, part_s)] if part_s else []
         saturated_s += weight * work.busy_s * work.saturated_share
         rounding_s += part_s * work.rounding
     error = noise = spread = 0.0
     if model.time and priced_s:
         error = math.hypot(model.time.fit.error(priced), rounding_s, model.own_share_error * work_s) / work_s
-        noise = model.time.scatter * math.sqrt(priced_s) / work_s
-        spread = math.sqrt(max(squares_s / priced_s - (delay_s / priced_s) ** 2, 0.0))
+        spread, lasting = _spread(slowdowns)
+        noise = max(model.time.scatter * math.sqrt(priced_s) / work_s, spread * math.sqrt(lasting / work_s))
     terms, uncapped_s = energy_terms(work_s, seconds - time_s, amounts, model.mix), seconds - time_s + work_s
     baseline_j = max(model.energy.value(terms), energy_j / 4)
     baseline_error_j = math.hypot(model.energy.error(terms), model.power_scatter_w * math.sqrt(seconds))
@@ -101,13 +101,23 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s
         slowdown=min(max(max(busy_s, time_s - WAIT_S) / work_s - 1, 0.0), bound),
         unpriced_share=max(1 - priced_s / work_s, 0.0),
         error=error,
-        noise=max(noise, spread / math.sqrt(work_s)),
+        noise=noise,
         spread=spread,
         saturated_share=saturated_s / busy_s,
         busy_share=work_s / uncapped_s,
         power_ratio=energy_j / seconds / (baseline_j / uncapped_s),
         power_error=baseline_error_j / baseline_j,
     )
+
+
+def _spread(weighted: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """The standard deviation, and how many values in a row count as one because they err alike."""
+    total = sum(weight for _, weight in weighted)
+    mean = sum(value * weight for value, weight in weighted) / total
+    misses = [(value - mean) * math.sqrt(weight / total) for value, weight in weighted]
+    variance = dot(misses, misses)
+    correlation = min(max(dot(misses, misses[1:]) / variance, 0.0), MOST_CORRELATION) if variance else 0.0
+    return math.sqrt(variance), (1 + correlation) / (1 - correlation)
 
 
 def _added(total: Vector, amounts: Vector, weight: float) -> list[float]:

@@ -133,7 +133,7 @@ def test_a_new_job_inherits_nothing():
     assert lowest_mhz(node.gpu) > safe_mhz(COARSE, 0.3)
 
 
-def test_a_learned_phase_is_unlearned_when_work_that_looks_like_it_cannot_bear_its_cap():
+def test_a_cap_is_given_up_when_work_that_looks_the_same_cannot_bear_it():
     node = started(MEMORY).run(40)
     node.gpu.start(replace(MEMORY, clock_bound=1.0))
     node.gpu.forget()
@@ -203,6 +203,43 @@ def test_a_bad_reading_now_and_then_does_not_wipe_the_jobs_account(reading):
         node.step()
         node.gpu.distort = lambda sample: sample
     assert node.gpu.slowdown <= 0.02 + POINT
+
+
+@CARDS
+def test_a_missing_reading_every_half_minute_costs_nothing_that_was_learned(card):
+    clean, faulty = started(MEMORY, card=card).run(150), started(MEMORY, card=card)
+    for _ in range(5):
+        faulty.run(29.8)
+        faulty.gpu.distort = lambda sample: replace(sample, util_gpu_pct=None, util_mem_pct=None)
+        faulty.step()
+        faulty.gpu.distort = lambda sample: sample
+    assert faulty.gpu.saving > 0.95 * clean.gpu.saving > 0.1
+
+
+def test_latency_sensitive_work_that_starts_lightly_at_a_low_clock_is_not_held_near_that_clock():
+    """The toy's driver gives no default clock."""
+    node = started(replace(COMPUTE, power_share=0.25, busy_pct=20, dram_pct=5), latency_sensitive=True)
+    node.gpu.distort = lambda sample: replace(sample, sm_mhz=min(sample.sm_mhz, 1200))
+    node.run(8)
+    node.gpu.distort = lambda sample: sample
+    node.gpu.start(COMPUTE)
+    node.gpu.forget()
+    node.run(20)
+    assert lowest_mhz(node.gpu) >= safe_mhz(COARSE)
+    assert node.run(70).totals.slowdown == pytest.approx(node.gpu.slowdown, abs=POINT)
+
+
+def test_probes_are_recorded_under_their_own_cause():
+    node = started(MIXED).run(90)
+    entries = node.engine.ledger.drain()
+    assert {each.cause for each in entries if each.setting.cap_mhz == lowest_mhz(node.gpu)} == {"probe"}
+    assert {each.cause for each in entries if each.setting.cap_mhz == node.gpu.usual_mhz} == {"measured"}
+
+
+def test_a_tiny_budget_still_finds_the_caps_that_cost_nothing():
+    gpu = started(replace(MEMORY, clock_bound=0.0), card=FINE, slowdown_budget=0.005).run(240).gpu
+    assert "probe" in {decision.cause for decision in gpu.decisions}
+    assert gpu.usual_mhz < 0.9 * FINE.max_sm_mhz
 
 
 @pytest.mark.parametrize(

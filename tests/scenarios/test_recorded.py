@@ -1,0 +1,30 @@
+"""The closed loop on whole jobs that were recorded on a real H100. The benchmark runs all of them."""
+
+import pytest
+
+from dvfsd.records import Mode
+from testbed.figures import POINT, TARGET_BUDGET, misses
+from testbed.harness import control
+from testbed.scenarios import recorded, steady
+from testbed.scenarios.recorded import Played, run_recorded
+from testbed.scenarios.teams import Cluster
+
+JOBS = [Played(name) for name in ("serve_chat_medium", "rl_rollout_and_update", "train_short_steps")]
+COUNTERS = pytest.mark.parametrize("gpm", [True, False], ids=["with GPM", "without"])
+
+
+@COUNTERS
+def test_serving_and_training_get_most_of_the_best_saving_and_observe_predicts_it(gpm):
+    tuned = [run_recorded(job, gpm, control()) for job in JOBS]
+    observed = [run_recorded(job, gpm, control(mode=Mode.OBSERVE)) for job in JOBS]
+    assert misses([recorded.summary(tuned, TARGET_BUDGET, gpm)]) == []
+    assert misses([steady.node_prediction_row(observed, tuned)]) == []
+
+
+@COUNTERS
+def test_a_server_that_follows_the_clock_whatever_its_counters_look_like_keeps_its_budget(gpm):
+    assert run_recorded(Played("serve_chat_heavy", "clock"), gpm, control()).slowdown <= TARGET_BUDGET + POINT
+
+
+def test_a_recording_keeps_its_budget_as_one_job_on_several_nodes():
+    assert misses([recorded.synchronous_case("batch_inference", True, Cluster(3, 1), 0)]) == []
