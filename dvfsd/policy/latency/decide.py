@@ -21,21 +21,21 @@ def decide_served(
     top_mhz, effect = terms.card.clocks_mhz[-1], effect_of(baseline, terms, watch)
     cap_mhz = cap_at(terms.card, max(floor.ratio * top_mhz, floor_mhz(terms, None)), top_mhz)
     target = f"{format_latency(floor.target_s)} {floor.latency.words}"
+
+    def lifted(cause: Cause | FloorCause, clause: str) -> Decision:
+        return Decision(FULL_SPEED, f"At full speed{clause}.", effect, cause=cause.value)
+
     if floor.cause is FloorCause.MISSED:
-        reason = f"At full speed, and even so the server misses its target of {target}."
-    elif floor.cause is FloorCause.QUEUE:
-        reason = "At full speed because the server's queue has grown."
-    elif not math.isinf(terms.slowdown_budget):
-        cap_mhz, reason = (
-            None,
-            "At full speed because the server shares the GPU with work that has no target.",
-        )
-    elif cap_mhz and _in_reference(terms.team, now.wall_s, rarely=baseline.priced_s > YOUNG_S):
-        reason = "At full speed for a moment, to measure what the cap saves."
-        return Decision(FULL_SPEED, reason, effect, cause=Cause.REFERENCE.value)
-    else:
-        speed = f"Capped at {cap_mhz} MHz" if cap_mhz else "At full speed"
-        reason = f"{speed}, the lowest clock known to keep the server's target of {target}."
+        return lifted(floor.cause, f", and even so the server misses its target of {target}")
+    if floor.cause is FloorCause.QUEUE:
+        return lifted(floor.cause, " because the server's queue has grown")
+    if not math.isinf(terms.slowdown_budget):
+        return lifted(Cause.NO_SAVING, " because the server shares the GPU with work that has no target")
+    if cap_mhz is None:
+        return lifted(Cause.NO_SAVING, f" because no lower clock is known to keep the target of {target}")
+    if _in_reference(terms.team, now.wall_s, rarely=baseline.priced_s > YOUNG_S):
+        return lifted(Cause.REFERENCE, " for a few seconds, to measure what the cap saves")
+    reason = f"Capped at {cap_mhz} MHz, the lowest clock known to keep the server's target of {target}."
     return Decision(Setting(cap_mhz), reason, effect, cause=floor.cause.value)
 
 
