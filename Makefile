@@ -40,9 +40,9 @@ test-kubernetes: $(VENV)/.dev .cache/kubernetes .cache/wheels
 	tests/system/isolated .cache/kubernetes/buildah \
 	$(BIN)/pytest -ra tests/system/check_chart.py tests/system/check_image.py $(ARGS)
 
+# The sections on measured curves run only with SWEEPS=DIR.
 benchmark: $(VENV)/.dev
-	$(if $(SWEEPS),,$(error Name a folder of measured sweeps: make benchmark SWEEPS=DIR))
-	$(BIN)/python -m benchmarks.savings "$(SWEEPS)" $(ARGS)
+	$(BIN)/python -m benchmarks.savings $(if $(SWEEPS),"$(SWEEPS)") $(ARGS)
 
 .cache/guest:
 	tests/system/build-guest $@

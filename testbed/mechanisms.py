@@ -23,7 +23,7 @@ MECHANISMS = {
     "saturation": Mechanism("steady", LAW + "curve.HIDDEN_SLOWDOWN", 0.0),
     "profile as a prior": Mechanism("recorded", LAW + "curve.PROFILE_ERROR", 100.0),
     "small margin": Mechanism("recorded", LAW + "account.SMALL_MARGIN", 0.0),
-    "unlike work": Mechanism("phases", LAW + "measure.UNLIKE", inf),
+    "unlike work": Mechanism("phases", LAW + "measure.UNLIKE", 1e6),
     "outliers": Mechanism("recorded", LAW + "work_model.OUTLIER", 1000.0),
     "blocks": Mechanism("recorded", LAW + "work_model.BLOCK_S", 0.0),
     "dips": Mechanism("recorded", SAMPLER + "DIP", 1.0),
