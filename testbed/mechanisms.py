@@ -14,10 +14,8 @@ class Mechanism(NamedTuple):
 
 
 MECHANISMS = {
-    "early references": Mechanism("recorded", LAW + "law.YOUNG_S", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "law.CLEARLY", 0.0),
     "credit for probes": Mechanism("short", LAW + "probes.CREDIT_S", inf),
-    "fading curve": Mechanism("recorded", LAW + "curve.FADING_S", inf),
     "surprise": Mechanism("phases", LAW + "curve.SURPRISE", inf),
     "lost signal": Mechanism("phases", LAW + "team.BLIND_DELAY_S", inf),
     "saturation": Mechanism("steady", LAW + "curve.HIDDEN_SLOWDOWN", 0.0),
@@ -27,7 +25,6 @@ MECHANISMS = {
     "outliers": Mechanism("recorded", LAW + "work_model.OUTLIER", 1000.0),
     "blocks": Mechanism("recorded", LAW + "work_model.BLOCK_S", 0.0),
     "dips": Mechanism("recorded", SAMPLER + "DIP", 1.0),
-    "regular dips": Mechanism("recorded", LAW + "work_model.DIP_COST", -inf),
     "rounding": Mechanism("steady", SAMPLER + "ROUNDING_PCT", 0.0),
     "weak signals": Mechanism("steady", SAMPLER + "STRONG", 1e-9),
     "clock of the arithmetic": Mechanism("recorded", SAMPLER + "MEMORY_DISCOUNT", 0.0),
@@ -36,11 +33,10 @@ MECHANISMS = {
     "lighter work": Mechanism("recorded", LAW + "evidence._would_run_faster", lambda evidence: False),
     "heat": Mechanism("throttled", LAW + "evidence._with_heat", lambda evidence, *_: evidence),
     "waking": Mechanism("idle", LAW + "evidence.SLOWEST_REFRESH_S", 0.0),
-    "rare references": Mechanism("unlimited", LAW + "slots.RARE_PAIRS", 1),
+    "rare references": Mechanism("unlimited", LAW + "slots.RARE_ROUNDS", 1),
     "shared budget": Mechanism("nodes", LAW + "team.SHARED_BUDGET", 1.0),
     "keeping while affordable": Mechanism("nodes", LAW + "law.MOST_ALLOWED", -inf),
     "convexity": Mechanism("nodes", LAW + "curve._by_lower_caps", lambda curve, bound: bound),
-    "following": Mechanism("slack", LAW + "team.Team.follows", lambda team, uuid: False),
     "probing together": Mechanism("slack", LAW + "probes.ALIKE", -inf),
     "free caps": Mechanism("slack", LAW + "probes.FREE", -inf),
     "waits at the edges": Mechanism("slack", LAW + "measure.WAIT_S", 0.0),

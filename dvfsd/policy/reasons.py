@@ -17,7 +17,7 @@ class Cause(str, Enum):
     NO_SAVING = "no_saving"
 
 
-class Caution(str, Enum):
+class BoundReason(str, Enum):
     """Why a GPU may not go below the safe bound."""
 
     LATENCY_SENSITIVE = "the GPU is latency-sensitive"
@@ -30,8 +30,8 @@ class Plan(Struct, frozen=True):
     cap_mhz: int | None
     cause: Cause
     effect: Effect = Effect()
-    caution: Caution | None = None
-    pace_setter: Card | None = None
+    bound_reason: BoundReason | None = None
+    waits_for: Card | None = None
 
 
 def sentence(plan: Plan) -> str:
@@ -44,9 +44,9 @@ def sentence(plan: Plan) -> str:
         return f"{capped} for a few seconds, to measure what that costs."
     if plan.cap_mhz is None:
         return "At full speed because no lower clock is known to save energy within the budget."
-    if plan.caution:
-        return f"{capped}, the safe bound for any work, because {plan.caution.value}."
-    if card := plan.pace_setter:
+    if plan.bound_reason:
+        return f"{capped}, the safe bound for any work, because {plan.bound_reason.value}."
+    if card := plan.waits_for:
         return f"{capped}, to just keep up with GPU {card.index} ({card.name}), which sets the pace."
     if plan.cause is Cause.SATURATED:
         return f"{capped}, with a margin, because this work saturates the counter that would show a slowdown."

@@ -19,10 +19,6 @@ class Account(Struct, frozen=True):
     delay_s: float = 0.0
     margin_s: float = 0.0  # What the error of the estimates may add to that.
 
-    def at_least(self) -> "Account":
-        """With the benefit of every doubt."""
-        return Account(self.work_s, self.delay_s - self.margin_s)
-
     def balance_s(self, budget: float) -> float:
         earned_s = budget * self.work_s
         return earned_s - self.delay_s - max(self.margin_s - SMALL_MARGIN * earned_s, 0.0)

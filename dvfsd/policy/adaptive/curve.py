@@ -12,7 +12,6 @@ from dvfsd.policy.clocks import floor_mhz
 from dvfsd.policy.expected import expected_ratios
 from dvfsd.records import BaselineSource, Card, Effect, Terms, WorkClass
 
-FADING_S = 60.0  # The curve follows the work of about the last minute.
 SURPRISE = 0.04  # Beyond their scatter, windows this far from the curve show new work.
 CARRY_ERROR = 0.3  # What a measurement loses in being carried to another cap, per unit of the safe bound.
 PROFILE_ERROR = 0.3  # A profile's curve is the middle of many programs, which lie about this far from it.
@@ -44,7 +43,7 @@ def curve_of(
     fitted = before and before.model.references is evidence.references
     model = before.model if before and fitted else fit_work_model(evidence.references, card)
     own = (window for window in evidence.capped if window.end_s >= since_s and not window.bystander)
-    return Curve(model, measure_caps(model, own, FADING_S), shared) if model else None
+    return Curve(model, measure_caps(model, own), shared) if model else None
 
 
 def surprise_s(curve: Curve, evidence: Evidence, since_s: float, by_peers: float) -> float | None:
@@ -67,9 +66,8 @@ def surprise_s(curve: Curve, evidence: Evidence, since_s: float, by_peers: float
         return None
     # The curve may already hold some of the latest windows, which would widen its spread.
     earlier = (e for e in evidence.capped[:-LATEST] if e.cap_mhz == known.cap_mhz and e.end_s >= since_s)
-    for before in measure_caps(curve.model, filter(_counts, earlier), FADING_S):
-        spread = max(before.spread, bound * math.sqrt(before.unpriced_share * (1 - before.unpriced_share)))
-        if _gap(slowdowns, before.slowdown) > least + OUTLIER * spread:
+    for before in measure_caps(curve.model, filter(_counts, earlier)):
+        if _gap(slowdowns, before.slowdown) > least + OUTLIER * before.spread:
             return latest[0].end_s
     return None
 

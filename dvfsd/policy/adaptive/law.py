@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dvfsd.policy.adaptive.account import MOST_ALLOWED, account_of
 from dvfsd.policy.adaptive.curve import best_cap, curve_of, effect_at, lowest_mhz, point_at
 from dvfsd.policy.adaptive.probes import probes
-from dvfsd.policy.adaptive.slots import is_regular, slot_at
+from dvfsd.policy.adaptive.slots import slot_at
 from dvfsd.policy.adaptive.team import UNLIMITED, Member, Step, Team
 from dvfsd.policy.reasons import Cause, Plan
 from dvfsd.records import Effect, Instant
@@ -20,7 +20,6 @@ from dvfsd.records import Effect, Instant
 STEP_S = 2.5  # Of a reference or a probe: two whole windows, though other nodes change a moment later.
 REVIEW_S = 5.0
 LATE_S = 0.5  # A slot that is joined later than this is too short to measure in.
-YOUNG_S = 45.0  # A job this young takes a reference in every slot, and not only in the regular ones.
 CLEARLY = 0.015  # Between references, the cap moves only to gain this much, or when it is this far over.
 
 
@@ -28,14 +27,9 @@ def advance(team: Team, now: Instant) -> Team:
     """Move the team on, once its members have gathered the latest observations."""
     now_s = now.monotonic_s
     sync_key = min(terms.sync_key for terms in team.terms.values())
-    number, into_slot_s = slot_at(sync_key, now.wall_s)
+    number, into_slot_s = slot_at(sync_key, now.wall_s, rarely=team.budget == UNLIMITED and team.joint)
     if number != team.slot and 0 <= into_slot_s < LATE_S:
-        team, age_s = replace(team, slot=number), now_s - team.started_s
-        regular = is_regular(sync_key, number, rarely=team.budget == UNLIMITED and team.joint)
-        # A daemon that joined late lifts its cap in the extra slots too, but cannot know that others do.
-        if regular or (age_s < YOUNG_S and team.budget < UNLIMITED):
-            joint = regular or (team.seen_to_start and age_s < YOUNG_S - STEP_S)
-            return begin_reference(team, now_s - into_slot_s, joint=joint)
+        return begin_reference(replace(team, slot=number), now_s - into_slot_s, joint=True)
     return review(team, now_s) if now_s >= team.until_s else team
 
 
@@ -80,11 +74,11 @@ def _estimated(team: Team, uuid: str) -> Member:
 def _cap_to_keep(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
     allowance = team.account.allowance(budget)
-    most_bound = min(allowance, budget) if team.caution(uuid) else math.inf
+    most_bound = min(allowance, budget) if team.bound_reason(uuid) else math.inf
     best_mhz, kept_mhz = best_cap(curve, terms, allowance, most_bound), member.kept_mhz
     if kept_mhz is None or kept_mhz < lowest_mhz(curve, terms):
         return best_mhz
-    if team.caution(uuid) and curve.model.safe_bound(kept_mhz) > budget:
+    if team.bound_reason(uuid) and curve.model.safe_bound(kept_mhz) > budget:
         return best_mhz
     kept, best = point_at(curve, terms, kept_mhz), point_at(curve, terms, best_mhz)
     if team.step is Step.KEEP and kept.at_most <= allowance + CLEARLY and kept.cost <= best.cost + CLEARLY:
@@ -105,8 +99,8 @@ def _plan_to_keep(team: Team, uuid: str) -> Plan:
     if curve is None or cap_mhz is None:
         return Plan(None, Cause.NO_SAVING)
     effect = _effect(team, uuid, cap_mhz)
-    if caution := team.caution(uuid):
-        return Plan(cap_mhz, Cause.SAFE_BOUND, effect, caution=caution)
-    if card := team.pace_setter(uuid):
-        return Plan(cap_mhz, Cause.SLACK, effect, pace_setter=card)
+    if bound_reason := team.bound_reason(uuid):
+        return Plan(cap_mhz, Cause.SAFE_BOUND, effect, bound_reason=bound_reason)
+    if card := team.waits_for(uuid):
+        return Plan(cap_mhz, Cause.SLACK, effect, waits_for=card)
     return Plan(cap_mhz, Cause.SATURATED if curve.model.saturated_share > 1 / 2 else Cause.MEASURED, effect)

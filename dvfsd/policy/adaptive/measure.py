@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from dvfsd.policy.adaptive.evidence import Window
 from dvfsd.policy.adaptive.regression import Vector, dot
-from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, amounts_of, energy_terms, job_time_s
+from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, energy_terms, job_time_s
 
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
 MOST_CORRELATION = 0.8  # Between neighbouring seconds. More than this is a change in the work, and no error.
@@ -35,7 +35,7 @@ def window_slowdown(model: WorkModel, window: Window, safe_bound: float) -> floa
     if model.time is None or not window.work.is_busy:
         return None
     time_s = window.work.busy_s / model.own_share
-    amounts = amounts_of(window, model.time.skips_dips)
+    amounts = window.work.steady_amounts or ()
     work_s = model.time.fit.value(amounts)
     if model.time.fit.error(amounts) >= UNLIKE * work_s:
         return None
@@ -44,54 +44,44 @@ def window_slowdown(model: WorkModel, window: Window, safe_bound: float) -> floa
     return slowdown if -reach <= slowdown <= safe_bound + reach else None
 
 
-def measure_caps(
-    model: WorkModel, windows: Iterable[Window], fading_s: float = math.inf
-) -> list[Measurement]:
+def measure_caps(model: WorkModel, windows: Iterable[Window]) -> list[Measurement]:
     """One measurement for each cap that had work, from the highest down."""
     by_cap: dict[int, list[Window]] = defaultdict(list)
     for window in windows:
         by_cap[window.cap_mhz or 0].append(window)
     return [
-        _measure(model, cap_mhz, group, fading_s)
+        _measure(model, cap_mhz, group)
         for cap_mhz, group in sorted(by_cap.items(), reverse=True)
         if model.safe_bound(cap_mhz) and any(each.work.is_busy for each in group)
     ]
 
 
-def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s: float) -> Measurement:
-    """A window fades as later ones are taken at its cap."""
-    bound, skips_dips = model.safe_bound(cap_mhz), bool(model.time and model.time.skips_dips)
-    seconds = energy_j = busy_s = time_s = work_s = priced_s = saturated_s = rounding_s = 0.0
-    slowdowns: list[tuple[float, float]] = []
+def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measurement:
+    bound, works = model.safe_bound(cap_mhz), [window.work for window in windows]
+    work_s = rounding_s = 0.0  # The first is the time that the work would have taken with no cap.
+    slowdowns: list[tuple[float, float]] = []  # Each with the part of that time which it vouches for.
     priced = amounts = [0.0] * len(model.mix)
-    for window in windows:
-        work, weight = window.work, math.exp((window.end_s - windows[-1].end_s) / fading_s)
-        own_s, share = weight * work.busy_s / model.own_share, 0.0
+    for window, work in zip(windows, works, strict=True):
+        own_s = work.busy_s / model.own_share
+        window_s = own_s / (1 + bound)
         if (slowdown := window_slowdown(model, window, bound)) is not None:
-            share = work.signal_share * (1 - work.dip_share * skips_dips)
-            priced = _added(priced, amounts_of(window, skips_dips), weight * share)
-        part_s = share * own_s / (1 + (slowdown or 0.0))
-        window_s = part_s + (1 - share) * own_s / (1 + bound)
+            share = work.signal_share * (1 - work.dip_share)
+            part_s = share * own_s / (1 + slowdown)
+            window_s = part_s + (1 - share) * window_s
+            priced = _added(priced, work.steady_amounts or (), share)
+            slowdowns.append((slowdown, part_s))
+            rounding_s += part_s * work.rounding
         if model.mix:
-            amounts = (
-                _added(amounts, work.amounts, weight)
-                if work.amounts
-                else _added(amounts, model.mix, window_s)
-            )
-        seconds += weight * work.seconds
-        energy_j += weight * work.energy_j
-        busy_s += weight * work.busy_s
-        time_s += weight * job_time_s(window, model.own_share)
+            amounts = _added(amounts, work.amounts or model.mix, 1.0 if work.amounts else window_s)
         work_s += window_s
-        priced_s += part_s
-        slowdowns += [(slowdown or 0.0, part_s)] if part_s else []
-        saturated_s += weight * work.busy_s * work.saturated_share
-        rounding_s += part_s * work.rounding
-    error = noise = spread = 0.0
+    priced_s, error, noise, spread = sum(part_s for _, part_s in slowdowns), 0.0, 0.0, 0.0
     if model.time and priced_s:
         error = math.hypot(model.time.fit.error(priced), rounding_s, model.own_share_error * work_s) / work_s
         spread, lasting = _spread(slowdowns)
         noise = max(model.time.scatter * math.sqrt(priced_s) / work_s, spread * math.sqrt(lasting / work_s))
+    unpriced = max(1 - priced_s / work_s, 0.0)
+    seconds, energy_j = sum(work.seconds for work in works), sum(work.energy_j for work in works)
+    busy_s, time_s = sum(work.busy_s for work in works), sum(job_time_s(e, model.own_share) for e in windows)
     terms, uncapped_s = energy_terms(work_s, seconds - time_s, amounts, model.mix), seconds - time_s + work_s
     baseline_j = max(model.energy.value(terms), energy_j / 4)
     baseline_error_j = math.hypot(model.energy.error(terms), model.power_scatter_w * math.sqrt(seconds))
@@ -99,11 +89,11 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window], fading_s
         cap_mhz=cap_mhz,
         safe_bound=bound,
         slowdown=min(max(max(busy_s, time_s - WAIT_S) / work_s - 1, 0.0), bound),
-        unpriced_share=max(1 - priced_s / work_s, 0.0),
+        unpriced_share=unpriced,
         error=error,
         noise=noise,
-        spread=spread,
-        saturated_share=saturated_s / busy_s,
+        spread=max(spread, bound * math.sqrt(unpriced * (1 - unpriced))),
+        saturated_share=sum(work.busy_s * work.saturated_share for work in works) / busy_s,
         busy_share=work_s / uncapped_s,
         power_ratio=energy_j / seconds / (baseline_j / uncapped_s),
         power_error=baseline_error_j / baseline_j,

@@ -31,7 +31,7 @@ def probes(team: Team) -> dict[str, int | None]:
 
 def _next_mhz(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
-    if team.caution(uuid) or team.account.balance_s(budget) < -budget * CREDIT_S:
+    if team.bound_reason(uuid) or team.account.balance_s(budget) < -budget * CREDIT_S:
         return None
     above_mhz, bound = terms.card.clocks_mhz[-1], 0.0
     if curve.measured:

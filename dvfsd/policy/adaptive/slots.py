@@ -7,9 +7,9 @@ cap is free. So every GPU of a job, on every node, lifts its cap in the same slo
 from functools import lru_cache
 from hashlib import blake2b
 
-ROUND_S = 15.0  # Each round has one slot.
-JITTER_S = 8.0  # Keeps the slots from falling on the same part of a periodic job every time.
-RARE_PAIRS = 6  # With no budget to hold, a reference only keeps the baseline true.
+ROUND_S = 30.0  # Each round has one slot.
+JITTER_S = 27.0  # Keeps the slots from falling on the same part of a periodic job every time.
+RARE_ROUNDS = 6  # With no budget to hold, a reference only keeps the baseline true.
 
 
 @lru_cache(maxsize=1024)
@@ -18,16 +18,12 @@ def _share(text: str) -> float:
     return int.from_bytes(blake2b(text.encode(), digest_size=4).digest(), "big") / 2**32
 
 
-def slot_at(sync_key: str, wall_s: float) -> tuple[int, float]:
-    """The number of this round, and the time since its slot began: negative while that is still to come.
+def slot_at(sync_key: str, wall_s: float, *, rarely: bool = False) -> tuple[int, float]:
+    """The number of this round, and the time since its slot began: negative if it has not.
 
     Each job has its own offset, so that a fleet does not step its power all at once.
     """
     number, into_round_s = divmod(wall_s - 3600 * _share(sync_key), ROUND_S)
+    if rarely and number % RARE_ROUNDS:
+        return int(number), -ROUND_S
     return int(number), into_round_s - JITTER_S * _share(f"{sync_key}/{number:.0f}")
-
-
-def is_regular(sync_key: str, number: int, *, rarely: bool) -> bool:
-    """One round of each pair is. It is drawn by lot, or a job with a period of 30 s could hide a phase."""
-    pair, second = divmod(number, 2)
-    return second == (_share(f"{sync_key}/pair {pair}") < 1 / 2) and not (rarely and pair % RARE_PAIRS)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from dvfsd.policy.adaptive.account import Account
 from dvfsd.policy.adaptive.curve import Curve
 from dvfsd.policy.adaptive.evidence import LATEST, Evidence
-from dvfsd.policy.reasons import Cause, Caution, Plan
+from dvfsd.policy.reasons import BoundReason, Cause, Plan
 from dvfsd.records import Card, Terms
 
 UNLIMITED = 100.0  # Stands in for an infinite budget, so that the account stays a number.
@@ -35,8 +35,6 @@ class Member(Struct, frozen=True):
 
 
 class Team(Struct, frozen=True):
-    started_s: float
-    seen_to_start: bool  # Else it ran before the daemon did, and its other nodes may be capped.
     step: Step
     since_s: float
     until_s: float
@@ -64,27 +62,19 @@ class Team(Struct, frozen=True):
     @property
     def account(self) -> Account:
         """That of the GPU which is deepest in debt, since the delay that it sees may be any GPU's doing."""
-        accounts = (
-            self.members[uuid].account.at_least() if self.follows(uuid) else self.members[uuid].account
-            for uuid in self.curves
-        )
+        accounts = (self.members[uuid].account for uuid in self.curves)
         return min(accounts, key=lambda account: account.allowance(self.budget), default=Account())
 
-    def follows(self, uuid: str) -> bool:
-        """Whether this GPU waits for one that is capped, and so measures that one's delay and not its own."""
-        pacer = self.members[uuid].plan.pace_setter
-        return bool(pacer and pacer.uuid in self.terms and self.members[pacer.uuid].kept_mhz)
-
-    def caution(self, uuid: str) -> Caution | None:
+    def bound_reason(self, uuid: str) -> BoundReason | None:
         """Why this GPU may not go below the safe bound, if it may not."""
         model = self.curves[uuid].model
         if any(terms.latency_sensitive for terms in self.terms.values()):
-            return Caution.LATENCY_SENSITIVE
+            return BoundReason.LATENCY_SENSITIVE
         if self.clock_adrift:
-            return Caution.CLOCK_ADRIFT
+            return BoundReason.CLOCK_ADRIFT
         if not model.joint:
-            return Caution.NOT_JOINT
-        return None if self._has_signal(uuid) or model.own_share < 1 else Caution.NO_SIGNAL
+            return BoundReason.NOT_JOINT
+        return None if self._has_signal(uuid) or model.own_share < 1 else BoundReason.NO_SIGNAL
 
     def _has_signal(self, uuid: str) -> bool:
         """The lower the cap, the sooner a signal that has gone is given up."""
@@ -99,7 +89,7 @@ class Team(Struct, frozen=True):
         same_model = self.terms[one].card.name == self.terms[other].card.name
         return same_model and abs(first - second) <= ALIKE * first
 
-    def pace_setter(self, uuid: str) -> Card | None:
+    def waits_for(self, uuid: str) -> Card | None:
         """The GPU that this one waits for, if it has slack.
 
         One that spins while it waits looks busy. Its slack shows as a cap that the slowest could not bear.

@@ -19,9 +19,12 @@ UNMEASURED_S = 6.0  # With no window for this long, a counter that the law needs
 
 
 def new_team(watches: Sequence[Watch], now: Instant) -> Team:
-    """A new job inherits nothing. It starts with a reference, as it does on its other nodes."""
-    seen_to_start, now_s = all(watch.sees_starts for watch in watches), now.monotonic_s
-    return Team(now_s, seen_to_start, Step.REFERENCE, -math.inf, now_s + law.STEP_S, joint=seen_to_start)
+    """A new job inherits nothing. It starts with a reference, as it does on its other nodes.
+
+    One that ran before the daemon did may be capped on those nodes.
+    """
+    joint = all(watch.sees_starts for watch in watches)
+    return Team(Step.REFERENCE, -math.inf, now.monotonic_s + law.STEP_S, joint=joint)
 
 
 def advanced(
@@ -66,9 +69,9 @@ def advanced(
 
 def _work_changed(before: Team, team: Team, uuid: str) -> bool:
     was, now = before.members[uuid], team.members[uuid]
-    if now.evidence.blind_windows != was.evidence.blind_windows and team.caution(uuid) != before.caution(
+    if now.evidence.blind_windows != was.evidence.blind_windows and team.bound_reason(
         uuid
-    ):
+    ) != before.bound_reason(uuid):
         return True
     return now.curve_since_s != was.curve_since_s
 
@@ -87,8 +90,10 @@ def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequen
         evidence = with_poll(evidence, seen, waking=waking)
         debt_s = wake_debt_s(debt_s, terms, seen, waking=waking)
         if seen.work:
-            pace = max((watch.busy_share for other, watch in watches.items() if other != uuid), default=0.0)
-            evidence = with_window(evidence, _window(team, member, seen, seen.work, pace), seen.temp_c)
+            peer_share = max(
+                (watch.busy_share for other, watch in watches.items() if other != uuid), default=0.0
+            )
+            evidence = with_window(evidence, _window(team, member, seen, seen.work, peer_share), seen.temp_c)
             if team.step is Step.KEEP and member.curve:
                 since_s = (
                     surprise_s(member.curve, evidence, since_s, team.budget if team.shared else 0.0)
@@ -97,7 +102,7 @@ def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequen
     return replace(member, evidence=evidence, wake_debt_s=debt_s, curve_since_s=since_s)
 
 
-def _window(team: Team, member: Member, seen: Observation, work: WorkDone, pace_share: float) -> Window:
+def _window(team: Team, member: Member, seen: Observation, work: WorkDone, peer_share: float) -> Window:
     in_step = team.since_s <= seen.end_s - work.seconds and seen.end_s <= team.until_s + law.LATE_S
     reference, cap_mhz = team.step is Step.REFERENCE and in_step, seen.setting.cap_mhz
     known_cap = bool(member.curve and any(each.cap_mhz == cap_mhz for each in member.curve.measured))
@@ -107,10 +112,10 @@ def _window(team: Team, member: Member, seen: Observation, work: WorkDone, pace_
         work=work,
         work_class=seen.work_class,
         limit_w=seen.power_limit_w or math.inf,
-        pace_s=pace_share * work.seconds,
+        peer_busy_s=peer_share * work.seconds,
         reference=reference,
         joint=reference and team.joint,
-        bystander=known_cap if team.step is Step.PROBE else team.follows(seen.uuid),
+        bystander=team.step is Step.PROBE and known_cap,
     )
 
 

@@ -20,10 +20,9 @@ from dvfsd.records import Card, WorkClass
 
 FIRST_SCATTER = 0.015  # Assumed of a second of work, until references show otherwise.
 OUTLIER = 4.0  # Scatters. A window that lies further out is another kind of work, or a false reading.
-DIP_COST = 0.06  # Taking dips to follow the clock overstates the slowdown by about this share of their time.
 BLOCK_S = 3.0  # Windows this close together share their errors.
 WAITING_SHARE = 0.93  # A GPU that is at most this busy, against the job's busiest, waits for it,
-PACE_SHARE = 0.8  # provided that the other is at least this busy.
+PEER_SHARE = 0.8  # provided that the other is at least this busy.
 LOADED_POWER = 0.5  # Of the limit. Under a lighter load the driver may choose a low clock by itself.
 IDLE_POWER = 0.2  # Of the limit: an idle context's power, until it has been seen.
 POWER_SCATTER = 0.02  # Assumed of a second's power, until references show otherwise.
@@ -32,7 +31,6 @@ POWER_SCATTER = 0.02  # Assumed of a second's power, until references show other
 class TimeModel(Struct, frozen=True):
     fit: Fit
     scatter: float  # Of one busy second about the fit, allowing for correlation.
-    skips_dips: bool  # Then it prices only the time outside them.
 
 
 class WorkModel(Struct, frozen=True):
@@ -67,11 +65,7 @@ class WorkModel(Struct, frozen=True):
 
 def job_time_s(window: Window, own_share: float) -> float:
     """The time that counts. A GPU that waits may take longer, as long as the job does not."""
-    return max(window.work.busy_s, window.pace_s) if own_share < 1 else window.work.busy_s
-
-
-def amounts_of(window: Window, skips_dips: bool) -> Vector:
-    return (window.work.steady_amounts if skips_dips else window.work.amounts) or ()
+    return max(window.work.busy_s, window.peer_busy_s) if own_share < 1 else window.work.busy_s
 
 
 def energy_terms(work_s: float, idle_s: float, amounts: Vector | None, mix: Vector) -> Vector:
@@ -99,7 +93,7 @@ def fit_work_model(references: Sequence[Window], card: Card) -> WorkModel | None
     return WorkModel(
         references=references,
         joint=bool(joint),
-        time=_best_time_model(signalled, own_share, mix) if joint and signalled else None,
+        time=_fit_time(signalled, own_share) if joint and signalled else None,
         energy=energy,
         power_scatter_w=power_scatter_w,
         mix=mix,
@@ -113,7 +107,9 @@ def fit_work_model(references: Sequence[Window], card: Card) -> WorkModel | None
 
 def _own_share(windows: Sequence[Window]) -> tuple[float, float]:
     shares = [
-        each.work.busy_s / each.pace_s for each in windows if each.pace_s >= PACE_SHARE * each.work.seconds
+        each.work.busy_s / each.peer_busy_s
+        for each in windows
+        if each.peer_busy_s >= PEER_SHARE * each.work.seconds
     ]
     if len(shares) < 2:
         return 1.0, 0.0
@@ -132,22 +128,13 @@ def _clocks(windows: Sequence[Window], card: Card, limit_w: float) -> list[tuple
     return [(mhz, each / total_s) for mhz, each in seconds.items()]
 
 
-def _best_time_model(windows: Sequence[Window], own_share: float, mix: Vector) -> TimeModel:
-    """Dips that come at random are noise, and are best skipped. Regular ones average out."""
-    steady = _fit_time(windows, own_share, skips_dips=True)
-    if not (dip_share := fmean(window.work.dip_share for window in windows)):
-        return steady
-    whole = _fit_time(windows, own_share, skips_dips=False)
-    return whole if whole.fit.error(mix) < steady.fit.error(mix) + DIP_COST * dip_share else steady
-
-
-def _fit_time(windows: Sequence[Window], own_share: float, *, skips_dips: bool) -> TimeModel:
+def _fit_time(windows: Sequence[Window], own_share: float) -> TimeModel:
     """Fit all windows, and then again without those that the model of the others cannot explain."""
     times_s = [window.work.busy_s / own_share for window in windows]
-    rows = [amounts_of(window, skips_dips) for window in windows]
+    rows = [window.work.steady_amounts or () for window in windows]
     scatter = FIRST_SCATTER
     fit, misses, fitted = _fit_weights(rows, times_s, scatter)
-    if len(windows) > 2 and skips_dips:
+    if len(windows) > 2:
         # Gaps between pairs give a scale that holds even when half of the windows are of another kind.
         gaps = sorted(abs(one - other) for one, other in combinations(misses, 2))
         reach = OUTLIER * max(2.2 * gaps[len(gaps) // 4], FIRST_SCATTER)
@@ -162,7 +149,7 @@ def _fit_time(windows: Sequence[Window], own_share: float, *, skips_dips: bool) 
         fit, misses, fitted = _fit_weights(rows, times_s, reach / OUTLIER)
     scatter = _scatter(windows, misses, fitted, FIRST_SCATTER)
     fit, misses, fitted = _fit_weights(rows, times_s, scatter)
-    return TimeModel(fit, _scatter(windows, misses, fitted, FIRST_SCATTER), skips_dips)
+    return TimeModel(fit, _scatter(windows, misses, fitted, FIRST_SCATTER))
 
 
 def _fit_weights(rows: Sequence[Vector], times_s: Vector, scatter: float) -> tuple[Fit, Vector, float]:

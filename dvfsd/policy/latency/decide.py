@@ -4,7 +4,7 @@ import math
 
 from dvfsd.config.values import format_latency
 from dvfsd.policy.adaptive.law import STEP_S
-from dvfsd.policy.adaptive.slots import is_regular, slot_at
+from dvfsd.policy.adaptive.slots import slot_at
 from dvfsd.policy.clocks import cap_at, floor_mhz
 from dvfsd.policy.latency.baseline import Baseline, effect_of
 from dvfsd.policy.reasons import Cause
@@ -41,5 +41,4 @@ def decide_served(
 
 def _in_reference(server: str, wall_s: float, *, rarely: bool) -> bool:
     """The slots follow from the wall clock, so all of a server's GPUs take them together."""
-    number, into_slot_s = slot_at(server, wall_s)
-    return 0 <= into_slot_s < STEP_S and is_regular(server, number, rarely=rarely)
+    return 0 <= slot_at(server, wall_s, rarely=rarely)[1] < STEP_S

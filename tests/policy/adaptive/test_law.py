@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.engine.engine import Condition
-from dvfsd.policy.adaptive.slots import is_regular, slot_at
+from dvfsd.policy.adaptive.slots import slot_at
 from dvfsd.records import FULL_SPEED, PolicyName, WorkClass
 from tests.support.policy import (
     BUDGET,
@@ -158,12 +158,7 @@ def test_the_cap_is_raised_within_seconds_when_the_work_changes_and_the_delay_is
 
 
 def test_a_job_that_was_already_running_starts_at_the_safe_bound_and_is_tuned_later():
-    slots = ((WALL_S + s, *slot_at("1", WALL_S + s)) for s in range(120))
-    just_after_its_slot_s = next(
-        wall_s
-        for wall_s, number, into_s in slots
-        if is_regular("1", number, rarely=False) and 3 <= into_s < 4
-    )
+    just_after_its_slot_s = next(WALL_S + s for s in range(120) if 3 <= slot_at("1", WALL_S + s)[1] < 4)
     node = Node(wall_s=just_after_its_slot_s)
     node.gpu.start(MEMORY, pid=1)
     caps = node.run(60).gpu.caps

@@ -41,7 +41,7 @@ def test_a_step_of_the_wall_clock_costs_neither_the_budget_nor_the_references(st
 
 @pytest.mark.parametrize("late", [False, True], ids=["prompt", "no observation in the cycle after a release"])
 def test_work_that_drifts_away_from_its_reference_stays_within_budget(late):
-    """The work moves 12% more data, too gradually to be a new phase, which would hide as much slowdown."""
+    """The work moves 12% more data, too gradually to be a surprise, which would hide as much slowdown."""
     node = started(MIXED).run(1)
     for poll in range(polls(300)):
         node.gpu.start(replace(MIXED, dram_pct=MIXED.dram_pct * (1 + 0.12 * poll / polls(300))))
