@@ -14,6 +14,8 @@ class Mechanism(NamedTuple):
 
 
 MECHANISMS = {
+    "references on demand": Mechanism("recorded", LAW + "law.is_unpriced", lambda *_: False),
+    "lag of power": Mechanism("recorded", LAW + "work_model.POWER_LAG", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "law.CLEARLY", 0.0),
     "credit for probes": Mechanism("short", LAW + "probes.CREDIT_S", inf),
     "surprise": Mechanism("phases", LAW + "curve.SURPRISE", inf),

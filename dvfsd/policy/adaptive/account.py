@@ -11,7 +11,7 @@ from dvfsd.policy.adaptive.measure import STANDARD_ERRORS, measure_caps
 
 HORIZON_S = 10.0, 40.0  # A debt or a surplus is worked off in a third of the busy time so far, within these.
 SMALL_MARGIN = 0.06  # Of the budget. This much error is let pass, as every doubt is already counted as delay.
-MOST_ALLOWED = 1.4  # Of the budget, however large the surplus.
+MOST_ALLOWED = 1.5  # Of the budget, however large the surplus.
 
 
 class Account(Struct, frozen=True):

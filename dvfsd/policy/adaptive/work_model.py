@@ -25,6 +25,7 @@ WAITING_SHARE = 0.93  # A GPU that is at most this busy, against the job's busie
 PEER_SHARE = 0.8  # provided that the other is at least this busy.
 LOADED_POWER = 0.5  # Of the limit. Under a lighter load the driver may choose a low clock by itself.
 IDLE_POWER = 0.2  # Of the limit: an idle context's power, until it has been seen.
+POWER_LAG = 16.0  # The power of a window that is half busy scatters about four times as much.
 POWER_SCATTER = 0.02  # Assumed of a second's power, until references show otherwise.
 
 
@@ -178,9 +179,13 @@ def _fit_energy(
         energy_terms(time_s, window.work.seconds - time_s, window.work.amounts if mix else None, mix)
         for window, time_s in zip(windows, times_s, strict=True)
     ]
-    energies_j = [window.work.energy_j for window in windows]
     guesses = [limit_w / 2, IDLE_POWER * limit_w, *(0.0 for _ in mix)]
     guess_errors = [limit_w, IDLE_POWER * limit_w / 4, *(limit_w / 2 for _ in mix)]
+    # Power lags the work, so a window in which work starts or stops says less than one that is all alike.
+    shares = (time_s / window.work.seconds for window, time_s in zip(windows, times_s, strict=True))
+    trust = [1 / math.hypot(1, POWER_LAG * share * (1 - share)) for share in shares]
+    rows = [[term * each for term in row] for row, each in zip(rows, trust, strict=True)]
+    energies_j = [window.work.energy_j * each for window, each in zip(windows, trust, strict=True)]
     scatter_w = first_w = POWER_SCATTER * limit_w
     for _ in range(2):
         fit = regress(rows, energies_j, [scatter_w] * len(rows), guesses, guess_errors)
