@@ -174,7 +174,9 @@ class Sampler:
         spans_change = self._window_start_s < self._changed_s + CLOCK_DELAY_S <= now_s
         if spans_change:
             return length_s > MIN_WINDOW_S
-        return length_s >= (QUIET_WINDOW_S if self._is_quiet() else WINDOW_S) - POLL_S / 2
+        # A brief setting, such as a reference, must get whole windows even if the GPU is idle.
+        quiet = now_s - self._changed_s > QUIET_WINDOW_S and self._is_quiet()
+        return length_s >= (QUIET_WINDOW_S if quiet else WINDOW_S) - POLL_S / 2
 
     def _is_quiet(self) -> bool:
         """New work ends this, and with it a long window. Only a node that sets no cap is polled slowly."""

@@ -79,6 +79,7 @@ def is_unpriced(curve: Curve, evidence: Evidence, since_s: float) -> bool:
         window.end_s > since_s
         and window.work.is_busy
         and window.work.amounts
+        and not window.work.amounts.memory  # With one counter there is only one price to learn.
         and window_slowdown(model, window, model.safe_bound(window.cap_mhz)) is None
         for window in latest
     )

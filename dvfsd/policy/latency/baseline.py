@@ -33,7 +33,7 @@ class Sums(Struct, frozen=True):
 
 class Baseline(Struct, frozen=True):
     evidence: Evidence = Evidence()  # Any window with no cap is a reference, whatever lifted the cap.
-    idle_w: tuple[float, ...] = ()  # By poll, since an idle GPU's window is longer than a reference.
+    idle_w: tuple[float, ...] = ()
     model: WorkModel | None = None
     by_cap: Mapping[int, Sums] = {}
     priced_s: float = 0.0
