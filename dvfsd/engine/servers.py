@@ -111,10 +111,12 @@ class Servers:
 
     def _note(self, tracked: _Tracked, reading: ServerReading) -> None:
         tracked.problem = reading.problem
-        if reading.problem:
+        paused = tracked.recent and reading.end_s - tracked.recent[-1].end_s > SILENT_S  # The daemon was.
+        if reading.problem or paused:
             tracked.recent.clear()
             tracked.recent_j.clear()
             tracked.control = Control()
+        if reading.problem:
             return
         if reading.listener:
             tracked.job_id = reading.listener.id

@@ -9,11 +9,11 @@ import pytest
 from typer.testing import CliRunner
 
 from dvfsd.cli.main import build_app
-from dvfsd.config.schema import Match, ServerTarget
+from dvfsd.config.schema import Jobs, Match, ServerTarget
 from dvfsd.engine.holds import Hold
 from dvfsd.jobs.choice import Choice
 from dvfsd.jobs.request import Request
-from dvfsd.records import Instant, Job, JobKind, Latency, Mode, Server, WorkClass
+from dvfsd.records import Instant, Job, JobKind, Latency, Mode, Server, ServerReading, WorkClass
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
@@ -148,6 +148,21 @@ def test_a_scrape_that_never_ends_costs_only_its_target(start):
             break
         assert tick < 10
     assert "no scrape of it has ended" in server_of(node).problem
+
+
+def test_the_floor_starts_afresh_after_the_daemon_was_stopped_for_minutes(start):
+    node = start(LOOSE)
+    node.run(10)
+    assert server_of(node).floor.ratio < 1
+    node.engine.cycle([], Instant(130.0, 0.0), [ServerReading(URL, 130.0)])
+    assert server_of(node).floor.ratio == 1
+
+
+def test_a_server_that_has_not_opted_in_gets_only_a_prediction(start):
+    node = start(LOOSE, jobs=Jobs(opt_in=True))
+    node.run(10)
+    assert node.caps_mhz == [None]
+    assert node.decisions[0].prediction.likely_share > 0
 
 
 def test_a_hold_wins_and_the_floor_does_not_sink_meanwhile(start):
