@@ -20,6 +20,7 @@ from dvfsd.daemon.kubernetes import ConfigMap
 from dvfsd.daemon.lifecycle import Node, run_daemon
 from dvfsd.daemon.logs import logging_to_stderr
 from dvfsd.daemon.systemd import under_systemd
+from dvfsd.daemon.terminal import Terminal
 from dvfsd.drivers import open_driver
 from dvfsd.errors import AbsentError, DvfsdError, InputError
 from dvfsd.jobs.identify import Identifier
@@ -47,6 +48,7 @@ def run(
     config: ConfigOption = None,
 ) -> None:
     """Run the daemon. It logs the address of its metrics. Ctrl-C stops it and restores the GPUs."""
+    terminal = Terminal() if _at_terminal() else None
     share = None if budget is None else _budget_share(budget)
     name = simulated_node(node, simulate)
     chosen, defaults = _simulated(name) if name else _real()
@@ -55,7 +57,7 @@ def run(
             chosen,
             lambda: _with_options(load_config(config, defaults), mode, share),
             ConfigMap(config or CONFIG_FILE),
-            wait_for_driver=not _at_terminal(),
+            terminal=terminal,
         )
     if restart:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
@@ -103,5 +105,5 @@ def _with_options(config: Config, mode: Mode | None, budget: float | None) -> Co
 
 
 def _at_terminal() -> bool:
-    """Whether a person started the daemon, who would rather be told of a missing driver than wait."""
+    """Whether a person started the daemon and is watching it. `nohup` redirects both of these."""
     return (os.isatty(0) or os.isatty(2)) and not under_systemd()

@@ -24,6 +24,7 @@ from dvfsd.daemon.control.server import control_socket
 from dvfsd.daemon.kubernetes import ConfigMap
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.systemd import notify
+from dvfsd.daemon.terminal import Terminal
 from dvfsd.daemon.timing import Bell
 from dvfsd.daemon.upkeep import Upkeep
 from dvfsd.daemon.workers.exchange import Exchange
@@ -75,9 +76,12 @@ class Signals:
 
 
 def run_daemon(
-    node: Node, read_config: Callable[[], Config], config_map: ConfigMap, *, wait_for_driver: bool
+    node: Node, read_config: Callable[[], Config], config_map: ConfigMap, *, terminal: Terminal | None
 ) -> bool:
-    """Run until told to stop. Returns True if the process must be replaced to load a new driver library."""
+    """Run until told to stop. Returns True if the process must be replaced to load a new driver library.
+
+    A person at a `terminal` would rather be told of a missing driver than wait for one.
+    """
     simulated, exchange = bool(node.simulation), Exchange(Bell())
     signals = Signals(exchange.loop_bell)
     directory = runtime_dir(simulated=simulated)
@@ -97,7 +101,7 @@ def run_daemon(
                 _introduce(node, config)
                 pool.start()
                 upkeep = Upkeep(lock, sockets, commands.save_state)
-                _serve(loop, services, upkeep, signals, config_map, wait_for_driver)
+                _serve(loop, services, upkeep, signals, config_map, terminal)
             finally:
                 restart = pool.library_replaced and not signals.stop
                 notify("RELOADING=1" if restart else "STOPPING=1")
@@ -115,12 +119,12 @@ def _serve(
     upkeep: Upkeep,
     signals: Signals,
     config_map: ConfigMap,
-    wait_for_driver: bool,
+    terminal: Terminal | None,
 ) -> None:
     deadline_s = time.monotonic() + ROLL_CALL_S
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()
-    if loop.pool.problem and not (wait_for_driver or loop.pool.library_replaced):
+    if loop.pool.problem and terminal and not loop.pool.library_replaced:
         raise DvfsdError(loop.pool.problem)
     check_power_budgets(loop.engine.config, loop.engine.cards)
     loop.start()
@@ -137,6 +141,9 @@ def _serve(
         upkeep.check(loop.now.monotonic_s)
         if loop.engine.cards is not cards:  # A card has come or gone, or the configuration is new.
             cards, warned = loop.engine.cards, _warn_of_misfits(loop.engine, warned)
+        if terminal and terminal.has_gone(loop.now.monotonic_s):
+            log.info("stopping, since its terminal has gone. Under nohup it would have carried on.")
+            signals.stop = True
 
 
 def _all_answered(loop: Loop) -> bool:

@@ -42,13 +42,14 @@ class Stat(Struct, frozen=True):
     zombie: bool
     parent_pid: int
     start_tick: int
+    has_terminal: bool
 
 
 def read_stat(pid: int, proc: Path = PROC) -> Stat:
     # A process chooses its own name, which may hold spaces and brackets.
     head, _, tail = (proc / f"{pid}/stat").read_bytes().decode(errors="replace").rpartition(")")
     fields = tail.split()
-    return Stat(head.partition("(")[2], fields[0] == "Z", int(fields[1]), int(fields[19]))
+    return Stat(head.partition("(")[2], fields[0] == "Z", int(fields[1]), int(fields[19]), fields[4] != "0")
 
 
 class Identifier:
