@@ -100,7 +100,13 @@ def _job_answer(report: Report) -> list[str]:
             *details,
         ]
     slowdown = percent(total.estimated_slowdown_ratio)
-    return [f"Yes, by an estimated {slowdown} of its busy time; its budget was {budget(total)}.", *details]
+    if total.slowdown_budget_ratio is not None:
+        terms = f"its budget was {budget(total)}"
+    elif any(cap.cause == "latency_target" for cap in report.caps):
+        terms = "it had a latency target in place of a budget"
+    else:
+        terms = "its budget was unlimited"
+    return [f"Yes, by an estimated {slowdown} of its busy time; {terms}.", *details]
 
 
 def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
@@ -108,7 +114,7 @@ def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
     low, high = outcome.predicted_low_ratio, outcome.predicted_high_ratio
     saved = f"Saved: an estimated {percent(saving)} on the work that was tuned."
     if low is None or high is None:
-        unknown = "There is no prediction to compare with: no work was only observed."
+        unknown = "There is no prediction to compare with, since no work ran in mode observe."
         return [unknown] if saving is None else [unknown, saved]
     when = "in this period" if total.observed_energy_joules else "before this period"
     covered = f"{kwh(outcome.observed_energy_joules)} kWh that was only observed {when}"

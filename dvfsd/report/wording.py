@@ -70,7 +70,8 @@ def heading(report: Report) -> str:
 
 
 def budget(row: Row) -> str:
-    return "unlimited" if row.slowdown_budget_ratio is None else percent(row.slowdown_budget_ratio)
+    """A job has none under a latency target, as under a budget of `unlimited`."""
+    return "none" if row.slowdown_budget_ratio is None else percent(row.slowdown_budget_ratio)
 
 
 _USED = Column("Used kWh", Origin.MEASURED, lambda row: kwh(row.energy_joules))

@@ -142,7 +142,7 @@ def test_it_names_who_was_slowed_and_counts_those_past_their_budget(report, path
     jobs = report("--json")["jobs"]
     assert (jobs["count"], jobs["over_budget"]) == (4, 1)
     assert [row["key"] for row in jobs["most_slowed"]] == ["unlimited", "over", "within"]
-    assert re.search(r"unlimited +20 min +50.0% \(unlimited\).*\nover +10 min +20.0% \(5.0%\)", report())
+    assert re.search(r"unlimited +20 min +50.0% \(none\).*\nover +10 min +20.0% \(5.0%\)", report())
 
 
 def test_a_passing_probe_does_not_supply_the_reason(report, path):
@@ -231,6 +231,16 @@ def test_a_job_under_a_power_budget_is_not_told_that_it_lost_nothing(report, pat
     limited = replace(UNCAPPED, setting=Setting(power_limit_w=265), cause="power_budget")
     write_history(path, hour(MARCH, limited, jobs=["42"]))
     assert re.search(r"Perhaps, but .*A power budget limited", report("--job", "42"), re.S)
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"), [("latency_target", "had a latency target"), ("measured", "budget was unlimited")]
+)
+def test_a_job_with_no_budget_is_told_what_it_had_instead(report, path, cause, words):
+    capped = replace(CAPPED, cause=cause)
+    write_history(path, hour(MARCH, capped, on=terms(slowdown_budget=math.inf), jobs=["42"]))
+    assert words in report("--job", "42")
+    assert "% (none)" in report("2026-03")
 
 
 def test_a_pid_leads_to_its_job(report, path):
