@@ -175,7 +175,8 @@ def _gpu_obstacles(terms: Terms, sample: Sample) -> Iterator[str]:
 def _node_obstacles(config: Config, cards: Sequence[Card]) -> Iterator[str]:
     effective = (OWN_PROCESS / "status").read_text().partition("CapEff:")[2].split()[0]
     if not int(effective, 16) >> CAP_SYS_ADMIN & 1:
-        yield "this process lacks CAP_SYS_ADMIN, without which the driver refuses every setting. Run as root."
+        fix = "Run as root." if os.geteuid() else "Grant it to this container or service."
+        yield f"this process lacks CAP_SYS_ADMIN, without which the driver refuses every setting. {fix}"
     elif (uid_map := OWN_PROCESS / "uid_map").exists() and EVERY_UID not in uid_map.read_text().split():
         yield "the driver refuses settings from a user namespace. Turn PrivateUsers off, or run on the host."
 

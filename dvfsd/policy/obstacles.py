@@ -1,34 +1,35 @@
-"""What keeps a GPU at full speed, whatever the policy would choose."""
+"""What keeps a GPU uncapped, whatever the policy would choose."""
 
 from dvfsd.policy.watch import Watch
 from dvfsd.records import FULL_SPEED, Decision, Lever, PolicyName, Terms
 
 UNTRUSTED_S = 0.5  # A reading or two may be lost or absurd, and cost nothing but themselves.
-SILENT = Decision(FULL_SPEED, "At full speed because it gives no readings.", cause="no_data")
+SILENT = Decision(FULL_SPEED, "Not capped, because it gives no readings.", cause="no_data")
 EMPTY = Decision(FULL_SPEED, "Not capped, because no process uses the GPU.", cause="empty")
 
 
-def _full_speed(cause: str, clause: str) -> Decision:
-    return Decision(FULL_SPEED, f"At full speed: {clause.rstrip('.')}.", cause=cause)
+def _uncapped(cause: str, clause: str) -> Decision:
+    """It does not say "full speed", as the obstacle may be someone else's lock, or hide the clock."""
+    return Decision(FULL_SPEED, f"Not capped: {clause.rstrip('.')}.", cause=cause)
 
 
 def obstacle(terms: Terms, watch: Watch) -> Decision | None:
     latest = watch.latest
     if terms.hold:
-        return _full_speed("hold", terms.hold)
+        return _uncapped("hold", terms.hold)
     if terms.lever is Lever.NONE:
-        return _full_speed("no_lever", terms.card.no_lever_reason or "the card has no lever")
+        return _uncapped("no_lever", terms.card.no_lever_reason or "the card has no lever")
     if terms.lever is Lever.POWER_LIMIT and terms.policy is PolicyName.ADAPTIVE:
         lacking = terms.card.no_lever_reason or "its lever is the power limit"
-        return _full_speed("no_lever", f"the adaptive policy needs a clock lever, and {lacking}")
+        return _uncapped("no_lever", f"the adaptive policy needs a clock lever, and {lacking}")
     if terms.lever is not Lever.POWER_LIMIT and not terms.card.clocks_mhz:
-        return _full_speed("no_lever", "the card lists no supported clocks")
+        return _uncapped("no_lever", "the card lists no supported clocks")
     if latest.end_s - watch.trusted_s > UNTRUSTED_S:
-        return _full_speed("no_data", latest.doubt or "its utilization cannot be read")
+        return _uncapped("no_data", latest.doubt or "its utilization cannot be read")
     if latest.jobs == ():
         return EMPTY
     if latest.graphics and not terms.tune_graphics:
-        return _full_speed("graphics", "it runs graphics, which is capped only with `tune_graphics: true`")
+        return _uncapped("graphics", "it runs graphics, which is capped only with `tune_graphics: true`")
     if terms.policy is PolicyName.ADAPTIVE and terms.slowdown_budget == 0:
-        return _full_speed("hold", "the slowdown budget is 0")
+        return _uncapped("hold", "the slowdown budget is 0")
     return None

@@ -132,6 +132,13 @@ def test_missing_privilege_is_named_and_fails_only_control(standin, doctor, mode
     assert result.exit_code == exit_code
 
 
+@pytest.mark.parametrize("uid", [0, 1000])
+def test_root_without_the_capability_is_not_told_to_run_as_root(standin, doctor, monkeypatch, uid):
+    standin.add("h100")
+    monkeypatch.setattr("os.geteuid", lambda: uid)
+    assert ("Run as root" in doctor(capabilities="00000000a80425fb").output) == bool(uid)
+
+
 @pytest.mark.parametrize(
     ("config", "words"),
     [

@@ -152,7 +152,7 @@ def test_a_clock_that_someone_else_sets_is_noticed_exported_and_left(daemon, car
     daemon.wait_until(lambda: metric(daemon, gpu, "sm_clock_hertz") == 1605e6)
     assert metric(daemon, gpu, "clock_cap_hertz") == CAPS_MHZ["memory"] * 1e6
     daemon.wait_until(lambda: metric(daemon, gpu, "other_owner") and log_lines(daemon, gpu, "something else"))
-    assert "something else" in status(daemon, gpu).reason
+    assert status(daemon, gpu).reason.startswith("Not capped: something else")
     assert (gpu.lock_mhz, len(gpu.writes())) == ((1605, 1605), 1)
 
 

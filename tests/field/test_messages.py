@@ -34,7 +34,7 @@ def test_no_permission_to_read(standin, tmp_path):
     standin.fail_init(Code.NO_PERMISSION)
     with running_daemon(tmp_path) as daemon:
         assert daemon.stop() == 0
-    assert_one_message(daemon.log(), "no permission", "as root")
+    assert_one_message(daemon.log(), "no permission", "root")
 
 
 def test_no_permission_to_set_clocks(standin, tmp_path):
@@ -44,7 +44,7 @@ def test_no_permission_to_set_clocks(standin, tmp_path):
         daemon.wait_until(gpu.writes)
         let_run(daemon, 3)
         assert daemon.stop() == 0
-    assert_one_message(daemon.log(), "cannot lock the clocks of GPU 0: no permission", "as root")
+    assert_one_message(daemon.log(), "cannot lock the clocks of GPU 0: no permission", "root")
 
 
 def test_a_port_in_use(tmp_path):

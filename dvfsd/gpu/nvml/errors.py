@@ -46,6 +46,11 @@ _REVOKED = (
     "its device nodes are hidden from this process, as they can be from a running container after"
     f" `systemctl daemon-reload`. Restart dvfsd or its container. {_UNHIDE}"
 )
+_ROOT_REFUSED = (
+    "no permission, although dvfsd is root. Reading needs access to /dev/nvidia*, and changing a setting"
+    " needs the host's CAP_SYS_ADMIN: give a container that capability, and turn PrivateUsers off in a unit."
+    " In a virtual machine, the host may forbid it."
+)
 _FIND_XID = "Look for an Xid in `dmesg`; it may need a reset or a reboot."
 
 _MEANINGS: dict[int, tuple[Fault, str]] = {
@@ -65,11 +70,7 @@ _MEANINGS: dict[int, tuple[Fault, str]] = {
         " Reload the module or reboot, then restart dvfsd.",
     ),
     Code.OPERATING_SYSTEM: (Fault.NO_PERMISSION, f"the operating system blocks the device nodes. {_UNHIDE}"),
-    Code.NO_PERMISSION: (
-        Fault.NO_PERMISSION,
-        "no permission. Run dvfsd as root: reading needs access to /dev/nvidia*, and changing a setting"
-        " needs CAP_SYS_ADMIN, which a unit with PrivateUsers lacks.",
-    ),
+    Code.NO_PERMISSION: (Fault.NO_PERMISSION, "no permission. Run dvfsd as root."),
     Code.NOT_SUPPORTED: (Fault.NOT_SUPPORTED, "this card does not support it. See `dvfsd doctor`."),
     Code.FUNCTION_NOT_FOUND: (Fault.NOT_SUPPORTED, "this driver is too old for it. Upgrade the driver."),
     Code.ARGUMENT_VERSION_MISMATCH: (Fault.NOT_SUPPORTED, "this driver has another version of that call."),
@@ -100,6 +101,8 @@ def gpu_error(code: int, action: str) -> GpuError:
     explanation = _MEANINGS[code][1] if code in _MEANINGS else f"NVML error {code}. Check `nvidia-smi`."
     if code in (Code.UNKNOWN, Code.GPU_IS_LOST) and _nodes_are_hidden():
         explanation = _REVOKED
+    elif code == Code.NO_PERMISSION and os.geteuid() == 0:
+        explanation = _ROOT_REFUSED
     return GpuError(fault_of(code), f"cannot {action}: {explanation}")
 
 

@@ -145,7 +145,7 @@ def _card(row: Row, position: int) -> Card:
         default_power_limit_w=limit_mw and limit_mw / KILO,
         link_capacity_bytes_s={link: capacities[link] or ASSUMED_CAPACITY_BYTES_S[link] for link in Link},
         levers=(Lever.LOCKED_CLOCKS,) if top_mhz else (),
-        no_lever_reason="" if top_mhz else "the trace does not give the card's top clock",
+        no_lever_reason="" if top_mhz else "the trace lacks the card's clock, or its top clock",
     )
 
 

@@ -308,7 +308,7 @@ def test_default_application_clocks_are_reset_so_that_auto_boost_returns(standin
 @pytest.mark.parametrize(
     ("code", "fault", "words"),
     [
-        (Code.NO_PERMISSION, Fault.NO_PERMISSION, "CAP_SYS_ADMIN"),
+        (Code.NO_PERMISSION, Fault.NO_PERMISSION, "no permission"),
         (Code.NOT_SUPPORTED, Fault.NOT_SUPPORTED, "does not support"),
         (Code.FUNCTION_NOT_FOUND, Fault.NOT_SUPPORTED, "too old"),
         (19, Fault.OTHER, "NVML error 19"),
@@ -319,6 +319,15 @@ def test_a_refused_setter_says_why(standin, driver, code, fault, words):
     with pytest.raises(GpuError, match=f"cannot lock the clocks of GPU 0: .*{words}") as caught:
         driver.controls(0).lock_clocks(345, 900)
     assert caught.value.fault is fault
+
+
+@pytest.mark.parametrize(("uid", "advice"), [(1000, "Run dvfsd as root"), (0, "is root.*CAP_SYS_ADMIN")])
+def test_only_an_ordinary_user_is_told_to_run_as_root(standin, driver, monkeypatch, uid, advice):
+    standin.add("h100").fail(Code.NO_PERMISSION, "Set")
+    monkeypatch.setattr("os.geteuid", lambda: uid)
+    with pytest.raises(GpuError, match=advice) as caught:
+        driver.controls(0).lock_clocks(345, 900)
+    assert ("as root" in str(caught.value)) == bool(uid)
 
 
 def test_closing_lets_go_of_the_driver_and_voids_what_was_opened(standin, driver):
@@ -338,7 +347,7 @@ def test_closing_lets_go_of_the_driver_and_voids_what_was_opened(standin, driver
     [
         (Code.DRIVER_NOT_LOADED, False, Fault.NO_DRIVER, "modprobe nvidia"),
         (Code.LIB_RM_VERSION_MISMATCH, True, Fault.DRIVER_MISMATCH, "Reload the module"),
-        (Code.NO_PERMISSION, True, Fault.NO_PERMISSION, "as root"),
+        (Code.NO_PERMISSION, True, Fault.NO_PERMISSION, "no permission"),
         (Code.DRIVER_NOT_LOADED, True, Fault.NO_PERMISSION, "hidden from this process.*PrivateDevices"),
         (Code.DRIVER_NOT_LOADED, True, Fault.NO_PERMISSION, "not made yet.*nvidia-persistenced"),
         (Code.UNKNOWN, True, Fault.NO_PERMISSION, "hidden from this process.*DeviceAllow"),
