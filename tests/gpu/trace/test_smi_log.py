@@ -79,6 +79,7 @@ def test_it_says_which_column_it_lacks(tmp_path, field):
     assert f"the log lacks {field}, so" in lack
     assert f"--query-gpu={QUERY} " in advice
     assert ("predicts a saving" in result.stdout) == ("saving is shown" not in lack)
+    assert ("lacks the card's clock" in result.stdout) == (field == "clocks.sm")
 
 
 def test_a_common_cards_limits_are_assumed_and_anothers_are_not(tmp_path):
