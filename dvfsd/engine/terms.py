@@ -67,8 +67,8 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
     if len(floors) < len(served) or not ("" in job_ids or job_ids >= {job.id for job in occupancy.jobs}):
         return terms
     # A profile's floors are where a longer run starts to cost more energy, and a server's run is no longer.
-    lowest_mhz = dict.fromkeys(BUSY_CLASSES, min(terms.card.clocks_mhz, default=0))
-    lowest_mhz |= for_card(config, terms.card).min_clocks_mhz
+    configured_mhz = for_card(config, terms.card).min_clocks_mhz
+    lowest_mhz = dict.fromkeys(BUSY_CLASSES, min(terms.card.clocks_mhz, default=0)) | dict(configured_mhz)
     return replace(
         terms,
         profile=replace(terms.profile, min_clocks_mhz={**terms.profile.min_clocks_mhz, **lowest_mhz}),
