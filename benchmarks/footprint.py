@@ -35,8 +35,9 @@ raise SystemExit(cli.main())
 AT_CONTROL_RATE = """
 from dvfsd.cli.main import main
 from dvfsd.daemon import loop
-assert loop.SLOW_POLL_S > loop.POLL_S
-loop.SLOW_POLL_S, loop.SLOW_SCRAPE_S = loop.POLL_S, loop.SCRAPE_S
+from dvfsd.servers import scrapers
+assert loop.SLOW_POLL_S > loop.POLL_S and scrapers.SLOW_SCRAPE_S > scrapers.SCRAPE_S
+loop.SLOW_POLL_S, scrapers.SLOW_SCRAPE_S = loop.POLL_S, scrapers.SCRAPE_S
 main()
 """
 
@@ -55,7 +56,7 @@ def scraping_daemon():
     page = vllm()
     page.serve(0.1, 0.01, 100)
     with (
-        web_server(answer(page.render())) as url,
+        web_server(answer(page.render()), keep_alive=True) as url,
         observing_daemon(f"servers: {{url: '{url}', time_per_token: 25ms, match: {{index: 0}}}}") as daemon,
     ):
         yield daemon

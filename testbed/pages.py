@@ -64,10 +64,13 @@ def answer(body: bytes, status: int = 200, **headers: str) -> Answer:
 
 
 @contextmanager
-def web_server(respond: Answer) -> Iterator[str]:
-    """Yields the url of its page."""
+def web_server(respond: Answer, *, keep_alive: bool = False) -> Iterator[str]:
+    """Yields the url of its page. Real engines keep a connection alive."""
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1" if keep_alive else "HTTP/1.0"
+        disable_nagle_algorithm = True
+
         def do_GET(self) -> None:
             with suppress(ConnectionError):
                 respond(self)

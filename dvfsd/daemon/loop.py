@@ -24,7 +24,6 @@ from dvfsd.engine.holds import Hold
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card, Decision, Health, HistoryLosses, Mode, Snapshot
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
-from dvfsd.servers.reader import SCRAPE_S, SLOW_SCRAPE_S
 from dvfsd.servers.scrapers import Scrapers
 
 log = logging.getLogger(__name__)
@@ -158,7 +157,6 @@ class Loop:
             modes = {terms.mode for terms in self.engine.terms.values()}
             # The fast poll is for lifting caps and timing references. A node that only observes has neither.
             poll_s = SLOW_POLL_S if modes == {Mode.OBSERVE} else POLL_S
-            self._scrapers.interval_s = SLOW_SCRAPE_S if modes == {Mode.OBSERVE} else SCRAPE_S
             well = [worker.index for worker in self.pool.workers if not worker.trouble(now_s)]
             exchange.await_tick(well, now_s, poll_s)
 
@@ -170,7 +168,7 @@ class Loop:
         exchange.begin_cycle(self.now.monotonic_s)
         self._drop_lapsed_holds()
         self._note_conditions(workers)
-        self._scrapers.follow(self.engine.servers)
+        self._scrapers.follow(self.engine.servers, self.engine.steering_urls)
         of_known_cards = [each for each in observations if each.uuid in self._cards]
         decisions = self.engine.cycle(of_known_cards, self.now, self._scrapers.take())
         exchange.end_cycle(self.now.monotonic_s)

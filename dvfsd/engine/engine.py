@@ -102,6 +102,11 @@ class Engine:
         return self._servers.wanted
 
     @property
+    def steering_urls(self) -> set[str]:
+        """The servers whose readings set a GPU's clock. The others have no cap to lift."""
+        return self._servers.steering(self.terms)
+
+    @property
     def budgeted(self) -> set[str]:
         """The GPUs whose limits a power budget sets. A GPU that is only observed is merely counted."""
         covered = {uuid for budget in self.power_budgets for uuid in budget.uuids}

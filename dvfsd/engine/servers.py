@@ -17,7 +17,7 @@ from dvfsd.records import (
     Server,
     ServerReading,
     ServerSnapshot,
-    Timing,
+    Terms,
 )
 
 RECENT_S = 60.0  # A target is for the mean over a minute.
@@ -99,6 +99,13 @@ class Servers:
             changed |= before != (tracked.control.floor, tracked.job_id)
         return changed
 
+    def steering(self, terms: Mapping[str, Terms]) -> set[str]:
+        return {
+            url
+            for url, tracked in self._tracked.items()
+            if tracked.control.floor and any(terms[uuid].clock_floor for uuid in tracked.uuids)
+        }
+
     def snapshots(self) -> tuple[ServerSnapshot, ...]:
         return tuple(map(_snapshot, self._tracked.values()))
 
@@ -142,12 +149,17 @@ def _problem(tracked: _Tracked) -> str:
     return "the job on its port uses no GPU here, as when a container's port is forwarded. Give it a `match`."
 
 
+def _means_s(readings: Sequence[ServerReading]) -> dict[Latency, float]:
+    means_s = {}
+    for latency in Latency:
+        timings = [each.timings[latency] for each in readings if latency in each.timings]
+        if count := sum(each.count for each in timings):
+            means_s[latency] = sum(each.seconds for each in timings) / count
+    return means_s
+
+
 def _snapshot(tracked: _Tracked) -> ServerSnapshot:
     recent = tracked.recent
-    timings: dict[Latency, Timing] = {}
-    for reading in recent:
-        for latency, timing in reading.timings.items():
-            timings[latency] = timings.get(latency, Timing()) + timing
     tokens = sum(reading.tokens for reading in recent) - recent[0].tokens if recent else 0.0
     energy_j = tracked.recent_j[-1] - tracked.recent_j[0] if recent else 0.0
     return ServerSnapshot(
@@ -157,7 +169,7 @@ def _snapshot(tracked: _Tracked) -> ServerSnapshot:
         engine=recent[-1].engine if recent else "",
         uuids=tuple(sorted(tracked.uuids)),
         floor=tracked.control.floor if tracked.uuids else None,
-        means_s={latency: each.seconds / each.count for latency, each in timings.items() if each.count},
+        means_s=_means_s(recent),
         waiting=recent[-1].waiting if recent else None,
         token_j=energy_j / tokens if tokens and energy_j else None,
         tokens=tracked.tokens,

@@ -4,13 +4,16 @@ import io
 import math
 import socket
 import time
+import weakref
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import suppress
 from errno import EACCES
+from functools import partial
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ipaddress import ip_address
 from pathlib import Path
+from ssl import SSLError
 from typing import Any, cast
 from urllib.parse import urlsplit
 
@@ -33,33 +36,39 @@ UNSEEN = (
 
 
 class HttpSource:
+    """It keeps its connection if the server will, since making one costs more than reading a page."""
+
     def __init__(self, server: Server, identify: Callable[[int], Job | None]) -> None:
         url = urlsplit(server.url)
         connection_type = HTTPSConnection if url.scheme == "https" else HTTPConnection
         self._connection = connection_type(url.netloc, timeout=TIME_LIMIT_S)
+        weakref.finalize(self, self._connection.close)
         self._target = url.path
         self._key_file = server.key_file
         self._identify = identify
         self._own_host = self._peer_host = ""  # The two ends of the last connection.
         self._pid: int | None = None
+        self._job: Job | None = None  # At the other end of the last connection.
         self._searched_s = -math.inf
 
     def page(self) -> bytes:
         headers = {"Authorization": f"Bearer {_read_key(self._key_file)}"} if self._key_file else {}
         deadline_s = time.monotonic() + TIME_LIMIT_S
         try:
-            with closing(self._connection):
-                status, body = self._get(headers, deadline_s)
+            status, body = self._get(headers, deadline_s)
         except (OSError, HTTPException, ValueError) as error:
+            self._connection.close()
             self._pid, self._searched_s = None, -math.inf  # Whatever answers next may be another process.
             raise DvfsdError(TOO_SLOW if time.monotonic() >= deadline_s else _failure(error)) from None
         if status != HTTPStatus.OK:
             raise DvfsdError(_refusal(status))
-        if len(body) > MAX_PAGE_BYTES:
-            raise DvfsdError(f"its page exceeds the limit of {MAX_PAGE_BYTES >> 20} MiB. Check the url.")
         return body
 
     def listener(self) -> Job:
+        self._job = self._job or self._find_listener()
+        return self._job
+
+    def _find_listener(self) -> Job:
         peer = ip_address(self._peer_host)
         if not peer.is_loopback and self._peer_host != self._own_host:
             raise DvfsdError(f"its address is not this node's own. {NAME_THE_GPUS}")
@@ -73,23 +82,46 @@ class HttpSource:
 
     def _get(self, headers: dict[str, str], deadline_s: float) -> tuple[int, bytes]:
         connection = self._connection
+        if connection.sock:
+            with suppress(ConnectionError, SSLError):  # The server may have closed it since the last scrape.
+                return self._exchange(headers, deadline_s)
+            connection.close()
+        self._job = None
         connection.connect()
         self._own_host, self._peer_host = connection.sock.getsockname()[0], connection.sock.getpeername()[0]
+        return self._exchange(headers, deadline_s)
+
+    def _exchange(self, headers: dict[str, str], deadline_s: float) -> tuple[int, bytes]:
+        connection = self._connection
+        connection.response_class = cast(type[HTTPResponse], partial(_limited_response, deadline_s))
         connection.request("GET", self._target, headers=headers)
-        with HTTPResponse(cast(socket.socket, _TimedSocket(connection.sock, deadline_s))) as response:
-            response.begin()
+        with connection.getresponse() as response:
             body = response.read(MAX_PAGE_BYTES + 1)
-            if response.length and len(body) <= MAX_PAGE_BYTES:
+            if len(body) > MAX_PAGE_BYTES:
+                raise _TooLongError
+            if response.length:
                 raise ConnectionError(0, "its page was cut short")
             return response.status, body
 
 
-class _TimedSocket(io.RawIOBase):
-    """A socket's own timeout is for each read, so a server that drips its page would never meet it."""
+class _TooLongError(HTTPException):
+    pass
+
+
+def _limited_response(deadline_s: float, connected: socket.socket, method: str) -> HTTPResponse:
+    return HTTPResponse(cast(socket.socket, _LimitedSocket(connected, deadline_s)), method=method)
+
+
+class _LimitedSocket(io.RawIOBase):
+    """Limits on a whole answer. A socket's own timeout is for each read, which a dripping page never meets,
+    and `http.client` reads a chunk of negative size without end.
+    """
 
     def __init__(self, connected: socket.socket, deadline_s: float) -> None:
         self._connected = connected
+        self._stream = connected.makefile("rb", buffering=0)  # The socket stays open as long as this does.
         self._deadline_s = deadline_s
+        self._left_bytes = 2 * MAX_PAGE_BYTES  # Headers and the sizes of chunks count too.
 
     def makefile(self, _mode: str) -> io.BufferedReader:
         return io.BufferedReader(self)
@@ -101,7 +133,15 @@ class _TimedSocket(io.RawIOBase):
         if (left_s := self._deadline_s - time.monotonic()) <= 0:
             raise TimeoutError
         self._connected.settimeout(left_s)
-        return self._connected.recv_into(buffer)
+        count = self._stream.readinto(buffer) or 0
+        self._left_bytes -= count
+        if self._left_bytes < 0:
+            raise _TooLongError
+        return count
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()
 
 
 def _read_key(file: Path) -> str:
@@ -122,6 +162,8 @@ def _read_key(file: Path) -> str:
 
 def _failure(error: Exception) -> str:
     """Only the system's own words are passed on: a server's reply could repeat the key."""
+    if isinstance(error, _TooLongError):
+        return f"its page exceeds the limit of {MAX_PAGE_BYTES >> 20} MiB. Check the url."
     if isinstance(error, OSError):
         return f"it does not answer ({error.strerror or 'it hung up'}). Start it, or correct the url."
     return "its answer is not valid HTTP. Check the url's scheme and port."

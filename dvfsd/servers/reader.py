@@ -8,7 +8,7 @@ from dvfsd.records import Job, Server, ServerReading, Timing
 from dvfsd.servers.page import Page, parse_page
 
 SCRAPE_S = 0.5  # A growing queue takes two scrapes to see, and must lift the cap within 2 s.
-SLOW_SCRAPE_S = 2.0  # On a node that only observes, which has no cap to lift.
+SLOW_SCRAPE_S = 2.0  # While there is no cap to lift: the server is only observed, or cannot be read.
 WARM_UP_S = 10.0  # A new server's first requests compile kernels and fill caches, and say little of the rest.
 
 

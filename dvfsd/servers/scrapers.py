@@ -3,10 +3,10 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from dvfsd.records import Server, ServerReading
-from dvfsd.servers.reader import SCRAPE_S, Reader, Source
+from dvfsd.servers.reader import SCRAPE_S, SLOW_SCRAPE_S, Reader, Source
 
 MAX_UNTAKEN = 1024  # The loop takes readings several times a second, unless it has stalled.
 
@@ -15,13 +15,14 @@ class Scrapers:
     """The loop calls every method, and none of them waits."""
 
     def __init__(self, open_source: Callable[[Server], Source]) -> None:
-        self.interval_s = SCRAPE_S
+        self._urgent_urls: Set[str] = frozenset()
         self._open_source = open_source
         self._running: list[tuple[Server, threading.Event]] = []  # Each with the event that stops it.
         self._readings: deque[ServerReading] = deque(maxlen=MAX_UNTAKEN)
 
-    def follow(self, servers: Sequence[Server]) -> None:
-        """Scrape these servers from now on, and no others."""
+    def follow(self, servers: Sequence[Server], urgent_urls: Set[str]) -> None:
+        """Scrape these servers from now on, and no others. Only the urgent ones are scraped often."""
+        self._urgent_urls = urgent_urls
         for server, stop in self._running:
             if server not in servers:
                 stop.set()
@@ -43,5 +44,5 @@ class Scrapers:
             reading = reader.read(time.monotonic())
             if not stop.is_set():
                 self._readings.append(reading)
-            interval_s = self.interval_s
+            interval_s = SCRAPE_S if server.url in self._urgent_urls else SLOW_SCRAPE_S
             time.sleep(interval_s - time.monotonic() % interval_s)

@@ -47,3 +47,15 @@ def test_a_server_that_hangs_costs_neither_the_loop_nor_another_servers_target(s
             daemon.wait_for_log("did not arrive")
             answering.set()
             daemon.wait_for_log("has its target again")
+
+
+def test_a_server_that_sets_a_clock_is_scraped_more_often_than_one_that_does_not(standin, tmp_path):
+    standin.add().run("memory")
+    page, paths = answer(vllm().render()), []
+    with web_server(lambda request: paths.append(request.path) or page(request), keep_alive=True) as url:
+        entries = (
+            f"{{url: '{url}/{index}', time_per_token: 25ms, match: {{index: {index}}}}}" for index in "01"
+        )
+        with running_daemon(tmp_path, f"mode: control\nservers: [{', '.join(entries)}]\n") as daemon:
+            daemon.wait_until(lambda: paths.count("/metrics/1") >= 4)
+    assert paths.count("/metrics/0") > paths.count("/metrics/1") + 1

@@ -44,6 +44,36 @@ def test_the_page_comes_with_the_job_that_listens():
         assert opened.listener().id == f"pid-{os.getpid()}"
 
 
+def test_a_connection_is_kept_until_the_server_drops_it():
+    ports, asked = [], []
+
+    def drop_after_two(request):
+        ports.append(request.client_address[1])
+        answer(b"page")(request)
+        request.close_connection = len(ports) == 2
+
+    with web_server(drop_after_two, keep_alive=True) as url:
+        opened = HttpSource(Server(url, {}), lambda pid: asked.append(pid) or Job("1", JobKind.SLURM))
+        assert [(opened.page(), opened.listener().id) for _ in range(4)] == [(b"page", "1")] * 4
+    assert ports[0] == ports[1] != ports[2] == ports[3]
+    assert len(asked) == 2
+
+
+def test_the_rest_of_a_refused_page_is_not_taken_for_the_next():
+    bodies = [b"page", b"#" * (http.MAX_PAGE_BYTES + 100)]
+    with web_server(lambda request: answer(bodies.pop())(request), keep_alive=True) as url:
+        opened = source(url)
+        with pytest.raises(DvfsdError, match="limit of 2 MiB"):
+            opened.page()
+        assert opened.page() == b"page"
+
+
+def test_a_chunk_of_negative_size_is_not_read_past_the_limit():
+    start = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n"
+    said = problem(lambda request: request.wfile.write(start + b"#" * 3 * http.MAX_PAGE_BYTES))
+    assert "limit of 2 MiB" in said
+
+
 def test_a_socket_on_another_address_is_not_the_listener():
     with socket.create_server(("127.0.0.2", 0)) as listening:
         port = listening.getsockname()[1]
@@ -145,10 +175,10 @@ def test_a_server_that_hangs_delays_no_other():
     with web_server(answer(vllm().render())) as url:
         well, hung = Server(url, {}), Server(f"{url}/hung", {})
         scrapers = Scrapers(lambda server: hang(server) if server is hung else source(server.url))
-        scrapers.follow([hung, well])
+        scrapers.follow([hung, well], {url})
         while len(taken := taken + scrapers.take()) < 2:
             time.sleep(0.05)
-        scrapers.follow([])
+        scrapers.follow([], set())
         release.set()
         for thread in threading.enumerate():
             if thread.name == "scraper":

@@ -128,9 +128,10 @@ def test_the_cap_is_lifted_within_2_s_of_a_queue_starting_to_grow(start):
 def test_a_server_that_stops_or_restarts_costs_only_its_target(start):
     node = start(LOOSE)
     node.run(30)
+    assert node.engine.steering_urls == {URL}
     node.node.stop(node.server)
     node.run(1)
-    assert (budgets(node), server_of(node).up) == ([0.05], False)
+    assert (budgets(node), server_of(node).up, node.engine.steering_urls) == ([0.05], False, set())
     node.serve(chat(lambda _: 4.0, seed=2))
     node.run(2)
     assert budgets(node) == [0.05]
@@ -189,7 +190,7 @@ def test_observing_shows_the_figures_and_sets_nothing(start):
     node = start(LOOSE, mode=Mode.OBSERVE)
     node.run(30)
     server, energy_j = server_of(node), node.node.truth(0).energy_j
-    assert (node.caps_mhz, budgets(node)) == ([None], [0.05])
+    assert (node.caps_mhz, budgets(node), node.engine.steering_urls) == ([None], [0.05], set())
     assert server.means_s[Latency.TIME_PER_TOKEN] == pytest.approx(0.007, rel=0.1)
     assert server.token_j == pytest.approx(energy_j / server.tokens, rel=0.05)
 
