@@ -14,7 +14,7 @@ from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.recorded import RECORDINGS
 from dvfsd.sim.specs import H100, V100
 from testbed.figures import Row, percent
-from testbed.harness import control, held, steady, tuned
+from testbed.harness import control
 from testbed.mechanisms import MECHANISMS, without
 from testbed.scenarios import dynamics, recorded, teams
 from testbed.scenarios.steady import Score
@@ -31,18 +31,11 @@ def _recorded(name: str, gpm: bool, seed: int) -> Score:
     return recorded.run_recorded(recorded.Played(name, seed=seed), gpm, control())
 
 
-def _short(kernel: str, seed: int) -> Score:
-    script = steady(KERNELS[kernel], 20.0)
-    uncapped, run = held([H100], script), tuned([H100], script, control(slowdown_budget=0.01), str(seed))
-    return Score(kernel, run.saving(uncapped), run.slowdown(uncapped), 0.0, run)
-
-
 def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [KERNELS["stream"], KERNELS["fp32"]]
     programs, unlimited = study.headline.programs, control(slowdown_budget=math.inf)
     function, arguments = {
         "recorded": (_recorded, product(RECORDINGS, both)),
-        "short": (_short, product(("fp32", "training", "stream"))),
         "steady": (run_program, product(programs[::4], both, [control()])),
         "unlimited": (run_program, product(programs[::8], [True], [unlimited])),
         "phases": (dynamics.phases_case, product([""], (H100, V100), [pair], (4.0, 15.0, 40.0))),

@@ -22,7 +22,9 @@ class BoundReason(str, Enum):
 
     LATENCY_SENSITIVE = "the GPU is latency-sensitive"
     CLOCK_ADRIFT = "the job spans nodes and this node's clock is not synchronised"
-    NOT_JOINT = "the job was already running, and is yet to be measured on all of its GPUs at once"
+    NOT_JOINT = (
+        "the job was already running when dvfsd came to it, and is yet to have its first slot for a reference"
+    )
     NO_SIGNAL = "no counter shows this work's progress"
 
 

@@ -13,7 +13,6 @@ from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, energy_terms, j
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
 MOST_CORRELATION = 0.8  # Between neighbouring seconds. More than this is a change in the work, and no error.
 WAIT_S = 0.15  # A GPU's wait for another may fall to either side of a window's edge.
-UNLIKE = 0.2  # A price with this relative error is a guess: the references showed no such mix.
 
 
 class Measurement(Struct, frozen=True):
@@ -35,9 +34,7 @@ def window_slowdown(model: WorkModel, window: Window, safe_bound: float) -> floa
     if model.time is None or not window.work.is_busy:
         return None
     time_s = window.work.busy_s / model.own_share
-    amounts = window.work.steady_amounts or ()
-    work_s = model.time.fit.value(amounts)
-    if model.time.fit.error(amounts) >= UNLIKE * work_s:
+    if (work_s := model.time.fit.value(window.work.steady_amounts or ())) <= 0:
         return None
     reach = OUTLIER * model.time.scatter / math.sqrt(time_s)
     slowdown = time_s / work_s - 1

@@ -5,7 +5,6 @@ from dvfsd.policy.adaptive.team import ALIKE, Team
 from dvfsd.policy.reasons import Cause
 
 PROBE_STEP = 0.11  # The most that a probe adds to the slowdown. A small budget takes smaller steps.
-CREDIT_S = 25.0  # Probes may spend what this much more of the job will earn.
 FREE = 0.0075  # While another GPU is probed, a GPU keeps a cap that slows the job less than this.
 
 
@@ -31,7 +30,7 @@ def probes(team: Team) -> dict[str, int | None]:
 
 def _next_mhz(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
-    if team.bound_reason(uuid) or team.account.balance_s(budget) < -budget * CREDIT_S:
+    if team.bound_reason(uuid):
         return None
     above_mhz, bound = terms.card.clocks_mhz[-1], 0.0
     if curve.measured:

@@ -75,7 +75,24 @@ def test_a_polling_kernels_traffic_is_not_taken_for_progress(card, side_dram_pct
     assert lowest_mhz(started(polling, card=card).run(90).gpu) >= safe_mhz(card)
 
 
-def test_with_several_signals_the_worst_is_believed():
+def test_faint_traffic_vouches_for_only_a_part_of_the_time():
+    polling = Work(0.8, clock_bound=1.0, side_dram_pct=6)
+    assert started(polling, card=FINE).run(120).gpu.slowdown <= 1.5 * BUDGET
+
+
+def test_a_slowdown_cannot_hide_in_the_rounding_of_a_low_memory_counter():
+    """It reads 21 with no cap, and goes on doing so until the work is 5% slower."""
+    gpu = started(replace(COMPUTE, dram_pct=21.49 / 1.28), slowdown_budget=0.03).run(150).gpu
+    assert gpu.slowdown <= 0.03 + POINT
+
+
+def test_a_deep_cap_is_raised_at_the_first_second_of_work_that_no_counter_follows():
+    node = started(MEMORY).run(70).run_until_capped(safe_mhz(COARSE, 0.4))
+    node.gpu.start(SIGNAL_FREE)
+    assert (node.run(2.2).gpu.setting.cap_mhz or COARSE.max_sm_mhz) >= safe_mhz(COARSE)
+
+
+def test_steady_traffic_does_not_vouch_for_the_arithmetic_beside_it():
     gpu = started(replace(COMPUTE, dram_pct=0, side_dram_pct=40), card=FINE).run(120).gpu
     assert gpu.slowdown <= BUDGET + POINT
 

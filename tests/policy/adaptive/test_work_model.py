@@ -55,6 +55,17 @@ def test_a_kind_of_work_that_no_reference_showed_is_taken_to_follow_the_clock():
     assert (result.slowdown, result.unpriced_share) == pytest.approx((TOP_MHZ / CAP_MHZ - 1, 1))
 
 
+def test_idle_power_is_taken_from_idle_seconds_and_not_from_those_in_which_power_lags_the_work():
+    def partly_busy(end_s, share, power_w):
+        whole = window(end_s, 0.0, power_w=power_w)
+        amounts = Amounts(0.0, share / DRAM_PRICE) if share else None
+        return replace(whole, work=replace(whole.work, busy_s=share, amounts=amounts, steady_amounts=amounts))
+
+    lagging = [partly_busy(200 + 30 * number, 0.4, 300) for number in range(8)]  # It should draw 252 W.
+    model = fit_work_model([*references_of([0.0] * 6), partly_busy(100, 0, 120), *lagging], FINE)
+    assert model.energy.weights[1] == pytest.approx(120, abs=20)
+
+
 def test_no_weight_is_negative():
     """Here the seconds with some arithmetic also move more bytes."""
     windows = references_of([0.0] * 10)
