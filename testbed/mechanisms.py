@@ -35,7 +35,6 @@ MECHANISMS = {
     "waking": Mechanism("idle", LAW + "evidence.SLOWEST_REFRESH_S", 0.0),
     "rare references": Mechanism("unlimited", LAW + "slots.RARE_ROUNDS", 1),
     "shared budget": Mechanism("nodes", LAW + "team.SHARED_BUDGET", 1.0),
-    "keeping while affordable": Mechanism("nodes", LAW + "law.MOST_ALLOWED", -inf),
     "convexity": Mechanism("nodes", LAW + "curve._by_lower_caps", lambda curve, bound: bound),
     "probing together": Mechanism("slack", LAW + "probes.ALIKE", -inf),
     "free caps": Mechanism("slack", LAW + "probes.FREE", -inf),

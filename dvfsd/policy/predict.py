@@ -1,7 +1,7 @@
 """What `control` might save on a GPU that is only observed.
 
 Nothing is measured without changing a clock. So the work model gives the mix of work, the profile gives
-each kind's answer to a cap, and the cap is chosen as the control law would choose it.
+each kind's answer to a cap, and the cap of least energy within the budget is taken.
 """
 
 import math
@@ -20,7 +20,7 @@ from dvfsd.policy.fixed import fixed_clock_mhz
 from dvfsd.policy.idle import IDLE_S, idle_cap_mhz
 from dvfsd.policy.obstacles import obstacle
 from dvfsd.policy.watch import Watch
-from dvfsd.records import Observation, PolicyName, Prediction, Terms, WorkClass, WorkDone
+from dvfsd.records import Job, Observation, PolicyName, Prediction, Terms, WorkClass, WorkDone
 
 REFIT_S = 30.0  # A fit costs as much as ten polls. A young job is fitted sooner.
 RANGE = 1.4  # To either side. Single jobs lie further out, but the mixed jobs of a node seldom do.
@@ -30,6 +30,7 @@ COMPUTE_BANDWIDTH, MEMORY_BANDWIDTH = 0.2, 0.78
 
 
 class Forecast(Struct, frozen=True):
+    jobs: tuple[Job, ...] | None = None
     windows: tuple[Window, ...] = ()  # The latest that were busy and had no cap.
     refit_s: float = -math.inf
     saving: float = 0.0  # This and the scatter are as of the last fit.
@@ -44,6 +45,8 @@ def forecast_after(before: Forecast, terms: Terms, watch: Watch, fresh: Sequence
     ]
     if watch.latest.jobs == ():
         return Forecast()
+    if watch.latest.jobs not in (None, before.jobs):
+        before = Forecast(watch.latest.jobs)
     if not new:
         return before
     windows, now_s = (*before.windows, *new)[-REFERENCE_WINDOWS:], watch.latest.end_s
@@ -53,7 +56,7 @@ def forecast_after(before: Forecast, terms: Terms, watch: Watch, fresh: Sequence
     saving = _adaptive_saving(terms, model) if model and terms.card.clocks_mhz else 0.0
     scatter = model.time.scatter if model and model.time else None
     fitted_s = sum(window.work.seconds for window in windows)
-    return Forecast(windows, now_s + min(2 * fitted_s, REFIT_S), saving, scatter)
+    return Forecast(before.jobs, windows, now_s + min(2 * fitted_s, REFIT_S), saving, scatter)
 
 
 def predict(terms: Terms, watch: Watch, forecast: Forecast) -> Prediction:

@@ -90,7 +90,7 @@ class Sampler:
         self._graphics = False
         self._may_idle = True
         self._due_s = dict.fromkeys(PERIODS_S, -math.inf)
-        self._limits = Sample()  # The last one that read the power limit.
+        self._limits = Sample()  # The last one that read the power limit. A lost reading is no new limit.
         self._temp_c: float | None = None
 
         self._window_start_s = -math.inf
@@ -200,7 +200,7 @@ class Sampler:
     def _note_slow_counters(self, now_s: float, sample: Sample, counters: Set[Counter]) -> None:
         for counter in PERIODS_S.keys() & counters:
             self._due_s[counter] = now_s + PERIODS_S[counter]
-        if Counter.POWER_LIMIT in counters:
+        if Counter.POWER_LIMIT in counters and (sample.power_limit_w or not self._limits.power_limit_w):
             self._limits = sample
         if Counter.MEDIA in counters:
             self._may_idle = sample.media_active is False

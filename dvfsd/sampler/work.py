@@ -61,6 +61,8 @@ def work_done(
         return _with_rates(work, Amounts(link=link))
     polls = [(each.util_gpu_pct, each.util_mem_pct or 0.0) for each in settled if each.util_gpu_pct]
     steady_rate, dip_share = _dips(polls)
+    if not steady_rate:  # All of the traffic fell between the busy polls, so it says nothing of them.
+        return _with_rates(work, Amounts(link=link))
     saturated_share = sum(memory_pct == 100 for _, memory_pct in polls) / len(polls)
     return replace(
         _with_rates(work, Amounts(memory, link=link)),

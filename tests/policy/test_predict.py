@@ -31,6 +31,14 @@ def test_memory_bound_work_promises_more_than_compute_bound_work():
     assert prediction(MEMORY).high_share > 1.5 * prediction(COMPUTE).high_share
 
 
+def test_a_job_that_follows_another_at_once_is_not_promised_what_that_one_was():
+    node = observed(MEMORY).run(30)
+    node.gpu.start(COMPUTE, pid=2)
+    assert node.run(12).gpu.decision.prediction.high_share == pytest.approx(
+        prediction(COMPUTE).high_share, rel=0.1
+    )
+
+
 def test_a_larger_budget_promises_more():
     small, large, unlimited = (prediction(MIXED, slowdown_budget=budget) for budget in (0.02, 0.1, math.inf))
     assert small.high_share < large.high_share <= unlimited.high_share <= 1

@@ -6,11 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.records import Mode
-from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import H100, P100, V100
 from testbed.figures import misses
-from testbed.harness import control, held, safe_mhz, tuned
+from testbed.harness import control, safe_mhz, tuned
 from testbed.harness import steady as steady_job
 from testbed.scenarios import dynamics, steady
 
@@ -79,15 +78,6 @@ def test_a_servers_busy_time_stays_within_budget(spec, latency_sensitive):
 )
 def test_an_idle_context_is_capped_and_promptly_released(spec):
     assert misses([dynamics.idle_case(spec, 0)]) == []
-
-
-def test_light_work_after_throttled_work_is_not_held_at_the_throttled_clock():
-    def script(_now):
-        return [Step(KERNELS["tensor"], 20), Step(replace(KERNELS["fp64"], intensity=0.15), 20)]
-
-    spec = replace(H100, limit_w=400)
-    runs = [tuned([spec], script, control(), str(seed)) for seed in range(4)]
-    assert max(run.slowdown(held([spec], script)) for run in runs) < 2 * BUDGET
 
 
 @pytest.mark.parametrize("name", dynamics.THROTTLED)

@@ -31,6 +31,7 @@ def test_a_synchronous_job_does_not_ratchet_past_its_budget(spec, cluster, waiti
         (TWO_CARDS, "spinning", False),
         (TWO_CARDS, "idle", True),
         (V100_STAGES, "idle", False),
+        (V100_STAGES, "idle", True),
         (H100_STAGES, "spinning", False),
     ],
 )

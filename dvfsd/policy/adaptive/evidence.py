@@ -67,8 +67,9 @@ def with_window(evidence: Evidence, window: Window, temp_c: float | None) -> Evi
     evidence = replace(evidence, last_window_s=window.end_s)
     if window.work.is_busy:
         evidence = replace(evidence, blind_windows=0 if window.work.amounts else evidence.blind_windows + 1)
+    recent = tuple(each for each in evidence.capped if window.end_s - each.end_s <= MEMORY_S)
+    evidence = replace(evidence, capped=recent)
     if window.cap_mhz is not None:
-        recent = (each for each in evidence.capped if window.end_s - each.end_s <= MEMORY_S)
         evidence = replace(evidence, capped=(*recent, window))
         return replace(evidence, references=(), capped=()) if _would_run_faster(evidence) else evidence
     if not window.reference or (evidence.references and not _sustainable(window, evidence.heat)):

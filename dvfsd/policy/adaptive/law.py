@@ -9,7 +9,7 @@ import math
 
 from msgspec.structs import replace
 
-from dvfsd.policy.adaptive.account import MOST_ALLOWED, account_of
+from dvfsd.policy.adaptive.account import account_of
 from dvfsd.policy.adaptive.curve import best_cap, curve_of, effect_at, is_unpriced, lowest_mhz, point_at
 from dvfsd.policy.adaptive.probes import probes
 from dvfsd.policy.adaptive.slots import slot_at
@@ -94,10 +94,6 @@ def _cap_to_keep(team: Team, uuid: str) -> int | None:
         return best_mhz
     kept, best = point_at(curve, terms, kept_mhz), point_at(curve, terms, best_mhz)
     if team.step is Step.KEEP and kept.at_most <= allowance + CLEARLY and kept.cost <= best.cost + CLEARLY:
-        return kept_mhz
-    # The delay that a GPU measures may be a peer's doing, and then backing off would gain the job nothing.
-    affordable = team.shared and team.account.delay_s <= budget * team.account.work_s
-    if affordable and kept.cost <= best.cost and kept.slowdown <= MOST_ALLOWED * budget + CLEARLY:
         return kept_mhz
     return best_mhz
 

@@ -162,7 +162,9 @@ def _fit_weights(rows: Sequence[Vector], times_s: Vector, scatter: float) -> tup
     guesses = [guess if total else 0.0 for total in totals]
     guess_errors, errors = [guess] * len(totals), [scatter * math.sqrt(time_s) for time_s in times_s]
     fit = regress(rows, times_s, errors, guesses, guess_errors)
-    while (least := min(fit.weights)) < -1e-6 * guess:
+    for _ in totals:
+        if (least := min(fit.weights)) >= -1e-6 * guess:
+            break
         negative = fit.weights.index(least)
         guesses[negative], guess_errors[negative] = 0.0, 1e-9 * guess
         fit = regress(rows, times_s, errors, guesses, guess_errors)

@@ -241,6 +241,31 @@ def test_latency_sensitive_work_that_starts_lightly_at_a_low_clock_is_not_held_n
     assert node.run(70).totals.slowdown == pytest.approx(node.gpu.slowdown, abs=POINT)
 
 
+def test_a_lost_reading_of_the_power_limit_costs_a_throttled_card_nothing():
+    def saving(lost):
+        node = started(MEMORY, card=FINE)
+        node.gpu.distort = lambda sample: replace(
+            sample, event_reasons=0x4, power_limit_w=None if lost and node.now_s % 30 > 26 else 700
+        )
+        return node.run(120).gpu.saving
+
+    assert saving(lost=True) > 0.95 * saving(lost=False) > 0.1
+
+
+def test_traffic_that_falls_only_between_the_busy_polls_is_no_signal():
+    node = started(Work(0.4, busy_pct=30))
+    node.gpu.distort = lambda sample: (
+        replace(sample, util_gpu_pct=0, util_mem_pct=30) if polls(node.now_s) % 5 == 0 else sample
+    )
+    assert lowest_mhz(node.run(20).gpu) >= safe_mhz(COARSE)
+
+
+def test_a_probe_that_was_over_budget_long_ago_does_not_keep_the_job_at_full_speed():
+    node = started(COMPUTE, card=FINE, slowdown_budget=0.005).run(30)
+    node.gpu.start(MEMORY)
+    assert node.run(600).gpu.usual_mhz < safe_mhz(FINE)
+
+
 def test_probes_are_recorded_under_their_own_cause():
     node = started(MIXED).run(90)
     entries = node.engine.ledger.drain()
@@ -266,6 +291,21 @@ def test_a_tiny_budget_still_finds_the_caps_that_cost_nothing():
 def test_a_clock_bound_gpu_is_not_outvoted_by_its_peers(works):
     node = started(*works).run(150)
     assert max(gpu.slowdown for gpu in node.gpus) <= BUDGET + POINT
+
+
+def test_gpus_with_smaller_shares_of_the_work_are_probed_at_once_and_the_busiest_is_not():
+    shares = (0.6, 0.8, 1.0)
+    node = started(*(replace(MEMORY, dram_pct=60 * share) for share in shares)).run(4)
+    assert [bool(gpu.setting.cap_mhz) for gpu in node.gpus] == [True, True, False]
+
+
+def test_light_work_after_throttled_work_is_not_held_below_the_throttled_clock():
+    node = started(SIGNAL_FREE)
+    node.gpu.distort = lambda sample: replace(sample, event_reasons=0x4, sm_mhz=min(sample.sm_mhz, 1200))
+    node.run_until_capped(1200).run(3)
+    node.gpu.distort = lambda sample: sample
+    node.gpu.start(replace(SIGNAL_FREE, power_share=0.4))
+    assert (node.run(5).gpu.setting.cap_mhz or COARSE.max_sm_mhz) >= safe_mhz(COARSE)
 
 
 def test_gpus_may_join_and_leave_a_job():
