@@ -302,7 +302,8 @@ def test_gpus_with_smaller_shares_of_the_work_are_probed_at_once_and_the_busiest
 def test_light_work_after_throttled_work_is_not_held_below_the_throttled_clock():
     node = started(SIGNAL_FREE)
     node.gpu.distort = lambda sample: replace(sample, event_reasons=0x4, sm_mhz=min(sample.sm_mhz, 1200))
-    node.run_until_capped(1200).run(3)
+    node.run(20)
+    assert node.gpu.setting.cap_mhz < 1200
     node.gpu.distort = lambda sample: sample
     node.gpu.start(replace(SIGNAL_FREE, power_share=0.4))
     assert (node.run(5).gpu.setting.cap_mhz or COARSE.max_sm_mhz) >= safe_mhz(COARSE)
