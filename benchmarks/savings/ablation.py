@@ -42,7 +42,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "throttled": (dynamics.throttled_case, product(dynamics.THROTTLED)),
         "idle": (dynamics.idle_case, product((H100, V100))),
         "nodes": (recorded.synchronous_case, product(RECORDINGS[::4], both, [teams.Cluster(6, 1)])),
-        "slack": (teams.slack_case, product(list(teams.SLACK)[1:], ["training"], ["idle"], both)),
+        "slack": (teams.slack_case, product(teams.SLACK, ["training"], teams.WAYS_OF_WAITING, both)),
     }[kind]
     return [partial(function, *each) for each in arguments]
 

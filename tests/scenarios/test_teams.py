@@ -29,6 +29,7 @@ def test_a_synchronous_job_does_not_ratchet_past_its_budget(spec, cluster, waiti
     ("name", "waiting", "long_iterations"),
     [
         (TWO_CARDS, "spinning", False),
+        (TWO_CARDS, "spinning", True),
         (TWO_CARDS, "idle", True),
         (V100_STAGES, "idle", False),
         (V100_STAGES, "idle", True),

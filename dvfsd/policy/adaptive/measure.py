@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from dvfsd.policy.adaptive.evidence import Window
 from dvfsd.policy.adaptive.regression import Vector, dot
-from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, energy_terms, job_time_s
+from dvfsd.policy.adaptive.work_model import OUTLIER, WorkModel, amounts_of, energy_terms, job_time_s
 
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
 MOST_CORRELATION = 0.8  # Between neighbouring seconds. More than this is a change in the work, and no error.
@@ -34,7 +34,7 @@ def window_slowdown(model: WorkModel, window: Window, safe_bound: float) -> floa
     if model.time is None or not window.work.is_busy:
         return None
     time_s = window.work.busy_s / model.own_share
-    if (work_s := model.time.fit.value(window.work.steady_amounts or ())) <= 0:
+    if (work_s := model.time.fit.value(amounts_of(window, model.time.skips_dips))) <= 0:
         return None
     reach = OUTLIER * model.time.scatter / math.sqrt(time_s)
     slowdown = time_s / work_s - 1
@@ -55,6 +55,7 @@ def measure_caps(model: WorkModel, windows: Iterable[Window]) -> list[Measuremen
 
 def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measurement:
     bound, works = model.safe_bound(cap_mhz), [window.work for window in windows]
+    skips_dips = bool(model.time and model.time.skips_dips)
     work_s = rounding_s = 0.0  # The first is the time that the work would have taken with no cap.
     slowdowns: list[tuple[float, float]] = []  # Each with the part of that time which it vouches for.
     priced = amounts = [0.0] * len(model.mix)
@@ -62,10 +63,10 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measu
         own_s = work.busy_s / model.own_share
         window_s = own_s / (1 + bound)
         if (slowdown := window_slowdown(model, window, bound)) is not None:
-            share = work.signal_share * (1 - work.dip_share)
+            share = work.signal_share * (1 - work.dip_share * skips_dips)
             part_s = share * own_s / (1 + slowdown)
             window_s = part_s + (1 - share) * window_s
-            priced = _added(priced, work.steady_amounts or (), share)
+            priced = _added(priced, amounts_of(window, skips_dips), share)
             slowdowns.append((slowdown, part_s))
             rounding_s += part_s * work.rounding
         if model.mix:

@@ -69,11 +69,9 @@ def advanced(
 
 def _work_changed(before: Team, team: Team, uuid: str) -> bool:
     was, now = before.members[uuid], team.members[uuid]
-    if now.evidence.blind_windows != was.evidence.blind_windows and team.bound_reason(
-        uuid
-    ) != before.bound_reason(uuid):
-        return True
-    return now.curve_since_s != was.curve_since_s
+    blinder = now.evidence.blind_windows > was.evidence.blind_windows
+    lost_signal = blinder and team.bound_reason(uuid) != before.bound_reason(uuid)
+    return lost_signal or now.curve_since_s != was.curve_since_s
 
 
 def _with_new_account(member: Member) -> Member:

@@ -20,6 +20,8 @@ from dvfsd.records import Card, WorkClass
 
 FIRST_SCATTER = 0.015  # Assumed of a second of work, until references show otherwise.
 OUTLIER = 4.0  # Scatters. A window that lies further out is another kind of work, or a false reading.
+COMMON = 0.25  # Of the commonest kind of window. False readings are rarer than this.
+DIP_COST = 0.06  # Taking dips to follow the clock overstates the slowdown by about this share of their time.
 BLOCK_S = 3.0  # Windows this close together share their errors.
 WAITING_SHARE = 0.93  # A GPU that is at most this busy, against the job's busiest, waits for it,
 PEER_SHARE = 0.8  # provided that the other is at least this busy.
@@ -32,6 +34,7 @@ POWER_SCATTER = 0.02  # Assumed of a second's power, until references show other
 class TimeModel(Struct, frozen=True):
     fit: Fit
     scatter: float  # Of one busy second about the fit, allowing for correlation.
+    skips_dips: bool  # Then it prices only the time outside them.
 
 
 class WorkModel(Struct, frozen=True):
@@ -69,6 +72,10 @@ def job_time_s(window: Window, own_share: float) -> float:
     return max(window.work.busy_s, window.peer_busy_s) if own_share < 1 else window.work.busy_s
 
 
+def amounts_of(window: Window, skips_dips: bool) -> Vector:
+    return (window.work.steady_amounts if skips_dips else window.work.amounts) or ()
+
+
 def energy_terms(work_s: float, idle_s: float, amounts: Vector | None, mix: Vector) -> Vector:
     """Energy goes by busy and idle time, and by how the amounts differ from the usual mix."""
     usual = [work_s * each for each in mix]
@@ -94,7 +101,7 @@ def fit_work_model(references: Sequence[Window], card: Card) -> WorkModel | None
     return WorkModel(
         references=references,
         joint=bool(joint),
-        time=_fit_time(signalled, own_share) if joint and signalled else None,
+        time=_best_time_model(signalled, own_share, mix) if joint and signalled else None,
         energy=energy,
         power_scatter_w=power_scatter_w,
         mix=mix,
@@ -129,17 +136,28 @@ def _clocks(windows: Sequence[Window], card: Card, limit_w: float) -> list[tuple
     return [(mhz, each / total_s) for mhz, each in seconds.items()]
 
 
-def _fit_time(windows: Sequence[Window], own_share: float) -> TimeModel:
+def _best_time_model(windows: Sequence[Window], own_share: float, mix: Vector) -> TimeModel:
+    """Dips that come at random are noise, and are best skipped. Regular ones, such as waits, average out."""
+    steady = _fit_time(windows, own_share, skips_dips=True)
+    if not (dip_share := fmean(window.work.dip_share for window in windows)):
+        return steady
+    whole = _fit_time(windows, own_share, skips_dips=False)
+    return whole if whole.fit.error(mix) < steady.fit.error(mix) + DIP_COST * dip_share else steady
+
+
+def _fit_time(windows: Sequence[Window], own_share: float, *, skips_dips: bool) -> TimeModel:
     """Fit all windows, and then again without those that the model of the others cannot explain."""
     times_s = [window.work.busy_s / own_share for window in windows]
-    rows = [window.work.steady_amounts or () for window in windows]
+    rows = [amounts_of(window, skips_dips) for window in windows]
     scatter = FIRST_SCATTER
     fit, misses, fitted = _fit_weights(rows, times_s, scatter)
-    if len(windows) > 2:
+    if len(windows) > 2 and skips_dips:
         # Gaps between pairs give a scale that holds even when half of the windows are of another kind.
         gaps = sorted(abs(one - other) for one, other in combinations(misses, 2))
         reach = OUTLIER * max(2.2 * gaps[len(gaps) // 4], FIRST_SCATTER)
-        centre = max(sorted(misses), key=lambda one: sum(abs(one - other) <= reach / 2 for other in misses))
+        # Of the common kinds, the model prices the one that the counters show the most of.
+        support = {one: sum(abs(one - other) <= reach / 2 for other in misses) for one in misses}
+        centre = min(one for one in misses if support[one] >= COMMON * max(support.values()))
         centre = median(miss for miss in misses if abs(miss - centre) <= reach)
         kept = [abs(miss - centre) <= reach for miss in misses]
         windows, rows, times_s = (
@@ -150,7 +168,7 @@ def _fit_time(windows: Sequence[Window], own_share: float) -> TimeModel:
         fit, misses, fitted = _fit_weights(rows, times_s, reach / OUTLIER)
     scatter = _scatter(windows, misses, fitted, FIRST_SCATTER)
     fit, misses, fitted = _fit_weights(rows, times_s, scatter)
-    return TimeModel(fit, _scatter(windows, misses, fitted, FIRST_SCATTER))
+    return TimeModel(fit, _scatter(windows, misses, fitted, FIRST_SCATTER), skips_dips)
 
 
 def _fit_weights(rows: Sequence[Vector], times_s: Vector, scatter: float) -> tuple[Fit, Vector, float]:

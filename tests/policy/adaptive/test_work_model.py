@@ -83,6 +83,12 @@ def test_a_false_reading_in_a_reference_costs_only_that_reading():
     assert result.error < 0.01
 
 
+def test_of_two_kinds_that_no_one_price_fits_the_one_with_more_signal_is_priced():
+    faint = [window(200 + 30 * number, 0.3, slowdown=2.0) for number in range(8)]
+    capped = [window(500 + second, 0.3, 0.04, CAP_MHZ) for second in range(10)]
+    assert measured([*references_of([0.3] * 4), *faint], capped).slowdown == pytest.approx(0.04, abs=0.002)
+
+
 def test_the_reference_clock_is_the_mean_that_the_card_holds():
     references = [
         replace(each, work=replace(each.work, clocks_mhz=(mhz,)))
