@@ -1,5 +1,6 @@
 """The named nodes."""
 
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,8 +46,7 @@ def test_reading_a_node_does_not_change_what_it_does():
 
 
 def test_a_thread_for_each_gpu_can_read_and_write_at_once():
-    start_s = time.monotonic()
-    node = build_node("h100", lambda: 1000 * (time.monotonic() - start_s))
+    node = build_node("h100", itertools.count(0.0, 0.05).__next__)
 
     def use(index):
         joules = []
