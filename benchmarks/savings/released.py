@@ -14,6 +14,7 @@ from types import ModuleType
 from msgspec import convert, to_builtins
 
 from dvfsd.errors import InputError
+from dvfsd.records import Totals
 from dvfsd.sim.specs import H100
 from dvfsd.sim.world import World
 from testbed.harness import POLL_JITTER_S, CardOutcome, Outcome
@@ -79,6 +80,5 @@ def run_released(folder: Path, job: Played, gpm: bool, budget: float) -> Score:
         actuator.close()
     ((time_s, after),) = ends
     used = after.energy_j - before.energy_j, after.busy_s - before.busy_s
-    return scored(
-        job, Outcome(time_s, (CardOutcome(*used, engine.ledger.totals(card.uuid), tuple(caps)),)), budget
-    )
+    reported = convert(to_builtins(engine.ledger.totals(card.uuid)), Totals)
+    return scored(job, Outcome(time_s, (CardOutcome(*used, reported, tuple(caps)),)), budget)

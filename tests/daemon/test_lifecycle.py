@@ -264,12 +264,12 @@ def test_a_refused_lever_is_reported_once_and_not_tried_again_until_a_reload(sta
     for gpu in gpus:
         gpu.fail(Code.NO_PERMISSION, "SetGpuLockedClocks", times=1)
     with running_daemon(tmp_path, CONTROL) as daemon:
-        daemon.wait_for_log("Run dvfsd as root")
+        daemon.wait_for_log("was refused")
         cycles = daemon.metric("dvfsd_loop_cycles_total")
         daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") > cycles + 12)
         assert len(daemon.metrics("dvfsd_gpu_info", lever="none")) == len(standin.writes()) == 2
         [problem] = daemon.status().problems
         assert problem.startswith("GPU 0, 1: ") and "no permission" in problem
-        assert daemon.log().count("Run dvfsd as root") == 1
+        assert daemon.log().count("was refused") == 1
         daemon.reload(CONTROL)
         wait_for_caps(daemon, *gpus)
