@@ -4,6 +4,8 @@ from math import inf
 from typing import NamedTuple
 from unittest import mock
 
+from dvfsd.records import Effect
+
 LAW, SAMPLER = "dvfsd.policy.adaptive.", "dvfsd.sampler.work."
 
 
@@ -22,6 +24,9 @@ MECHANISMS = {
     "saturation": Mechanism("steady", LAW + "curve.HIDDEN_SLOWDOWN", 0.0),
     "profile as a prior": Mechanism("recorded", LAW + "curve.PROFILE_ERROR", 100.0),
     "small margin": Mechanism("recorded", LAW + "account.SMALL_MARGIN", 0.0),
+    "surplus covers doubt": Mechanism(
+        "recorded", LAW + "curve.Point.excess", lambda point, limits: point.at_most - limits.slowdown
+    ),
     "outliers": Mechanism("recorded", LAW + "work_model.OUTLIER", 1000.0),
     "strongest kind": Mechanism("phases", LAW + "work_model.COMMON", 1.0),
     "blocks": Mechanism("recorded", LAW + "work_model.BLOCK_S", 0.0),
@@ -34,10 +39,13 @@ MECHANISMS = {
     "new power limit": Mechanism("throttled", LAW + "evidence.SAME_POWER", inf),
     "lighter work": Mechanism("recorded", LAW + "evidence._would_run_faster", lambda evidence: False),
     "heat": Mechanism("throttled", LAW + "evidence._with_heat", lambda evidence, *_: evidence),
+    "sprints": Mechanism("throttled", LAW + "teamwork._effect_of_sprint", lambda *_: Effect()),
     "waking": Mechanism("idle", LAW + "evidence.SLOWEST_REFRESH_S", 0.0),
     "rare references": Mechanism("unlimited", LAW + "slots.RARE_ROUNDS", 1),
     "shared budget": Mechanism("nodes", LAW + "team.SHARED_BUDGET", 1.0),
     "convexity": Mechanism("nodes", LAW + "curve._by_lower_caps", lambda curve, bound: bound),
+    "probing past the budget": Mechanism("nodes", LAW + "probes.MOST_LIKELY", 1.0),
+    "spinning bystanders": Mechanism("slack", LAW + "teamwork._spins_for_a_tuned_peer", lambda *_: False),
     "probing together": Mechanism("slack", LAW + "probes.ALIKE", -inf),
     "free caps": Mechanism("slack", LAW + "probes.FREE", -inf),
     "waits at the edges": Mechanism("slack", LAW + "measure.WAIT_S", 0.0),

@@ -37,7 +37,6 @@ ROUNDING_S = 1e-6  # Windows this close together meet.
 # The fields of Totals, in their order. Tuples add several times faster than records do.
 _Sums = tuple[float, ...]
 _NOTHING: _Sums = (0.0,) * len(Totals.__struct_fields__)
-_NO_EFFECT = Effect()
 _NO_PREDICTION = Prediction(0.0, 0.0, 0.0, signal_share=1.0)
 _NOT_APPLIED = Decision(FULL_SPEED, "The setting that was chosen was not in force yet.", cause="pending")
 _NOT_SEEN = Decision(FULL_SPEED, "There were no readings.", cause="gap")
@@ -196,8 +195,9 @@ def _window_sums(observation: Observation, decision: Decision, terms: Terms) -> 
     busy_s = seconds * _share(observation.busy_share or 0.0)
     energy_j = _positive(observation.energy_j or 0.0)
     capped = observation.setting != FULL_SPEED
-    # One decision may answer several windows, and its effect is that on the latest.
-    effect = decision.effect if capped else _NO_EFFECT
+    # One decision may answer several windows, and its effect is that on the latest. One with no cap saves
+    # nothing, but it can lose: a card that cooled under a cap runs faster than its baseline for a while.
+    effect = decision.effect if capped else Effect(energy_ratio=max(decision.effect.energy_ratio, 1.0))
     slowdown = _positive(effect.slowdown)
     delay_s = busy_s * slowdown / (1 + slowdown)
     tuned = capped or (decision.prediction is None and _free_to_tune(observation, decision, terms))

@@ -21,6 +21,7 @@ class Watch(Struct, frozen=True):
     uncapped: Observation | None = None  # The last one with no setting in force.
     sees_starts: bool = False  # A job that appears now is new, not one that ran before the watch began.
     jobs: tuple[Job, ...] | None = None  # As last known.
+    ignores_cap: bool = False  # It ran faster than its cap, when one had last had time to take effect.
 
     @property
     def idle_s(self) -> float:
@@ -52,14 +53,15 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
         uncapped=observation if observation.settled and not _imposed(observation, lever) else watch.uncapped,
         sees_starts=sees_starts,
         jobs=jobs,
+        ignores_cap=_ignores_cap(watch.ignores_cap, observation),
     )
 
 
-def ignores_cap(observation: Observation) -> bool:
+def _ignores_cap(before: bool, observation: Observation) -> bool:
     cap_mhz = observation.setting.cap_mhz
-    return (
-        observation.settled and cap_mhz is not None and (observation.sm_mhz or 0) > cap_mhz * CLOCK_TOLERANCE
-    )
+    if cap_mhz is None or not observation.settled:
+        return before
+    return (observation.sm_mhz or 0) > cap_mhz * CLOCK_TOLERANCE
 
 
 def effect_by_profile(terms: Terms, observation: Observation, uncapped_mhz: float | None) -> Effect:

@@ -25,6 +25,16 @@ def test_a_synchronous_job_does_not_ratchet_past_its_budget(spec, cluster, waiti
     assert misses([teams.synchronous_case("training", spec, KERNELS["training"], cluster, waiting, 0)]) == []
 
 
+def test_a_node_that_joins_late_does_not_take_the_others_slowdown_for_its_own():
+    row = teams.synchronous_case("stencil", H100, KERNELS["stencil"], teams.Cluster(2, 1), "spinning", 0)
+    assert misses([row]) == []
+
+
+def test_stages_that_spin_do_not_give_up_their_slack_for_the_pace_setters_delay():
+    row = teams.slack_case(H100_STAGES, "training", "spinning", True, 0)
+    assert float(row["Least share"].text.rstrip("%")) >= 60  # Short of the benchmark's aim of 70.
+
+
 @pytest.mark.parametrize(
     ("name", "waiting", "long_iterations"),
     [

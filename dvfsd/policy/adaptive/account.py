@@ -11,7 +11,8 @@ from dvfsd.policy.adaptive.measure import STANDARD_ERRORS, measure_caps
 
 HORIZON_S = 10.0, 40.0  # A debt or a surplus is worked off in a third of the busy time so far, within these.
 SMALL_MARGIN = 0.06  # Of the budget. This much error is let pass, as every doubt is already counted as delay.
-MOST_ALLOWED = 1.5  # Of the budget, however large the surplus.
+USUAL_BUDGET = 0.05  # A larger one lets no more pass, since a point over is as much delay at any budget.
+MOST_LIKELY = 1.5  # Of the budget. However large the surplus, no cap is kept that likely slows more.
 
 
 class Account(Struct, frozen=True):
@@ -20,13 +21,13 @@ class Account(Struct, frozen=True):
     margin_s: float = 0.0  # What the error of the estimates may add to that.
 
     def balance_s(self, budget: float) -> float:
-        earned_s = budget * self.work_s
-        return earned_s - self.delay_s - max(self.margin_s - SMALL_MARGIN * earned_s, 0.0)
+        passed_s = SMALL_MARGIN * min(budget, USUAL_BUDGET) * self.work_s
+        return budget * self.work_s - self.delay_s - max(self.margin_s - passed_s, 0.0)
 
     def allowance(self, budget: float) -> float:
-        """The slowdown to aim for now."""
+        """The most slowdown that the job can afford now, should a cap prove as bad as its upper bound."""
         horizon_s = min(max(self.work_s / 3, HORIZON_S[0]), HORIZON_S[1])
-        return min(max(budget + self.balance_s(budget) / horizon_s, 0.0), MOST_ALLOWED * budget)
+        return max(budget + self.balance_s(budget) / horizon_s, 0.0)
 
 
 def account_of(evidence: Evidence, curve: Curve | None) -> Account:

@@ -29,11 +29,22 @@ class Curve(Struct, frozen=True):
     shared: bool  # Whether other GPUs of the job may have added to the slowdowns.
 
 
+class Limits(Struct, frozen=True):
+    """What a cap must keep within."""
+
+    slowdown: float
+    at_most: float
+    safe_bound: float
+
+
 class Point(Struct, frozen=True):
     slowdown: float = 0.0  # The likeliest value.
-    at_most: float = 0.0  # The upper bound, which is what must fit the budget.
+    at_most: float = 0.0  # The upper bound.
     energy_ratio: float = 1.0
     cost: float = 1.0  # The least that the energy of GPU and host may be, as a share of that with no cap.
+
+    def excess(self, limits: Limits) -> float:
+        return max(self.slowdown - limits.slowdown, self.at_most - limits.at_most)
 
 
 def curve_of(
@@ -122,37 +133,60 @@ def _by_lower_caps(curve: Curve, safe_bound: float) -> float:
     return safe_bound * min(slopes, default=1.0)
 
 
+def _carry_error(measurement: Measurement, safe_bound: float) -> float:
+    return CARRY_ERROR * abs(safe_bound - measurement.safe_bound) + 1e-4
+
+
+def _slowdown_at(curve: Curve, bound: float, expected: float) -> tuple[float, float, float]:
+    """The likeliest slowdown, its upper bound, and the share of the time that it applies to."""
+    if not curve.measured:
+        return expected, bound, 1.0
+    carried, errors, unpriced, busy = [], [], [], []
+    for each in curve.measured:
+        scale = bound / each.safe_bound
+        noise = math.hypot(each.noise * scale, _carry_error(each, bound))
+        carried.append((each.slowdown * scale, noise))
+        errors.append((each.error * scale, noise))
+        unpriced.append((each.unpriced_share, noise))
+        busy.append((each.busy_share, noise))
+    measured, noise = _pooled(carried)
+    error, hidden = math.hypot(noise, _pooled(errors)[0]), hidden_slowdown(curve, bound)
+    at_most = min(measured + hidden + STANDARD_ERRORS * error, bound)
+    if curve.shared:
+        at_most = min(at_most, _by_lower_caps(curve, bound) + hidden)
+    if curve.model.own_share == 1:
+        measured -= _pooled(unpriced)[0] * (bound - expected)
+    slowdown = _pooled([(measured + hidden / 3, error), (expected, PROFILE_ERROR * bound)])[0]
+    return min(max(slowdown, 0.0), at_most), at_most, _pooled(busy)[0]
+
+
+def _power_at(curve: Curve, terms: Terms, bound: float, expected: float) -> tuple[float, float]:
+    """The likeliest power ratio, and the share of it that holding this very cap might yet take off."""
+    prior = expected, PROFILE_ERROR * bound
+    if not curve.measured:
+        return prior
+    carried, errors = [], []
+    for each in curve.measured:
+        noise = math.hypot(each.power_noise, _carry_error(each, bound))
+        carried.append((each.power_ratio * expected / _expected(curve, terms, each.safe_bound)[0], noise))
+        errors.append((each.power_error, noise))
+    measured, noise = _pooled(carried)
+    ratio = _pooled([(measured, math.hypot(noise, _pooled(errors)[0])), prior])[0]
+    return ratio, _pooled([(measured, noise), prior])[1]
+
+
 def point_at(curve: Curve, terms: Terms, cap_mhz: int | None) -> Point:
     model, bound = curve.model, curve.model.safe_bound(cap_mhz)
     if not bound:
         return Point()
     expected_power, expected_time = _expected(curve, terms, bound)
-    slowdown, at_most, busy_share = expected_time - 1, bound, 1.0
-    powers = [(expected_power, PROFILE_ERROR * bound)]
-    if curve.measured:
-        carried, errors, unpriced, busy = [], [], [], []
-        for each in curve.measured:
-            scale, carry = bound / each.safe_bound, CARRY_ERROR * abs(bound - each.safe_bound) + 1e-4
-            noise = math.hypot(each.noise * scale, carry)
-            carried.append((each.slowdown * scale, noise))
-            errors.append((each.error * scale, noise))
-            unpriced.append((each.unpriced_share, noise))
-            busy.append((each.busy_share, noise))
-            power = each.power_ratio * expected_power / _expected(curve, terms, each.safe_bound)[0]
-            powers.append((power, math.hypot(each.power_error, carry)))
-        (measured, noise), busy_share = _pooled(carried), _pooled(busy)[0]
-        error, hidden = math.hypot(noise, _pooled(errors)[0]), hidden_slowdown(curve, bound)
-        at_most = min(measured + hidden + STANDARD_ERRORS * error, bound)
-        if curve.shared:
-            at_most = min(at_most, _by_lower_caps(curve, bound) + hidden)
-        if model.own_share == 1:
-            measured -= _pooled(unpriced)[0] * (bound - slowdown)
-        slowdown = _pooled([(measured + hidden / 3, error), (slowdown, PROFILE_ERROR * bound)])[0]
-        slowdown = min(max(slowdown, 0.0), at_most)
-    (power, power_error), time_ratio = _pooled(powers), 1 + slowdown * busy_share
+    slowdown, at_most, busy_share = _slowdown_at(curve, bound, expected_time - 1)
+    power, power_error = _power_at(curve, terms, bound, expected_power)
     gpu_share = model.busy_w / (model.busy_w + terms.host_w) if model.busy_w > 0 else 1.0
-    cost = (gpu_share * (power - power_error) + 1 - gpu_share) * time_ratio
-    return Point(slowdown, at_most, power * time_ratio, cost)
+    # Where no counter will ever show the slowdown, a cap must save energy even at the worst.
+    costed = slowdown if model.time or not curve.measured else at_most
+    cost = (1 - gpu_share * (1 - power * (1 - power_error))) * (1 + costed * busy_share)
+    return Point(slowdown, at_most, power * (1 + slowdown * busy_share), cost)
 
 
 def _expected(curve: Curve, terms: Terms, safe_bound: float) -> tuple[float, float]:
@@ -173,15 +207,15 @@ def lowest_mhz(curve: Curve, terms: Terms) -> int:
     return max(floor_mhz(terms, work_class) for work_class in known or [WorkClass.UNKNOWN])
 
 
-def best_cap(curve: Curve, terms: Terms, allowance: float, most_bound: float = math.inf) -> int | None:
-    """The cap of least cost, going down from the top until the upper bound no longer fits the allowance."""
+def best_cap(curve: Curve, terms: Terms, limits: Limits) -> int | None:
+    """The cap of least cost, going down from the top until the slowdown is well past the limits."""
     best, least_cost, lowest = None, 1 - WORTHWHILE, lowest_mhz(curve, terms)
     for cap_mhz in reversed(terms.card.clocks_mhz[:-1]):
-        if cap_mhz < lowest or curve.model.safe_bound(cap_mhz) > most_bound:
+        if cap_mhz < lowest or curve.model.safe_bound(cap_mhz) > limits.safe_bound:
             break
         point = point_at(curve, terms, cap_mhz)
-        if point.at_most > 2 * allowance + 0.05:
+        if point.slowdown > 2 * limits.slowdown + 0.05:
             break
-        if point.at_most <= allowance and point.cost < least_cost:
+        if point.excess(limits) <= 0 and point.cost < least_cost:
             best, least_cost = cap_mhz, point.cost
     return best

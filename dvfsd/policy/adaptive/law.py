@@ -9,8 +9,16 @@ import math
 
 from msgspec.structs import replace
 
-from dvfsd.policy.adaptive.account import account_of
-from dvfsd.policy.adaptive.curve import best_cap, curve_of, effect_at, is_unpriced, lowest_mhz, point_at
+from dvfsd.policy.adaptive.account import MOST_LIKELY, account_of
+from dvfsd.policy.adaptive.curve import (
+    Limits,
+    best_cap,
+    curve_of,
+    effect_at,
+    is_unpriced,
+    lowest_mhz,
+    point_at,
+)
 from dvfsd.policy.adaptive.probes import probes
 from dvfsd.policy.adaptive.slots import slot_at
 from dvfsd.policy.adaptive.team import UNLIMITED, Member, Step, Team
@@ -20,7 +28,7 @@ from dvfsd.records import Effect, Instant
 STEP_S = 2.5  # Of a reference or a probe: two whole windows, though other nodes change a moment later.
 REVIEW_S = 5.0
 LATE_S = 0.5  # A slot that is joined later than this is too short to measure in.
-CLEARLY = 0.015  # Between references, the cap moves only to gain this much, or when it is this far over.
+CLEARLY = 0.015  # Between references, the cap moves only when it is this far over, or to gain half as much.
 
 
 def advance(team: Team, now: Instant) -> Team:
@@ -87,15 +95,15 @@ def _cap_to_keep(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
     allowance = team.account.allowance(budget)
     most_bound = min(allowance, budget) if team.bound_reason(uuid) else math.inf
-    best_mhz, kept_mhz = best_cap(curve, terms, allowance, most_bound), member.kept_mhz
+    limits = Limits(min(allowance, MOST_LIKELY * budget), allowance, most_bound)
+    best_mhz, kept_mhz = best_cap(curve, terms, limits), member.kept_mhz
     if kept_mhz is None or kept_mhz < lowest_mhz(curve, terms):
         return best_mhz
     if team.bound_reason(uuid) and curve.model.safe_bound(kept_mhz) > budget:
         return best_mhz
     kept, best = point_at(curve, terms, kept_mhz), point_at(curve, terms, best_mhz)
-    if team.step is Step.KEEP and kept.at_most <= allowance + CLEARLY and kept.cost <= best.cost + CLEARLY:
-        return kept_mhz
-    return best_mhz
+    good_enough = kept.excess(limits) <= CLEARLY and kept.cost <= best.cost + CLEARLY / 2
+    return kept_mhz if team.step is Step.KEEP and good_enough else best_mhz
 
 
 def _effect(team: Team, uuid: str, cap_mhz: int | None) -> Effect:

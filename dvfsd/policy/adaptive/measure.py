@@ -26,7 +26,8 @@ class Measurement(Struct, frozen=True):
     saturated_share: float
     busy_share: float  # That the work would have had with no cap.
     power_ratio: float
-    power_error: float
+    power_error: float  # This and the noise are shares of the ratio, and are split as the slowdown's are.
+    power_noise: float
 
 
 def window_slowdown(model: WorkModel, window: Window, safe_bound: float) -> float | None:
@@ -82,7 +83,6 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measu
     busy_s, time_s = sum(work.busy_s for work in works), sum(job_time_s(e, model.own_share) for e in windows)
     terms, uncapped_s = energy_terms(work_s, seconds - time_s, amounts, model.mix), seconds - time_s + work_s
     baseline_j = max(model.energy.value(terms), energy_j / 4)
-    baseline_error_j = math.hypot(model.energy.error(terms), model.power_scatter_w * math.sqrt(seconds))
     return Measurement(
         cap_mhz=cap_mhz,
         safe_bound=bound,
@@ -94,7 +94,8 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measu
         saturated_share=sum(work.busy_s * work.saturated_share for work in works) / busy_s,
         busy_share=work_s / uncapped_s,
         power_ratio=energy_j / seconds / (baseline_j / uncapped_s),
-        power_error=baseline_error_j / baseline_j,
+        power_error=model.energy.error(terms) / baseline_j,
+        power_noise=model.power_scatter_w * math.sqrt(seconds) / baseline_j,
     )
 
 

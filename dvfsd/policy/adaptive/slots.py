@@ -7,9 +7,9 @@ cap is free. So every GPU of a job, on every node, lifts its cap in the same slo
 from functools import lru_cache
 from hashlib import blake2b
 
-ROUND_S = 30.0  # Each round has one slot.
-JITTER_S = 27.0  # Keeps the slots from falling on the same part of a periodic job every time.
-RARE_ROUNDS = 6  # With no budget to hold, a reference only keeps the baseline true.
+ROUND_S = 36.0  # Each round has one slot.
+JITTER_S = 33.0  # Keeps the slots from falling on the same part of a periodic job every time.
+RARE_ROUNDS = 8  # With no budget to hold, a reference only keeps the baseline true.
 
 
 @lru_cache(maxsize=1024)

@@ -9,10 +9,11 @@ from dvfsd.policy.adaptive import law
 from dvfsd.policy.adaptive.curve import effect_at, surprise_s
 from dvfsd.policy.adaptive.evidence import Window, with_poll, with_window
 from dvfsd.policy.adaptive.team import Member, Step, Team
+from dvfsd.policy.expected import modelled_effect
 from dvfsd.policy.idle import IDLE_S, decide_idle, wake_debt_s
 from dvfsd.policy.obstacles import SILENT
-from dvfsd.policy.reasons import sentence
-from dvfsd.policy.watch import Watch, effect_by_profile, ignores_cap
+from dvfsd.policy.reasons import Cause, sentence
+from dvfsd.policy.watch import Watch, effect_by_profile
 from dvfsd.records import Card, Decision, Effect, Instant, Observation, Setting, Terms, WorkDone
 
 UNMEASURED_S = 6.0  # With no window for this long, a counter that the law needs is gone.
@@ -103,7 +104,6 @@ def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequen
 def _window(team: Team, member: Member, seen: Observation, work: WorkDone, peer_share: float) -> Window:
     in_step = team.since_s <= seen.end_s - work.seconds and seen.end_s <= team.until_s + law.LATE_S
     reference, cap_mhz = team.step is Step.REFERENCE and in_step, seen.setting.cap_mhz
-    known_cap = bool(member.curve and any(each.cap_mhz == cap_mhz for each in member.curve.measured))
     return Window(
         end_s=seen.end_s,
         cap_mhz=cap_mhz,
@@ -113,8 +113,22 @@ def _window(team: Team, member: Member, seen: Observation, work: WorkDone, peer_
         peer_busy_s=peer_share * work.seconds,
         reference=reference,
         joint=reference and team.joint,
-        bystander=team.step is Step.PROBE and known_cap,
+        bystander=_is_bystander(team, member, cap_mhz),
     )
+
+
+def _is_bystander(team: Team, member: Member, cap_mhz: int | None) -> bool:
+    """Whether the delay that this GPU sees is another's doing: of the one probed, or of the pace setter."""
+    if member.curve is None:
+        return False
+    if team.step is Step.PROBE:
+        return any(each.cap_mhz == cap_mhz for each in member.curve.measured)
+    return _spins_for_a_tuned_peer(team, member)
+
+
+def _spins_for_a_tuned_peer(team: Team, member: Member) -> bool:
+    spins = member.plan.cause is Cause.SLACK and member.curve and member.curve.model.own_share == 1
+    return bool(spins) and len(team.terms) > 1
 
 
 def decision(team: Team, uuid: str, watch: Watch) -> Decision:
@@ -131,10 +145,20 @@ def decision(team: Team, uuid: str, watch: Watch) -> Decision:
 def _effect(member: Member, terms: Terms, watch: Watch) -> Effect:
     """Of the cap that was in force, which lags the plan."""
     cap_mhz = watch.latest.setting.cap_mhz
-    if cap_mhz is None or ignores_cap(watch.latest):
+    if cap_mhz is None and member.evidence.heat and member.curve:
+        return _effect_of_sprint(terms, watch.latest, member.curve.model.reference_mhz)
+    if cap_mhz is None or watch.ignores_cap:
         return Effect()
     if cap_mhz == member.plan.cap_mhz:
         return member.plan.effect
     if member.curve is None:
         return effect_by_profile(terms, watch.latest, watch.uncapped.sm_mhz if watch.uncapped else None)
     return effect_at(member.curve, terms, cap_mhz)
+
+
+def _effect_of_sprint(terms: Terms, seen: Observation, sustained_mhz: float) -> Effect:
+    """A hot card cools under its cap. When that is lifted, it runs faster and dearer than its baseline."""
+    sustained = modelled_effect(terms.profile, seen.work_class, seen.sm_mhz or 0, sustained_mhz)
+    if sustained.energy_ratio >= 1:
+        return Effect()
+    return Effect(0.0, 1 / sustained.energy_ratio, sustained.source)

@@ -28,7 +28,7 @@ PEER_SHARE = 0.8  # provided that the other is at least this busy.
 LOADED_POWER = 0.5  # Of the limit. Under a lighter load the driver may choose a low clock by itself.
 IDLE_POWER = 0.2  # Of the limit: an idle context's power, until it has been seen.
 POWER_LAG = 16.0  # The power of a window that is half busy scatters about four times as much.
-POWER_SCATTER = 0.02  # Assumed of a second's power, until references show otherwise.
+POWER_SCATTER = 0.02  # Of the highest power seen. Assumed of a second's, until references show otherwise.
 
 
 class TimeModel(Struct, frozen=True):
@@ -206,7 +206,7 @@ def _fit_energy(
     trust = [1 / math.hypot(1, POWER_LAG * share * (1 - share)) for share in shares]
     rows = [[term * each for term in row] for row, each in zip(rows, trust, strict=True)]
     energies_j = [window.work.energy_j * each for window, each in zip(windows, trust, strict=True)]
-    scatter_w = first_w = POWER_SCATTER * limit_w
+    scatter_w = first_w = POWER_SCATTER * max(window.work.power_w for window in windows)
     for _ in range(2):
         fit = regress(rows, energies_j, [scatter_w] * len(rows), guesses, guess_errors)
         misses = [energy_j - fit.value(row) for row, energy_j in zip(rows, energies_j, strict=True)]

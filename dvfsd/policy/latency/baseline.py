@@ -14,7 +14,7 @@ from msgspec.structs import astuple, replace
 
 from dvfsd.policy.adaptive.evidence import Evidence, Window, with_window
 from dvfsd.policy.adaptive.work_model import WorkModel, energy_terms, fit_work_model
-from dvfsd.policy.watch import Watch, effect_by_profile, ignores_cap
+from dvfsd.policy.watch import Watch, effect_by_profile
 from dvfsd.records import Amounts, Effect, Observation, Terms, WorkDone
 
 FADING_S = 30.0  # Longer than most requests, and short enough to follow the load.
@@ -110,7 +110,7 @@ def _filling(model: WorkModel, amounts: Amounts | None, busy_s: float, safe_boun
 
 def effect_of(baseline: Baseline, terms: Terms, watch: Watch) -> Effect:
     cap_mhz = watch.latest.setting.cap_mhz
-    if cap_mhz is None or ignores_cap(watch.latest):
+    if cap_mhz is None or watch.ignores_cap:
         return Effect()
     if (sums := baseline.by_cap.get(cap_mhz)) is None:
         return effect_by_profile(terms, watch.latest, watch.uncapped.sm_mhz if watch.uncapped else None)

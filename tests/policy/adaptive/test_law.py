@@ -270,7 +270,9 @@ def test_probes_are_recorded_under_their_own_cause():
     node = started(MIXED).run(90)
     entries = node.engine.ledger.drain()
     assert {each.cause for each in entries if each.setting.cap_mhz == lowest_mhz(node.gpu)} == {"probe"}
-    assert {each.cause for each in entries if each.setting.cap_mhz == node.gpu.usual_mhz} == {"measured"}
+    kept = [each for each in entries if each.setting.cap_mhz == node.gpu.usual_mhz]
+    assert {each.cause for each in kept} - {"probe"} == {"measured"}
+    assert sum(each.totals.seconds for each in kept if each.cause == "probe") < 3  # It was passed once.
 
 
 def test_a_tiny_budget_still_finds_the_caps_that_cost_nothing():
