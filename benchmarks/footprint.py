@@ -31,15 +31,17 @@ from nvitop_exporter import cli
 cli.get_ip_address = lambda: "127.0.0.1"
 raise SystemExit(cli.main())
 """
-# A node in control mode polls and scrapes more often. This shows what that costs, with no write to the card.
-AT_CONTROL_RATE = """
+# A node in control mode polls more often, or under latency targets scrapes more often. These show what that
+# costs, with no write to the card.
+HURRIED = """
 from dvfsd.cli.main import main
-from dvfsd.daemon import loop
-from dvfsd.servers import scrapers
-assert loop.SLOW_POLL_S > loop.POLL_S and scrapers.SLOW_SCRAPE_S > scrapers.SCRAPE_S
-loop.SLOW_POLL_S, scrapers.SLOW_SCRAPE_S = loop.POLL_S, scrapers.SCRAPE_S
+import {module} as module
+assert module.SLOW_{rate} > module.{rate}
+module.SLOW_{rate} = module.{rate}
 main()
 """
+FAST_POLLS = HURRIED.format(module="dvfsd.engine.engine", rate="POLL_S")
+FAST_SCRAPES = HURRIED.format(module="dvfsd.servers.scrapers", rate="SCRAPE_S")
 
 
 @contextmanager
@@ -95,41 +97,53 @@ def cpu_shares(pids, urls, duration_s, scrape_s):
     return [(cpu_s(pid) - used_s) / elapsed_s for pid, used_s in zip(pids, before, strict=True)]
 
 
+@contextmanager
+def hurried(script, start):
+    with mock.patch("testbed.daemon.DVFSD", (sys.executable, "-c", script)), start() as daemon:
+        yield daemon
+
+
 def compare_cost(switch, options):
     with (
         observing_daemon() as daemon,
         scraping_daemon() as scraping,
-        mock.patch("testbed.daemon.DVFSD", (sys.executable, "-c", AT_CONTROL_RATE)),
-        observing_daemon() as brisk,
-        scraping_daemon() as brisk_scraping,
+        hurried(FAST_POLLS, observing_daemon) as polling,
+        hurried(FAST_SCRAPES, scraping_daemon) as steering,
         running_peer(options.peer) as (peer, peer_url),
         child("-m", "benchmarks.node.bare_loop") as bare,
     ):
-        others = (brisk, brisk_scraping, scraping)
-        pids = (daemon.process.pid, peer.pid, bare.pid, *(each.process.pid for each in others))
-        urls = (daemon.url, peer_url, *(each.url for each in others))
+        daemons = {
+            "dvfsd": daemon,
+            "with a server": scraping,
+            "polling as under a budget": polling,
+            "scraping as under a target": steering,
+        }
+        pids = (*(each.process.pid for each in daemons.values()), bare.pid, peer.pid)
+        urls = (*(each.url for each in daemons.values()), peer_url)
         cpu_shares(pids, urls, WARM_UP_S, WARM_UP_S)
         phases = []
-        for work in ("idle", "compute"):
+        for work in ("idle", "compute", "serving"):
             switch(work)
             phases.append(cpu_shares(pids, urls, options.cpu_s, options.scrape_s))
         switch("idle")
         sizes_mib = [rss_mib(pid) for pid in pids]
-    ours, theirs, *_, with_server = overall = [mean(shares) for shares in zip(*phases, strict=True)]
-    names = ("dvfsd", "nvitop-exporter", "bare loop", "dvfsd, polling as in control")
-    names += ("the same, with a server", "dvfsd, with a server")
+    idle, compute, serving = phases
+    ratios = [(one + other) / (idle[-1] + compute[-1]) for one, other in zip(idle, compute, strict=True)]
+    served = [each / serving[-1] for each in serving]
+    names = (*daemons, "bare loop", "nvitop-exporter")
     rows = [
-        (name, f"{idle:.2%}", f"{busy:.2%}", f"{both / theirs:.2f}", f"{mib:.1f}")
-        for name, idle, busy, both, mib in zip(names, *phases, overall, sizes_mib, strict=True)
+        (name, *(f"{each:.2%}" for each in shares), f"{ratio:.2f}", f"{serving_ratio:.2f}", f"{mib:.1f}")
+        for name, *shares, ratio, serving_ratio, mib in zip(
+            names, *phases, ratios, served, sizes_mib, strict=True
+        )
     ]
-    print(format_table(("", "CPU, GPU idle", "CPU, GPU busy", "of the peer's", "RSS MiB"), rows))
+    columns = ("", "CPU: idle", "compute", "serving", "Of the peer's: first two", "serving", "RSS MiB")
+    print(format_table(columns, rows))
     return [
-        verdict(
-            f"at most {MAX_CPU_RATIO} of the peer's CPU: {ours / theirs:.2f}", ours <= MAX_CPU_RATIO * theirs
-        ),
-        verdict(f"at most {MAX_RSS_MIB} MiB: {sizes_mib[0]:.1f}", sizes_mib[0] <= MAX_RSS_MIB),
-        verdict(f"with a server, less CPU than the peer: {with_server / theirs:.2f}", with_server < theirs),
-        verdict(f"with a server, under {MAX_RSS_MIB} MiB: {sizes_mib[-1]:.1f}", sizes_mib[-1] < MAX_RSS_MIB),
+        verdict(f"at most {MAX_CPU_RATIO} of the peer's CPU: {ratios[0]:.2f}", ratios[0] <= MAX_CPU_RATIO),
+        verdict(f"observing a server, less CPU than the peer: {served[1]:.2f}", served[1] < 1),
+        verdict(f"at the rates of a latency target, less CPU than the peer: {served[3]:.2f}", served[3] < 1),
+        verdict(f"under {MAX_RSS_MIB} MiB: {max(sizes_mib[:4]):.1f}", max(sizes_mib[:4]) < MAX_RSS_MIB),
     ]
 
 
@@ -179,7 +193,7 @@ def main():
     parser.add_argument(
         "--peer", required=True, help="folder from `pip install --target DIR nvitop-exporter`"
     )
-    parser.add_argument("--cpu-s", type=float, default=30, help="length of the idle and of the busy phase")
+    parser.add_argument("--cpu-s", type=float, default=30, help="length of each of the three phases")
     parser.add_argument("--scrape-s", type=float, default=15, help="time between scrapes of each exporter")
     parser.add_argument("--rounds", type=int, default=5, help="pairs with and without; under 2 skips them")
     parser.add_argument("--round-s", type=float, default=3, help="length of each half of a pair")

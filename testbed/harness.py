@@ -19,7 +19,7 @@ from dvfsd.engine.stepper import Stepper
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.records import FULL_SPEED, Decision, Instant, Job, JobKind, Mode, Totals
-from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
+from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.specs import CardSpec
@@ -107,7 +107,6 @@ class _Daemon:
     def __init__(self, host: Host, node: SimNode, wall_s: float, uptime_s: float, runtime_dir: Path) -> None:
         self.engine = Engine(host.config, shipped_profiles())
         self.node = node
-        self.poll_s = POLL_S if host.config.mode is Mode.CONTROL else SLOW_POLL_S
         self.caps: dict[str, list[tuple[float, int | None]]] = {card.card.uuid: [] for card in node.cards}
         self.reasons: dict[str, set[str]] = {uuid: set() for uuid in self.caps}
         self._origin = Instant(uptime_s, wall_s + host.clock_error_s, host.synchronised)
@@ -205,7 +204,7 @@ def play(hosts: Sequence[Host], placements: Sequence[Placement], seed: str) -> l
         polls = sorted((host.starts_s - random.uniform(0, POLL_S), index) for index, host in enumerate(hosts))
         while not (watches and all(watch.outcome for watch in watches)):
             due_s, index = polls[0]
-            heapq.heapreplace(polls, (due_s + daemons[index].poll_s, index))
+            heapq.heapreplace(polls, (due_s + daemons[index].engine.poll_s, index))
             clock.now_s = max(clock.now_s, due_s + random.uniform(0, POLL_JITTER_S))
             daemons[index].cycle(clock.now_s)
         for daemon in daemons:

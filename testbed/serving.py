@@ -6,11 +6,12 @@ from random import Random
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.schema import Config
+from dvfsd.daemon.timing import next_tick_s
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
 from dvfsd.records import Decision, Instant
 from dvfsd.sampler.sampler import POLL_S
-from dvfsd.servers.reader import SCRAPE_S, Reader
+from dvfsd.servers.reader import LEAD_S, SCRAPE_S, Reader
 from dvfsd.sim.batching import Request, Witness
 from dvfsd.sim.server import ServedModel, SimServer, SimSource
 from dvfsd.sim.specs import H100, CardSpec
@@ -32,7 +33,7 @@ class ServedNode:
         self.decisions: list[Decision] = []  # The latest, by GPU.
         self.changes = 0  # Of any cap.
         self._wall_s = random.uniform(1.7e9, 1.9e9)
-        self._scrape_due_s = 0.0
+        self._scrape_due_s = SCRAPE_S - LEAD_S
         self._readers: dict[str, Reader] = {}
         self._stepper = Stepper(self.engine, self.node.identify)
         for index in range(len(specs)):
@@ -55,8 +56,9 @@ class ServedNode:
 
     def run(self, seconds: float) -> None:
         """A scrape reaches the engine with the next poll, as in the daemon."""
-        for _ in range(round(seconds / POLL_S)):
-            poll_s, readings = self.now_s + POLL_S, []
+        end_s = self.now_s + seconds
+        while self.now_s < end_s - POLL_S / 2:
+            poll_s, readings = next_tick_s(self.now_s + POLL_S / 4, self.engine.poll_s), []
             if self._scrape_due_s < poll_s:
                 self.now_s = max(self.now_s, self._scrape_due_s)
                 self._scrape_due_s += SCRAPE_S

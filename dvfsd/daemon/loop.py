@@ -23,7 +23,6 @@ from dvfsd.engine.engine import Condition, Engine, ProfileSource
 from dvfsd.engine.holds import Hold
 from dvfsd.errors import DvfsdError
 from dvfsd.records import Card, Decision, Health, HistoryLosses, Mode, Snapshot
-from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 from dvfsd.servers.scrapers import Scrapers
 
 log = logging.getLogger(__name__)
@@ -154,11 +153,8 @@ class Loop:
             self._lag_s = time.monotonic() - due_s
             self._cycle()
             now_s = self.now.monotonic_s
-            modes = {terms.mode for terms in self.engine.terms.values()}
-            # The fast poll is for lifting caps and timing references. A node that only observes has neither.
-            poll_s = SLOW_POLL_S if modes == {Mode.OBSERVE} else POLL_S
             well = [worker.index for worker in self.pool.workers if not worker.trouble(now_s)]
-            exchange.await_tick(well, now_s, poll_s)
+            exchange.await_tick(well, now_s, self.engine.poll_s)
 
     def _cycle(self) -> None:
         self._detached = self.pool.detached

@@ -40,6 +40,7 @@ from dvfsd.records import (
     Snapshot,
     Terms,
 )
+from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
 # Terms are worked out again at once when a job, a hold or a card changes. Time alone moves them too (a
 # job's time limit), but nothing there is urgent.
@@ -105,6 +106,13 @@ class Engine:
     def steering_urls(self) -> set[str]:
         """The servers whose readings set a GPU's clock. The others have no cap to lift."""
         return self._servers.steering(self.terms)
+
+    @property
+    def poll_s(self) -> float:
+        """The fast poll times references and sees new work. Under a latency target, scrapes set the pace."""
+        tuned = (terms for terms in self.terms.values() if terms.mode is Mode.CONTROL)
+        calm = self.terms and not self.budgeted and all(terms.clock_floor for terms in tuned)
+        return SLOW_POLL_S if calm else POLL_S
 
     @property
     def budgeted(self) -> set[str]:

@@ -179,7 +179,7 @@ class Sampler:
         return length_s >= (QUIET_WINDOW_S if quiet else WINDOW_S) - POLL_S / 2
 
     def _is_quiet(self) -> bool:
-        """New work ends this, and with it a long window. Only a node that sets no cap is polled slowly."""
+        """New work ends this, and with it a long window. A node that probes is never polled slowly."""
         if self._class is WorkClass.IDLE:
             return True
         recent = self._recent

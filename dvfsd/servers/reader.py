@@ -9,6 +9,7 @@ from dvfsd.servers.page import Page, parse_page
 
 SCRAPE_S = 0.5  # A growing queue takes two scrapes to see, and must lift the cap within 2 s.
 SLOW_SCRAPE_S = 2.0  # While there is no cap to lift: the server is only observed, or cannot be read.
+LEAD_S = 0.1  # A scrape starts this long before a slow poll, so that it is in time for that cycle.
 WARM_UP_S = 10.0  # A new server's first requests compile kernels and fill caches, and say little of the rest.
 
 

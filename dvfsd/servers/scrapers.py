@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence, Set
 
 from dvfsd.records import Server, ServerReading
-from dvfsd.servers.reader import SCRAPE_S, SLOW_SCRAPE_S, Reader, Source
+from dvfsd.servers.reader import LEAD_S, SCRAPE_S, SLOW_SCRAPE_S, Reader, Source
 
 MAX_UNTAKEN = 1024  # The loop takes readings several times a second, unless it has stalled.
 
@@ -45,4 +45,4 @@ class Scrapers:
             if not stop.is_set():
                 self._readings.append(reading)
             interval_s = SCRAPE_S if server.url in self._urgent_urls else SLOW_SCRAPE_S
-            time.sleep(interval_s - time.monotonic() % interval_s)
+            time.sleep(interval_s - (time.monotonic() + LEAD_S) % interval_s)
