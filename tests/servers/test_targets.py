@@ -14,7 +14,7 @@ from dvfsd.engine.holds import Hold
 from dvfsd.jobs.choice import Choice
 from dvfsd.jobs.request import Request
 from dvfsd.records import Instant, Job, JobKind, Latency, Mode, Server, ServerReading, WorkClass
-from dvfsd.sampler.sampler import POLL_S
+from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.server import URL, chat
@@ -52,6 +52,14 @@ def test_a_server_on_two_gpus_is_tuned_as_one_and_the_third_keeps_its_budget(sta
     assert budgets(node) == [math.inf, 0.05, math.inf]
     assert node.caps_mhz[0] == node.caps_mhz[2] < 1500
     assert "keep the server's target" in node.decisions[0].reason
+
+
+@pytest.mark.parametrize(("cards", "poll_s"), [(1, SLOW_POLL_S), (2, POLL_S)])
+def test_a_node_is_polled_slowly_only_while_targets_set_all_of_its_caps(start, cards, poll_s):
+    node = start(LOOSE, cards=cards)
+    assert node.engine.poll_s == POLL_S
+    node.run(20)
+    assert node.engine.poll_s == poll_s
 
 
 def test_a_target_that_binds_is_kept(start):
