@@ -14,6 +14,7 @@ from msgspec.structs import astuple
 from dvfsd.actuator.journal import Journal
 from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.schema import Config
+from dvfsd.daemon.timing import next_tick_s
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
 from dvfsd.jobs.request import Allocation
@@ -201,7 +202,10 @@ def play(hosts: Sequence[Host], placements: Sequence[Placement], seed: str) -> l
                 watches.append(_Stopwatch(world, placement, job, by_card, wall_s))
 
         world.after(-clock.now_s, start_jobs)
-        polls = sorted((host.starts_s - random.uniform(0, POLL_S), index) for index, host in enumerate(hosts))
+        polls = sorted(
+            (next_tick_s(host.starts_s - POLL_S, POLL_S, wall_s + host.clock_error_s), index)
+            for index, host in enumerate(hosts)
+        )
         while not (watches and all(watch.outcome for watch in watches)):
             due_s, index = polls[0]
             heapq.heapreplace(polls, (due_s + daemons[index].engine.poll_s, index))

@@ -154,7 +154,7 @@ class Loop:
             self._cycle()
             now_s = self.now.monotonic_s
             well = [worker.index for worker in self.pool.workers if not worker.trouble(now_s)]
-            exchange.await_tick(well, now_s, self.engine.poll_s)
+            exchange.await_tick(well, self.now, self.engine.poll_s)
 
     def _cycle(self) -> None:
         self._detached = self.pool.detached

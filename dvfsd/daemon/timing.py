@@ -14,9 +14,13 @@ _TIME_ERROR = 5  # What adjtimex(2) returns while the kernel holds the clock to 
 _TIMEX_BYTES = 256  # Room for a struct timex. All zeros ask for no change.
 
 
-def next_tick_s(now_s: float, poll_s: float) -> float:
-    """Every worker polls at the same moments, so that the loop wakes once for all of them."""
-    return (math.floor(now_s / poll_s) + 1) * poll_s
+def next_tick_s(now_s: float, poll_s: float, wall_ahead_s: float = 0.0) -> float:
+    """Every worker polls at the same moments, so that the loop wakes once for all of them.
+
+    They are moments of the wall clock, so that the nodes of a job see the same work and agree on a cap.
+    """
+    phase_s = wall_ahead_s % poll_s
+    return (math.floor((now_s + phase_s) / poll_s) + 1) * poll_s - phase_s
 
 
 def suspended_s() -> float:

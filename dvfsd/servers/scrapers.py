@@ -45,4 +45,4 @@ class Scrapers:
             if not stop.is_set():
                 self._readings.append(reading)
             interval_s = SCRAPE_S if server.url in self._urgent_urls else SLOW_SCRAPE_S
-            time.sleep(interval_s - (time.monotonic() + LEAD_S) % interval_s)
+            time.sleep(interval_s - (time.time() + LEAD_S) % interval_s)

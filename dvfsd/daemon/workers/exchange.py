@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Set
 from dvfsd.daemon.timing import Bell, next_tick_s
 from dvfsd.daemon.workers.writer import Orders
 from dvfsd.engine.engine import Condition
-from dvfsd.records import Observation
+from dvfsd.records import Instant, Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
 MAX_UNREAD = 4096  # Observations kept for a loop that has stalled: 12 s of 64 GPUs.
+CLOCK_STEP_S = 0.02  # The two clocks are read a moment apart, so a smaller change between them is no step.
 PAUSE_S = 2 * SLOW_POLL_S  # Cycles are further apart than this only when the loop could not run.
 
 
@@ -21,8 +22,8 @@ class Exchange:
         self.orders: Mapping[str, Orders] = {}
         self.orphans: Set[str] = frozenset()  # GPUs with journal entries that no actuator answers for.
         self.cycled_s = time.monotonic()
-        self.poll_s = POLL_S
-        self.tick_s = next_tick_s(self.cycled_s, POLL_S)
+        self._beat = POLL_S, 0.0  # The time between polls, and how far the wall clock is ahead.
+        self.tick_s = self.next_tick_s(self.cycled_s)
         self.awaited: set[int] = set()  # The workers that have yet to poll for that tick.
         self._observations: deque[Observation] = deque(maxlen=MAX_UNREAD)
         self._pause = (0.0, 0.0)  # The start and end of the last time that the loop stood still.
@@ -31,6 +32,9 @@ class Exchange:
         """The time since then, less the pause, in which a stopped process could not hear from any GPU."""
         start_s, end_s = self._pause
         return now_s - since_s - max(end_s - max(start_s, since_s), 0.0)
+
+    def next_tick_s(self, now_s: float) -> float:
+        return next_tick_s(now_s, *self._beat)
 
     # The loop's side.
 
@@ -47,11 +51,12 @@ class Exchange:
     def give(self, orders: Mapping[str, Orders]) -> None:
         self.orders = orders
 
-    def await_tick(self, indices: Iterable[int], now_s: float, poll_s: float) -> None:
+    def await_tick(self, indices: Iterable[int], now: Instant, poll_s: float) -> None:
         """Have the bell ring once these workers have all polled for the next tick."""
-        self.poll_s = poll_s
+        ahead_s, before_s = now.wall_s - now.monotonic_s, self._beat[1]
+        self._beat = poll_s, ahead_s if abs(ahead_s - before_s) > CLOCK_STEP_S else before_s
         self.awaited = set(indices)
-        self.tick_s = next_tick_s(now_s, poll_s)
+        self.tick_s = self.next_tick_s(now.monotonic_s)
 
     # The workers' side.
 

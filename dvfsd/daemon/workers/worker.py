@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.daemon.timing import Bell, next_tick_s, suspended_s
+from dvfsd.daemon.timing import Bell, suspended_s
 from dvfsd.daemon.workers.exchange import Exchange
 from dvfsd.daemon.workers.writer import HANDS_OFF, Writer
 from dvfsd.engine.engine import Condition
@@ -85,7 +85,7 @@ class Worker:
         sampler, writer = Sampler(gpu, self._identify), self._writer_for(gpu.card)
         self.card = gpu.card
         slept_s = suspended_s()
-        tick_s = next_tick_s(time.monotonic(), self._exchange.poll_s)
+        tick_s = self._exchange.next_tick_s(time.monotonic())
         while not self._stopping:
             self.bell.wait(tick_s - time.monotonic())
             if (now_s := time.monotonic()) >= tick_s:
@@ -93,7 +93,7 @@ class Worker:
                 observation = sampler.poll(now_s, writer.setting, writer.set_at_s, slept_s - slept_before_s)
                 writer.watch(observation)
                 self._report(gpu.card, observation, tick_s)
-                tick_s = next_tick_s(time.monotonic(), self._exchange.poll_s)
+                tick_s = self._exchange.next_tick_s(time.monotonic())
             self._write()
 
     def _report(self, card: Card, observation: Observation, tick_s: float) -> None:

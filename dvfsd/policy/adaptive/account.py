@@ -24,9 +24,15 @@ class Account(Struct, frozen=True):
         passed_s = SMALL_MARGIN * min(budget, USUAL_BUDGET) * self.work_s
         return budget * self.work_s - self.delay_s - max(self.margin_s - passed_s, 0.0)
 
-    def allowance(self, budget: float) -> float:
-        """The most slowdown that the job can afford now, should a cap prove as bad as its upper bound."""
+    def allowance(self, budget: float, *, spans_nodes: bool = False) -> float:
+        """The most slowdown that the job can afford now, should a cap prove as bad as its upper bound.
+
+        Each node of a job keeps its own account. Were they all worked off quickly, their small differences
+        would drive the caps apart, and the lowest would set the pace while the others saved nothing.
+        """
         horizon_s = min(max(self.work_s / 3, HORIZON_S[0]), HORIZON_S[1])
+        if spans_nodes:
+            horizon_s = max(self.work_s, HORIZON_S[1])
         return max(budget + self.balance_s(budget) / horizon_s, 0.0)
 
 

@@ -45,7 +45,7 @@ def advance(team: Team, now: Instant) -> Team:
 
 def _shows_new_work(team: Team, now_s: float) -> bool:
     """Whether a mix has come that no reference priced. A job on several nodes must wait for its slot."""
-    if team.step is not Step.KEEP or any(terms.spans_nodes for terms in team.terms.values()):
+    if team.step is not Step.KEEP or team.spans_nodes:
         return False
     return any(
         is_unpriced(curve, team.members[uuid].evidence, max(team.since_s, now_s - STEP_S))
@@ -93,7 +93,7 @@ def _estimated(team: Team, uuid: str) -> Member:
 
 def _cap_to_keep(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
-    allowance = team.account.allowance(budget)
+    allowance = team.allowance
     most_bound = min(allowance, budget) if team.bound_reason(uuid) else math.inf
     limits = Limits(min(allowance, MOST_LIKELY * budget), allowance, most_bound)
     best_mhz, kept_mhz = best_cap(curve, terms, limits), member.kept_mhz

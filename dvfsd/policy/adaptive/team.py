@@ -49,22 +49,26 @@ class Team(Struct, frozen=True):
     @property
     def budget(self) -> float:
         least = min((terms.slowdown_budget for terms in self.terms.values()), default=math.inf)
-        return min(least * (SHARED_BUDGET if self.shared else 1.0), UNLIMITED)
+        return min(least * (SHARED_BUDGET if len(self.terms) > 1 else 1.0), UNLIMITED)
+
+    @property
+    def spans_nodes(self) -> bool:
+        return any(terms.spans_nodes for terms in self.terms.values())
 
     @property
     def shared(self) -> bool:
         """Whether the delay that a GPU measures may be another's doing."""
-        return len(self.terms) > 1 or any(terms.spans_nodes for terms in self.terms.values())
+        return len(self.terms) > 1 or self.spans_nodes
 
     @property
     def curves(self) -> dict[str, Curve]:
         return {uuid: curve for uuid in self.terms if (curve := self.members[uuid].curve)}
 
     @property
-    def account(self) -> Account:
+    def allowance(self) -> float:
         """That of the GPU which is deepest in debt, since the delay that it sees may be any GPU's doing."""
         accounts = (self.members[uuid].account for uuid in self.curves)
-        return min(accounts, key=lambda account: account.allowance(self.budget), default=Account())
+        return min(account.allowance(self.budget, spans_nodes=self.spans_nodes) for account in accounts)
 
     def bound_reason(self, uuid: str) -> BoundReason | None:
         """Why this GPU may not go below the safe bound, if it may not."""
