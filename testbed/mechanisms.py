@@ -46,6 +46,7 @@ MECHANISMS = {
     "convexity": Mechanism("nodes", LAW + "curve._by_lower_caps", lambda curve, bound: bound),
     "probing past the budget": Mechanism("nodes", LAW + "probes.MOST_LIKELY", 1.0),
     "spinning bystanders": Mechanism("slack", LAW + "teamwork._spins_for_a_tuned_peer", lambda *_: False),
+    "longer references": Mechanism("slack", LAW + "law.MANY_WINDOWS", 0),
     "probing together": Mechanism("slack", LAW + "probes.ALIKE", -inf),
     "free caps": Mechanism("slack", LAW + "probes.FREE", -inf),
     "waits at the edges": Mechanism("slack", LAW + "measure.WAIT_S", 0.0),

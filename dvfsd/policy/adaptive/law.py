@@ -27,6 +27,7 @@ from dvfsd.records import Effect, Instant
 
 STEP_S = 2.5  # Of a reference or a probe: two whole windows, though other nodes change a moment later.
 REVIEW_S = 5.0
+MANY_WINDOWS = 12  # Of reference, for a GPU that waits.
 LATE_S = 0.5  # A slot that is joined later than this is too short to measure in.
 CLEARLY = 0.015  # Between references, the cap moves only when it is this far over, or to gain half as much.
 
@@ -67,6 +68,8 @@ def review(team: Team, now_s: float) -> Team:
         return begin_reference(team, now_s, joint=False)
     # Steps follow on exactly, so that the job's nodes stay together from one probe to the next.
     start_s = max(min(team.until_s, now_s), now_s - LATE_S)
+    if team.step is Step.REFERENCE and _needs_more_reference(team):
+        return begin_reference(team, start_s, joint=True)
     if team.step is not Step.KEEP and team.joint and (caps_mhz := probes(team)):
         step, length_s = Step.PROBE, STEP_S
         plans = {uuid: Plan(mhz, Cause.PROBE, _effect(team, uuid, mhz)) for uuid, mhz in caps_mhz.items()}
@@ -77,6 +80,13 @@ def review(team: Team, now_s: float) -> Team:
         plans = {uuid: _plan_to_keep(team, uuid) for uuid in team.terms}
     team = _with(team, {uuid: replace(team.members[uuid], plan=plan) for uuid, plan in plans.items()})
     return replace(team, step=step, since_s=start_s, until_s=start_s + length_s)
+
+
+def _needs_more_reference(team: Team) -> bool:
+    """Regular waits average out only over many seconds. A job on several nodes must keep to its slots."""
+    models = (curve.model for curve in team.curves.values())
+    rough = (model.waits and len(model.references) < MANY_WINDOWS for model in models)
+    return team.joint and not team.spans_nodes and any(rough)
 
 
 def _with(team: Team, members: dict[str, Member]) -> Team:

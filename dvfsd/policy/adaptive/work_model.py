@@ -21,7 +21,7 @@ from dvfsd.records import Card, WorkClass
 FIRST_SCATTER = 0.015  # Assumed of a second of work, until references show otherwise.
 OUTLIER = 4.0  # Scatters. A window that lies further out is another kind of work, or a false reading.
 COMMON = 0.25  # Of the commonest kind of window. False readings are rarer than this.
-DIP_COST = 0.06  # Taking dips to follow the clock overstates the slowdown by about this share of their time.
+DIP_COST = 0.15  # Taking dips to follow the clock overstates the slowdown by about this share of their time.
 BLOCK_S = 3.0  # Windows this close together share their errors.
 WAITING_SHARE = 0.93  # A GPU that is at most this busy, against the job's busiest, waits for it,
 PEER_SHARE = 0.8  # provided that the other is at least this busy.
@@ -61,6 +61,11 @@ class WorkModel(Struct, frozen=True):
     @property
     def busy_w(self) -> float:
         return self.energy.weights[0]
+
+    @property
+    def waits(self) -> bool:
+        """Whether the GPU regularly waits for something, idle or spinning."""
+        return self.own_share < 1 or bool(self.time and not self.time.skips_dips)
 
     def safe_bound(self, cap_mhz: int | None) -> float:
         """The most that a cap can slow the work, which is as much as it slows the clock."""
@@ -137,9 +142,10 @@ def _clocks(windows: Sequence[Window], card: Card, limit_w: float) -> list[tuple
 
 
 def _best_time_model(windows: Sequence[Window], own_share: float, mix: Vector) -> TimeModel:
-    """Dips that come at random are noise, and are best skipped. Regular ones, such as waits, average out."""
+    """Dips that come at random are other work, and are best skipped. Regular waits for a peer average out."""
     steady = _fit_time(windows, own_share, skips_dips=True)
-    if not (dip_share := fmean(window.work.dip_share for window in windows)):
+    dip_share = fmean(window.work.dip_share for window in windows)
+    if not dip_share or not any(window.peer_busy_s for window in windows):
         return steady
     whole = _fit_time(windows, own_share, skips_dips=False)
     return whole if whole.fit.error(mix) < steady.fit.error(mix) + DIP_COST * dip_share else steady
