@@ -11,7 +11,9 @@ from dvfsd.policy.adaptive.measure import STANDARD_ERRORS, measure_caps
 
 HORIZON_S = 10.0, 40.0  # A debt or a surplus is worked off in a third of the busy time so far, within these.
 SMALL_MARGIN = 0.06  # Of the budget. This much error is let pass, as every doubt is already counted as delay.
-USUAL_BUDGET = 0.05  # A larger one lets no more pass, since a point over is as much delay at any budget.
+# What the counters miss grows with the slowdown. So a larger budget than this lets no more error pass, and
+# counts the error up to twice.
+USUAL_BUDGET = 0.05
 MOST_LIKELY = 1.5  # Of the budget. However large the surplus, no cap is kept that likely slows more.
 
 
@@ -22,7 +24,8 @@ class Account(Struct, frozen=True):
 
     def balance_s(self, budget: float) -> float:
         passed_s = SMALL_MARGIN * min(budget, USUAL_BUDGET) * self.work_s
-        return budget * self.work_s - self.delay_s - max(self.margin_s - passed_s, 0.0)
+        margin_s = self.margin_s * min(max(budget / USUAL_BUDGET, 1.0), 2.0)
+        return budget * self.work_s - self.delay_s - max(margin_s - passed_s, 0.0)
 
     def allowance(self, budget: float, *, spans_nodes: bool = False) -> float:
         """The most slowdown that the job can afford now, should a cap prove as bad as its upper bound.
