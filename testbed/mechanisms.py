@@ -16,7 +16,6 @@ class Mechanism(NamedTuple):
 
 
 MECHANISMS = {
-    "references on demand": Mechanism("recorded", LAW + "law.is_unpriced", lambda *_: False),
     "lag of power": Mechanism("recorded", LAW + "work_model.POWER_LAG", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "law.CLEARLY", 0.0),
     "surprise": Mechanism("phases", LAW + "curve.SURPRISE", inf),
@@ -24,9 +23,6 @@ MECHANISMS = {
     "saturation": Mechanism("steady", LAW + "curve.HIDDEN_SLOWDOWN", 0.0),
     "profile as a prior": Mechanism("recorded", LAW + "curve.PROFILE_ERROR", 100.0),
     "small margin": Mechanism("recorded", LAW + "account.SMALL_MARGIN", 0.0),
-    "surplus covers doubt": Mechanism(
-        "recorded", LAW + "curve.Point.excess", lambda point, limits: point.at_most - limits.slowdown
-    ),
     "outliers": Mechanism("recorded", LAW + "work_model.OUTLIER", 1000.0),
     "strongest kind": Mechanism("phases", LAW + "work_model.COMMON", 1.0),
     "blocks": Mechanism("recorded", LAW + "work_model.BLOCK_S", 0.0),
@@ -44,7 +40,7 @@ MECHANISMS = {
     "rare references": Mechanism("unlimited", LAW + "slots.RARE_ROUNDS", 1),
     "shared budget": Mechanism("nodes", LAW + "team.SHARED_BUDGET", 1.0),
     "convexity": Mechanism("nodes", LAW + "curve._by_lower_caps", lambda curve, bound: bound),
-    "probing past the budget": Mechanism("nodes", LAW + "probes.MOST_LIKELY", 1.0),
+    "probing past the budget": Mechanism("nodes", LAW + "probes.MOST_ALLOWED", 1.0),
     "spinning bystanders": Mechanism("slack", LAW + "teamwork._spins_for_a_tuned_peer", lambda *_: False),
     "longer references": Mechanism("slack", LAW + "law.MANY_WINDOWS", 0),
     "probing together": Mechanism("slack", LAW + "probes.ALIKE", -inf),

@@ -26,5 +26,10 @@ def test_a_server_that_follows_the_clock_whatever_its_counters_look_like_keeps_i
     assert run_recorded(Played("serve_chat_heavy", "clock"), gpm, control()).slowdown <= TARGET_BUDGET + POINT
 
 
+def test_a_job_whose_estimates_are_good_gets_nearly_all_of_its_budget():
+    runs = [run_recorded(Played(name), True, control()) for name in ("batch_inference", "train_short_steps")]
+    assert sum(run.credited for run in runs) >= 0.935 * sum(run.best for run in runs)
+
+
 def test_a_recording_keeps_its_budget_as_one_job_on_several_nodes():
     assert misses([recorded.synchronous_case("batch_inference", True, Cluster(3, 1), 0)]) == []

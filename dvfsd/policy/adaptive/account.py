@@ -14,7 +14,7 @@ SMALL_MARGIN = 0.06  # Of the budget. This much error is let pass, as every doub
 # What the counters miss grows with the slowdown. So a larger budget than this lets no more error pass, and
 # counts the error up to twice.
 USUAL_BUDGET = 0.05
-MOST_LIKELY = 1.5  # Of the budget. However large the surplus, no cap is kept that likely slows more.
+MOST_ALLOWED = 1.5  # Of the budget, however large the surplus.
 
 
 class Account(Struct, frozen=True):
@@ -28,7 +28,7 @@ class Account(Struct, frozen=True):
         return budget * self.work_s - self.delay_s - max(margin_s - passed_s, 0.0)
 
     def allowance(self, budget: float, *, spans_nodes: bool = False) -> float:
-        """The most slowdown that the job can afford now, should a cap prove as bad as its upper bound.
+        """The slowdown to aim for now.
 
         Each node of a job keeps its own account. Were they all worked off quickly, their small differences
         would drive the caps apart, and the lowest would set the pace while the others saved nothing.
@@ -36,7 +36,7 @@ class Account(Struct, frozen=True):
         horizon_s = min(max(self.work_s / 3, HORIZON_S[0]), HORIZON_S[1])
         if spans_nodes:
             horizon_s = max(self.work_s, HORIZON_S[1])
-        return max(budget + self.balance_s(budget) / horizon_s, 0.0)
+        return min(max(budget + self.balance_s(budget) / horizon_s, 0.0), MOST_ALLOWED * budget)
 
 
 def account_of(evidence: Evidence, curve: Curve | None) -> Account:

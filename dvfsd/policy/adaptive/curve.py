@@ -29,22 +29,11 @@ class Curve(Struct, frozen=True):
     shared: bool  # Whether other GPUs of the job may have added to the slowdowns.
 
 
-class Limits(Struct, frozen=True):
-    """What a cap must keep within."""
-
-    slowdown: float
-    at_most: float
-    safe_bound: float
-
-
 class Point(Struct, frozen=True):
     slowdown: float = 0.0  # The likeliest value.
-    at_most: float = 0.0  # The upper bound.
+    at_most: float = 0.0  # The upper bound, which is what must fit the allowance.
     energy_ratio: float = 1.0
     cost: float = 1.0  # The least that the energy of GPU and host may be, as a share of that with no cap.
-
-    def excess(self, limits: Limits) -> float:
-        return max(self.slowdown - limits.slowdown, self.at_most - limits.at_most)
 
 
 def curve_of(
@@ -81,19 +70,6 @@ def surprise_s(curve: Curve, evidence: Evidence, since_s: float, by_peers: float
         if _gap(slowdowns, before.slowdown) > least + OUTLIER * before.spread:
             return latest[0].end_s
     return None
-
-
-def is_unpriced(curve: Curve, evidence: Evidence, since_s: float) -> bool:
-    """Whether the last two windows both show work that the counters follow, but the model cannot price."""
-    model, latest = curve.model, evidence.capped[-2:]
-    return len(latest) > 1 and all(
-        window.end_s > since_s
-        and window.work.is_busy
-        and window.work.amounts
-        and not window.work.amounts.memory  # With one counter there is only one price to learn.
-        and window_slowdown(model, window, model.safe_bound(window.cap_mhz)) is None
-        for window in latest
-    )
 
 
 def _counts(window: Window) -> bool:
@@ -207,15 +183,15 @@ def lowest_mhz(curve: Curve, terms: Terms) -> int:
     return max(floor_mhz(terms, work_class) for work_class in known or [WorkClass.UNKNOWN])
 
 
-def best_cap(curve: Curve, terms: Terms, limits: Limits) -> int | None:
-    """The cap of least cost, going down from the top until the slowdown is well past the limits."""
+def best_cap(curve: Curve, terms: Terms, allowance: float, most_bound: float) -> int | None:
+    """The cap of least cost, going down from the top until the upper bound is well past the allowance."""
     best, least_cost, lowest = None, 1 - WORTHWHILE, lowest_mhz(curve, terms)
     for cap_mhz in reversed(terms.card.clocks_mhz[:-1]):
-        if cap_mhz < lowest or curve.model.safe_bound(cap_mhz) > limits.safe_bound:
+        if cap_mhz < lowest or curve.model.safe_bound(cap_mhz) > most_bound:
             break
         point = point_at(curve, terms, cap_mhz)
-        if point.slowdown > 2 * limits.slowdown + 0.05:
+        if point.at_most > 2 * allowance + 0.05:
             break
-        if point.excess(limits) <= 0 and point.cost < least_cost:
+        if point.at_most <= allowance and point.cost < least_cost:
             best, least_cost = cap_mhz, point.cost
     return best

@@ -9,13 +9,11 @@ import math
 
 from msgspec.structs import replace
 
-from dvfsd.policy.adaptive.account import MOST_LIKELY, account_of
+from dvfsd.policy.adaptive.account import account_of
 from dvfsd.policy.adaptive.curve import (
-    Limits,
     best_cap,
     curve_of,
     effect_at,
-    is_unpriced,
     lowest_mhz,
     point_at,
 )
@@ -39,19 +37,7 @@ def advance(team: Team, now: Instant) -> Team:
     number, into_slot_s = slot_at(sync_key, now.wall_s, rarely=team.budget == UNLIMITED and team.joint)
     if number != team.slot and 0 <= into_slot_s < LATE_S:
         return begin_reference(replace(team, slot=number), now_s - into_slot_s, joint=True)
-    if number != team.extra_slot and _shows_new_work(team, now_s):
-        return begin_reference(replace(team, extra_slot=number), now_s, joint=team.joint)
     return review(team, now_s) if now_s >= team.until_s else team
-
-
-def _shows_new_work(team: Team, now_s: float) -> bool:
-    """Whether a mix has come that no reference priced. A job on several nodes must wait for its slot."""
-    if team.step is not Step.KEEP or team.spans_nodes:
-        return False
-    return any(
-        is_unpriced(curve, team.members[uuid].evidence, max(team.since_s, now_s - STEP_S))
-        for uuid, curve in team.curves.items()
-    )
 
 
 def begin_reference(team: Team, start_s: float, *, joint: bool) -> Team:
@@ -105,14 +91,13 @@ def _cap_to_keep(team: Team, uuid: str) -> int | None:
     member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
     allowance = team.allowance
     most_bound = min(allowance, budget) if team.bound_reason(uuid) else math.inf
-    limits = Limits(min(allowance, MOST_LIKELY * budget), allowance, most_bound)
-    best_mhz, kept_mhz = best_cap(curve, terms, limits), member.kept_mhz
+    best_mhz, kept_mhz = best_cap(curve, terms, allowance, most_bound), member.kept_mhz
     if kept_mhz is None or kept_mhz < lowest_mhz(curve, terms):
         return best_mhz
     if team.bound_reason(uuid) and curve.model.safe_bound(kept_mhz) > budget:
         return best_mhz
     kept, best = point_at(curve, terms, kept_mhz), point_at(curve, terms, best_mhz)
-    good_enough = kept.excess(limits) <= CLEARLY and kept.cost <= best.cost + CLEARLY / 2
+    good_enough = kept.at_most <= allowance + CLEARLY and kept.cost <= best.cost + CLEARLY / 2
     return kept_mhz if team.step is Step.KEEP and good_enough else best_mhz
 
 

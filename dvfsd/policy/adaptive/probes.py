@@ -1,6 +1,6 @@
 """Probes: a moment at a cap one step below the lowest so far, to learn what lies there."""
 
-from dvfsd.policy.adaptive.account import MOST_LIKELY
+from dvfsd.policy.adaptive.account import MOST_ALLOWED
 from dvfsd.policy.adaptive.curve import lowest_mhz
 from dvfsd.policy.adaptive.team import ALIKE, Step, Team
 from dvfsd.policy.reasons import Cause
@@ -40,7 +40,7 @@ def _next_mhz(team: Team, uuid: str) -> int | None:
         saw_no_work = member.plan.cause is Cause.PROBE and (member.plan.cap_mhz or above_mhz) < above_mhz
         # A descent goes on past the slowdown that the job's other nodes may cause. It does not start
         # again so lightly, since a node that probes at the same time would take the delay for its own.
-        if deepest.slowdown > (MOST_LIKELY if team.step is Step.PROBE else 1.0) * budget or saw_no_work:
+        if deepest.slowdown > (MOST_ALLOWED if team.step is Step.PROBE else 1.0) * budget or saw_no_work:
             return None
     # A GPU that waits for another can lose that time for free.
     bound = max((1 + bound) * (1 + min(PROBE_STEP, 4 * budget)), 1 / curve.model.own_share) - 1
