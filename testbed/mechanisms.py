@@ -38,7 +38,7 @@ MECHANISMS = {
     "sprints": Mechanism("throttled", LAW + "teamwork._effect_of_sprint", lambda *_: Effect()),
     "waking": Mechanism("idle", LAW + "evidence.SLOWEST_REFRESH_S", 0.0),
     "rare references": Mechanism("unlimited", LAW + "slots.RARE_ROUNDS", 1),
-    "shared budget": Mechanism("nodes", LAW + "team.SHARED_BUDGET", 1.0),
+    "shared budget": Mechanism("slack", LAW + "team.SHARED_BUDGET", 1.0),
     "convexity": Mechanism("nodes", LAW + "curve._by_lower_caps", lambda curve, bound: bound),
     "probing past the budget": Mechanism("nodes", LAW + "probes.MOST_ALLOWED", 1.0),
     "spinning bystanders": Mechanism("slack", LAW + "teamwork._spins_for_a_tuned_peer", lambda *_: False),

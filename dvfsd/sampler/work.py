@@ -1,5 +1,6 @@
 """How much work a window's counters show, in amounts that are the same at any clock."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -96,6 +97,9 @@ def _arithmetic_clock_share(readings: Sequence[Reading]) -> float:
 
 def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     """From each poll's two utilizations: the rate outside the dips, and the dips' share of the time."""
+    # A poll that is only partly busy shows more than one at which the counter is stuck, but of the same work.
+    most = max((memory / busy for busy, memory in polls if memory == 100), default=math.inf)
+    polls = [(busy, min(memory, most * busy)) for busy, memory in polls]
     busiest = max(busy for busy, _ in polls)
     top = max(memory / busy for busy, memory in polls if busy >= busiest / 2)
     steady = [(busy, memory) for busy, memory in polls if memory >= (1 - DIP) * top * busy]

@@ -45,6 +45,12 @@ def test_a_dip_in_memory_utilization_is_set_apart_from_the_steady_rate():
     assert done.steady_amounts == pytest.approx(Amounts(memory=0.64))
 
 
+def test_a_partly_busy_poll_does_not_make_dips_of_those_at_which_the_counter_is_stuck():
+    done = last_window(COARSE, *[STREAM] * 4, replace(STREAM, util_gpu_pct=70, util_mem_pct=85))
+    assert done.dip_share == 0
+    assert done.steady_amounts.memory == pytest.approx(done.busy_s)
+
+
 @pytest.mark.parametrize("card", [FINE, COARSE], ids=["with GPM", "without"])
 def test_a_kernel_that_only_polls_shows_no_work_and_a_transfer_does(card):
     assert last_window(card, SPIN).amounts is None

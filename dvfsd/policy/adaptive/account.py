@@ -27,14 +27,14 @@ class Account(Struct, frozen=True):
         margin_s = self.margin_s * min(max(budget / USUAL_BUDGET, 1.0), 2.0)
         return budget * self.work_s - self.delay_s - max(margin_s - passed_s, 0.0)
 
-    def allowance(self, budget: float, *, spans_nodes: bool = False) -> float:
+    def allowance(self, budget: float, *, shared: bool = False) -> float:
         """The slowdown to aim for now.
 
-        Each node of a job keeps its own account. Were they all worked off quickly, their small differences
+        Each GPU of a job keeps its own account. Were they all worked off quickly, their small differences
         would drive the caps apart, and the lowest would set the pace while the others saved nothing.
         """
         horizon_s = min(max(self.work_s / 3, HORIZON_S[0]), HORIZON_S[1])
-        if spans_nodes:
+        if shared:
             horizon_s = max(self.work_s, HORIZON_S[1])
         return min(max(budget + self.balance_s(budget) / horizon_s, 0.0), MOST_ALLOWED * budget)
 

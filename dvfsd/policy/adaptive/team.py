@@ -67,7 +67,7 @@ class Team(Struct, frozen=True):
     def allowance(self) -> float:
         """That of the GPU which is deepest in debt, since the delay that it sees may be any GPU's doing."""
         accounts = (self.members[uuid].account for uuid in self.curves)
-        return min(account.allowance(self.budget, spans_nodes=self.spans_nodes) for account in accounts)
+        return min(account.allowance(self.budget, shared=self.shared) for account in accounts)
 
     def bound_reason(self, uuid: str) -> BoundReason | None:
         """Why this GPU may not go below the safe bound, if it may not."""
