@@ -80,6 +80,10 @@ def test_an_idle_context_is_capped_and_promptly_released(spec):
     assert misses([dynamics.idle_case(spec, 0)]) == []
 
 
+def test_work_that_ran_under_the_idle_cap_before_utilization_showed_it_is_paid_for():
+    assert misses([dynamics.idle_case(replace(V100, refresh_s=1.0), 1)]) == []
+
+
 @pytest.mark.parametrize("name", dynamics.THROTTLED)
 def test_a_throttled_card_is_judged_against_the_clock_that_it_holds(name):
     assert misses([dynamics.throttled_case(name, 0)]) == []

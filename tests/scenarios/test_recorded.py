@@ -31,5 +31,10 @@ def test_a_job_whose_estimates_are_good_gets_nearly_all_of_its_budget():
     assert sum(run.credited for run in runs) >= 0.935 * sum(run.best for run in runs)
 
 
+def test_the_gpu_whose_estimate_errs_lowest_does_not_take_the_job_over_its_budget():
+    row = recorded.synchronous_case("rl_rollout_and_update", True, Cluster(1, 2), 1, duration_s=180.0)
+    assert float(row["Slowdown"].text.rstrip("%")) <= 100 * TARGET_BUDGET
+
+
 def test_a_recording_keeps_its_budget_as_one_job_on_several_nodes():
     assert misses([recorded.synchronous_case("batch_inference", True, Cluster(3, 1), 0)]) == []

@@ -30,6 +30,10 @@ def test_a_node_that_joins_late_does_not_take_the_others_slowdown_for_its_own():
     assert misses([row]) == []
 
 
+def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown():
+    assert misses([teams.slack_case(V100_STAGES, "fp32", "idle", True, 0)]) == []
+
+
 def test_stages_that_spin_do_not_give_up_their_slack_for_the_pace_setters_delay():
     row = teams.slack_case(H100_STAGES, "training", "spinning", True, 0)
     assert float(row["Least share"].text.rstrip("%")) >= 60  # Short of the benchmark's aim of 70.

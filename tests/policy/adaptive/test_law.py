@@ -304,7 +304,7 @@ def test_gpus_with_smaller_shares_of_the_work_are_probed_at_once_and_the_busiest
 def test_light_work_after_throttled_work_is_not_held_below_the_throttled_clock():
     node = started(SIGNAL_FREE)
     node.gpu.distort = lambda sample: replace(sample, event_reasons=0x4, sm_mhz=min(sample.sm_mhz, 1200))
-    node.run(20)
+    node.run(30)  # Well before the next reference.
     assert node.gpu.setting.cap_mhz < 1200
     node.gpu.distort = lambda sample: sample
     node.gpu.start(replace(SIGNAL_FREE, power_share=0.4))
