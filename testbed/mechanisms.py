@@ -16,6 +16,7 @@ class Mechanism(NamedTuple):
 
 
 MECHANISMS = {
+    "references on demand": Mechanism("clock", LAW + "law.is_unpriced", lambda *_: False),
     "lag of power": Mechanism("recorded", LAW + "work_model.POWER_LAG", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "law.CLEARLY", 0.0),
     "surprise": Mechanism("phases", LAW + "curve.SURPRISE", inf),

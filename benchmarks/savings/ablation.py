@@ -27,15 +27,16 @@ COLUMNS = {
 }
 
 
-def _recorded(name: str, gpm: bool, seed: int) -> Score:
-    return recorded.run_recorded(recorded.Played(name, seed=seed), gpm, control())
+def _recorded(name: str, gpm: bool, answer: str, seed: int) -> Score:
+    return recorded.run_recorded(recorded.Played(name, answer, seed), gpm, control())
 
 
 def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [KERNELS["stream"], KERNELS["fp32"]]
     programs, unlimited = study.headline.programs, control(slowdown_budget=math.inf)
     function, arguments = {
-        "recorded": (_recorded, product(RECORDINGS, both)),
+        "recorded": (_recorded, product(RECORDINGS, both, ["blend"])),
+        "clock": (_recorded, product(RECORDINGS, [True], ["clock"])),
         "steady": (run_program, product(programs[::4], both, [control()])),
         "unlimited": (run_program, product(programs[::8], [True], [unlimited])),
         "phases": (dynamics.phases_case, product([""], (H100, V100), [pair], (4.0, 15.0, 40.0))),

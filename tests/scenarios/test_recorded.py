@@ -26,6 +26,11 @@ def test_a_server_that_follows_the_clock_whatever_its_counters_look_like_keeps_i
     assert run_recorded(Played("serve_chat_heavy", "clock"), gpm, control()).slowdown <= TARGET_BUDGET + POINT
 
 
+def test_a_new_mix_that_follows_the_clock_gets_a_reference_before_it_overruns():
+    job = Played("rl_rollout_and_update", "clock", seed=2)
+    assert run_recorded(job, True, control()).slowdown <= TARGET_BUDGET + POINT
+
+
 def test_a_job_whose_estimates_are_good_gets_nearly_all_of_its_budget():
     runs = [run_recorded(Played(name), True, control()) for name in ("batch_inference", "train_short_steps")]
     assert sum(run.credited for run in runs) >= 0.935 * sum(run.best for run in runs)

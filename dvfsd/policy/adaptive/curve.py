@@ -72,6 +72,19 @@ def surprise_s(curve: Curve, evidence: Evidence, since_s: float, by_peers: float
     return None
 
 
+def is_unpriced(curve: Curve, evidence: Evidence, since_s: float) -> bool:
+    """Whether the last two windows both show work that the counters follow, but the model cannot price."""
+    model, latest = curve.model, evidence.capped[-2:]
+    return len(latest) > 1 and all(
+        window.end_s > since_s
+        and window.work.is_busy
+        and window.work.amounts
+        and not window.work.amounts.memory  # With one counter there is only one price to learn.
+        and window_slowdown(model, window, model.safe_bound(window.cap_mhz)) is None
+        for window in latest
+    )
+
+
 def _counts(window: Window) -> bool:
     return window.work.is_busy and not window.bystander
 

@@ -10,13 +10,7 @@ import math
 from msgspec.structs import replace
 
 from dvfsd.policy.adaptive.account import account_of
-from dvfsd.policy.adaptive.curve import (
-    best_cap,
-    curve_of,
-    effect_at,
-    lowest_mhz,
-    point_at,
-)
+from dvfsd.policy.adaptive.curve import best_cap, curve_of, effect_at, is_unpriced, lowest_mhz, point_at
 from dvfsd.policy.adaptive.probes import probes
 from dvfsd.policy.adaptive.slots import slot_at
 from dvfsd.policy.adaptive.team import UNLIMITED, Member, Step, Team
@@ -37,7 +31,19 @@ def advance(team: Team, now: Instant) -> Team:
     number, into_slot_s = slot_at(sync_key, now.wall_s, rarely=team.budget == UNLIMITED and team.joint)
     if number != team.slot and 0 <= into_slot_s < LATE_S:
         return begin_reference(replace(team, slot=number), now_s - into_slot_s, joint=True)
+    if number != team.extra_slot and _shows_new_work(team, now_s):
+        return begin_reference(replace(team, extra_slot=number), now_s, joint=team.joint)
     return review(team, now_s) if now_s >= team.until_s else team
+
+
+def _shows_new_work(team: Team, now_s: float) -> bool:
+    """Whether a mix has come that no reference priced. A job on several GPUs must wait for its slot."""
+    if team.step is not Step.KEEP or team.shared:
+        return False
+    return any(
+        is_unpriced(curve, team.members[uuid].evidence, max(team.since_s, now_s - STEP_S))
+        for uuid, curve in team.curves.items()
+    )
 
 
 def begin_reference(team: Team, start_s: float, *, joint: bool) -> Team:

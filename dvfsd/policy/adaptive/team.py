@@ -43,6 +43,7 @@ class Team(Struct, frozen=True):
     untuned: tuple[Card, ...] = ()
     members: Mapping[str, Member] = {}
     slot: int = 0  # The last round in which it took a reference.
+    extra_slot: int = 0  # The last round in which it took a second one.
     clock_adrift: bool = False
 
     @property
