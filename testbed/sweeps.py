@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from random import Random
 
@@ -26,6 +27,8 @@ MICROBENCHMARK_PREFIX = "micro/"
 RIPPLE = (0.0003, 0.02)
 # No sweep has an idle card. These shares of the power limit are a PCIe V100's.
 EMPTY_SHARE, IDLE_SHARE = 0.1, 0.15
+AT_LIMIT = 0.95  # Of its power limit. A card that the limit holds back draws at least this,
+NO_CHANGE = 0.025  # and its power and run time stay within this, whichever clock is asked of it.
 
 # By a word in the card's name: its architecture, default power limit and step between clocks.
 FAMILIES = {
@@ -98,7 +101,7 @@ def load_suites(folder: Path) -> list[Suite]:
             sweeps[row.source, row.card, row.workload].append(row)
     suites: dict[str, list[Program]] = defaultdict(list)
     for (source, card, workload), rows in sweeps.items():
-        if len(curve := _one_memory_clock(rows)) > 1:
+        if len(curve := _held(_one_memory_clock(rows))) > 1:
             name = f"{source}/{workload.removeprefix('app/').removesuffix(':input000')}"
             ripple = math.exp(Random(name).uniform(*map(math.log, RIPPLE)))
             suites[_suite_name(source, card, workload)].append(Program(name, _spec(curve), curve, ripple))
@@ -124,6 +127,28 @@ def _one_memory_clock(rows: Iterable[SweepRow]) -> tuple[SweepRow, ...]:
     return tuple(row for _, row in sorted(by_memory[max(by_memory)].items()))
 
 
+def _held(rows: tuple[SweepRow, ...]) -> tuple[SweepRow, ...]:
+    """The sweep up to the clock that the card held at its power limit.
+
+    Sweeps list the clock that was asked for, where a real card shows the one that it holds. That is taken
+    to be where the line through the highest rows below the limit would reach it.
+    """
+    top = rows[-1]
+    free = list(
+        takewhile(lambda r: max(top.power_w / r.power_w, r.time_s / top.time_s) > 1 + NO_CHANGE, rows)
+    )
+    if not 0 < AT_LIMIT * _family(top)[1] <= top.power_w or not 2 <= len(free) < len(rows) - 1:
+        return rows
+    low, high = free[-2:]
+    mhz_per_w = (high.sm_mhz - low.sm_mhz) / max(high.power_w - low.power_w, 1e-9)
+    held_mhz = min(high.sm_mhz + max(top.power_w - high.power_w, 0) * mhz_per_w, top.sm_mhz)
+    return (*free, replace(top, sm_mhz=max(round(held_mhz), high.sm_mhz + 1)))
+
+
+def _family(row: SweepRow) -> tuple[str, float, float]:
+    return next((FAMILIES[word] for word in FAMILIES if word in row.card), OTHER_FAMILY)
+
+
 def _rates(row: SweepRow) -> tuple[float, ...]:
     return (
         1 / row.time_s,
@@ -137,9 +162,7 @@ def _rates(row: SweepRow) -> tuple[float, ...]:
 
 def _spec(rows: Sequence[SweepRow]) -> CardSpec:
     top = rows[-1]
-    architecture, limit_w, step_mhz = next(
-        (FAMILIES[word] for word in FAMILIES if word in top.card), OTHER_FAMILY
-    )
+    architecture, limit_w, step_mhz = _family(top)
     # Any throttling is in the curve already, so the simulated card must add none.
     limit_w = max(limit_w, *(math.ceil(row.power_w) for row in rows))
     columns = {
