@@ -4,6 +4,7 @@ from math import inf
 from typing import NamedTuple
 from unittest import mock
 
+from dvfsd.policy.adaptive.work_model import WorkModel
 from dvfsd.records import Effect
 
 LAW, SAMPLER = "dvfsd.policy.adaptive.", "dvfsd.sampler.work."
@@ -16,17 +17,18 @@ class Mechanism(NamedTuple):
 
 
 MECHANISMS = {
-    "references on demand": Mechanism("clock", LAW + "law.is_unpriced", lambda *_: False),
+    "fastest work": Mechanism("clock", LAW + "work_model.WorkModel.worst_bound", WorkModel.safe_bound),
+    "slowdown in dips": Mechanism("clock", LAW + "measure.DIP", inf),
     "lag of power": Mechanism("recorded", LAW + "work_model.POWER_LAG", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "law.CLEARLY", 0.0),
-    "surprise": Mechanism("phases", LAW + "curve.SURPRISE", inf),
+    "surprise": Mechanism("phases", LAW + "measure.SURPRISE", inf),
     "lost signal": Mechanism("phases", LAW + "team.BLIND_DELAY_S", inf),
     "saturation": Mechanism("steady", LAW + "curve.HIDDEN_SLOWDOWN", 0.0),
     "profile as a prior": Mechanism("recorded", LAW + "curve.PROFILE_ERROR", 100.0),
     "small margin": Mechanism("recorded", LAW + "account.SMALL_MARGIN", 0.0),
     "outliers": Mechanism("recorded", LAW + "work_model.OUTLIER", 1000.0),
-    "strongest kind": Mechanism("phases", LAW + "work_model.COMMON", 1.0),
-    "blocks": Mechanism("recorded", LAW + "work_model.BLOCK_S", 0.0),
+    "strongest kind": Mechanism("phases", LAW + "work_model.COMMON", 0.5),
+    "blocks": Mechanism("recorded", LAW + "regression.BLOCK_S", 0.0),
     "dips": Mechanism("recorded", SAMPLER + "DIP", 1.0),
     "regular dips": Mechanism("slack", LAW + "work_model.DIP_COST", -inf),
     "rounding": Mechanism("steady", SAMPLER + "ROUNDING_PCT", 0.0),
@@ -39,10 +41,11 @@ MECHANISMS = {
     "sprints": Mechanism("throttled", LAW + "teamwork._effect_of_sprint", lambda *_: Effect()),
     "waking": Mechanism("idle", LAW + "evidence.SLOWEST_REFRESH_S", 0.0),
     "rare references": Mechanism("unlimited", LAW + "slots.RARE_ROUNDS", 1),
-    "shared budget": Mechanism("slack", LAW + "team.SHARED_BUDGET", 1.0),
-    "convexity": Mechanism("nodes", LAW + "curve._by_lower_caps", lambda curve, bound: bound),
-    "probing past the budget": Mechanism("nodes", LAW + "probes.MOST_ALLOWED", 1.0),
-    "spinning bystanders": Mechanism("slack", LAW + "teamwork._spins_for_a_tuned_peer", lambda *_: False),
+    "equal caps": Mechanism("node", LAW + "law._highest_of_alike", lambda team, uuid, caps: caps[uuid]),
+    "jobs on several nodes": Mechanism("nodes", LAW + "team.Team.spans_nodes", False),
+    "convexity": Mechanism("nodes", LAW + "curve.Curve._by_lower_caps", lambda curve, bound: inf),
+    "probing past the budget": Mechanism("nodes", LAW + "probes.TOO_SLOW", 1.0),
+    "bystanders": Mechanism("slack", LAW + "teamwork._is_bystander", lambda *_: False),
     "longer references": Mechanism("slack", LAW + "law.MANY_WINDOWS", 0),
     "probing together": Mechanism("slack", LAW + "probes.ALIKE", -inf),
     "free caps": Mechanism("slack", LAW + "probes.FREE", -inf),

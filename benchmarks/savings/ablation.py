@@ -27,21 +27,22 @@ COLUMNS = {
 }
 
 
-def _recorded(name: str, gpm: bool, answer: str, seed: int) -> Score:
-    return recorded.run_recorded(recorded.Played(name, answer, seed), gpm, control())
+def _recorded(name: str, gpm: bool, answer: str, budget: float, seed: int) -> Score:
+    return recorded.run_recorded(recorded.Played(name, answer, seed), gpm, control(slowdown_budget=budget))
 
 
 def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [KERNELS["stream"], KERNELS["fp32"]]
     programs, unlimited = study.headline.programs, control(slowdown_budget=math.inf)
     function, arguments = {
-        "recorded": (_recorded, product(RECORDINGS, both, ["blend"])),
-        "clock": (_recorded, product(RECORDINGS, [True], ["clock"])),
+        "recorded": (_recorded, product(RECORDINGS, both, ["blend"], [0.05])),
+        "clock": (_recorded, product(RECORDINGS, both, ["clock"], [0.1])),
         "steady": (run_program, product(programs[::4], both, [control()])),
         "unlimited": (run_program, product(programs[::8], [True], [unlimited])),
         "phases": (dynamics.phases_case, product([""], (H100, V100), [pair], (4.0, 15.0, 40.0))),
         "throttled": (dynamics.throttled_case, product(dynamics.THROTTLED)),
         "idle": (dynamics.idle_case, product((H100, V100))),
+        "node": (recorded.synchronous_case, product(RECORDINGS[::4], both, [teams.Cluster(1, 4)])),
         "nodes": (recorded.synchronous_case, product(RECORDINGS[::4], both, [teams.Cluster(6, 1)])),
         "slack": (teams.slack_case, product(teams.SLACK, ["training"], teams.WAYS_OF_WAITING, both)),
     }[kind]

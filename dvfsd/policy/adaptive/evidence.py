@@ -15,8 +15,6 @@ SLOWEST_REFRESH_S = 1.0  # Of utilization, by NVML's documentation.
 LATEST = 3  # This many windows in a row can show that the work has changed.
 SAME_POWER = 0.03  # Two limits, or two readings of steady power, that are this close are the same.
 LIGHTER = 0.8  # Leaves room for the ordinary swings of power.
-ROOM_C = 25.0  # A card's temperature rises above this in step with its power,
-COOLING_MARGIN_C = 3.0  # give or take this.
 
 
 class Window(Struct, frozen=True):
@@ -47,7 +45,8 @@ class Evidence(Struct, frozen=True):
     spells: tuple[Spell, ...] = ()
     last_window_s: float = -math.inf
     blind_windows: int = 0  # How many of the latest busy ones, in a row, had no amounts.
-    heat: tuple[float, float] | None = None  # The temperature and power at which heat held the clock down.
+    hot_s: float = -math.inf  # When heat last held the clock down,
+    sustained_w: float = math.inf  # and the most that the card could draw then.
 
 
 def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidence:
@@ -62,8 +61,8 @@ def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidenc
     return replace(evidence, spells=(*recent, Spell(seen.start_s, cap_mhz, busy_s)))
 
 
-def with_window(evidence: Evidence, window: Window, temp_c: float | None) -> Evidence:
-    evidence = _under_limit(_with_heat(evidence, window, temp_c), window.limit_w)
+def with_window(evidence: Evidence, window: Window) -> Evidence:
+    evidence = _under_limit(_with_heat(evidence, window), window.limit_w)
     evidence = replace(evidence, last_window_s=window.end_s)
     if window.work.is_busy:
         evidence = replace(evidence, blind_windows=0 if window.work.amounts else evidence.blind_windows + 1)
@@ -72,7 +71,7 @@ def with_window(evidence: Evidence, window: Window, temp_c: float | None) -> Evi
     if window.cap_mhz is not None:
         evidence = replace(evidence, capped=(*recent, window))
         return replace(evidence, references=(), capped=()) if _would_run_faster(evidence) else evidence
-    if not window.reference or (evidence.references and not _sustainable(window, evidence.heat)):
+    if not window.reference or (evidence.references and not _sustainable(window, evidence.sustained_w)):
         return evidence
     windows = (*evidence.references, window)
     busy = [each for each in windows if each.work.is_busy][-REFERENCE_WINDOWS:]
@@ -107,22 +106,18 @@ def _would_run_faster(evidence: Evidence) -> bool:
     )
 
 
-def _sustainable(window: Window, heat: tuple[float, float] | None) -> bool:
+def _sustainable(window: Window, sustained_w: float) -> bool:
     """A card that is still cool, or has cooled under a cap, runs faster than it could keep up."""
-    return heat is None or window.work.power_w <= heat[1] * (1 + SAME_POWER)
+    return window.work.power_w <= sustained_w * (1 + SAME_POWER)
 
 
-def _with_heat(evidence: Evidence, window: Window, temp_c: float | None) -> Evidence:
+def _with_heat(evidence: Evidence, window: Window) -> Evidence:
+    """The limit is forgotten in time, since the cooling may have improved."""
     work = window.work
-    if temp_c is None:
+    if window.end_s > evidence.hot_s + MEMORY_S:
+        evidence = replace(evidence, sustained_w=math.inf)
+    if "thermal" not in work.throttles or work.busy_s < LIGHTER * work.seconds:
         return evidence
-    if "thermal" in work.throttles and work.busy_s > LIGHTER * work.seconds:
-        heat = temp_c, min(work.power_w, evidence.heat[1] if evidence.heat else math.inf)
-        if all(_sustainable(each, heat) for each in evidence.references):
-            return replace(evidence, heat=heat)
-        return Evidence(spells=evidence.spells, heat=heat)
-    if evidence.heat and window.cap_mhz is not None:
-        hot_c, hot_w = evidence.heat
-        if temp_c < ROOM_C + (hot_c - ROOM_C) * window.work.power_w / hot_w - COOLING_MARGIN_C:
-            return replace(evidence, heat=None)  # Cooler than the cap explains, so the cooling has improved.
-    return evidence
+    evidence = replace(evidence, hot_s=window.end_s, sustained_w=min(work.power_w, evidence.sustained_w))
+    sound = all(_sustainable(each, evidence.sustained_w) for each in evidence.references)
+    return evidence if sound else replace(evidence, references=(), capped=())

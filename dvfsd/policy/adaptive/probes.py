@@ -1,53 +1,64 @@
-"""Probes: a moment at a cap one step below the lowest so far, to learn what lies there."""
+"""Probes: after a reference, a moment at each rung of a ladder of clocks, to learn what lies below the cap.
 
-from dvfsd.policy.adaptive.account import MOST_ALLOWED
-from dvfsd.policy.adaptive.curve import lowest_mhz
-from dvfsd.policy.adaptive.team import ALIKE, Step, Team
-from dvfsd.policy.reasons import Cause
+A node whose cap is above the pace setter's takes the job's slowdown for its own. So a job on several nodes
+passes down the ladder after every reference, all on one rung at a time, and such a node finds that it can go
+lower for free. Other jobs try each rung once.
+"""
 
-PROBE_STEP = 0.07  # The most that a probe adds to the slowdown. A small budget takes smaller steps.
+import math
+from itertools import pairwise
+
+from dvfsd.policy.adaptive.curve import Curve
+from dvfsd.policy.adaptive.team import ALIKE, Team
+
+RUNG = 0.07  # The most that a rung adds to the slowdown. A small budget has smaller ones.
+TOO_SLOW = 1.5  # Of the budget. The descent goes on past the slowdown that other nodes may be causing.
 FREE = 0.0075  # While another GPU is probed, a GPU keeps a cap that slows the job less than this.
 
 
-def probes(team: Team) -> dict[str, int | None]:
-    """Every GPU's cap for the next probe, or nothing if none is wanted.
+def probes(team: Team, rung: int) -> dict[str, int]:
+    """The GPUs to probe now, and their caps. `rung` counts the steps since the reference.
 
     GPUs that do the same work probe together, so that their costs overlap. So do those with a share of the
     work so small that the step should cost nothing. Others take turns.
     """
-    by_load = sorted(team.curves, key=lambda uuid: team.curves[uuid].model.load)
-    wanted = {uuid: cap_mhz for uuid in by_load if (cap_mhz := _next_mhz(team, uuid))}
-    if not wanted:
-        return {}
-    first, most_load = next(iter(wanted)), team.curves[by_load[-1]].model.load
-    models = {uuid: team.curves[uuid].model for uuid in wanted}
-    chosen = [
-        uuid
-        for uuid, model in models.items()
-        if model.load * (1 + model.safe_bound(wanted[uuid])) <= most_load * (1 + ALIKE / 2)
-    ] or [uuid for uuid in wanted if team.alike(first, uuid)]
-    return {uuid: wanted[uuid] if uuid in chosen else _free_mhz(team, uuid) for uuid in team.terms}
+    models = {uuid: curve.model for uuid, curve in team.curves.items()}
+    wishes = {uuid: mhz for uuid in models if (mhz := _next_mhz(team, uuid, rung))}
+    wanted = [uuid for uuid in wishes if all(peer in wishes for peer in team.alike(uuid))]
+    loads = {uuid: model.load * (1 + model.safe_bound(wishes.get(uuid))) for uuid, model in models.items()}
+    most_load = max(model.load for model in models.values()) * (1 + ALIKE / 2)
+    chosen = [uuid for uuid in wanted if loads[uuid] <= most_load]
+    if wanted and not chosen:
+        chosen = team.alike(min(wanted, key=lambda uuid: models[uuid].load))
+    return {uuid: wishes[uuid] for uuid in chosen}
 
 
-def _next_mhz(team: Team, uuid: str) -> int | None:
-    member, terms, curve, budget = team.members[uuid], team.terms[uuid], team.curves[uuid], team.budget
-    if team.bound_reason(uuid):
+def free_mhz(curve: Curve) -> int | None:
+    return min((each.cap_mhz for each in curve.measured if each.slowdown.value <= FREE), default=None)
+
+
+def _next_mhz(team: Team, uuid: str, rung: int) -> int | None:
+    """The next rung, unless the cap before it was too slow."""
+    curve, ladder = team.curves[uuid], _ladder(team.curves[uuid], team.budget)
+    measured = {each.cap_mhz: each.slowdown.value for each in curve.measured}
+    if team.spans_nodes:
+        passed = [mhz for mhz in ladder[:rung] if mhz < (team.kept_mhz[uuid] or math.inf)]
+        ladder = [mhz for mhz in ladder[rung : rung + 1] if mhz < (team.kept_mhz[uuid] or math.inf)]
+    else:
+        passed = [*measured, *filter(None, [team.probes.get(uuid)])]
+    above_mhz = min(passed, default=curve.terms.card.clocks_mhz[-1])
+    if (
+        team.bound_reason(uuid)
+        or measured.get(above_mhz, curve.at(above_mhz).at_most) > TOO_SLOW * team.budget
+    ):
         return None
-    above_mhz, bound = terms.card.clocks_mhz[-1], 0.0
-    if curve.measured:
-        deepest = curve.measured[-1]
-        above_mhz, bound = deepest.cap_mhz, deepest.safe_bound
-        saw_no_work = member.plan.cause is Cause.PROBE and (member.plan.cap_mhz or above_mhz) < above_mhz
-        # A descent goes on past the slowdown that the job's other nodes may cause. It does not start
-        # again so lightly, since a node that probes at the same time would take the delay for its own.
-        if deepest.slowdown > (MOST_ALLOWED if team.step is Step.PROBE else 1.0) * budget or saw_no_work:
-            return None
-    # A GPU that waits for another can lose that time for free.
-    bound = max((1 + bound) * (1 + min(PROBE_STEP, 4 * budget)), 1 / curve.model.own_share) - 1
-    caps_mhz = (mhz for mhz in terms.card.clocks_mhz if lowest_mhz(curve, terms) <= mhz < above_mhz)
-    return next((mhz for mhz in caps_mhz if 0 < curve.model.safe_bound(mhz) <= bound), None)
+    return next((mhz for mhz in ladder if mhz < above_mhz and curve.model.safe_bound(mhz)), None)
 
 
-def _free_mhz(team: Team, uuid: str) -> int | None:
-    measured = team.curves[uuid].measured if uuid in team.curves else ()
-    return min((each.cap_mhz for each in measured if each.slowdown <= FREE), default=None)
+def _ladder(curve: Curve, budget: float) -> list[int]:
+    """From the top clock to the floor, and so the same on every node."""
+    rungs, lowest_mhz = [curve.terms.card.clocks_mhz[-1]], curve.lowest_mhz
+    for mhz, next_mhz in pairwise((*reversed(curve.terms.card.clocks_mhz[:-1]), 0)):
+        if mhz >= lowest_mhz and next_mhz < max(rungs[-1] / (1 + min(RUNG, 4 * budget)), lowest_mhz):
+            rungs.append(mhz)
+    return rungs[1:] if budget else []

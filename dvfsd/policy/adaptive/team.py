@@ -6,14 +6,12 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from dvfsd.policy.adaptive.account import Account
 from dvfsd.policy.adaptive.curve import Curve
-from dvfsd.policy.adaptive.evidence import LATEST, Evidence
-from dvfsd.policy.reasons import BoundReason, Cause, Plan
+from dvfsd.policy.adaptive.evidence import LATEST, Evidence, Window
+from dvfsd.policy.reasons import BoundReason
 from dvfsd.records import Card, Terms
 
 UNLIMITED = 100.0  # Stands in for an infinite budget, so that the account stays a number.
-SHARED_BUDGET = 0.92  # Of several GPUs, the one whose estimate errs lowest sets the pace.
 BLIND_DELAY_S = 0.25  # The most that is risked on work which no counter follows.
 ALIKE = 0.06  # Data-parallel peers do amounts of work that agree within this. Unequal shares do not.
 
@@ -25,31 +23,34 @@ class Step(Enum):
 
 
 class Member(Struct, frozen=True):
-    plan: Plan = Plan(None, Cause.REFERENCE)
     evidence: Evidence = Evidence()
-    curve: Curve | None = None  # This and the account are as of the last review.
-    account: Account = Account()
     curve_since_s: float = -math.inf  # Earlier windows were of work that answered a cap differently.
-    kept_mhz: int | None = None  # The cap of the last step that was neither a reference nor a probe.
     wake_debt_s: float = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
+
+    @property
+    def own_windows(self) -> list[Window]:
+        """Those that show what this GPU's cap does to the present work."""
+        return [e for e in self.evidence.capped if e.end_s >= self.curve_since_s and not e.bystander]
 
 
 class Team(Struct, frozen=True):
     step: Step
     since_s: float
     until_s: float
+    descent_s: float  # When the latest reference ended.
     joint: bool  # Whether the job's other nodes share the present or latest reference.
     terms: Mapping[str, Terms] = {}  # Of the GPUs that are tuned.
     untuned: tuple[Card, ...] = ()
     members: Mapping[str, Member] = {}
+    curves: Mapping[str, Curve] = {}  # As of the last review.
+    kept_mhz: Mapping[str, int | None] = {}  # The caps to hold outside references and probes.
+    probes: Mapping[str, int] = {}  # The GPUs that the present step probes, and their caps.
     slot: int = 0  # The last round in which it took a reference.
-    extra_slot: int = 0  # The last round in which it took a second one.
     clock_adrift: bool = False
 
     @property
     def budget(self) -> float:
-        least = min((terms.slowdown_budget for terms in self.terms.values()), default=math.inf)
-        return min(least * (SHARED_BUDGET if len(self.terms) > 1 else 1.0), UNLIMITED)
+        return min((UNLIMITED, *(terms.slowdown_budget for terms in self.terms.values())))
 
     @property
     def spans_nodes(self) -> bool:
@@ -59,16 +60,6 @@ class Team(Struct, frozen=True):
     def shared(self) -> bool:
         """Whether the delay that a GPU measures may be another's doing."""
         return len(self.terms) > 1 or self.spans_nodes
-
-    @property
-    def curves(self) -> dict[str, Curve]:
-        return {uuid: curve for uuid in self.terms if (curve := self.members[uuid].curve)}
-
-    @property
-    def allowance(self) -> float:
-        """That of the GPU which is deepest in debt, since the delay that it sees may be any GPU's doing."""
-        accounts = (self.members[uuid].account for uuid in self.curves)
-        return min(account.allowance(self.budget, shared=self.shared) for account in accounts)
 
     def bound_reason(self, uuid: str) -> BoundReason | None:
         """Why this GPU may not go below the safe bound, if it may not."""
@@ -88,11 +79,14 @@ class Team(Struct, frozen=True):
         at_risk_s = sum(model.safe_bound(each.cap_mhz) * each.work.busy_s for each in blind)
         return bool(model.time) and evidence.blind_windows < LATEST and at_risk_s < BLIND_DELAY_S
 
-    def alike(self, one: str, other: str) -> bool:
-        """Whether two GPUs do equal shares of the same work."""
-        first, second = (self.curves[uuid].model.load for uuid in (one, other))
-        same_model = self.terms[one].card.name == self.terms[other].card.name
-        return same_model and abs(first - second) <= ALIKE * first
+    def alike(self, uuid: str) -> list[str]:
+        """This GPU, and those that do an equal share of the same work."""
+        name, load = self.terms[uuid].card.name, self.curves[uuid].model.load
+        return [
+            peer
+            for peer, curve in self.curves.items()
+            if curve.terms.card.name == name and abs(curve.model.load - load) <= ALIKE * load
+        ]
 
     def waits_for(self, uuid: str) -> Card | None:
         """The GPU that this one waits for, if it has slack.
@@ -100,11 +94,10 @@ class Team(Struct, frozen=True):
         One that spins while it waits looks busy. Its slack shows as a cap that the slowest could not bear.
         """
         bounds = {
-            other: curve.model.safe_bound(self.members[other].kept_mhz)
-            for other, curve in self.curves.items()
+            peer: curve.model.safe_bound(self.kept_mhz.get(peer)) for peer, curve in self.curves.items()
         }
         slowest = min(bounds, key=bounds.__getitem__)
-        if bounds[uuid] >= bounds[slowest] + ALIKE and not self.alike(uuid, slowest):
+        if bounds[uuid] >= bounds[slowest] + ALIKE:
             return self.terms[slowest].card
         name, waits = self.terms[uuid].card.name, self.curves[uuid].model.own_share < 1
         unequal = (card for card in self.untuned if waits or card.name != name)

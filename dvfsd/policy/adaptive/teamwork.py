@@ -6,15 +6,26 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from dvfsd.policy.adaptive import law
-from dvfsd.policy.adaptive.curve import effect_at, surprise_s
+from dvfsd.policy.adaptive.curve import Curve
 from dvfsd.policy.adaptive.evidence import Window, with_poll, with_window
+from dvfsd.policy.adaptive.measure import surprise_s
 from dvfsd.policy.adaptive.team import Member, Step, Team
 from dvfsd.policy.expected import modelled_effect
 from dvfsd.policy.idle import IDLE_S, decide_idle, wake_debt_s
 from dvfsd.policy.obstacles import SILENT
-from dvfsd.policy.reasons import Cause, sentence
+from dvfsd.policy.reasons import Cause, Plan, sentence
 from dvfsd.policy.watch import Watch, effect_by_profile
-from dvfsd.records import Card, Decision, Effect, Instant, Observation, Setting, Terms, WorkDone
+from dvfsd.records import (
+    BaselineSource,
+    Card,
+    Decision,
+    Effect,
+    Instant,
+    Observation,
+    Setting,
+    Terms,
+    WorkDone,
+)
 
 UNMEASURED_S = 6.0  # With no window for this long, a counter that the law needs is gone.
 
@@ -24,8 +35,8 @@ def new_team(watches: Sequence[Watch], now: Instant) -> Team:
 
     One that ran before the daemon did may be capped on those nodes.
     """
-    joint = all(watch.sees_starts for watch in watches)
-    return Team(Step.REFERENCE, -math.inf, now.monotonic_s + law.STEP_S, joint=joint)
+    end_s, joint = now.monotonic_s + law.STEP_S, all(watch.sees_starts for watch in watches)
+    return Team(Step.REFERENCE, -math.inf, end_s, end_s, joint)
 
 
 def advanced(
@@ -39,31 +50,27 @@ def advanced(
     """`watches` has all of the job's GPUs, since one that is not tuned may still set the pace."""
     now_s = now.monotonic_s
     members = {uuid: _gathered(before, uuid, watches, fresh.get(uuid, ())) for uuid in watches}
+    curves = {uuid: curve for uuid, curve in before.curves.items() if uuid in tuned}
     adrift = not now.wall_synchronised and any(terms.spans_nodes for terms in tuned.values())
-    team = replace(
-        before,
-        terms=tuned,
-        untuned=untuned,
-        members=members,
-        clock_adrift=adrift,
-        joint=before.joint and not adrift,
-    )
+    team = replace(before, terms=tuned, untuned=untuned, members=members, curves=curves)
+    team = replace(team, clock_adrift=adrift, joint=before.joint and not adrift)
     idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches.values())
     # A long pause is seen with no cap before the idle cap is due. The job's nodes all end it at once.
     if idle_s >= IDLE_S - law.STEP_S:
         return law.begin_reference(team, now_s, joint=True)
-    if idle_s and team.step is Step.REFERENCE and not any(member.curve for member in members.values()):
+    if idle_s and team.step is Step.REFERENCE and not curves:
         return law.begin_reference(team, now_s, joint=team.joint)  # The first work is still to come.
     if not tuned:
         return team
-    if before.terms and team.budget != before.budget:
-        team = replace(team, members={uuid: _with_new_account(each) for uuid, each in members.items()})
+    if before.terms and team.budget != before.budget:  # A new budget opens a new account.
+        members = {uuid: replace(m, evidence=replace(m.evidence, spells=())) for uuid, m in members.items()}
+        team = replace(team, members=members, kept_mhz={})
     if team.step is Step.REFERENCE:
         return law.advance(team, now)
-    if any(not members[uuid].evidence.references for uuid in team.curves):
-        return law.begin_reference(team, now_s, joint=False)
+    if any(not members[uuid].evidence.references for uuid in curves):
+        return law.begin_reference(team, now_s, joint=team.joint and not team.shared)
     changed = (tuned, adrift) != (before.terms, before.clock_adrift)
-    if changed or any(_work_changed(before, team, uuid) for uuid in team.curves):
+    if changed or any(_work_changed(before, team, uuid) for uuid in curves):
         return law.review(team, now_s)
     return law.advance(team, now)
 
@@ -75,85 +82,86 @@ def _work_changed(before: Team, team: Team, uuid: str) -> bool:
     return lost_signal or now.curve_since_s != was.curve_since_s
 
 
-def _with_new_account(member: Member) -> Member:
-    return replace(member, evidence=replace(member.evidence, spells=()), kept_mhz=None)
-
-
 def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequence[Observation]) -> Member:
-    member = team.members.get(uuid) or Member()
-    if (terms := team.terms.get(uuid)) is None:
-        return member
-    evidence, debt_s, since_s = member.evidence, member.wake_debt_s, member.curve_since_s
-    for seen in fresh:
-        waking = seen.setting.cap_mhz is not None and member.plan.cap_mhz is None
-        evidence = with_poll(evidence, seen, waking=waking)
-        debt_s = wake_debt_s(debt_s, terms, seen, waking=waking)
+    member, curve = team.members.get(uuid) or Member(), team.curves.get(uuid)
+    for seen in fresh if uuid in team.terms else ():
+        waking = seen.setting.cap_mhz is not None and law.cap_of(team, uuid) is None
+        evidence = with_poll(member.evidence, seen, waking=waking)
         if seen.work:
-            peer_share = max(
-                (watch.busy_share for other, watch in watches.items() if other != uuid), default=0.0
-            )
-            evidence = with_window(evidence, _window(team, member, seen, seen.work, peer_share), seen.temp_c)
-            if team.step is Step.KEEP and member.curve:
-                since_s = (
-                    surprise_s(member.curve, evidence, since_s, team.budget if team.shared else 0.0)
-                    or since_s
-                )
-    return replace(member, evidence=evidence, wake_debt_s=debt_s, curve_since_s=since_s)
+            peer_share = max((watches[peer].busy_share for peer in watches if peer != uuid), default=0.0)
+            evidence = with_window(evidence, _window(team, seen, seen.work, peer_share))
+        debt_s = wake_debt_s(member.wake_debt_s, team.terms[uuid], seen, waking=waking)
+        member = Member(evidence, member.curve_since_s, debt_s)
+        if seen.work and curve and team.step is Step.KEEP:
+            since_s = surprise_s(curve.model, member.own_windows, team.budget if team.shared else 0.0)
+            member = replace(member, curve_since_s=since_s or member.curve_since_s)
+    return member
 
 
-def _window(team: Team, member: Member, seen: Observation, work: WorkDone, peer_share: float) -> Window:
+def _window(team: Team, seen: Observation, work: WorkDone, peer_share: float) -> Window:
     in_step = team.since_s <= seen.end_s - work.seconds and seen.end_s <= team.until_s + law.LATE_S
-    reference, cap_mhz = team.step is Step.REFERENCE and in_step, seen.setting.cap_mhz
+    reference = team.step is Step.REFERENCE and in_step
     return Window(
         end_s=seen.end_s,
-        cap_mhz=cap_mhz,
+        cap_mhz=seen.setting.cap_mhz,
         work=work,
         work_class=seen.work_class,
         limit_w=seen.power_limit_w or math.inf,
         peer_busy_s=peer_share * work.seconds,
         reference=reference,
         joint=reference and team.joint,
-        bystander=_is_bystander(team, member, cap_mhz),
+        bystander=_is_bystander(team, seen.uuid),
     )
 
 
-def _is_bystander(team: Team, member: Member, cap_mhz: int | None) -> bool:
+def _is_bystander(team: Team, uuid: str) -> bool:
     """Whether the delay that this GPU sees is another's doing: of the one probed, or of the pace setter."""
-    if member.curve is None:
-        return False
     if team.step is Step.PROBE:
-        return any(each.cap_mhz == cap_mhz for each in member.curve.measured)
-    return _spins_for_a_tuned_peer(team, member)
-
-
-def _spins_for_a_tuned_peer(team: Team, member: Member) -> bool:
-    spins = member.plan.cause is Cause.SLACK and member.curve and member.curve.model.own_share == 1
-    return bool(spins) and len(team.terms) > 1
+        return uuid not in team.probes
+    spins = len(team.curves) > 1 and uuid in team.curves and team.curves[uuid].model.own_share == 1
+    return spins and bool(team.waits_for(uuid))
 
 
 def decision(team: Team, uuid: str, watch: Watch) -> Decision:
-    member, terms = team.members[uuid], team.terms[uuid]
-    if idle := decide_idle(terms, watch, member.wake_debt_s):
+    member = team.members[uuid]
+    if idle := decide_idle(team.terms[uuid], watch, member.wake_debt_s):
         return idle
-    plan = member.plan
+    plan = _plan(team, uuid)
     if plan.cap_mhz and watch.latest.end_s - member.evidence.last_window_s > UNMEASURED_S:
         return SILENT
     reason = "At full speed because the GPU is idle." if watch.idle_s and not plan.cap_mhz else sentence(plan)
-    return Decision(Setting(plan.cap_mhz), reason, _effect(member, terms, watch), cause=plan.cause.value)
+    return Decision(Setting(plan.cap_mhz), reason, _effect(team, uuid, watch), cause=plan.cause.value)
 
 
-def _effect(member: Member, terms: Terms, watch: Watch) -> Effect:
+def _plan(team: Team, uuid: str) -> Plan:
+    cap_mhz = law.cap_of(team, uuid)
+    if team.step is not Step.KEEP:
+        return Plan(cap_mhz, Cause.REFERENCE if team.step is Step.REFERENCE else Cause.PROBE)
+    if cap_mhz is None:
+        return Plan(None, Cause.NO_SAVING)
+    if bound_reason := team.bound_reason(uuid):
+        return Plan(cap_mhz, Cause.SAFE_BOUND, bound_reason=bound_reason)
+    if card := team.waits_for(uuid):
+        return Plan(cap_mhz, Cause.SLACK, waits_for=card)
+    cause = Cause.SATURATED if team.curves[uuid].model.saturated_share > 1 / 2 else Cause.MEASURED
+    return Plan(cap_mhz, cause, _effect_at(team.curves[uuid], cap_mhz))
+
+
+def _effect_at(curve: Curve, cap_mhz: int) -> Effect:
+    point, source = curve.at(cap_mhz), BaselineSource.REFERENCE if curve.measured else BaselineSource.PROFILE
+    return Effect(point.slowdown, point.energy_ratio, source)
+
+
+def _effect(team: Team, uuid: str, watch: Watch) -> Effect:
     """Of the cap that was in force, which lags the plan."""
-    cap_mhz = watch.latest.setting.cap_mhz
-    if cap_mhz is None and member.evidence.heat and member.curve:
-        return _effect_of_sprint(terms, watch.latest, member.curve.model.reference_mhz)
-    if cap_mhz is None or watch.ignores_cap:
+    terms, curve, seen = team.terms[uuid], team.curves.get(uuid), watch.latest
+    if seen.setting.cap_mhz is None and curve and team.members[uuid].evidence.sustained_w < math.inf:
+        return _effect_of_sprint(terms, seen, curve.model.reference_mhz)
+    if seen.setting.cap_mhz is None or watch.ignores_cap:
         return Effect()
-    if cap_mhz == member.plan.cap_mhz:
-        return member.plan.effect
-    if member.curve is None:
-        return effect_by_profile(terms, watch.latest, watch.uncapped.sm_mhz if watch.uncapped else None)
-    return effect_at(member.curve, terms, cap_mhz)
+    if curve is None:
+        return effect_by_profile(terms, seen, watch.uncapped.sm_mhz if watch.uncapped else None)
+    return _effect_at(curve, seen.setting.cap_mhz)
 
 
 def _effect_of_sprint(terms: Terms, seen: Observation, sustained_mhz: float) -> Effect:

@@ -53,7 +53,7 @@ def _with_reference(before: Baseline, seen: Observation) -> Baseline:
     if seen.work:
         limit_w = seen.power_limit_w or math.inf
         window = Window(seen.end_s, None, seen.work, seen.work_class, limit_w, reference=True, joint=True)
-        evidence = with_window(evidence, window, seen.temp_c)
+        evidence = with_window(evidence, window)
     if seen.settled and seen.busy_share == 0 and seen.power_w:
         idle_w = (*idle_w, seen.power_w)[-IDLE_POLLS:]
     return replace(before, evidence=evidence, idle_w=idle_w)
@@ -83,7 +83,7 @@ def _price(model: WorkModel, work: WorkDone, safe_bound: float, busy_share: floa
     """With no cap: the time of the window's own steps, and the energy of all that the server would do."""
     work_s = work.busy_s / (1 + safe_bound)  # Work that no counter follows is taken to follow the clock.
     if model.time and work.amounts:
-        work_s = min(max(model.time.fit.value(work.amounts), work_s), work.busy_s)
+        work_s = min(max(model.time.value(work.amounts), work_s), work.busy_s)
     busy_s = work.busy_s and work.busy_s * _busy_ratio(busy_share, work_s / work.busy_s)
     amounts = _filling(model, work.amounts, busy_s, safe_bound)
     baseline_j = model.energy.value(energy_terms(busy_s, work.seconds - busy_s, amounts, model.mix))
@@ -102,8 +102,8 @@ def _filling(model: WorkModel, amounts: Amounts | None, busy_s: float, safe_boun
     """The amounts, with the memory traffic of as many more steps as fill this time."""
     if amounts is None or model.time is None:
         return None
-    memory_s = model.time.fit.value(Amounts(amounts.memory, amounts.dram))
-    more = (busy_s - model.time.fit.value(amounts)) / memory_s if memory_s > 0 else 0.0
+    memory_s = model.time.value(Amounts(amounts.memory, amounts.dram))
+    more = (busy_s - model.time.value(amounts)) / memory_s if memory_s > 0 else 0.0
     scale = 1 + min(max(more, -1.0), safe_bound)
     return amounts._replace(memory=scale * amounts.memory, dram=scale * amounts.dram)
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.policy.adaptive.evidence import Window
-from dvfsd.policy.adaptive.measure import STANDARD_ERRORS, measure_caps
+from dvfsd.policy.adaptive.measure import measure_caps
 from dvfsd.policy.adaptive.work_model import fit_work_model
 from dvfsd.records import Amounts, WorkClass, WorkDone
 from tests.support.policy import FINE
@@ -39,12 +39,12 @@ def references_of(shares):
 def test_a_mix_that_no_reference_showed_is_priced_from_those_that_they_did():
     capped = [window(200 + second, 0.5, 0.04, CAP_MHZ) for second in range(10)]
     result = measured(references_of([0.1, 0.9] * 4), capped)
-    assert (result.slowdown, result.unpriced_share) == pytest.approx((0.04, 0), abs=0.002)
+    assert (result.slowdown.value, result.unpriced_share) == pytest.approx((0.04, 0), abs=0.002)
 
 
 def test_the_baseline_power_follows_the_mix():
     capped = [window(200 + second, 0.8, 0.0, CAP_MHZ, power_w=0.75 * 610) for second in range(10)]
-    assert measured(references_of([0.1, 0.2, 0.1, 0.9] * 4), capped).power_ratio == pytest.approx(
+    assert measured(references_of([0.1, 0.2, 0.1, 0.9] * 4), capped).power.value == pytest.approx(
         0.75, abs=0.02
     )
 
@@ -52,7 +52,7 @@ def test_the_baseline_power_follows_the_mix():
 def test_a_kind_of_work_that_no_reference_showed_is_taken_to_follow_the_clock():
     capped = [window(200 + second, 0.45, 0.0, CAP_MHZ) for second in range(10)]
     result = measured(references_of([0.0] * 8), capped)
-    assert (result.slowdown, result.unpriced_share) == pytest.approx((TOP_MHZ / CAP_MHZ - 1, 1))
+    assert (result.slowdown.value, result.unpriced_share) == pytest.approx((TOP_MHZ / CAP_MHZ - 1, 1))
 
 
 def test_idle_power_is_taken_from_idle_seconds_and_not_from_those_in_which_power_lags_the_work():
@@ -73,20 +73,22 @@ def test_no_weight_is_negative():
         amounts = Amounts(0.0, 1.03 / DRAM_PRICE, 0.05)
         work = replace(windows[number].work, amounts=amounts, steady_amounts=amounts)
         windows[number] = replace(windows[number], work=work)
-    assert min(fit_work_model(windows, FINE).time.fit.weights) > -1e-6
+    assert min(fit_work_model(windows, FINE).time.weights) > -1e-6
 
 
 def test_a_false_reading_in_a_reference_costs_only_that_reading():
     references = [*references_of([0.3] * 7), window(91, 0.3, slowdown=-0.4)]
     result = measured(references, [window(200 + second, 0.3, 0.04, CAP_MHZ) for second in range(10)])
-    assert result.slowdown == pytest.approx(0.04, abs=0.002)
-    assert result.error < 0.01
+    assert result.slowdown.value == pytest.approx(0.04, abs=0.002)
+    assert result.slowdown.error < 0.01
 
 
 def test_of_two_kinds_that_no_one_price_fits_the_one_with_more_signal_is_priced():
     faint = [window(200 + 30 * number, 0.3, slowdown=2.0) for number in range(8)]
     capped = [window(500 + second, 0.3, 0.04, CAP_MHZ) for second in range(10)]
-    assert measured([*references_of([0.3] * 4), *faint], capped).slowdown == pytest.approx(0.04, abs=0.002)
+    assert measured([*references_of([0.3] * 4), *faint], capped).slowdown.value == pytest.approx(
+        0.04, abs=0.002
+    )
 
 
 def test_the_reference_clock_is_the_mean_that_the_card_holds():
@@ -118,7 +120,7 @@ def test_the_upper_bound_covers_the_truth_nine_times_in_ten_when_neighbouring_se
         ]
         capped = [window(300 + s, random.random(), truth + e, CAP_MHZ) for s, e in enumerate(noise(60))]
         result = measured(references, capped)
-        margins.append(result.slowdown + STANDARD_ERRORS * math.hypot(result.error, result.noise) - truth)
+        margins.append(result.slowdown.upper_bound - truth)
     # Less two standard errors of this many trials.
     assert fmean(margin >= 0 for margin in margins) >= 0.9 - 2 * math.sqrt(0.9 * 0.1 / trials)
     assert fmean(margins) < scatter
