@@ -20,11 +20,9 @@ class Cause(str, Enum):
 class BoundReason(str, Enum):
     """Why a GPU may not go below the safe bound."""
 
-    LATENCY_SENSITIVE = "the GPU is latency-sensitive"
+    LATENCY_SENSITIVE = "a GPU of the job is latency-sensitive"
     CLOCK_ADRIFT = "the job spans nodes and this node's clock is not synchronised"
-    NOT_JOINT = (
-        "the job was already running when dvfsd came to it, and is yet to have its first slot for a reference"
-    )
+    NOT_JOINT = "the job is yet to have a reference on all of its GPUs at once"
     NO_SIGNAL = "no counter shows this work's progress"
 
 
@@ -43,7 +41,7 @@ def sentence(plan: Plan) -> str:
     if plan.cause is Cause.PROBE:
         if plan.cap_mhz is None:
             return "At full speed while another GPU of the job tries a lower clock."
-        return f"{capped} for a few seconds, to measure what that costs."
+        return f"{capped} for a few seconds, while the job measures what a lower clock costs."
     if plan.cap_mhz is None:
         return "At full speed because no lower clock is known to save energy within the budget."
     if plan.bound_reason:

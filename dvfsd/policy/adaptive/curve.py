@@ -14,6 +14,7 @@ from dvfsd.records import Terms, WorkClass
 
 CARRY_ERROR = 0.3  # What a measurement loses in being carried to another cap, per unit of the safe bound.
 PROFILE_ERROR = 0.3  # A profile's curve is the middle of many programs, which lie about this far from it.
+WELL_PAST = 0.1  # Below a cap that is this far over the allowance, none will fit it.
 WORTHWHILE = 0.005  # A smaller saving is within the noise of the power readings.
 # utilization.memory reads 100 from about 78% of peak bandwidth, while streaming kernels reach 92%.
 HIDDEN_SLOWDOWN = 92 / 78 - 1
@@ -42,11 +43,11 @@ class Curve(Struct, frozen=True):
         return max(floor_mhz(self.terms, work_class) for work_class in known or [WorkClass.UNKNOWN])
 
     def best_cap(self, allowance: float, most_bound: float) -> int | None:
-        """The cap of least cost, going down from the top until the upper bound is well past the allowance."""
+        """The cap of least cost whose slowdown fits the allowance."""
         best, least_cost, lowest_mhz = None, 1 - WORTHWHILE, self.lowest_mhz
         for cap_mhz in reversed(self.terms.card.clocks_mhz[:-1]):
             point = self.at(cap_mhz)
-            too_slow = point.at_most > 2 * allowance + 0.05 or self.model.safe_bound(cap_mhz) > most_bound
+            too_slow = point.at_most > allowance + WELL_PAST or self.model.safe_bound(cap_mhz) > most_bound
             if too_slow or cap_mhz < lowest_mhz:
                 break
             if point.at_most <= allowance and point.cost < least_cost:
@@ -89,9 +90,14 @@ class Curve(Struct, frozen=True):
         pooled, hidden = self._pooled(bound, carried), self.hidden_slowdown(bound)
         at_most = min(pooled.upper_bound, self._by_lower_caps(bound)) + hidden
         at_most = min(at_most, max(bound, pooled.value), worst_bound)
-        unpriced = [e._replace(value=m.unpriced_share) for e, m in zip(carried, self.measured, strict=True)]
-        assumed = self._pooled(bound, unpriced).value * (bound - expected) if self.model.own_share == 1 else 0
-        likeliest = _with_prior(pooled._replace(value=pooled.value - assumed + hidden / 3), expected, bound)
+        # The bound assumed the worst of what no counter shows. The likeliest value takes unpriced time to
+        # follow the profile, and a third of what may be hidden.
+        shares = [
+            Estimate(m.unpriced_share, 0.0, e.noise) for e, m in zip(carried, self.measured, strict=True)
+        ]
+        unpriced = self._pooled(bound, shares).value if self.model.own_share == 1 else 0.0
+        value = pooled.value - unpriced * (bound - expected) + hidden / 3
+        likeliest = _with_prior(pooled._replace(value=value), expected, bound)
         return min(max(likeliest, 0.0), at_most), at_most
 
     def _by_lower_caps(self, bound: float) -> float:

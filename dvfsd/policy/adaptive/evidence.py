@@ -70,7 +70,11 @@ def with_window(evidence: Evidence, window: Window) -> Evidence:
     evidence = replace(evidence, capped=recent)
     if window.cap_mhz is not None:
         evidence = replace(evidence, capped=(*recent, window))
-        return replace(evidence, references=(), capped=()) if _would_run_faster(evidence) else evidence
+        return (
+            replace(evidence, references=(), capped=(), spells=())
+            if _would_run_faster(evidence)
+            else evidence
+        )
     if not window.reference or (evidence.references and not _sustainable(window, evidence.sustained_w)):
         return evidence
     windows = (*evidence.references, window)
@@ -88,7 +92,8 @@ def _under_limit(evidence: Evidence, limit_w: float) -> Evidence:
 
     if all(map(holds, evidence.references)):
         return evidence
-    return replace(evidence, references=tuple(filter(holds, evidence.references)), capped=())
+    references, capped = (tuple(filter(holds, each)) for each in (evidence.references, evidence.capped))
+    return replace(evidence, references=references, capped=capped)
 
 
 def _would_run_faster(evidence: Evidence) -> bool:
@@ -120,4 +125,4 @@ def _with_heat(evidence: Evidence, window: Window) -> Evidence:
         return evidence
     evidence = replace(evidence, hot_s=window.end_s, sustained_w=min(work.power_w, evidence.sustained_w))
     sound = all(_sustainable(each, evidence.sustained_w) for each in evidence.references)
-    return evidence if sound else replace(evidence, references=(), capped=())
+    return evidence if sound else replace(evidence, references=(), capped=(), spells=())

@@ -2,7 +2,7 @@
 
 1. Reference: lift the cap for a moment, when the job starts and in its slots, and fit the work model.
 2. Keep the cap of least energy whose slowdown, with its error, fits what the account allows.
-3. Probe: after a reference, try the rungs of a ladder below that cap, while they fit the budget.
+3. Probe: after a reference, go down a ladder of clocks until the slowdown is well past the budget.
 """
 
 import math
@@ -16,6 +16,7 @@ from dvfsd.policy.adaptive.probes import free_mhz, probes
 from dvfsd.policy.adaptive.slots import slot_at
 from dvfsd.policy.adaptive.team import UNLIMITED, Step, Team
 from dvfsd.policy.adaptive.work_model import fit_work_model
+from dvfsd.policy.idle import IDLE_S
 from dvfsd.records import Instant
 
 STEP_S = 2.5  # Of a reference or a probe: two whole windows, though other nodes change a moment later.
@@ -24,32 +25,59 @@ LATE_S = 0.5  # A slot that is joined later than this is too short to measure in
 CLEARLY = 0.015  # Between references, the cap moves only when it is this far over, or to gain half as much.
 
 
-def advance(team: Team, now: Instant) -> Team:
-    """Move the team on, once its members have gathered the latest observations."""
+def advance(before: Team, team: Team, idle_s: float, now: Instant) -> Team:
+    """Move the team on. `before` is how it stood without the latest observations and terms."""
+    now_s, in_reference = now.monotonic_s, team.step is Step.REFERENCE
+    # A long pause is seen with no cap before the idle cap is due. The job's nodes all end it at once.
+    if idle_s >= IDLE_S - STEP_S:
+        return _reference(team, now_s, joint=True)
+    if idle_s and in_reference and not team.curves:
+        return _reference(team, now_s, joint=team.joint)  # The first work is still to come.
+    if not team.terms:
+        return team
     sync_key = min(terms.sync_key for terms in team.terms.values())
     number, into_slot_s = slot_at(sync_key, now.wall_s, rarely=team.budget == UNLIMITED and team.joint)
     if number != team.slot and 0 <= into_slot_s < LATE_S:
-        return begin_reference(replace(team, slot=number), now.monotonic_s - into_slot_s, joint=True)
-    return review(team, now.monotonic_s) if now.monotonic_s >= team.until_s else team
+        return _reference(replace(team, slot=number), now_s - into_slot_s, joint=True)
+    outdated = any(not team.members[uuid].evidence.references for uuid in team.curves)
+    if not in_reference and (outdated or team.terms.keys() - before.terms.keys()):
+        return _reference(team, now_s, joint=team.joint and not team.shared)
+    due = now_s >= team.until_s or (not in_reference and _changed(before, team))
+    return _review(team, now_s) if due else team
 
 
-def begin_reference(team: Team, start_s: float, *, joint: bool) -> Team:
+def _changed(before: Team, team: Team) -> bool:
+    """Whether the terms are new, or some GPU's work has begun to answer differently or lost its signal."""
+    return (team.terms, team.clock_adrift) != (before.terms, before.clock_adrift) or any(
+        team.members[uuid].curve_since_s != before.members[uuid].curve_since_s
+        or (
+            team.members[uuid].evidence.blind_windows and team.bound_reason(uuid) != before.bound_reason(uuid)
+        )
+        for uuid in team.curves
+    )
+
+
+def _reference(team: Team, start_s: float, *, joint: bool) -> Team:
     since_s = team.since_s if team.step is Step.REFERENCE and team.joint else start_s
     team = replace(team, step=Step.REFERENCE, probes={}, joint=joint and not team.clock_adrift)
     return replace(team, since_s=since_s, until_s=start_s + STEP_S, descent_s=start_s + STEP_S)
 
 
-def review(team: Team, now_s: float) -> Team:
+def _review(team: Team, now_s: float) -> Team:
     """End the present step: bring every estimate up to date, and choose the next step."""
     team = replace(team, curves={uuid: curve for uuid in team.terms if (curve := _curve(team, uuid))})
     if not team.curves:
-        return begin_reference(team, now_s, joint=False)
+        return _reference(team, now_s, joint=False)
     # Steps follow on exactly, so that the job's nodes stay together from one probe to the next.
     start_s = max(min(team.until_s, now_s), now_s - LATE_S)
     if team.step is Step.REFERENCE and _needs_more_reference(team):
-        return begin_reference(team, start_s, joint=True)
-    team = replace(team, kept_mhz=_caps_to_keep(team))
-    may_probe = team.joint and (team.step is not Step.KEEP or team.spans_nodes)
+        return _reference(team, start_s, joint=True)
+    # The job answers to the account that is deepest in debt, since that delay may be any GPU's doing.
+    allowance = min(allowance_of(team.members[u].evidence, c, team.budget) for u, c in team.curves.items())
+    wishes = {uuid: _cap_to_keep(team, uuid, allowance) for uuid in team.curves}
+    team = replace(team, kept_mhz={uuid: _highest_of_alike(team, uuid, wishes) for uuid in wishes})
+    descending = team.step is not Step.KEEP or team.spans_nodes
+    may_probe = descending and team.joint and allowance > team.budget / 2
     caps_mhz = probes(team, round((start_s - team.descent_s) / STEP_S)) if may_probe else {}
     until_s = start_s + (STEP_S if caps_mhz or team.spans_nodes else 2 * STEP_S)
     step = Step.PROBE if caps_mhz else Step.KEEP
@@ -61,7 +89,7 @@ def cap_of(team: Team, uuid: str) -> int | None:
     if team.step is Step.REFERENCE or uuid not in team.curves:
         return None
     if team.step is Step.PROBE:
-        return team.probes.get(uuid) or free_mhz(team.curves[uuid])
+        return team.probes.get(uuid) or free_mhz(team, uuid)
     return team.kept_mhz.get(uuid)
 
 
@@ -71,21 +99,16 @@ def _curve(team: Team, uuid: str) -> Curve | None:
     references = member.evidence.references
     unchanged = before and before.model.references is references
     model = before.model if before and unchanged else fit_work_model(references, terms.card)
-    return Curve(terms, model, measure_caps(model, member.own_windows), team.shared) if model else None
+    own = (window for window in member.windows if not window.bystander)
+    return Curve(terms, model, measure_caps(model, own), team.shared) if model else None
 
 
 def _needs_more_reference(team: Team) -> bool:
     """Regular waits average out only over many seconds. A job on several nodes must keep to its slots."""
-    rough = (curve.model for curve in team.curves.values() if len(curve.model.references) < MANY_WINDOWS)
-    waits = any(model.own_share < 1 or not model.skips_dips for model in rough)
-    return waits and team.joint and not team.spans_nodes
-
-
-def _caps_to_keep(team: Team) -> dict[str, int | None]:
-    """A job answers to the account that is deepest in debt, since that delay may be any GPU's doing."""
-    allowance = min(allowance_of(team.members[u].evidence, c, team.budget) for u, c in team.curves.items())
-    caps_mhz = {uuid: _cap_to_keep(team, uuid, allowance) for uuid in team.curves}
-    return {uuid: _highest_of_alike(team, uuid, caps_mhz) for uuid in caps_mhz}
+    models = [curve.model for curve in team.curves.values()]
+    waits = any(model.own_share < 1 or not model.skips_dips for model in models)
+    few = all(len(model.references) < MANY_WINDOWS for model in models)
+    return waits and few and team.joint and not team.spans_nodes
 
 
 def _highest_of_alike(team: Team, uuid: str, caps_mhz: dict[str, int | None]) -> int | None:

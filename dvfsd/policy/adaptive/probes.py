@@ -33,8 +33,9 @@ def probes(team: Team, rung: int) -> dict[str, int]:
     return {uuid: wishes[uuid] for uuid in chosen}
 
 
-def free_mhz(curve: Curve) -> int | None:
-    return min((each.cap_mhz for each in curve.measured if each.slowdown.value <= FREE), default=None)
+def free_mhz(team: Team, uuid: str) -> int | None:
+    free = (each.cap_mhz for each in team.curves[uuid].measured if each.slowdown.value <= FREE)
+    return min((mhz for mhz in free if mhz >= (team.kept_mhz.get(uuid) or math.inf)), default=None)
 
 
 def _next_mhz(team: Team, uuid: str, rung: int) -> int | None:
@@ -61,4 +62,4 @@ def _ladder(curve: Curve, budget: float) -> list[int]:
     for mhz, next_mhz in pairwise((*reversed(curve.terms.card.clocks_mhz[:-1]), 0)):
         if mhz >= lowest_mhz and next_mhz < max(rungs[-1] / (1 + min(RUNG, 4 * budget)), lowest_mhz):
             rungs.append(mhz)
-    return rungs[1:] if budget else []
+    return rungs[1:]

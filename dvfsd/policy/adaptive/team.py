@@ -1,4 +1,8 @@
-"""The GPUs of one job on this node, which take their references and probes together."""
+"""The GPUs of one job on this node, which take their references and probes together.
+
+A job *spans nodes* when its scheduler or `sync_group` says so. It is *shared* when it has several GPUs, here
+or elsewhere. A reference is *joint* when all of them take it at once.
+"""
 
 import math
 from collections.abc import Mapping
@@ -28,9 +32,8 @@ class Member(Struct, frozen=True):
     wake_debt_s: float = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
 
     @property
-    def own_windows(self) -> list[Window]:
-        """Those that show what this GPU's cap does to the present work."""
-        return [e for e in self.evidence.capped if e.end_s >= self.curve_since_s and not e.bystander]
+    def windows(self) -> list[Window]:
+        return [each for each in self.evidence.capped if each.end_s >= self.curve_since_s]
 
 
 class Team(Struct, frozen=True):
@@ -58,7 +61,6 @@ class Team(Struct, frozen=True):
 
     @property
     def shared(self) -> bool:
-        """Whether the delay that a GPU measures may be another's doing."""
         return len(self.terms) > 1 or self.spans_nodes
 
     def bound_reason(self, uuid: str) -> BoundReason | None:

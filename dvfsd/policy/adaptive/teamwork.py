@@ -11,7 +11,7 @@ from dvfsd.policy.adaptive.evidence import Window, with_poll, with_window
 from dvfsd.policy.adaptive.measure import surprise_s
 from dvfsd.policy.adaptive.team import Member, Step, Team
 from dvfsd.policy.expected import modelled_effect
-from dvfsd.policy.idle import IDLE_S, decide_idle, wake_debt_s
+from dvfsd.policy.idle import decide_idle, wake_debt_s
 from dvfsd.policy.obstacles import SILENT
 from dvfsd.policy.reasons import Cause, Plan, sentence
 from dvfsd.policy.watch import Watch, effect_by_profile
@@ -48,38 +48,16 @@ def advanced(
     now: Instant,
 ) -> Team:
     """`watches` has all of the job's GPUs, since one that is not tuned may still set the pace."""
-    now_s = now.monotonic_s
     members = {uuid: _gathered(before, uuid, watches, fresh.get(uuid, ())) for uuid in watches}
     curves = {uuid: curve for uuid, curve in before.curves.items() if uuid in tuned}
     adrift = not now.wall_synchronised and any(terms.spans_nodes for terms in tuned.values())
     team = replace(before, terms=tuned, untuned=untuned, members=members, curves=curves)
     team = replace(team, clock_adrift=adrift, joint=before.joint and not adrift)
-    idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches.values())
-    # A long pause is seen with no cap before the idle cap is due. The job's nodes all end it at once.
-    if idle_s >= IDLE_S - law.STEP_S:
-        return law.begin_reference(team, now_s, joint=True)
-    if idle_s and team.step is Step.REFERENCE and not curves:
-        return law.begin_reference(team, now_s, joint=team.joint)  # The first work is still to come.
-    if not tuned:
-        return team
-    if before.terms and team.budget != before.budget:  # A new budget opens a new account.
+    if tuned and before.terms and team.budget != before.budget:  # A new budget opens a new account.
         members = {uuid: replace(m, evidence=replace(m.evidence, spells=())) for uuid, m in members.items()}
         team = replace(team, members=members, kept_mhz={})
-    if team.step is Step.REFERENCE:
-        return law.advance(team, now)
-    if any(not members[uuid].evidence.references for uuid in curves):
-        return law.begin_reference(team, now_s, joint=team.joint and not team.shared)
-    changed = (tuned, adrift) != (before.terms, before.clock_adrift)
-    if changed or any(_work_changed(before, team, uuid) for uuid in curves):
-        return law.review(team, now_s)
-    return law.advance(team, now)
-
-
-def _work_changed(before: Team, team: Team, uuid: str) -> bool:
-    was, now = before.members[uuid], team.members[uuid]
-    blinder = now.evidence.blind_windows > was.evidence.blind_windows
-    lost_signal = blinder and team.bound_reason(uuid) != before.bound_reason(uuid)
-    return lost_signal or now.curve_since_s != was.curve_since_s
+    idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches.values())
+    return law.advance(before, team, idle_s, now)
 
 
 def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequence[Observation]) -> Member:
@@ -93,7 +71,7 @@ def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequen
         debt_s = wake_debt_s(member.wake_debt_s, team.terms[uuid], seen, waking=waking)
         member = Member(evidence, member.curve_since_s, debt_s)
         if seen.work and curve and team.step is Step.KEEP:
-            since_s = surprise_s(curve.model, member.own_windows, team.budget if team.shared else 0.0)
+            since_s = surprise_s(curve.model, member.windows, team.budget if team.shared else 0.0)
             member = replace(member, curve_since_s=since_s or member.curve_since_s)
     return member
 

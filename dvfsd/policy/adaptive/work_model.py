@@ -139,7 +139,7 @@ def _of_one_kind(rows: Sequence[Row]) -> Sequence[Row]:
     if len(rows) < 3:
         return rows
     misses = list(map(_fit_time(rows).miss, rows))
-    # Gaps between pairs give a scale that holds even when half of the windows are of another kind.
+    # Rousseeuw and Croux's Qn: a scatter that holds even when half of the windows are of another kind.
     gaps = sorted(abs(one - other) for one, other in combinations(misses, 2))
     reach = OUTLIER * max(2.2 * gaps[len(gaps) // 4], FIRST_SCATTER)
     low = sorted(misses)[round(COMMON * len(misses))]

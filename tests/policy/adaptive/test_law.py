@@ -1,5 +1,7 @@
 """The adaptive policy against the true speed of toy GPUs."""
 
+import math
+
 import pytest
 from msgspec.structs import replace
 
@@ -11,6 +13,7 @@ from tests.support.policy import (
     COARSE,
     COMPUTE,
     FINE,
+    IDLE,
     MEMORY,
     MIXED,
     POINT,
@@ -339,3 +342,48 @@ def test_a_card_that_lists_no_clocks_is_left_alone_and_says_why(policy):
     gpu = started(MEMORY, card=replace(COARSE, clocks_mhz=()), policy=policy).run(10).gpu
     assert set(gpu.caps) == {None}
     assert gpu.decision.cause == "no_lever"
+
+
+def test_a_gpu_that_seems_to_wait_for_another_gives_up_its_cap_when_its_own_work_changes():
+    node = started(COMPUTE, MEMORY).run(100)
+    follower = node.gpus[1]
+    assert follower.usual_mhz < safe_mhz(COARSE, 0.3)
+    follower.start(replace(MEMORY, clock_bound=1.0))
+    follower.forget()
+    node.run(200)
+    assert follower.slowdown <= BUDGET + 2 * POINT  # It may spend what the first work left unspent.
+
+
+def test_a_gpu_that_joins_a_job_or_is_released_from_a_hold_takes_a_reference_first():
+    node = started(MEMORY, slowdown_budget=math.inf).run(60).run_until_capped(safe_mhz(COARSE))
+    node.engine.set_condition("GPU-0", Condition(other_owner="a profiler has locked its clocks"))
+    node.run(20).engine.set_condition("GPU-0", Condition())
+    assert node.run(1).gpu.decision.cause == "reference"
+    assert node.run(3).gpu.setting.cap_mhz
+
+
+def test_a_raised_floor_holds_for_a_gpu_that_stands_by_while_another_is_probed():
+    node = started(COMPUTE, replace(MEMORY, clock_bound=0.0), card=FINE).run(1)
+    probed, other = node.gpus
+    while not (probed.decision.cause == "probe" and probed.setting.cap_mhz and other.setting.cap_mhz):
+        node.step()
+        assert node.now_s < 120
+    node.configure(min_clocks_mhz={WorkClass.MEMORY: 1950})
+    node.step()
+    other.forget()
+    node.run(10)
+    assert lowest_mhz(other) >= 1950
+
+
+def test_a_waiting_gpu_that_falls_idle_does_not_keep_its_peer_in_the_first_reference():
+    node = started(MEMORY, replace(MEMORY, busy_pct=50, dram_pct=30)).run(5)
+    node.gpus[1].start(IDLE)
+    node.run_until_capped(safe_mhz(COARSE))
+
+
+def test_a_new_power_limit_does_not_charge_the_job_again_for_its_past_caps():
+    node = started(MEMORY, card=FINE).run(120)
+    before = node.gpu.saving
+    node.gpu.distort = lambda sample: replace(sample, power_limit_w=480)
+    node.gpu.forget()
+    assert node.run(100).gpu.saving > 0.8 * before
