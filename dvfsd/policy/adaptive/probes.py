@@ -12,7 +12,7 @@ from dvfsd.policy.adaptive.curve import Curve
 from dvfsd.policy.adaptive.team import ALIKE, Team
 
 RUNG = 0.07  # The most that a rung adds to the slowdown. A small budget has smaller ones.
-TOO_SLOW = 1.5  # Of the budget. The descent goes on past the slowdown that other nodes may be causing.
+TOO_SLOW = 2.0  # Of the budget. The descent goes on past the slowdown that other nodes may be causing.
 FREE = 0.0075  # While another GPU is probed, a GPU keeps a cap that slows the job less than this.
 
 

@@ -64,7 +64,9 @@ def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequen
     member, curve = team.members.get(uuid) or Member(), team.curves.get(uuid)
     for seen in fresh if uuid in team.terms else ():
         waking = seen.setting.cap_mhz is not None and law.cap_of(team, uuid) is None
-        evidence = with_poll(member.evidence, seen, waking=waking)
+        # A node that cannot yet see what the others spend would earn a surplus that the job does not have.
+        blind = team.spans_nodes and (curve is None or team.bound_reason(uuid))
+        evidence = member.evidence if blind else with_poll(member.evidence, seen, waking=waking)
         if seen.work:
             peer_share = max((watches[peer].busy_share for peer in watches if peer != uuid), default=0.0)
             evidence = with_window(evidence, _window(team, seen, seen.work, peer_share))
