@@ -44,7 +44,7 @@ MECHANISMS = {
     "equal caps": Mechanism("node", LAW + "law._highest_of_alike", lambda team, uuid, caps: caps[uuid]),
     "jobs on several nodes": Mechanism("nodes", LAW + "team.Team.spans_nodes", False),
     "convexity": Mechanism("nodes", LAW + "curve.Curve._by_lower_caps", lambda curve, bound: inf),
-    "probing past the budget": Mechanism("nodes", LAW + "probes.TOO_SLOW", 1.0),
+    "probing past the budget": Mechanism("nodes", LAW + "probes.TOO_SLOW_ON_NODES", 1.0),
     "bystanders": Mechanism("slack", LAW + "teamwork._is_bystander", lambda *_: False),
     "longer references": Mechanism("slack", LAW + "law.MANY_WINDOWS", 0),
     "probing together": Mechanism("slack", LAW + "probes.ALIKE", -inf),

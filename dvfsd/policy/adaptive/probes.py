@@ -12,7 +12,8 @@ from dvfsd.policy.adaptive.curve import Curve
 from dvfsd.policy.adaptive.team import ALIKE, Team
 
 RUNG = 0.07  # The most that a rung adds to the slowdown. A small budget has smaller ones.
-TOO_SLOW = 2.0  # Of the budget. The descent goes on past the slowdown that other nodes may be causing.
+TOO_SLOW = 1.5  # Of the budget. A descent ends here,
+TOO_SLOW_ON_NODES = 2.0  # or further on, well past the slowdown that the job's other nodes may be causing.
 FREE = 0.0075  # While another GPU is probed, a GPU keeps a cap that slows the job less than this.
 
 
@@ -34,24 +35,24 @@ def probes(team: Team, rung: int) -> dict[str, int]:
 
 
 def free_mhz(team: Team, uuid: str) -> int | None:
-    free = (each.cap_mhz for each in team.curves[uuid].measured if each.slowdown.value <= FREE)
-    return min((mhz for mhz in free if mhz >= (team.kept_mhz.get(uuid) or math.inf)), default=None)
+    """The lowest cap that is known to cost nothing, but none below that which the GPU may keep."""
+    free = [each.cap_mhz for each in team.curves[uuid].measured if each.slowdown.value <= FREE]
+    kept_mhz = team.kept_mhz.get(uuid)
+    return max(min(free), kept_mhz) if free and kept_mhz else None
 
 
 def _next_mhz(team: Team, uuid: str, rung: int) -> int | None:
     """The next rung, unless the cap before it was too slow."""
     curve, ladder = team.curves[uuid], _ladder(team.curves[uuid], team.budget)
     measured = {each.cap_mhz: each.slowdown.value for each in curve.measured}
+    most = team.budget * (TOO_SLOW_ON_NODES if team.spans_nodes else TOO_SLOW)
     if team.spans_nodes:
         passed = [mhz for mhz in ladder[:rung] if mhz < (team.kept_mhz[uuid] or math.inf)]
         ladder = [mhz for mhz in ladder[rung : rung + 1] if mhz < (team.kept_mhz[uuid] or math.inf)]
     else:
         passed = [*measured, *filter(None, [team.probes.get(uuid)])]
     above_mhz = min(passed, default=curve.terms.card.clocks_mhz[-1])
-    if (
-        team.bound_reason(uuid)
-        or measured.get(above_mhz, curve.at(above_mhz).at_most) > TOO_SLOW * team.budget
-    ):
+    if team.bound_reason(uuid) or measured.get(above_mhz, curve.at(above_mhz).at_most) > most:
         return None
     return next((mhz for mhz in ladder if mhz < above_mhz and curve.model.safe_bound(mhz)), None)
 
