@@ -87,3 +87,7 @@ def test_work_that_ran_under_the_idle_cap_before_utilization_showed_it_is_paid_f
 @pytest.mark.parametrize("name", dynamics.THROTTLED)
 def test_a_throttled_card_is_judged_against_the_clock_that_it_holds(name):
     assert misses([dynamics.throttled_case(name, 0)]) == []
+
+
+def test_the_energy_of_a_hot_cards_sprints_is_taken_off_its_saving():
+    assert run(dynamics.THROTTLED["H100 with poor cooling, training"][0], "training").reporting_error < 0.01

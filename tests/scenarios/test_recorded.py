@@ -26,9 +26,14 @@ def test_a_server_that_follows_the_clock_whatever_its_counters_look_like_keeps_i
     assert run_recorded(Played("serve_chat_heavy", "clock"), gpm, control()).slowdown <= TARGET_BUDGET + POINT
 
 
-def test_a_new_mix_that_follows_the_clock_gets_a_reference_before_it_overruns():
+def test_phases_that_run_faster_than_the_mean_clock_are_charged_what_they_lose():
     job = Played("rl_rollout_and_update", "clock", seed=2)
-    assert run_recorded(job, True, control()).slowdown <= TARGET_BUDGET + POINT
+    assert run_recorded(job, True, control()).slowdown <= TARGET_BUDGET
+
+
+def test_a_large_slowdown_does_not_pass_for_dips_of_the_memory_counter():
+    job = Played("serve_chat_heavy", "clock", seed=1)
+    assert run_recorded(job, False, control(slowdown_budget=0.1)).slowdown <= 0.1 + POINT
 
 
 def test_a_job_whose_estimates_are_good_gets_nearly_all_of_its_budget():
@@ -43,3 +48,7 @@ def test_the_gpu_whose_estimate_errs_lowest_does_not_take_the_job_over_its_budge
 
 def test_a_recording_keeps_its_budget_as_one_job_on_several_nodes():
     assert misses([recorded.synchronous_case("batch_inference", True, Cluster(3, 1), 0)]) == []
+
+
+def test_a_node_that_joins_late_finds_its_way_down_to_the_pace_setters_cap():
+    assert misses([recorded.synchronous_case("serve_chat_light", True, Cluster(2, 1), 0)]) == []

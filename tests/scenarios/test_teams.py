@@ -30,8 +30,9 @@ def test_a_node_that_joins_late_does_not_take_the_others_slowdown_for_its_own():
     assert misses([row]) == []
 
 
-def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown():
-    assert misses([teams.slack_case(V100_STAGES, "fp32", "idle", True, 0)]) == []
+@pytest.mark.parametrize("name", [TWO_CARDS, V100_STAGES])
+def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown(name):
+    assert misses([teams.slack_case(name, "fp32", "idle", True, 0)]) == []
 
 
 def test_stages_that_spin_do_not_give_up_their_slack_for_the_pace_setters_delay():

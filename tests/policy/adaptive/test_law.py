@@ -83,10 +83,11 @@ def test_faint_traffic_vouches_for_only_a_part_of_the_time():
     assert started(polling, card=FINE).run(120).gpu.slowdown <= 1.5 * BUDGET
 
 
-def test_a_slowdown_cannot_hide_in_the_rounding_of_a_low_memory_counter():
+@pytest.mark.parametrize("budget", [0.02, 0.03])
+def test_a_slowdown_cannot_hide_in_the_rounding_of_a_low_memory_counter(budget):
     """It reads 21 with no cap, and goes on doing so until the work is 5% slower."""
-    gpu = started(replace(COMPUTE, dram_pct=21.49 / 1.28), slowdown_budget=0.03).run(150).gpu
-    assert gpu.slowdown <= 0.03 + POINT
+    gpu = started(replace(COMPUTE, dram_pct=21.49 / 1.28), slowdown_budget=budget).run(150).gpu
+    assert gpu.slowdown <= budget + POINT
 
 
 def test_a_deep_cap_is_raised_at_the_first_second_of_work_that_no_counter_follows():
@@ -387,3 +388,9 @@ def test_a_new_power_limit_does_not_charge_the_job_again_for_its_past_caps():
     node.gpu.distort = lambda sample: replace(sample, power_limit_w=480)
     node.gpu.forget()
     assert node.run(100).gpu.saving > 0.8 * before
+
+
+def test_gpus_with_equal_work_share_the_highest_cap_that_any_of_them_needs():
+    node = started(MEMORY, replace(MEMORY, clock_bound=0.5), card=FINE).run(60)
+    easier, harder = node.gpus
+    assert easier.usual_mhz == harder.usual_mhz < safe_mhz(FINE)
