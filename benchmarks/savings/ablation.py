@@ -13,7 +13,7 @@ from benchmarks.savings.tables import Table
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.recorded import RECORDINGS
 from dvfsd.sim.specs import H100, V100
-from testbed.figures import Row, percent
+from testbed.figures import TARGET_BUDGET, Row, percent
 from testbed.harness import control
 from testbed.mechanisms import MECHANISMS, without
 from testbed.scenarios import dynamics, recorded, teams
@@ -35,14 +35,13 @@ def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [KERNELS["stream"], KERNELS["fp32"]]
     programs, unlimited = study.headline.programs, control(slowdown_budget=math.inf)
     function, arguments = {
-        "recorded": (_recorded, product(RECORDINGS, both, ["blend"], [0.05])),
+        "recorded": (_recorded, product(RECORDINGS, both, ["blend"], [TARGET_BUDGET])),
         "clock": (_recorded, product(RECORDINGS, both, ["clock"], [0.1])),
         "steady": (run_program, product(programs[::4], both, [control()])),
         "unlimited": (run_program, product(programs[::8], [True], [unlimited])),
         "phases": (dynamics.phases_case, product([""], (H100, V100), [pair], (4.0, 15.0, 40.0))),
         "throttled": (dynamics.throttled_case, product(dynamics.THROTTLED)),
         "idle": (dynamics.idle_case, product((H100, V100))),
-        "node": (recorded.synchronous_case, product(RECORDINGS[::4], both, [teams.Cluster(1, 4)])),
         "nodes": (recorded.synchronous_case, product(RECORDINGS[::4], both, [teams.Cluster(6, 1)])),
         "slack": (teams.slack_case, product(teams.SLACK, ["training"], teams.WAYS_OF_WAITING, both)),
     }[kind]

@@ -28,10 +28,8 @@ def allowance_of(evidence: Evidence, curve: Curve, budget: float) -> float:
         work_s += spell_s
         delay_s += spell_s * slowdown
         margin_s += spell_s * (at_most - slowdown)
-    passed_s, horizon_s = min(SMALL_MARGIN, budget / 10) * work_s, HORIZON_S
-    if curve.shared:
-        # Each node keeps its own account. The one that errs lowest sets the pace, and if their differences
-        # were worked off quickly, they would drive the caps apart.
-        passed_s, horizon_s = 0.0, max(work_s, HORIZON_S)
+    passed_s = min(SMALL_MARGIN, budget / 10) * work_s
     balance_s = budget * work_s - delay_s - max(margin_s - passed_s, 0.0)
+    # Each node keeps its own account. Working their differences off quickly would drive their caps apart.
+    horizon_s = MEMORY_S if curve.shared else HORIZON_S
     return min(max(budget + balance_s / horizon_s, 0.0), MOST_ALLOWED * budget)

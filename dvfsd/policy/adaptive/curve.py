@@ -24,8 +24,8 @@ KNEE_POWER = 3.0
 
 
 class Point(Struct, frozen=True):
-    slowdown: float = 0.0  # The likeliest value.
-    at_most: float = 0.0  # The upper bound, which is what must fit the allowance.
+    slowdown: float = 0.0  # The job's likeliest, whichever of its GPUs causes it.
+    at_most: float = 0.0  # The most that this cap causes, which is what must fit the allowance.
     energy_ratio: float = 1.0
     cost: float = 1.0  # The energy of GPU and host, as a share of that with no cap.
 
@@ -63,12 +63,19 @@ class Curve(Struct, frozen=True):
         model, bound = self.model, self.model.safe_bound(cap_mhz)
         if not bound:
             return Point()
-        expected_power, expected_time = self._expected(bound)
-        slowdown, at_most, power = expected_time - 1, bound, expected_power
+        power, time = self._expected(bound)
+        slowdown, at_most = time - 1, bound
         if self.measured:
-            slowdown, at_most = self._slowdown(bound, model.worst_bound(cap_mhz), slowdown)
-            carried = [e.power.times(expected_power / self._expected(e.safe_bound)[0]) for e in self.measured]
-            power = _with_prior(self._pooled(bound, carried), expected_power, bound)
+            (pooled, power_factor, unpriced), hidden = self._pooled(bound), self.hidden_slowdown(bound)
+            at_most = min(pooled.upper_bound + hidden, max(bound, pooled.value), model.worst_bound(cap_mhz))
+            # The bound assumed the worst of what no counter shows. The likeliest value takes unpriced time to
+            # follow the profile, and a third of what may be hidden.
+            likeliest = pooled.value + hidden / 3 - unpriced * (bound - slowdown) * (model.own_share == 1)
+            # Both figures move from the profile's to the measured ones, as far as those are sure.
+            trust = 1 / (1 + (pooled.error**2 + pooled.noise**2) / (PROFILE_ERROR * bound) ** 2)
+            slowdown = min(max(slowdown + trust * (likeliest - slowdown), 0.0), at_most)
+            power *= 1 + trust * (power_factor - 1)
+            at_most = min(at_most, self._by_lower_caps(bound) + hidden)
         # Where no counter will ever show the slowdown, a cap must save energy even at the worst.
         costed = slowdown if model.time or not self.measured else at_most
         busy_w = max(model.energy.weights[0], 1.0)
@@ -84,43 +91,26 @@ class Curve(Struct, frozen=True):
         edge = max((e.safe_bound for e in self.measured if e.saturated_share >= share / 2), default=bound)
         return float(share * HIDDEN_SLOWDOWN * min(bound / edge, 1.0) ** KNEE_POWER)
 
-    def _slowdown(self, bound: float, worst_bound: float, expected: float) -> tuple[float, float]:
-        """The likeliest slowdown, and its upper bound."""
-        carried = [each.slowdown.times(bound / each.safe_bound) for each in self.measured]
-        pooled, hidden = self._pooled(bound, carried), self.hidden_slowdown(bound)
-        at_most = min(pooled.upper_bound, self._by_lower_caps(bound)) + hidden
-        at_most = min(at_most, max(bound, pooled.value), worst_bound)
-        # The bound assumed the worst of what no counter shows. The likeliest value takes unpriced time to
-        # follow the profile, and a third of what may be hidden.
-        shares = [
-            Estimate(m.unpriced_share, 0.0, e.noise) for e, m in zip(carried, self.measured, strict=True)
-        ]
-        unpriced = self._pooled(bound, shares).value if self.model.own_share == 1 else 0.0
-        value = pooled.value - unpriced * (bound - expected) + hidden / 3
-        likeliest = _with_prior(pooled._replace(value=value), expected, bound)
-        return min(max(likeliest, 0.0), at_most), at_most
-
     def _by_lower_caps(self, bound: float) -> float:
         """The most that this GPU's own cap can cost, since run time is convex in the clock's period."""
         lower = (each for each in self.measured if self.shared and each.safe_bound >= bound)
         return min((each.slowdown.upper_bound * bound / each.safe_bound for each in lower), default=math.inf)
 
-    def _pooled(self, bound: float, carried: Sequence[Estimate]) -> Estimate:
-        """The mean of what each measured cap says of this one, weighed by its precision and its nearness."""
-        values, errors, noises = zip(*carried, strict=True)
-        weights = [
-            math.hypot(noise, CARRY_ERROR * (bound - each.safe_bound), 1e-4) ** -2
-            for noise, each in zip(noises, self.measured, strict=True)
-        ]
-        total = sum(weights)
-        return Estimate(dot(values, weights) / total, dot(errors, weights) / total, total**-0.5)
+    def _pooled(self, bound: float) -> tuple[Estimate, float, float]:
+        """What the measured caps say of this one, each weighed by its precision and its nearness.
+
+        That is the slowdown, the power over what the profile expects, and the unpriced share of the time.
+        """
+        weights, rows = [], []
+        for each in self.measured:
+            value, error, noise = (part * bound / each.safe_bound for part in each.slowdown)
+            weights.append(math.hypot(noise, CARRY_ERROR * (bound - each.safe_bound), 1e-4) ** -2)
+            rows.append((value, error, each.power / self._expected(each.safe_bound)[0], each.unpriced_share))
+        value, error, power, unpriced = (
+            dot(column, weights) / sum(weights) for column in zip(*rows, strict=True)
+        )
+        return Estimate(value, error, sum(weights) ** -0.5), power, unpriced
 
     def _expected(self, bound: float) -> tuple[float, float]:
         mhz = self.model.reference_mhz
         return expected_ratios(self.terms.profile, self.model.classes[0], mhz, mhz / (1 + bound))
-
-
-def _with_prior(measured: Estimate, expected: float, bound: float) -> float:
-    """Lean towards what the profile expects, as far as the measurement is unsure."""
-    doubt = (measured.error**2 + measured.noise**2) / (PROFILE_ERROR * bound) ** 2
-    return (measured.value + doubt * expected) / (1 + doubt)

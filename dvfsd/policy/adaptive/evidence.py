@@ -14,6 +14,7 @@ SPELL_S = 5.0
 SLOWEST_REFRESH_S = 1.0  # Of utilization, by NVML's documentation.
 LATEST = 3  # This many windows in a row can show that the work has changed.
 SAME_POWER = 0.03  # Two limits, or two readings of steady power, that are this close are the same.
+HOT_SHARE = 0.8  # The power of a window that is less busy says little of what the cooling can bear.
 LIGHTER = 0.8  # Leaves room for the ordinary swings of power.
 
 
@@ -43,10 +44,14 @@ class Evidence(Struct, frozen=True):
     references: tuple[Window, ...] = ()
     capped: tuple[Window, ...] = ()
     spells: tuple[Spell, ...] = ()
-    last_window_s: float = -math.inf
-    blind_windows: int = 0  # How many of the latest busy ones, in a row, had no amounts.
-    hot_s: float = -math.inf  # When heat last held the clock down,
-    sustained_w: float = math.inf  # and the most that the card could draw then.
+    hot: tuple[Window, ...] = ()  # Those in which heat held the clock down.
+    changed_s: float = -math.inf  # Earlier windows were of work that answered a cap differently.
+    blind_delay_s: float = 0.0  # The most that caps can have cost since a counter last followed the work.
+    wake_debt_s: float = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
+
+    @property
+    def current(self) -> list[Window]:
+        return [each for each in self.capped if each.end_s >= self.changed_s]
 
 
 def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidence:
@@ -62,25 +67,29 @@ def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidenc
 
 
 def with_window(evidence: Evidence, window: Window) -> Evidence:
-    evidence = _under_limit(_with_heat(evidence, window), window.limit_w)
-    evidence = replace(evidence, last_window_s=window.end_s)
-    if window.work.is_busy:
-        evidence = replace(evidence, blind_windows=0 if window.work.amounts else evidence.blind_windows + 1)
-    recent = tuple(each for each in evidence.capped if window.end_s - each.end_s <= MEMORY_S)
-    evidence = replace(evidence, capped=recent)
+    work, hot = window.work, _recent(evidence.hot, window)
+    if "thermal" in work.throttles and work.busy_s >= HOT_SHARE * work.seconds:
+        hot = (*hot, window)
+    # A card that is still cool, or has cooled under a cap, runs faster than it could keep up.
+    most_w = min((each.work.power_w for each in hot), default=math.inf) * (1 + SAME_POWER)
+    if any(each.work.power_w > most_w for each in evidence.references):
+        evidence = Evidence()
+    evidence = _under_limit(
+        replace(evidence, capped=_recent(evidence.capped, window), hot=hot), window.limit_w
+    )
     if window.cap_mhz is not None:
-        evidence = replace(evidence, capped=(*recent, window))
-        return (
-            replace(evidence, references=(), capped=(), spells=())
-            if _would_run_faster(evidence)
-            else evidence
-        )
-    if not window.reference or (evidence.references and not _sustainable(window, evidence.sustained_w)):
+        evidence = replace(evidence, capped=(*evidence.capped, window))
+        return Evidence() if _would_run_faster(evidence) else evidence
+    if not window.reference or work.power_w > most_w:
         return evidence
     windows = (*evidence.references, window)
     busy = [each for each in windows if each.work.is_busy][-REFERENCE_WINDOWS:]
     idle = [each for each in windows if not each.work.is_busy][-LATEST:]
     return replace(evidence, references=(*idle, *busy))
+
+
+def _recent(windows: tuple[Window, ...], latest: Window) -> tuple[Window, ...]:
+    return tuple(each for each in windows if latest.end_s - each.end_s <= MEMORY_S)
 
 
 def _under_limit(evidence: Evidence, limit_w: float) -> Evidence:
@@ -109,20 +118,3 @@ def _would_run_faster(evidence: Evidence) -> bool:
         work.busy_s > work.seconds / 2 and work.power_w < least * fmean(work.clocks_mhz) ** 3
         for work in (each.work for each in evidence.capped[-LATEST:])
     )
-
-
-def _sustainable(window: Window, sustained_w: float) -> bool:
-    """A card that is still cool, or has cooled under a cap, runs faster than it could keep up."""
-    return window.work.power_w <= sustained_w * (1 + SAME_POWER)
-
-
-def _with_heat(evidence: Evidence, window: Window) -> Evidence:
-    """The limit is forgotten in time, since the cooling may have improved."""
-    work = window.work
-    if window.end_s > evidence.hot_s + MEMORY_S:
-        evidence = replace(evidence, sustained_w=math.inf)
-    if "thermal" not in work.throttles or work.busy_s < LIGHTER * work.seconds:
-        return evidence
-    evidence = replace(evidence, hot_s=window.end_s, sustained_w=min(work.power_w, evidence.sustained_w))
-    sound = all(_sustainable(each, evidence.sustained_w) for each in evidence.references)
-    return evidence if sound else replace(evidence, references=(), capped=(), spells=())

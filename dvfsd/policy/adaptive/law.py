@@ -14,7 +14,7 @@ from dvfsd.policy.adaptive.curve import Curve
 from dvfsd.policy.adaptive.measure import measure_caps
 from dvfsd.policy.adaptive.probes import free_mhz, probes
 from dvfsd.policy.adaptive.slots import slot_at
-from dvfsd.policy.adaptive.team import UNLIMITED, Step, Team
+from dvfsd.policy.adaptive.team import BLIND_DELAY_S, UNLIMITED, Step, Team
 from dvfsd.policy.adaptive.work_model import fit_work_model
 from dvfsd.policy.idle import IDLE_S
 from dvfsd.records import Instant
@@ -39,7 +39,7 @@ def advance(before: Team, team: Team, idle_s: float, now: Instant) -> Team:
     number, into_slot_s = slot_at(sync_key, now.wall_s, rarely=team.budget == UNLIMITED and team.joint)
     if number != team.slot and 0 <= into_slot_s < LATE_S:
         return _reference(replace(team, slot=number), now_s - into_slot_s, joint=True)
-    outdated = any(not team.members[uuid].evidence.references for uuid in team.curves)
+    outdated = any(not team.evidence[uuid].references for uuid in team.curves)
     if not in_reference and (outdated or team.terms.keys() - before.terms.keys()):
         return _reference(team, now_s, joint=team.joint and not team.shared)
     due = now_s >= team.until_s or (not in_reference and _changed(before, team))
@@ -48,11 +48,9 @@ def advance(before: Team, team: Team, idle_s: float, now: Instant) -> Team:
 
 def _changed(before: Team, team: Team) -> bool:
     """Whether the terms are new, or some GPU's work has begun to answer differently or lost its signal."""
-    return (team.terms, team.clock_adrift) != (before.terms, before.clock_adrift) or any(
-        team.members[uuid].curve_since_s != before.members[uuid].curve_since_s
-        or (
-            team.members[uuid].evidence.blind_windows and team.bound_reason(uuid) != before.bound_reason(uuid)
-        )
+    return team.terms != before.terms or any(
+        team.evidence[uuid].changed_s != before.evidence[uuid].changed_s
+        or before.evidence[uuid].blind_delay_s < BLIND_DELAY_S <= team.evidence[uuid].blind_delay_s
         for uuid in team.curves
     )
 
@@ -73,9 +71,8 @@ def _review(team: Team, now_s: float) -> Team:
     if team.step is Step.REFERENCE and _needs_more_reference(team):
         return _reference(team, start_s, joint=True)
     # The job answers to the account that is deepest in debt, since that delay may be any GPU's doing.
-    allowance = min(allowance_of(team.members[u].evidence, c, team.budget) for u, c in team.curves.items())
-    wishes = {uuid: _cap_to_keep(team, uuid, allowance) for uuid in team.curves}
-    team = replace(team, kept_mhz={uuid: _highest_of_alike(team, uuid, wishes) for uuid in wishes})
+    allowance = min(allowance_of(team.evidence[u], c, team.budget) for u, c in team.curves.items())
+    team = replace(team, kept_mhz={uuid: _cap_to_keep(team, uuid, allowance) for uuid in team.curves})
     descending = team.step is not Step.KEEP or team.spans_nodes
     may_probe = descending and team.joint and allowance > team.budget / 2
     caps_mhz = probes(team, round((start_s - team.descent_s) / STEP_S)) if may_probe else {}
@@ -95,11 +92,10 @@ def cap_of(team: Team, uuid: str) -> int | None:
 
 def _curve(team: Team, uuid: str) -> Curve | None:
     """None until a reference has seen some work."""
-    member, terms, before = team.members[uuid], team.terms[uuid], team.curves.get(uuid)
-    references = member.evidence.references
-    unchanged = before and before.model.references is references
-    model = before.model if before and unchanged else fit_work_model(references, terms.card)
-    own = (window for window in member.windows if not window.bystander)
+    evidence, terms, before = team.evidence[uuid], team.terms[uuid], team.curves.get(uuid)
+    unchanged = before and before.model.references is evidence.references
+    model = before.model if before and unchanged else fit_work_model(evidence.references, terms.card)
+    own = (window for window in evidence.current if not window.bystander)
     return Curve(terms, model, measure_caps(model, own), team.shared) if model else None
 
 
@@ -109,11 +105,6 @@ def _needs_more_reference(team: Team) -> bool:
     waits = any(model.own_share < 1 or not model.skips_dips for model in models)
     few = all(len(model.references) < MANY_WINDOWS for model in models)
     return waits and few and team.joint and not team.spans_nodes
-
-
-def _highest_of_alike(team: Team, uuid: str, caps_mhz: dict[str, int | None]) -> int | None:
-    """GPUs with equal work wait for each other, so one with a lower cap would only delay the rest."""
-    return max((caps_mhz[peer] for peer in team.alike(uuid)), key=lambda mhz: mhz or math.inf)
 
 
 def _cap_to_keep(team: Team, uuid: str, allowance: float) -> int | None:

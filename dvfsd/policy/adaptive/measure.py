@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dvfsd.policy.adaptive.evidence import LATEST, REFERENCE_WINDOWS, Window
-from dvfsd.policy.adaptive.regression import Vector, dot
+from dvfsd.policy.adaptive.regression import dot, totals_of
 from dvfsd.policy.adaptive.work_model import (
     OUTLIER,
     WorkModel,
@@ -23,6 +23,7 @@ from dvfsd.sampler.work import DIP
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
 MOST_CORRELATION = 0.8  # Between neighbouring seconds. More than this is a change in the work, and no error.
 SURPRISE = 0.04  # Beyond their scatter, windows this far from those before them show new work.
+UNPRICED_SPREAD = 0.5  # A few seconds may meet only work that has no price, and so say little of the rest.
 WAIT_S = 0.15  # A GPU's wait for another may fall to either side of a window's edge.
 
 
@@ -35,15 +36,12 @@ class Estimate(NamedTuple):
     def upper_bound(self) -> float:
         return self.value + STANDARD_ERRORS * math.hypot(self.error, self.noise)
 
-    def times(self, factor: float) -> "Estimate":
-        return Estimate(self.value * factor, self.error * factor, self.noise * factor)
-
 
 class Measurement(Struct, frozen=True):
     cap_mhz: int
     safe_bound: float
     slowdown: Estimate  # Time that the model could not price is taken to follow the clock.
-    power: Estimate  # The energy over the baseline's, less the part of that which the slowdown explains.
+    power: float  # The energy over the baseline's, less the part of that which the slowdown explains.
     unpriced_share: float
     saturated_share: float
 
@@ -90,7 +88,7 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measu
         idle_s = work.seconds - job_time_s(window, model.own_share)
         energy.append(energy_terms(window_s, idle_s, work.amounts, model.mix))
         work_s += window_s
-    busy_s, seconds = sum(e.work.busy_s for e in windows), sum(e.work.seconds for e in windows)
+    busy_s = sum(window.work.busy_s for window in windows)
     time_s = sum(job_time_s(window, model.own_share) for window in windows)
     slowdown = min(max(max(busy_s, time_s - WAIT_S) / work_s - 1, 0.0), model.worst_bound(cap_mhz))
     priced_s = sum(part_s for _, part_s in slowdowns)
@@ -98,12 +96,13 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measu
     if model.time and priced_s:
         # The nearer a slowdown comes to the depth of a dip, the more of it passes for one.
         mistaken = model.skips_dips * unpriced * slowdown**2 / DIP
-        error = math.hypot(model.time.error(_total(priced)) / work_s, rounding_s / work_s, mistaken)
+        error = math.hypot(model.time.error(totals_of(priced)) / work_s, rounding_s / work_s, mistaken)
         spread, lasting = _spread(slowdowns)
         noise = max(model.time.scatter * math.sqrt(priced_s) / work_s, spread * math.sqrt(lasting / work_s))
-    energy_j, terms = sum(window.work.energy_j for window in windows), _total(energy)
-    power = Estimate(energy_j, model.energy.error(terms), model.energy.scatter * math.sqrt(seconds))
-    power = power.times(work_s / time_s / max(model.energy.value(terms), energy_j / 4))
+    if model.time:
+        noise = math.hypot(noise, UNPRICED_SPREAD * unpriced * bound / math.sqrt(work_s))
+    energy_j = sum(window.work.energy_j for window in windows)
+    power = energy_j / max(model.energy.value(totals_of(energy)), energy_j / 4) * work_s / time_s
     return Measurement(
         cap_mhz, bound, Estimate(slowdown, error, noise), power, unpriced, saturated_share(windows)
     )
@@ -134,7 +133,3 @@ def _spread(weighted: Sequence[tuple[float, float]]) -> tuple[float, float]:
     variance = dot(misses, misses)
     correlation = min(max(dot(misses, misses[1:]) / variance, 0.0), MOST_CORRELATION) if variance else 0.0
     return math.sqrt(variance), (1 + correlation) / (1 - correlation)
-
-
-def _total(rows: Sequence[Vector]) -> Vector:
-    return [sum(column) for column in zip(*rows, strict=True)]

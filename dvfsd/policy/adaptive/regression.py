@@ -1,7 +1,7 @@
 """Least squares for a handful of weights, each of which starts from a guess and that guess's error."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
@@ -35,6 +35,10 @@ class Fit(NamedTuple):
 
 def dot(one: Vector, other: Vector) -> float:
     return float(sum(map(mul, one, other)))
+
+
+def totals_of(rows: Iterable[Vector]) -> Vector:
+    return [sum(column) for column in zip(*rows, strict=True)]
 
 
 def regress(rows: Sequence[Row], guesses: Vector, guess_errors: Vector, assumed_scatter: float) -> Fit:

@@ -1,17 +1,16 @@
 """The GPUs of one job on this node, which take their references and probes together.
 
-A job *spans nodes* when its scheduler or `sync_group` says so. It is *shared* when it has several GPUs, here
-or elsewhere. A reference is *joint* when all of them take it at once.
+A job *spans nodes* when its scheduler says so. It is *shared* when it has several GPUs, here or elsewhere.
+A reference is *joint* when all of them take it at once.
 """
 
-import math
 from collections.abc import Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
 
 from dvfsd.policy.adaptive.curve import Curve
-from dvfsd.policy.adaptive.evidence import LATEST, Evidence, Window
+from dvfsd.policy.adaptive.evidence import Evidence
 from dvfsd.policy.reasons import BoundReason
 from dvfsd.records import Card, Terms
 
@@ -26,16 +25,6 @@ class Step(Enum):
     KEEP = auto()
 
 
-class Member(Struct, frozen=True):
-    evidence: Evidence = Evidence()
-    curve_since_s: float = -math.inf  # Earlier windows were of work that answered a cap differently.
-    wake_debt_s: float = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
-
-    @property
-    def windows(self) -> list[Window]:
-        return [each for each in self.evidence.capped if each.end_s >= self.curve_since_s]
-
-
 class Team(Struct, frozen=True):
     step: Step
     since_s: float
@@ -44,7 +33,7 @@ class Team(Struct, frozen=True):
     joint: bool  # Whether the job's other nodes share the present or latest reference.
     terms: Mapping[str, Terms] = {}  # Of the GPUs that are tuned.
     untuned: tuple[Card, ...] = ()
-    members: Mapping[str, Member] = {}
+    evidence: Mapping[str, Evidence] = {}
     curves: Mapping[str, Curve] = {}  # As of the last review.
     kept_mhz: Mapping[str, int | None] = {}  # The caps to hold outside references and probes.
     probes: Mapping[str, int] = {}  # The GPUs that the present step probes, and their caps.
@@ -72,14 +61,8 @@ class Team(Struct, frozen=True):
             return BoundReason.CLOCK_ADRIFT
         if not model.joint:
             return BoundReason.NOT_JOINT
-        return None if self._has_signal(uuid) or model.own_share < 1 else BoundReason.NO_SIGNAL
-
-    def _has_signal(self, uuid: str) -> bool:
-        """The lower the cap, the sooner a signal that has gone is given up."""
-        model, evidence = self.curves[uuid].model, self.members[uuid].evidence
-        blind = evidence.capped[-evidence.blind_windows :] if evidence.blind_windows else ()
-        at_risk_s = sum(model.safe_bound(each.cap_mhz) * each.work.busy_s for each in blind)
-        return bool(model.time) and evidence.blind_windows < LATEST and at_risk_s < BLIND_DELAY_S
+        has_signal = model.time and self.evidence[uuid].blind_delay_s < BLIND_DELAY_S
+        return None if has_signal or model.own_share < 1 else BoundReason.NO_SIGNAL
 
     def alike(self, uuid: str) -> list[str]:
         """This GPU, and those that do an equal share of the same work."""

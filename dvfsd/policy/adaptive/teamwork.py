@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from dvfsd.policy.adaptive import law
 from dvfsd.policy.adaptive.curve import Curve
-from dvfsd.policy.adaptive.evidence import Window, with_poll, with_window
+from dvfsd.policy.adaptive.evidence import Evidence, Window, with_poll, with_window
 from dvfsd.policy.adaptive.measure import surprise_s
-from dvfsd.policy.adaptive.team import Member, Step, Team
+from dvfsd.policy.adaptive.team import Step, Team
 from dvfsd.policy.expected import modelled_effect
 from dvfsd.policy.idle import decide_idle, wake_debt_s
-from dvfsd.policy.obstacles import SILENT
 from dvfsd.policy.reasons import Cause, Plan, sentence
 from dvfsd.policy.watch import Watch, effect_by_profile
 from dvfsd.records import (
@@ -26,8 +25,6 @@ from dvfsd.records import (
     Terms,
     WorkDone,
 )
-
-UNMEASURED_S = 6.0  # With no window for this long, a counter that the law needs is gone.
 
 
 def new_team(watches: Sequence[Watch], now: Instant) -> Team:
@@ -48,34 +45,33 @@ def advanced(
     now: Instant,
 ) -> Team:
     """`watches` has all of the job's GPUs, since one that is not tuned may still set the pace."""
-    members = {uuid: _gathered(before, uuid, watches, fresh.get(uuid, ())) for uuid in watches}
+    evidence = {uuid: _gathered(before, uuid, watches, fresh.get(uuid, ())) for uuid in watches}
     curves = {uuid: curve for uuid, curve in before.curves.items() if uuid in tuned}
     adrift = not now.wall_synchronised and any(terms.spans_nodes for terms in tuned.values())
-    team = replace(before, terms=tuned, untuned=untuned, members=members, curves=curves)
+    team = replace(before, terms=tuned, untuned=untuned, evidence=evidence, curves=curves)
     team = replace(team, clock_adrift=adrift, joint=before.joint and not adrift)
     if tuned and before.terms and team.budget != before.budget:  # A new budget opens a new account.
-        members = {uuid: replace(m, evidence=replace(m.evidence, spells=())) for uuid, m in members.items()}
-        team = replace(team, members=members, kept_mhz={})
+        team = replace(team, evidence={u: replace(e, spells=()) for u, e in evidence.items()}, kept_mhz={})
     idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches.values())
     return law.advance(before, team, idle_s, now)
 
 
-def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequence[Observation]) -> Member:
-    member, curve = team.members.get(uuid) or Member(), team.curves.get(uuid)
+def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequence[Observation]) -> Evidence:
+    evidence, curve = team.evidence.get(uuid) or Evidence(), team.curves.get(uuid)
     for seen in fresh if uuid in team.terms else ():
         waking = seen.setting.cap_mhz is not None and law.cap_of(team, uuid) is None
-        # A node that cannot yet see what the others spend would earn a surplus that the job does not have.
-        blind = team.spans_nodes and (curve is None or team.bound_reason(uuid))
-        evidence = member.evidence if blind else with_poll(member.evidence, seen, waking=waking)
-        if seen.work:
+        debt_s = wake_debt_s(evidence.wake_debt_s, team.terms[uuid], seen, waking=waking)
+        evidence = replace(with_poll(evidence, seen, waking=waking), wake_debt_s=debt_s)
+        if work := seen.work:
             peer_share = max((watches[peer].busy_share for peer in watches if peer != uuid), default=0.0)
-            evidence = with_window(evidence, _window(team, seen, seen.work, peer_share))
-        debt_s = wake_debt_s(member.wake_debt_s, team.terms[uuid], seen, waking=waking)
-        member = Member(evidence, member.curve_since_s, debt_s)
-        if seen.work and curve and team.step is Step.KEEP:
-            since_s = surprise_s(curve.model, member.windows, team.budget if team.shared else 0.0)
-            member = replace(member, curve_since_s=since_s or member.curve_since_s)
-    return member
+            evidence = with_window(evidence, _window(team, seen, work, peer_share))
+        if work and work.is_busy and curve:
+            blind_s = evidence.blind_delay_s + curve.model.safe_bound(seen.setting.cap_mhz) * work.busy_s
+            evidence = replace(evidence, blind_delay_s=0.0 if work.amounts else blind_s)
+            if team.step is Step.KEEP:
+                changed_s = surprise_s(curve.model, evidence.current, team.budget if team.shared else 0.0)
+                evidence = replace(evidence, changed_s=changed_s or evidence.changed_s)
+    return evidence
 
 
 def _window(team: Team, seen: Observation, work: WorkDone, peer_share: float) -> Window:
@@ -103,12 +99,9 @@ def _is_bystander(team: Team, uuid: str) -> bool:
 
 
 def decision(team: Team, uuid: str, watch: Watch) -> Decision:
-    member = team.members[uuid]
-    if idle := decide_idle(team.terms[uuid], watch, member.wake_debt_s):
+    if idle := decide_idle(team.terms[uuid], watch, team.evidence[uuid].wake_debt_s):
         return idle
     plan = _plan(team, uuid)
-    if plan.cap_mhz and watch.latest.end_s - member.evidence.last_window_s > UNMEASURED_S:
-        return SILENT
     reason = "At full speed because the GPU is idle." if watch.idle_s and not plan.cap_mhz else sentence(plan)
     return Decision(Setting(plan.cap_mhz), reason, _effect(team, uuid, watch), cause=plan.cause.value)
 
@@ -135,7 +128,7 @@ def _effect_at(curve: Curve, cap_mhz: int) -> Effect:
 def _effect(team: Team, uuid: str, watch: Watch) -> Effect:
     """Of the cap that was in force, which lags the plan."""
     terms, curve, seen = team.terms[uuid], team.curves.get(uuid), watch.latest
-    if seen.setting.cap_mhz is None and curve and team.members[uuid].evidence.sustained_w < math.inf:
+    if seen.setting.cap_mhz is None and curve and team.evidence[uuid].hot:
         return _effect_of_sprint(terms, seen, curve.model.reference_mhz)
     if seen.setting.cap_mhz is None or watch.ignores_cap:
         return Effect()

@@ -15,7 +15,7 @@ from statistics import fmean, median, stdev
 from msgspec import Struct
 
 from dvfsd.policy.adaptive.evidence import Window
-from dvfsd.policy.adaptive.regression import Fit, Row, Vector, regress
+from dvfsd.policy.adaptive.regression import Fit, Row, Vector, regress, totals_of
 from dvfsd.records import Card, WorkClass
 
 FIRST_SCATTER = 0.015  # Assumed of a second's time and power, until references show otherwise.
@@ -78,7 +78,7 @@ def fit_work_model(references: Sequence[Window], card: Card) -> WorkModel | None
         return None
     own_share, signalled = _own_share(joint), [window for window in busy if window.work.amounts]
     total_s = sum(window.work.busy_s / own_share for window in signalled)
-    mix = [sum(column) / total_s for column in zip(*(e.work.amounts or () for e in signalled), strict=True)]
+    mix = [total / total_s for total in totals_of(window.work.amounts or () for window in signalled)]
     limit_w = card.default_power_limit_w or max(window.work.power_w for window in busy)
     idle, clocks = [window for window in references if not window.work.is_busy], _clocks(busy, card, limit_w)
     time, skips_dips = _best_time_fit(signalled, own_share, mix) if joint and signalled else (None, True)
@@ -148,8 +148,7 @@ def _of_one_kind(rows: Sequence[Row]) -> Sequence[Row]:
 
 
 def _fit_time(rows: Sequence[Row]) -> Fit:
-    totals = [sum(column) for column in zip(*(row.terms for row in rows), strict=True)]
-    total_s = sum(row.target for row in rows)
+    totals, total_s = totals_of(row.terms for row in rows), sum(row.target for row in rows)
     # Amounts are seconds at the card's peak rate, so the first guess is one weight for all of them. A term
     # near zero then cannot earn a huge weight, and one that the references never showed earns none.
     guess = total_s / sum(totals)

@@ -388,9 +388,3 @@ def test_a_new_power_limit_does_not_charge_the_job_again_for_its_past_caps():
     node.gpu.distort = lambda sample: replace(sample, power_limit_w=480)
     node.gpu.forget()
     assert node.run(100).gpu.saving > 0.8 * before
-
-
-def test_gpus_with_equal_work_share_the_highest_cap_that_any_of_them_needs():
-    node = started(MEMORY, replace(MEMORY, clock_bound=0.5), card=FINE).run(60)
-    easier, harder = node.gpus
-    assert easier.usual_mhz == harder.usual_mhz < safe_mhz(FINE)

@@ -44,9 +44,7 @@ def test_a_mix_that_no_reference_showed_is_priced_from_those_that_they_did():
 
 def test_the_baseline_power_follows_the_mix():
     capped = [window(200 + second, 0.8, 0.0, CAP_MHZ, power_w=0.75 * 610) for second in range(10)]
-    assert measured(references_of([0.1, 0.2, 0.1, 0.9] * 4), capped).power.value == pytest.approx(
-        0.75, abs=0.02
-    )
+    assert measured(references_of([0.1, 0.2, 0.1, 0.9] * 4), capped).power == pytest.approx(0.75, abs=0.02)
 
 
 def test_a_kind_of_work_that_no_reference_showed_is_taken_to_follow_the_clock():
