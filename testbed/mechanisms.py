@@ -4,6 +4,10 @@ from math import inf
 from typing import NamedTuple
 from unittest import mock
 
+from msgspec.structs import replace
+
+from dvfsd.policy.adaptive.account import HORIZON_S
+from dvfsd.policy.adaptive.measure import Measurement
 from dvfsd.policy.adaptive.work_model import WorkModel
 from dvfsd.records import Effect
 
@@ -22,11 +26,17 @@ MECHANISMS = {
     "lag of power": Mechanism("recorded", LAW + "work_model.POWER_LAG", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "law.CLEARLY", 0.0),
     "surprise": Mechanism("phases", LAW + "measure.SURPRISE", inf),
-    "lost signal": Mechanism("phases", LAW + "team.BLIND_DELAY_S", inf),
+    "lost signal": Mechanism("phases", LAW + "evidence.BLIND_DELAY_S", inf),
     "saturation": Mechanism("steady", LAW + "curve.HIDDEN_SLOWDOWN", 0.0),
     "profile as a prior": Mechanism("recorded", LAW + "curve.PROFILE_ERROR", 100.0),
     "small margin": Mechanism("recorded", LAW + "account.SMALL_MARGIN", 0.0),
     "brief unpriced spells": Mechanism("nodes", LAW + "measure.UNPRICED_SPREAD", 0.0),
+    "unpriced time by the profile": Mechanism(
+        "recorded",
+        LAW + "measure.Measurement",
+        lambda *parts: replace(Measurement(*parts), unpriced_share=0.0),
+    ),
+    "lasting errors": Mechanism("recorded", LAW + "measure.MOST_CORRELATION", 0.0),
     "outliers": Mechanism("recorded", LAW + "work_model.OUTLIER", 1000.0),
     "strongest kind": Mechanism("phases", LAW + "work_model.COMMON", 0.5),
     "blocks": Mechanism("recorded", LAW + "regression.BLOCK_S", 0.0),
@@ -36,13 +46,15 @@ MECHANISMS = {
     "weak signals": Mechanism("steady", SAMPLER + "STRONG", 1e-9),
     "clock of the arithmetic": Mechanism("recorded", SAMPLER + "MEMORY_DISCOUNT", 0.0),
     "light load": Mechanism("steady", LAW + "work_model.LOADED_POWER", 0.0),
-    "new power limit": Mechanism("throttled", LAW + "evidence.SAME_POWER", inf),
+    "new power limit": Mechanism("throttled", LAW + "evidence._under_limit", lambda evidence, _: evidence),
     "lighter work": Mechanism("recorded", LAW + "evidence._would_run_faster", lambda evidence: False),
-    "heat": Mechanism("throttled", LAW + "evidence.HOT_SHARE", inf),
+    "heat": Mechanism("throttled", LAW + "evidence._with_heat", lambda evidence, *_: evidence),
     "sprints": Mechanism("throttled", LAW + "teamwork._effect_of_sprint", lambda *_: Effect()),
     "waking": Mechanism("idle", LAW + "evidence.SLOWEST_REFRESH_S", 0.0),
     "rare references": Mechanism("unlimited", LAW + "slots.RARE_ROUNDS", 1),
     "jobs on several nodes": Mechanism("nodes", LAW + "team.Team.spans_nodes", False),
+    "slow account": Mechanism("nodes", LAW + "account.SLOW_HORIZON_S", HORIZON_S),
+    "large debts": Mechanism("team phases", LAW + "account.SMALL_DEBT", 1e9),
     "convexity": Mechanism("nodes", LAW + "curve.Curve._by_lower_caps", lambda curve, bound: inf),
     "probing past the budget": Mechanism("nodes", LAW + "probes.TOO_SLOW_ON_NODES", 1.0),
     "bystanders": Mechanism("slack", LAW + "teamwork._is_bystander", lambda *_: False),

@@ -17,7 +17,8 @@ from testbed.sweeps import load_suites
 WITHOUT_SWEEPS = (
     *(recorded.recorded, recorded.recorded_rivals, recorded.recorded_budgets),
     *(recorded.recorded_node, recorded.recorded_fleet, forecast.recorded_observe),
-    *(dynamics.serving, dynamics.idle, dynamics.throttled, teams.slack, teams.transfers, teams.mixed),
+    *(dynamics.serving, dynamics.idle, dynamics.throttled),
+    *(teams.team_phases, teams.slack, teams.transfers, teams.mixed),
 )
 WITH_SWEEPS = (
     *(steady.v100, steady.rivals, steady.unlimited, steady.cards, forecast.observe, forecast.held_out),

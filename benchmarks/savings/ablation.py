@@ -34,6 +34,7 @@ def _recorded(name: str, gpm: bool, answer: str, budget: float, seed: int) -> Sc
 def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [KERNELS["stream"], KERNELS["fp32"]]
     programs, unlimited = study.headline.programs, control(slowdown_budget=math.inf)
+    two_nodes = teams.Cluster(2, 1, late_starts=False)
     function, arguments = {
         "recorded": (_recorded, product(RECORDINGS, both, ["blend"], [TARGET_BUDGET])),
         "clock": (_recorded, product(RECORDINGS, both, ["clock"], [0.1])),
@@ -43,6 +44,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "throttled": (dynamics.throttled_case, product(dynamics.THROTTLED)),
         "idle": (dynamics.idle_case, product((H100, V100))),
         "nodes": (recorded.synchronous_case, product(RECORDINGS[::4], both, [teams.Cluster(6, 1)])),
+        "team phases": (teams.phases_case, product((H100, V100), [two_nodes], [0.02], teams.PHASES_S)),
         "slack": (teams.slack_case, product(teams.SLACK, ["training"], teams.WAYS_OF_WAITING, both)),
     }[kind]
     return [partial(function, *each) for each in arguments]

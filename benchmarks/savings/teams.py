@@ -6,16 +6,17 @@ from itertools import product
 
 from benchmarks.savings.study import MEASURED, MODELLED, Study
 from benchmarks.savings.tables import Table
-from testbed.figures import (
-    TARGET_BUDGET,
-)
+from dvfsd.sim.specs import H100, V100
+from testbed.figures import TARGET_BUDGET
 from testbed.scenarios.teams import (
     MIXED,
+    PHASES_S,
     SLACK,
     TRANSFERS,
     WAYS_OF_WAITING,
     Cluster,
     mixed_case,
+    phases_case,
     slack_case,
     synchronous_case,
     transfer_case,
@@ -54,6 +55,12 @@ def synchronous(study: Study) -> Iterator[Table]:
 def fleet(study: Study) -> Iterator[Table]:
     choices = (SLOPED_PROGRAMS[:1], (True, False), (LARGE_CLUSTER,), tuple(WAYS_OF_WAITING))
     yield _synchronous_table(study, "A synchronous job on 64 nodes", *choices)
+
+
+def team_phases(study: Study) -> Iterator[Table]:
+    clusters = (Cluster(1, 2, late_starts=False), Cluster(2, 1, late_starts=False))
+    rows = study.map(phases_case, product((H100, V100), clusters, (0.02, TARGET_BUDGET), PHASES_S))
+    yield Table("Memory- and compute-bound phases on two GPUs", MODELLED, rows)
 
 
 def slack(study: Study) -> Iterator[Table]:

@@ -4,7 +4,6 @@ from dvfsd.policy.watch import Watch
 from dvfsd.records import FULL_SPEED, Decision, Lever, PolicyName, Terms
 
 UNTRUSTED_S = 0.5  # A reading or two may be lost or absurd, and cost nothing but themselves.
-UNMEASURED_S = 6.0  # With no whole window for this long, a counter that measures the work is gone.
 SILENT = Decision(FULL_SPEED, "Not capped, because it gives no readings.", cause="no_data")
 EMPTY = Decision(FULL_SPEED, "Not capped, because no process uses the GPU.", cause="empty")
 
@@ -27,8 +26,6 @@ def obstacle(terms: Terms, watch: Watch) -> Decision | None:
         return _uncapped("no_lever", "the card lists no supported clocks")
     if latest.end_s - watch.trusted_s > UNTRUSTED_S:
         return _uncapped("no_data", latest.doubt or "its utilization cannot be read")
-    if terms.policy is PolicyName.ADAPTIVE and latest.end_s - watch.measured_s > UNMEASURED_S:
-        return _uncapped("no_data", "its clock or its power cannot be read")
     if latest.jobs == ():
         return EMPTY
     if latest.graphics and not terms.tune_graphics:

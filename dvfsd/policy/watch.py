@@ -16,7 +16,6 @@ class Watch(Struct, frozen=True):
     first_seen_s: float
     class_since_s: float
     active_s: float  # When it was last seen doing anything, or could not be seen to be idle.
-    measured_s: float  # When its last whole window ended.
     trusted_s: float = -math.inf  # When its utilization could last be read and believed.
     busy_share: float = 0.0  # Of the last whole window.
     uncapped: Observation | None = None  # The last one with no setting in force.
@@ -37,11 +36,11 @@ def _imposed(observation: Observation, lever: Lever) -> bool:
 
 def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watch:
     now_s = observation.end_s
-    watch = watch or Watch(observation, now_s, now_s, now_s, now_s)
+    watch = watch or Watch(observation, now_s, now_s, now_s)
     sees_starts = watch.sees_starts or observation.jobs == () or now_s - watch.first_seen_s > SILENT_S
     jobs = watch.jobs if observation.jobs is None else observation.jobs
     if watch.jobs is not None and jobs != watch.jobs and set(jobs or ()).isdisjoint(watch.jobs):
-        watch = Watch(observation, watch.first_seen_s, now_s, now_s, now_s)  # A new job inherits nothing.
+        watch = Watch(observation, watch.first_seen_s, now_s, now_s)  # A new job inherits nothing.
     # The class is smoothed, and so lags the start of new work. Utilization does not.
     idle = observation.work_class is WorkClass.IDLE and observation.busy_share == 0
     return Watch(
@@ -49,7 +48,6 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
         first_seen_s=watch.first_seen_s,
         class_since_s=watch.class_since_s if observation.work_class is watch.latest.work_class else now_s,
         active_s=watch.active_s if idle else now_s,
-        measured_s=now_s if observation.work else watch.measured_s,
         trusted_s=watch.trusted_s if observation.doubt or observation.busy_share is None else now_s,
         busy_share=work.busy_s / work.seconds if (work := observation.work) else watch.busy_share,
         uncapped=observation if observation.settled and not _imposed(observation, lever) else watch.uncapped,

@@ -43,6 +43,7 @@ WAYS_OF_WAITING = {"idle": IDLE, "spinning": SPIN}
 SHARE_OF_ONE_GPU = 0.7
 SHARE_OF_SLACK = 0.7
 ITERATION_S = 0.47  # Long enough for single waits to show in the counters.
+PHASES_S = ((15.0, 15.0), (40.0, 40.0), (20.0, 100.0))  # The memory-bound one, then the compute-bound one.
 IMBALANCE = 0.01  # No job divides quite evenly.
 CLOCKS_APART_S, ADRIFT_S = 0.05, 120.0
 EARLY_START_S, LATE_START_S = (-20.0, -1.0), (20.0, 60.0)
@@ -88,12 +89,14 @@ MIXED = {
 }
 
 
-def hosts_of(cluster: Cluster, spec: CardSpec, random: Random) -> list[Host]:
+def hosts_of(cluster: Cluster, spec: CardSpec, random: Random, budget: float = TARGET_BUDGET) -> list[Host]:
     apart_s = CLOCKS_APART_S if cluster.synchronised else ADRIFT_S
     return [
         Host(
             specs=(spec,) * cluster.gpus,
-            config=control(mode=Mode.OBSERVE if node < cluster.observers else Mode.CONTROL),
+            config=control(
+                mode=Mode.OBSERVE if node < cluster.observers else Mode.CONTROL, slowdown_budget=budget
+            ),
             starts_s=random.uniform(
                 *(LATE_START_S if cluster.late_starts and node % LATE_EVERY == 1 else EARLY_START_S)
             ),
@@ -126,6 +129,33 @@ def synchronous_case(name: str, spec: CardSpec, work: Work, cluster: Cluster, wa
         "Reported": percent(run.reported_saving),
         "Share of one GPU's": share if tunable else share.text,
         "Lowest cap": lowest.text if cluster.synchronised else lowest,
+    }
+
+
+def phases_case(
+    spec: CardSpec, cluster: Cluster, budget: float, phases_s: tuple[float, float], seed: int
+) -> Row:
+    """Memory- and compute-bound phases in turn, so that what the probes found keeps going stale."""
+    label, count = f"{seed} {cluster} {phases_s}", cluster.nodes * cluster.gpus
+    pair = [
+        Step(KERNELS[kernel], phase_s, (1.0,) * count, SPIN)
+        for kernel, phase_s in zip(("stream", "fp32"), phases_s, strict=True)
+    ]
+
+    def script(_now: object) -> list[Step]:
+        return pair * round(JOB_S / sum(phases_s))
+
+    uncapped, hosts = held([spec] * count, script), hosts_of(cluster, spec, Random(label), budget)
+    (run,) = play(hosts, [Placement(script, announced=True)], label)
+    return {
+        "Counters": counters(Counter.GPM in spec.counters),
+        "Nodes": str(cluster),
+        "Budget": format_budget(budget),
+        "Phases": "{:g} s and {:g} s".format(*phases_s),
+        "Slowdown": at_most(run.slowdown(uncapped), budget + POINT),
+        "Reported slowdown": percent(run.cards[0].reported.slowdown),
+        "Saving": percent(run.saving(uncapped)),
+        "Reported": percent(run.reported_saving),
     }
 
 

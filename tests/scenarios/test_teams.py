@@ -30,6 +30,13 @@ def test_a_node_that_joins_late_does_not_take_the_others_slowdown_for_its_own():
     assert misses([row]) == []
 
 
+@pytest.mark.parametrize(("nodes", "gpus"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize("phases_s", [(15.0, 15.0), (20.0, 100.0)], ids=str)
+def test_probes_of_a_memory_bound_phase_do_not_vouch_for_the_next_phase(nodes, gpus, phases_s):
+    cluster = teams.Cluster(nodes, gpus, late_starts=False)
+    assert misses([teams.phases_case(H100, cluster, 0.02, phases_s, 0)]) == []
+
+
 @pytest.mark.parametrize("name", [TWO_CARDS, V100_STAGES])
 def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown(name):
     assert misses([teams.slack_case(name, "fp32", "idle", True, 0)]) == []

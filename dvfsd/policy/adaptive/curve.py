@@ -68,18 +68,15 @@ class Curve(Struct, frozen=True):
         if self.measured:
             (pooled, power_factor, unpriced), hidden = self._pooled(bound), self.hidden_slowdown(bound)
             at_most = min(pooled.upper_bound + hidden, max(bound, pooled.value), model.worst_bound(cap_mhz))
-            # The bound assumed the worst of what no counter shows. The likeliest value takes unpriced time to
-            # follow the profile, and a third of what may be hidden.
-            likeliest = pooled.value + hidden / 3 - unpriced * (bound - slowdown) * (model.own_share == 1)
+            # The bound takes unpriced time to follow the clock, and the likeliest value takes the profile.
+            likeliest = pooled.value - unpriced * (bound - slowdown) * (model.own_share == 1)
             # Both figures move from the profile's to the measured ones, as far as those are sure.
             trust = 1 / (1 + (pooled.error**2 + pooled.noise**2) / (PROFILE_ERROR * bound) ** 2)
             slowdown = min(max(slowdown + trust * (likeliest - slowdown), 0.0), at_most)
             power *= 1 + trust * (power_factor - 1)
             at_most = min(at_most, self._by_lower_caps(bound) + hidden)
-        # Where no counter will ever show the slowdown, a cap must save energy even at the worst.
-        costed = slowdown if model.time or not self.measured else at_most
         busy_w = max(model.energy.weights[0], 1.0)
-        cost = (power * busy_w + self.terms.host_w) / (busy_w + self.terms.host_w) * (1 + costed)
+        cost = (power * busy_w + self.terms.host_w) / (busy_w + self.terms.host_w) * (1 + slowdown)
         return Point(slowdown, at_most, power * (1 + slowdown), cost)
 
     def hidden_slowdown(self, bound: float) -> float:

@@ -12,9 +12,9 @@ MEMORY_S = 400.0  # Capped time counts for this long, in the curve and in the ac
 REFERENCE_WINDOWS = 30  # Busy ones are kept by count, since a budget of `unlimited` takes few.
 SPELL_S = 5.0
 SLOWEST_REFRESH_S = 1.0  # Of utilization, by NVML's documentation.
+BLIND_DELAY_S = 0.25  # The most that is risked, beyond the budget, on work that has no price.
 LATEST = 3  # This many windows in a row can show that the work has changed.
 SAME_POWER = 0.03  # Two limits, or two readings of steady power, that are this close are the same.
-HOT_SHARE = 0.8  # The power of a window that is less busy says little of what the cooling can bear.
 LIGHTER = 0.8  # Leaves room for the ordinary swings of power.
 
 
@@ -44,14 +44,20 @@ class Evidence(Struct, frozen=True):
     references: tuple[Window, ...] = ()
     capped: tuple[Window, ...] = ()
     spells: tuple[Spell, ...] = ()
-    hot: tuple[Window, ...] = ()  # Those in which heat held the clock down.
+    last_window_s: float = -math.inf
+    hot_s: float = -math.inf  # When heat last held the clock down,
+    sustained_w: float = math.inf  # and the most that the card could draw then.
     changed_s: float = -math.inf  # Earlier windows were of work that answered a cap differently.
-    blind_delay_s: float = 0.0  # The most that caps can have cost since a counter last followed the work.
+    blind_delay_s: float = 0.0  # What has been risked since the model last priced a window.
     wake_debt_s: float = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
 
     @property
     def current(self) -> list[Window]:
-        return [each for each in self.capped if each.end_s >= self.changed_s]
+        return [each for each in self.capped if each.end_s > self.changed_s]
+
+    @property
+    def is_blind(self) -> bool:
+        return self.blind_delay_s >= BLIND_DELAY_S
 
 
 def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidence:
@@ -67,20 +73,13 @@ def with_poll(evidence: Evidence, seen: Observation, *, waking: bool) -> Evidenc
 
 
 def with_window(evidence: Evidence, window: Window) -> Evidence:
-    work, hot = window.work, _recent(evidence.hot, window)
-    if "thermal" in work.throttles and work.busy_s >= HOT_SHARE * work.seconds:
-        hot = (*hot, window)
-    # A card that is still cool, or has cooled under a cap, runs faster than it could keep up.
-    most_w = min((each.work.power_w for each in hot), default=math.inf) * (1 + SAME_POWER)
-    if any(each.work.power_w > most_w for each in evidence.references):
-        evidence = Evidence()
-    evidence = _under_limit(
-        replace(evidence, capped=_recent(evidence.capped, window), hot=hot), window.limit_w
-    )
+    evidence = _under_limit(_with_heat(evidence, window), window.limit_w)
+    capped = tuple(each for each in evidence.capped if window.end_s - each.end_s <= MEMORY_S)
+    evidence = replace(evidence, capped=capped, last_window_s=window.end_s)
     if window.cap_mhz is not None:
-        evidence = replace(evidence, capped=(*evidence.capped, window))
-        return Evidence() if _would_run_faster(evidence) else evidence
-    if not window.reference or work.power_w > most_w:
+        evidence = replace(evidence, capped=(*capped, window))
+        return _forgotten(evidence) if _would_run_faster(evidence) else evidence
+    if not window.reference or (evidence.references and _sprints(window, evidence)):
         return evidence
     windows = (*evidence.references, window)
     busy = [each for each in windows if each.work.is_busy][-REFERENCE_WINDOWS:]
@@ -88,8 +87,25 @@ def with_window(evidence: Evidence, window: Window) -> Evidence:
     return replace(evidence, references=(*idle, *busy))
 
 
-def _recent(windows: tuple[Window, ...], latest: Window) -> tuple[Window, ...]:
-    return tuple(each for each in windows if latest.end_s - each.end_s <= MEMORY_S)
+def _forgotten(evidence: Evidence) -> Evidence:
+    return replace(evidence, references=(), capped=(), spells=())
+
+
+def _with_heat(evidence: Evidence, window: Window) -> Evidence:
+    """The limit is forgotten in time, since the cooling may have improved."""
+    work = window.work
+    if window.end_s > evidence.hot_s + MEMORY_S:
+        evidence = replace(evidence, sustained_w=math.inf)
+    held_down = "thermal" in work.throttles and fmean(work.clocks_mhz) < (window.cap_mhz or math.inf)
+    if not held_down or work.busy_s < LIGHTER * work.seconds:
+        return evidence
+    evidence = replace(evidence, hot_s=window.end_s, sustained_w=min(work.power_w, evidence.sustained_w))
+    return _forgotten(evidence) if any(_sprints(each, evidence) for each in evidence.references) else evidence
+
+
+def _sprints(window: Window, evidence: Evidence) -> bool:
+    """A card that is still cool, or has cooled under a cap, runs faster than it could keep up."""
+    return window.work.power_w > evidence.sustained_w * (1 + SAME_POWER)
 
 
 def _under_limit(evidence: Evidence, limit_w: float) -> Evidence:

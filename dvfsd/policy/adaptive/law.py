@@ -14,7 +14,7 @@ from dvfsd.policy.adaptive.curve import Curve
 from dvfsd.policy.adaptive.measure import measure_caps
 from dvfsd.policy.adaptive.probes import free_mhz, probes
 from dvfsd.policy.adaptive.slots import slot_at
-from dvfsd.policy.adaptive.team import BLIND_DELAY_S, UNLIMITED, Step, Team
+from dvfsd.policy.adaptive.team import UNLIMITED, Step, Team
 from dvfsd.policy.adaptive.work_model import fit_work_model
 from dvfsd.policy.idle import IDLE_S
 from dvfsd.records import Instant
@@ -48,9 +48,9 @@ def advance(before: Team, team: Team, idle_s: float, now: Instant) -> Team:
 
 def _changed(before: Team, team: Team) -> bool:
     """Whether the terms are new, or some GPU's work has begun to answer differently or lost its signal."""
-    return team.terms != before.terms or any(
+    return (team.terms, team.clock_adrift) != (before.terms, before.clock_adrift) or any(
         team.evidence[uuid].changed_s != before.evidence[uuid].changed_s
-        or before.evidence[uuid].blind_delay_s < BLIND_DELAY_S <= team.evidence[uuid].blind_delay_s
+        or team.evidence[uuid].is_blind != before.evidence[uuid].is_blind
         for uuid in team.curves
     )
 

@@ -3,12 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from dvfsd.policy.adaptive.evidence import LATEST, REFERENCE_WINDOWS, Window
+from dvfsd.policy.adaptive.evidence import LATEST, Window
 from dvfsd.policy.adaptive.regression import dot, totals_of
 from dvfsd.policy.adaptive.work_model import (
     OUTLIER,
@@ -22,7 +21,7 @@ from dvfsd.sampler.work import DIP
 
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
 MOST_CORRELATION = 0.8  # Between neighbouring seconds. More than this is a change in the work, and no error.
-SURPRISE = 0.04  # Beyond their scatter, windows this far from those before them show new work.
+SURPRISE = 0.04  # Windows that are slowed this much more than the budget show new work.
 UNPRICED_SPREAD = 0.5  # A few seconds may meet only work that has no price, and so say little of the rest.
 WAIT_S = 0.15  # A GPU's wait for another may fall to either side of a window's edge.
 
@@ -108,21 +107,13 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measu
     )
 
 
-def surprise_s(model: WorkModel, windows: Sequence[Window], by_peers: float) -> float | None:
-    """When the work began to answer its cap quite unlike before, if the latest windows show that.
-
-    `by_peers` is the slowdown that the job's other GPUs may add or take away.
-    """
-    busy = [each for each in windows[-2 * REFERENCE_WINDOWS :] if each.work.is_busy]
-    near = [e for e in busy if math.isclose(e.cap_mhz or 0, busy[-1].cap_mhz or 0, rel_tol=SURPRISE)]
-    if len(near) < 2 * LATEST:
-        return None
-    bound, priced = model.safe_bound(near[-1].cap_mhz), (window_slowdown(model, each) for each in near)
-    slowdowns = [max(model.own_share * (1 + (bound if each is None else each)) - 1, 0.0) for each in priced]
-    before, latest = slowdowns[:-LATEST], slowdowns[-LATEST:]
-    gap = max(min(latest) - fmean(before), fmean(before) - max(latest))
-    usual = OUTLIER * _spread([(each, 1.0) for each in before])[0]
-    return near[-LATEST].end_s if gap > SURPRISE + by_peers + usual else None
+def is_surprise(model: WorkModel, windows: Sequence[Window], usual: float) -> bool:
+    """Whether the latest windows were all slowed far more than is usual, by this GPU's own cap."""
+    slowdowns = [window_slowdown(model, window) for window in windows[-LATEST:]]
+    most = (
+        1 + usual + max(SURPRISE, OUTLIER * model.time.scatter if model.time else 0)
+    ) / model.own_share - 1
+    return sum(each is not None and each > most for each in slowdowns) == LATEST
 
 
 def _spread(weighted: Sequence[tuple[float, float]]) -> tuple[float, float]:

@@ -15,7 +15,6 @@ from dvfsd.policy.reasons import BoundReason
 from dvfsd.records import Card, Terms
 
 UNLIMITED = 100.0  # Stands in for an infinite budget, so that the account stays a number.
-BLIND_DELAY_S = 0.25  # The most that is risked on work which no counter follows.
 ALIKE = 0.06  # Data-parallel peers do amounts of work that agree within this. Unequal shares do not.
 
 
@@ -61,7 +60,7 @@ class Team(Struct, frozen=True):
             return BoundReason.CLOCK_ADRIFT
         if not model.joint:
             return BoundReason.NOT_JOINT
-        has_signal = model.time and self.evidence[uuid].blind_delay_s < BLIND_DELAY_S
+        has_signal = model.time and not self.evidence[uuid].is_blind
         return None if has_signal or model.own_share < 1 else BoundReason.NO_SIGNAL
 
     def alike(self, uuid: str) -> list[str]:

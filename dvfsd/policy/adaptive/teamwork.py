@@ -8,10 +8,13 @@ from msgspec.structs import replace
 from dvfsd.policy.adaptive import law
 from dvfsd.policy.adaptive.curve import Curve
 from dvfsd.policy.adaptive.evidence import Evidence, Window, with_poll, with_window
-from dvfsd.policy.adaptive.measure import surprise_s
+from dvfsd.policy.adaptive.measure import is_surprise, window_slowdown
+from dvfsd.policy.adaptive.probes import TOO_SLOW_ON_NODES
 from dvfsd.policy.adaptive.team import Step, Team
+from dvfsd.policy.adaptive.work_model import WorkModel
 from dvfsd.policy.expected import modelled_effect
 from dvfsd.policy.idle import decide_idle, wake_debt_s
+from dvfsd.policy.obstacles import SILENT
 from dvfsd.policy.reasons import Cause, Plan, sentence
 from dvfsd.policy.watch import Watch, effect_by_profile
 from dvfsd.records import (
@@ -25,6 +28,8 @@ from dvfsd.records import (
     Terms,
     WorkDone,
 )
+
+UNMEASURED_S = 6.0  # With no window for this long, a counter that the law needs is gone.
 
 
 def new_team(watches: Sequence[Watch], now: Instant) -> Team:
@@ -62,16 +67,23 @@ def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequen
         waking = seen.setting.cap_mhz is not None and law.cap_of(team, uuid) is None
         debt_s = wake_debt_s(evidence.wake_debt_s, team.terms[uuid], seen, waking=waking)
         evidence = replace(with_poll(evidence, seen, waking=waking), wake_debt_s=debt_s)
-        if work := seen.work:
+        if seen.work:
             peer_share = max((watches[peer].busy_share for peer in watches if peer != uuid), default=0.0)
-            evidence = with_window(evidence, _window(team, seen, work, peer_share))
-        if work and work.is_busy and curve:
-            blind_s = evidence.blind_delay_s + curve.model.safe_bound(seen.setting.cap_mhz) * work.busy_s
-            evidence = replace(evidence, blind_delay_s=0.0 if work.amounts else blind_s)
-            if team.step is Step.KEEP:
-                changed_s = surprise_s(curve.model, evidence.current, team.budget if team.shared else 0.0)
-                evidence = replace(evidence, changed_s=changed_s or evidence.changed_s)
+            evidence = with_window(evidence, window := _window(team, seen, seen.work, peer_share))
+            if curve and seen.work.is_busy:
+                evidence = _with_alarms(evidence, team, curve.model, window)
     return evidence
+
+
+def _with_alarms(evidence: Evidence, team: Team, model: WorkModel, window: Window) -> Evidence:
+    """Notice work that the model cannot price, and work that no longer bears its cap."""
+    if window_slowdown(model, window) is None:
+        at_risk_s = max(model.safe_bound(window.cap_mhz) - team.budget, 0.0) * window.work.busy_s
+        return replace(evidence, blind_delay_s=evidence.blind_delay_s + at_risk_s)
+    # The job's other nodes may still be probing.
+    usual = team.budget * (TOO_SLOW_ON_NODES if team.spans_nodes else 1)
+    changed = team.step is Step.KEEP and is_surprise(model, evidence.current, usual)
+    return replace(evidence, blind_delay_s=0.0, changed_s=window.end_s if changed else evidence.changed_s)
 
 
 def _window(team: Team, seen: Observation, work: WorkDone, peer_share: float) -> Window:
@@ -102,6 +114,8 @@ def decision(team: Team, uuid: str, watch: Watch) -> Decision:
     if idle := decide_idle(team.terms[uuid], watch, team.evidence[uuid].wake_debt_s):
         return idle
     plan = _plan(team, uuid)
+    if plan.cap_mhz and watch.latest.end_s - team.evidence[uuid].last_window_s > UNMEASURED_S:
+        return SILENT
     reason = "At full speed because the GPU is idle." if watch.idle_s and not plan.cap_mhz else sentence(plan)
     return Decision(Setting(plan.cap_mhz), reason, _effect(team, uuid, watch), cause=plan.cause.value)
 
@@ -128,12 +142,14 @@ def _effect_at(curve: Curve, cap_mhz: int) -> Effect:
 def _effect(team: Team, uuid: str, watch: Watch) -> Effect:
     """Of the cap that was in force, which lags the plan."""
     terms, curve, seen = team.terms[uuid], team.curves.get(uuid), watch.latest
-    if seen.setting.cap_mhz is None and curve and team.evidence[uuid].hot:
+    if seen.setting.cap_mhz is None and curve and team.evidence[uuid].sustained_w < math.inf:
         return _effect_of_sprint(terms, seen, curve.model.reference_mhz)
     if seen.setting.cap_mhz is None or watch.ignores_cap:
         return Effect()
     if curve is None:
         return effect_by_profile(terms, seen, watch.uncapped.sm_mhz if watch.uncapped else None)
+    if curve.model.time and team.evidence[uuid].is_blind:  # The curve is of other work.
+        return effect_by_profile(terms, seen, curve.model.reference_mhz)
     return _effect_at(curve, seen.setting.cap_mhz)
 
 

@@ -388,3 +388,22 @@ def test_a_new_power_limit_does_not_charge_the_job_again_for_its_past_caps():
     node.gpu.distort = lambda sample: replace(sample, power_limit_w=480)
     node.gpu.forget()
     assert node.run(100).gpu.saving > 0.8 * before
+
+
+def test_a_thermal_flag_that_did_not_hold_the_clock_down_costs_nothing():
+    node = started(MEMORY, card=FINE).run(60).run_until_capped(1500).run(2)
+    node.gpu.distort = lambda sample: replace(sample, event_reasons=0x20)
+    node.step()
+    node.gpu.distort = lambda sample: sample
+    node.gpu.forget()
+    assert lowest_mhz(node.run(3).gpu) == max(node.gpu.caps, key=lambda mhz: mhz or math.inf)
+    assert node.run(60).gpu.saving > 0.45
+
+
+def test_a_phase_with_no_price_gets_the_safe_bound_and_the_next_one_gets_its_cap_back():
+    node = started(MEMORY).run(70).run_until_capped(safe_mhz(COARSE, 0.4))
+    node.gpu.start(replace(COMPUTE, dram_pct=20))
+    assert node.run(4).gpu.decision.cause == "safe_bound"
+    node.run(16).gpu.start(MEMORY)
+    node.gpu.forget()
+    assert lowest_mhz(node.run(3).gpu) < safe_mhz(COARSE, 0.3)
