@@ -62,7 +62,13 @@ def _run(case: Case, mechanism: str, seed: int) -> tuple[float, float, float, fl
         next((float(cells[name]) / 100 for name in names if name in cells), math.nan)
         for names in COLUMNS.values()
     )
-    return saving, slowdown, abs(reported - saving), float(cells.get("Changes a minute", math.nan))
+    error = float(cells["Reporting error"].split()[0]) / 100 if "Reporting error" in cells else None
+    return (
+        saving,
+        slowdown,
+        abs(reported - saving) if error is None else error,
+        float(cells.get("Changes a minute", math.nan)),
+    )
 
 
 def _row(kind: str, mechanism: str, results: Sequence[tuple[float, ...]]) -> Row:

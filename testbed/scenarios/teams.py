@@ -147,15 +147,16 @@ def phases_case(
 
     uncapped, hosts = held([spec] * count, script), hosts_of(cluster, spec, Random(label), budget)
     (run,) = play(hosts, [Placement(script, announced=True)], label)
+    gpm, error = Counter.GPM in spec.counters, abs(run.reported_saving - run.saving(uncapped))
     return {
-        "Counters": counters(Counter.GPM in spec.counters),
+        "Counters": counters(gpm),
         "Nodes": str(cluster),
         "Budget": format_budget(budget),
         "Phases": "{:g} s and {:g} s".format(*phases_s),
         "Slowdown": at_most(run.slowdown(uncapped), budget + POINT),
         "Reported slowdown": percent(run.cards[0].reported.slowdown),
         "Saving": percent(run.saving(uncapped)),
-        "Reported": percent(run.reported_saving),
+        "Reporting error": at_most(error, REPORTING_ERROR[gpm], points),
     }
 
 

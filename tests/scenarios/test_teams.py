@@ -37,6 +37,10 @@ def test_probes_of_a_memory_bound_phase_do_not_vouch_for_the_next_phase(nodes, g
     assert misses([teams.phases_case(H100, cluster, 0.02, phases_s, 0)]) == []
 
 
+def test_the_power_of_a_phase_that_no_counter_follows_is_not_the_baseline_of_another():
+    assert misses([teams.phases_case(V100, teams.Cluster(1, 1), 0.05, (15.0, 15.0), 0)]) == []
+
+
 @pytest.mark.parametrize("name", [TWO_CARDS, V100_STAGES])
 def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown(name):
     assert misses([teams.slack_case(name, "fp32", "idle", True, 0)]) == []

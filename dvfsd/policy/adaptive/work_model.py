@@ -67,8 +67,9 @@ def amounts_of(window: Window, skips_dips: bool) -> Vector:
 
 
 def energy_terms(work_s: float, idle_s: float, amounts: Vector | None, mix: Vector) -> Vector:
-    """Energy goes by busy and idle time, and by how the amounts differ from the usual mix."""
-    return [work_s, idle_s, *(amounts[i] - work_s * usual if amounts else 0.0 for i, usual in enumerate(mix))]
+    """Energy goes by busy and idle time, and by how the work differs from the usual mix or shows none."""
+    unusual = [amounts[i] - work_s * usual if amounts else 0.0 for i, usual in enumerate(mix)]
+    return [work_s, idle_s, work_s if mix and not amounts else 0.0, *unusual]
 
 
 def fit_work_model(references: Sequence[Window], card: Card) -> WorkModel | None:
@@ -168,6 +169,6 @@ def _fit_energy(windows: Sequence[Window], own_share: float, mix: Vector, limit_
         terms, share = energy_terms(time_s, work.seconds - time_s, work.amounts, mix), time_s / work.seconds
         # Power lags the work, so a window in which work starts or stops says less than one that is all alike.
         rows.append(Row(window.end_s, terms, work.energy_j, math.hypot(1, POWER_LAG * share * (1 - share))))
-    guesses = [limit_w / 2, IDLE_POWER * limit_w, *(0.0 for _ in mix)]
-    errors = [limit_w, IDLE_POWER * limit_w / 4, *(limit_w / 2 for _ in mix)]
+    guesses = [limit_w / 2, IDLE_POWER * limit_w, 0.0, *(0.0 for _ in mix)]
+    errors = [limit_w, IDLE_POWER * limit_w / 4, limit_w / 2, *(limit_w / 2 for _ in mix)]
     return regress(rows, guesses, errors, FIRST_SCATTER * max(window.work.power_w for window in windows))
