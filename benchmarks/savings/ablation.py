@@ -34,7 +34,6 @@ def _recorded(name: str, gpm: bool, answer: str, budget: float, seed: int) -> Sc
 def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [KERNELS["stream"], KERNELS["fp32"]]
     programs, unlimited = study.headline.programs, control(slowdown_budget=math.inf)
-    two_nodes = teams.Cluster(2, 1, late_starts=False)
     function, arguments = {
         "recorded": (_recorded, product(RECORDINGS, both, ["blend"], [TARGET_BUDGET])),
         "clock": (_recorded, product(RECORDINGS, both, ["clock"], [0.1])),
@@ -44,7 +43,6 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "throttled": (dynamics.throttled_case, product(dynamics.THROTTLED)),
         "idle": (dynamics.idle_case, product((H100, V100))),
         "nodes": (recorded.synchronous_case, product(RECORDINGS[::4], both, [teams.Cluster(6, 1)])),
-        "team phases": (teams.phases_case, product((H100, V100), [two_nodes], [0.02], teams.PHASES_S)),
         "slack": (teams.slack_case, product(teams.SLACK, ["training"], teams.WAYS_OF_WAITING, both)),
     }[kind]
     return [partial(function, *each) for each in arguments]
@@ -62,13 +60,7 @@ def _run(case: Case, mechanism: str, seed: int) -> tuple[float, float, float, fl
         next((float(cells[name]) / 100 for name in names if name in cells), math.nan)
         for names in COLUMNS.values()
     )
-    error = float(cells["Reporting error"].split()[0]) / 100 if "Reporting error" in cells else None
-    return (
-        saving,
-        slowdown,
-        abs(reported - saving) if error is None else error,
-        float(cells.get("Changes a minute", math.nan)),
-    )
+    return saving, slowdown, abs(reported - saving), float(cells.get("Changes a minute", math.nan))
 
 
 def _row(kind: str, mechanism: str, results: Sequence[tuple[float, ...]]) -> Row:

@@ -10,7 +10,6 @@ from dvfsd.sim.specs import H100, V100
 from testbed.figures import TARGET_BUDGET
 from testbed.scenarios.teams import (
     MIXED,
-    PHASES_S,
     SLACK,
     TRANSFERS,
     WAYS_OF_WAITING,
@@ -36,6 +35,7 @@ SMALL_CLUSTERS = (
     Cluster(2, 2, synchronised=False),
 )
 LARGE_CLUSTER = Cluster(64, 1)
+PHASES_S = ((15.0, 15.0), (40.0, 40.0), (20.0, 100.0))  # The memory-bound one, then the compute-bound one.
 
 
 def _synchronous_table(study: Study, title: str, *choices: tuple) -> Table:

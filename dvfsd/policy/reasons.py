@@ -22,7 +22,7 @@ class BoundReason(str, Enum):
 
     LATENCY_SENSITIVE = "a GPU of the job is latency-sensitive"
     CLOCK_ADRIFT = "the job spans nodes and this node's clock is not synchronised"
-    NOT_JOINT = "the job is yet to have a reference on all of its GPUs at once"
+    NOT_JOINT = "the job was already running, and has not yet had its first full reference"
     NO_SIGNAL = "no counter shows this work's progress"
 
 

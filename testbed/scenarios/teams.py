@@ -43,7 +43,6 @@ WAYS_OF_WAITING = {"idle": IDLE, "spinning": SPIN}
 SHARE_OF_ONE_GPU = 0.7
 SHARE_OF_SLACK = 0.7
 ITERATION_S = 0.47  # Long enough for single waits to show in the counters.
-PHASES_S = ((15.0, 15.0), (40.0, 40.0), (20.0, 100.0))  # The memory-bound one, then the compute-bound one.
 IMBALANCE = 0.01  # No job divides quite evenly.
 CLOCKS_APART_S, ADRIFT_S = 0.05, 120.0
 EARLY_START_S, LATE_START_S = (-20.0, -1.0), (20.0, 60.0)

@@ -52,3 +52,8 @@ def test_a_recording_keeps_its_budget_as_one_job_on_several_nodes():
 
 def test_a_node_that_joins_late_finds_its_way_down_to_the_pace_setters_cap():
     assert misses([recorded.synchronous_case("serve_chat_light", True, Cluster(2, 1), 0)]) == []
+
+
+def test_nodes_probe_past_the_delay_that_the_others_cause():
+    row = recorded.synchronous_case("rl_rollout_and_update", True, Cluster(3, 1), 0)
+    assert float(row["Share of one GPU's"].text.rstrip("%")) >= 82  # Well above the benchmark's aim of 75.

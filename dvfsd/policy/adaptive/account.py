@@ -8,11 +8,10 @@ from dvfsd.policy.adaptive.evidence import MEMORY_S, Evidence
 from dvfsd.policy.adaptive.measure import STANDARD_ERRORS, measure_caps
 
 HORIZON_S = 30.0  # A debt or a surplus is worked off in this much busy time.
+# Each node of a job has its own account. Working their differences off quickly would drive their caps apart.
+SHARED_HORIZON_S = 200.0
 SMALL_MARGIN = 0.003  # This much error is let pass, as every doubt is already counted as delay.
 MOST_ALLOWED = 1.5  # Of the budget, however large the surplus.
-# Each node of a job keeps its own account, and working their differences off quickly would drive their caps
-# apart. So a shared job takes longer over a surplus, and over a debt of up to a few times the small margin.
-SLOW_HORIZON_S, SMALL_DEBT = MEMORY_S, 3.0
 
 
 def allowance_of(evidence: Evidence, curve: Curve, budget: float) -> float:
@@ -33,7 +32,5 @@ def allowance_of(evidence: Evidence, curve: Curve, budget: float) -> float:
         margin_s += spell_s * (at_most - slowdown)
     passed_s = min(SMALL_MARGIN, budget / 10) * work_s
     balance_s = budget * work_s - delay_s - max(margin_s - passed_s, 0.0)
-    if curve.shared:
-        large_debt_s = max(-balance_s - SMALL_DEBT * passed_s, 0.0)
-        balance_s = (balance_s + large_debt_s) * HORIZON_S / SLOW_HORIZON_S - large_debt_s
-    return min(max(budget + balance_s / HORIZON_S, 0.0), MOST_ALLOWED * budget)
+    horizon_s = SHARED_HORIZON_S if curve.shared else HORIZON_S
+    return min(max(budget + balance_s / horizon_s, 0.0), MOST_ALLOWED * budget)

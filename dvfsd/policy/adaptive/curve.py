@@ -74,7 +74,8 @@ class Curve(Struct, frozen=True):
             trust = 1 / (1 + (pooled.error**2 + pooled.noise**2) / (PROFILE_ERROR * bound) ** 2)
             slowdown = min(max(slowdown + trust * (likeliest - slowdown), 0.0), at_most)
             power *= 1 + trust * (power_factor - 1)
-            at_most = min(at_most, self._by_lower_caps(bound) + hidden)
+            if self.shared:
+                at_most = min(at_most, self._by_lower_caps(bound, pooled.value) + hidden)
         busy_w = max(model.energy.weights[0], 1.0)
         cost = (power * busy_w + self.terms.host_w) / (busy_w + self.terms.host_w) * (1 + slowdown)
         return Point(slowdown, at_most, power * (1 + slowdown), cost)
@@ -88,9 +89,12 @@ class Curve(Struct, frozen=True):
         edge = max((e.safe_bound for e in self.measured if e.saturated_share >= share / 2), default=bound)
         return float(share * HIDDEN_SLOWDOWN * min(bound / edge, 1.0) ** KNEE_POWER)
 
-    def _by_lower_caps(self, bound: float) -> float:
-        """The most that this GPU's own cap can cost, since run time is convex in the clock's period."""
-        lower = (each for each in self.measured if self.shared and each.safe_bound >= bound)
+    def _by_lower_caps(self, bound: float, slowdown: float) -> float:
+        """The most that this GPU's own cap can cost, since run time is convex in the clock's period.
+
+        A lower cap that slowed the job far less than this one was tried on other work.
+        """
+        lower = (e for e in self.measured if e.safe_bound >= bound and e.slowdown.value >= slowdown / 2)
         return min((each.slowdown.upper_bound * bound / each.safe_bound for each in lower), default=math.inf)
 
     def _pooled(self, bound: float) -> tuple[Estimate, float, float]:

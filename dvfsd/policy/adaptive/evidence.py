@@ -29,7 +29,6 @@ class Window(Struct, frozen=True):
     peer_busy_s: float = 0.0  # The busy time of the job's busiest other GPU on this node.
     reference: bool = False  # None of the job's GPUs on this node had a cap,
     joint: bool = False  # nor those on its other nodes.
-    bystander: bool = False  # Another GPU of the job set the pace.
 
 
 class Spell(Struct, frozen=True):

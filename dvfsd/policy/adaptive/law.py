@@ -47,7 +47,7 @@ def advance(before: Team, team: Team, idle_s: float, now: Instant) -> Team:
 
 
 def _changed(before: Team, team: Team) -> bool:
-    """Whether the terms are new, or some GPU's work has begun to answer differently or lost its signal."""
+    """Whether the terms are new, or some GPU's work has changed, or has lost or regained its signal."""
     return (team.terms, team.clock_adrift) != (before.terms, before.clock_adrift) or any(
         team.evidence[uuid].changed_s != before.evidence[uuid].changed_s
         or team.evidence[uuid].is_blind != before.evidence[uuid].is_blind
@@ -95,8 +95,7 @@ def _curve(team: Team, uuid: str) -> Curve | None:
     evidence, terms, before = team.evidence[uuid], team.terms[uuid], team.curves.get(uuid)
     unchanged = before and before.model.references is evidence.references
     model = before.model if before and unchanged else fit_work_model(evidence.references, terms.card)
-    own = (window for window in evidence.current if not window.bystander)
-    return Curve(terms, model, measure_caps(model, own), team.shared) if model else None
+    return Curve(terms, model, measure_caps(model, evidence.current), team.shared) if model else None
 
 
 def _needs_more_reference(team: Team) -> bool:
@@ -115,5 +114,5 @@ def _cap_to_keep(team: Team, uuid: str, allowance: float) -> int | None:
         return best_mhz
     kept, best = curve.at(kept_mhz), curve.at(best_mhz)
     permitted = kept_mhz >= curve.lowest_mhz and curve.model.safe_bound(kept_mhz) <= most_bound
-    good_enough = kept.at_most <= allowance + CLEARLY and kept.cost <= best.cost + CLEARLY / 2
+    good_enough = kept.at_most <= allowance + min(CLEARLY, allowance) and kept.cost <= best.cost + CLEARLY / 2
     return kept_mhz if permitted and good_enough else best_mhz

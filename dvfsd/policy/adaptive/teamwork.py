@@ -98,16 +98,7 @@ def _window(team: Team, seen: Observation, work: WorkDone, peer_share: float) ->
         peer_busy_s=peer_share * work.seconds,
         reference=reference,
         joint=reference and team.joint,
-        bystander=_is_bystander(team, seen.uuid),
     )
-
-
-def _is_bystander(team: Team, uuid: str) -> bool:
-    """Whether the delay that this GPU sees is another's doing: of the one probed, or of the pace setter."""
-    if team.step is Step.PROBE:
-        return uuid not in team.probes
-    spins = len(team.curves) > 1 and uuid in team.curves and team.curves[uuid].model.own_share == 1
-    return spins and bool(team.waits_for(uuid))
 
 
 def decision(team: Team, uuid: str, watch: Watch) -> Decision:

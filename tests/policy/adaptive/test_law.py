@@ -407,3 +407,21 @@ def test_a_phase_with_no_price_gets_the_safe_bound_and_the_next_one_gets_its_cap
     node.run(16).gpu.start(MEMORY)
     node.gpu.forget()
     assert lowest_mhz(node.run(3).gpu) < safe_mhz(COARSE, 0.3)
+
+
+def test_a_lower_cap_that_was_tried_on_other_work_does_not_vouch_for_a_job_on_several_gpus():
+    node = started(MEMORY, MEMORY, card=FINE, slowdown_budget=0.02).run(20)
+    for gpu in node.gpus:
+        gpu.start(COMPUTE)
+    assert node.run(100).gpu.slowdown <= 0.02 + POINT
+
+
+def test_a_cap_that_suited_a_low_power_limit_is_lifted_with_that_limit():
+    node = started(SIGNAL_FREE)
+    node.gpu.distort = lambda sample: replace(
+        sample, event_reasons=0x4, sm_mhz=min(sample.sm_mhz, 1200), power_limit_w=150
+    )
+    node.run(30)  # Well before the next reference.
+    assert node.gpu.setting.cap_mhz < 1200
+    node.gpu.distort = lambda sample: replace(sample, power_limit_w=300)
+    assert (node.run(5).gpu.setting.cap_mhz or COARSE.max_sm_mhz) >= safe_mhz(COARSE)
