@@ -108,7 +108,10 @@ def _sprints(window: Window, evidence: Evidence) -> bool:
 
 
 def _under_limit(evidence: Evidence, limit_w: float) -> Evidence:
-    """Forget the windows that would have gone otherwise under this power limit."""
+    """Forget the windows that would have gone otherwise under this power limit.
+
+    References go all together, since the light ones that it spares would make the baseline too low.
+    """
 
     def holds(window: Window) -> bool:
         unlimited = "power" not in window.work.throttles and window.work.power_w < limit_w
@@ -116,8 +119,7 @@ def _under_limit(evidence: Evidence, limit_w: float) -> Evidence:
 
     if all(map(holds, evidence.references)):
         return evidence
-    references, capped = (tuple(filter(holds, each)) for each in (evidence.references, evidence.capped))
-    return replace(evidence, references=references, capped=capped)
+    return replace(evidence, references=(), capped=tuple(filter(holds, evidence.capped)))
 
 
 def _would_run_faster(evidence: Evidence) -> bool:

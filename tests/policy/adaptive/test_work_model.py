@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.policy.adaptive.evidence import Window
+from dvfsd.policy.adaptive.evidence import Evidence, Window, with_window
 from dvfsd.policy.adaptive.measure import measure_caps
 from dvfsd.policy.adaptive.work_model import fit_work_model
 from dvfsd.records import Amounts, WorkClass, WorkDone
@@ -45,6 +45,12 @@ def test_a_mix_that_no_reference_showed_is_priced_from_those_that_they_did():
 def test_the_baseline_power_follows_the_mix():
     capped = [window(200 + second, 0.8, 0.0, CAP_MHZ, power_w=0.75 * 610) for second in range(10)]
     assert measured(references_of([0.1, 0.2, 0.1, 0.9] * 4), capped).power == pytest.approx(0.75, abs=0.02)
+
+
+def test_a_new_power_limit_does_not_leave_the_lightest_references_to_set_the_baseline():
+    evidence = Evidence(references=(window(0, 0.5, power_w=200), window(1, 0.5, power_w=600)))
+    limited = replace(window(2, 0.5, power_w=400), limit_w=400)
+    assert with_window(evidence, limited).references == (limited,)
 
 
 def test_a_kind_of_work_that_no_reference_showed_is_taken_to_follow_the_clock():
