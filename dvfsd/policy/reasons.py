@@ -22,7 +22,7 @@ class BoundReason(str, Enum):
 
     LATENCY_SENSITIVE = "a GPU of the job is latency-sensitive"
     CLOCK_ADRIFT = "the job spans nodes and this node's clock is not synchronised"
-    NOT_JOINT = "the job was already running, and has not yet had its first full reference"
+    NOT_JOINT = "this work has not yet been measured with none of the job's GPUs capped"
     NO_SIGNAL = "no counter shows this work's progress"
 
 
@@ -32,6 +32,7 @@ class Plan(Struct, frozen=True):
     effect: Effect = Effect()
     bound_reason: BoundReason | None = None
     waits_for: Card | None = None
+    spends_surplus: bool = False  # The slowdown is over the budget, as the job's account allows.
 
 
 def sentence(plan: Plan) -> str:
@@ -52,4 +53,5 @@ def sentence(plan: Plan) -> str:
         return f"{capped}, with a margin, because this work saturates the counter that would show a slowdown."
     saving = 1 - plan.effect.energy_ratio
     energy = f"{abs(saving):.0%} {'less' if saving > 0 else 'more'} energy"
-    return f"{capped}, where this work takes {energy} for {plan.effect.slowdown:.1%} more time."
+    surplus = ", from budget that it left unspent" if plan.spends_surplus else ""
+    return f"{capped}, where this work takes {energy} for {plan.effect.slowdown:.1%} more time{surplus}."

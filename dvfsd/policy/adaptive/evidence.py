@@ -1,4 +1,4 @@
-"""What is remembered of one GPU's recent work, and when it is forgotten. Nothing here is an estimate."""
+"""What is remembered of one GPU's recent work, and when it is forgotten."""
 
 import math
 from statistics import fmean

@@ -72,7 +72,8 @@ def _review(team: Team, now_s: float) -> Team:
         return _reference(team, start_s, joint=True)
     # The job answers to the account that is deepest in debt, since that delay may be any GPU's doing.
     allowance = min(allowance_of(team.evidence[u], c, team.budget) for u, c in team.curves.items())
-    team = replace(team, kept_mhz={uuid: _cap_to_keep(team, uuid, allowance) for uuid in team.curves})
+    kept_mhz = {uuid: _cap_to_keep(team, uuid, allowance) for uuid in team.curves}
+    team = replace(team, allowance=allowance, kept_mhz=kept_mhz)
     descending = team.step is not Step.KEEP or team.spans_nodes
     may_probe = descending and team.joint and allowance > team.budget / 2
     caps_mhz = probes(team, round((start_s - team.descent_s) / STEP_S)) if may_probe else {}

@@ -21,7 +21,7 @@ from dvfsd.sampler.work import DIP
 
 STANDARD_ERRORS = 1.3  # Added to a slowdown before it is held against the budget: right 9 times in 10.
 MOST_CORRELATION = 0.8  # Between neighbouring seconds. More than this is a change in the work, and no error.
-SURPRISE = 0.04  # Windows that are slowed this much more than the budget show new work.
+SURPRISE = 0.04  # Windows that are slowed this much more than is allowed show new work.
 UNPRICED_SPREAD = 0.5  # A few seconds may meet only work that has no price, and so say little of the rest.
 WAIT_S = 0.15  # A GPU's wait for another may fall to either side of a window's edge.
 
@@ -110,9 +110,8 @@ def _measure(model: WorkModel, cap_mhz: int, windows: Sequence[Window]) -> Measu
 def is_surprise(model: WorkModel, windows: Sequence[Window], usual: float) -> bool:
     """Whether the latest windows were all slowed far more than is usual, by this GPU's own cap."""
     slowdowns = [window_slowdown(model, window) for window in windows[-LATEST:]]
-    most = (
-        1 + usual + max(SURPRISE, OUTLIER * model.time.scatter if model.time else 0)
-    ) / model.own_share - 1
+    scatter = model.time.scatter if model.time else 0.0
+    most = (1 + usual + max(SURPRISE, OUTLIER * scatter)) / model.own_share - 1
     return sum(each is not None and each > most for each in slowdowns) == LATEST
 
 

@@ -34,6 +34,7 @@ class Team(Struct, frozen=True):
     untuned: tuple[Card, ...] = ()
     evidence: Mapping[str, Evidence] = {}
     curves: Mapping[str, Curve] = {}  # As of the last review.
+    allowance: float = 0.0  # The slowdown that it aimed for then.
     kept_mhz: Mapping[str, int | None] = {}  # The caps to hold outside references and probes.
     probes: Mapping[str, int] = {}  # The GPUs that the present step probes, and their caps.
     slot: int = 0  # The last round in which it took a reference.

@@ -30,6 +30,7 @@ from dvfsd.records import (
 )
 
 UNMEASURED_S = 6.0  # With no window for this long, a counter that the law needs is gone.
+MOST_UNSEEN = 0.1  # A larger budget may allow more delay on work with no price, but it must be reported.
 
 
 def new_team(watches: Sequence[Watch], now: Instant) -> Team:
@@ -78,10 +79,10 @@ def _gathered(team: Team, uuid: str, watches: Mapping[str, Watch], fresh: Sequen
 def _with_alarms(evidence: Evidence, team: Team, model: WorkModel, window: Window) -> Evidence:
     """Notice work that the model cannot price, and work that no longer bears its cap."""
     if window_slowdown(model, window) is None:
-        at_risk_s = max(model.safe_bound(window.cap_mhz) - team.budget, 0.0) * window.work.busy_s
-        return replace(evidence, blind_delay_s=evidence.blind_delay_s + at_risk_s)
+        at_risk = max(model.safe_bound(window.cap_mhz) - min(team.budget, MOST_UNSEEN), 0.0)
+        return replace(evidence, blind_delay_s=evidence.blind_delay_s + at_risk * window.work.busy_s)
     # The job's other nodes may still be probing.
-    usual = team.budget * (TOO_SLOW_ON_NODES if team.spans_nodes else 1)
+    usual = max(team.allowance, team.budget * (TOO_SLOW_ON_NODES if team.spans_nodes else 1))
     changed = team.step is Step.KEEP and is_surprise(model, evidence.current, usual)
     return replace(evidence, blind_delay_s=0.0, changed_s=window.end_s if changed else evidence.changed_s)
 
@@ -122,7 +123,8 @@ def _plan(team: Team, uuid: str) -> Plan:
     if card := team.waits_for(uuid):
         return Plan(cap_mhz, Cause.SLACK, waits_for=card)
     cause = Cause.SATURATED if team.curves[uuid].model.saturated_share > 1 / 2 else Cause.MEASURED
-    return Plan(cap_mhz, cause, _effect_at(team.curves[uuid], cap_mhz))
+    effect = _effect_at(team.curves[uuid], cap_mhz)
+    return Plan(cap_mhz, cause, effect, spends_surplus=team.budget < min(effect.slowdown, team.allowance))
 
 
 def _effect_at(curve: Curve, cap_mhz: int) -> Effect:

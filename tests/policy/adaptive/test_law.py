@@ -425,3 +425,24 @@ def test_a_cap_that_suited_a_low_power_limit_is_lifted_with_that_limit():
     assert node.gpu.setting.cap_mhz < 1200
     node.gpu.distort = lambda sample: replace(sample, power_limit_w=300)
     assert (node.run(5).gpu.setting.cap_mhz or COARSE.max_sm_mhz) >= safe_mhz(COARSE)
+
+
+@pytest.mark.parametrize("budget", [0.2, 0.3])
+def test_a_surplus_that_is_being_spent_is_not_taken_for_a_change_of_work(budget):
+    node = started(MEMORY, card=FINE, slowdown_budget=budget).run(60)
+    node.gpu.start(replace(MEMORY, clock_bound=0.7))
+    node.run(200)
+    assert node.totals.saved_j / node.totals.baseline_j == pytest.approx(node.gpu.saving, abs=POINT)
+
+
+def test_with_no_budget_the_slowdown_of_work_that_has_no_price_is_still_reported():
+    node = started(MEMORY, slowdown_budget=math.inf).run(60)
+    node.gpu.start(SIGNAL_FREE)
+    assert node.run(20).gpu.decision.effect.slowdown > 0.2
+
+
+def test_a_slowdown_over_the_budget_is_explained_by_the_surplus():
+    node = started(MEMORY, card=FINE)
+    node.run(100).gpu.start(MIXED)
+    reasons = {node.run(1).gpu.decision.reason for _ in range(60)}
+    assert any(reason.endswith("from budget that it left unspent.") for reason in reasons)
