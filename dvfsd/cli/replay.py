@@ -14,7 +14,7 @@ from dvfsd.engine.replay import Observed, decisions_on, observe_trace, replay_en
 from dvfsd.records import Card, Decision, GpuSnapshot, Mode, Observation
 from dvfsd.text import printable
 
-CAVEAT = "A recording cannot answer a cap, so the adaptive policy gets no further than its first step."
+CAVEAT = "A recording cannot answer a cap, so the adaptive policy goes by the profile where it would measure."
 CHANGE = "{:<9} {:<4} {:<14} {:<13} {}"  # The widths are fixed, since each line is printed as it comes.
 
 

@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from dvfsd.records import Card, Effect
+from dvfsd.records import BaselineSource, Card, Effect
 
 
 class Cause(str, Enum):
@@ -54,4 +54,5 @@ def sentence(plan: Plan) -> str:
     saving = 1 - plan.effect.energy_ratio
     energy = f"{abs(saving):.0%} {'less' if saving > 0 else 'more'} energy"
     surplus = ", from budget that it left unspent" if plan.spends_surplus else ""
-    return f"{capped}, where this work takes {energy} for {plan.effect.slowdown:.1%} more time{surplus}."
+    takes = "should take" if plan.effect.source is BaselineSource.PROFILE else "takes"
+    return f"{capped}, where this work {takes} {energy} for {plan.effect.slowdown:.1%} more time{surplus}."

@@ -10,7 +10,7 @@ from dvfsd.daemon.control.client import NoDaemonError
 from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, ShareRange, Status
 from dvfsd.records import Lever, Mode, WorkClass
 
-REASON = "Capped at 1387 MHz, where this memory work measures 12% less energy for 4.2% more time."
+REASON = "Capped at 1387 MHz, where this work takes 12% less energy for 4.2% more time."
 TUNED = GpuStatus(
     index=0,
     up=True,
