@@ -15,7 +15,7 @@ from unittest import mock
 
 from benchmarks.node.rig import child, cpu_s, first_gpu, rss_mib, scrape, scratch_folder, verdict
 from dvfsd.cli.common import format_table
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from testbed.daemon import running_daemon, wait_until
 from testbed.pages import vllm, web_server
 

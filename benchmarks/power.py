@@ -10,12 +10,13 @@ from contextlib import closing
 from pathlib import Path
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
 from dvfsd.cli.common import format_table
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
-from dvfsd.records import Instant, Mode
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS

@@ -11,7 +11,7 @@ import time
 
 from benchmarks.node.rig import first_gpu, scratch_folder, verdict
 from dvfsd.cli.common import format_table
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from testbed.daemon import running_daemon
 
 CLASSES = {"idle": "idle", "compute": "compute", "memory": "memory", "pcie": "communication"}

@@ -17,7 +17,7 @@ from msgspec.structs import asdict
 
 from benchmarks.node.rig import first_gpu
 from benchmarks.savings.tables import Table
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from dvfsd.sim.recorded import ROW_S
 from testbed.figures import counters, misses
 from testbed.scenarios.slowed import GPM_COLUMNS, Reading, accuracy_row, comparison_row, comparisons

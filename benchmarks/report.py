@@ -19,10 +19,14 @@ from contextlib import closing
 from pathlib import Path
 
 from dvfsd.cli.common import format_table
+from dvfsd.config.records import WorkClass
+from dvfsd.estimate.records import BaselineSource
+from dvfsd.gpu.records import Card, Setting
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.entries import Entry
 from dvfsd.ledger.ledger import HOUR_S
-from dvfsd.records import BaselineSource, Card, Job, JobKind, Setting, Totals, WorkClass
+from dvfsd.ledger.records import Totals
 
 TARGET_S = 2.0
 GPUS = 16

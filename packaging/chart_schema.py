@@ -13,8 +13,8 @@ from typing import Annotated, Any, get_args, get_origin
 import msgspec
 
 from dvfsd.config import hostlist, values
+from dvfsd.config.records import Latency
 from dvfsd.config.schema import Config, JobRule, ServerTarget
-from dvfsd.records import Latency
 
 SCHEMA_FILE = Path(__file__).parent / "chart/values.schema.json"
 

@@ -15,14 +15,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.fit.cleaning import clean_curve
 from dvfsd.calibrate.fit.curves import ClassFit, Curve, fit_class, fit_sweep
 from dvfsd.calibrate.fit.profile_text import Origin, format_profile, mean_of
 from dvfsd.calibrate.sweep.rows import MAX_MHZ, SweepRow, read_sweep
 from dvfsd.config.curves import point_at
+from dvfsd.config.records import WorkClass
 from dvfsd.config.schema import Match
-from dvfsd.errors import DvfsdError
-from dvfsd.records import WorkClass
 
 CURVE_STEP_SHARE = 0.06  # Of the top clock: about a dozen lines a curve, and interpolation does the rest.
 

@@ -12,14 +12,19 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
 from dvfsd.config.profiles import Profiles, load_profiles
+from dvfsd.config.records import Mode, WorkClass
 from dvfsd.config.schema import Config
 from dvfsd.daemon.timing import next_tick_s
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
+from dvfsd.gpu.records import FULL_SPEED
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.records import FULL_SPEED, Decision, Instant, Job, JobKind, Mode, Totals, WorkClass
+from dvfsd.ledger.records import Totals
+from dvfsd.policy.records import Decision
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.jobs import Step

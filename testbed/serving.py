@@ -6,11 +6,13 @@ from pathlib import Path
 from random import Random
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
+from dvfsd.config.records import Server
 from dvfsd.config.schema import Config
 from dvfsd.daemon.timing import next_tick_s
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
-from dvfsd.records import Decision, Instant, Server
+from dvfsd.policy.records import Decision
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.servers.reader import LEAD_S, SCRAPE_S, Reader, Source
 from dvfsd.sim.batching import Request, Witness

@@ -13,9 +13,9 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.errors import InputError
 from dvfsd.calibrate.sweep.rows import SweepRow, read_sweep
-from dvfsd.errors import InputError
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from dvfsd.sim.specs import V100, CardSpec, PowerModel, clock_ladder
 from dvfsd.sim.work import Activity
 

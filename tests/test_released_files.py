@@ -11,10 +11,11 @@ import yaml
 from dvfsd.config.load import as_document, load_config
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import WorkClass
 from dvfsd.config.schema import Config
-from dvfsd.jobs.record import append_record, job_record
+from dvfsd.gpu.records import Card
 from dvfsd.jobs.store import load_announcements
-from dvfsd.records import Card, WorkClass
+from dvfsd.ledger.job_record import append_record, job_record
 from tests.support.ledger import write_history
 from tests.support.traces import invoke, read_rows, replayed
 

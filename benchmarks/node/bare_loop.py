@@ -4,7 +4,7 @@ import itertools
 import time
 
 from dvfsd.drivers import open_driver
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 
 EVERY_N_POLLS = {
     Counter.UTILIZATION: 1,

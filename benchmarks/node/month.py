@@ -7,13 +7,16 @@ then once at its end. Each day's first jobs are polled for a minute, so that the
 import math
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
+from dvfsd.gpu.records import FULL_SPEED
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.records import FULL_SPEED, Instant, Job, JobKind, Mode
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS

@@ -9,8 +9,8 @@ from benchmarks.savings import ablation, dynamics, forecast, recorded, slowed, s
 from benchmarks.savings.mechanisms import MECHANISMS
 from benchmarks.savings.study import Study
 from benchmarks.savings.zheng import zheng
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.config.values import parse_budget
-from dvfsd.errors import DvfsdError, InputError
 from dvfsd.sim.recorded import RECORDINGS
 from testbed.figures import judged
 from testbed.scenarios.slowed import jobs_in

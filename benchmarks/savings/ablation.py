@@ -15,7 +15,7 @@ from benchmarks.savings.slowed import H200_FILE
 from benchmarks.savings.steady import run_program
 from benchmarks.savings.study import Study
 from benchmarks.savings.tables import Table
-from dvfsd.records import SlowdownOf
+from dvfsd.config.records import SlowdownOf
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.recorded import OVERLAPPING

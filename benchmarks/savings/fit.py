@@ -14,7 +14,7 @@ from statistics import fmean, median
 from msgspec.structs import replace
 
 from benchmarks.savings.tables import Table
-from dvfsd.errors import InputError
+from dvfsd.base.errors import InputError
 from dvfsd.sim.kernels import Kernel
 from dvfsd.sim.specs import A100, P100, RTX_8000, V100, CardSpec
 from testbed.figures import (

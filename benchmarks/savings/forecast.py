@@ -6,7 +6,7 @@ from benchmarks.savings.recorded import FEW_SEEDS, jobs_of, tuned_jobs
 from benchmarks.savings.steady import run_all
 from benchmarks.savings.study import MEASURED, RECORDED, Study
 from benchmarks.savings.tables import Table
-from dvfsd.records import Mode
+from dvfsd.config.records import Mode
 from testbed.figures import counters
 from testbed.scenarios.steady import JOBS_ON_A_NODE, node_prediction_row, prediction_row
 

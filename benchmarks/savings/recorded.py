@@ -7,8 +7,8 @@ from benchmarks.savings.steady import job_table
 from benchmarks.savings.study import RECORDED, Study
 from benchmarks.savings.tables import Table
 from dvfsd.config.load import config_hash
+from dvfsd.config.records import SlowdownOf
 from dvfsd.config.values import format_budget
-from dvfsd.records import SlowdownOf
 from dvfsd.sim.recorded import ANSWERS, EVERYDAY
 from testbed.figures import TARGET_BUDGET, Row, counters
 from testbed.harness import control

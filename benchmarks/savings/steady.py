@@ -7,9 +7,9 @@ from itertools import product
 from benchmarks.savings.study import MEASURED, Study
 from benchmarks.savings.tables import Table
 from dvfsd.config.load import config_hash
+from dvfsd.config.records import PolicyName
 from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget
-from dvfsd.records import PolicyName
 from testbed.figures import (
     TARGET_BUDGET,
     counters,

@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from dvfsd.errors import InputError
+from dvfsd.base.errors import InputError
 from testbed.sweeps import HEADLINE, Program, Suite
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from itertools import product
 
 from benchmarks.savings.study import MEASURED, MODELLED, Study
 from benchmarks.savings.tables import Table
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from dvfsd.sim.specs import H100, V100
 from testbed.figures import TARGET_BUDGET
 from testbed.scenarios.teams import (

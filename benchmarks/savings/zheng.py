@@ -15,7 +15,10 @@ from msgspec import Struct, convert
 
 from benchmarks.savings.tables import Table
 from dvfsd.calibrate.comparison import Comparison, accuracy, compare_cap
-from dvfsd.records import FULL_SPEED, Card, Gpm, Observation, Terms, WorkClass
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import FULL_SPEED, Card, Gpm
+from dvfsd.policy.records import Terms
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.windows import Reading
 from dvfsd.sampler.work import work_done
 from dvfsd.sim.specs import H100

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.servers.cases import run_cases, tables
 from benchmarks.servers.check import model_check
 from benchmarks.servers.inputs import LOADS, TRACES
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
 from testbed.figures import judged
 
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from benchmarks.savings.tables import Table
 from benchmarks.servers.inputs import arrivals, h100_model
 from benchmarks.servers.runs import Outcome, Targets, held, tuned
+from dvfsd.config.records import Latency
 from dvfsd.config.schema import ServerTarget
-from dvfsd.records import Latency
 from dvfsd.sim.server import URL
 from dvfsd.sim.specs import H100
 from testbed.figures import POINT, Row, at_least, at_most, holds, percent, points

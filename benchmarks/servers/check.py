@@ -11,7 +11,7 @@ from statistics import fmean
 from benchmarks.savings.tables import Table
 from benchmarks.servers.inputs import DURATION_S, TRACES, curve, read_rows, replayed, trace
 from benchmarks.servers.runs import held
-from dvfsd.records import Latency
+from dvfsd.config.records import Latency
 from dvfsd.sim.batching import Batching
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.server import ServedModel

@@ -12,7 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
-from dvfsd.errors import InputError
+from dvfsd.base.errors import InputError
 from dvfsd.sim.batching import Batching, Request
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.server import H100_7B, ServedModel

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.servers.inputs import DURATION_S, MINUTE_S
+from dvfsd.config.records import Latency
 from dvfsd.config.schema import Config
-from dvfsd.records import Latency
 from dvfsd.sim.batching import Batcher, Request
 from dvfsd.sim.kernels import IDLE
 from dvfsd.sim.server import ServedModel

@@ -11,9 +11,10 @@ from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Entry, Journal, JournalError, Position
 from dvfsd.actuator.owner import Lock, Owner, watch
 from dvfsd.actuator.restore import undo_entries
-from dvfsd.errors import DvfsdError, Fault, GpuError
+from dvfsd.base.errors import DvfsdError, Fault, GpuError
 from dvfsd.gpu.protocol import Controls
-from dvfsd.records import FULL_SPEED, Card, Lever, Observation, Setting
+from dvfsd.gpu.records import FULL_SPEED, Card, Lever, Setting
+from dvfsd.sampler.records import Observation
 
 CLOCK_LEVERS = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS)
 # A write that fails in one of these ways changed nothing, and would fail again.

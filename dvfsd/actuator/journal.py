@@ -15,10 +15,10 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from dvfsd.actuator.lock import still_locks, try_lock
-from dvfsd.errors import DvfsdError
-from dvfsd.paths import make_own_dir
-from dvfsd.records import Lever
-from dvfsd.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import make_own_dir
+from dvfsd.base.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
+from dvfsd.gpu.records import Lever
 
 FORMAT = 1
 

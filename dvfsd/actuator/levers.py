@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from dvfsd.actuator.journal import Entry, Position
 from dvfsd.actuator.owner import shows_lock
-from dvfsd.deadline import each_in_time
-from dvfsd.errors import DvfsdError, Fault, GpuError
+from dvfsd.base.deadline import each_in_time
+from dvfsd.base.errors import DvfsdError, Fault, GpuError
 from dvfsd.gpu.protocol import Controls, ShowsClockRange
-from dvfsd.records import Card, Lever
+from dvfsd.gpu.records import Card, Lever
 
 UNLOCKED: Position = ()
 RANGE_DEADLINE_S = 0.5  # A card whose reads hang may still take the write that lifts its cap.

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from dvfsd.errors import DvfsdError
-from dvfsd.paths import is_still, make_own_dir
-from dvfsd.text import printable
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import is_still, make_own_dir
+from dvfsd.base.text import printable
 
 
 class AlreadyRunning(DvfsdError):

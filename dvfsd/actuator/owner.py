@@ -8,7 +8,8 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.records import Card, Observation
+from dvfsd.gpu.records import Card
+from dvfsd.sampler.records import Observation
 
 BUSY_SHARE = 0.8  # Under a lighter load the driver may lower the clock by itself.
 CLOCK_TOLERANCE = 0.03  # A few steps of the clock.

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
-from dvfsd.deadline import each_in_time
-from dvfsd.errors import DvfsdError, reportable
+from dvfsd.base.deadline import each_in_time
+from dvfsd.base.errors import DvfsdError, reportable
 from dvfsd.gpu.protocol import Controls, Driver
-from dvfsd.records import Lever
+from dvfsd.gpu.records import Lever
 
 DEADLINE_S = 4.0  # A healthy card is restored in well under a second, and a hung one may take minutes.
 # With no persistence mode, opening the driver wakes every card, which takes a second or two for each.

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Card, Counter, Sample
+from dvfsd.gpu.records import Card, Counter, Sample
 from dvfsd.sampler.checks import plausible
 from dvfsd.sampler.energy import DISAGREEMENT, disagreement
 

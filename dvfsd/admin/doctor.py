@@ -15,39 +15,31 @@ from dvfsd.actuator.restore import CONNECT_DEADLINE_S
 from dvfsd.admin.card_notes import card_notes
 from dvfsd.admin.leftovers import unlisted_settings
 from dvfsd.admin.places import profile_dir_problem, state_dir_warning
+from dvfsd.base.deadline import each_in_time
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.instant import Instant
+from dvfsd.base.paths import runtime_dir
 from dvfsd.config.matching import for_card, servers_here
 from dvfsd.config.profiles import Profiles, load_profiles
+from dvfsd.config.records import Mode, PolicyName, WorkClass
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Status, StatusRequest
 from dvfsd.daemon.control.status import without_target
-from dvfsd.deadline import each_in_time
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.servers import SILENT_S, STUCK
-from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Driver
+from dvfsd.gpu.records import Card, Counter, Lever, Link, Sample
 from dvfsd.jobs.identify import Identifier
-from dvfsd.paths import runtime_dir
 from dvfsd.policy.power.budgets import check_power_budgets
-from dvfsd.records import (
-    Card,
-    Counter,
-    Demand,
-    Instant,
-    Lever,
-    Link,
-    Mode,
-    PolicyName,
-    Sample,
-    Terms,
-    WorkClass,
-)
+from dvfsd.policy.records import Terms
 from dvfsd.sampler.checks import plausible
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.servers.http import HttpSource
 from dvfsd.servers.owners import Owners
 from dvfsd.servers.reader import Reader
+from dvfsd.servers.records import Demand
 
 CARDS_S = 15.0
 OWN_PROCESS = Path("/proc/self")

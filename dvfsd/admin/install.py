@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dvfsd.admin.places import HIDDEN_BY_SANDBOX, along
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import CONFIG_FILE, replace_file, shipped
 from dvfsd.config.load import DEFAULTS, load_config
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError
-from dvfsd.paths import CONFIG_FILE, replace_file, shipped
 
 UNIT = "dvfsd.service"
 UNIT_FILE = Path("/etc/systemd/system") / UNIT

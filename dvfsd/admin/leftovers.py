@@ -12,11 +12,11 @@ from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.owner import may_be_locked, normal_mhz
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S, DEADLINE_S, Restored, reset_lever
+from dvfsd.base.deadline import each_in_time
+from dvfsd.base.errors import DvfsdError, GpuError, InputError
 from dvfsd.daemon.control.client import held, runtime_dirs
-from dvfsd.deadline import each_in_time
-from dvfsd.errors import DvfsdError, GpuError, InputError
 from dvfsd.gpu.protocol import Controls, Driver, Gpu
-from dvfsd.records import FULL_SPEED, Card, Lever
+from dvfsd.gpu.records import FULL_SPEED, Card, Lever
 from dvfsd.sampler.sampler import POLL_S, Sampler
 
 STEADY_POLLS = 5  # A card that is winding down passes through any one clock in less than these.

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.records import Card
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.gpu.records import Card
 
 STOP_GRACE_S = 5.0  # Between SIGTERM and SIGKILL.
 STDERR = 2

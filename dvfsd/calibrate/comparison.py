@@ -9,8 +9,10 @@ from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.estimate.compare import estimated_impact, has_enough_work
+from dvfsd.gpu.records import Card, Lever
 from dvfsd.policy.choose import STANDARD_ERRORS
-from dvfsd.records import Card, Lever, Observation, Terms
+from dvfsd.policy.records import Terms
+from dvfsd.sampler.records import Observation
 
 TOO_SHORT = "a run had under about 3 s of work"
 WORK_CHANGED = "the estimator took the work to have changed, and dropped what it had seen with no cap"

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.restore import restore_card
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.kernels.catalogue import Rig
 from dvfsd.daemon.control.client import held
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Card
+from dvfsd.gpu.records import Card
 
 # Ctrl-Z is among them, since a suspended sweep would keep its cap for as long as it slept.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)

@@ -1,7 +1,7 @@
 """Whether a GPU is fit for an experiment."""
 
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 
 
 def occupant(gpu: Gpu) -> str:

@@ -1,10 +1,12 @@
 """One GPU's energy and behaviour over an interval."""
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.kernels.catalogue import Rig
-from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Counter, Job, JobKind, Observation, Setting
+from dvfsd.gpu.records import Counter, Setting
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.sampler.checks import power_ceiling_w
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import Sampler
 
 TICK_POLL_S = 0.005  # About what a reading of the counter costs.

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from functools import partial
 from random import Random
 
+from dvfsd.base.errors import InputError
 from dvfsd.calibrate.command import Ended, Launch
 from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Rig, Tally
 from dvfsd.config.values import number, quoted
 from dvfsd.drivers import open_driver
-from dvfsd.errors import InputError
-from dvfsd.records import Card, Link
+from dvfsd.gpu.records import Card, Link
 from dvfsd.sim import kernels as models
 from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.jobs import Run, Step, rest

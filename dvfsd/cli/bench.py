@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.text import printable
 from dvfsd.calibrate.checks.bench import (
     Failure,
     Measurement,
@@ -30,10 +32,8 @@ from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
 from dvfsd.cli.duration import seconds_in
 from dvfsd.cli.rig import build_rig
 from dvfsd.config.load import load_config
-from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Card
-from dvfsd.text import printable
+from dvfsd.gpu.records import Card
 
 SECONDS = 3.0
 MAX_SECONDS = 86_400

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.text import printable
 from dvfsd.calibrate.comparison import terms_on_file
 from dvfsd.calibrate.experiment import Experiment
 from dvfsd.calibrate.fit import results
@@ -32,9 +34,7 @@ from dvfsd.config.load import DEFAULTS, load_config
 from dvfsd.config.matching import lever_of
 from dvfsd.config.profiles import calibrated_dir
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.records import Lever
-from dvfsd.text import printable
+from dvfsd.gpu.records import Lever
 
 
 def calibrate(

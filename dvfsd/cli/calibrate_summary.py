@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from dvfsd.base.text import printable
 from dvfsd.calibrate.comparison import Comparison
 from dvfsd.calibrate.fit.curves import FIXED_SLOWDOWN, ClassFit, saving
 from dvfsd.calibrate.fit.results import Results
@@ -12,7 +13,6 @@ from dvfsd.cli.comparisons import comparison_fields
 from dvfsd.config.curves import point_at
 from dvfsd.config.profiles import SUFFIXES, calibrated_dir
 from dvfsd.config.schema import Config
-from dvfsd.text import printable
 
 HEADER = (
     "class",

@@ -2,13 +2,13 @@
 
 import yaml
 
-from dvfsd import paths
+from dvfsd.base import paths
+from dvfsd.base.text import printable
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.config.load import as_document, config_file, config_hash, load_config
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
-from dvfsd.records import SlowdownOf
-from dvfsd.text import printable
 
 
 def check_config(config: ConfigOption = None, json: JsonOption = False) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dvfsd.errors import DvfsdError, GpuError, InputError
+from dvfsd.base.errors import DvfsdError, GpuError, InputError
 from dvfsd.gpu.protocol import Driver, Gpu
 from dvfsd.sim.nodes import DEFAULT_NODE
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from dvfsd.text import printable
+from dvfsd.base.text import printable
 
 JSON_FORMAT = 1
 

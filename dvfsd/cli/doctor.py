@@ -7,12 +7,13 @@ import typer
 from msgspec.structs import asdict
 
 from dvfsd.admin.doctor import Checkup, GpuCheckup, check_node
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.text import printable
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.config.load import load_config
+from dvfsd.config.records import Mode, WorkClass
 from dvfsd.drivers import open_driver
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Counter, Lever, Mode, WorkClass
-from dvfsd.text import printable
+from dvfsd.gpu.records import Counter, Lever
 
 
 def doctor(config: ConfigOption = None, json: JsonOption = False) -> None:

@@ -3,8 +3,8 @@
 import math
 import re
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.values import quoted
-from dvfsd.errors import InputError
 
 UNITS_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(min|[smhd]) ?")

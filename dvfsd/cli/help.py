@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast, get_args, get_type_hints
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.values import parse_choice
-from dvfsd.errors import InputError
 
 # Newer releases of typer keep click's classes private, so contexts and formatters are typed as Any.
 AFTER_DASHES = "dvfsd.after_dashes"  # The key in a context's `meta` of the words that follow `--`.

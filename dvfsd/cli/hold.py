@@ -16,6 +16,9 @@ import typer
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S, DEADLINE_S
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.paths import runtime_dir
+from dvfsd.base.text import printable
 from dvfsd.cli.common import ConfigOption, warn
 from dvfsd.cli.duration import parse_duration
 from dvfsd.cli.help import AFTER_DASHES
@@ -24,9 +27,6 @@ from dvfsd.daemon.control.client import NoAnswerError, NoDaemonError, request, r
 from dvfsd.daemon.control.hold_request import check_hold, holds_of
 from dvfsd.daemon.control.protocol import Done, HoldRequest, Resumed, ResumeRequest, Status, StatusRequest
 from dvfsd.daemon.holds import leave_holds
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.paths import runtime_dir
-from dvfsd.text import printable
 
 _GPU_LIST = re.compile(r"((\d+|GPU-[\w-]+)(,|$))+", re.IGNORECASE)
 MAX_NAME_CHARS = 30  # Of a command, where it stands as the reason for its hold.

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import node_name, runtime_dir
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.cli.help import App
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest, RecordLostRequest
-from dvfsd.errors import DvfsdError
 from dvfsd.jobs import store
-from dvfsd.jobs.record import append_record, job_record
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm import environment
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.paths import node_name, runtime_dir
+from dvfsd.ledger.job_record import append_record, job_record
 
 # With the deadline for the cards, this ends before the epilog script kills the command at 30 s.
 CONNECT_DEADLINE_S = 20.0

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from dvfsd import __version__
+from dvfsd.base.errors import DvfsdError
 from dvfsd.cli.help import App
 from dvfsd.cli.output import standard_output
-from dvfsd.errors import DvfsdError
 
 # Under each heading of the help, each command's module, which holds a function (or a group) of its name.
 PURPOSES = {

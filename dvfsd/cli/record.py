@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
 from dvfsd.cli.common import ConfigOption
 from dvfsd.cli.duration import seconds_in
@@ -19,12 +20,11 @@ from dvfsd.config.load import load_config
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Status, StatusRequest
 from dvfsd.drivers import open_driver
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.gpu.trace.columns import MAX_BYTES, trace_columns
 from dvfsd.sampler.recording import Caps, Rows, poll_rows
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.nodes import NODES
+from dvfsd.trace.columns import MAX_BYTES, trace_columns
 
 MAX_POLL_BYTES = 2**16  # More than the rows of 64 GPUs take.
 

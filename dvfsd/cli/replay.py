@@ -6,14 +6,18 @@ from typing import Annotated
 
 import typer
 
+from dvfsd.base.text import printable
 from dvfsd.cli.choosing import SIMULATED_NOTICE
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.cli.replay_holes import with_holes_handled
 from dvfsd.config.load import load_config
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.replay import Observed, decisions_on, observe_trace, replay_engine
-from dvfsd.records import Card, Decision, GpuSnapshot, Mode, Observation
-from dvfsd.text import printable
+from dvfsd.engine.snapshot import GpuSnapshot
+from dvfsd.gpu.records import Card
+from dvfsd.policy.records import Decision
+from dvfsd.sampler.records import Observation
 
 CAVEAT = "A recording cannot answer a cap, so the adaptive policy goes by the profile where it would measure."
 CHANGE = "{:<9} {:<4} {:<14} {:<13} {}"  # The widths are fixed, since each line is printed as it comes.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from dvfsd.engine.replay import Observed
-from dvfsd.records import Observation
 from dvfsd.sampler.gaps import MIN_GAP_POLLS
+from dvfsd.sampler.records import Observation
 
 SHORT_HOLE_S = 10.0  # Many logs are this coarse throughout.
 SAME_POWER = 0.1  # Readings this close on both sides of a short hole are taken for the same work.

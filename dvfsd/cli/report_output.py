@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 from msgspec import Struct
 
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.text import printable
 from dvfsd.cli.common import format_table
-from dvfsd.errors import DvfsdError, InputError
 from dvfsd.report import answers, wording
 from dvfsd.report.build import JOBS_SHOWN, By, Report
 from dvfsd.report.export import write_csv, write_json
 from dvfsd.report.figures import Row
 from dvfsd.report.page import as_page
-from dvfsd.text import printable
 
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with charts.")]

@@ -8,12 +8,12 @@ import typer
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.lock import instance_lock
 from dvfsd.actuator.restore import restore_journal
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.paths import SYSTEM_RUNTIME_DIR, runtime_dir
+from dvfsd.base.text import printable
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.drivers import open_driver
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
-from dvfsd.records import Lever
-from dvfsd.text import printable
+from dvfsd.gpu.records import Lever
 
 
 def restore(

@@ -9,14 +9,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import runtime_dir
 from dvfsd.calibrate.command import Launch, run_command
 from dvfsd.calibrate.experiment import Experiment
 from dvfsd.calibrate.kernels.catalogue import Rig, Runner
 from dvfsd.calibrate.simulated import simulated_job, simulated_rig
 from dvfsd.drivers import open_driver
-from dvfsd.errors import DvfsdError
-from dvfsd.paths import runtime_dir
-from dvfsd.records import Card
+from dvfsd.gpu.records import Card
 from dvfsd.sim.nodes import DEFAULT_NODE, NODES
 from dvfsd.sim.world import SimNode
 

@@ -11,9 +11,12 @@ from zlib import crc32
 import typer
 from msgspec.structs import replace
 
+from dvfsd.base.errors import AbsentError, DvfsdError, InputError
+from dvfsd.base.paths import CONFIG_FILE, given_node_name
 from dvfsd.cli.choosing import NodeArgument, SimulateOption, simulated_node
 from dvfsd.cli.common import ConfigOption
 from dvfsd.config.load import load_config
+from dvfsd.config.records import Mode, SlowdownOf
 from dvfsd.config.schema import Config
 from dvfsd.config.values import parse_budget
 from dvfsd.daemon.kubernetes import ConfigMap
@@ -22,10 +25,7 @@ from dvfsd.daemon.logs import logging_to_stderr
 from dvfsd.daemon.systemd import under_systemd
 from dvfsd.daemon.terminal import Terminal
 from dvfsd.drivers import open_driver
-from dvfsd.errors import AbsentError, DvfsdError, InputError
 from dvfsd.jobs.identify import Identifier
-from dvfsd.paths import CONFIG_FILE, given_node_name
-from dvfsd.records import Mode, SlowdownOf
 from dvfsd.servers.http import HttpSource
 from dvfsd.servers.owners import Owners
 

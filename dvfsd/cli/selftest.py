@@ -1,5 +1,7 @@
 """`dvfsd selftest`."""
 
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.text import printable
 from dvfsd.calibrate.checks.selftest import check_gpu
 from dvfsd.calibrate.experiment import interruptible
 from dvfsd.cli.choosing import (
@@ -13,8 +15,6 @@ from dvfsd.cli.choosing import (
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.cli.rig import open_experiment
 from dvfsd.config.load import load_config
-from dvfsd.errors import DvfsdError
-from dvfsd.text import printable
 
 
 def selftest(

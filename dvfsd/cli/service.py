@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from dvfsd.admin import install, places
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import CONFIG_FILE
 from dvfsd.cli.common import ConfigOption, warn
 from dvfsd.cli.restore import restore
-from dvfsd.errors import DvfsdError
-from dvfsd.paths import CONFIG_FILE
 
 RootOption = Annotated[
     Path | None,

@@ -12,11 +12,11 @@ import msgspec
 import typer
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.errors import DvfsdError
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.cli.status_text import render
 from dvfsd.daemon.control.client import NoDaemonError, request, runtime_dirs
 from dvfsd.daemon.control.protocol import Status, StatusRequest
-from dvfsd.errors import DvfsdError
 
 REFRESH_S = 1.0
 

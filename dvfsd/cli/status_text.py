@@ -8,7 +8,9 @@ from itertools import groupby
 from operator import mul
 from os import terminal_size
 
+from dvfsd.base.text import printable
 from dvfsd.cli.common import format_table
+from dvfsd.config.records import WorkClass
 from dvfsd.config.values import format_budget, format_latency
 from dvfsd.daemon.control.protocol import (
     GpuStatus,
@@ -18,8 +20,6 @@ from dvfsd.daemon.control.protocol import (
     ServerStatus,
     Status,
 )
-from dvfsd.records import WorkClass
-from dvfsd.text import printable
 
 HEADER = ("GPU", "CLASS", "MHZ", "WATTS", "SAVED", "SLOWER", "REASON")
 SHORT_CLASSES = {WorkClass.COMMUNICATION: "comm"}  # At 80 columns, the reason needs the room.

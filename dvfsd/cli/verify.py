@@ -11,6 +11,8 @@ import typer
 from msgspec.structs import asdict, replace
 
 from dvfsd import __version__
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.text import printable
 from dvfsd.calibrate.checks.tuners import RunningTuner, SteppedTuner
 from dvfsd.calibrate.checks.verify import (
     Estimate,
@@ -33,13 +35,12 @@ from dvfsd.cli.comparisons import comparison_fields, comparison_text
 from dvfsd.cli.rig import launcher, node_and_command, open_experiment
 from dvfsd.config.load import config_hash, load_config
 from dvfsd.config.matching import for_card
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget
-from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Card, Mode
+from dvfsd.gpu.records import Card
 from dvfsd.sim.world import SimNode
-from dvfsd.text import printable
 
 SHORT_RUN_S = 120.0  # The adaptive policy spends a good part of a shorter run on finding its clock.
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from dvfsd.errors import DvfsdError
-from dvfsd.paths import replace_file, shipped
-from dvfsd.text import printable
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import replace_file, shipped
+from dvfsd.base.text import printable
 
 
 def write_monitoring(

@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from dvfsd.records import Card, CurvePoint
+from dvfsd.config.records import CurvePoint
+from dvfsd.gpu.records import Card
 
 MIN_SLOPE_SHARE = 0.05  # Of a curve's top clock. Over a shorter step, its slope is mostly noise.
 

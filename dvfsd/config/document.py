@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 import msgspec
 import yaml
 
+from dvfsd.base.errors import AbsentError, InputError
+from dvfsd.base.text import printable
 from dvfsd.config.values import parse_boolean, parse_choice, parse_name, quoted, suggest
-from dvfsd.errors import AbsentError, InputError
-from dvfsd.text import printable
 
 MAX_BYTES = 128 * 1024  # Fifty times a long configuration, and still parsed in about a second.
 MAX_DEPTH = 16  # The deepest key lies 5 levels down, and PyYAML recurses once for each level.

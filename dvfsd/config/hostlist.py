@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import islice
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.values import parse_name, quoted
-from dvfsd.errors import InputError
 
 MAX_NAMES = 20_000  # More nodes than the largest clusters have, and still compared in under a second.
 MAX_RANGES = 200  # `expand` recurses once for each pair of brackets.

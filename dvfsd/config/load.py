@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from dvfsd import paths
+from dvfsd.base import paths
+from dvfsd.base.mounts import require_mounted
 from dvfsd.config.document import read_document
+from dvfsd.config.records import Latency
 from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget, format_latency
-from dvfsd.mounts import require_mounted
-from dvfsd.records import Latency
 
 DEFAULTS = Config()
 HASH_DIGITS = 12  # Enough to tell a fleet's configurations apart at a glance.

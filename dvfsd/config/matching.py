@@ -5,10 +5,11 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
+from dvfsd.base.paths import node_name
 from dvfsd.config import hostlist
+from dvfsd.config.records import Mode, PolicyName, SlowdownOf, WorkClass
 from dvfsd.config.schema import Config, Match, ServerTarget
-from dvfsd.paths import node_name
-from dvfsd.records import Card, Lever, Mode, PolicyName, SlowdownOf, WorkClass
+from dvfsd.gpu.records import Card, Lever
 
 
 class CardConfig(Struct, frozen=True):

@@ -7,15 +7,16 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from dvfsd import paths
+from dvfsd.base import paths
+from dvfsd.base.errors import AbsentError, InputError
+from dvfsd.base.mounts import require_mounted
 from dvfsd.config import values
 from dvfsd.config.curves import end_at, top_clock_mhz
 from dvfsd.config.document import read_document
 from dvfsd.config.matching import CardConfig, matches
+from dvfsd.config.records import CurvePoint, Profile, WorkClass
 from dvfsd.config.schema import Config, Match, Megahertz
-from dvfsd.errors import AbsentError, InputError
-from dvfsd.mounts import require_mounted
-from dvfsd.records import Card, CurvePoint, Profile, WorkClass
+from dvfsd.gpu.records import Card
 
 FORMAT = 1
 GENERIC = "generic"

@@ -7,9 +7,10 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from dvfsd.base.errors import InputError
 from dvfsd.config import hostlist, values
-from dvfsd.errors import InputError
-from dvfsd.records import EngineNames, Latency, Lever, Mode, PolicyName, Server, SlowdownOf, WorkClass
+from dvfsd.config.records import EngineNames, Latency, Mode, PolicyName, Server, SlowdownOf, WorkClass
+from dvfsd.gpu.records import Lever
 
 # The ranges are wide. They are there to catch a value in the wrong unit, such as GHz or kW.
 Budget = Annotated[float, values.parse_budget]

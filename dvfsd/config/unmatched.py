@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection
 
+from dvfsd.base.paths import node_name
+from dvfsd.base.text import printable
 from dvfsd.config.matching import is_for_this_node, matches
 from dvfsd.config.schema import Config, Match
-from dvfsd.paths import node_name
-from dvfsd.records import Card
-from dvfsd.text import printable
+from dvfsd.gpu.records import Card
 
 
 def unmatched(config: Config, cards: Collection[Card]) -> dict[str, bool]:

@@ -9,8 +9,8 @@ from enum import Enum
 from pathlib import Path
 from typing import TypeVar
 
-from dvfsd.errors import InputError
-from dvfsd.records import Latency, Percentile
+from dvfsd.base.errors import InputError
+from dvfsd.config.records import Latency, Percentile
 
 DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 DAYS = tuple(name[:3] for name in DAY_NAMES)

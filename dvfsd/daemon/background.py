@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
+from dvfsd.base.errors import DvfsdError, InputError, reportable
+from dvfsd.base.instant import Instant
 from dvfsd.config.load import config_hash
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
@@ -16,11 +18,12 @@ from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.narrator import Narrator
 from dvfsd.daemon.systemd import notify
 from dvfsd.engine.engine import Engine
-from dvfsd.errors import DvfsdError, InputError, reportable
 from dvfsd.exporter.server import MetricsServer
+from dvfsd.gpu.records import Card
+from dvfsd.jobs.records import Job, Run
 from dvfsd.ledger.history import FLUSH_S, History, history_path
+from dvfsd.ledger.records import JobSnapshot
 from dvfsd.policy.power.budgets import check_power_budgets
-from dvfsd.records import Card, Instant, Job, JobSnapshot, Run
 
 log = logging.getLogger(__name__)
 

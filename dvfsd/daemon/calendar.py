@@ -10,9 +10,9 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 from apscheduler.triggers.interval import IntervalTrigger
 
+from dvfsd.base.instant import Instant
 from dvfsd.config.schema import Config
 from dvfsd.engine.schedule import next_edge_s
-from dvfsd.records import Instant
 
 STEP_S = 0.5  # The wall clock has been set if it moves this far against the monotonic one.
 

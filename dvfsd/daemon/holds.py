@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import make_own_dir
 from dvfsd.engine.holds import Hold, load_holds, save_holds
-from dvfsd.errors import DvfsdError
-from dvfsd.paths import make_own_dir
-from dvfsd.records import Card
+from dvfsd.gpu.records import Card
 
 LEFT_FOLDER = "left-holds"  # It has a folder for each command that found no daemon to ask.
 

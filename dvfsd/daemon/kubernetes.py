@@ -9,13 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dvfsd.base.errors import InputError
+from dvfsd.base.paths import node_name
+from dvfsd.base.text import printable
 from dvfsd.config.schema import Kubernetes
 from dvfsd.daemon.loop import Loop
-from dvfsd.errors import InputError
 from dvfsd.jobs.choice import grant
 from dvfsd.jobs.request import Request
-from dvfsd.paths import node_name
-from dvfsd.text import printable
 
 if TYPE_CHECKING:
     from dvfsd.jobs.kubernetes.watch import PodWatch

@@ -14,8 +14,11 @@ from dvfsd import __version__
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.lock import instance_lock
 from dvfsd.actuator.restore import restore_journal
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.paths import runtime_dir
 from dvfsd.config.matching import modes_here
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import Mode, Server
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
 from dvfsd.daemon.background import Services
@@ -30,11 +33,9 @@ from dvfsd.daemon.upkeep import Upkeep
 from dvfsd.daemon.workers.exchange import Exchange
 from dvfsd.daemon.workers.pool import WorkerPool
 from dvfsd.engine.engine import Engine
-from dvfsd.errors import DvfsdError, InputError
 from dvfsd.gpu.protocol import Driver
-from dvfsd.paths import runtime_dir
+from dvfsd.jobs.records import Job
 from dvfsd.policy.power.budgets import check_power_budgets
-from dvfsd.records import Job, Mode, Server
 from dvfsd.servers.reader import Source
 from dvfsd.servers.scrapers import Scrapers
 

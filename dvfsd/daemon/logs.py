@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from queue import Full, Queue
 
-from dvfsd.text import printable
+from dvfsd.base.text import printable
 
 log = logging.getLogger(__name__)
 

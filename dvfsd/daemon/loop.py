@@ -13,7 +13,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.config.load import config_hash
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.daemon.holds import resolved
 from dvfsd.daemon.timing import Clock
@@ -22,8 +24,10 @@ from dvfsd.daemon.workers.worker import SILENCE_S, Worker
 from dvfsd.daemon.workers.writer import Orders
 from dvfsd.engine.engine import Condition, Engine, ProfileSource
 from dvfsd.engine.holds import Hold
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Card, Decision, Health, HistoryLosses, Mode, Snapshot
+from dvfsd.engine.snapshot import Health, Snapshot
+from dvfsd.gpu.records import Card
+from dvfsd.ledger.records import HistoryLosses
+from dvfsd.policy.records import Decision
 from dvfsd.servers.scrapers import Scrapers
 
 log = logging.getLogger(__name__)

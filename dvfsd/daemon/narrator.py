@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dvfsd.daemon.control.status import cause_of, without_target
-from dvfsd.records import GpuSnapshot, Lever, ServerSnapshot, Snapshot
+from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
+from dvfsd.gpu.records import Lever
 from dvfsd.sampler.energy import disagreement
 
 log = logging.getLogger(__name__)

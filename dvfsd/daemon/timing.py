@@ -7,7 +7,7 @@ import select
 import time
 import weakref
 
-from dvfsd.records import Instant
+from dvfsd.base.instant import Instant
 
 SYNC_CHECK_S = 60.0  # A clock drifts by milliseconds in that time, which is nothing beside a reference slot.
 _TIME_ERROR = 5  # What adjtimex(2) returns while the kernel holds the clock to be unsynchronised.

@@ -7,9 +7,9 @@ import logging
 import math
 
 from dvfsd.actuator.lock import InstanceLock
+from dvfsd.base.errors import DvfsdError
 from dvfsd.daemon.control.commands import Commands
 from dvfsd.daemon.control.server import ControlSockets
-from dvfsd.errors import DvfsdError
 
 log = logging.getLogger(__name__)
 

@@ -11,39 +11,27 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.instant import Instant
 from dvfsd.config.matching import CardConfig, for_card, lever_of
+from dvfsd.config.records import Mode, Profile, Server
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.schedule import window_at
 from dvfsd.engine.servers import Servers
+from dvfsd.engine.snapshot import GpuSnapshot, Health, Snapshot
 from dvfsd.engine.terms import requested_servers, resolve_terms, with_targets
+from dvfsd.gpu.records import FULL_SPEED, Card, Lever
+from dvfsd.jobs.records import Job
 from dvfsd.jobs.registry import JobRegistry, Occupancy
 from dvfsd.jobs.request import Request
 from dvfsd.ledger.ledger import Ledger
 from dvfsd.policy.node import Policy
 from dvfsd.policy.power.budgets import power_budgets
 from dvfsd.policy.power.share import PowerState, share_power
-from dvfsd.records import (
-    FULL_SPEED,
-    Card,
-    Decision,
-    Demand,
-    Estimate,
-    GpuSnapshot,
-    Health,
-    Instant,
-    Job,
-    Lever,
-    Mode,
-    Observation,
-    PowerBudget,
-    Profile,
-    Server,
-    ServerReading,
-    Snapshot,
-    Terms,
-)
+from dvfsd.policy.records import Decision, Estimate, PowerBudget, Terms
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
+from dvfsd.servers.records import Demand, ServerReading
 
 # Terms are worked out again at once when a job, a hold or a card changes. Time alone moves them too (a
 # job's time limit, a schedule's window), but nothing there is urgent.
@@ -219,7 +207,10 @@ class Engine:
     def _attribute(self, observation: Observation) -> Observation:
         gpu = self._gpus[observation.uuid]
         gpu.found = observation.jobs or gpu.found
-        observation = self.registry.attribute(observation, gpu.configured.card)
+        card = gpu.configured.card
+        jobs = self.registry.attribute(card, observation.jobs, observation.end_s, busy=observation.is_busy)
+        if jobs != observation.jobs:
+            observation = replace(observation, jobs=jobs)
         if gpu.observation is None or observation.jobs != gpu.observation.jobs:
             self.invalidate()
         gpu.observation = observation

@@ -8,11 +8,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import replace_file
+from dvfsd.base.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
+from dvfsd.gpu.records import Card
 from dvfsd.jobs.identify import read_stat
-from dvfsd.paths import replace_file
-from dvfsd.records import Card
-from dvfsd.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,18 @@ from typing import IO
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.instant import Instant
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
-from dvfsd.errors import DvfsdError
-from dvfsd.gpu.trace.playback import Moment, TraceGpu, play_trace
-from dvfsd.records import Card, Decision, Instant, Job, JobKind, Mode, Observation
+from dvfsd.gpu.records import Card
+from dvfsd.jobs.records import Job, JobKind
+from dvfsd.policy.records import Decision
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.trace.playback import Moment, TraceGpu, play_trace
 
 
 class Observed(Struct, frozen=True):

@@ -8,24 +8,15 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from dvfsd.config.matching import matches, servers_here
+from dvfsd.config.records import Latency, Server
 from dvfsd.config.schema import Config, Match
+from dvfsd.engine.snapshot import ServerSnapshot
+from dvfsd.gpu.records import Card
 from dvfsd.policy.latency.floor import Control, advance, unmeasured
 from dvfsd.policy.latency.tails import worst_tails
-from dvfsd.records import (
-    STEPS_LABEL,
-    Card,
-    ClockFloor,
-    Demand,
-    FloorCause,
-    Labels,
-    Latency,
-    Observation,
-    Server,
-    ServerReading,
-    ServerSnapshot,
-    Terms,
-    Timing,
-)
+from dvfsd.policy.records import ClockFloor, FloorCause, Terms
+from dvfsd.sampler.records import Observation
+from dvfsd.servers.records import STEPS_LABEL, Demand, Labels, ServerReading, Timing
 
 RECENT_S = 60.0  # A target is for the mean over a minute.
 SILENT_S = 5.0  # A scrape gives up sooner, so this one is stuck where it has no time limit, as in DNS.

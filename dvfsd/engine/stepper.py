@@ -8,11 +8,16 @@ from typing import Protocol
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
 from dvfsd.config.matching import lever_of
 from dvfsd.engine.engine import Condition, Engine
 from dvfsd.gpu.protocol import Controls, Gpu
-from dvfsd.records import Decision, Instant, Job, Observation, ServerReading, Setting
+from dvfsd.gpu.records import Setting
+from dvfsd.jobs.records import Job
+from dvfsd.policy.records import Decision
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import Sampler
+from dvfsd.servers.records import ServerReading
 
 
 class Applier(Protocol):

@@ -11,14 +11,17 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from dvfsd.base.instant import Instant
 from dvfsd.config.matching import for_card
+from dvfsd.config.records import Mode, PolicyName, Server, SlowdownOf
 from dvfsd.config.schema import Config, JobRule, Jobs, Schedule
 from dvfsd.engine.servers import Served
 from dvfsd.jobs.choice import Choice, grant
+from dvfsd.jobs.records import JobKind
 from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.jobs.request import Request
 from dvfsd.policy.choose import BUSY_CLASSES
-from dvfsd.records import Instant, JobKind, Mode, PolicyName, Server, SlowdownOf, Terms
+from dvfsd.policy.records import Terms
 
 # A job still running this close to its limit may be killed, and would lose more than dvfsd could save.
 NEAR_LIMIT_SHARE = 0.1

@@ -8,7 +8,7 @@ difference between the two slowdowns measures the gap. Its prior is a mixture of
 import math
 
 from dvfsd.estimate.regression import Normal
-from dvfsd.records import Amounts
+from dvfsd.sampler.records import Amounts
 
 # A clock may run this share below the reported one, which is twice the most that has been seen.
 MAX_GAP = 0.24

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from dvfsd.config.curves import top_clock_mhz
 from dvfsd.estimate.rows import MEMORY_S
-from dvfsd.records import Card, WorkDone
+from dvfsd.gpu.records import Card
+from dvfsd.sampler.records import WorkDone
 
 # Below this share of its power limit, the driver may choose a low clock by itself, and leave it at any time.
 LOADED_POWER_SHARE = 0.5

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from dvfsd.estimate.curve import Impact
 from dvfsd.estimate.estimator import Estimator
+from dvfsd.estimate.records import Subject
 from dvfsd.estimate.rows import MEMORY_S
-from dvfsd.records import Observation, Terms, WorkDone
+from dvfsd.sampler.records import Observation, WorkDone
 
 # A window lasts a second and the first is not trusted, so fewer would leave the estimate to the profile.
 MIN_WINDOWS = 3
@@ -23,7 +24,7 @@ def has_enough_work(run: Iterable[Observation]) -> bool:
 
 
 def estimated_impact(
-    terms: Terms, uncapped: Sequence[Observation], capped: Sequence[Observation], cap_mhz: int
+    subject: Subject, uncapped: Sequence[Observation], capped: Sequence[Observation], cap_mhz: int
 ) -> Impact | None:
     """The runs may have been made in either order, and any time apart.
 
@@ -31,7 +32,7 @@ def estimated_impact(
     """
     if not (has_enough_work(uncapped) and has_enough_work(capped)):
         return None
-    estimator, now_s = Estimator(terms), 0.0
+    estimator, now_s = Estimator(subject), 0.0
     for in_force_mhz, run in ((None, uncapped), (cap_mhz, capped)):
         for seen, work in _moved_to(now_s, _busy_windows(run)):
             estimator.add(seen, work, in_force_mhz, job_busy_s=work.busy_s, attributable=True)

@@ -6,10 +6,13 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.clock_gap import MAX_GAP
 from dvfsd.estimate.model import Model
+from dvfsd.estimate.records import BaselineSource
 from dvfsd.estimate.throttles import Heat
-from dvfsd.records import Amounts, BaselineSource, Counter, SlowdownOf
+from dvfsd.gpu.records import Counter
+from dvfsd.sampler.records import Amounts
 
 # utilization.memory reads 100 from about 78% of peak bandwidth, while streaming kernels reach 92%.
 HIDDEN_SLOWDOWN = 92 / 78 - 1

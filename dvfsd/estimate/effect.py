@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+from dvfsd.config.records import WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
-from dvfsd.records import Amounts, BaselineSource, Effect, Observation, Terms, WorkClass
+from dvfsd.estimate.records import BaselineSource, Effect, Subject
+from dvfsd.sampler.records import Amounts, Observation
 
 CLOCK_STEP = 1.02  # Finer than the profile's curves are true.
 # One poll is booked with at most this share of its busy time as delay. Any more is left for the next ones.
@@ -94,17 +96,17 @@ def _busy_ratio(busy_share: float, time_ratio: float) -> float:
     return (1 - math.pow(max(1 - busy_share, 0.0), time_ratio)) / busy_share if busy_share else 1.0
 
 
-def with_limit(effect: Effect, limited: Observation, work_class: WorkClass, terms: Terms) -> Effect:
+def with_limit(effect: Effect, limited: Observation, work_class: WorkClass, subject: Subject) -> Effect:
     """Add what a power budget's limit costs. Every reference is taken under it, so only the profile can say.
 
     The baseline is the highest clock at which the work would fit the card's own limit.
     """
-    card, held_mhz, limit_w = terms.card, limited.sm_mhz, limited.setting.power_limit_w
+    card, held_mhz, limit_w = subject.card, limited.sm_mhz, limited.setting.power_limit_w
     if not (held_mhz and limit_w and card.default_power_limit_w):
         return effect
     free_mhz = float(card.boost_sm_mhz or card.default_sm_mhz or card.max_sm_mhz or held_mhz)
     while free_mhz > held_mhz:
-        power, time = expected_ratios(terms.profile, work_class, free_mhz, held_mhz)
+        power, time = expected_ratios(subject.profile, work_class, free_mhz, held_mhz)
         if limit_w / power <= card.default_power_limit_w:
             return Effect(
                 (1 + effect.slowdown) * time - 1, effect.energy_ratio * power * time, BaselineSource.PROFILE

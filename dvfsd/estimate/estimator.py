@@ -4,15 +4,18 @@ import math
 
 from msgspec.structs import replace
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.change import find_change
 from dvfsd.estimate.clocks import UncappedClocks
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.followed import FollowedKind
 from dvfsd.estimate.model import Model
 from dvfsd.estimate.prior import Expected
+from dvfsd.estimate.records import Subject
 from dvfsd.estimate.rows import ROW_S, Row, added, with_window
 from dvfsd.estimate.throttles import Throttles
-from dvfsd.records import Amounts, Counter, Lever, Observation, SlowdownOf, Terms, WorkDone
+from dvfsd.gpu.records import Counter, Lever
+from dvfsd.sampler.records import Amounts, Observation, WorkDone
 
 # A fit costs as much as twenty polls, so one that nobody asks for waits this long.
 REFIT_S = 30.0
@@ -33,36 +36,36 @@ LASTING_WINDOWS = 3
 
 
 class Estimator:
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
         self.changes = 0  # How often the baseline has changed, so that old estimates cannot be revised.
         self.dropped_s = -math.inf  # When the rows last were.
         self.missed_s = 0.0  # The delay that the model had missed when the work changed.
         self.latest = Amounts(opaque=1.0)  # Of the last busy window.
         self._mix = Amounts()
         self._rows: list[Row] = []
-        self._clocks = UncappedClocks.of(terms.card)
+        self._clocks = UncappedClocks.of(subject.card)
         self._throttles = Throttles()
         self._followed = FollowedKind()
         self._dips_are_work, self._share = True, 1.0
-        self._from_gpm = Counter.GPM in terms.card.counters
+        self._from_gpm = Counter.GPM in subject.card.counters
         self._faint_windows = self._odd_windows = 0
         self._began_s = math.inf  # When the oldest busy row did.
         self._fitted_s = self._busy_until_s = self._resumed_s = -math.inf
-        self.model = Model(self._rows, Expected(terms.card, terms.profile, self._clocks))
+        self.model = Model(self._rows, Expected(subject.card, subject.profile, self._clocks))
         self.curve = self.curve_for(self.latest)  # For the recent mix.
 
     def curve_for(self, amounts: Amounts) -> Curve:
-        return Curve(self.model, amounts, self.terms.slowdown_of, self._throttles.heat)
+        return Curve(self.model, amounts, self.subject.slowdown_of, self._throttles.heat)
 
-    def follow(self, terms: Terms) -> None:
-        before, self.terms = self.terms, terms
-        if (terms.profile, terms.slowdown_of) != (before.profile, before.slowdown_of):
+    def follow(self, subject: Subject) -> None:
+        before, self.subject = self.subject, subject
+        if (subject.profile, subject.slowdown_of) != (before.profile, before.slowdown_of):
             self.refit()
 
     def refit(self) -> None:
         self.model = Model(
-            self._rows, Expected(self.terms.card, self.terms.profile, self._clocks, self._share)
+            self._rows, Expected(self.subject.card, self.subject.profile, self._clocks, self._share)
         )
         self._fitted_s = self._rows[-1].end_s if self._rows else -math.inf
         self.curve = self.curve_for(self._mix if any(self._mix) else self.latest)
@@ -75,7 +78,7 @@ class Estimator:
     def note_share(self, share: float, *, waits: bool) -> None:
         """For a job on several GPUs: this one's part of the work, over that of the busiest."""
         # A GPU's waits for its peers look like dips of utilization.memory, but shrink under a cap.
-        drops_dips = waits and self._dips_are_work and Counter.GPM not in self.terms.card.counters
+        drops_dips = waits and self._dips_are_work and Counter.GPM not in self.subject.card.counters
         if drops_dips:
             self._dips_are_work, self._mix = False, Amounts()
             self._rows = [replace(row, amounts=row.bytes_only) for row in self._rows]
@@ -131,7 +134,7 @@ class Estimator:
 
     def _note_throttles(self, seen: Observation, work: WorkDone, cap_mhz: int | None) -> int | None:
         throttles, heat = self._throttles, self._throttles.heat
-        stands_for_cap = seen.setting.power_limit_w and self.terms.lever is Lever.POWER_LIMIT
+        stands_for_cap = seen.setting.power_limit_w and self.subject.lever is Lever.POWER_LIMIT
         drawn_w = self.model.references.energy_j / (self.model.references.seconds or 1.0)
         if not stands_for_cap and throttles.limit_outdates(seen.power_limit_w, max(drawn_w, work.power_w)):
             self._start_again()
@@ -160,7 +163,7 @@ class Estimator:
         self._began_s, self._busy_until_s, self._faint_windows = min(self._began_s, now_s), now_s, 0
         self.latest, self._mix = work.amounts, added(work.amounts, self._mix, math.exp(-work.seconds / MIX_S))
         if cap_mhz is None:
-            self._clocks = self._clocks.with_window(work, now_s, self.terms.card)
+            self._clocks = self._clocks.with_window(work, now_s, self.subject.card)
 
     def _note_faint_work(self) -> None:
         """Work that is too brief to measure is opaque. A window or two of it are only the ends of a burst."""
@@ -170,7 +173,7 @@ class Estimator:
             self.begin_phase()
 
     def _drop_outdated_rows(self) -> None:
-        of_progress = self.terms.slowdown_of is SlowdownOf.RUN_TIME
+        of_progress = self.subject.slowdown_of is SlowdownOf.RUN_TIME
         if not (change := find_change(self.model, self._rows, of_progress=of_progress)):
             return
         # Lighter work would not be throttled as the references were, and only its power shows that.
@@ -192,6 +195,6 @@ class Estimator:
     def _start_again(self) -> None:
         self.dropped_s = self._busy_until_s
         self._rows, self._mix, self._began_s = [], self.latest, math.inf
-        self._clocks, self._throttles.bound_by_power = UncappedClocks.of(self.terms.card), False
+        self._clocks, self._throttles.bound_by_power = UncappedClocks.of(self.subject.card), False
         self.changes += 1
         self.refit()

@@ -9,7 +9,7 @@ import math
 
 from msgspec import Struct
 
-from dvfsd.records import WorkDone
+from dvfsd.sampler.records import WorkDone
 from dvfsd.sampler.work import DIP_DEPTH
 
 # The rate of the followed kind is taken from this many windows.

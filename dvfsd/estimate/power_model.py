@@ -7,7 +7,7 @@ from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point, Regressor, Response
 from dvfsd.estimate.rows import Row
 from dvfsd.estimate.time_model import GROUPS, TimeModel
-from dvfsd.records import Amounts
+from dvfsd.sampler.records import Amounts
 
 # The relative noise in one second's energy, until the rows show otherwise.
 ASSUMED_SCATTER = 0.015

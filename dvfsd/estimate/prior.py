@@ -6,8 +6,10 @@ from functools import cache
 from typing import NamedTuple
 
 from dvfsd.config.curves import point_at
+from dvfsd.config.records import Profile, WorkClass
 from dvfsd.estimate.clocks import UncappedClocks
-from dvfsd.records import Amounts, Card, Profile, WorkClass
+from dvfsd.gpu.records import Card
+from dvfsd.sampler.records import Amounts
 
 # Shares of the peak bandwidth. Matrix products move up to the first, and streaming kernels from the second.
 COMPUTE_BANDWIDTH, MEMORY_BANDWIDTH = 0.2, 0.78

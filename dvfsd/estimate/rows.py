@@ -7,7 +7,7 @@ from functools import reduce
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.records import BUSY_SHARE, Amounts
+from dvfsd.sampler.records import BUSY_SHARE, Amounts
 
 # A row takes windows until it is this long, which is the two that a reference or a probe gives.
 ROW_S = 1.5

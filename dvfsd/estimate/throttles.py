@@ -6,7 +6,7 @@ from statistics import fmean
 from msgspec import Struct
 
 from dvfsd.estimate.rows import MEMORY_S
-from dvfsd.records import WorkDone
+from dvfsd.sampler.records import WorkDone
 
 # Two power limits that are this close are the same.
 SAME_LIMIT = 0.03

@@ -15,7 +15,8 @@ from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point, Regressor, Response
 from dvfsd.estimate.rows import Row, total
-from dvfsd.records import Amounts, Counter
+from dvfsd.gpu.records import Counter
+from dvfsd.sampler.records import Amounts
 
 BYTES, CYCLES = range(2)
 GROUPS = (BYTES, BYTES, CYCLES, CYCLES, CYCLES)  # That of each field of Amounts.

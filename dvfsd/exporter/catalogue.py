@@ -9,20 +9,12 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from dvfsd import __version__
-from dvfsd.records import (
-    Counter,
-    GpuSnapshot,
-    JobSnapshot,
-    Observation,
-    Percentile,
-    PowerBudget,
-    PowerFeatures,
-    ServerSnapshot,
-    SlowdownOf,
-    Snapshot,
-    Totals,
-    WorkClass,
-)
+from dvfsd.config.records import Percentile, SlowdownOf, WorkClass
+from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
+from dvfsd.gpu.records import Counter, PowerFeatures
+from dvfsd.ledger.records import JobSnapshot, Totals
+from dvfsd.policy.records import PowerBudget
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import THROTTLE_BITS
 
 HERTZ_PER_MHZ = 1e6

@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
+from dvfsd.engine.snapshot import GpuSnapshot, Snapshot
 from dvfsd.exporter import catalogue
 from dvfsd.exporter.catalogue import Metric, Subject
-from dvfsd.records import GpuSnapshot, Snapshot
 
 # Four jobs on each of 16 GPUs. Beyond that, those that used the least energy are left to the history.
 MAX_JOBS_SERVED = 64

@@ -15,10 +15,10 @@ from http import HTTPStatus
 
 from msgspec import Struct
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.config.values import split_listen
-from dvfsd.errors import DvfsdError
+from dvfsd.engine.snapshot import Snapshot
 from dvfsd.exporter.metrics import render
-from dvfsd.records import Snapshot
 
 # A newcomer displaces the oldest client, so those who only hold a connection cannot keep a scraper out.
 MAX_CLIENTS = 64

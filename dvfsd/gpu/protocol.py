@@ -6,7 +6,7 @@ Every method may raise GpuError, and with a real driver may hang for minutes.
 from collections.abc import Set
 from typing import Protocol, runtime_checkable
 
-from dvfsd.records import Card, Counter, Sample
+from dvfsd.gpu.records import Card, Counter, Sample
 
 
 class Gpu(Protocol):

@@ -2,7 +2,7 @@
 
 import re
 
-from dvfsd.records import Job, JobKind
+from dvfsd.jobs.records import Job, JobKind
 
 # A container of root's that is a node itself, as in kind, k3d and minikube. A user's is in user.slice.
 _NODE_CONTAINER = (

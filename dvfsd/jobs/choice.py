@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.records import Server, SlowdownOf
 from dvfsd.config.schema import Jobs
-from dvfsd.records import Server, SlowdownOf
 
 
 class Choice(Struct, frozen=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from dvfsd.jobs.cgroups import job_in_cgroups
-from dvfsd.records import Job, JobKind
+from dvfsd.jobs.records import Job, JobKind
 
 PROC = Path("/proc")
 CACHED_PROCESSES = 4096  # 64 GPUs with 64 processes on each.

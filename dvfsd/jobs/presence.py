@@ -2,7 +2,7 @@
 
 import math
 
-from dvfsd.records import Job, JobKind, Observation
+from dvfsd.jobs.records import Job, JobKind
 
 LINGER_S = 5.0  # A list that is empty for less than this is a blip, or a job restarting its workers.
 QUIET_S = 2.0  # A GPU with no work for this long is between jobs, not between two bursts of one.
@@ -21,8 +21,7 @@ class Presence:
         self._newcomer: Job | None = None
         self._listed_s = self._busy_s = -math.inf
 
-    def update(self, observation: Observation) -> None:
-        now_s, jobs = observation.end_s, observation.jobs
+    def update(self, jobs: tuple[Job, ...] | None, now_s: float, *, busy: bool) -> None:
         if jobs:
             arrivals = [job for job in jobs if job not in self.jobs]
             if arrivals and now_s - self._busy_s >= QUIET_S:
@@ -30,7 +29,7 @@ class Presence:
             self.jobs, self._listed_s = jobs, now_s
         elif jobs is not None and now_s - self._listed_s >= LINGER_S:
             self.jobs = ()
-        if observation.is_busy:
+        if busy:
             if self._newcomer in self.jobs:
                 self.lead = self._newcomer
             self._newcomer, self._busy_s = None, now_s

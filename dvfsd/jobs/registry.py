@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.instant import Instant
+from dvfsd.gpu.records import Card
 from dvfsd.jobs.presence import Presence
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Allocation, Request
 from dvfsd.jobs.slurm.gres import certain_part
-from dvfsd.records import Card, Instant, Job, JobKind, Observation
 
 MAX_JOBS = 512  # More than a node runs at once, so only jobs whose epilog never came are pushed out.
 OVERDUE_S = 600.0  # Slurm has killed a job by this long after its limit, unless the limit was extended.
@@ -83,17 +85,17 @@ class JobRegistry:
             if any(_slurm(job_id) in presence.jobs for presence in self._presence.values()):
                 self._announced[job_id] = replace(known, gpus=Allocation())
 
-    def attribute(self, observation: Observation, card: Card) -> Observation:
-        """Note who is on the GPU, and return the observation with Slurm's jobs under their numbers."""
+    def attribute(
+        self, card: Card, jobs: tuple[Job, ...] | None, now_s: float, *, busy: bool
+    ) -> tuple[Job, ...] | None:
+        """Note who is on the GPU, and return the same jobs with Slurm's under their numbers."""
         if self._cards.get(card.uuid) != card:
             self._meet(card)
-        if self._announced and observation.jobs:
-            named = (name for job in observation.jobs for name in self._names(job, card.uuid))
-            jobs = tuple(dict.fromkeys(named))
-            observation = replace(observation, jobs=jobs)
+        if self._announced and jobs:
+            jobs = tuple(dict.fromkeys(name for job in jobs for name in self._names(job, card.uuid)))
             self._drop_predecessors(card.uuid, jobs)
-        self._presence[card.uuid].update(observation)
-        return observation
+        self._presence[card.uuid].update(jobs, now_s, busy=busy)
+        return jobs
 
     def occupancy(self, uuid: str, now: Instant) -> Occupancy:
         """The jobs with a process on the GPU, or else those that were given it."""

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
+from dvfsd.gpu.records import Card
 from dvfsd.jobs.choice import Choice
-from dvfsd.records import Card, Job, Run
+from dvfsd.jobs.records import Job, Run
 
 
 class Allocation(Struct, frozen=True):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from dvfsd import paths
-from dvfsd.errors import DvfsdError
+from dvfsd.base import paths
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.versioned import Versioned, decode_versioned
 from dvfsd.jobs.registry import MAX_JOBS
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.versioned import Versioned, decode_versioned
 
 FORMAT = 1
 

@@ -9,17 +9,11 @@ from operator import add
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from dvfsd.records import (
-    FULL_SPEED,
-    BaselineSource,
-    Card,
-    HistoryLosses,
-    Job,
-    Run,
-    Setting,
-    Totals,
-    WorkClass,
-)
+from dvfsd.config.records import WorkClass
+from dvfsd.estimate.records import BaselineSource
+from dvfsd.gpu.records import FULL_SPEED, Card, Setting
+from dvfsd.jobs.records import Job, Run
+from dvfsd.ledger.records import HistoryLosses, Totals
 
 # A backlog gives up detail before energy: past the first size its caps, and past the second its jobs.
 # Entries without either come to about a hundred an hour, so the last size, some 35 MiB, takes days more.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
 
 APPLICATION_ID = 0x64766673  # "dvfs", which tells this file from another program's database.
 

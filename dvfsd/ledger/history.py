@@ -11,11 +11,12 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError
+from dvfsd.jobs.records import Job, Run
 from dvfsd.ledger.entries import Backlog, Entry
 from dvfsd.ledger.history_file import HistoryFile
-from dvfsd.records import HistoryLosses, Job, JobSnapshot, Run
+from dvfsd.ledger.records import HistoryLosses, JobSnapshot
 
 # Half of the minute that a crash may lose, which leaves time for a slow disk.
 FLUSH_S = 30.0

@@ -12,12 +12,13 @@ from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
-from dvfsd.errors import DvfsdError
-from dvfsd.jobs.record import prune_records
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.mounts import require_mounted
+from dvfsd.jobs.records import Job, Run
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.entries import Entry
-from dvfsd.mounts import require_mounted
-from dvfsd.records import HistoryLosses, Job, JobSnapshot, Run
+from dvfsd.ledger.job_record import prune_records
+from dvfsd.ledger.records import HistoryLosses, JobSnapshot
 
 # In SQLite's file header, the byte that says how the file may be written, and its highest valid value.
 WRITE_VERSION_OFFSET = 18

@@ -9,25 +9,14 @@ from operator import add
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from dvfsd.config.records import Mode, SlowdownOf, WorkClass
+from dvfsd.estimate.records import BaselineSource, Effect
+from dvfsd.gpu.records import FULL_SPEED
+from dvfsd.jobs.records import Job
 from dvfsd.ledger.entries import Backlog, Entry
-from dvfsd.records import (
-    FULL_SPEED,
-    BaselineSource,
-    Decision,
-    Effect,
-    Estimate,
-    Gap,
-    HistoryLosses,
-    Job,
-    JobSnapshot,
-    Mode,
-    Observation,
-    Prediction,
-    SlowdownOf,
-    Terms,
-    Totals,
-    WorkClass,
-)
+from dvfsd.ledger.records import HistoryLosses, JobSnapshot, Totals
+from dvfsd.policy.records import Decision, Estimate, Prediction, Terms
+from dvfsd.sampler.records import Gap, Observation
 
 HOUR_S = 3600
 # A job stays listed for two slow scrapes after its end, so that its last joules are collected.

@@ -9,9 +9,9 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
+from dvfsd.jobs.records import Job, JobKind, Run
 from dvfsd.ledger.entries import Entry
 from dvfsd.ledger.ledger import HOUR_S
-from dvfsd.records import Job, JobKind, Run
 
 # With no prolog, only time tells runs apart. A job may leave its GPUs for days, as when it is suspended.
 MAX_PAUSE_S = 7 * 24 * HOUR_S

@@ -6,11 +6,15 @@ from itertools import pairwise
 
 from msgspec.structs import asdict, astuple
 
+from dvfsd.base.paths import node_name
+from dvfsd.config.records import SlowdownOf
+from dvfsd.estimate.records import BaselineSource
+from dvfsd.gpu.records import FULL_SPEED, Card
+from dvfsd.jobs.records import Job, Run
 from dvfsd.ledger import runs
 from dvfsd.ledger.entries import MERGED, Entry
 from dvfsd.ledger.formats import DamagedError
-from dvfsd.paths import node_name
-from dvfsd.records import FULL_SPEED, BaselineSource, Card, Job, JobSnapshot, Run, SlowdownOf, Totals
+from dvfsd.ledger.records import JobSnapshot, Totals
 
 NO_JOB = ""
 DAY_S = 86400

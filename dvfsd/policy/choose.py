@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from dvfsd.config.records import SlowdownOf, WorkClass
 from dvfsd.estimate.curve import Curve
-from dvfsd.records import Card, SlowdownOf, Terms, WorkClass
+from dvfsd.gpu.records import Card
+from dvfsd.policy.records import Terms
 
 BUSY_CLASSES = tuple(work_class for work_class in WorkClass if work_class is not WorkClass.IDLE)
 

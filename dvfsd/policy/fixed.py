@@ -2,11 +2,14 @@
 
 import math
 
+from dvfsd.config.records import WorkClass
 from dvfsd.estimate.prior import expected_ratios
+from dvfsd.gpu.records import FULL_SPEED, Lever, Setting
 from dvfsd.policy.choose import Feasible, choose
 from dvfsd.policy.power.limits import controller_limit_w, limit_moved
+from dvfsd.policy.records import Decision, Terms
 from dvfsd.policy.tracked import Tracked
-from dvfsd.records import FULL_SPEED, Decision, Lever, Observation, Setting, Terms, WorkClass
+from dvfsd.sampler.records import Observation
 
 # A new class, or work that has changed, runs at full speed for this long. That keeps a flickering class from
 # moving the clock, and shows the clock and power that the new work has without a cap.

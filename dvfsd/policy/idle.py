@@ -1,8 +1,11 @@
 """Capping a GPU whose context is open but idle. Such a context keeps an H100 at 120 W, against 75 W."""
 
+from dvfsd.config.records import PolicyName, WorkClass
+from dvfsd.gpu.records import Lever, Setting
 from dvfsd.policy.choose import Feasible, choose
+from dvfsd.policy.records import Decision, Terms
 from dvfsd.policy.tracked import Tracked
-from dvfsd.records import Decision, Lever, Observation, PolicyName, Setting, Terms, WorkClass
+from dvfsd.sampler.records import Observation
 
 IDLE_S = 10.0  # Longer than the pauses inside a running job.
 # Work that arrives under the cap is slowed until the next poll. Until the job has earned that back, the

@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from dvfsd.base.instant import Instant
+from dvfsd.config.records import Mode, PolicyName, SlowdownOf
+from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.decide import decide_adaptive
 from dvfsd.policy.adaptive.law import Law
 from dvfsd.policy.adaptive.team import Team, job_busy_share
@@ -14,19 +17,10 @@ from dvfsd.policy.idle import decide_idle, wake_debt_s
 from dvfsd.policy.latency.decide import decide_served
 from dvfsd.policy.obstacles import FAILED, SILENT, is_spared, obstacle
 from dvfsd.policy.predict import Forecaster
+from dvfsd.policy.records import Decision, Estimate, Terms
 from dvfsd.policy.tracked import Tracked
 from dvfsd.policy.watch import SILENT_S
-from dvfsd.records import (
-    FULL_SPEED,
-    Decision,
-    Estimate,
-    Instant,
-    Mode,
-    Observation,
-    PolicyName,
-    SlowdownOf,
-    Terms,
-)
+from dvfsd.sampler.records import Observation
 
 log = logging.getLogger(__name__)
 

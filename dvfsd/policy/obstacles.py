@@ -1,7 +1,10 @@
 """What keeps a GPU uncapped, whatever the policy would choose."""
 
+from dvfsd.config.records import PolicyName
+from dvfsd.gpu.records import FULL_SPEED, Lever
+from dvfsd.policy.records import Decision, Terms
 from dvfsd.policy.watch import Watch
-from dvfsd.records import FULL_SPEED, Decision, Lever, Observation, PolicyName, Terms
+from dvfsd.sampler.records import Observation
 
 UNTRUSTED_S = 0.5  # A reading or two may be lost or absurd, and cost nothing but themselves.
 SILENT = Decision(FULL_SPEED, "Not capped, because it gives no readings.", cause="no_data")

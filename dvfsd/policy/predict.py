@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from dvfsd.config.records import Mode, PolicyName, SlowdownOf, WorkClass
 from dvfsd.estimate.curve import Curve, Impact
 from dvfsd.policy.choose import Feasible, choose, floor_mhz
 from dvfsd.policy.fixed import fixed_cap_mhz
 from dvfsd.policy.idle import idle_cap_mhz
 from dvfsd.policy.obstacles import obstacle
+from dvfsd.policy.records import Prediction, Terms
 from dvfsd.policy.tracked import Tracked
-from dvfsd.records import Mode, PolicyName, Prediction, SlowdownOf, Terms, WorkClass
 
 # The range, to either side. Single jobs lie further out, but the mixed jobs of a node seldom do.
 RANGE = 1.4

@@ -4,12 +4,16 @@ import math
 
 from msgspec.structs import replace
 
+from dvfsd.config.records import Mode, PolicyName
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.effect import Effects, Poll, with_limit
 from dvfsd.estimate.estimator import Estimator
+from dvfsd.estimate.records import Effect
+from dvfsd.gpu.records import FULL_SPEED, Lever
 from dvfsd.policy.power.limits import controller_limit_w
+from dvfsd.policy.records import Terms
 from dvfsd.policy.watch import Watch, watched
-from dvfsd.records import FULL_SPEED, Effect, Lever, Mode, Observation, PolicyName, Terms
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import CLOCK_TOLERANCE
 
 

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from dvfsd.records import Job, Lever, Observation, WorkClass
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import Lever
+from dvfsd.jobs.records import Job
+from dvfsd.sampler.records import Observation
 
 SILENT_S = 2.0  # A GPU's latest reading is too old to act on after this, and its worker is likely stuck.
 CLASS_MEMORY_S = 300.0  # A class of work that was seen this recently may come back at any moment.

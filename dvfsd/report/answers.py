@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from dvfsd.records import SlowdownOf
+from dvfsd.config.records import SlowdownOf
 from dvfsd.report.build import BUDGET_TOLERANCE, JUDGED_BUSY_S, Report
 from dvfsd.report.figures import Row
 from dvfsd.report.outlook import ENOUGH_HOURS, PROVISIONAL_BUSY_S, WORTHWHILE_SHARE, Outcome, Outlook, Verdict

@@ -11,13 +11,13 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.paths import node_name
 from dvfsd.config.schema import Config
 from dvfsd.config.values import quoted
-from dvfsd.errors import DvfsdError
 from dvfsd.ledger.history import FLUSH_S
 from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.store import Usage
-from dvfsd.paths import node_name
 from dvfsd.report import period
 from dvfsd.report.figures import Rates, Row, add_up, make_row, rates_for
 from dvfsd.report.outlook import Outcome, Outlook, host_share, judge, outcome

@@ -7,9 +7,9 @@ from typing import TextIO
 from msgspec import json
 from msgspec.structs import asdict, astuple
 
+from dvfsd.base.tables import spreadsheet_text
 from dvfsd.report.build import Report
 from dvfsd.report.figures import JOULES_PER_KWH, Row
-from dvfsd.tables import spreadsheet_text
 
 FORMAT = 1
 BATCH_ROWS = 500  # Few enough to stay in the processor's cache.

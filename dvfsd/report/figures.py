@@ -10,9 +10,9 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
 from dvfsd.ledger.store import Usage
-from dvfsd.records import SlowdownOf
 
 JOULES_PER_KWH = 3.6e6
 

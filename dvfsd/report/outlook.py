@@ -4,9 +4,9 @@ from enum import Enum
 
 from msgspec import Struct
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.store import Usage
-from dvfsd.records import SlowdownOf
 from dvfsd.report.figures import Amount, Rates
 
 # Weekdays and weekends run different work, so it takes a week, less a few hours of restarts.

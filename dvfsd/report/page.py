@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import cast
 
 from dvfsd import __version__
+from dvfsd.base.text import printable
 from dvfsd.report import answers, wording
 from dvfsd.report.build import BY_TIME, JOBS_SHOWN, By, Report
 from dvfsd.report.chart import PATTERNS, Bar, bar_chart
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.period import Unit, labels_between
 from dvfsd.report.wording import Column, Origin
-from dvfsd.text import printable
 
 _MEANINGS = {
     Origin.MEASURED: "Read from the GPUs' energy counters, or summed from their power readings.",

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, cast
 
 from msgspec import Meta, Struct
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.values import quoted
-from dvfsd.errors import InputError
 from dvfsd.ledger.ledger import HOUR_S
 
 Unit = Literal["hour", "day", "week", "month", "year"]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.history import history_path, system_history_path
 from dvfsd.ledger.ledger import HOUR_S

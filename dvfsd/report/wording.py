@@ -6,7 +6,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from dvfsd.records import SlowdownOf
+from dvfsd.config.records import SlowdownOf
 from dvfsd.report.build import By, Report
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.fleet.parts import part_of

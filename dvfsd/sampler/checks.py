@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from dvfsd.records import Card, Gpm, Link, Sample, Traffic
+from dvfsd.gpu.records import Card, Gpm, Link, Sample, Traffic
 
 # An H100 limited to 700 W shows real instantaneous readings of 940 W, and they belong in the mean.
 POWER_HEADROOM = 2.0

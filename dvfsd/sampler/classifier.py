@@ -4,7 +4,9 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from dvfsd.records import UTILIZATION_PER_BANDWIDTH, Gpm, WorkClass
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import Gpm
+from dvfsd.sampler.records import UTILIZATION_PER_BANDWIDTH
 from dvfsd.sampler.rules import VOLTAGE_FLOOR_CLOCK, Evidence, judge
 from dvfsd.sampler.windows import NEVER_IDLE_POWER_SHARE, Reading, mean, pipes_pct
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from dvfsd.errors import GpuError
+from dvfsd.base.errors import GpuError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.trace.columns import trace_row
-from dvfsd.records import Sample
+from dvfsd.gpu.records import Sample
 from dvfsd.sampler.sampler import POLL_S
+from dvfsd.trace.columns import trace_row
 
 Rows = list[dict[str, object]]
 Caps = Mapping[str | None, int | None]  # In MHz, by UUID.

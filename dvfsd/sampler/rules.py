@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from dvfsd.records import WorkClass
+from dvfsd.config.records import WorkClass
 
 # Work that keeps memory busy for most of its time is waiting for memory most of its time.
 MEMORY_BOUND = 0.5

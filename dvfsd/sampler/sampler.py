@@ -7,27 +7,16 @@ from collections.abc import Callable, Mapping, Set
 from functools import lru_cache
 from statistics import median_low
 
+from dvfsd.config.records import WorkClass
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import (
-    FULL_SPEED,
-    Card,
-    Counter,
-    Gap,
-    Gpm,
-    Job,
-    Link,
-    Observation,
-    Sample,
-    Setting,
-    Traffic,
-    WorkClass,
-    WorkDone,
-)
+from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Gpm, Link, Sample, Setting, Traffic
+from dvfsd.jobs.records import Job
 from dvfsd.sampler import windows
 from dvfsd.sampler.checks import plausible, power_ceiling_w
 from dvfsd.sampler.classifier import Classifier
 from dvfsd.sampler.energy import EnergyMeter
 from dvfsd.sampler.gaps import GapDetector
+from dvfsd.sampler.records import Gap, Observation, WorkDone
 from dvfsd.sampler.windows import Reading
 from dvfsd.sampler.work import work_done
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from dvfsd.records import Card, Gpm, Link, Traffic
+from dvfsd.gpu.records import Card, Gpm, Link, Traffic
 
 # Utilization trails the work by up to 0.4 s and samples only part of the time, so it and GPM may
 # differ honestly. One of them at zero for a whole window, with the other above this, is not honest.

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dvfsd.records import UTILIZATION_PER_BANDWIDTH, Amounts, Gpm, WorkClass, WorkDone
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import Gpm
 from dvfsd.sampler.energy import MEAN_POWER_S
+from dvfsd.sampler.records import UTILIZATION_PER_BANDWIDTH, Amounts, WorkDone
 from dvfsd.sampler.windows import Reading, mean, pipes_pct
 
 # DRAM traffic below this share of the peak may be that of a kernel which only polls, or of a copy beside it.

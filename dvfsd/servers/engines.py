@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from dvfsd.records import EngineNames
+from dvfsd.config.records import EngineNames
 
 # vLLM and SGLang both once used the second name.
 _PER_TOKEN = ("inter_token_latency_seconds", "time_per_output_token_seconds")

@@ -19,8 +19,9 @@ from ssl import SSLError
 from typing import Any, cast
 from urllib.parse import parse_qs, urlsplit
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Job, Server
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Server
+from dvfsd.jobs.records import Job
 from dvfsd.servers.engines import HOW_TO_ENABLE
 from dvfsd.servers.listener import Port, holding_pid, port_behind
 from dvfsd.servers.owners import Owners, names

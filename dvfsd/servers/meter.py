@@ -8,10 +8,11 @@ from itertools import product
 
 from msgspec import Struct
 
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Latency, Percentile
 from dvfsd.config.values import format_latency
-from dvfsd.errors import DvfsdError
-from dvfsd.records import STEPS_LABEL, Labels, Latency, Lateness, Percentile, Timing
 from dvfsd.servers.page import Section, Values
+from dvfsd.servers.records import STEPS_LABEL, Labels, Lateness, Timing
 
 ROUNDING_SHARE = 0.05  # A rounded counter's change is used once rounding can be no more than this of it.
 LONG_REPLY_S = 3.0  # When no request has ended for this long, steps are timed. Most prompts are read by then.

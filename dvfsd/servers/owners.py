@@ -4,8 +4,8 @@ import os
 import pwd
 from collections.abc import Set
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Server
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Server
 
 
 class Owners:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import EngineNames, Labels, Latency, Timing
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import EngineNames, Latency
 from dvfsd.servers.engines import ENGINES, HOW_TO_ENABLE
+from dvfsd.servers.records import Labels, Timing
 
 MAX_WANTED_BYTES = 512 * 1024  # Enough for the buckets of 64 data-parallel engines.
 MAX_STREAMS = 256  # The loop judges each of them at every scrape.

@@ -7,10 +7,12 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Demand, Job, Server, ServerReading
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Server
+from dvfsd.jobs.records import Job
 from dvfsd.servers.meter import Meter, restarted
 from dvfsd.servers.page import PageParser, Section
+from dvfsd.servers.records import Demand, ServerReading
 from dvfsd.servers.silence import Watchdog
 
 SCRAPE_S = 0.5  # A growing queue takes two scrapes to see, and must lift the cap within 2 s.

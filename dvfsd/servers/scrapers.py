@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from dvfsd.records import Demand, Server, ServerReading
+from dvfsd.config.records import Server
 from dvfsd.servers.reader import LEAD_S, SCRAPE_S, SLOW_SCRAPE_S, Reader, Source
+from dvfsd.servers.records import Demand, ServerReading
 
 MAX_UNTAKEN = 1024  # The loop takes readings several times a second, unless it has stalled.
 SERVER_SHARE = 0.01  # Of a core: the most that making pages may cost a server.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from dvfsd.records import Latency
+from dvfsd.config.records import Latency
 
 
 class Request(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from dvfsd.records import Card
+from dvfsd.gpu.records import Card
 from dvfsd.sim.kernels import IDLE, IDLE_RIPPLE
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.timeline import Timeline

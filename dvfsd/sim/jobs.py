@@ -6,7 +6,7 @@ from random import Random
 
 from msgspec import Struct
 
-from dvfsd.records import Job
+from dvfsd.jobs.records import Job
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.kernels import IDLE
 from dvfsd.sim.work import Work, blend

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.records import Link
+from dvfsd.gpu.records import Link
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.work import Activity, blend
 

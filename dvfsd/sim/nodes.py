@@ -8,9 +8,9 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.schema import ServerTarget
-from dvfsd.errors import InputError
-from dvfsd.records import Job, JobKind
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.sim.card import SimCard
 from dvfsd.sim.jobs import Serving, Step, rest
 from dvfsd.sim.kernels import KERNELS, SPIN

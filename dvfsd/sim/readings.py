@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Set
 from random import Random
 
-from dvfsd.records import Counter, Gpm, Link, Sample, Traffic
+from dvfsd.gpu.records import Counter, Gpm, Link, Sample, Traffic
 from dvfsd.sim.card import POWER_CAP, THERMAL_SLOWDOWN, SimCard
 from dvfsd.sim.timeline import mean_between
 from dvfsd.sim.work import Activity

@@ -8,8 +8,9 @@ from random import Random
 
 from msgspec import Struct
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Job, Latency, Server
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Latency, Server
+from dvfsd.jobs.records import Job
 from dvfsd.sim.batching import Batcher, Batching, Request, Witness
 from dvfsd.sim.card import OperatingPoint, SimCard
 from dvfsd.sim.jobs import Run

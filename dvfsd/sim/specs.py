@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.records import Counter, Gpm, Lever, Link
+from dvfsd.gpu.records import Counter, Gpm, Lever, Link
 
 GPM_METRICS = frozenset(Gpm.__struct_fields__) - {"links"}
 _ALL_COUNTERS = frozenset(Counter)

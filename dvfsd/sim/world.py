@@ -9,8 +9,9 @@ from itertools import count
 from random import Random
 from uuid import UUID
 
-from dvfsd.errors import Fault, GpuError
-from dvfsd.records import Card, Counter, Job, JobKind, Lever, Sample
+from dvfsd.base.errors import Fault, GpuError
+from dvfsd.gpu.records import Card, Counter, Lever, Sample
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.sim.card import SimCard, Truth
 from dvfsd.sim.jobs import Run, Step
 from dvfsd.sim.readings import Readings

@@ -6,7 +6,7 @@ from statistics import quantiles
 
 from msgspec.structs import replace
 
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from dvfsd.sim.jobs import Serving, Step, rest
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import REQUEST

@@ -15,8 +15,8 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
-from dvfsd.records import SlowdownOf
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import SPIN
 from dvfsd.sim.recorded import DECODE_32, EVERYDAY, RECORDINGS, ROW_S, looped, recording

@@ -20,7 +20,9 @@ from msgspec import Struct, convert
 from dvfsd.calibrate.comparison import Comparison, accuracy, compare_cap
 from dvfsd.config.matching import for_card
 from dvfsd.config.schema import Config
-from dvfsd.records import FULL_SPEED, Card, Counter, Gpm, Lever, Observation, Sample, Terms
+from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Gpm, Lever, Sample
+from dvfsd.policy.records import Terms
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.recorded import ROW_S

@@ -6,8 +6,9 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.records import Mode
 from dvfsd.config.values import format_budget
-from dvfsd.records import Counter, Lever, Mode
+from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
 from dvfsd.sim.nodes import DGX2_POWER_SPREAD, NODES

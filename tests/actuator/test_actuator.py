@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from dvfsd.actuator.journal import CardBusy, Journal, JournalError
-from dvfsd.errors import DvfsdError, GpuError
+from dvfsd.base.errors import DvfsdError, GpuError
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.records import FULL_SPEED, Lever, Setting
+from dvfsd.gpu.records import FULL_SPEED, Lever, Setting
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from testbed.daemon import wait_until
 from testbed.standin import Code

@@ -10,7 +10,7 @@ import pytest
 from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
 from dvfsd.cli.restore import restore
-from dvfsd.records import FULL_SPEED, Setting
+from dvfsd.gpu.records import FULL_SPEED, Setting
 from testbed.daemon import PATIENCE_S, DaemonProcess, running_daemon
 from tests.support.actuator import DAMAGE, actuator_for, damage_journal, kill_self, strand, was_killed
 

@@ -2,7 +2,9 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.actuator.owner import BACK_OFF_S, Lock, Owner, watch
-from dvfsd.records import Card, Observation, Setting, WorkClass
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import Card, Setting
+from dvfsd.sampler.records import Observation
 
 H100 = Card("GPU-0", 0, "H100", max_sm_mhz=1980, default_sm_mhz=1980)
 V100 = Card("GPU-0", 0, "V100", max_sm_mhz=1530, default_sm_mhz=1312)

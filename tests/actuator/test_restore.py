@@ -10,9 +10,9 @@ import pytest
 from dvfsd.actuator.journal import Entry, Journal, JournalError
 from dvfsd.actuator.lock import AlreadyRunning, instance_lock
 from dvfsd.actuator.restore import Restored, restore_journal
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.records import Lever, Setting
+from dvfsd.gpu.records import Lever, Setting
 from testbed.daemon import wait_until
 from testbed.standin import Code
 from tests.support.actuator import DAMAGE, actuator_for, damage_journal, strand

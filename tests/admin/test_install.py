@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from dvfsd.admin import install
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.paths import shipped
 from dvfsd.cli.service import install_service, uninstall_service
 from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.paths import shipped
 from testbed.daemon import wait_until
 from testbed.needs import need, need_program
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from dvfsd.calibrate.comparison import TOO_SHORT, WORK_CHANGED, Comparison, accuracy, compare_cap
 from dvfsd.calibrate.meter import Meter
 from dvfsd.calibrate.simulated import simulated_rig
-from dvfsd.records import Setting
+from dvfsd.gpu.records import Setting
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS

@@ -4,10 +4,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.calibrate.kernels.catalogue import KERNELS
 from dvfsd.calibrate.simulated import SimulatedRunner, simulated_rig
 from dvfsd.cli.bench import bench as bench_command
-from dvfsd.errors import DvfsdError, InputError
 from testbed.daemon import running_daemon
 from tests.support.experiments import dvfsd
 from tests.support.traces import invoke

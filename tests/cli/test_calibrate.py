@@ -18,7 +18,8 @@ from dvfsd.config.curves import point_at
 from dvfsd.config.load import load_config
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
-from dvfsd.records import Card, WorkClass
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import Card
 from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node

@@ -11,7 +11,7 @@ from dvfsd.actuator.journal import Entry, Journal
 from dvfsd.admin import card_notes, places
 from dvfsd.admin import doctor as checkup
 from dvfsd.cli.main import build_app
-from dvfsd.records import Counter, Lever
+from dvfsd.gpu.records import Counter, Lever
 from testbed.daemon import DVFSD
 from testbed.standin import Code
 

@@ -6,11 +6,11 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
+from dvfsd.base.errors import InputError
 from dvfsd.cli.duration import parse_duration
 from dvfsd.cli.main import build_app
 from dvfsd.daemon.control.protocol import Done, HoldRequest, ResumeRequest
 from dvfsd.engine.holds import load_holds
-from dvfsd.errors import InputError
 from testbed.daemon import DVFSD, PATIENCE_S, running_daemon
 
 

@@ -10,8 +10,8 @@ import time
 import pytest
 
 from dvfsd.admin.install import render_slurm_script
+from dvfsd.base.paths import shipped
 from dvfsd.jobs.store import load_announcements
-from dvfsd.paths import shipped
 from testbed.daemon import DVFSD, running_daemon, wait_until
 from testbed.field import let_run
 from testbed.needs import need_program

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from dvfsd.errors import DvfsdError, GpuError, InputError
+from dvfsd.base.errors import DvfsdError, GpuError, InputError
 from testbed.daemon import running_daemon, wait_until
 from testbed.standin import Code
 from tests.support.traces import invoke, read_rows, replayed

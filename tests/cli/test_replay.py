@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.engine.replay import observe_trace
-from dvfsd.errors import DvfsdError
 from tests.support.traces import TRACES, invoke, read_rows, replayed, without, write_rows
 
 PHASES = TRACES / "long_phases_gemm_copy_h2d.csv"

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.checks import selftest
-from dvfsd.errors import DvfsdError
 from testbed.standin import Code
 from tests.support.experiments import dvfsd
 

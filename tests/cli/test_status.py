@@ -6,9 +6,10 @@ from msgspec.structs import replace
 from dvfsd.actuator.journal import Entry, Journal
 from dvfsd.cli.status import status
 from dvfsd.cli.status_text import render
+from dvfsd.config.records import Mode, WorkClass
 from dvfsd.daemon.control.client import NoDaemonError
 from dvfsd.daemon.control.protocol import GpuStatus, HoldStatus, ShareRange, Status
-from dvfsd.records import Lever, Mode, WorkClass
+from dvfsd.gpu.records import Lever
 
 REASON = "Capped at 1387 MHz, where this work takes 12% less energy for 4.2% more time."
 TUNED = GpuStatus(

@@ -1,8 +1,8 @@
 import pytest
 from typer.testing import CliRunner
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.cli.main import build_app
-from dvfsd.errors import DvfsdError
 from testbed.prometheus import promtool
 
 

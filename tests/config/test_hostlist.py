@@ -2,10 +2,11 @@
 
 import pytest
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.load import load_config
 from dvfsd.config.matching import for_card
-from dvfsd.errors import InputError
-from dvfsd.records import Card, Mode
+from dvfsd.config.records import Mode
+from dvfsd.gpu.records import Card
 
 
 @pytest.fixture

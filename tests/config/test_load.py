@@ -7,12 +7,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dvfsd import paths
+from dvfsd.base import paths
+from dvfsd.base.errors import InputError
 from dvfsd.config import document
 from dvfsd.config.load import as_document, config_hash, load_config
+from dvfsd.config.records import Mode, WorkClass
 from dvfsd.config.schema import Config, GpuOverride, Match, Schedule, ServerTarget
-from dvfsd.errors import InputError
-from dvfsd.records import Mode, WorkClass
 
 CLEAN = """\
 mode: control

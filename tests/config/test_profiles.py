@@ -3,12 +3,13 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.curves import end_at, point_at
 from dvfsd.config.matching import for_card, matches
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import CurvePoint, Mode, WorkClass
 from dvfsd.config.schema import Config, GpuOverride, Match
-from dvfsd.errors import InputError
-from dvfsd.records import Card, CurvePoint, Mode, WorkClass
+from dvfsd.gpu.records import Card
 
 MEMORY, COMPUTE, IDLE = WorkClass.MEMORY, WorkClass.COMPUTE, WorkClass.IDLE
 

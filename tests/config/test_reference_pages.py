@@ -12,7 +12,7 @@ import pytest
 from dvfsd.calibrate.sweep.rows import SweepRow
 from dvfsd.config import document, schema
 from dvfsd.config.profiles import ProfileFile, load_profiles
-from dvfsd.records import WorkClass
+from dvfsd.config.records import WorkClass
 
 CHECKOUT = Path(__file__).parents[2]
 REGENERATE = CHECKOUT / "profiles" / "regenerate.py"

@@ -1,6 +1,6 @@
 from dvfsd.config.schema import Config, GpuOverride, Match, PowerGroup
 from dvfsd.config.unmatched import unmatched
-from dvfsd.records import Card
+from dvfsd.gpu.records import Card
 
 CARDS = [Card("GPU-a", 0, "NVIDIA A100-SXM4-80GB")]
 

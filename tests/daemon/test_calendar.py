@@ -6,11 +6,11 @@ from queue import SimpleQueue
 
 import pytest
 
+from dvfsd.base.instant import Instant
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.daemon.calendar import Calendar
 from dvfsd.engine.schedule import window_at
 from dvfsd.ledger.store import DAY_S
-from dvfsd.records import Instant
 from testbed.daemon import PATIENCE_S, running_daemon
 from tests.support.ledger import KWH, hour, write_history
 

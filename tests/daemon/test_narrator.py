@@ -3,18 +3,12 @@ import logging
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.config.records import Server
 from dvfsd.daemon.narrator import BURST, BURST_S, Narrator
-from dvfsd.records import (
-    Decision,
-    GpuSnapshot,
-    Health,
-    HistoryLosses,
-    Server,
-    ServerSnapshot,
-    Setting,
-    Snapshot,
-    Totals,
-)
+from dvfsd.engine.snapshot import GpuSnapshot, Health, ServerSnapshot, Snapshot
+from dvfsd.gpu.records import Setting
+from dvfsd.ledger.records import HistoryLosses, Totals
+from dvfsd.policy.records import Decision
 from tests.support.ledger import terms
 
 WELL = GpuSnapshot(terms(), up=True)

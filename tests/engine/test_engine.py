@@ -4,14 +4,17 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
+from dvfsd.base.paths import runtime_dir
+from dvfsd.config.records import Mode, PolicyName, SlowdownOf
 from dvfsd.config.schema import Config, GpuOverride, JobRule, Jobs, Match, Schedule
 from dvfsd.engine.engine import Condition, Engine
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.stepper import Stepper
+from dvfsd.gpu.records import Lever, Setting
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.paths import runtime_dir
-from dvfsd.records import Instant, Job, JobKind, Lever, Mode, PolicyName, Setting, SlowdownOf
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS

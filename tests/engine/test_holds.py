@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.engine.holds import FILE_NAME, Hold, load_holds, save_holds, without_gpus
-from dvfsd.errors import DvfsdError
 
 HOLDS = (Hold(uuid="GPU-a", reason="naïve\n", until_s=12.5), Hold(job_id="7"), Hold(detach=True))
 

@@ -1,11 +1,14 @@
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.config.records import Mode, Profile, SlowdownOf
 from dvfsd.config.schema import Config, JobRule, Jobs, Schedule
 from dvfsd.engine.terms import resolve_terms
+from dvfsd.gpu.records import Lever
 from dvfsd.jobs.kubernetes.pods import pod_request
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.registry import Occupancy, Tenant
-from dvfsd.records import Job, JobKind, Lever, Mode, Profile, SlowdownOf, Terms
+from dvfsd.policy.records import Terms
 from tests.support.jobs import CARDS, START_WALL_S, at, pod_document, process, requested, slurm
 
 BASE = Terms(CARDS[0], Profile("any", {}, {}, {}), Lever.LOCKED_CLOCKS, slowdown_budget=0.03)

@@ -5,9 +5,11 @@ from random import Random
 
 import pytest
 
+from dvfsd.config.records import WorkClass
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MAX_ROWS
-from dvfsd.records import FULL_SPEED, Amounts, Observation, WorkClass, WorkDone
+from dvfsd.gpu.records import FULL_SPEED
+from dvfsd.sampler.records import Amounts, Observation, WorkDone
 from dvfsd.sim.specs import H100
 from testbed.scenarios.slowed import terms_for
 

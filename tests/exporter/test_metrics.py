@@ -6,9 +6,11 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
+from dvfsd.engine.snapshot import GpuSnapshot, Health, Snapshot
 from dvfsd.exporter import catalogue
 from dvfsd.exporter.metrics import MAX_JOBS_SERVED, render
-from dvfsd.records import GpuSnapshot, Health, Job, JobKind, JobSnapshot, Snapshot, Totals
+from dvfsd.jobs.records import Job, JobKind
+from dvfsd.ledger.records import JobSnapshot, Totals
 from testbed.prometheus import promtool
 from tests.support.ledger import full_snapshot, terms, window
 

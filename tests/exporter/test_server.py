@@ -6,12 +6,12 @@ from http.client import HTTPConnection
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.config.values import split_listen
-from dvfsd.errors import DvfsdError
+from dvfsd.engine.snapshot import Health, Snapshot
 from dvfsd.exporter import server as module
 from dvfsd.exporter.metrics import render
 from dvfsd.exporter.server import MAX_CLIENTS, MAX_REQUEST_BYTES, MetricsServer
-from dvfsd.records import Health, Snapshot
 from tests.support.ledger import full_snapshot
 
 PATIENCE_S = 60

@@ -3,13 +3,13 @@
 import pytest
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.jobs.identify import Identifier
-from dvfsd.records import Instant
 from dvfsd.sampler.sampler import POLL_S
 
 # tests/jobs/test_identify.py has every layout that is known.

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from dvfsd.config.records import WorkClass
 from dvfsd.policy.idle import IDLE_S
-from dvfsd.records import WorkClass
 from testbed.daemon import running_daemon
 from testbed.field import (
     CAPS_MHZ,

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from dvfsd.cli.rig import open_experiment
-from dvfsd.records import Setting
+from dvfsd.gpu.records import Setting
 from testbed.daemon import running_daemon
 from testbed.field import CONTROL, status, wait_for_cap
 from tests.support.actuator import strand

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from dvfsd.admin.install import render_slurm_script
-from dvfsd.records import Setting
+from dvfsd.gpu.records import Setting
 from testbed.daemon import CHECKOUT, DVFSD, running_daemon
 from testbed.field import CONTROL, cap_of, capping, status, wait_for_cap
 from testbed.needs import need_program

@@ -10,7 +10,7 @@ import pytest
 from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.owner import shows_lock
-from dvfsd.records import FULL_SPEED, Card, Lever, Setting
+from dvfsd.gpu.records import FULL_SPEED, Card, Lever, Setting
 from testbed.daemon import DVFSD, PATIENCE_S, running_daemon
 from testbed.field import CONTROL, capping, metric, status, wait_for_cap
 from tests.support.actuator import actuator_for, strand

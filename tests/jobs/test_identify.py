@@ -9,7 +9,7 @@ import pytest
 
 from dvfsd.jobs import identify
 from dvfsd.jobs.identify import Identifier
-from dvfsd.records import Job, JobKind
+from dvfsd.jobs.records import Job, JobKind
 from tests.support.jobs import slurm
 
 UID = "0f5c1a9e-7b2d-4c3a-9e1f-5a6b7c8d9e0f"

@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.jobs.presence import LINGER_S
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.registry import MAX_JOBS, OVERDUE_S, VACATED_S, JobRegistry
-from dvfsd.records import Job, JobKind
 from tests.support.jobs import START_WALL_S, at, process, requested, see, slurm
 
 TRAINING, HELPER, NEXT = process(10), process(20), process(30)

@@ -12,25 +12,19 @@ from contextlib import closing
 
 import pytest
 
+from dvfsd.config.records import WorkClass
+from dvfsd.engine.snapshot import GpuSnapshot, Health, Snapshot
 from dvfsd.exporter.catalogue import GPU_METRICS, NODE_METRICS
+from dvfsd.gpu.records import Setting
+from dvfsd.jobs.records import Job, JobKind, Run
 from dvfsd.ledger import entries, store
 from dvfsd.ledger.formats import SUM_TABLES
 from dvfsd.ledger.history import History
 from dvfsd.ledger.ledger import Ledger
-from dvfsd.records import (
-    Gap,
-    GpuSnapshot,
-    Health,
-    HistoryLosses,
-    Job,
-    JobKind,
-    Run,
-    Setting,
-    Snapshot,
-    WorkClass,
-)
+from dvfsd.ledger.records import HistoryLosses
 from dvfsd.report.period import Span
 from dvfsd.report.queries import reading
+from dvfsd.sampler.records import Gap
 from tests.support.ledger import CAPPED, UNCAPPED, terms, window
 
 GPUS = 3

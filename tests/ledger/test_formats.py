@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.formats import SUM_TABLES, NewColumn, NewTable
 from tests.support.actuator import kill_self, was_killed

@@ -17,12 +17,12 @@ from pathlib import Path
 import pytest
 
 from dvfsd.config.schema import Config
-from dvfsd.jobs.record import append_record
 from dvfsd.ledger import history as module
 from dvfsd.ledger import store
 from dvfsd.ledger.formats import FORMAT
 from dvfsd.ledger.history import History, history_path
 from dvfsd.ledger.history_file import HistoryFile
+from dvfsd.ledger.job_record import append_record
 from dvfsd.ledger.store import DAY_S
 from dvfsd.report.build import By, Question, open_report
 from testbed.daemon import running_daemon, wait_until

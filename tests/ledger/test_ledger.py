@@ -7,20 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
+from dvfsd.config.records import Mode, SlowdownOf, WorkClass
+from dvfsd.estimate.records import Effect
+from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.ledger import ledger as module
 from dvfsd.ledger.ledger import Ledger
-from dvfsd.records import (
-    FULL_SPEED,
-    Effect,
-    Estimate,
-    Gap,
-    Mode,
-    Prediction,
-    Setting,
-    SlowdownOf,
-    Totals,
-    WorkClass,
-)
+from dvfsd.ledger.records import Totals
+from dvfsd.policy.records import Estimate, Prediction
+from dvfsd.sampler.records import Gap
 from tests.support.ledger import CAP, CAPPED, HELD, UNCAPPED, capped_with, observed, terms, window
 
 

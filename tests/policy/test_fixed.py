@@ -3,7 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import FULL_SPEED, BaselineSource, Lever, PolicyName, WorkClass
+from dvfsd.config.records import PolicyName, WorkClass
+from dvfsd.estimate.records import BaselineSource
+from dvfsd.gpu.records import FULL_SPEED, Lever
 from tests.support.policy import COARSE, COMPUTE, FINE, MEMORY, safe_mhz, started
 
 CLOCKS_MHZ = {WorkClass.MEMORY: 1005, WorkClass.COMPUTE: 1395}

@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import FULL_SPEED, PolicyName, WorkClass
+from dvfsd.config.records import PolicyName, WorkClass
+from dvfsd.gpu.records import FULL_SPEED
 from tests.support.policy import BUDGET, COMPUTE, IDLE, MEMORY, POINT, Node, started
 
 POLICIES = pytest.mark.parametrize("policy", list(PolicyName))

@@ -5,7 +5,8 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import FULL_SPEED, Lever, Mode, PolicyName
+from dvfsd.config.records import Mode, PolicyName
+from dvfsd.gpu.records import FULL_SPEED, Lever
 from dvfsd.sim.specs import H100
 from testbed.harness import control, tuned
 from testbed.scenarios.recorded import Played

@@ -7,7 +7,9 @@ from random import Random
 import pytest
 from msgspec.structs import asdict, replace
 
-from dvfsd.records import FULL_SPEED, Gpm, Lever, Mode, PolicyName, Sample, Totals, Traffic, WorkClass
+from dvfsd.config.records import Mode, PolicyName, WorkClass
+from dvfsd.gpu.records import FULL_SPEED, Gpm, Lever, Sample, Traffic
+from dvfsd.ledger.records import Totals
 from tests.support.policy import BUDGET, COARSE, FINE, IDLE, MEMORY, Node, Work, polls, safe_mhz, started
 
 GARBAGE = (None, 0, 0.0001, 1, -1, 50, 99, 100, 101, 255, 2**32 - 1, 1e300, math.inf, -math.inf, math.nan)

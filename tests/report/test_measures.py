@@ -8,7 +8,9 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import Effect, Estimate, Prediction, SlowdownOf
+from dvfsd.config.records import SlowdownOf
+from dvfsd.estimate.records import Effect
+from dvfsd.policy.records import Estimate, Prediction
 from tests.support.ledger import Booking, capped_with, hour, observed, terms, write_history
 from tests.support.traces import invoke
 

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from dvfsd.errors import InputError
+from dvfsd.base.errors import InputError
 from dvfsd.report.period import Span, choose_span
 
 BERLIN = ZoneInfo("Europe/Berlin")

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Job, JobKind
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.report import export
 from dvfsd.report.build import By, Question, open_report
 from tests.support.actuator import kill_self, was_killed

@@ -15,10 +15,13 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.cli.main import build_app
-from dvfsd.errors import DvfsdError, InputError
+from dvfsd.config.records import Mode, WorkClass
+from dvfsd.estimate.records import BaselineSource, Effect
+from dvfsd.gpu.records import Setting
+from dvfsd.ledger.records import Totals
 from dvfsd.ledger.store import SUMS
-from dvfsd.records import BaselineSource, Effect, Mode, Setting, Totals, WorkClass
 from testbed.daemon import running_daemon
 from testbed.needs import need_program
 from tests.support.ledger import (

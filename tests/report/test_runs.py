@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Run
+from dvfsd.base.errors import DvfsdError
+from dvfsd.jobs.records import Run
 from tests.support.ledger import KWH, hour, terms, wall, write_history
 from tests.support.traces import invoke
 

@@ -1,7 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import FULL_SPEED, Link, Setting, WorkClass
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import FULL_SPEED, Link, Setting
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S, Sampler
 from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.jobs import Step

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from dvfsd.sampler.energy import EnergyMeter
 from tests.support.scripted import FINE, Script, work
 

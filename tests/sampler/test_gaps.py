@@ -1,7 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import FULL_SPEED, Counter, Gap
+from dvfsd.gpu.records import FULL_SPEED, Counter
+from dvfsd.sampler.records import Gap
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from tests.support.scripted import FINE, IDLE, Script, identify, work
 

@@ -4,8 +4,8 @@ from itertools import groupby
 
 import pytest
 
-from dvfsd.gpu.trace.playback import play_trace
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S, Sampler
+from dvfsd.trace.playback import play_trace
 from tests.support.traces import TRACES, accepted_classes, read_rows, without
 
 WITH_AND_WITHOUT_GPM = pytest.mark.parametrize("dropped", [(), ("gpm_",)], ids=["gpm", "coarse"])

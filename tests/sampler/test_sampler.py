@@ -3,7 +3,8 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import Counter, Gpm, Link, Setting, Traffic, WorkClass
+from dvfsd.config.records import WorkClass
+from dvfsd.gpu.records import Counter, Gpm, Link, Setting, Traffic
 from dvfsd.sampler.sampler import SLOW_POLL_S
 from tests.support.scripted import COARSE, FINE, GEMM, IDLE, STREAM, TRANSFER, Script, work
 

@@ -5,7 +5,7 @@ from itertools import cycle
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import Amounts
+from dvfsd.sampler.records import Amounts
 from tests.support.scripted import COARSE, FINE, SPIN, STREAM, TRANSFER, Script, work
 
 

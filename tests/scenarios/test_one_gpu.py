@@ -5,7 +5,7 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import Mode, WorkClass
+from dvfsd.config.records import Mode, WorkClass
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import H100, P100, V100

@@ -3,9 +3,10 @@
 import pytest
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
+from dvfsd.config.records import Mode, PolicyName, WorkClass
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
-from dvfsd.records import Instant, Mode, PolicyName, WorkClass
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS

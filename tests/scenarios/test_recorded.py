@@ -2,7 +2,7 @@
 
 import pytest
 
-from dvfsd.records import Mode, SlowdownOf
+from dvfsd.config.records import Mode, SlowdownOf
 from testbed.figures import POINT, TARGET_BUDGET, misses
 from testbed.harness import control
 from testbed.scenarios import recorded, steady

@@ -7,10 +7,10 @@ from random import Random
 
 import pytest
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.config.load import load_config
+from dvfsd.config.records import Latency
 from dvfsd.config.schema import Match, ServerTarget
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.records import Latency
 from dvfsd.servers.reader import SCRAPE_S, NotLoadedError
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import IDLE, KERNELS

@@ -16,13 +16,15 @@ from unittest import mock
 
 import pytest
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Demand, Job, JobKind, Server
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Server
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.servers import http
 from dvfsd.servers.http import HttpSource
 from dvfsd.servers.listener import holding_pid, port_behind
 from dvfsd.servers.owners import Owners
 from dvfsd.servers.reader import Reader
+from dvfsd.servers.records import Demand
 from dvfsd.servers.scrapers import Pace, Scrapers
 from testbed.daemon import CHECKOUT
 from testbed.needs import need_program, need_root

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Job, JobKind, Server
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Server
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.servers import http
 from dvfsd.servers.http import HttpSource
 from dvfsd.servers.listener import port_behind

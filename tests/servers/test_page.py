@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Latency
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Latency
 from dvfsd.servers import page as module
 from dvfsd.servers.page import PageParser
 from testbed.pages import sglang, vllm

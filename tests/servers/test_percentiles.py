@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from dvfsd.cli import status_text
+from dvfsd.config.records import Latency
 from dvfsd.config.schema import ServerTarget
 from dvfsd.daemon.control.status import node_status
-from dvfsd.records import Latency
 from dvfsd.sim.server import URL, chat
 from testbed.harness import control
 from testbed.serving import ServedNode

@@ -1,9 +1,11 @@
 import pytest
 
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Demand, Job, JobKind, Latency, Server, Timing
+from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import Latency, Server
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.servers import reader as module
 from dvfsd.servers.reader import WARM_UP_S
+from dvfsd.servers.records import Demand, Timing
 from testbed.pages import sglang, vllm
 
 JOB = Job("pid-7", JobKind.PROCESS)

@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from dvfsd.cli import status_text
 from dvfsd.cli.main import build_app
+from dvfsd.config.records import Latency
 from dvfsd.daemon.control.status import node_status
 from dvfsd.exporter.metrics import render
-from dvfsd.records import Latency
 from testbed.daemon import series_in
 from testbed.pages import answer, vllm, web_server
 from tests.support.ledger import full_snapshot

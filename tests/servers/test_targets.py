@@ -8,13 +8,16 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
+from dvfsd.base.instant import Instant
 from dvfsd.cli.main import build_app
+from dvfsd.config.records import Latency, Mode, Server, SlowdownOf, WorkClass
 from dvfsd.config.schema import Jobs, Match, ServerTarget
 from dvfsd.engine.holds import Hold
 from dvfsd.jobs.choice import Choice
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Request
-from dvfsd.records import Instant, Job, JobKind, Latency, Mode, Server, ServerReading, SlowdownOf, WorkClass
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
+from dvfsd.servers.records import ServerReading
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.server import URL, SimSource, chat

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.errors import Fault, GpuError
+from dvfsd.base.errors import Fault, GpuError
 from dvfsd.sim.card import POWER_CAP, SLOWDOWN_C, THERMAL_SLOWDOWN
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from dvfsd.records import Job, JobKind
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.sim.jobs import Serving, Step, rest
 from dvfsd.sim.kernels import IDLE, KERNELS, SPIN, ladder
 from dvfsd.sim.specs import H100, V100

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dvfsd.errors import InputError
-from dvfsd.records import Counter
+from dvfsd.base.errors import InputError
+from dvfsd.gpu.records import Counter
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import NODES, build_node

@@ -5,7 +5,7 @@ from statistics import fmean, pstdev
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.records import Counter, Link, Sample
+from dvfsd.gpu.records import Counter, Link, Sample
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS, SPIN
 from dvfsd.sim.specs import GH200, GTX_1080_TI, H100, V100

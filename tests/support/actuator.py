@@ -6,8 +6,8 @@ import traceback
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.paths import runtime_dir
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.paths import runtime_dir
 
 DAMAGE = {
     "cut short": lambda data: data[: len(data) // 2],

@@ -1,8 +1,10 @@
 """Small builders for tests of job identity and terms."""
 
+from dvfsd.base.instant import Instant
+from dvfsd.gpu.records import Card
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.records import FULL_SPEED, Card, Instant, Job, JobKind, Observation, WorkClass
 
 # No card's device number is its index, as on many real boards.
 CARDS = [Card(f"GPU-{index}", index, "V100", minor_number=minor) for index, minor in enumerate((2, 3, 1, 0))]
@@ -32,16 +34,7 @@ def requested(job_id, *indices, **details):
 
 def see(registry, jobs, seconds=0.0, *, index=0, busy=True):
     """Show the registry one GPU's processes, and return the jobs that it makes of them."""
-    observation = Observation(
-        CARDS[index].uuid,
-        seconds - 0.2,
-        seconds,
-        FULL_SPEED,
-        WorkClass.COMPUTE if busy else WorkClass.IDLE,
-        jobs=None if jobs is None else tuple(jobs),
-        busy_share=float(busy),
-    )
-    return registry.attribute(observation, CARDS[index]).jobs
+    return registry.attribute(CARDS[index], None if jobs is None else tuple(jobs), seconds, busy=busy)
 
 
 def pod_document(name="train-0", annotations=None, *, labels=None, namespace="team", **parts):

@@ -9,38 +9,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from dvfsd.config.records import Latency, Mode, Percentile, Profile, Server, WorkClass
+from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
+from dvfsd.estimate.records import Effect
+from dvfsd.gpu.records import FULL_SPEED, Card, Lever, Link, Setting, Traffic
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.ledger import formats, store
 from dvfsd.ledger.entries import Entry
 from dvfsd.ledger.ledger import Ledger
-from dvfsd.records import (
-    FULL_SPEED,
-    Card,
-    Decision,
-    Effect,
-    Estimate,
-    GpuSnapshot,
-    Job,
-    JobKind,
-    JobSnapshot,
-    Latency,
-    Lever,
-    Link,
-    Mode,
-    Observation,
-    Percentile,
-    PowerBudget,
-    Prediction,
-    Profile,
-    Server,
-    ServerSnapshot,
-    Setting,
-    Snapshot,
-    TailSnapshot,
-    Terms,
-    Totals,
-    Traffic,
-    WorkClass,
-)
+from dvfsd.ledger.records import JobSnapshot, Totals
+from dvfsd.policy.records import Decision, Estimate, PowerBudget, Prediction, TailSnapshot, Terms
+from dvfsd.sampler.records import Observation
 
 KWH = 3.6e6
 CAP = Setting(cap_mhz=1005)

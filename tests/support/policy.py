@@ -5,23 +5,13 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.instant import Instant
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
-from dvfsd.records import (
-    FULL_SPEED,
-    Card,
-    Counter,
-    Gpm,
-    Instant,
-    Job,
-    JobKind,
-    Lever,
-    Link,
-    Mode,
-    Sample,
-    Traffic,
-)
+from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Gpm, Lever, Link, Sample, Traffic
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.sampler.sampler import POLL_S
 from testbed.harness import shipped_profiles
 from tests.support.scripted import FIELDS

@@ -4,7 +4,8 @@ import collections
 
 from msgspec.structs import replace
 
-from dvfsd.records import FULL_SPEED, Card, Counter, Gpm, Job, JobKind, Link, Sample, Traffic
+from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Gpm, Link, Sample, Traffic
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.sampler.sampler import POLL_S, Sampler
 
 PCIE_BYTES_S = 64e9

@@ -1,6 +1,6 @@
 """A simulated node whose clock a test moves by hand."""
 
-from dvfsd.records import Counter, Sample
+from dvfsd.gpu.records import Counter, Sample
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.world import World
 

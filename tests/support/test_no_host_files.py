@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from dvfsd.base.paths import CONFIG_FILE
 from dvfsd.config.schema import Config
-from dvfsd.paths import CONFIG_FILE
 from tests.support.no_host_files import REFUSAL
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dvfsd.errors import Fault, GpuError
+from dvfsd.base.errors import Fault, GpuError
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from testbed.standin import COMPILER, LIBRARY_NAME
 

@@ -15,7 +15,8 @@ import pytest
 import yaml
 
 from dvfsd.config.load import load_config
-from dvfsd.records import Mode, Setting
+from dvfsd.config.records import Mode
+from dvfsd.gpu.records import Setting
 from testbed.daemon import CHECKOUT, running_daemon, wait_until
 from testbed.field import CAPS_MHZ, CONTROL, cap_of, status, wait_for_cap
 from testbed.kubernetes import CHART, IMAGE, NODE, PATIENCE_S, PORT, PROGRAMS, output, running_cluster

@@ -7,10 +7,12 @@ from statistics import mode
 
 from msgspec import Struct, field
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.kernels.catalogue import Kernel, Rig, Runner, Tally
-from dvfsd.errors import DvfsdError
+from dvfsd.config.records import WorkClass
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import FULL_SPEED, Observation, WorkClass
+from dvfsd.gpu.records import FULL_SPEED
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from dvfsd.sampler.windows import mean
 

@@ -12,14 +12,14 @@ from dvfsd.actuator import levers
 from dvfsd.actuator.actuator import Actuator, ForeignLock
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE, may_be_locked, normal_mhz
+from dvfsd.base.errors import DvfsdError, GpuError
 from dvfsd.calibrate.experiment import Experiment, Interrupted
 from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import KERNELS, Rig, kernels_named
 from dvfsd.config.matching import lever_of
 from dvfsd.config.schema import Config
-from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import FULL_SPEED, Card, Counter, Lever, Setting
+from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Lever, Setting
 from dvfsd.sampler.sampler import Sampler
 
 # Of the top clock: well above where an empty card rests. One clock could be met by chance, so there are two.

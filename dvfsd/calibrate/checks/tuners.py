@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
 from dvfsd.calibrate.kernels.catalogue import Rig
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.daemon.control import client
 from dvfsd.daemon.control.protocol import Status, StatusRequest
@@ -13,7 +15,10 @@ from dvfsd.engine.engine import Engine
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.stepper import Stepper
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Decision, Instant, Job, Lever, Mode, Totals
+from dvfsd.gpu.records import Lever
+from dvfsd.jobs.records import Job
+from dvfsd.ledger.records import Totals
+from dvfsd.policy.records import Decision
 from dvfsd.sampler.sampler import POLL_S
 
 HOLD_REASON = "dvfsd verify"

@@ -8,13 +8,16 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.comparison import Comparison, busy_share, compare_cap
 from dvfsd.calibrate.kernels.catalogue import Rig
 from dvfsd.calibrate.meter import Meter
-from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import FULL_SPEED, Card, Observation, Setting, Terms, Totals
+from dvfsd.gpu.records import FULL_SPEED, Card, Setting
+from dvfsd.ledger.records import Totals
+from dvfsd.policy.records import Terms
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S
 
 PAUSE_S = 2.0  # Between runs, so that the daemon sees one job end and has booked it before the next.

@@ -7,7 +7,7 @@ from itertools import combinations
 from statistics import fmean, geometric_mean, linear_regression, median
 
 from dvfsd.calibrate.sweep.rows import SweepRow
-from dvfsd.records import CurvePoint
+from dvfsd.config.records import CurvePoint
 
 MIN_CLOCKS = 3  # Fewer cannot show where the energy is least.
 CLOCK_STEP_MHZ = 5  # No card has finer steps, so clocks that were read back within one are repeats.

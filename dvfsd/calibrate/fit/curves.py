@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dvfsd.calibrate.fit.cleaning import clean_curve
 from dvfsd.calibrate.sweep.rows import DroppedRun, SweepRow
 from dvfsd.config.curves import point_at
-from dvfsd.records import CurvePoint, WorkClass
+from dvfsd.config.records import CurvePoint, WorkClass
 
 Curve = tuple[CurvePoint, ...]
 

@@ -7,7 +7,7 @@ from matplotlib.ticker import PercentFormatter
 
 from dvfsd.calibrate.fit.curves import Fit, saving
 from dvfsd.config.curves import point_at
-from dvfsd.records import WorkClass
+from dvfsd.config.records import WorkClass
 
 # Okabe and Ito's palette, which most colour-blind readers can tell apart.
 COLOURS = {

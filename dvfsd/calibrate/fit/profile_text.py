@@ -8,12 +8,12 @@ from typing import Literal
 import msgspec
 import yaml
 
+from dvfsd.base.text import printable
 from dvfsd.calibrate.fit.curves import ClassFit, Curve, saving
 from dvfsd.config.curves import point_at
 from dvfsd.config.profiles import FORMAT
+from dvfsd.config.records import CurvePoint, WorkClass
 from dvfsd.config.schema import Match
-from dvfsd.records import CurvePoint, WorkClass
-from dvfsd.text import printable
 
 LINE_CHARS = 110
 DECIMALS = 3

@@ -10,17 +10,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd import __version__
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.paths import draft_of, replace_file
+from dvfsd.base.text import printable
 from dvfsd.calibrate.fit.cleaning import MIN_CLOCKS
 from dvfsd.calibrate.fit.curves import ClassFit, Fit, fit_sweep
 from dvfsd.calibrate.fit.profile_text import Origin, as_written, format_profile, mean_of
 from dvfsd.calibrate.sweep.rows import SIMULATED, DroppedRun, SweepRow
 from dvfsd.config.profiles import MAX_RATIO
+from dvfsd.config.records import WorkClass
 from dvfsd.config.schema import Match
 from dvfsd.config.values import quoted
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.paths import draft_of, replace_file
-from dvfsd.records import Card, WorkClass
-from dvfsd.text import printable
+from dvfsd.gpu.records import Card
 
 MAX_NAME_CHARS = 100  # Well within any file system's limit.
 MAX_CLOCKS = 500  # More than any card has, and the fit compares every pair.

@@ -5,10 +5,11 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from dvfsd.base.errors import InputError
+from dvfsd.config.records import WorkClass
 from dvfsd.config.values import quoted, suggest
-from dvfsd.errors import InputError
 from dvfsd.gpu.protocol import Driver
-from dvfsd.records import Card, WorkClass
+from dvfsd.gpu.records import Card
 
 # From well below any card's balance of arithmetic to bandwidth, to well above it.
 LADDER_FLOP_PER_BYTE = (1, 4, 16, 64, 256)

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import cupy as cp
 from cupy.cuda import runtime
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Tally
 from dvfsd.calibrate.kernels.launches import Launcher, build
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Card
+from dvfsd.gpu.records import Card
 
 BATCH_S = 0.02  # Long enough to outlast Python's pauses, and short enough to stop at once.
 TENSOR_CORES_FROM = 70  # Compute capability: Volta.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec import Struct
 
 from dvfsd.actuator.actuator import CLOCK_LEVERS, Actuator
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.experiment import Experiment, interruptible
 from dvfsd.calibrate.fit.cleaning import MIN_CLOCKS
@@ -12,9 +13,8 @@ from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import IDLE, KERNELS, Rig, kernels_named
 from dvfsd.calibrate.sweep.rows import SweepRow
 from dvfsd.calibrate.sweep.sweeper import Sweeper, TimedRun, kernel_seconds, sweep_clocks
-from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import Lever
+from dvfsd.gpu.records import Lever
 
 KERNEL_CLOCKS = 20  # Steps of 3% of the top clock, which find the least energy to within a point.
 COMMAND_CLOCKS = 8  # Each costs a whole run.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from dvfsd.errors import InputError
-from dvfsd.tables import Row, read_table, spreadsheet_text
+from dvfsd.base.errors import InputError
+from dvfsd.base.tables import Row, read_table, spreadsheet_text
 
 MAX_BYTES = 4 * 1024 * 1024  # About 30,000 rows: ten times the largest published sweep that we know of.
 MIN_MHZ, MAX_MHZ = 100, 10_000  # Wide, to catch a column in GHz or Hz.

@@ -8,15 +8,18 @@ from msgspec import Struct
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.comparison import Comparison, busy_share, compare_cap
 from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Rig, Runner
 from dvfsd.calibrate.meter import Meter
 from dvfsd.calibrate.sweep.rows import MEASURED, SIMULATED, SweepRow
-from dvfsd.errors import DvfsdError
+from dvfsd.config.records import WorkClass
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.records import FULL_SPEED, Card, Observation, Setting, Terms, WorkClass
+from dvfsd.gpu.records import FULL_SPEED, Card, Setting
+from dvfsd.policy.records import Terms
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S
 
 LOWEST_SHARE = 0.43  # Of the top clock. Every measured card has its least energy above half.

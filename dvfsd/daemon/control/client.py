@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.base.paths import SYSTEM_RUNTIME_DIR, runtime_dir
 from dvfsd.daemon.control.protocol import (
     Body,
     Done,
@@ -20,8 +22,6 @@ from dvfsd.daemon.control.protocol import (
     encode,
 )
 from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, peer_of, read_line, socket_address
-from dvfsd.errors import DvfsdError, InputError
-from dvfsd.paths import SYSTEM_RUNTIME_DIR, runtime_dir
 
 TIMEOUT_S = 10.0  # Longer than the daemon waits for a GPU, so that its own account of a delay arrives.
 MAX_REPLY_BYTES = 1 << 20  # The status of 64 GPUs takes about 50 KiB.

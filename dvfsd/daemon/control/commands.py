@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.daemon.background import Services
 from dvfsd.daemon.control.hold_request import check_hold, holds_of
 from dvfsd.daemon.control.protocol import (
@@ -33,10 +34,10 @@ from dvfsd.daemon.holds import left_holds, resolved, uuids_by_name
 from dvfsd.daemon.loop import Loop
 from dvfsd.daemon.workers.writer import HANDS_OFF
 from dvfsd.engine.holds import Hold, load_holds, save_holds, without_gpus
-from dvfsd.errors import DvfsdError, InputError
+from dvfsd.gpu.records import Card, Lever
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.jobs.store import load_announcements, save_announcement
-from dvfsd.records import Card, Job, JobKind, Lever
 
 log = logging.getLogger(__name__)
 

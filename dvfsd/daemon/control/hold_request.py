@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
+from dvfsd.base.errors import InputError
 from dvfsd.daemon.control.protocol import HoldRequest
 from dvfsd.engine.holds import Hold, start_tick_of
-from dvfsd.errors import InputError
 
 MAX_HOLD_DAYS = 365  # More is a slip of the unit; a hold with no duration lasts for ever.
 MAX_REASON_CHARS = 200  # A reason is repeated in each GPU's line of the status.

@@ -5,10 +5,12 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.versioned import NewerFormat, Unreadable, decode_versioned
+from dvfsd.config.records import Latency, Mode, SlowdownOf, WorkClass
+from dvfsd.gpu.records import Lever
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.records import JobSnapshot, Latency, Lever, Mode, SlowdownOf, WorkClass
-from dvfsd.versioned import NewerFormat, Unreadable, decode_versioned
+from dvfsd.ledger.records import JobSnapshot
 
 FORMAT = 1
 

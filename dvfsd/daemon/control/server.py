@@ -10,10 +10,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from dvfsd.base.errors import DvfsdError, reportable
+from dvfsd.base.paths import is_still
 from dvfsd.daemon.control.protocol import Envelope, Request, StatusRequest, decode, encode
 from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, Peer, peer_of, read_line, socket_address
-from dvfsd.errors import DvfsdError, reportable
-from dvfsd.paths import is_still
 
 MAX_REQUEST_BYTES = 65536  # A hold that names 64 GPUs by UUID takes 3 KiB.
 CLIENT_DEADLINE_S = 2.0  # For sending a request, and again for taking the reply.

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dvfsd import __version__
+from dvfsd.config.records import Latency, Mode, Percentile, PolicyName, Server
 from dvfsd.config.values import format_latency
 from dvfsd.daemon.control.protocol import (
     GpuStatus,
@@ -19,17 +20,8 @@ from dvfsd.daemon.control.protocol import (
     Status,
 )
 from dvfsd.engine.holds import Hold
-from dvfsd.records import (
-    GpuSnapshot,
-    Latency,
-    Mode,
-    Percentile,
-    PolicyName,
-    Server,
-    ServerSnapshot,
-    Snapshot,
-    Totals,
-)
+from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
+from dvfsd.ledger.records import Totals
 
 LEAST_J = 1.0  # A share of less than this would show only rounding.
 

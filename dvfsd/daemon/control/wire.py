@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
 
 SOCKET_NAME = "control.sock"
 # The kernel queues callers before the daemon can see who they are, and any user can fill that queue. So the

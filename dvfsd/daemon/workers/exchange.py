@@ -4,10 +4,11 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Set
 
+from dvfsd.base.instant import Instant
 from dvfsd.daemon.timing import Bell, next_tick_s
 from dvfsd.daemon.workers.writer import Orders
 from dvfsd.engine.engine import Condition
-from dvfsd.records import Instant, Observation
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
 MAX_UNREAD = 4096  # Observations kept for a loop that has stalled: 12 s of 64 GPUs.

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.deadline import each_in_time, join_all
+from dvfsd.base.errors import DvfsdError, GpuError
 from dvfsd.daemon.timing import Bell
 from dvfsd.daemon.workers.exchange import Exchange
 from dvfsd.daemon.workers.worker import Worker
-from dvfsd.deadline import each_in_time, join_all
-from dvfsd.errors import DvfsdError, GpuError
 from dvfsd.gpu.protocol import Driver
-from dvfsd.records import Job
+from dvfsd.jobs.records import Job
 
 ROUND_S = 2.0  # How often a missing driver is tried, and the journal is checked for leftovers.
 # A stop has 5 s in all. A healthy worker needs milliseconds, so most of this is patience with a busy node.

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from functools import partial
 
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.errors import DvfsdError
 from dvfsd.daemon.timing import Bell, suspended_s
 from dvfsd.daemon.workers.exchange import Exchange
 from dvfsd.daemon.workers.writer import HANDS_OFF, Writer
 from dvfsd.engine.engine import Condition
-from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Driver
-from dvfsd.records import Card, Counter, Job, Observation
+from dvfsd.gpu.records import Card, Counter
+from dvfsd.jobs.records import Job
+from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import Sampler
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from dvfsd.actuator.actuator import Actuator, ForeignLock
 from dvfsd.actuator.journal import CardBusy, Journal
 from dvfsd.actuator.restore import restore_card
+from dvfsd.base.errors import DvfsdError
 from dvfsd.engine.engine import Condition
-from dvfsd.errors import DvfsdError
 from dvfsd.gpu.protocol import Controls
-from dvfsd.records import FULL_SPEED, Card, Lever, Observation, Setting
+from dvfsd.gpu.records import FULL_SPEED, Card, Lever, Setting
+from dvfsd.sampler.records import Observation
 
 RETRY_S = 2.0  # Soon enough for a failed undo, and seldom enough not to pester a sick driver.
 RECHECK_S = 1.0  # Orders that stand are applied again, which writes only if somebody else has stepped in.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import pynvml as nv
 from msgspec import Struct
 
-from dvfsd.errors import Fault
+from dvfsd.base.errors import Fault
 from dvfsd.gpu.nvml.errors import PASSING, UNREACHABLE, Code, fault_of, gpu_error
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import pynvml as nv
 
 from dvfsd.gpu.nvml import facts
 from dvfsd.gpu.nvml.calls import Handle, fact, field_values
-from dvfsd.records import Card, Link
+from dvfsd.gpu.records import Card, Link
 
 
 def describe(index: int, handle: Handle) -> Card:

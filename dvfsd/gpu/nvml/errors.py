@@ -4,7 +4,7 @@ import os
 from enum import IntEnum
 from pathlib import Path
 
-from dvfsd.errors import Fault, GpuError
+from dvfsd.base.errors import Fault, GpuError
 
 KERNEL_MODULE = Path("/sys/module/nvidia")
 CONTROL_NODE = Path("/dev/nvidiactl")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from dvfsd.records import Lever
+from dvfsd.gpu.records import Lever
 
 # NVML's numbers, from nvml.h.
 ARCHITECTURES = {

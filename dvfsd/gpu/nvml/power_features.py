@@ -8,7 +8,7 @@ from ctypes import byref
 import pynvml as nv
 
 from dvfsd.gpu.nvml.calls import Handle, fact, field_values
-from dvfsd.records import PowerFeatures
+from dvfsd.gpu.records import PowerFeatures
 
 PERIOD_S = 15.0  # A prolog may change them for each job.
 # By their bits, from nvml.h.

@@ -11,7 +11,7 @@ import pynvml as nv
 
 from dvfsd.gpu.nvml.calls import Handle, field_values
 from dvfsd.gpu.nvml.errors import Code
-from dvfsd.records import Gpm, Link, Traffic
+from dvfsd.gpu.records import Gpm, Link, Traffic
 
 MIB = 1 << 20
 MIN_WINDOW_S = 0.1  # GPM answers a shorter window with success, zeros and NaN.

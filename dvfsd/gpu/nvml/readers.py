@@ -11,7 +11,7 @@ from dvfsd.gpu.nvml.calls import Device, Handle, field_values, first_usable, rai
 from dvfsd.gpu.nvml.describe import describe
 from dvfsd.gpu.nvml.power_features import PowerFeaturesReader
 from dvfsd.gpu.nvml.processes import process_reader
-from dvfsd.records import Card, Counter, Link, Sample, Traffic
+from dvfsd.gpu.records import Card, Counter, Link, Sample, Traffic
 
 Reader = Callable[[], Mapping[str, Any]]  # Gives some of a Sample's fields, by name.
 Getter = Callable[[Handle], Any]

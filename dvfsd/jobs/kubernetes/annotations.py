@@ -7,10 +7,10 @@ from ipaddress import IPv4Address, IPv6Address
 from itertools import islice
 from typing import Any
 
+from dvfsd.base.errors import InputError
 from dvfsd.config import values
-from dvfsd.errors import InputError
+from dvfsd.config.records import Latency, Server, SlowdownOf
 from dvfsd.jobs.choice import Choice
-from dvfsd.records import Latency, Server, SlowdownOf
 
 PREFIX = "dvfsd/"
 MAX_VALUE_CHARS = 200  # Kubernetes allows 256 KiB.

@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.jobs.kubernetes.annotations import read_choice
+from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Request
-from dvfsd.records import Job, JobKind
 
 # The labels by which each controller marks the pods of one run. JobSet comes before Job, as it makes Jobs.
 RUN_LABELS = {

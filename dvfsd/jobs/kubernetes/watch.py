@@ -15,7 +15,7 @@ from lightkube import KubeConfig
 from lightkube.config.client_adapter import AsyncClient, ConnectionParams
 from msgspec import Struct
 
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
 from dvfsd.jobs.kubernetes.pods import led_by, pod_request
 from dvfsd.jobs.request import Request
 

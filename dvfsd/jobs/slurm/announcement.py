@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
+from dvfsd.base.text import printable
 from dvfsd.config.schema import Jobs
 from dvfsd.jobs.choice import grant
+from dvfsd.jobs.records import Job, JobKind, Run
 from dvfsd.jobs.request import Allocation, Request
 from dvfsd.jobs.slurm.comment import read_choice
-from dvfsd.records import Job, JobKind, Run
-from dvfsd.text import printable
 
 
 class Announcement(Struct, frozen=True):

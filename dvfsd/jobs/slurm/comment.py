@@ -2,10 +2,10 @@
 
 import re
 
+from dvfsd.base.errors import InputError
+from dvfsd.config.records import SlowdownOf
 from dvfsd.config.values import parse_budget
-from dvfsd.errors import InputError
 from dvfsd.jobs.choice import Choice
-from dvfsd.records import SlowdownOf
 
 MAX_DIRECTIVE_CHARS = 64  # Far more than a valid one needs; the rest would only fill the log.
 

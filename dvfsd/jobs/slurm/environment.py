@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dvfsd.errors import DvfsdError, InputError
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm import gres
 from dvfsd.jobs.slurm.announcement import Announcement

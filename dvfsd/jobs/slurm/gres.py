@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dvfsd.config.hostlist import expand
+from dvfsd.gpu.records import Card
 from dvfsd.jobs.request import Allocation
-from dvfsd.records import Card
 
 _DEVICE = re.compile(r"nvidia(\d+)$")
 _SETTING = re.compile(r"(\w+)\s*=\s*\"?([^\s\"]+)")

@@ -7,11 +7,12 @@ import math
 
 from msgspec import Struct
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MEMORY_S, added
 from dvfsd.policy.choose import busy_over_measured, likely_slowdown, upper_slowdown
-from dvfsd.records import Amounts, SlowdownOf
+from dvfsd.sampler.records import Amounts
 
 # A debt or a surplus is worked off in this much time.
 HORIZON_S = 40.0
@@ -37,7 +38,7 @@ class Spent(Struct):
 
 class Account:
     def __init__(self, budget: float, estimator: Estimator) -> None:
-        self.budget, self.slowdown_of = budget, estimator.terms.slowdown_of
+        self.budget, self.slowdown_of = budget, estimator.subject.slowdown_of
         self._settled_s = (
             -self.budget * RESERVE_S
         )  # The balance of the work that is no longer estimated afresh.

@@ -1,11 +1,13 @@
 """The law's cap for one GPU, as a decision with its reason."""
 
+from dvfsd.estimate.records import BaselineSource
+from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.adaptive.law import Law, Step
 from dvfsd.policy.choose import likely_slowdown
 from dvfsd.policy.idle import decide_idle
 from dvfsd.policy.obstacles import SILENT
 from dvfsd.policy.reasons import Cause
-from dvfsd.records import FULL_SPEED, BaselineSource, Decision, Setting
+from dvfsd.policy.records import Decision
 
 # With no window for this long, a counter that the law needs is gone.
 UNMEASURED_S = 6.0

@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping
 from enum import Enum, auto
 
+from dvfsd.base.instant import Instant
 from dvfsd.policy.adaptive.account import UNLIMITED, Account
 from dvfsd.policy.adaptive.keep import Keeper
 from dvfsd.policy.adaptive.probes import next_probe_mhz
@@ -17,7 +18,7 @@ from dvfsd.policy.adaptive.team import Team, cheap_mhz, common_probe_mhz
 from dvfsd.policy.idle import IDLE_S
 from dvfsd.policy.reasons import BoundReason
 from dvfsd.policy.tracked import Tracked
-from dvfsd.records import Instant, Observation
+from dvfsd.sampler.records import Observation
 
 # A kept cap is reviewed this often.
 REVIEW_S = 5.0

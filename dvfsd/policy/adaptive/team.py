@@ -9,11 +9,12 @@ import math
 from collections.abc import Iterable, Mapping
 from statistics import median_high
 
+from dvfsd.base.instant import Instant
+from dvfsd.gpu.records import Card
 from dvfsd.policy.adaptive.account import HORIZON_S
 from dvfsd.policy.adaptive.probes import probe_clocks_mhz
 from dvfsd.policy.choose import likely_slowdown, lower_slowdown
 from dvfsd.policy.tracked import Tracked
-from dvfsd.records import Card, Instant
 
 # Data-parallel peers do amounts of work that agree within this share. Unequal shares of a job do not.
 ALIKE = 0.06

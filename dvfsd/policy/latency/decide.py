@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable
 
+from dvfsd.base.instant import Instant
 from dvfsd.config.values import format_latency
+from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.adaptive.slots import STEP_S, slot_at
 from dvfsd.policy.choose import BUSY_CLASSES, Feasible, choose, floor_mhz
 from dvfsd.policy.reasons import Cause
+from dvfsd.policy.records import ClockFloor, Decision, FloorCause
 from dvfsd.policy.tracked import Tracked
-from dvfsd.records import FULL_SPEED, ClockFloor, Decision, FloorCause, Instant, Setting
 
 # References are frequent until they hold this much busy time, as less would leave the baseline rough.
 ENOUGH_REFERENCE_S = 8.0

@@ -18,8 +18,10 @@ from itertools import pairwise, takewhile
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.records import Latency, Server
 from dvfsd.policy.latency.tails import Key, Tail, advance_tails
-from dvfsd.records import ClockFloor, FloorCause, Labels, Latency, Server, ServerReading, Timing
+from dvfsd.policy.records import ClockFloor, FloorCause
+from dvfsd.servers.records import Labels, ServerReading, Timing
 
 LIMIT = 0.95  # Of a target. The rest absorbs the time that it takes to react.
 AIM = 0.9  # Of a target. Below the limit, so that the floor rises well before it must jump.

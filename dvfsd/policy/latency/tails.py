@@ -13,7 +13,9 @@ from heapq import nlargest
 
 from msgspec import Struct
 
-from dvfsd.records import Labels, Lateness, Percentile, ServerReading, TailSnapshot
+from dvfsd.config.records import Percentile
+from dvfsd.policy.records import TailSnapshot
+from dvfsd.servers.records import Labels, Lateness, ServerReading
 
 WINDOW_S = 60.0  # The window is no shorter than this,
 WINDOW_LATE = (

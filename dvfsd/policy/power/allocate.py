@@ -10,9 +10,7 @@ from dvfsd.policy.power.budgets import (
     room_in_w,
 )
 from dvfsd.policy.power.demand import Demand
-from dvfsd.records import (
-    PowerBudget,
-)
+from dvfsd.policy.records import PowerBudget
 
 GRAIN_W = 5.0  # Watts are handed out in pieces of this size.
 

@@ -2,15 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
+from dvfsd.base.errors import InputError
+from dvfsd.base.text import printable
 from dvfsd.config.matching import matches
 from dvfsd.config.schema import NODE_BUDGET, Config, Schedule
-from dvfsd.errors import InputError
-from dvfsd.records import (
-    Card,
-    Lever,
-    PowerBudget,
-)
-from dvfsd.text import printable
+from dvfsd.gpu.records import Card, Lever
+from dvfsd.policy.records import PowerBudget
 
 
 def power_budgets(

@@ -5,12 +5,9 @@ import math
 from msgspec import Struct
 
 from dvfsd.config.curves import point_at
-from dvfsd.records import (
-    Observation,
-    PolicyName,
-    Terms,
-    WorkClass,
-)
+from dvfsd.config.records import PolicyName, WorkClass
+from dvfsd.policy.records import Terms
+from dvfsd.sampler.records import Observation
 
 HEADROOM = 1.1  # Over a card's peak draw, so that noise does not throttle it.
 WAITING_CLASSES = (WorkClass.MEMORY, WorkClass.COMMUNICATION)  # Past some clock, more watts buy no work.

@@ -5,17 +5,15 @@ import math
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.config.records import Mode
+from dvfsd.gpu.records import Card
 from dvfsd.policy.power.budgets import (
     has_power_lever,
     lowest_limit_w,
 )
 from dvfsd.policy.power.demand import NO_DEMAND, UNBOUNDED, Demand, demand_in
-from dvfsd.records import (
-    Card,
-    Mode,
-    Observation,
-    Terms,
-)
+from dvfsd.policy.records import Terms
+from dvfsd.sampler.records import Observation
 
 PLAN_S = 5.0  # Long enough for a card to settle under its limit and to show its peaks.
 UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no longer counted on.

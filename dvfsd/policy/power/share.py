@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.instant import Instant
 from dvfsd.policy.power.allocate import GRAIN_W, Constraints, allocate
 from dvfsd.policy.power.budgets import (
     room_in_w,
@@ -25,13 +26,8 @@ from dvfsd.policy.power.limits import (
     responds,
     unseen,
 )
-from dvfsd.records import (
-    Decision,
-    Instant,
-    Observation,
-    PowerBudget,
-    Terms,
-)
+from dvfsd.policy.records import Decision, PowerBudget, Terms
+from dvfsd.sampler.records import Observation
 
 WORTHWHILE_SHARE = 0.03  # A new plan must move some card by this much of its limit as found.
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from dvfsd.base.errors import InputError
+from dvfsd.base.text import printable
 from dvfsd.config.values import quoted
-from dvfsd.errors import InputError
 from dvfsd.ledger.runs import id_of, run_name
 from dvfsd.report.build import By, Period
 from dvfsd.report.fleet.files import NodeReport
 from dvfsd.report.fleet.parts import Part
-from dvfsd.text import printable
 
 MOST_NAMED = 8  # A message about hundreds of files stays a few lines long.
 SAME_TIME = timedelta(hours=1)  # Collecting from many nodes can cross the start of an hour.

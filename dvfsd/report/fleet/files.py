@@ -5,15 +5,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from dvfsd.errors import InputError
+from dvfsd.base.errors import InputError
+from dvfsd.base.text import printable
+from dvfsd.base.versioned import NewerFormat, Unreadable, decode_versioned
 from dvfsd.report.build import By, Jobs, Period
 from dvfsd.report.export import FORMAT
 from dvfsd.report.figures import Rates, Row
 from dvfsd.report.outlook import Outcome, Outlook
 from dvfsd.report.period import Moment
 from dvfsd.report.queries import Cap
-from dvfsd.text import printable
-from dvfsd.versioned import NewerFormat, Unreadable, decode_versioned
 
 MAX_BYTES = 192 * 2**20  # A year of a busy node's jobs fills about 150 MB.
 

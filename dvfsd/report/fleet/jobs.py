@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.ledger.runs import nearest_start, run_name, split_name
 from dvfsd.ledger.store import NO_JOB
-from dvfsd.records import SlowdownOf
 from dvfsd.report.build import BUDGET_TOLERANCE, JUDGED_BUSY_S, By, label_of
 from dvfsd.report.figures import Rates, Ratios, Row, ratios_of
 from dvfsd.report.fleet.parts import Part, Table, row_of

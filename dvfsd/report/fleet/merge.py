@@ -7,7 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dvfsd.errors import InputError
+from dvfsd.base.errors import InputError
+from dvfsd.base.text import printable
 from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.store import NO_JOB, Usage
 from dvfsd.report.build import (
@@ -28,7 +29,6 @@ from dvfsd.report.fleet.jobs import JobTable
 from dvfsd.report.fleet.parts import Part, Table, add_parts, part_of, row_of
 from dvfsd.report.outlook import Outcome, Outlook, judge, outcome
 from dvfsd.report.queries import Cap
-from dvfsd.text import printable
 
 
 def merge_reports(paths: Sequence[Path], by: By, *, with_files_rows: bool = False) -> Report:

@@ -7,8 +7,8 @@ from operator import add
 
 from msgspec.structs import astuple, replace
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.ledger.store import Usage, allowance_s
-from dvfsd.records import SlowdownOf
 from dvfsd.report.figures import Rates, Row, make_row
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.base.errors import InputError
 from dvfsd.calibrate.fit.curves import fit_sweep, saving
 from dvfsd.calibrate.sweep.rows import SweepRow, format_sweep, read_sweep
 from dvfsd.config.curves import point_at
-from dvfsd.errors import InputError
-from dvfsd.records import WorkClass
+from dvfsd.config.records import WorkClass
 
 TOP_MHZ, KNEE_MHZ = 1500, 990
 CLOCKS_MHZ = range(600, TOP_MHZ + 1, 30)

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.kernels.catalogue import IDLE, KERNELS
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Card
+from dvfsd.gpu.records import Card
 from testbed.daemon import wait_until
 from testbed.needs import need_program
 from tests.support.cupy_standin import FREE_BYTES, build_cupy

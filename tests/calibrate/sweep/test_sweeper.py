@@ -2,11 +2,11 @@ import pytest
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.kernels.catalogue import KERNELS
 from dvfsd.calibrate.simulated import simulated_rig
 from dvfsd.calibrate.sweep.sweeper import Sweeper, sweep_clocks
-from dvfsd.errors import DvfsdError
-from dvfsd.records import Lever
+from dvfsd.gpu.records import Lever
 
 
 @pytest.fixture

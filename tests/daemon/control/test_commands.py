@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.daemon.control.client import held
 from dvfsd.daemon.control.protocol import (
     Done,
@@ -15,7 +16,6 @@ from dvfsd.daemon.control.protocol import (
     JobStartRequest,
     ResumeRequest,
 )
-from dvfsd.errors import DvfsdError, InputError
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
 from testbed.daemon import running_daemon
@@ -123,8 +123,8 @@ from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.control.client import held
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.paths import runtime_dir
-from dvfsd.records import Setting
+from dvfsd.base.paths import runtime_dir
+from dvfsd.gpu.records import Setting
 
 driver = NvmlDriver()
 driver.connect()

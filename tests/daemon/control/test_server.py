@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.daemon.control import server
 from dvfsd.daemon.control.client import NoDaemonError, held, request, request_at
 from dvfsd.daemon.control.protocol import Done, HoldRequest, JobEndRequest, ResumeRequest, StatusRequest
 from dvfsd.daemon.control.server import MAX_REQUEST_BYTES, PUBLIC_PLACES, control_socket
 from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, Peer
-from dvfsd.errors import DvfsdError, InputError
 from testbed.needs import need
 
 NOBODY = 65534

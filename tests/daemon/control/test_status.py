@@ -2,8 +2,10 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.cli.status_text import render
+from dvfsd.config.records import Mode, PolicyName, SlowdownOf
 from dvfsd.daemon.control.status import node_status
-from dvfsd.records import GpuSnapshot, Mode, PolicyName, SlowdownOf, Snapshot, Totals
+from dvfsd.engine.snapshot import GpuSnapshot, Snapshot
+from dvfsd.ledger.records import Totals
 from tests.support.ledger import terms
 
 

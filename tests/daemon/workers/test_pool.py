@@ -6,7 +6,7 @@ from dvfsd.daemon.workers.exchange import Exchange
 from dvfsd.daemon.workers.pool import WorkerPool
 from dvfsd.daemon.workers.writer import Orders
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.records import Lever, Setting
+from dvfsd.gpu.records import Lever, Setting
 from testbed.daemon import PATIENCE_S, wait_until
 
 

@@ -9,7 +9,7 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.workers.writer import BORROWED, HANDS_OFF, Orders, Writer
 from dvfsd.engine.engine import Condition
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.records import Lever, Setting
+from dvfsd.gpu.records import Lever, Setting
 from testbed.standin import Code
 
 BOTH = Setting(1005, 200)

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import dvfsd
-from dvfsd.errors import Fault, GpuError
+from dvfsd.base.errors import Fault, GpuError
 from dvfsd.gpu.nvml import errors as nvml_errors
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.gpu.nvml.rates import MIN_WINDOW_S
-from dvfsd.records import Counter, Lever, Link, PowerFeatures
+from dvfsd.gpu.records import Counter, Lever, Link, PowerFeatures
 from testbed.standin import Code, Write
 from testbed.standin.state import DRIVERS, MODELS
 

@@ -6,7 +6,7 @@ import pytest
 
 from dvfsd.gpu.nvml import processes
 from dvfsd.gpu.nvml.driver import NvmlDriver
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
 from testbed.needs import need_root
 
 NAMES = {1: "Xorg", 2: "nvidia-cuda-mps", 3: "python", 4: "blender", 5: "new-compositor", 6: "gnome-shell"}

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dvfsd.config.records import Latency, Percentile, Server, SlowdownOf
 from dvfsd.config.schema import Jobs
 from dvfsd.jobs.choice import Choice, grant
 from dvfsd.jobs.kubernetes.pods import COMPLETION_INDEX, pod_request
-from dvfsd.records import Latency, Percentile, Server, SlowdownOf
 from tests.support.jobs import pod_document
 
 TARGET = {"time-per-token": "25ms", "metrics-port": "8000"}

@@ -1,9 +1,9 @@
 import pytest
 
+from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Jobs
 from dvfsd.jobs.choice import Choice, grant
 from dvfsd.jobs.slurm.comment import directives, read_choice
-from dvfsd.records import SlowdownOf
 from tests.support.jobs import announced
 
 

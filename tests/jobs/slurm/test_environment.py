@@ -1,10 +1,9 @@
 import pytest
 
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.drivers import open_driver
-from dvfsd.errors import DvfsdError, InputError
 from dvfsd.jobs.registry import JobRegistry
 from dvfsd.jobs.slurm import environment
-from dvfsd.records import FULL_SPEED, Observation, WorkClass
 from tests.support.jobs import CARDS, START_WALL_S, at
 
 END = str(int(START_WALL_S) + 3600)
@@ -75,7 +74,7 @@ def test_beside_mig_slices_a_number_gives_a_job_no_card(standin, tmp_path, gres_
     environ |= {"SLURMD_NODENAME": "gpu07", "CUDA_VISIBLE_DEVICES": visible}
     registry.start(environment.announce(environ, START_WALL_S).request())
     for card in reversed(cards):
-        registry.attribute(Observation(card.uuid, 0, 1, FULL_SPEED, WorkClass.IDLE, jobs=()), card)
+        registry.attribute(card, (), 1, busy=False)
     assert [card.index for card in cards if registry.occupancy(card.uuid, at(1)).jobs] == indices
 
 

@@ -5,10 +5,11 @@ import math
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.config.records import PolicyName, SlowdownOf, WorkClass
 from dvfsd.engine.engine import Condition
 from dvfsd.estimate.estimator import Estimator
+from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.slots import slot_at
-from dvfsd.records import FULL_SPEED, PolicyName, SlowdownOf, WorkClass
 from tests.support.policy import (
     BUDGET,
     COARSE,

@@ -3,14 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
+from dvfsd.base.errors import InputError
 from dvfsd.config.schema import Config, Match, PowerGroup, Schedule
-from dvfsd.errors import InputError
 from dvfsd.gpu.nvml.driver import NvmlDriver
+from dvfsd.gpu.records import Card, Lever
 from dvfsd.policy.power.budgets import check_power_budgets, power_budgets
-from dvfsd.records import (
-    Card,
-    Lever,
-)
 
 
 def k80(index):

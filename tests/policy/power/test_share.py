@@ -7,22 +7,16 @@ from msgspec.structs import replace
 
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
+from dvfsd.base.instant import Instant
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import Mode, PolicyName, Profile
 from dvfsd.config.schema import Config, Match, PowerGroup
+from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.power.budgets import power_budgets
 from dvfsd.policy.power.limits import PLAN_S
 from dvfsd.policy.power.share import PowerState, share_power
-from dvfsd.records import (
-    FULL_SPEED,
-    Decision,
-    Instant,
-    Mode,
-    PolicyName,
-    Profile,
-    Setting,
-    Terms,
-)
+from dvfsd.policy.records import Decision, Terms
 from dvfsd.sampler.sampler import POLL_S, Sampler
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS

@@ -13,11 +13,14 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from dvfsd.base.errors import InputError
 from dvfsd.cli import report as report_command
 from dvfsd.cli.main import build_app
-from dvfsd.errors import InputError
+from dvfsd.config.records import Mode
+from dvfsd.estimate.records import Effect
+from dvfsd.gpu.records import Setting
+from dvfsd.jobs.records import Run
 from dvfsd.ledger.ledger import Ledger
-from dvfsd.records import Effect, Mode, Run, Setting
 from dvfsd.report.fleet import files
 from dvfsd.report.outlook import HOURS_PER_YEAR
 from tests.support.ledger import (

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from dvfsd.config.load import load_config
+from dvfsd.config.records import Mode
 from dvfsd.engine.engine import Engine
-from dvfsd.records import Mode
 from testbed.harness import shipped_profiles
 from tests.support.jobs import CARDS, at, requested, see, slurm
 

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from dvfsd.errors import InputError
-from dvfsd.tables import read_table, spreadsheet_text
+from dvfsd.base.errors import InputError
+from dvfsd.base.tables import read_table, spreadsheet_text
 from testbed.daemon import CHECKOUT, DVFSD
 
 

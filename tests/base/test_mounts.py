@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from dvfsd import mounts, paths
+from dvfsd.base import mounts, paths
+from dvfsd.base.errors import AbsentError
 from dvfsd.config.load import load_config
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.schema import Config
-from dvfsd.errors import AbsentError
-from dvfsd.jobs.record import append_record
 from dvfsd.ledger.history import History
 from dvfsd.ledger.history_file import HistoryFile
+from dvfsd.ledger.job_record import append_record
 from dvfsd.report.build import Question, open_report
 from testbed.daemon import wait_until
 from tests.support.ledger import KWH, hour, write_history

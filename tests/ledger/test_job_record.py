@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dvfsd.errors import DvfsdError
-from dvfsd.jobs.record import append_record, prune_records
+from dvfsd.base.errors import DvfsdError
+from dvfsd.ledger.job_record import append_record, prune_records
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import threading
 
-from dvfsd.deadline import each_in_time
+from dvfsd.base.deadline import each_in_time
 
 
 def test_only_a_call_that_hangs_is_said_to_hang():

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from dvfsd.records import Card, Counter, Gpm, Link, Sample
-from dvfsd.tables import spreadsheet_text
+from dvfsd.base.tables import spreadsheet_text
+from dvfsd.gpu.records import Card, Counter, Gpm, Link, Sample
 
 FORMAT = 1
 MAX_BYTES = 128 * 2**20  # About 4 hours of an 8-GPU node.

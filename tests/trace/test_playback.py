@@ -1,10 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.errors import InputError
-from dvfsd.gpu.trace.columns import trace_columns, trace_row
-from dvfsd.gpu.trace.playback import play_trace
-from dvfsd.records import Counter, Link, Setting
+from dvfsd.base.errors import InputError
+from dvfsd.gpu.records import Counter, Link, Setting
+from dvfsd.trace.columns import trace_columns, trace_row
+from dvfsd.trace.playback import play_trace
 from tests.support.scripted import COARSE, FINE, work
 from tests.support.traces import TRACES, write_rows
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from dvfsd.errors import AbsentError
+from dvfsd.base.errors import AbsentError
 
 FSTAB = Path("/etc/fstab")
 

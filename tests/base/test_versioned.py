@@ -1,6 +1,6 @@
 import pytest
 
-from dvfsd.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
+from dvfsd.base.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
 
 
 class Note(Versioned, frozen=True):

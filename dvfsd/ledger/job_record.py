@@ -10,10 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from dvfsd.errors import DvfsdError
-from dvfsd.mounts import require_mounted
-from dvfsd.paths import draft_of
-from dvfsd.records import JobSnapshot, Run, Totals
+from dvfsd.base.errors import DvfsdError
+from dvfsd.base.mounts import require_mounted
+from dvfsd.base.paths import draft_of
+from dvfsd.jobs.records import Run
+from dvfsd.ledger.records import JobSnapshot, Totals
 
 FORMAT = 1
 FILE_NAME = "jobs.jsonl"

@@ -9,9 +9,9 @@ from datetime import datetime, timezone
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.errors import InputError
-from dvfsd.gpu.trace.columns import KILO
-from dvfsd.tables import NO_READING, OtherHeader, Row
+from dvfsd.base.errors import InputError
+from dvfsd.base.tables import NO_READING, OtherHeader, Row
+from dvfsd.trace.columns import KILO
 
 
 class Field(Struct, frozen=True):

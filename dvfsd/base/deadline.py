@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from dvfsd.errors import DvfsdError, reportable
+from dvfsd.base.errors import DvfsdError, reportable
 
 T = TypeVar("T")
 

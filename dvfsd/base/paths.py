@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from dvfsd.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError
 
 CONFIG_FILE = Path("/etc/dvfsd/config.yaml")
 SYSTEM_RUNTIME_DIR = Path("/run/dvfsd")
@@ -23,7 +23,7 @@ def node_name() -> str:
 
 def shipped(folder: str) -> Path:
     """A folder that ships with dvfsd: inside the package when installed, beside it in a checkout."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     installed = package / "data" / folder
     return installed if installed.is_dir() else package.parent / folder
 

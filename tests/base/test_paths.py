@@ -1,6 +1,6 @@
 import os
 
-from dvfsd.paths import make_own_dir
+from dvfsd.base.paths import make_own_dir
 
 
 def test_a_new_directory_is_readable_under_any_umask_and_an_old_one_is_left_as_it_is(tmp_path):

@@ -7,12 +7,12 @@ from datetime import datetime, timedelta
 import pytest
 from typer.testing import CliRunner
 
+from dvfsd.base.errors import InputError
 from dvfsd.cli.main import build_app
 from dvfsd.engine.replay import observe_trace
-from dvfsd.errors import InputError
-from dvfsd.gpu.trace.playback import play_trace
-from dvfsd.gpu.trace.smi_log import QUERY
-from dvfsd.records import Counter
+from dvfsd.gpu.records import Counter
+from dvfsd.trace.playback import play_trace
+from dvfsd.trace.smi_log import QUERY
 from tests.support.traces import TRACES, read_rows, replayed, without
 
 NAME = "long_phases_gemm_copy_h2d"

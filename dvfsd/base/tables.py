@@ -13,8 +13,8 @@ from typing import IO
 
 from msgspec import Struct
 
-from dvfsd.errors import InputError
-from dvfsd.text import printable
+from dvfsd.base.errors import InputError
+from dvfsd.base.text import printable
 
 DELIMITERS = ",;\t"
 MAX_TITLE_LINES = 20  # How far down the header may be.

@@ -10,10 +10,12 @@ from tempfile import TemporaryFile
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.base.errors import InputError
+from dvfsd.base.tables import Row, read_table
 from dvfsd.config.profiles import least_top_mhz
-from dvfsd.errors import InputError
 from dvfsd.gpu.nvml.facts import pcie_capacity_bytes_s
-from dvfsd.gpu.trace.columns import (
+from dvfsd.gpu.records import Card, Counter, Gpm, Lever, Link, Sample, Setting, Traffic
+from dvfsd.trace.columns import (
     COUNTER_COLUMNS,
     FORMAT,
     GPM_LINK_COLUMNS,
@@ -24,9 +26,7 @@ from dvfsd.gpu.trace.columns import (
     NVLINK_COLUMNS,
     PCIE_COLUMNS,
 )
-from dvfsd.gpu.trace.smi_log import SMI_HEADER, as_trace_rows
-from dvfsd.records import Card, Counter, Gpm, Lever, Link, Sample, Setting, Traffic
-from dvfsd.tables import Row, read_table
+from dvfsd.trace.smi_log import SMI_HEADER, as_trace_rows
 
 MAX_GPUS = 64
 MAX_TIME_S = 1e10  # Leaves room for Unix time.

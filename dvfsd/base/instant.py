@@ -1,0 +1,9 @@
+"""The time, as everything that has no clock of its own is told it."""
+
+from msgspec import Struct
+
+
+class Instant(Struct, frozen=True):
+    monotonic_s: float
+    wall_s: float
+    wall_synchronised: bool = True  # False only when the node's clock is known to be adrift.

@@ -1,0 +1,81 @@
+"""The state of the whole node after one cycle, for the exporter and `status`."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from dvfsd.config.records import (
+    Latency,
+    Percentile,
+    Server,
+    WorkClass,
+)
+from dvfsd.ledger.records import HistoryLosses, JobSnapshot, Totals
+from dvfsd.policy.records import (
+    ClockFloor,
+    Decision,
+    Estimate,
+    PowerBudget,
+    TailSnapshot,
+    Terms,
+)
+from dvfsd.sampler.records import Observation
+
+
+class GpuSnapshot(Struct, frozen=True):
+    terms: Terms
+    up: bool
+    problem: str = ""  # Why it is down, or why its lever does not work.
+    observation: Observation | None = None  # The latest.
+    decision: Decision | None = None
+    estimate: Estimate = Estimate()  # Of the latest observation.
+    totals: Totals = Totals()
+    class_totals: Mapping[WorkClass, Totals] = {}
+    clock_changes: int = 0
+    write_failures: int = 0
+    other_owner: bool = False
+
+
+class ServerSnapshot(Struct, frozen=True):
+    server: Server
+    up: bool  # Its latency can be measured, and its GPUs are known.
+    problem: str = ""
+    engine: str = ""
+    uuids: tuple[str, ...] = ()
+    floor: ClockFloor | None = None  # None while it has no GPU.
+    waiting: float | None = None
+    means_s: Mapping[Latency, float] = {}  # These two are over the last minute. A mean is the worst stream's.
+    token_j: float | None = None
+    tails: Mapping[Percentile, TailSnapshot] = {}
+    how_to_add_an_edge: str = ""
+    tokens: float = 0.0  # These two are since the start, for the time in which its page could be used.
+    energy_j: float = 0.0
+
+
+class Health(Struct, frozen=True):
+    """The daemon's own state."""
+
+    config_hash: str = ""
+    config_valid: bool = True  # False after a reload was refused.
+    driver_problem: str = ""
+    detached: bool = False
+    loop_lag_s: float = 0.0
+    stalled: bool = False
+    cycles: int = 0
+    policy_errors: int = 0
+    pending_restores: int = 0  # Journal entries that could not be undone yet.
+    history_problem: str = ""
+    history_losses: HistoryLosses = HistoryLosses()
+    lost_job_records: int = 0
+    pods_problem: str = ""  # Why the Kubernetes API cannot be followed.
+    schedule: str = ""  # The window in force.
+    unopened_gpus: Mapping[int, str] = {}  # By index, the problem of each GPU that has never answered.
+
+
+class Snapshot(Struct, frozen=True):
+    wall_s: float
+    gpus: tuple[GpuSnapshot, ...] = ()
+    jobs: tuple[JobSnapshot, ...] = ()
+    power_budgets: tuple[PowerBudget, ...] = ()
+    health: Health = Health()
+    servers: tuple[ServerSnapshot, ...] = ()

@@ -1,0 +1,39 @@
+"""What the estimator is told about a GPU, and what it says that a setting did."""
+
+from enum import Enum
+from typing import Protocol
+
+from msgspec import Struct
+
+from dvfsd.config.records import Profile, SlowdownOf
+from dvfsd.gpu.records import Card, Lever
+
+
+class Subject(Protocol):
+    """The GPU that is estimated, and the measure in which its slowdown is wanted."""
+
+    @property
+    def card(self) -> Card: ...
+
+    @property
+    def profile(self) -> Profile: ...
+
+    @property
+    def lever(self) -> Lever: ...
+
+    @property
+    def slowdown_of(self) -> SlowdownOf: ...
+
+
+class BaselineSource(str, Enum):
+    REFERENCE = "reference"  # Measured on this work, in windows with no cap.
+    PROFILE = "profile"  # Modelled from the profile's curves.
+
+
+class Effect(Struct, frozen=True):
+    """What the setting in force is estimated to do to the work, against no cap."""
+
+    slowdown: float = 0.0  # Extra busy time, as a share of the uncapped time.
+    energy_ratio: float = 1.0  # Energy used, over what the same work would have cost.
+    source: BaselineSource = BaselineSource.REFERENCE
+    overlap: float = 0.0  # The share of the extra busy time that the host hides, so that it adds no run time.

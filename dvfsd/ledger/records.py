@@ -1,0 +1,122 @@
+"""The ledger's sums, and the figures that follow from them."""
+
+from msgspec import Struct
+
+from dvfsd.config.records import SlowdownOf
+from dvfsd.jobs.records import Job
+
+
+class Slowdown(Struct, frozen=True, gc=False):
+    """The work whose budget was in one measure. Every time here is in that measure."""
+
+    seconds: float
+    tuned_s: float
+    delay_s: float
+
+    @property
+    def uncapped_s(self) -> float:
+        return self.seconds - self.delay_s
+
+    @property
+    def ratio(self) -> float | None:
+        return self.delay_s / self.uncapped_s if self.uncapped_s > 0 else None
+
+    @property
+    def tuned_ratio(self) -> float | None:
+        uncapped_s = self.tuned_s - self.delay_s
+        return self.delay_s / uncapped_s if uncapped_s > 0 else None
+
+
+class Totals(Struct, frozen=True):
+    """Sums over some of one or more GPUs' time."""
+
+    seconds: float = 0.0
+    busy_s: float = 0.0
+    delay_s: float = 0.0  # The estimated part of busy_s that caps added.
+    capped_s: float = 0.0
+    energy_j: float = 0.0  # Measured.
+    baseline_j: float = 0.0  # Estimated.
+    observed_j: float = 0.0  # The part of energy_j that has a prediction.
+    predicted_low_j: float = 0.0
+    predicted_high_j: float = 0.0
+    no_signal_s: float = 0.0  # The part of observed_busy_s that had no usable signal.
+    observed_busy_s: float = 0.0
+    predicted_likely_j: float = 0.0
+    # Tuned time is that in which dvfsd chose the clock, even if it chose full speed. It holds all of the
+    # saving and the delay, and none of the observed time.
+    tuned_j: float = 0.0
+    tuned_busy_s: float = 0.0
+    control_s: float = 0.0  # In mode control, whether tuned or held.
+    host_delay_j: float = 0.0  # What the host drew during added_run_s, at the watts configured then.
+    gap_s: float = 0.0  # Time with no readings, which is no part of `seconds`.
+    # These six cover only the work whose budget was of run time.
+    run_s: float = 0.0  # Its jobs' time on the GPUs that they worked on, idle time included.
+    tuned_run_s: float = 0.0
+    run_delay_s: float = 0.0  # The estimated part of run_s that caps added.
+    hidden_delay_s: float = 0.0  # The rest of its part of delay_s, which overlapped the host's work.
+    run_busy_s: float = 0.0  # Its part of busy_s.
+    tuned_run_busy_s: float = 0.0
+    # The part of observed_j that has a prediction under each measure, and the likely saving under each.
+    compared_j: float = 0.0
+    predicted_busy_time_j: float = 0.0
+    predicted_run_time_j: float = 0.0
+
+    @property
+    def saved_j(self) -> float:
+        return self.baseline_j - self.energy_j
+
+    @property
+    def added_run_s(self) -> float:
+        """The run time that caps added to all of the work. Under `busy_time` it is an upper bound."""
+        return self.delay_s - self.hidden_delay_s
+
+    @property
+    def slowdown_of(self) -> SlowdownOf:
+        """The measure of most of the tuned work or, if there was none, of most of the work."""
+        if self.tuned_busy_s > 0:
+            mostly_run_time = 2 * self.tuned_run_busy_s > self.tuned_busy_s
+        else:
+            mostly_run_time = 2 * self.run_busy_s > self.busy_s
+        return SlowdownOf.RUN_TIME if mostly_run_time else SlowdownOf.BUSY_TIME
+
+    @property
+    def slowdown(self) -> float:
+        """In the measure `slowdown_of`, and of the work that had that measure."""
+        return self.slowdown_in(self.slowdown_of).ratio or 0.0
+
+    @property
+    def tuned_saving(self) -> float | None:
+        baseline_j = self.tuned_j + self.saved_j
+        return self.saved_j / baseline_j if self.tuned_j > 0 and baseline_j > 0 else None
+
+    def slowdown_in(self, measure: SlowdownOf) -> Slowdown:
+        if measure is SlowdownOf.RUN_TIME:
+            return Slowdown(self.run_s, self.tuned_run_s, self.run_delay_s)
+        tuned_s = self.tuned_busy_s - self.tuned_run_busy_s
+        delay_s = self.delay_s - self.run_delay_s - self.hidden_delay_s
+        if self.run_s and (tuned_s <= 0 or delay_s < 0):  # All that is left of the delay is rounding.
+            delay_s = 0.0
+        return Slowdown(self.busy_s - self.run_busy_s, tuned_s, delay_s)
+
+
+class JobSnapshot(Struct, frozen=True):
+    job: Job
+    uuids: tuple[str, ...]
+    totals: Totals
+    slowdown_budget: float | None  # JSON has no infinity, so an unlimited one reaches the epilog as None.
+    slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME  # Of that budget, which is the latest.
+
+
+class HistoryLosses(Struct, frozen=True):
+    """What history has not kept, since the daemon's start."""
+
+    lost_j: float = 0.0
+    pruned_j: float = 0.0  # Older than history_days.
+    merged_entries: int = 0  # Their energy was kept, without its cap or its job.
+
+    def __add__(self, other: "HistoryLosses") -> "HistoryLosses":
+        return HistoryLosses(
+            self.lost_j + other.lost_j,
+            self.pruned_j + other.pruned_j,
+            self.merged_entries + other.merged_entries,
+        )

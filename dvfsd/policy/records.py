@@ -1,0 +1,104 @@
+"""What the policy is allowed to do, and what it decides."""
+
+from collections.abc import Mapping
+from enum import Enum
+
+from msgspec import Struct
+
+from dvfsd.config.records import (
+    Latency,
+    Mode,
+    PolicyName,
+    Profile,
+    SlowdownOf,
+)
+from dvfsd.estimate.records import Effect
+from dvfsd.gpu.records import (
+    Card,
+    Lever,
+    Setting,
+)
+from dvfsd.jobs.records import Run
+
+
+class FloorCause(str, Enum):
+    TARGET = "latency_target"
+    MISSED = "latency_missed"
+    QUEUE = "queue"
+    UNMEASURED = "latency_unmeasured"
+
+
+class ClockFloor(Struct, frozen=True):
+    """The lowest clock that an inference server's latency targets allow now."""
+
+    ratio: float  # Of the card's top clock, so 1 is full speed.
+    cause: FloorCause
+    latency: Latency  # The one with the least room.
+    target_s: float
+    percent: float | None = None  # None if that target is for the mean.
+
+
+class Terms(Struct, frozen=True):
+    """What the policy may do with one GPU now, once every layer of settings has had its say."""
+
+    card: Card
+    profile: Profile
+    lever: Lever
+    mode: Mode = Mode.OBSERVE
+    policy: PolicyName = PolicyName.ADAPTIVE
+    slowdown_budget: float = 0.05  # Infinite when unlimited.
+    slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME
+    latency_sensitive: bool = False
+    run_time_asked: bool = False  # For some of its work, even if slowdown_of had to stay busy time.
+    tune_graphics: bool = False
+    host_w: float = 0.0
+    hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
+    untuned_by_choice: bool = False  # The hold is a standing choice, so what tuning would save is predicted.
+    serves: bool = False  # An inference server with a target runs here, even if it is only observed.
+    clock_floor: ClockFloor | None = None
+    team: str = ""  # GPUs with the same non-empty team run one job, and share its account.
+    sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.
+    spans_nodes: bool = False  # True only when that is known.
+    job_labels: Mapping[str, Mapping[str, str]] = {}  # By job id: its account and the like, for history.
+    job_runs: Mapping[str, Run] = {}  # Likewise, for the jobs that a prolog announced.
+
+
+class PowerBudget(Struct, frozen=True):
+    name: str
+    uuids: frozenset[str]
+    limit_w: float
+
+
+class Prediction(Struct, frozen=True):
+    """What `control` might save on work that is only observed, as shares of its energy."""
+
+    low_share: float
+    likely_share: float
+    high_share: float
+    signal_share: float  # Of the busy time, in which the policy could measure this work's progress.
+    scatter: float | None = None  # Of one busy second about the work model.
+    # The likely share under each measure. `likely_share` is the one for the measure in force.
+    busy_time_share: float = 0.0
+    run_time_share: float = 0.0
+
+
+class Estimate(Struct, frozen=True):
+    """What the ledger needs to know of one observation, beyond what was measured."""
+
+    effect: Effect = Effect()
+    prediction: Prediction | None = None  # Only for work that is left alone by the operator's choice.
+    tuned: bool = False  # dvfsd chose the clock, even if it chose full speed.
+
+
+class Decision(Struct, frozen=True):
+    setting: Setting  # Always full speed for a GPU that is only observed.
+    reason: str  # One sentence.
+    cause: str = ""  # The reason as one of a few fixed words, for logs and history to group by.
+
+
+class TailSnapshot(Struct, frozen=True):
+    """How a percentile target fares in its worst stream."""
+
+    late_share: float
+    count: float  # Of the requests or tokens in its window.
+    edge_s: float  # What they are counted against.

@@ -1,0 +1,111 @@
+"""What the sampler makes of a GPU's readings."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from dvfsd.config.records import (
+    WorkClass,
+)
+from dvfsd.gpu.records import (
+    Link,
+    PowerFeatures,
+    Setting,
+    Traffic,
+)
+from dvfsd.jobs.records import Job
+
+# utilization.memory over the share of peak bandwidth: 1.28 on an H100, 1.1 to 1.4 on an A100.
+UTILIZATION_PER_BANDWIDTH = 1.28
+BUSY_SHARE = 0.05  # A GPU that is less busy than this shows too little work to measure.
+
+
+class Amounts(NamedTuple):
+    """Work that was done, in seconds at the card's peak rate. The same work gives the same at any clock.
+
+    The first two count bytes. The others count cycles, and so are only as true as the reported clock.
+    """
+
+    dram: float = 0.0
+    link: float = 0.0
+    tensor: float = 0.0
+    arithmetic: float = 0.0  # On every other pipe.
+    opaque: float = 0.0  # Busy cycles that no counter explains.
+
+    @property
+    def cycles(self) -> float:
+        return self.tensor + self.arithmetic + self.opaque
+
+
+class WorkDone(Struct, frozen=True):
+    """A window of about a second that lies wholly under one setting."""
+
+    seconds: float
+    busy_s: float
+    energy_j: float
+    clocks_mhz: tuple[int, ...]  # At each poll that found it working.
+    throttles: frozenset[str]
+    busy_cycles: float  # All of the busy time, as an amount.
+    amounts: Amounts
+    bytes_only: Amounts  # The same work, with no cycles unless it moved too few bytes to go by.
+    from_gpm: bool = False
+    flops: float = 0.0  # The part of the arithmetic that is floating-point, and so is never polling.
+    # These describe utilization.memory, where there is no GPM.
+    steady_rate: float | None = None  # The DRAM amount in a busy second, outside the counter's dips.
+    rounding: float = 0.0  # The relative error of a reading that rests on one whole percent.
+    saturated_share: float = 0.0  # Of the busy time, in which it was stuck at 100.
+
+    @property
+    def power_w(self) -> float:
+        return self.energy_j / self.seconds
+
+    @property
+    def is_busy(self) -> bool:
+        return self.busy_s >= BUSY_SHARE * self.seconds
+
+
+class Gap(Struct, frozen=True):
+    """A time in which a GPU was not polled, as while the daemon was stopped or the node suspended."""
+
+    seconds: float
+    energy_j: float  # By the card's counter, and 0 if that cannot tell.
+
+
+class Observation(Struct, frozen=True):
+    """One GPU over the window between two polls. Slow counters repeat their last recent reading."""
+
+    uuid: str
+    start_s: float
+    end_s: float
+    setting: Setting  # In force during the window.
+    work_class: WorkClass
+    settled: bool = True  # False while the readings may still span a change of setting.
+    jobs: tuple[Job, ...] | None = None  # Empty: no process. None: cannot tell.
+    graphics: bool = False
+    busy_share: float | None = None
+    work: WorkDone | None = None  # Of the longer window that this poll ends, if it ends one.
+    doubt: str = ""  # Why the counters cannot be believed just now, if they contradict each other.
+    energy_j: float | None = None  # Used in this window; never negative.
+    energy_from_counter: bool = False  # Else it is integrated power.
+    counter_ratio: float | None = None  # The energy counter over integrated power, while they disagree.
+    power_w: float | None = None  # The most instantaneous reading that the card has.
+    mean_power_w: float | None = None  # The card's own mean over the last second, where it keeps one.
+    power_limit_w: float | None = None  # As enforced.
+    requested_limit_w: float | None = None
+    power_features: PowerFeatures = PowerFeatures()
+    sm_mhz: int | None = None
+    mem_mhz: int | None = None
+    util_mem_pct: float | None = None
+    temp_c: float | None = None
+    throttles: frozenset[str] | None = None  # Of "power", "thermal", "hardware", "sync_boost", "board".
+    links: Mapping[Link, Traffic] = {}
+    gap: Gap | None = None  # Just before it. The window then has no length.
+
+    @property
+    def window_s(self) -> float:
+        return self.end_s - self.start_s
+
+    @property
+    def is_busy(self) -> bool:
+        return (self.busy_share or 0.0) >= BUSY_SHARE

@@ -1,0 +1,69 @@
+"""What is read from an inference server, and what its reader is told."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from dvfsd.config.records import (
+    Latency,
+    Percentile,
+)
+from dvfsd.jobs.records import Job
+
+
+class Demand(Struct, frozen=True):
+    """What a server's reader needs to know of its GPUs."""
+
+    urgent: bool = False  # Its readings set a clock.
+    busy: bool = False  # They have work that no other server accounts for.
+    idle: bool = False  # They have had no work at all for a while.
+
+
+class Timing(Struct, frozen=True):
+    """A latency, summed over so many tokens or requests."""
+
+    seconds: float = 0.0
+    count: float = 0.0
+
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(self.seconds + other.seconds, self.count + other.count)
+
+    def __sub__(self, other: "Timing") -> "Timing":
+        return Timing(self.seconds - other.seconds, self.count - other.count)
+
+
+class Lateness(Struct, frozen=True):
+    """Requests or tokens, counted against the highest bucket edge that is within a percentile's target."""
+
+    count: float = 0.0
+    late: float = 0.0
+    nearly_late: float = 0.0  # Over the edge below, so it includes the late ones.
+    edge_s: float = 0.0
+    edge_below_s: float = 0.0
+
+
+# They tell apart the models, engines and priorities on a page. The requests with one set are a stream.
+Labels = frozenset[tuple[str, str]]
+STEPS_LABEL = ("__source__", "steps")  # Marks a time per token that dvfsd has taken from a count of steps.
+
+
+class ServerReading(Struct, frozen=True):
+    """What a server did since the scrape before this one."""
+
+    url: str
+    end_s: float
+    problem: str = ""  # Why there are no figures, and the fix.
+    unmeasured: str = ""  # Why the figures that there are cannot show whether a target holds, and the fix.
+    unloaded: bool = False  # Its router has not loaded its model, so it has neither work nor figures.
+    engine: str = ""
+    listener: Job | None = None
+    vouched_for: bool = True  # If not, its figures may steer only the GPUs that the listener's job is on.
+    tokens: float = 0.0  # Generated.
+    running: float = 0.0  # These two are requests, at the end.
+    queues: Mapping[Labels, float] = {}
+    timings: Mapping[tuple[Latency, Labels], Timing] = {}  # Only those that have something new.
+    lateness: Mapping[tuple[Percentile, Labels], Lateness] = {}  # Likewise.
+    how_to_add_an_edge: str = ""
+    excused: frozenset[Latency] = frozenset()  # What a prefill or a decode worker has no part in.
+    lag_s: float = 0.0  # How far back the timings reach, if a request is timed only when it ends.
+    wait_s: float = 0.0  # Until the next scrape.
