@@ -3,4 +3,5 @@
 The Python modules are internal. docs/interface.md lists what stays stable between releases.
 """
 
-__version__ = "0.1.0"
+# The wheel and the packages read this line, and packaging/chart_schema.py copies it into the chart.
+__version__ = "0.2.0"

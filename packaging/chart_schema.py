@@ -1,10 +1,12 @@
 """Write the configuration's keys into the chart's schema, so that Helm refuses what the daemon would.
 
-Run it after a change to dvfsd/config/schema.py: .venv/bin/python packaging/chart_schema.py
+It also gives the chart dvfsd's version, which Helm can take only from Chart.yaml.
+Run it after a change to the version or to dvfsd/config/schema.py: .venv/bin/python packaging/chart_schema.py
 """
 
 import inspect
 import json
+import re
 from collections.abc import Callable, Iterable
 from enum import Enum
 from pathlib import Path
@@ -12,11 +14,13 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
+from dvfsd import __version__
 from dvfsd.config import hostlist, values
 from dvfsd.config.records import Latency
 from dvfsd.config.schema import Config, JobRule, ServerTarget
 
 SCHEMA_FILE = Path(__file__).parent / "chart/values.schema.json"
+CHART_FILE = Path(__file__).parent / "chart/Chart.yaml"
 
 Schema = dict[str, Any]
 
@@ -127,5 +131,10 @@ def updated_text() -> str:
 """
 
 
+def updated_chart() -> str:
+    return re.sub(r"(?m)^(version|appVersion): .*", rf'\1: "{__version__}"', CHART_FILE.read_text())
+
+
 if __name__ == "__main__":
     SCHEMA_FILE.write_text(updated_text())
+    CHART_FILE.write_text(updated_chart())
