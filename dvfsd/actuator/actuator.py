@@ -1,8 +1,9 @@
 """The only code that imposes a setting on a GPU: the journal first, then the driver."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import BinaryIO
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Entry, Journal, JournalError, Position
 from dvfsd.actuator.owner import Lock, Owner, watch
 from dvfsd.actuator.restore import undo_entries
+from dvfsd.actuator.sleep import Sleep, watch_sleep
 from dvfsd.base.errors import DvfsdError, Fault, GpuError
 from dvfsd.gpu.protocol import Controls
 from dvfsd.gpu.records import FULL_SPEED, Card, Lever, Setting
@@ -39,6 +41,8 @@ class Actuator:
         self._entries: dict[Lever, Entry] = {}  # Kept here too, so that an undo works with no journal.
         self._failed_undos: set[Lever] = set()
         self._owner = Owner()
+        self._sleep = Sleep()
+        self._asleep = False  # The last setting was deep idle, whether or not its memory lock was made.
         self._foreign_lock: Position | None = None
         self._claim: BinaryIO | None = None
         self._in_flight = threading.Lock()
@@ -49,8 +53,12 @@ class Actuator:
         """What is in force, which may differ from what was asked for."""
         lock = self._applied(Lever.LOCKED_CLOCKS) if self._owner.lock is Lock.OURS else None
         clocks = lock or self._applied(Lever.APPLICATION_CLOCKS)
-        limit = self._applied(Lever.POWER_LIMIT)
-        return Setting(clocks[-1] if clocks else None, limit[0] / 1000 if limit else None)
+        limit, memory = self._applied(Lever.POWER_LIMIT), self._applied(Lever.MEMORY_LOCK)
+        return Setting(
+            cap_mhz=clocks[-1] if clocks else None,
+            power_limit_w=limit[0] / 1000 if limit else None,
+            memory_mhz=memory[-1] if memory else None,
+        )
 
     @property
     def other_owner(self) -> str:
@@ -62,8 +70,18 @@ class Actuator:
     def undo_pending(self) -> bool:
         return bool(self._failed_undos)
 
+    @property
+    def may_be_asleep(self) -> bool:
+        return self._asleep or Lever.MEMORY_LOCK in self._entries
+
+    @property
+    def must_wake(self) -> bool:
+        """Work has come to a card in deep idle. The next `apply` wakes it, whatever setting it is given."""
+        return self.may_be_asleep and not self._sleep.is_allowed
+
     def watch(self, observation: Observation) -> None:
         self._owner = watch(self._owner, self._card, observation)
+        self._sleep = watch_sleep(self._sleep, self._card, observation)
 
     def switch(self, card: Card, lever: Lever) -> None:
         """From the next `apply`, go by this account of the card and this lever. A power limit stays put."""
@@ -73,6 +91,18 @@ class Actuator:
         with self._call():
             if not self._closed:
                 self._apply(setting)
+
+    def wake(self) -> None:
+        """From any thread, end deep idle on a card whose readings have stopped. A power limit stays."""
+        if not self.may_be_asleep or not self._in_flight.acquire(blocking=False):
+            return
+        try:
+            self._sleep = Sleep(idle_s=0.0)
+            self._apply(Setting(power_limit_w=self.setting.power_limit_w))
+        finally:
+            self._in_flight.release()
+            if self._closed:
+                self.close()
 
     def mend_journal(self) -> None:
         """Put back what somebody has deleted. Failing that, lift the settings, which a crash would strand."""
@@ -119,14 +149,21 @@ class Actuator:
                 self.close()  # A close that found this call in flight has left the undoing to it.
 
     def _apply(self, setting: Setting) -> None:
+        if setting.memory_mhz and not self._sleep.is_allowed:
+            setting = Setting(power_limit_w=setting.power_limit_w)
+        self._asleep = setting.memory_mhz is not None
         before_mhz = self.setting.cap_mhz
         try:
             if setting != FULL_SPEED:
                 self._take_claim()
-            try:
-                self._steer(Lever.POWER_LIMIT, setting.power_limit_w)
-            finally:
-                self._steer_clock(setting.cap_mhz)
+            # The memory lock slows work the most, so it is the first to be lifted and the last to be set.
+            _do_all(
+                partial(self._lift_memory_lock, wanted=self._asleep),
+                partial(self._steer, Lever.POWER_LIMIT, setting.power_limit_w),
+                partial(self._steer_clock, setting.cap_mhz),
+            )
+            if setting.memory_mhz:
+                self._lock_memory(setting.memory_mhz)
         except DvfsdError as error:
             self.write_failures += not isinstance(error, ForeignLock)
             raise
@@ -134,6 +171,27 @@ class Actuator:
             self.clock_changes += self.setting.cap_mhz != before_mhz
             if setting == FULL_SPEED and not self._entries:
                 self._release_claim()
+
+    def _lift_memory_lock(self, *, wanted: bool) -> None:
+        if self._sleep.lock_is_replaced:
+            self._forget(Lever.MEMORY_LOCK)
+        elif not wanted or Lever.MEMORY_LOCK in self._failed_undos:
+            self._undo(Lever.MEMORY_LOCK)
+
+    def _lock_memory(self, memory_mhz: int) -> None:
+        """A card that refuses this lock is tuned as before, so the refusal is recorded and not raised."""
+        lever = Lever.MEMORY_LOCK
+        if lever in self._entries or lever in self.refusals or self.other_owner:
+            return
+        if not self._card.is_full_memory_clock(self._controls.memory_clock_mhz()):
+            return  # The low clock may be somebody's lock, which dvfsd's would erase.
+        try:
+            self._steer(lever, memory_mhz)
+        except DvfsdError:
+            with suppress(DvfsdError):  # The write may have landed all the same.
+                self._undo(lever)
+            if lever not in self.refusals:
+                raise
 
     def _follow_other_owner(self) -> None:
         if self._owner.lock is Lock.THEIRS:
@@ -256,3 +314,10 @@ class Actuator:
         if self._claim is not None:
             self._claim.close()
             self._claim = None
+
+
+def _do_all(*steps: Callable[[], None]) -> None:
+    """In order, and each even if an earlier one has raised."""
+    with ExitStack() as stack:
+        for step in reversed(steps):
+            stack.callback(step)

@@ -20,13 +20,16 @@ from dvfsd.base.paths import make_own_dir
 from dvfsd.base.versioned import NewerFormat, Unreadable, Versioned, decode_versioned
 from dvfsd.gpu.records import Lever
 
-FORMAT = 1
+FIRST_FORMAT = 1
+# Format 2 adds the memory lock, and only that lever's file is marked with it. A release that reads format 1
+# then refuses a journal that holds a memory lock, and can still undo any other.
+FORMAT = 2
 
-# A lever's position: (lowest, highest) MHz for a lock, (memory, SM) MHz for application clocks, and
+# A lever's position: (lowest, highest) MHz for either lock, (memory, SM) MHz for application clocks, and
 # (milliwatts,) for a power limit. No lock is ().
 Position = tuple[int, ...]
 
-_NAME = re.compile(r"[^@]+@(locked_clocks|application_clocks@\d+@\d+|power_limit@\d+)\.json")
+_NAME = re.compile(r"[^@]+@(locked_clocks|memory_lock|application_clocks@\d+@\d+|power_limit@\d+)\.json")
 
 
 class JournalError(DvfsdError):
@@ -76,7 +79,8 @@ class Journal:
             self.folder.mkdir(mode=0o755, exist_ok=True)
             path = self._path(entry)
             draft = path.with_suffix(".tmp")
-            draft.write_bytes(msgspec.json.encode(_Contents(FORMAT, entry.applied, entry.pending)))
+            needed = FORMAT if entry.lever is Lever.MEMORY_LOCK else FIRST_FORMAT
+            draft.write_bytes(msgspec.json.encode(_Contents(needed, entry.applied, entry.pending)))
             draft.replace(path)
         self._undone.discard(path)
 

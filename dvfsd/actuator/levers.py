@@ -1,4 +1,4 @@
-"""The three levers behind one shape: read a position, choose one, move to one, and undo."""
+"""The levers behind one shape: read a position, choose one, move to one, and undo."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +10,7 @@ from dvfsd.base.errors import DvfsdError, Fault, GpuError
 from dvfsd.gpu.protocol import Controls, ShowsClockRange
 from dvfsd.gpu.records import Card, Lever
 
+LOCKS = (Lever.LOCKED_CLOCKS, Lever.MEMORY_LOCK)
 UNLOCKED: Position = ()
 RANGE_DEADLINE_S = 0.5  # A card whose reads hang may still take the write that lifts its cap.
 
@@ -35,6 +36,8 @@ def choose(card: Card, lever: Lever, ceiling: float, found: Position) -> Positio
         # The default clock is no ceiling, since it lets the card boost.
         ceilings_mhz = [mhz for mhz in card.clocks_mhz if mhz != card.default_sm_mhz]
         return min(found, (found[0], _snap(ceiling, ceilings_mhz)))
+    if lever is Lever.MEMORY_LOCK:
+        return (int(ceiling), int(ceiling))
     return (card.clocks_mhz[0], _snap(ceiling, card.clocks_mhz))
 
 
@@ -47,6 +50,10 @@ def move(controls: Controls, lever: Lever, position: Position) -> None:
         controls.set_power_limit(position[0] / 1000)
     elif lever is Lever.APPLICATION_CLOCKS:
         controls.set_application_clocks(*position)
+    elif lever is Lever.MEMORY_LOCK and position == UNLOCKED:
+        controls.unlock_memory()  # A lock at the top clock would not do: it has cost an RTX 5090 16%.
+    elif lever is Lever.MEMORY_LOCK:
+        controls.lock_memory(*position)
     elif position == UNLOCKED:
         controls.unlock_clocks()
     else:
@@ -55,7 +62,7 @@ def move(controls: Controls, lever: Lever, position: Position) -> None:
 
 def is_ours(entry: Entry, position: Position) -> bool:
     """Whether a lever stands where dvfsd put it, as far as that can be known."""
-    if entry.lever is Lever.LOCKED_CLOCKS:
+    if entry.lever in LOCKS:
         return True
     if entry.applied is None and entry.pending is None:
         return position[-1] < entry.found[-1]  # The record is lost, but dvfsd only ever lowers.

@@ -46,8 +46,8 @@ def reset_lever(driver: Driver, journal: Journal, index: int, uuid: str, lever: 
     """On a card that the caller has claimed, put a lever at the driver's default, whoever moved it."""
     controls = driver.controls(index)
     undo_entries(journal, uuid, controls)  # Or a later undo would put back what this lifts.
-    if lever is Lever.LOCKED_CLOCKS:
-        controls.unlock_clocks()
+    if lever in levers.LOCKS:
+        levers.move(controls, lever, levers.UNLOCKED)
         return
     card = driver.open(index).card
     if lever is Lever.APPLICATION_CLOCKS and card.default_sm_mhz:

@@ -26,6 +26,13 @@ class Controls(Protocol):
 
     def unlock_clocks(self) -> None: ...
 
+    def memory_clock_mhz(self) -> int:
+        """The clock at which the memory runs just now. No getter shows a lock on it."""
+
+    def lock_memory(self, min_mhz: int, max_mhz: int) -> None: ...
+
+    def unlock_memory(self) -> None: ...
+
     def application_clocks_mhz(self) -> tuple[int, int]:
         """The memory clock and the SM clock."""
 

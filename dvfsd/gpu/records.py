@@ -5,11 +5,15 @@ from enum import Enum
 
 from msgspec import Struct
 
+# CUDA work runs a card's memory a few percent below the top clock. The next clock down is about half of it.
+FULL_MEMORY_SHARE = 0.85
+
 
 class Lever(str, Enum):
     LOCKED_CLOCKS = "locked_clocks"
     APPLICATION_CLOCKS = "application_clocks"
     POWER_LIMIT = "power_limit"
+    MEMORY_LOCK = "memory_lock"  # Only for deep idle. It never tunes work, so it is not in `Card.levers`.
     NONE = "none"
 
 
@@ -62,6 +66,12 @@ class Card(Struct, frozen=True):
     link_capacity_bytes_s: Mapping[Link, float] = {}  # In each direction.
     levers: tuple[Lever, ...] = ()  # Those that it should have, best first.
     no_lever_reason: str = ""  # Why it has none for its clock: MIG, vGPU, age.
+    memory_range_mhz: tuple[int, int] | None = None  # Lowest and top, if it should take a memory lock.
+
+    def is_full_memory_clock(self, mem_mhz: int | None) -> bool:
+        """A lower clock means that the card rests by itself, or that somebody has locked its memory."""
+        known = self.memory_range_mhz
+        return bool(known and mem_mhz and mem_mhz >= FULL_MEMORY_SHARE * known[1])
 
 
 class Traffic(Struct, frozen=True):
@@ -119,6 +129,7 @@ class Setting(Struct, frozen=True):
 
     cap_mhz: int | None = None
     power_limit_w: float | None = None
+    memory_mhz: int | None = None  # Set only in deep idle, and then together with a cap.
 
 
 FULL_SPEED = Setting()

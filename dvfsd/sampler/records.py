@@ -109,3 +109,8 @@ class Observation(Struct, frozen=True):
     @property
     def is_busy(self) -> bool:
         return (self.busy_share or 0.0) >= BUSY_SHARE
+
+    @property
+    def is_idle(self) -> bool:
+        """The class is smoothed, and so lags the start of new work. Utilization does not."""
+        return self.work_class is WorkClass.IDLE and self.busy_share == 0

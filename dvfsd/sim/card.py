@@ -10,7 +10,7 @@ from dvfsd.gpu.records import Card
 from dvfsd.sim.kernels import IDLE, IDLE_RIPPLE
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.timeline import Timeline
-from dvfsd.sim.work import Activity, Glimpse, Recorded, Work
+from dvfsd.sim.work import Activity, Glimpse, Recorded, Work, blend
 
 # NVML's event reasons.
 GPU_IDLE = 0x1
@@ -46,11 +46,13 @@ class SimCard:
         self.spec = spec
         self.card = card
         self.lock_mhz: tuple[int, int] | None = None
+        self.memory_lock_mhz: int | None = None
         self.application_mhz = spec.boost_mhz
         self.limit_w = spec.limit_w  # As requested.
         self.controller_limit_w = math.inf  # What the node's management controller allows.
         self.pids: tuple[int, ...] = ()
-        self.ceiling_mhz = spec.boost_mhz  # These two follow the settings after a delay.
+        self.ceiling_mhz = spec.boost_mhz  # These three follow the settings after a delay.
+        self._memory_ceiling_mhz = spec.mem_mhz
         self._enforced_w = spec.limit_w
         self._points: dict[tuple[Work, bool], OperatingPoint] = {}
         self.point = self.empty_point()
@@ -61,12 +63,20 @@ class SimCard:
     def effective_limit_w(self) -> float:
         return min(self.limit_w, self.controller_limit_w)
 
+    @property
+    def mem_mhz(self) -> int:
+        rests = not (self.pids or self.lock_mhz or self.memory_lock_mhz)
+        return (rests and self.spec.lowest_mem_mhz) or self._memory_ceiling_mhz
+
     def set_pids(self, pids: tuple[int, ...]) -> None:
         self.pids = pids
 
     def set_lock(self, lock_mhz: tuple[int, int] | None) -> None:
-        """Like the three settings below, the lock takes effect only at `enforce_settings`."""
+        """Like the four settings below, the lock takes effect only at `enforce_settings`."""
         self.lock_mhz = lock_mhz
+
+    def set_memory_lock(self, mem_mhz: int | None) -> None:
+        self.memory_lock_mhz = mem_mhz
 
     def set_application_clock(self, sm_mhz: int) -> None:
         self.application_mhz = sm_mhz
@@ -80,6 +90,7 @@ class SimCard:
     def enforce_settings(self) -> None:
         wanted_mhz = min(self.lock_mhz[1] if self.lock_mhz else self.application_mhz, self.spec.boost_mhz)
         self.ceiling_mhz = self.spec.clocks_mhz[max(bisect_right(self.spec.clocks_mhz, wanted_mhz) - 1, 0)]
+        self._memory_ceiling_mhz = self.memory_lock_mhz or self.spec.mem_mhz
         self._enforced_w = self.effective_limit_w
         self._points.clear()
 
@@ -87,7 +98,8 @@ class SimCard:
         if self.lock_mhz:
             # The worst that has been reported: a lock keeps an empty card out of its resting state.
             return OperatingPoint(self.ceiling_mhz, GPU_IDLE, self._activity(IDLE, self.ceiling_mhz))
-        resting = Activity(power_w=self.spec.power.empty_w * self.spec.power_scale, ripple=IDLE_RIPPLE)
+        resting_w = self.spec.power.empty_w - self.spec.power.memory_w
+        resting = Activity(power_w=resting_w * self.spec.power_scale, ripple=IDLE_RIPPLE)
         return OperatingPoint(self.spec.clocks_mhz[0], GPU_IDLE, resting)
 
     def point_for(self, work: Work, now_s: float) -> OperatingPoint:
@@ -127,7 +139,19 @@ class SimCard:
 
     def _activity(self, work: Work, sm_mhz: int) -> Activity:
         activity = work.at(self.spec, sm_mhz)
+        if self._memory_ceiling_mhz < self.spec.mem_mhz:
+            activity = self._with_slow_memory(activity, sm_mhz)
         return activity._replace(power_w=activity.power_w * self.spec.power_scale)
+
+    def _with_slow_memory(self, activity: Activity, sm_mhz: int) -> Activity:
+        """Bandwidth follows the memory clock. Work that needs more stalls, and stays as busy as it was."""
+        spec, bandwidth = self.spec, self._memory_ceiling_mhz / self.spec.mem_mhz
+        if activity.dram > bandwidth:
+            stalled = IDLE.at(spec, sm_mhz)._replace(busy=activity.busy, graphics=activity.graphics)
+            activity = blend(activity, stalled, bandwidth / activity.dram)
+        slowest = (spec.lowest_mem_mhz or 0) / spec.mem_mhz
+        saved_w = spec.power.memory_w * (1 - bandwidth) / (1 - slowest)
+        return activity._replace(power_w=activity.power_w - saved_w)
 
     def _find_point(self, work: Work, hot: bool) -> OperatingPoint:
         cooled_w = (

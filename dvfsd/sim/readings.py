@@ -44,7 +44,7 @@ class Readings:
             util_gpu_pct=busy_pct,
             util_mem_pct=memory_pct,
             sm_mhz=self._sm_mhz() if has(Counter.CLOCKS) else None,
-            mem_mhz=card.spec.mem_mhz if has(Counter.CLOCKS) else None,
+            mem_mhz=card.mem_mhz if has(Counter.CLOCKS) else None,
             power_w=power_w,
             power_instant_w=instant_w,
             event_reasons=reasons if has(Counter.EVENT_REASONS) else None,

@@ -21,6 +21,7 @@ class PowerModel(Struct, frozen=True):
     idle_w: float  # With a context, at the boost clock.
     core_w: float  # Added by work of intensity 1 at the boost clock.
     dram_w: float  # Added by traffic at peak bandwidth.
+    memory_w: float = 0.0  # The part of `empty_w` that goes when the memory drops to its lowest clock.
 
 
 class CardSpec(Struct, frozen=True):
@@ -36,6 +37,7 @@ class CardSpec(Struct, frozen=True):
     dram_bytes_s: float
     flop_s: Mapping[str, float]  # By pipe, at the boost clock.
     pcie_gen: int = 3
+    lowest_mem_mhz: int | None = None  # On a card that takes a memory lock. It rests there when empty.
     counters: frozenset[Counter] = _ALL_COUNTERS - {Counter.GPM}
     gpm_metrics: frozenset[str] = GPM_METRICS
     levers: tuple[Lever, ...] = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT)
@@ -108,6 +110,25 @@ H100 = CardSpec(
     full_load_rise_c=31,
 )
 GH200 = replace(H100, name="NVIDIA GH200 480GB", links={**H100.links, Link.C2C: 450e9})
+L40S = CardSpec(
+    name="NVIDIA L40S",
+    architecture="ada",
+    clocks_mhz=clock_ladder(210, 2520, 15),
+    boost_mhz=2520,
+    mem_mhz=9001,
+    lowest_mem_mhz=405,
+    power=PowerModel(
+        knee_mhz=1500, floor_voltage=0.82, empty_w=61, idle_w=105, core_w=230, dram_w=110, memory_w=26
+    ),
+    min_limit_w=100,
+    limit_w=350,
+    links={Link.PCIE: 2 * _PCIE_3},
+    dram_bytes_s=864e9,
+    flop_s={"tensor": 362e12, "fp16": 91.6e12, "fp32": 91.6e12, "fp64": 1.4e12},
+    pcie_gen=4,
+    counters=_ALL_COUNTERS - {Counter.GPM, Counter.NVLINK},
+    averages_power=True,
+)
 RTX_8000 = CardSpec(
     name="Quadro RTX 8000",
     architecture="turing",

@@ -143,6 +143,7 @@ class World:
             pcie_gen=spec.pcie_gen,
             pcie_width=16,
             levers=spec.levers,
+            memory_range_mhz=(spec.lowest_mem_mhz, spec.mem_mhz) if spec.lowest_mem_mhz else None,
         )
 
 
@@ -170,6 +171,18 @@ class SimControls:
         with self._changing(Lever.LOCKED_CLOCKS, valid=True):
             self._card.set_lock(None)
 
+    def memory_clock_mhz(self) -> int:
+        with self._world.present():
+            return self._card.mem_mhz
+
+    def lock_memory(self, min_mhz: int, max_mhz: int) -> None:
+        with self._changing(Lever.MEMORY_LOCK, valid=min_mhz <= max_mhz):
+            self._card.set_memory_lock(max_mhz)
+
+    def unlock_memory(self) -> None:
+        with self._changing(Lever.MEMORY_LOCK, valid=True):
+            self._card.set_memory_lock(None)
+
     def application_clocks_mhz(self) -> tuple[int, int]:
         return self._card.spec.mem_mhz, self._card.application_mhz
 
@@ -192,7 +205,7 @@ class SimControls:
     def _changing(self, lever: Lever, *, valid: bool) -> Iterator[None]:
         spec = self._card.spec
         what = lever.value.replace("_", " ")
-        if lever not in spec.levers:
+        if not (spec.lowest_mem_mhz if lever is Lever.MEMORY_LOCK else lever in spec.levers):
             raise GpuError(Fault.NOT_SUPPORTED, f"The simulated {spec.name} does not support {what}.")
         if not valid:
             raise GpuError(Fault.OTHER, f"The simulated {spec.name} refused that value for its {what}.")

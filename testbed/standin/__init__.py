@@ -30,7 +30,12 @@ LIBRARY_NAME = "libnvidia-ml.so.1"
 SOURCE_DIR = Path(__file__).parent
 COMPILER = os.environ.get("CC", "cc")
 VOLTA, BLACKWELL = 5, 10
-ARGUMENT_COUNTS = {"ResetGpuLockedClocks": 0, "ResetApplicationsClocks": 0, "SetPowerManagementLimit": 1}
+ARGUMENT_COUNTS = {
+    "ResetGpuLockedClocks": 0,
+    "ResetMemoryLockedClocks": 0,
+    "ResetApplicationsClocks": 0,
+    "SetPowerManagementLimit": 1,
+}
 
 
 class Code(IntEnum):
@@ -55,6 +60,7 @@ class Settings(NamedTuple):
     lock_mhz: tuple[int, int] | None
     application_mhz: tuple[int, int]
     power_limit_w: float
+    memory_lock_mhz: int | None = None
 
 
 class Write(NamedTuple):
@@ -189,6 +195,9 @@ class StandinGpu:
         """Turn on Blackwell's workload power profiles, or its power smoothing."""
         self._change(power_profiles=sum(1 << bit for bit in profile_bits), power_smoothing=smoothing)
 
+    def plug_in_display(self) -> None:
+        self._card.display = True
+
     def add_event_reasons(self, bits: int) -> None:
         self._card.more_reasons = bits
 
@@ -200,6 +209,14 @@ class StandinGpu:
     def lock_mhz(self, lock: tuple[int, int] | None) -> None:
         min_mhz, max_mhz = lock or (0, 0)
         self._change(lock_min_mhz=min_mhz, lock_max_mhz=max_mhz)
+
+    @property
+    def memory_lock_mhz(self) -> int | None:
+        return self._card.memory_lock_max_mhz or None
+
+    @memory_lock_mhz.setter
+    def memory_lock_mhz(self, mem_mhz: int | None) -> None:
+        self._change(memory_lock_min_mhz=mem_mhz or 0, memory_lock_max_mhz=mem_mhz or 0)
 
     @property
     def application_mhz(self) -> tuple[int, int]:
@@ -218,7 +235,7 @@ class StandinGpu:
         self._change(limit_mw=round(limit_w * 1000))
 
     def settings(self) -> Settings:
-        return Settings(self.lock_mhz, self.application_mhz, self.power_limit_w)
+        return Settings(self.lock_mhz, self.application_mhz, self.power_limit_w, self.memory_lock_mhz)
 
     def writes(self) -> list[Write]:
         return [write for write in self._node.writes() if write.index == self.index]

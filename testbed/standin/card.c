@@ -6,6 +6,7 @@
 #include <time.h>
 
 static const double FLOOR_POWER_SHARE = 0.10; /* What a card draws at any clock. */
+static const double MEMORY_POWER_SHARE = 0.07; /* The part of that which follows the memory clock. */
 static const double NVLINK_BYTES_S = 25e9, C2C_BYTES_S = 45e9;
 
 const size_t node_size = sizeof(struct node);
@@ -16,15 +17,29 @@ int64_t now_ns(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
+static int is_empty(const struct card *card) {
+    int empty = !card->work.busy_pct;
+    for (int i = 0; i < card->pid_count; i++) empty &= card->processes[i].lists == GRAPHICS_LIST;
+    return empty;
+}
+
+/* An empty card with GDDR memory lets it rest. Those with fine counters have HBM, which keeps its clock. */
+int64_t card_mem_mhz(const struct card *card) {
+    int rests = is_empty(card) && !card->model.has_gpm;
+    if (card->memory_lock_max_mhz && !card->ignores_settings)
+        return rests ? card->memory_lock_min_mhz : card->memory_lock_max_mhz;
+    return rests ? card->model.lowest_mem_mhz : card->model.mem_mhz;
+}
+
 static double power_mw_at(const struct card *card, int64_t mhz) {
     double clock = (double)mhz / card->model.top_mhz;
     double share = FLOOR_POWER_SHARE + (card->work.power_share - FLOOR_POWER_SHARE) * clock * clock;
+    if (card->memory_lock_max_mhz) share -= MEMORY_POWER_SHARE * (1 - (double)card_mem_mhz(card) / card->model.mem_mhz);
     return share * card->model.default_limit_mw;
 }
 
 static int64_t requested_mhz(const struct card *card) {
-    int empty = !card->work.busy_pct;
-    for (int i = 0; i < card->pid_count; i++) empty &= card->processes[i].lists == GRAPHICS_LIST;
+    int empty = is_empty(card);
     if (card->ignores_settings) return empty ? card->model.lowest_mhz : card->model.top_mhz;
     if (card->lock_max_mhz) return empty ? card->lock_min_mhz : MIN(card->lock_max_mhz, card->model.boost_mhz);
     if (empty) return card->model.lowest_mhz;

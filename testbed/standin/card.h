@@ -15,6 +15,7 @@ struct model {
     int64_t driver;        /* Its branch. Each card has its own, so that one daemon can meet several. */
     int64_t architecture, brand, mig, virtualization, has_gpm, multi_gpu_board;
     int64_t lowest_mhz, top_mhz, step_mhz, default_mhz, boost_mhz, mem_mhz;
+    int64_t lowest_mem_mhz;
     int64_t counter_pct; /* The share of the energy that its counter shows. */
     int64_t shows_lock;  /* Whether its clock range follows a lock, which is not known of real cards. */
     int64_t min_limit_mw, default_limit_mw;
@@ -45,6 +46,7 @@ struct card {
     char uuid[96];
     int64_t index, minor, board, nvlinks_down;
     int64_t lock_min_mhz, lock_max_mhz, application_mem_mhz, application_sm_mhz, limit_mw;
+    int64_t memory_lock_min_mhz, memory_lock_max_mhz, display;
     int64_t controller_limit_mw, power_profiles, power_smoothing, more_reasons;
     int64_t pid_count;
     struct listed processes[MAX_PIDS];
@@ -63,6 +65,7 @@ struct node {
 int64_t now_ns(void);
 int64_t card_enforced_mw(const struct card *card);
 int64_t card_sm_mhz(const struct card *card);
+int64_t card_mem_mhz(const struct card *card);
 int card_power_limited(const struct card *card);
 double card_rate(const struct card *card, int quantity);
 double card_total(const struct card *card, int quantity);

@@ -13,7 +13,7 @@
 #include "card.h"
 
 enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9 };
-enum { FUNCTION_NOT_FOUND = 13, VERSION_MISMATCH = 25, DEPRECATED = 26, BLACKWELL = 10 };
+enum { FUNCTION_NOT_FOUND = 13, VERSION_MISMATCH = 25, DEPRECATED = 26, AMPERE = 7, HOPPER = 9, BLACKWELL = 10 };
 enum { CLOCK_MEM = 2, TYPE_UINT = 1, TYPE_ULONGLONG = 3, REASON_IDLE = 0x1, REASON_POWER_CAP = 0x4 };
 typedef unsigned uint;
 
@@ -86,6 +86,8 @@ static int enter(struct card *card, const char *call) {
     }
     int refusal = driver_refusal(card->model.driver, call);
     if (refusal) return refusal;
+    int locks_memory = card->model.architecture >= AMPERE && card->model.architecture != HOPPER;
+    if (strstr(call, "MemoryLockedClocks") && !locks_memory) return NOT_SUPPORTED;
     return strstr(card->model.unsupported, call + strlen("nvmlDevice")) ? NOT_SUPPORTED : OK;
 }
 
@@ -129,7 +131,7 @@ NUMBER(Brand, card->model.brand)
 NUMBER(VirtualizationMode, card->model.virtualization)
 NUMBER(MaxPcieLinkGeneration, card->model.pcie_generation)
 NUMBER(MaxPcieLinkWidth, 16)
-NUMBER(DisplayActive, 0)
+NUMBER(DisplayActive, card->display)
 NUMBER(PowerUsage, SANE(card_rate(card, POWER_MW)))
 NUMBER(PowerManagementLimit, card->limit_mw)
 NUMBER(EnforcedPowerLimit, card_enforced_mw(card))
@@ -137,7 +139,7 @@ NUMBER(PowerManagementDefaultLimit, card->model.default_limit_mw)
 NUMBER_OF_KIND(Temperature, CELSIUS)
 GETTER(TemperatureV, version_sensor_value[2] = CELSIUS, uint *version_sensor_value)
 NUMBER_OF_KIND(PcieThroughput, (usleep(21000), SANE(card_rate(card, kind ? PCIE_RX : PCIE_TX) / 1000)))
-CLOCK(ClockInfo, card->model.mem_mhz, SANE(card_sm_mhz(card)))
+CLOCK(ClockInfo, card_mem_mhz(card), SANE(card_sm_mhz(card)))
 CLOCK(MaxClockInfo, card->model.mem_mhz, card->model.top_mhz)
 CLOCK(MaxCustomerBoostClock, card->model.mem_mhz, card->model.boost_mhz)
 CLOCK(ApplicationsClock, card->application_mem_mhz, card->application_sm_mhz)
@@ -201,9 +203,9 @@ static int fit(uint *room, uint needed) {
 int nvmlDeviceGetSupportedMemoryClocks(struct card *card, uint *count, uint *mhz) {
     ADD(card->clock_listings, 1);
     ENTER(card);
-    if (fit(count, 2)) return INSUFFICIENT_SIZE;
-    mhz[0] = card->model.mem_mhz / 2; /* The driver promises no order. */
-    mhz[1] = card->model.mem_mhz;
+    if (fit(count, card->model.lowest_mem_mhz == card->model.mem_mhz ? 1 : 2)) return INSUFFICIENT_SIZE;
+    mhz[0] = card->model.lowest_mem_mhz; /* The driver promises no order. */
+    mhz[*count - 1] = card->model.mem_mhz;
     return OK;
 }
 
@@ -393,6 +395,15 @@ int nvmlDeviceSetGpuLockedClocks(struct card *card, uint min_mhz, uint max_mhz) 
 
 int nvmlDeviceResetGpuLockedClocks(struct card *card) {
     return set(card, __func__, 1, &card->lock_min_mhz, 0, &card->lock_max_mhz, 0);
+}
+
+int nvmlDeviceSetMemoryLockedClocks(struct card *card, uint min_mhz, uint max_mhz) {
+    int valid = card->model.lowest_mem_mhz <= min_mhz && min_mhz <= max_mhz && max_mhz <= card->model.mem_mhz;
+    return set(card, __func__, valid, &card->memory_lock_min_mhz, min_mhz, &card->memory_lock_max_mhz, max_mhz);
+}
+
+int nvmlDeviceResetMemoryLockedClocks(struct card *card) {
+    return set(card, __func__, 1, &card->memory_lock_min_mhz, 0, &card->memory_lock_max_mhz, 0);
 }
 
 int nvmlDeviceSetApplicationsClocks(struct card *card, uint mem_mhz, uint sm_mhz) {

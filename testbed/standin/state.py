@@ -18,7 +18,8 @@ class Model(Structure):
         ("name", c_char * 96),
         ("unsupported", c_char * 512),
         *_fields(c_int64, "driver architecture brand mig virtualization has_gpm multi_gpu_board"),
-        *_fields(c_int64, "lowest_mhz top_mhz step_mhz default_mhz boost_mhz mem_mhz counter_pct shows_lock"),
+        *_fields(c_int64, "lowest_mhz top_mhz step_mhz default_mhz boost_mhz mem_mhz"),
+        *_fields(c_int64, "lowest_mem_mhz counter_pct shows_lock"),
         *_fields(c_int64, "min_limit_mw default_limit_mw pcie_generation nvlinks c2c_links"),
     )
 
@@ -46,6 +47,7 @@ class CardState(Structure):
         ("uuid", c_char * 96),
         *_fields(c_int64, "index minor board nvlinks_down"),
         *_fields(c_int64, "lock_min_mhz lock_max_mhz application_mem_mhz application_sm_mhz limit_mw"),
+        *_fields(c_int64, "memory_lock_min_mhz memory_lock_max_mhz display"),
         *_fields(c_int64, "controller_limit_mw power_profiles power_smoothing more_reasons pid_count"),
         ("processes", Listed * MAX_PIDS),
         *_fields(c_int64, "nonsense gpm_stuck ignores_settings calls hung_calls clock_listings advanced_ns"),
@@ -74,6 +76,7 @@ def _model(name, architecture, clocks_mhz, mem_mhz, limits_w, pcie_generation, l
         "boost_mhz": top_mhz,
         "counter_pct": 100,
         "mem_mhz": mem_mhz,
+        "lowest_mem_mhz": mem_mhz,
         "min_limit_mw": limits_w[0] * 1000,
         "default_limit_mw": limits_w[1] * 1000,
         "pcie_generation": pcie_generation,
@@ -86,7 +89,8 @@ _GEFORCE = "SetApplicationsClocks ResetApplicationsClocks GetMigMode GetMaxCusto
 _H100 = ("NVIDIA H100 80GB HBM3", 9, (345, 1980, 15), 2619, (200, 700), 5)
 
 MODELS = {
-    "h100": _model(*_H100, has_gpm=1, nvlinks=18),
+    "h100": _model(*_H100, has_gpm=1, nvlinks=18, lowest_mem_mhz=1593),
+    "l40s": _model("NVIDIA L40S", 8, (210, 2520, 15), 9001, (100, 350), 4, "GetMigMode", lowest_mem_mhz=405),
     "h200": _model("NVIDIA H200", *_H100[1:3], 3201, *_H100[4:], has_gpm=1, nvlinks=18),
     "b200": _model("NVIDIA B200", 10, (120, 1965, 15), 3996, (200, 1000), 5, has_gpm=1, nvlinks=18),
     "gb10": _model(
@@ -106,7 +110,10 @@ MODELS = {
     "p100": _model("Tesla P100-PCIE-16GB", 4, (544, 1328, 14), 715, (125, 250), 3, _OLD),
     "k80": _model("Tesla K80", 2, (563, 875, 13), 2505, (100, 149), 3, _OLD, multi_gpu_board=1),
     "rtx2080ti": _model(
-        "NVIDIA GeForce RTX 2080 Ti", 6, (300, 2100, 15), 7000, (100, 250), 3, _GEFORCE, brand=5
+        "NVIDIA GeForce RTX 2080 Ti",
+        *(6, (300, 2100, 15), 7000, (100, 250), 3, _GEFORCE),
+        brand=5,
+        lowest_mem_mhz=405,
     ),
     "gtx1080ti": _model(
         "NVIDIA GeForce GTX 1080 Ti", 4, (139, 1911, 4), 5505, (125, 250), 3, f"{_OLD} {_GEFORCE}", brand=5

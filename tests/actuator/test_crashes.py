@@ -35,22 +35,28 @@ def apply_until_killed(gpu, settings, point):
 
 
 @pytest.mark.parametrize(
-    ("kind", "capped", "limited"),
-    [("h100", True, False), ("p100", True, False), ("gtx1080ti", False, True), ("v100", True, True)],
+    ("kind", "capped", "limited", "memory_mhz"),
+    [
+        ("h100", True, False, None),
+        ("p100", True, False, None),
+        ("gtx1080ti", False, True, None),
+        ("v100", True, True, None),
+        ("l40s", True, False, 405),
+    ],
 )
-def test_a_kill_at_any_point_is_undone(standin, runtime_dir, kind, capped, limited):
+def test_a_kill_at_any_point_is_undone(standin, runtime_dir, kind, capped, limited, memory_mhz):
     random = Random(kind)
     bystander = standin.add("h100", power_limit_w=400)
     bystander.lock_mhz = (1200, 1200)
-    gpu = standin.add(kind)
+    gpu = standin.add(kind, "idle" if memory_mhz else "empty")
     default_w = gpu.power_limit_w
-    kills = stranded = 0
-    while kills < 50:  # Times four kinds of card.
+    kills = stranded = memory_stranded = 0
+    while kills < 50:  # Times five kinds of card.
         for point in itertools.count():
             gpu.power_limit_w = random.choice([default_w, default_w - 22.5])
             found = standin.settings()
             settings = [
-                Setting(cap_mhz if capped else None, limit_w if limited else None)
+                Setting(cap_mhz if capped else None, limit_w if limited else None, memory_mhz)
                 for cap_mhz, limit_w in zip(
                     random.sample(range(600, 1100, 50), 2), random.sample(range(150, 200), 2), strict=True
                 )
@@ -59,6 +65,7 @@ def test_a_kill_at_any_point_is_undone(standin, runtime_dir, kind, capped, limit
                 break
             kills += 1
             stranded += standin.settings() != found
+            memory_stranded += gpu.memory_lock_mhz is not None
 
             if random.random() < 0.5:
                 damage_journal(random.choice(list(DAMAGE)))
@@ -70,6 +77,7 @@ def test_a_kill_at_any_point_is_undone(standin, runtime_dir, kind, capped, limit
             assert standin.settings() == found, f"killed at point {point}"
             assert Journal(runtime_dir).entries() == []
     assert kills > stranded > kills / 2
+    assert bool(memory_stranded) == bool(memory_mhz)
     assert bystander.writes() == []
 
 

@@ -102,12 +102,12 @@ def test_a_newer_format_is_refused_untouched(standin, journal):
     gpu = standin.add("h100")
     journal.folder.mkdir()
     newer = journal.folder / "any-name.json"
-    newer.write_text('{"format": 2, "cards": []}')
-    with pytest.raises(JournalError, match="format 2"):
+    newer.write_text('{"format": 3, "cards": []}')
+    with pytest.raises(JournalError, match="format 3"):
         restore_journal(NvmlDriver(), journal)
-    with pytest.raises(JournalError, match="format 2"):
+    with pytest.raises(JournalError, match="format 3"):
         actuator_for(gpu).apply(BOTH)
-    assert [path.read_text() for path in journal.folder.iterdir()] == ['{"format": 2, "cards": []}']
+    assert [path.read_text() for path in journal.folder.iterdir()] == ['{"format": 3, "cards": []}']
     assert gpu.writes() == []
 
 

@@ -26,6 +26,18 @@ class NvmlControls:
         ends = dict(re.findall(r"\bnvclock(min|max)=(\d{1,5})\b", text))
         return (int(ends["min"]), int(ends["max"])) if len(ends) == 2 else None
 
+    def memory_clock_mhz(self) -> int:
+        with self._calling("read the memory clock of") as handle:
+            return int(nv.nvmlDeviceGetClockInfo(handle, nv.NVML_CLOCK_MEM))
+
+    def lock_memory(self, min_mhz: int, max_mhz: int) -> None:
+        with self._calling("lock the memory clock of") as handle:
+            nv.nvmlDeviceSetMemoryLockedClocks(handle, min_mhz, max_mhz)
+
+    def unlock_memory(self) -> None:
+        with self._calling("unlock the memory clock of") as handle:
+            nv.nvmlDeviceResetMemoryLockedClocks(handle)
+
     def application_clocks_mhz(self) -> tuple[int, int]:
         with self._calling("read the application clocks of") as handle:
             mem_mhz = nv.nvmlDeviceGetApplicationsClock(handle, nv.NVML_CLOCK_MEM)

@@ -19,7 +19,8 @@ def describe(index: int, handle: Handle) -> Card:
     mig_mode, _pending = fact(nv.nvmlDeviceGetMigMode, handle) or (0, 0)
     shared = facts.sharing(bool(mig_mode), fact(nv.nvmlDeviceGetVirtualizationMode, handle))
     # Listing its clocks has crashed a card's firmware, so one that can never be capped is not asked.
-    clocks_mhz = () if shared else fact(_supported_clocks_mhz, handle) or ()
+    memory_mhz = () if shared else fact(nv.nvmlDeviceGetSupportedMemoryClocks, handle) or ()
+    clocks_mhz = _supported_clocks_mhz(handle, max(memory_mhz)) if memory_mhz else ()
     max_mhz = fact(nv.nvmlDeviceGetMaxClockInfo, handle, nv.NVML_CLOCK_SM) or None
     boost_mhz = fact(nv.nvmlDeviceGetMaxCustomerBoostClock, handle, nv.NVML_CLOCK_GRAPHICS)
     application_mhz = fact(nv.nvmlDeviceGetApplicationsClock, handle, nv.NVML_CLOCK_GRAPHICS)
@@ -55,14 +56,13 @@ def describe(index: int, handle: Handle) -> Card:
         link_capacity_bytes_s=_link_capacities(handle, facts.pcie_capacity_bytes_s(pcie_gen, pcie_width)),
         levers=levers,
         no_lever_reason=no_lever_reason,
+        memory_range_mhz=facts.lockable_memory_mhz(architecture, memory_mhz),
     )
 
 
-def _supported_clocks_mhz(handle: Handle) -> tuple[int, ...]:
+def _supported_clocks_mhz(handle: Handle, top_memory_mhz: int) -> tuple[int, ...]:
     """The SM clocks that go with the top memory clock, at which a busy card runs."""
-    memory_mhz = nv.nvmlDeviceGetSupportedMemoryClocks(handle)
-    clocks_mhz = nv.nvmlDeviceGetSupportedGraphicsClocks(handle, max(memory_mhz)) if memory_mhz else ()
-    return tuple(sorted(set(clocks_mhz)))
+    return tuple(sorted(set(fact(nv.nvmlDeviceGetSupportedGraphicsClocks, handle, top_memory_mhz) or ())))
 
 
 def _link_capacities(handle: Handle, pcie_bytes_s: float) -> dict[Link, float]:

@@ -1,8 +1,10 @@
 """What follows from NVML's facts about a card: its architecture, its levers and its links' capacity."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
-from dvfsd.gpu.records import Lever
+from dvfsd.gpu.records import FULL_MEMORY_SHARE, Lever
 
 # NVML's numbers, from nvml.h.
 ARCHITECTURES = {
@@ -19,6 +21,8 @@ ARCHITECTURES = {
 }
 BEFORE_BLACKWELL = frozenset(name for number, name in ARCHITECTURES.items() if number < 10)
 VOLTA = 5  # The first with locked clocks. A card newer than its driver knows reports a larger number.
+AMPERE = 7  # The first with a memory lock.
+HOPPER = 9  # It changes its memory clock only when the driver next starts the card.
 CONSUMER_BRANDS = frozenset({5, 6})  # GeForce and Titan: some read application clocks, yet cannot set them.
 VGPU_MODES = frozenset({2, 3, 4})  # A vGPU guest, or its host. Pass-through (1) is a whole card.
 
@@ -67,6 +71,14 @@ def expected_levers(facts: LeverFacts) -> tuple[tuple[Lever, ...], str]:
         else "the driver lists no supported clocks for it, from which dvfsd would choose a cap"
     )
     return levers, lacking if levers else f"{lacking}, and it has no power limit that can be set"
+
+
+def lockable_memory_mhz(architecture: int | None, listed_mhz: Sequence[int]) -> tuple[int, int] | None:
+    """The lowest and the top memory clock, if a lock should be able to hold the card at the lowest."""
+    if (architecture or 0) < AMPERE or architecture == HOPPER or not listed_mhz:
+        return None
+    lowest_mhz, top_mhz = min(listed_mhz), max(listed_mhz)
+    return (lowest_mhz, top_mhz) if 0 < lowest_mhz < FULL_MEMORY_SHARE * top_mhz else None
 
 
 def boost_mhz(architecture: int | None, customer_boost_mhz: int | None, max_mhz: int | None) -> int | None:

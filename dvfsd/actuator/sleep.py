@@ -1,0 +1,45 @@
+"""What a card's own readings say about deep idle, whatever the policy has decided.
+
+Work runs some twenty times slower in deep idle. So waking a card does not wait for the loop, which may be
+slow or stalled: the actuator refuses deep idle to a card that it has just seen at work.
+"""
+
+import math
+
+from msgspec import Struct
+
+from dvfsd.gpu.records import Card, Counter
+from dvfsd.sampler.records import Observation
+from dvfsd.sampler.sampler import PERIODS_S
+
+# The policy waits longer than this, so only a decision from before the last work is ever refused.
+MIN_IDLE_S = 5.0
+# A display that is plugged in may raise the memory clock over dvfsd's lock. By this time the display has
+# been seen, and the card woken.
+REPLACED_AFTER_S = PERIODS_S[Counter.MEDIA] + 2.0
+
+
+class Sleep(Struct, frozen=True):
+    idle_s: float = math.inf  # Since the last reading that was not idle, if there has been one.
+    lock_took: bool = False  # The memory has been seen at the clock of dvfsd's present lock.
+    moved_s: float = 0.0  # For how long it has since been above that clock, and yet below full speed.
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.idle_s >= MIN_IDLE_S
+
+    @property
+    def lock_is_replaced(self) -> bool:
+        """On any weaker sign the lock is reset, since a low memory clock must never be left behind."""
+        return self.moved_s >= REPLACED_AFTER_S
+
+
+def watch_sleep(sleep: Sleep, card: Card, seen: Observation) -> Sleep:
+    idle_s = sleep.idle_s + seen.window_s if seen.is_idle else 0.0
+    locked_mhz, mem_mhz = seen.setting.memory_mhz, seen.mem_mhz
+    if not (locked_mhz and mem_mhz and seen.is_idle):
+        return Sleep(idle_s)
+    moved = sleep.lock_took and mem_mhz > locked_mhz and not card.is_full_memory_clock(mem_mhz)
+    return Sleep(
+        idle_s, sleep.lock_took or mem_mhz == locked_mhz, sleep.moved_s + seen.window_s if moved else 0.0
+    )
