@@ -33,7 +33,7 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
             raise DvfsdError(problem)
         install.check_fit_for_root(install.own_code())
         warn(places.state_dir_warning(settings))
-    os.umask(0o022)  # Every user may read the configuration and the history.
+    os.umask(0o022)  # Every user may read the configuration.
     for file in install.write_files(root or Path("/"), config, settings.state_dir, settings.profile_dir):
         print(f"Wrote {file}.")
     if root:

@@ -8,6 +8,7 @@ from itertools import groupby
 from operator import mul
 from os import terminal_size
 
+from dvfsd.base.access import GROUP
 from dvfsd.base.text import printable
 from dvfsd.cli.common import format_table
 from dvfsd.config.records import WorkClass
@@ -23,6 +24,7 @@ from dvfsd.daemon.control.protocol import (
 
 HEADER = ("GPU", "CLASS", "MHZ", "WATTS", "SAVED", "SLOWER", "REASON")
 SHORT_CLASSES = {WorkClass.COMMUNICATION: "comm"}  # At 80 columns, the reason needs the room.
+WITHHELD = f"Only root and the group {GROUP} are shown pods, servers and the causes of some problems."
 PROMPT_LINES = 1  # The shell's next prompt must not push the title off the screen.
 
 
@@ -45,6 +47,7 @@ def render(node: Status, screen: terminal_size | None = None) -> str:
         *_other_slowdowns(node.gpus),
         *_reasons(gpu for gpu in explained_below if gpu.up),
         *_pods(node.gpus),
+        *([WITHHELD] if node.withheld else []),
     ]
     lines = [*_wrapped([_title(node)], screen), *table, *_wrapped(notices, screen)]
     if screen:

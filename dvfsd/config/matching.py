@@ -8,7 +8,7 @@ from msgspec import Struct
 from dvfsd.base.paths import node_name
 from dvfsd.config import hostlist
 from dvfsd.config.records import Mode, PolicyName, SlowdownOf, WorkClass
-from dvfsd.config.schema import Config, Match, ServerTarget
+from dvfsd.config.schema import Config, Match, ServerTarget, with_names
 from dvfsd.gpu.records import Card, Lever
 
 
@@ -43,7 +43,8 @@ def is_for_this_node(match: Match) -> bool:
 
 
 def servers_here(config: Config) -> list[ServerTarget]:
-    return [each for each in config.servers if not each.match or any(map(is_for_this_node, each.match))]
+    servers = with_names(config.servers)
+    return [each for each in servers if not each.match or any(map(is_for_this_node, each.match))]
 
 
 def modes_here(config: Config) -> set[Mode]:

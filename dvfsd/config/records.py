@@ -99,6 +99,7 @@ class Server(Struct, frozen=True):
     user: str = ""  # Who runs it, by name or number, if the configuration says.
     engine: EngineNames | None = None  # As the operator describes it. By default, its page tells.
     percentiles: tuple[Percentile, ...] = ()
+    name: str = ""  # What the metrics call it, since anyone may read those and the url is private.
 
     @property
     def strictest_s(self) -> dict[Latency, float]:

@@ -1,11 +1,13 @@
 """The configuration's keys, types and defaults."""
 
 from collections import Counter
+from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.base.errors import InputError
 from dvfsd.config import hostlist, values
@@ -115,6 +117,7 @@ class ServerTarget(Struct, frozen=True):
     key_file: AbsolutePath | None = None
     user: str | None = None
     engine: ServerEngine | None = None
+    name: str | None = None
 
     def __post_init__(self) -> None:
         for latency in self.server.strictest_s:
@@ -132,7 +135,13 @@ class ServerTarget(Struct, frozen=True):
             user=self.user or "",
             engine=self.engine.names if self.engine else None,
             percentiles=percentiles,
+            name=self.name or "",
         )
+
+
+def with_names(servers: Sequence[ServerTarget]) -> list[ServerTarget]:
+    """An entry with no name is called after its place in the list."""
+    return [replace(each, name=each.name or f"server-{place}") for place, each in enumerate(servers, 1)]
 
 
 class JobRule(Struct, frozen=True):
@@ -223,7 +232,10 @@ def _check_servers(servers: tuple[ServerTarget, ...]) -> None:
     if len(servers) > MAX_SERVERS:
         raise InputError(f"servers has more than the limit of {MAX_SERVERS} entries. Shorten it.")
     seen = set()
-    for entry in servers:
+    urls: dict[str | None, str] = {}
+    for entry in with_names(servers):
+        if urls.setdefault(entry.name, entry.url) != entry.url:
+            raise InputError(f"servers: two are called {entry.name!r}. Give each its own name.")
         if not entry.server.strictest_s:
             raise InputError(
                 f"servers: {entry.url} has no target. Add time_per_token or time_to_first_token."

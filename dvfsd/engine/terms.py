@@ -119,8 +119,8 @@ def requested_servers(occupancies: Iterable[Occupancy], jobs: Jobs) -> list[Serv
 
 
 def _name(tenant: Tenant) -> str:
-    request = tenant.request
-    return f"pod {request.namespace}/{request.pod}" if request and request.pod else f"job {tenant.job.id}"
+    """Any user may read a reason, so it never has a pod's name."""
+    return "its pod" if tenant.job.kind is JobKind.POD else f"job {tenant.job.id}"
 
 
 def _choice(tenant: Tenant, jobs: Jobs) -> Choice:

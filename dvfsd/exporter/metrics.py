@@ -42,7 +42,7 @@ class _SnapshotCollector(Collector):
                 *_families(catalogue.GPU_METRICS, gpus),
                 *_families(catalogue.READING_METRICS, readings),
                 *_families(catalogue.JOB_METRICS, [({"job_id": job.job.id}, job) for job in jobs]),
-                *_families(catalogue.SERVER_METRICS, [({"server": s.server.url}, s) for s in node.servers]),
+                *_families(catalogue.SERVER_METRICS, [({"server": s.server.name}, s) for s in node.servers]),
             )
         }
         # A GPU that has never answered has no UUID yet, and must still raise the alarm.

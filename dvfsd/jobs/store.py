@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from dvfsd.base import paths
+from dvfsd.base import access, paths
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.versioned import Versioned, decode_versioned
 from dvfsd.jobs.registry import MAX_JOBS
@@ -28,8 +28,10 @@ class _Stored(Versioned, frozen=True):
 def save_announcement(announcement: Announcement) -> None:
     folder = paths.make_own_dir(paths.make_own_dir(paths.runtime_dir()) / "jobs")
     content = msgspec.json.encode(_Stored(FORMAT, announcement))
+    file = _file(announcement.job_id)
     try:
-        paths.replace_file(folder / f"{announcement.job_id}.json", content)
+        access.create_private(paths.draft_of(file))
+        paths.replace_file(file, content)
         files = list(folder.glob("*.json"))
         if len(files) > MAX_JOBS:
             min(files, key=os.path.getmtime).unlink()
@@ -56,6 +58,12 @@ def load_announcements() -> list[Announcement]:
     """Oldest first. A file that cannot be used is logged and left as it is."""
     found = filter(None, map(_load, (paths.runtime_dir() / "jobs").glob("*.json")))
     return sorted(found, key=lambda announcement: announcement.announced_wall_s)
+
+
+def restrict_job_files() -> None:
+    """Earlier releases left the announcements open to all, and the prolog's and epilog's logs too."""
+    directory = paths.runtime_dir()
+    access.restrict(*directory.glob("jobs/*"), directory / "prolog.log", directory / "epilog.log")
 
 
 def _file(job_id: str) -> Path:

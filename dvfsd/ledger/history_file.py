@@ -12,12 +12,12 @@ from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
+from dvfsd.base import access
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.mounts import require_mounted
 from dvfsd.jobs.records import Job, Run
-from dvfsd.ledger import formats, store
+from dvfsd.ledger import formats, job_record, store
 from dvfsd.ledger.entries import Entry
-from dvfsd.ledger.job_record import prune_records
 from dvfsd.ledger.records import HistoryLosses, JobSnapshot
 
 # In SQLite's file header, the byte that says how the file may be written, and its highest valid value.
@@ -37,8 +37,10 @@ class HistoryFile:
         self._left = (0, 0.0)  # The file's mark after the last write.
 
     def add(self, entries: Collection[Entry], *, check: bool) -> None:
-        """Add all of the entries or none. With `check`, every page of the file is read first."""
+        """Add all of the entries or none. With `check`, permissions and every page are checked first."""
         with self._explaining():
+            if check:
+                self._restrict()
             try:
                 self._add(entries, check)
             except (sqlite3.Error, formats.DamagedError) as error:
@@ -66,10 +68,15 @@ class HistoryFile:
         before = f"{datetime.fromtimestamp(before_wall_s, timezone.utc):%Y-%m-%d %H:%M} UTC"
         log.info("pruned %.0f J of history from before %s, as history_days is %d", pruned_j, before, days)
         try:
-            if count := prune_records(self.path.parent, before_wall_s):
+            if count := job_record.prune_records(self.path.parent, before_wall_s):
                 log.info("pruned the records of %d jobs that ended before %s", count, before)
         except DvfsdError as error:  # History is being kept all the same, and tomorrow's pruning tries again.
             log.warning("%s", error)
+
+    def _restrict(self) -> None:
+        """Earlier releases left these open to all. The patterns also cover damaged and rotated files."""
+        for name in (self.path.name, job_record.FILE_NAME):
+            access.restrict(*filter(Path.is_file, self.path.parent.glob(f"{name}*")))
 
     def _add(self, entries: Collection[Entry], check: bool) -> None:
         with self._open(check=check) as connection:
@@ -90,7 +97,7 @@ class HistoryFile:
     def _open(self, *, check: bool = False) -> Iterator[sqlite3.Connection]:
         """Opening the file each time follows a directory that was removed, remounted or repaired."""
         require_mounted(self.path)
-        _create_readable(self.path)
+        _create(self.path)
         with closing(sqlite3.connect(self.path)) as connection:
             connection.text_factory = store.lenient_text
             empty = formats.format_of(connection, self.path) == formats.EMPTY
@@ -116,14 +123,13 @@ class HistoryFile:
             raise DvfsdError(f"cannot write {self.path}: {cause}. {fix}") from error
 
 
-def _create_readable(path: Path) -> None:
-    """Users ask `report --job` about their own jobs, whatever the daemon's umask is."""
+def _create(path: Path) -> None:
+    """Whatever the daemon's umask is, the folder is open to all, since it also holds profiles."""
     if not path.parent.exists():
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o755)
     if not path.exists():
-        path.touch()
-        path.chmod(0o644)
+        access.create_private(path)
 
 
 def _header_forbids_writes(error: Exception, path: Path) -> bool:

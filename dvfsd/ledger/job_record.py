@@ -3,13 +3,13 @@
 import fcntl
 import math
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
+from dvfsd.base.access import create_private
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.mounts import require_mounted
 from dvfsd.base.paths import draft_of
@@ -75,7 +75,7 @@ def append_record(record: Mapping[str, object], state_dir: Path) -> None:
     require_mounted(file)
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
-        with _locked(state_dir), file.open("a+b", buffering=0) as stream:
+        with _locked(state_dir), create_private(file).open("a+b", buffering=0) as stream:
             size = stream.seek(0, os.SEEK_END)
             if size and os.pread(stream.fileno(), 1, size - 1) != b"\n":
                 line = b"\n" + line  # A crash has torn the last line.
@@ -117,13 +117,10 @@ def _dated(lines: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
 
 
 def _rewrite(file: Path, lines: Iterable[bytes]) -> None:
-    """In one step, and with the access that the site gave the file."""
-    draft, old = draft_of(file), file.stat()
+    """In one step, so that no reader meets half of it."""
+    draft = draft_of(file)
     try:
-        with draft.open("wb") as stream:
-            shutil.copymode(file, draft)
-            with suppress(PermissionError):  # The service runs without the right to give files away.
-                os.fchown(stream.fileno(), old.st_uid, old.st_gid)
+        with create_private(draft).open("wb") as stream:
             stream.writelines(lines)
             stream.flush()
             os.fsync(stream.fileno())

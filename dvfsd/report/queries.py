@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from dvfsd.base.access import how_to_get_access
 from dvfsd.base.errors import DvfsdError
 from dvfsd.config.schema import Config
 from dvfsd.ledger import formats, store
@@ -299,7 +300,7 @@ def _explain(error: Exception, path: Path) -> str:
     if store.is_damage(error):
         return f"{path} is damaged ({error}). Restart dvfsd, which sets it aside and starts afresh."
     if not os.access(path, os.R_OK, effective_ids=True):
-        return f"cannot read {path}: {error}. Check that you may read it, and try again."
+        return f"you may not read {path}, since it names every job's account. {how_to_get_access()}"
     if str(error) == "database is locked":
         return f"another program keeps {path} locked. Try again when it has finished writing."
     if str(error) != "database or disk is full" and Path(f"{path.resolve()}-journal").exists():

@@ -23,6 +23,7 @@ DIRECTIVES_OF_239 = re.compile(
     "|StateDirectory|CapabilityBoundingSet|NoNewPrivileges|Private(Tmp|Mounts)|LockPersonality|WantedBy"
     "|Protect(System|Home|ControlGroups|KernelModules|KernelTunables)"
     "|Restrict(AddressFamilies|Namespaces|Realtime)|SystemCall(Architectures|Filter|ErrorNumber)"
+    "|RestrictSUIDSGID"  # This is from 242, but Red Hat added it to the 239 of RHEL 8.
 )
 
 

@@ -168,7 +168,7 @@ def test_the_pods_of_one_run_take_their_references_by_one_key():
 
 def test_a_pod_runs_at_full_speed_until_it_is_known_and_if_it_opts_out():
     assert "not known" in terms(Tenant(Job("pod-1", JobKind.POD), awaited=True)).hold
-    assert terms(pod("a", {"tune": "off"})).hold == "pod team/a opted out"
+    assert terms(pod("a", {"tune": "off"})).hold == "its pod opted out"
 
 
 BUSY, RUN = SlowdownOf.BUSY_TIME, SlowdownOf.RUN_TIME

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from dvfsd.base import access
 from dvfsd.config.schema import Config
 from dvfsd.ledger import history as module
 from dvfsd.ledger import store
@@ -69,14 +70,15 @@ def test_runs_add_to_the_same_hour(path):
     assert stored_kwh(path) == 2
 
 
-def test_a_missing_directory_is_made_readable_by_all_whatever_the_umask(tmp_path):
+def test_a_missing_directory_is_made_readable_by_all_whatever_the_umask(tmp_path, monkeypatch):
+    monkeypatch.setattr(access, "GROUP", "no such group")
     path = tmp_path / "new" / "history.sqlite"
     umask = os.umask(0o077)
     try:
         run_once(path, hour(time.time()))
     finally:
         os.umask(umask)
-    assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path)] == [0o755, 0o644]
+    assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path)] == [0o755, 0o600]
 
 
 def test_what_could_not_be_written_is_written_once_the_directory_works(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import resource
-import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,9 +46,8 @@ def test_pruning_takes_old_records_with_their_torn_neighbours_and_nothing_else(f
     old, new, newer_format = (json.dumps(each).encode() for each in (record(1), record(9), record(1, 2)))
     kept = [new, b'{"form', newer_format]
     file.write_bytes(b"\n".join([old, b'{"\xff', b"[" * 100_000, *kept, old, b""]))
-    file.chmod(0o640)
     assert prune_records(file.parent, 5) == 4
-    assert (file.read_bytes().splitlines(), stat.S_IMODE(file.stat().st_mode)) == (kept, 0o640)
+    assert file.read_bytes().splitlines() == kept
     inode = file.stat().st_ino
     assert (prune_records(file.parent, 5), file.stat().st_ino) == (0, inode)
 

@@ -111,7 +111,7 @@ def test_an_interrupted_write_is_named_and_the_fix_works(path):
 def test_other_obstacles_are_not_called_an_interrupted_write(path, monkeypatch):
     monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, timeout=0))
     write_history(path, jobs([1]))
-    with as_ordinary_user(path, 0o000), pytest.raises(DvfsdError, match="Check that you may read it"):
+    with as_ordinary_user(path, 0o000), pytest.raises(DvfsdError, match="join the group dvfsd"):
         total_kwh(path)
     with closing(sqlite3.connect(path)) as writer:
         writer.execute("BEGIN EXCLUSIVE")

@@ -40,7 +40,7 @@ def test_status_names_a_servers_problem():
 )
 def test_the_metrics_are_in_base_units(name, value):
     page = render(full_snapshot()).decode()
-    first, *_ = series_in(page, f"dvfsd_server_{name}", server="http://127.0.0.1:8000/metrics")
+    first, *_ = series_in(page, f"dvfsd_server_{name}", server="chat")
     assert (first.value, first.labels.get("latency", "time_per_token")) == (value, "time_per_token")
 
 

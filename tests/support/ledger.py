@@ -114,7 +114,9 @@ def full_snapshot() -> Snapshot:
     job = JobSnapshot(Job("42", JobKind.SLURM), (card.uuid,), totals, 0.05)
     p99 = Percentile(Latency.TIME_TO_FIRST_TOKEN, 99, 5.0)
     server = ServerSnapshot(
-        Server("http://127.0.0.1:8000/metrics", {Latency.TIME_PER_TOKEN: 0.025}, percentiles=(p99,)),
+        Server(
+            "http://127.0.0.1:8000/metrics", {Latency.TIME_PER_TOKEN: 0.025}, percentiles=(p99,), name="chat"
+        ),
         up=True,
         engine="vLLM",
         uuids=(card.uuid,),

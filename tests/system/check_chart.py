@@ -261,7 +261,7 @@ def test_pods_choose_within_the_operators_limits(cluster, pod_on, tmp_path):
     rules = "jobs: {rules: [{namespace: research, labels: {tier: batch}, slowdown_budget: 15%}]}\n"
     with watching(tmp_path, rules) as daemon:
         wait_for_cap(daemon, "memory", plain, greedy, ruled, mistaken)
-        wait_for_hold(daemon, off, "pod default/off opted out")
+        wait_for_hold(daemon, off, "its pod opted out")
         wait_for_hold(daemon, elsewhere, UNKNOWN)
         assert off.writes() == elsewhere.writes() == []
         budgets = [

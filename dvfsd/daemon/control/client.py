@@ -21,7 +21,14 @@ from dvfsd.daemon.control.protocol import (
     decode,
     encode,
 )
-from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, peer_of, read_line, socket_address
+from dvfsd.daemon.control.wire import (
+    GROUP_SOCKET_NAME,
+    OWNER_SOCKET_NAME,
+    SOCKET_NAME,
+    peer_of,
+    read_line,
+    socket_address,
+)
 
 TIMEOUT_S = 10.0  # Longer than the daemon waits for a GPU, so that its own account of a delay arrives.
 MAX_REPLY_BYTES = 1 << 20  # The status of 64 GPUs takes about 50 KiB.
@@ -103,9 +110,12 @@ def runtime_dirs(simulated: bool | None) -> list[Path]:
 def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
     deadline_s = time.monotonic() + timeout_s
     with socket.socket(socket.AF_UNIX) as connection:
-        try:
-            _connect(connection, Path(directory, OWNER_SOCKET_NAME), timeout_s)
-        except (PermissionError, FileNotFoundError, ConnectionRefusedError):  # Another user's, or older.
+        for name in (OWNER_SOCKET_NAME, GROUP_SOCKET_NAME):
+            # It may be closed to this user, or the daemon may be older than the socket.
+            with suppress(PermissionError, FileNotFoundError, ConnectionRefusedError):
+                _connect(connection, Path(directory, name), timeout_s)
+                break
+        else:
             _connect(connection, Path(directory, SOCKET_NAME), timeout_s)
         connection.settimeout(timeout_s)
         # Anyone can make a directory in /tmp under the name that this user's daemon would have.

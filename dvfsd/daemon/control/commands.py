@@ -26,9 +26,10 @@ from dvfsd.daemon.control.protocol import (
     Request,
     Resumed,
     ResumeRequest,
+    Status,
     StatusRequest,
 )
-from dvfsd.daemon.control.status import node_status
+from dvfsd.daemon.control.status import node_status, without_private
 from dvfsd.daemon.control.wire import Peer
 from dvfsd.daemon.holds import left_holds, resolved, uuids_by_name
 from dvfsd.daemon.loop import Loop
@@ -37,7 +38,7 @@ from dvfsd.engine.holds import Hold, load_holds, save_holds, without_gpus
 from dvfsd.gpu.records import Card, Lever
 from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.slurm.announcement import Announcement
-from dvfsd.jobs.store import load_announcements, save_announcement
+from dvfsd.jobs.store import load_announcements, restrict_job_files, save_announcement
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,9 @@ class Commands:
         """On the loop's thread, take up the holds and the jobs from before this daemon started."""
         self._loop.set_holds(load_holds(self._directory))
         self.take_left_holds()
-        self._announcements = [] if self._simulated else load_announcements()
+        if not self._simulated:
+            restrict_job_files()
+            self._announcements = load_announcements()
         for announcement in self._announcements:
             self._loop.engine.registry.start(announcement.request())
 
@@ -84,10 +87,7 @@ class Commands:
     def handle(self, request: Request, peer: Peer) -> Struct:
         match request:
             case StatusRequest():
-                loop, now_s = self._loop, time.monotonic()
-                return node_status(
-                    loop.latest(), loop.holds, loop.reload_problem, now_s, simulated=self._simulated
-                )
+                return self._status(peer)
             case HoldRequest():
                 return self._hold(request, _owner(request, peer))
             case ResumeRequest():
@@ -103,6 +103,11 @@ class Commands:
             case ReloadRequest():
                 self._services.reload()
                 return Done()
+
+    def _status(self, peer: Peer) -> Status:
+        loop, snapshot, now_s = self._loop, self._loop.latest(), time.monotonic()
+        whole = node_status(snapshot, loop.holds, loop.reload_problem, now_s, simulated=self._simulated)
+        return whole if peer.may_read_private else without_private(whole, snapshot)
 
     def _hold(self, request: HoldRequest, owner_pid: int | None) -> Done:
         check_hold(request)

@@ -169,6 +169,7 @@ class ServerStatus(Struct, frozen=True):
     latencies: tuple[LatencyStatus, ...]
     joules_per_token: float | None
     percentiles: tuple[PercentileStatus, ...] = ()
+    name: str = ""  # As in the metrics.
 
 
 class Status(Struct, frozen=True):
@@ -179,6 +180,7 @@ class Status(Struct, frozen=True):
     schedule: str | None = None
     problems: tuple[str, ...] = ()
     servers: tuple[ServerStatus, ...] = ()
+    withheld: bool = False  # Something private was left out, since the caller may not read it.
 
 
 class Envelope(Struct, Generic[Body], frozen=True, omit_defaults=True):

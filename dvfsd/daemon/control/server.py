@@ -10,14 +10,23 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from dvfsd.base.access import restrict
 from dvfsd.base.errors import DvfsdError, reportable
 from dvfsd.base.paths import is_still
 from dvfsd.daemon.control.protocol import Envelope, Request, StatusRequest, decode, encode
-from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, Peer, peer_of, read_line, socket_address
+from dvfsd.daemon.control.wire import (
+    GROUP_SOCKET_NAME,
+    OWNER_SOCKET_NAME,
+    SOCKET_NAME,
+    Peer,
+    peer_of,
+    read_line,
+    socket_address,
+)
 
 MAX_REQUEST_BYTES = 65536  # A hold that names 64 GPUs by UUID takes 3 KiB.
 CLIENT_DEADLINE_S = 2.0  # For sending a request, and again for taking the reply.
-MODES = {OWNER_SOCKET_NAME: 0o600, SOCKET_NAME: 0o666}
+MODES = {OWNER_SOCKET_NAME: 0o600, GROUP_SOCKET_NAME: 0o600, SOCKET_NAME: 0o666}
 # Root has places of its own on the public socket too, for programs that know of no other.
 TRUSTED_PLACES = 64
 PUBLIC_PLACES = 16
@@ -56,15 +65,20 @@ class ControlSockets:
         return path in self._listeners and is_still(path, self._listeners[path][1])
 
     def _listen(self, path: Path, mode: int) -> None:
+        for_group = path.name == GROUP_SOCKET_NAME
         with ExitStack() as on_failure, socket_address(path) as address:
             listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             path.unlink(missing_ok=True)
             listener.bind(address)
             path.chmod(mode)
+            if for_group:
+                restrict(path)
             listener.listen(socket.SOMAXCONN)
             self._listeners[path] = listener, path.lstat()
             on_failure.pop_all()
-        threading.Thread(target=_accept, args=(listener, self._handle), name="socket", daemon=True).start()
+        threading.Thread(
+            target=_accept, args=(listener, self._handle, for_group), name="socket", daemon=True
+        ).start()
 
     def _close(self, path: Path) -> None:
         if self._is_ours(path):
@@ -82,7 +96,7 @@ def control_socket(directory: Path, handle: Handler) -> Iterator[ControlSockets]
         yield sockets
 
 
-def _accept(listener: socket.socket, handle: Handler) -> None:
+def _accept(listener: socket.socket, handle: Handler, for_group: bool) -> None:
     places = {True: threading.Semaphore(TRUSTED_PLACES), False: threading.Semaphore(PUBLIC_PLACES)}
     while listener.fileno() >= 0:
         try:
@@ -90,7 +104,7 @@ def _accept(listener: socket.socket, handle: Handler) -> None:
         except OSError:
             time.sleep(ACCEPT_RETRY_S)
             continue
-        peer = peer_of(connection)
+        peer = peer_of(connection)._replace(in_group=for_group)
         if (place := places[peer.trusted]).acquire(blocking=False):
             threading.Thread(target=_attend, args=(connection, peer, handle, place), daemon=True).start()
         else:

@@ -24,6 +24,7 @@ from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
 from dvfsd.ledger.records import Totals
 
 LEAST_J = 1.0  # A share of less than this would show only rounding.
+RELOAD_REFUSED = "the last reload was refused, so the old configuration applies"
 
 
 def node_status(
@@ -42,6 +43,20 @@ def node_status(
         problems=_problems(snapshot, reload_problem),
         servers=tuple(_server_status(server, snapshot.gpus) for server in snapshot.servers),
     )
+
+
+def without_private(status: Status, snapshot: Snapshot) -> Status:
+    """The status for any user. A problem with a reload, the pods or a server can quote what is private."""
+    health = snapshot.health
+    problems = (
+        *_card_and_disk_problems(snapshot),
+        "" if health.config_valid else f"{RELOAD_REFUSED}.",
+        health.pods_problem and "the Kubernetes API cannot be followed.",
+        "a server is not tuned to its target." if any(each.problem for each in snapshot.servers) else "",
+    )
+    gpus = tuple(replace(gpu, pods=()) for gpu in status.gpus)
+    public = replace(status, gpus=gpus, servers=(), problems=tuple(filter(None, problems)))
+    return replace(public, withheld=public != status)
 
 
 def summary(snapshot: Snapshot) -> str:
@@ -150,6 +165,7 @@ def _server_status(server: ServerSnapshot, gpus: Iterable[GpuSnapshot]) -> Serve
     known = (latency for latency in Latency if latency in means_s or latency in targets_s)
     return ServerStatus(
         url=server.server.url,
+        name=server.server.name,
         up=server.up,
         engine=server.engine or None,
         gpus=tuple(gpu.terms.card.index for gpu in gpus if gpu.terms.card.uuid in server.uuids),
@@ -173,17 +189,23 @@ def _percentile_status(target: Percentile, server: ServerSnapshot) -> Percentile
 
 
 def _problems(snapshot: Snapshot, reload_problem: str) -> tuple[str, ...]:
-    health = snapshot.health
     problems = (
-        health.driver_problem,
-        reload_problem and f"the last reload was refused, so the old configuration applies: {reload_problem}",
-        "some settings could not be undone yet; they are retried." if health.pending_restores else "",
-        health.history_problem and f"history is not being kept: {health.history_problem}",
-        health.pods_problem,
-        *_write_problems(snapshot.gpus),
+        *_card_and_disk_problems(snapshot),
+        reload_problem and f"{RELOAD_REFUSED}: {reload_problem}",
+        snapshot.health.pods_problem,
         *(without_target(each.server, each.problem) for each in snapshot.servers if each.problem),
     )
     return tuple(filter(None, problems))
+
+
+def _card_and_disk_problems(snapshot: Snapshot) -> tuple[str, ...]:
+    health = snapshot.health
+    return (
+        health.driver_problem,
+        "some settings could not be undone yet; they are retried." if health.pending_restores else "",
+        health.history_problem and f"history is not being kept: {health.history_problem}",
+        *_write_problems(snapshot.gpus),
+    )
 
 
 def _write_problems(gpus: Iterable[GpuSnapshot]) -> list[str]:

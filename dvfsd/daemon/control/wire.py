@@ -15,16 +15,23 @@ SOCKET_NAME = "control.sock"
 # The kernel queues callers before the daemon can see who they are, and any user can fill that queue. So the
 # daemon's owner has a second socket, which takes the same messages and which nobody else may open.
 OWNER_SOCKET_NAME = "owner.sock"
+# Whoever can open this third one may read what is private, so the kernel checks their groups as for a file.
+GROUP_SOCKET_NAME = "group.sock"
 _CREDENTIALS = struct.Struct("iII")
 
 
 class Peer(NamedTuple):
     pid: int
     uid: int
+    in_group: bool = False  # It came through the group's socket.
 
     @property
     def trusted(self) -> bool:
         return self.uid in (0, os.geteuid())
+
+    @property
+    def may_read_private(self) -> bool:
+        return self.trusted or self.in_group
 
 
 def peer_of(connection: socket.socket) -> Peer:

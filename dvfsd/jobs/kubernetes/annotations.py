@@ -59,7 +59,7 @@ def read_choice(
         host = f"[{address}]" if address.version == 6 else address
         url = f"http://{host}:{asked[_PORT]}{asked.get(_PATH, '/metrics')}"
         means_s, percentiles = values.split_targets(targets)
-        server = Server(url, means_s, job_id=job_id, percentiles=percentiles)
+        server = Server(url, means_s, job_id=job_id, percentiles=percentiles, name=job_id)
     has_targets = not written.keys().isdisjoint(_TARGETS)  # Even an ignored one shows that it is a server.
     if asked.get("slowdown-of") is SlowdownOf.RUN_TIME and (has_targets or asked.get("latency-sensitive")):
         warnings.append(f"has a {PREFIX}slowdown-of that is ignored (run_time would hide its latency)")

@@ -73,7 +73,7 @@ def test_targets_are_for_a_page_at_the_pods_own_address(address, host):
     assert found == Choice(
         True,
         slowdown_of=SlowdownOf.BUSY_TIME,
-        server=Server(f"http://{host}:8000/v1/metrics", targets_s, job_id="pod-a"),
+        server=Server(f"http://{host}:8000/v1/metrics", targets_s, job_id="pod-a", name="pod-a"),
     )
 
 
