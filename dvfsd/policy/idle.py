@@ -29,6 +29,8 @@ def idle_cap_mhz(gpu: Tracked, terms: Terms, debt_s: float = 0.0) -> int | None:
 def wake_debt_s(debt_s: float, terms: Terms, seen: Observation, *, waking: bool) -> float:
     """The debt after one more poll. Under the idle cap the work's own clock is unknown, so take the top."""
     busy_s, cap_mhz = (seen.busy_share or 0.0) * seen.window_s, seen.setting.cap_mhz
+    if waking and busy_s:
+        busy_s += seen.window_s  # Utilization lags, so the work may have run for one more poll than it shows.
     work_s = busy_s * cap_mhz / terms.card.clocks_mhz[-1] if waking and cap_mhz else busy_s
     return max(0.0, debt_s + busy_s - work_s - min(terms.slowdown_budget, 1.0) * work_s)
 
