@@ -15,15 +15,14 @@ from msgspec.structs import replace
 
 from dvfsd.base.errors import DvfsdError
 from dvfsd.config.load import config_hash
-from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.daemon.holds import resolved
 from dvfsd.daemon.timing import Clock
 from dvfsd.daemon.workers.pool import WorkerPool
 from dvfsd.daemon.workers.worker import SILENCE_S, Worker
-from dvfsd.daemon.workers.writer import Orders
 from dvfsd.engine.engine import Condition, Engine, ProfileSource
 from dvfsd.engine.holds import Hold
+from dvfsd.engine.orders import orders_for
 from dvfsd.engine.snapshot import Health, Snapshot
 from dvfsd.gpu.records import Card
 from dvfsd.ledger.records import HistoryLosses
@@ -205,11 +204,12 @@ class Loop:
         self.set_holds(self.holds)  # One of them may have named this card before it answered.
 
     def _give_orders(self, workers: tuple[Worker, ...], decisions: dict[str, Decision]) -> None:
-        before, orders, budgeted = self._exchange.orders, {}, self.engine.budgeted
-        for uuid, terms in self.engine.terms.items():
-            lent = any(hold.lend and hold.covers(uuid) for hold in self.holds)
-            if self._started and terms.mode is Mode.CONTROL and not lent:
-                orders[uuid] = Orders(terms.lever, decisions[uuid].setting, uuid in budgeted, self._reloads)
+        before = self._exchange.orders
+        orders = {
+            uuid: each
+            for uuid, each in orders_for(self.engine, decisions, self._reloads).items()
+            if self._started and not any(hold.lend and hold.covers(uuid) for hold in self.holds)
+        }
         if orders != before:
             self._exchange.give(orders)
             for worker in workers:
@@ -221,7 +221,7 @@ class Loop:
         opening = (
             "" if workers or pool.detached or self._detached else "the NVIDIA driver has not answered yet."
         )
-        failed_undos = sum(writer.undo_pending for worker in workers if (writer := worker.writer))
+        failed_undos = sum(step.undo_pending for worker in workers if (step := worker.step))
         known = {card.index for card in self._cards.values()}
         return replace(
             self._noted,

@@ -1,39 +1,21 @@
-"""Poll, decide and apply on one thread, at times that the caller chooses.
+"""The daemon without its threads and its clock, for whatever runs in simulated time.
 
-This is the daemon less its threads and its clock, for whatever runs in simulated time.
+Each GPU takes the same step as under a worker of the daemon, but on one thread, and when the caller says so.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
 
-from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.base.instant import Instant
-from dvfsd.config.matching import lever_of
 from dvfsd.engine.engine import Condition, Engine
+from dvfsd.engine.orders import HANDS_OFF, orders_for
+from dvfsd.engine.step import GpuStep
 from dvfsd.gpu.protocol import Controls, Gpu
 from dvfsd.gpu.records import Setting
 from dvfsd.jobs.records import Job
 from dvfsd.policy.records import Decision
 from dvfsd.sampler.records import Observation
-from dvfsd.sampler.sampler import Sampler
 from dvfsd.servers.records import ServerReading
-
-
-class Applier(Protocol):
-    """The part of an `Actuator` that stepping needs."""
-
-    @property
-    def setting(self) -> Setting: ...
-
-    @property
-    def other_owner(self) -> str: ...
-
-    def watch(self, observation: Observation) -> None: ...
-
-    def apply(self, setting: Setting) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Stepper:
@@ -47,50 +29,42 @@ class Stepper:
         self.engine = engine
         self._identify = identify
         self._after_apply = after_apply
-        self._samplers: dict[str, Sampler] = {}
-        self._appliers: dict[str, Applier] = {}
+        self._steps: dict[str, GpuStep] = {}
+        self._now_s = 0.0
 
     def add(self, gpu: Gpu, controls: Controls, journal: Journal) -> None:
-        """Tune a GPU through a real actuator, with the lever that the configuration gives it."""
-        self.attach(gpu, Actuator(gpu.card, controls, journal, lever_of(gpu.card, self.engine.config)))
-
-    def attach(self, gpu: Gpu, applier: Applier) -> None:
         self.engine.add(gpu.card)
-        self._samplers[gpu.card.uuid] = Sampler(gpu, self._identify)
-        self._appliers[gpu.card.uuid] = applier
+        self._steps[gpu.card.uuid] = GpuStep(
+            gpu, self._identify, lambda: controls, journal, lambda: self._now_s, Condition()
+        )
 
     def setting(self, uuid: str) -> Setting:
         """What is in force, which may differ from what was decided."""
-        return self._appliers[uuid].setting
+        return self._steps[uuid].setting
 
     def step(self, now: Instant, readings: Sequence[ServerReading] = ()) -> dict[str, Decision]:
         return self.act_on(self.poll(now.monotonic_s), now, readings)
 
     def poll(self, now_s: float, uuids: Iterable[str] | None = None) -> list[Observation]:
         """The first half of a step, for every GPU or only for these."""
-        observations = []
-        for uuid in self._samplers if uuids is None else uuids:
-            applier = self._appliers[uuid]
-            observation = self._samplers[uuid].poll(now_s, applier.setting)
-            owner_before = applier.other_owner
-            applier.watch(observation)
-            if (owner := applier.other_owner) != owner_before:
-                self.engine.set_condition(uuid, Condition(other_owner=owner))
-            observations.append(observation)
-        return observations
+        return [self._steps[uuid].poll(now_s) for uuid in (self._steps if uuids is None else uuids)]
 
     def act_on(
         self, observations: Sequence[Observation], now: Instant, readings: Sequence[ServerReading] = ()
     ) -> dict[str, Decision]:
         """The second half of a step: decide for every GPU, and apply each decision."""
+        self._now_s = now.monotonic_s
+        for uuid, step in self._steps.items():
+            self.engine.set_condition(uuid, step.condition)
         decisions = self.engine.cycle(observations, now, readings)
+        orders = orders_for(self.engine, decisions)
         for uuid, decision in decisions.items():
-            self._appliers[uuid].apply(decision.setting)
+            self._steps[uuid].obey(orders.get(uuid, HANDS_OFF), now.monotonic_s)
             if self._after_apply:
                 self._after_apply(uuid, decision)
         return decisions
 
     def close(self) -> None:
         """Leave every GPU as it was found."""
-        for applier in self._appliers.values():
-            applier.close()
+        for step in self._steps.values():
+            step.close()

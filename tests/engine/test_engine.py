@@ -100,7 +100,8 @@ def test_a_hold_applies_in_the_next_cycle(bench, target, capped):
 )
 def test_a_card_in_trouble_is_released_and_its_neighbour_is_not(bench, condition):
     bench.engine.set_condition(bench.uuids[0], condition)
-    assert bench.run(POLL_S) == [False, True, False]
+    decisions = bench.engine.cycle([], Instant(bench.now_s, bench.now_s))
+    assert [bool(decisions[uuid].setting.cap_mhz) for uuid in bench.uuids] == [False, True, False]
 
 
 def test_a_new_configuration_keeps_the_totals(bench):

@@ -89,7 +89,7 @@ def test_latency_sensitive_work_whose_first_seconds_were_light_keeps_the_safe_bo
 def test_a_setting_that_never_takes_effect_claims_no_saving(card, fault):
     node = fixed(MEMORY, card=card)
     setattr(node.gpu, fault, False)
-    assert node.run(15).gpu.decision.setting != FULL_SPEED
+    assert any(decision.setting != FULL_SPEED for decision in node.run(15).gpu.decisions)
     assert node.totals.saved_j == pytest.approx(0, abs=1e-6)
 
 

@@ -1,18 +1,31 @@
-"""A node of toy GPUs whose true speed a test knows, in a closed loop with the real sampler and engine."""
+"""Simulated GPUs with toy work whose true speed a test knows, tuned by the daemon's own step and engine.
+
+The cards are those of `dvfsd/sim`. This file adds work that a test can describe in a line, and faults.
+"""
 
 from itertools import pairwise
+from pathlib import Path
+from tempfile import mkdtemp
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.actuator.journal import Journal
+from dvfsd.base.errors import Fault, GpuError
 from dvfsd.base.instant import Instant
+from dvfsd.base.paths import runtime_dir
 from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
-from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Gpm, Lever, Link, Sample, Traffic
+from dvfsd.gpu.records import Card, Counter, Lever, Link, Sample
 from dvfsd.jobs.records import Job, JobKind
-from dvfsd.sampler.sampler import POLL_S
+from dvfsd.sampler.sampler import EVERY_POLL, POLL_S
+from dvfsd.sim.card import SimCard
+from dvfsd.sim.jobs import Step
+from dvfsd.sim.specs import V100
+from dvfsd.sim.work import Activity
+from dvfsd.sim.world import SimNode, World
 from testbed.harness import shipped_profiles
 from tests.support.scripted import FIELDS
 
@@ -62,11 +75,22 @@ class Work(Struct, frozen=True):
     side_pcie_share: float = 0.0
     side_nvlink_share: float = 0.0
 
-    def speed(self, clock_share):
-        return min(1 / (1 - self.clock_bound + self.clock_bound / clock_share), clock_share / self.knee_share)
-
-    def power(self, clock_share):
-        return self.power_share * (0.3 + 0.7 * clock_share**2.6)
+    def at(self, spec, sm_mhz):
+        clock_share, busy = sm_mhz / spec.boost_mhz, self.busy_pct / 100
+        speed = min(
+            1 / (1 - self.clock_bound + self.clock_bound / clock_share), clock_share / self.knee_share
+        )
+        return Activity(
+            speed=busy * speed,
+            power_w=spec.limit_w * self.power_share * (0.3 + 0.7 * clock_share**2.6),
+            busy=busy,
+            graphics=busy,
+            sm=self.sm_pct / 100,
+            dram=(self.dram_pct * speed + self.side_dram_pct) / 100,
+            fp32=self.pipe_pct / 100 * speed / clock_share,
+            pcie_bytes_s=self.side_pcie_share * spec.links[Link.PCIE],
+            nvlink_bytes_s=self.side_nvlink_share * spec.links[Link.NVLINK],
+        )
 
 
 IDLE = Work(0.18, busy_pct=0, sm_pct=0)
@@ -76,32 +100,79 @@ COMPUTE = Work(0.9, clock_bound=1.0, dram_pct=25, pipe_pct=90)
 SIGNAL_FREE = Work(0.8, clock_bound=1.0, dram_pct=0.5, pipe_pct=2)
 
 
+def _spec_of(card):
+    """A simulated model that behaves as the card is described. It has clocks even if the card lists none."""
+    spec = replace(
+        V100,
+        name=card.name,
+        clocks_mhz=card.clocks_mhz or COARSE.clocks_mhz,
+        boost_mhz=card.max_sm_mhz,
+        min_limit_w=card.min_power_limit_w,
+        limit_w=card.default_power_limit_w,
+        links=card.link_capacity_bytes_s,
+        counters=card.counters,
+        levers=card.levers,
+        averages_power=Counter.GPM in card.counters,
+    )
+    empty_w, idle_w = (IDLE.at(spec, mhz).power_w for mhz in (spec.clocks_mhz[0], spec.boost_mhz))
+    return replace(spec, power=replace(spec.power, empty_w=empty_w, idle_w=idle_w))
+
+
+class _UnreliableCard(SimCard):
+    """Its driver may refuse a setting, or accept one that the card then ignores."""
+
+    accepts = obeys = True
+
+    def set_lock(self, lock_mhz):
+        self._accept()
+        super().set_lock(lock_mhz)
+
+    def set_application_clock(self, sm_mhz):
+        self._accept()
+        super().set_application_clock(sm_mhz)
+
+    def set_limit(self, limit_w):
+        self._accept()
+        super().set_limit(limit_w)
+
+    def enforce_settings(self):
+        if self.obeys:
+            super().enforce_settings()
+
+    def _accept(self):
+        if not self.accepts:
+            raise GpuError(Fault.OTHER, "The test has the driver fail this write.")
+
+
 class ToyGpu:
-    """It is its own actuator, so that a test can have it refuse or ignore a setting."""
+    """One simulated GPU, with what a test does to it and the truth about how it ran."""
 
-    other_owner = ""
-
-    def __init__(self, card):
+    def __init__(self, card, world, stepper, journal):
         self.card = card
-        self.work, self.pid = IDLE, None
-        self.distort = lambda sample: sample
-        self.setting = FULL_SPEED  # As the driver accepted it.
         self.accepts = self.obeys = self.answers = True
-        self.decisions = []
-        self.busy_s = self.work_s = self.energy_j = self.baseline_j = 0.0
+        self.distort = lambda sample: sample
+        self.work, self._run = IDLE, None
+        self._sim = _UnreliableCard(_spec_of(card), card, world.now_s)
+        self._node = SimNode(world, [self._sim])
+        self._stepper = stepper
+        self._truth = self._node.truth(0)
+        self.forget()
+        stepper.add(self, self._node.controls(0), journal)
 
     def start(self, work, pid=1):
-        self.work, self.pid = work, pid
+        """Run this work from now on, as the Slurm job that has the number `pid`."""
+        self.vacate()
+        self.work, self._run = work, self._node.start([Step(work)], job=Job(str(pid), JobKind.SLURM))
 
     def vacate(self):
-        self.work, self.pid = IDLE, None
+        if self._run:
+            self._node.stop(self._run)
+        self.work, self._run = IDLE, None
 
-    def apply(self, setting):
-        if self.accepts:
-            self.setting = setting
-
-    def watch(self, observation):
-        """Nobody else sets a toy's clock."""
+    @property
+    def setting(self):
+        """As the driver accepted it."""
+        return self._stepper.setting(self.card.uuid)
 
     @property
     def decision(self):
@@ -134,56 +205,25 @@ class ToyGpu:
         self.decisions = []
         self.busy_s = self.work_s = self.energy_j = self.baseline_j = 0.0
 
-    def _mhz(self):
-        card, setting = self.card, self.setting if self.obeys else FULL_SPEED
-        if self.pid is None:
-            return min(card.clocks_mhz, default=card.max_sm_mhz)
-        mhz = setting.cap_mhz or card.max_sm_mhz
-        while setting.power_limit_w and self._watts(mhz) > setting.power_limit_w and mhz > card.clocks_mhz[0]:
-            mhz -= 15
-        return mhz
-
-    def _watts(self, mhz):
-        return self.card.default_power_limit_w * self.work.power(mhz / self.card.max_sm_mhz)
-
-    def advance(self, seconds):
-        mhz, top_mhz = self._mhz(), self.card.max_sm_mhz
-        speed = self.work.speed(mhz / top_mhz) if self.work.busy_pct else 1.0
-        self.busy_s += seconds * self.work.busy_pct / 100
-        self.work_s += seconds * self.work.busy_pct / 100 * speed
-        self.energy_j += seconds * self._watts(mhz)
-        self.baseline_j += seconds * speed * self._watts(top_mhz if self.pid else mhz)
+    def catch_up(self):
+        """Add up what the card has truly done since the last call, and hand it the test's faults."""
+        before, now = self._truth, self._node.truth(0)
+        self._truth = now
+        busy_s, work_s, energy_j = (
+            now.busy_s - before.busy_s,
+            now.work_s - before.work_s,
+            now.energy_j - before.energy_j,
+        )
+        self.busy_s += busy_s
+        self.work_s += work_s
+        self.energy_j += energy_j
+        at_top = self.work.at(self._sim.spec, self.card.max_sm_mhz)
+        self.baseline_j += work_s / at_top.speed * at_top.power_w if at_top.speed else energy_j
+        self._sim.accepts, self._sim.obeys = self.accepts, self.obeys
 
     def read(self, counters):
-        card, work, mhz = self.card, self.work, self._mhz()
-        clock_share = mhz / card.max_sm_mhz
-        speed = work.speed(clock_share)
-        dram_pct = work.dram_pct * speed + work.side_dram_pct
-        shares = {Link.PCIE: work.side_pcie_share, Link.NVLINK: work.side_nvlink_share}
-        links = {link: Traffic(0, share * card.link_capacity_bytes_s[link]) for link, share in shares.items()}
-        sample = self.distort(
-            Sample(
-                util_gpu_pct=work.busy_pct,
-                util_mem_pct=min(100, round(1.28 * dram_pct)),
-                sm_mhz=mhz,
-                power_w=self._watts(mhz),
-                power_instant_w=self._watts(mhz),
-                event_reasons=0,
-                temp_c=50,
-                power_limit_w=self.setting.power_limit_w or card.default_power_limit_w,
-                pids=(self.pid,) if self.pid else (),
-                media_active=False,
-                pcie=links[Link.PCIE],
-                nvlink=links[Link.NVLINK],
-                gpm=Gpm(
-                    graphics_pct=work.busy_pct,
-                    sm_pct=work.sm_pct,
-                    dram_pct=dram_pct,
-                    fp32_pct=work.pipe_pct * speed / clock_share,
-                    links=links,
-                ),
-            )
-        )
+        # A distortion may work one of these readings out from another, so it is always given them all.
+        sample = self.distort(self._node.open(0).read(counters | EVERY_POLL))
         return Sample(**{name: getattr(sample, name) for each in counters for name in FIELDS[each]})
 
 
@@ -196,17 +236,17 @@ def safe_mhz(card, budget=BUDGET):
 
 
 class Node:
-    """In control mode unless told otherwise. Each pid is a Slurm job of the same number."""
+    """In control mode unless told otherwise. A pid that a test makes up is a job of the same number."""
 
     def __init__(self, card=COARSE, count=1, wall_s=WALL_S, **settings):
         self.now_s, self.wall_s = 0.0, wall_s
         self.engine = Engine(Config(**{"mode": Mode.CONTROL, **settings}), shipped_profiles())
-        self.gpus = [ToyGpu(replace(card, uuid=f"GPU-{index}", index=index)) for index in range(count)]
+        world, journal = World(lambda: self.now_s), Journal(Path(mkdtemp(dir=runtime_dir())))
+        self._stepper = Stepper(self.engine, lambda pid: world.jobs.get(pid, Job(str(pid), JobKind.SLURM)))
+        cards = [replace(card, uuid=f"GPU-{index}", index=index) for index in range(count)]
+        self.gpus = [ToyGpu(each, world, self._stepper, journal) for each in cards]
         self.gpu = self.gpus[0]
-        self._stepper = Stepper(self.engine, lambda pid: Job(str(pid), JobKind.SLURM))
         self._undelivered = []
-        for gpu in self.gpus:
-            self._stepper.attach(gpu, gpu)
 
     @property
     def totals(self):
@@ -228,7 +268,7 @@ class Node:
         self.now_s += seconds
         self.wall_s += seconds
         for gpu in self.gpus:
-            gpu.advance(seconds)
+            gpu.catch_up()
         self._undelivered += self._stepper.poll(
             self.now_s, [gpu.card.uuid for gpu in self.gpus if gpu.answers]
         )

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Set
 
 from dvfsd.base.instant import Instant
 from dvfsd.daemon.timing import Bell, next_tick_s
-from dvfsd.daemon.workers.writer import Orders
 from dvfsd.engine.engine import Condition
+from dvfsd.engine.orders import Orders
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 

@@ -50,7 +50,7 @@ class WorkerPool:
         self.exchange.give({})  # A driver that is just opening may yet bring workers that this misses.
         self._bell.ring()
         # A worker that hangs in a read has not undone its cap, though a write may still get through.
-        each_in_time([worker.writer.restore for worker in self._stop_workers() if worker.writer], RESCUE_S)
+        each_in_time([worker.step.restore for worker in self._stop_workers() if worker.step], RESCUE_S)
 
     def _keep(self) -> None:
         while not self._stopping:

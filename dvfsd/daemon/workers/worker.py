@@ -10,13 +10,13 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.base.errors import DvfsdError
 from dvfsd.daemon.timing import Bell, suspended_s
 from dvfsd.daemon.workers.exchange import Exchange
-from dvfsd.daemon.workers.writer import HANDS_OFF, Writer
 from dvfsd.engine.engine import Condition
-from dvfsd.gpu.protocol import Driver
+from dvfsd.engine.orders import HANDS_OFF
+from dvfsd.engine.step import GpuStep
+from dvfsd.gpu.protocol import Driver, Gpu
 from dvfsd.gpu.records import Card, Counter
 from dvfsd.jobs.records import Job
 from dvfsd.sampler.records import Observation
-from dvfsd.sampler.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Worker:
     ) -> None:
         self.index = index
         self.card: Card | None = None
-        self.writer: Writer | None = None
+        self.step: GpuStep | None = None
         self.bell = Bell()
         self.thread = threading.Thread(target=self._run, name=f"gpu-{index}", daemon=True)
         self._driver = driver
@@ -46,6 +46,10 @@ class Worker:
         self._stopping = False
         self._error = ""
         self._answered_s = self._believed_s = time.monotonic()
+
+    @property
+    def writer(self) -> GpuStep | None:
+        return self.step
 
     def stop(self) -> None:
         self._stopping = True
@@ -69,7 +73,7 @@ class Worker:
                     self.bell.wait(REOPEN_S)
                     self._attempt(self._write)  # A card that cannot be read may still let its cap go.
         finally:
-            self._close_writer()
+            self._close_step()
 
     def _attempt(self, task: Callable[[], object]) -> None:
         try:
@@ -84,7 +88,7 @@ class Worker:
     def _serve(self) -> None:
         """Poll on every tick, and obey new orders as soon as the bell tells of them."""
         gpu = self._driver.open(self.index)
-        sampler, writer = Sampler(gpu, self._identify), self._writer_for(gpu.card)
+        step = self._step_for(gpu)
         self.card = gpu.card
         slept_s = suspended_s()
         tick_s = self._exchange.next_tick_s(time.monotonic())
@@ -92,9 +96,7 @@ class Worker:
             self.bell.wait(tick_s - time.monotonic())
             if (now_s := time.monotonic()) >= tick_s:
                 slept_before_s, slept_s = slept_s, suspended_s()
-                observation = sampler.poll(now_s, writer.setting, writer.set_at_s, slept_s - slept_before_s)
-                writer.watch(observation)
-                self._report(gpu.card, observation, tick_s)
+                self._report(gpu.card, step.poll(now_s, slept_s - slept_before_s), tick_s)
                 tick_s = self._exchange.next_tick_s(time.monotonic())
             self._write()
 
@@ -105,27 +107,29 @@ class Worker:
         self._exchange.report(self.index, observation, tick_s)
 
     def _write(self) -> None:
-        if (writer := self.writer) is None:
+        if (step := self.step) is None:
             return
-        exchange, uuid, now_s = self._exchange, writer.card.uuid, time.monotonic()
-        writer.clear_leftovers(uuid in exchange.orphans, now_s)
+        exchange, uuid, now_s = self._exchange, step.card.uuid, time.monotonic()
+        step.clear_leftovers(uuid in exchange.orphans, now_s)
         orders = HANDS_OFF if self._stopping else exchange.orders.get(uuid, HANDS_OFF)
-        writer.obey(orders.unwatched() if now_s - exchange.cycled_s > STALL_S else orders, now_s)
-        exchange.note_condition(uuid, writer.condition)
+        step.obey(orders.unwatched() if now_s - exchange.cycled_s > STALL_S else orders, now_s)
+        exchange.note_condition(uuid, step.condition)
 
-    def _writer_for(self, card: Card) -> Writer:
-        """One writer outlasts a card's lapses, so that a failed read does not lift a power budget."""
-        if self.writer is None or self.writer.card.uuid != card.uuid:
-            self._close_writer()
-            earlier = self._exchange.conditions.get(card.uuid, Condition())
-            self.writer = Writer(card, partial(self._driver.controls, self.index), self._journal, earlier)
-        self.writer.follow(card)
-        return self.writer
+    def _step_for(self, gpu: Gpu) -> GpuStep:
+        """The step is kept when its card is opened again, so that a failed read lifts no power limit."""
+        if self.step and self.step.card.uuid == gpu.card.uuid:
+            self.step.reopen(gpu)
+            return self.step
+        self._close_step()
+        controls = partial(self._driver.controls, self.index)
+        earlier = self._exchange.conditions.get(gpu.card.uuid, Condition())
+        self.step = GpuStep(gpu, self._identify, controls, self._journal, time.monotonic, earlier)
+        return self.step
 
-    def _close_writer(self) -> None:
-        if writer := self.writer:
-            writer.close()
-            self._exchange.note_condition(writer.card.uuid, writer.condition)
+    def _close_step(self) -> None:
+        if step := self.step:
+            step.close()
+            self._exchange.note_condition(step.card.uuid, step.condition)
 
 
 def _believable(card: Card, observation: Observation) -> bool:

@@ -4,7 +4,7 @@ from dvfsd.actuator.journal import Journal
 from dvfsd.daemon.timing import Bell
 from dvfsd.daemon.workers.exchange import Exchange
 from dvfsd.daemon.workers.pool import WorkerPool
-from dvfsd.daemon.workers.writer import Orders
+from dvfsd.engine.orders import Orders
 from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.gpu.records import Lever, Setting
 from testbed.daemon import PATIENCE_S, wait_until

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.config.records import PolicyName, SlowdownOf, WorkClass
-from dvfsd.engine.engine import Condition
+from dvfsd.engine.holds import Hold
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.slots import slot_at
@@ -204,11 +204,11 @@ def test_a_cap_that_never_takes_effect_claims_no_saving(fault, work):
 
 def test_a_hold_releases_the_cap_at_once_and_tuning_resumes_after_it():
     node = started(MEMORY).run_until_capped(safe_mhz(COARSE))
-    node.engine.set_condition("GPU-0", Condition(other_owner="a profiler has locked its clocks"))
+    node.engine.set_holds([Hold("GPU-0", reason="a profiler")])
     node.gpu.forget()
     assert set(node.run(5).gpu.caps) == {None}
     assert "a profiler" in node.gpu.decision.reason
-    node.engine.set_condition("GPU-0", Condition())
+    node.engine.set_holds([])
     node.run_until_capped(safe_mhz(COARSE))
 
 
@@ -362,8 +362,8 @@ def test_a_gpu_that_seems_to_wait_for_another_gives_up_its_cap_when_its_own_work
 
 def test_a_gpu_that_joins_a_job_or_is_released_from_a_hold_takes_a_reference_first():
     node = started(MEMORY, slowdown_budget=math.inf).run(60).run_until_capped(safe_mhz(COARSE))
-    node.engine.set_condition("GPU-0", Condition(other_owner="a profiler has locked its clocks"))
-    node.run(20).engine.set_condition("GPU-0", Condition())
+    node.engine.set_holds([Hold("GPU-0", reason="a profiler")])
+    node.run(20).engine.set_holds([])
     assert node.run(1).gpu.decision.cause == "reference"
     assert node.run(3).gpu.setting.cap_mhz
 
