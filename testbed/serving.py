@@ -12,6 +12,7 @@ from dvfsd.config.schema import Config
 from dvfsd.daemon.timing import next_tick_s
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
+from dvfsd.jobs.records import Job
 from dvfsd.policy.records import Decision
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.servers.reader import LEAD_S, SCRAPE_S, Reader, Source
@@ -53,10 +54,13 @@ class ServedNode:
         indices: Sequence[int] = (0,),
         model: ServedModel = DEFAULT_MODEL,
         witness: Witness | None = None,
+        job: Job | None = None,
     ) -> SimServer:
         cards = [self.node.cards[index] for index in indices]
         with self.world.present():
-            return self.world.launch(lambda job: SimServer(self.world, job, cards, model, requests, witness))
+            return self.world.launch(
+                lambda own: SimServer(self.world, own, cards, model, requests, witness), job
+            )
 
     def run(self, seconds: float) -> None:
         """A scrape reaches the engine with the next poll, as in the daemon."""

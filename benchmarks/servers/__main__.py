@@ -4,12 +4,11 @@ import argparse
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import product
 from pathlib import Path
 
-from benchmarks.servers.cases import run_cases, tables
+from benchmarks.servers.cases import ARRIVALS, SPECIAL, plans, run_case
 from benchmarks.servers.check import model_check
-from benchmarks.servers.inputs import LOADS, TRACES
+from benchmarks.servers.tables import tables
 from dvfsd.base.errors import DvfsdError
 from testbed.figures import judged
 
@@ -21,15 +20,17 @@ def main() -> int:
     )
     parser.add_argument("sweeps", type=Path, metavar="SWEEPS_DIR", help="a folder of measured clock sweeps")
     parser.add_argument("serving", type=Path, metavar="ARRIVALS_DIR", help="a folder with Azure's two traces")
-    parser.add_argument("--seed", type=int, default=0, help="for where the traces start, and for noise")
+    parser.add_argument("--seed", type=int, default=0, help="the first; a seed sets where the traces start")
+    parser.add_argument("--seeds", type=int, choices=range(1, 100), default=1, metavar="N", help="how many")
+    parser.add_argument("--kinds", nargs="+", choices=ARRIVALS + SPECIAL, default=ARRIVALS + SPECIAL)
     parser.add_argument("--workers", type=int, choices=range(1, 10), default=2, metavar="N", help="processes")
     arguments = parser.parse_args()
 
     print(model_check(arguments.sweeps, arguments.serving), flush=True)
-    run = partial(run_cases, arguments.sweeps, arguments.serving, arguments.seed)
+    seeds = range(arguments.seed, arguments.seed + arguments.seeds)
+    planned = [plan for seed in seeds for plan in plans(seed) if plan.kind in arguments.kinds]
     with ProcessPoolExecutor(arguments.workers) as pool:
-        groups = pool.map(run, *zip(*product(TRACES, LOADS), strict=True))
-        cases = [case for group in groups for case in group]
+        cases = list(pool.map(partial(run_case, arguments.sweeps, arguments.serving), planned))
     met = []
     for table in tables(cases):
         print(table)

@@ -1,128 +1,113 @@
-"""Each load and target under dvfsd, beside what else an operator could do."""
+"""One load and target under dvfsd, beside the best that one fixed clock could do."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
-from statistics import fmean
+from typing import NamedTuple
 
-from benchmarks.savings.tables import Table
-from benchmarks.servers.inputs import arrivals, h100_model
-from benchmarks.servers.runs import Outcome, Targets, held, tuned
-from dvfsd.config.records import Latency
+from msgspec.structs import replace
+
+from benchmarks.servers.inputs import CLIENTS, LOADS, MINUTE_S, arrivals, h100_model
+from benchmarks.servers.runs import Engines, Outcome, Targets, held, tuned
+from dvfsd.config.records import Mode
 from dvfsd.config.schema import ServerTarget
-from dvfsd.sim.server import URL
+from dvfsd.sim.server import EDGES_S, URL, ServedModel
 from dvfsd.sim.specs import H100
-from testbed.figures import POINT, Row, at_least, at_most, holds, percent, points
+from testbed.figures import POINT
 from testbed.harness import control
 
-MULTIPLES = (1.25, 2, 4)  # Of the untuned server's mean latencies.
-LIMIT_W = 415
-EXTRA_MISSES = 2 * POINT
-SHARE_OF_HINDSIGHT = 0.85
-REPORT_ERROR = 2 * POINT
-
-UNTUNED, BUDGET, LIMIT, HINDSIGHT, DVFSD = (
-    "No tuning",
-    "5% budget",
-    f"{LIMIT_W} W limit",
-    "Hindsight",
-    "dvfsd",
-)
-SOURCE = "A modelled H100 server, on others' measured curves and real arrivals."
+MULTIPLES = (1.25, 2, 4)  # Of the untuned server's p99, or of its mean.
+ARRIVALS = ("steady", "changing", "bursty")
+SPECIAL = ("prefill only", "decode only", "eight engines", "closed loop")
+LATE_SHARE = 0.01
+EXTRA_MISSES = 2 * POINT  # Of the minutes, over the untuned server's. That is less than one minute of a run.
+OBSERVED_S = 10 * MINUTE_S
+STRIDE = 4  # Energy is level near its least, so the search for it tries only one clock in this many.
 
 
-@dataclass(frozen=True)
-class Case:
+class Plan(NamedTuple):
+    seed: int
     kind: str
     load: str
     multiple: float
-    targets_s: Targets
+    of_mean: bool = False  # Otherwise the targets are for p99.
+
+
+class Case(NamedTuple):
+    plan: Plan
+    saving: float
+    reported_saving: float
+    forecast_saving: float
+    hindsight_saving: float
     hindsight_mhz: int
-    outcomes: dict[str, Outcome]
-
-    @property
-    def heading(self) -> Row:
-        return {"Arrivals": self.kind, "Load": self.load, "Target": f"{self.multiple:g}x"}
-
-    def saving(self, method: str) -> float:
-        return self.outcomes[method].saving(self.outcomes[UNTUNED])
-
-    def missed(self, method: str) -> float:
-        return self.outcomes[method].missed_share(self.targets_s)
-
-    @property
-    def report_error(self) -> float:
-        return abs(self.outcomes[DVFSD].reported_saving - self.saving(DVFSD))
+    missed: float  # The share of late requests or tokens or, for a mean, of minutes that miss.
+    most_missed: float
 
 
-def run_cases(sweeps: Path, serving: Path, seed: int, kind: str, load: str) -> list[Case]:
-    """The hindsight clock is the one of least energy that misses no more minutes than dvfsd may."""
-    model, requests, name = h100_model(sweeps), arrivals(serving, kind, load, seed), f"{kind}/{load}/{seed}"
-    by_clock = {mhz: held(model, requests, mhz) for mhz in H100.clocks_mhz}
-    untuned = by_clock[H100.boost_mhz]
-    rivals = {
-        UNTUNED: untuned,
-        BUDGET: tuned(model, requests, control(), name),
-        LIMIT: held(model, requests, limit_w=LIMIT_W),
-    }
-    cases = []
-    for multiple in MULTIPLES:
-        targets_s = {latency: multiple * spread.mean_s for latency, spread in untuned.latencies.items()}
-        most_missed = untuned.missed_share(targets_s) + EXTRA_MISSES
-        keeping = (mhz for mhz, outcome in by_clock.items() if outcome.missed_share(targets_s) <= most_missed)
-        best_mhz = min(keeping, key=lambda mhz: by_clock[mhz].energy_j)
-        entry = ServerTarget(URL, **{latency.value: seconds for latency, seconds in targets_s.items()})
-        own = {HINDSIGHT: by_clock[best_mhz], DVFSD: tuned(model, requests, control(servers=(entry,)), name)}
-        cases.append(Case(kind, load, multiple, targets_s, best_mhz, rivals | own))
-    return cases
+def plans(seed: int) -> Iterator[Plan]:
+    """A seed takes a share of the crossings of load and target, and nine in a row take all alike."""
+    loads = list(LOADS)
+    for kind in ARRIVALS:
+        for number, multiple in enumerate(MULTIPLES):
+            yield Plan(seed, kind, loads[(seed + number) % 3], multiple)
+    for number, kind in enumerate(SPECIAL + ARRIVALS):
+        load, multiple = loads[(seed + number) % 3], MULTIPLES[(seed // 3 + number) % 3]
+        yield Plan(seed, kind, load, multiple, of_mean=kind in ARRIVALS)
 
 
-def tables(cases: Sequence[Case]) -> Iterator[Table]:
-    yield Table(
-        "Every case and method", SOURCE, [_detail(case, each) for case in cases for each in case.outcomes]
+def run_case(sweeps: Path, serving: Path, plan: Plan) -> Case:
+    model, engines = server_of(sweeps, serving, plan)
+    at_clock = cache(partial(held, model, engines))
+    untuned = at_clock(None)
+    targets_s = targets_of(plan, untuned)
+    missed = partial(Outcome.missed_share if plan.of_mean else Outcome.late_share, targets_s=targets_s)
+    most_missed = missed(untuned) + EXTRA_MISSES if plan.of_mean else LATE_SHARE
+    best_mhz = hindsight_mhz(at_clock, lambda outcome: missed(outcome) <= most_missed)
+    servers = (entry_of(plan, targets_s),)
+    own = tuned(model, engines, control(servers=servers), str(plan))
+    observed = tuned(model, engines, control(servers=servers, mode=Mode.OBSERVE), str(plan), OBSERVED_S)
+    return Case(
+        plan=plan,
+        saving=own.saving(untuned),
+        reported_saving=own.reported_saving,
+        forecast_saving=observed.forecast_saving,
+        hindsight_saving=at_clock(best_mhz).saving(untuned),
+        hindsight_mhz=best_mhz,
+        missed=missed(own),
+        most_missed=most_missed,
     )
-    yield Table("dvfsd in every case", SOURCE, [_verdict(case) for case in cases])
-    yield Table("Means of all cases", SOURCE, [_means(cases, method) for method in cases[0].outcomes])
-    kinds = {
-        kind: [case for case in cases if case.kind == kind] for kind in dict.fromkeys(c.kind for c in cases)
-    }
-    yield Table("Against hindsight", SOURCE, [_against(*group) for group in {**kinds, "all": cases}.items()])
 
 
-def _detail(case: Case, method: str) -> Row:
-    figures = {"Saving": percent(case.saving(method)), "Minutes missed": percent(case.missed(method))}
-    for latency, spread in case.outcomes[method].latencies.items():
-        figures[f"p50, p99 {latency.words}"] = f"{spread.p50_s * 1e3:.1f}, {spread.p99_s * 1e3:.1f} ms"
-    return {**case.heading, "Method": method, **figures}
+def server_of(sweeps: Path, serving: Path, plan: Plan) -> tuple[ServedModel, Engines]:
+    model = h100_model(sweeps)
+    if plan.kind == "closed loop":
+        model = replace(model, batching=replace(model.batching, clients=CLIENTS[plan.load]))
+    return model, arrivals(serving, plan.kind, plan.load, plan.seed)
 
 
-def _verdict(case: Case) -> Row:
+def targets_of(plan: Plan, untuned: Outcome) -> Targets:
+    """A percentile's target is on the first of vLLM's bucket edges above the multiple."""
+    if plan.of_mean:
+        return {latency: plan.multiple * spread.mean_s for latency, spread in untuned.latencies.items()}
     return {
-        **case.heading,
-        "Saving": percent(case.saving(DVFSD)),
-        "Hindsight": f"{percent(case.saving(HINDSIGHT))} at {case.hindsight_mhz} MHz",
-        "Minutes missed": at_most(case.missed(DVFSD), case.missed(UNTUNED) + EXTRA_MISSES),
-        "Error of the reported saving": at_most(case.report_error, REPORT_ERROR, points),
-        "Clock changes": str(case.outcomes[DVFSD].clock_changes),
+        latency: next(edge_s for edge_s in EDGES_S[latency] if edge_s > plan.multiple * spread.p99_s)
+        for latency, spread in untuned.latencies.items()
     }
 
 
-def _means(cases: Sequence[Case], method: str) -> Row:
-    row = {
-        "Method": method,
-        "Saving": percent(fmean(case.saving(method) for case in cases)),
-        "Minutes missed": percent(fmean(case.missed(method) for case in cases)),
-    }
-    for latency in Latency:
-        spreads = [case.outcomes[method].latencies[latency] for case in cases]
-        p50_s, p99_s = fmean(each.p50_s for each in spreads), fmean(each.p99_s for each in spreads)
-        row[f"p50, p99 {latency.words}"] = f"{p50_s * 1e3:.1f}, {p99_s * 1e3:.1f} ms"
-    return row
+def entry_of(plan: Plan, targets_s: Targets) -> ServerTarget:
+    targets = {latency.value: s if plan.of_mean else {"p99": s} for latency, s in targets_s.items()}
+    return ServerTarget(URL, **targets)
 
 
-def _against(kind: str, cases: Sequence[Case]) -> Row:
-    own, hindsight = (fmean(case.saving(method) for case in cases) for method in (DVFSD, HINDSIGHT))
-    share = own / hindsight
-    row: Row = {"Arrivals": kind, DVFSD: percent(own), HINDSIGHT: percent(hindsight)}
-    row["Share"] = at_least(share, SHARE_OF_HINDSIGHT) if kind == "all" else percent(share)
-    return row | {"More than hindsight": holds(share > 1)} if kind == "changing" else row
+def hindsight_mhz(at_clock: Callable[[int], Outcome], keeps: Callable[[Outcome], bool]) -> int:
+    """Of the clocks that keep the targets, the one of least energy."""
+    clocks = H100.clocks_mhz
+    place = bisect_left(clocks[:-1], True, key=lambda mhz: keeps(at_clock(mhz)))
+    tried = [clocks[place]]
+    for mhz in clocks[place + STRIDE :: STRIDE]:
+        if at_clock(mhz).token_j > min(at_clock(each).token_j for each in tried) * (1 + 2 * POINT):
+            break
+        tried.append(mhz)
+    return min((mhz for mhz in tried if keeps(at_clock(mhz))), key=lambda mhz: at_clock(mhz).token_j)

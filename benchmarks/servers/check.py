@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.savings.tables import Table
-from benchmarks.servers.inputs import DURATION_S, TRACES, curve, read_rows, replayed, trace
+from benchmarks.servers.inputs import DURATION_S, STEADY_TRACE, curve, read_rows, replayed, trace
 from benchmarks.servers.runs import held
 from dvfsd.config.records import Latency
 from dvfsd.sim.batching import Batching
@@ -44,13 +44,13 @@ def a100_model(sweeps: Path) -> ServedModel:
 
 
 def model_check(sweeps: Path, serving: Path) -> Table:
-    model, requests = a100_model(sweeps), trace(serving / TRACES["steady"])
+    model, requests = a100_model(sweeps), trace(serving / STEADY_TRACE)
     tokens_per_s = sum(each.prompt_tokens for each in requests) / requests[-1].arrival_s
     ratios = {}  # Of the model's figure to the measured one, by load and clock.
     for row in read_rows(sweeps / "a100-vllm-serving.csv"):
         if row["workload"].startswith(SETUP):
             load, mhz = float(row["prompt_tokens_per_s"]), int(row["sm_mhz"])
-            outcome = held(model, replayed(requests, load / tokens_per_s), mhz, spec=A100)
+            outcome = held(model, [replayed(requests, load / tokens_per_s)], mhz, spec=A100)
             modelled = (*(outcome.latencies[each].mean_s for each in Latency), outcome.energy_j / DURATION_S)
             ratios[load, mhz] = [
                 own / float(row[key]) for own, key in zip(modelled, COLUMNS.values(), strict=True)

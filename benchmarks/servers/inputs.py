@@ -21,9 +21,11 @@ from dvfsd.sim.work import Activity
 
 MINUTE_S = 60.0
 DURATION_S = 30 * MINUTE_S
-SPELL_S = 5 * MINUTE_S
+PERIOD_S = 5 * MINUTE_S
 LOADS = {"light": 0.25, "medium": 0.55, "near-full": 0.9}
-TRACES = {"steady": "azure-2023-conv.csv", "changing": "azure-2023-conv.csv", "bursty": "azure-2023-code.csv"}
+STEADY_TRACE, BURSTY_TRACE = "azure-2023-conv.csv", "azure-2023-code.csv"
+CLIENTS = {"light": 4, "medium": 16, "near-full": 60}  # In a closed loop. A batch holds 64 requests.
+ENGINES = 8
 
 
 def read_rows(file: Path) -> list[dict[str, str]]:
@@ -32,7 +34,7 @@ def read_rows(file: Path) -> list[dict[str, str]]:
             return list(csv.DictReader(stream))
     except OSError as error:
         raise InputError(
-            f"cannot read {file}: {error.strerror}. See docs/guides/servers.md for the inputs."
+            f"cannot read {file}: {error.strerror}. See docs/how-it-works/latency.md for the inputs."
         ) from None
 
 
@@ -101,7 +103,7 @@ def replayed(requests: Sequence[Request], speed: float, start: int = 0) -> list[
 
 def at_load(requests: Sequence[Request], batching: Batching, load: float, start: int) -> list[Request]:
     """The trace at the speed at which its busiest minute takes this share of what the server can do."""
-    slow, fast = 0.05, 10.0
+    slow, fast = 0.05, 40.0
     while fast / slow > 1.01:
         speed = (slow * fast) ** 0.5
         too_busy = _busiest_minute(replayed(requests, speed, start), batching) > load
@@ -109,14 +111,20 @@ def at_load(requests: Sequence[Request], batching: Batching, load: float, start:
     return replayed(requests, slow, start)
 
 
-@cache
-def arrivals(folder: Path, kind: str, load: str, seed: int) -> list[Request]:
-    """The changing load is the steady one, with a third of its requests in every other spell."""
-    requests = trace(folder / TRACES[kind])
-    played = at_load(requests, H100_7B, LOADS[load], Random(seed).randrange(len(requests)))
-    if kind != "changing":
-        return played
-    return [each for number, each in enumerate(played) if each.arrival_s // SPELL_S % 2 or number % 3 == 0]
+def arrivals(folder: Path, kind: str, load: str, seed: int) -> list[list[Request]]:
+    """The requests of each engine. Every kind but the bursty one is made from the steady trace."""
+    requests, random = trace(folder / (BURSTY_TRACE if kind == "bursty" else STEADY_TRACE)), Random(seed)
+    if kind == "prefill only":
+        requests = [each._replace(output_tokens=1) for each in requests]
+    if kind == "decode only":  # The prompt's cache comes from another worker.
+        requests = [each._replace(prompt_tokens=1) for each in requests]
+    starts = [random.randrange(len(requests)) for _ in range(ENGINES if kind == "eight engines" else 1)]
+    if kind == "closed loop":  # More requests than the clients can get through.
+        return [at_load(requests, H100_7B, 2.0, starts[0])]
+    played = [at_load(requests, H100_7B, LOADS[load], start) for start in starts]
+    if kind == "changing":  # Every other period has a third of its requests.
+        return [[each for n, each in enumerate(played[0]) if each.arrival_s // PERIOD_S % 2 or n % 3 == 0]]
+    return played
 
 
 def _busiest_minute(requests: Sequence[Request], batching: Batching) -> float:

@@ -1,9 +1,10 @@
-"""Half an hour of the modelled server: under dvfsd, or at one setting throughout."""
+"""Half an hour of the modelled server: under dvfsd, or at one clock throughout."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,16 +21,36 @@ from dvfsd.sim.world import World
 from testbed.serving import ServedNode
 
 Targets = Mapping[Latency, float]
+Engines = Sequence[Sequence[Request]]  # The requests of each. An engine has a GPU to itself.
 
 
 @dataclass(frozen=True)
 class Spread:
-    """Of one latency, over tokens or requests."""
+    """The true values of one latency. Each row is for so many tokens or requests."""
 
-    mean_s: float
-    p50_s: float
-    p99_s: float
-    minutes_s: Mapping[int, float]  # The mean in each minute that had any.
+    times_s: np.ndarray
+    seconds: np.ndarray
+    counts: np.ndarray
+
+    @property
+    def mean_s(self) -> float:
+        return float(np.average(self.seconds, weights=self.counts))
+
+    @cached_property
+    def p99_s(self) -> float:
+        order = np.argsort(self.seconds)
+        ranks = np.cumsum(self.counts[order]) / self.counts.sum()
+        return float(self.seconds[order][np.searchsorted(ranks, 0.99)])
+
+    def late_share(self, target_s: float) -> float:
+        return float(self.counts[self.seconds > target_s].sum() / self.counts.sum())
+
+    def minutes_over(self, target_s: float) -> set[int]:
+        """Those whose mean is above the target."""
+        excess_s = np.bincount(
+            (self.times_s // MINUTE_S).astype(int), (self.seconds - target_s) * self.counts
+        )
+        return set(np.flatnonzero(excess_s > 0))
 
 
 @dataclass(frozen=True)
@@ -37,20 +58,23 @@ class Outcome:
     energy_j: float
     latencies: Mapping[Latency, Spread]
     reported_saving: float = 0.0
-    clock_changes: int = 0
+    forecast_saving: float = 0.0
+
+    @property
+    def token_j(self) -> float:
+        return self.energy_j / float(sum(spread.counts.sum() for spread in self.latencies.values()))
 
     def saving(self, untuned: "Outcome") -> float:
-        return 1 - self.energy_j / untuned.energy_j
+        """For each token, so that work which was left undone does not pass for a saving."""
+        return 1 - self.token_j / untuned.token_j
+
+    def late_share(self, targets_s: Targets) -> float:
+        return max(self.latencies[latency].late_share(target_s) for latency, target_s in targets_s.items())
 
     def missed_share(self, targets_s: Targets) -> float:
-        """Of all minutes, those that miss either target."""
-        missed = {
-            minute
-            for latency, target_s in targets_s.items()
-            for minute, mean_s in self.latencies[latency].minutes_s.items()
-            if mean_s > target_s
-        }
-        return len(missed) * MINUTE_S / DURATION_S
+        """Of all minutes, those whose mean misses either target."""
+        missed = (self.latencies[latency].minutes_over(target_s) for latency, target_s in targets_s.items())
+        return len(set().union(*missed)) * MINUTE_S / DURATION_S
 
 
 class Witness:
@@ -64,49 +88,41 @@ class Witness:
             self._rows[latency].append((now_s, seconds, count))
 
     def spreads(self) -> dict[Latency, Spread]:
-        return {latency: _spread(*np.array(rows).T) for latency, rows in self._rows.items()}
+        return {latency: Spread(*np.array(rows).T) for latency, rows in self._rows.items()}
 
 
-def _spread(times_s: np.ndarray, seconds: np.ndarray, counts: np.ndarray) -> Spread:
-    minutes = (times_s // MINUTE_S).astype(int)
-    sums_s, totals = np.bincount(minutes, seconds * counts), np.bincount(minutes, counts)
-    order = np.argsort(seconds)
-    ranks = np.cumsum(counts[order]) / counts.sum()
-    p50_s, p99_s = seconds[order][np.searchsorted(ranks, [0.5, 0.99])]
-    by_minute = {int(minute): sums_s[minute] / totals[minute] for minute in np.flatnonzero(totals)}
-    return Spread(sums_s.sum() / totals.sum(), p50_s, p99_s, by_minute)
-
-
-def held(
-    model: ServedModel,
-    requests: Sequence[Request],
-    cap_mhz: int | None = None,
-    limit_w: float = math.inf,
-    spec: CardSpec = H100,
-) -> Outcome:
-    """With no setting, it is the untuned server."""
+def held(model: ServedModel, engines: Engines, cap_mhz: int | None = None, spec: CardSpec = H100) -> Outcome:
+    """With no cap, it is the untuned server."""
     (card,) = World(lambda: 0.0).add_node([spec]).cards
-    card.lock_mhz, card.limit_w = cap_mhz and (0, cap_mhz), min(limit_w, spec.limit_w)
+    card.lock_mhz = cap_mhz and (0, cap_mhz)
     card.enforce_settings()
     decode, prefill, idle = (
         card.point_for(work, 0.0).activity for work in (model.decode, model.prefill, IDLE)
     )
-    witness = Witness()
-    decode_s, prefill_s = Batcher(model.batching, requests, witness).run(
-        DURATION_S, decode.speed, prefill.speed
-    )
-    idle_s = DURATION_S - decode_s - prefill_s
-    energy_j = decode_s * decode.power_w + prefill_s * prefill.power_w + idle_s * idle.power_w
+    witness, energy_j = Witness(), 0.0
+    for requests in engines:
+        batcher = Batcher(model.batching, requests, witness)
+        decode_s, prefill_s = batcher.run(DURATION_S, decode.speed, prefill.speed)
+        idle_s = DURATION_S - decode_s - prefill_s
+        energy_j += decode_s * decode.power_w + prefill_s * prefill.power_w + idle_s * idle.power_w
     return Outcome(energy_j, witness.spreads())
 
 
-def tuned(model: ServedModel, requests: Sequence[Request], config: Config, seed: str) -> Outcome:
-    witness = Witness()
+def tuned(
+    model: ServedModel, engines: Engines, config: Config, seed: str, duration_s: float = DURATION_S
+) -> Outcome:
+    witness, job = Witness(), None
     with TemporaryDirectory() as runtime_dir:
-        node = ServedNode(config, Path(runtime_dir), seed=seed)
-        node.serve([*requests, Request(math.inf, 1, 1)], model=model, witness=witness)  # It never exits.
-        node.run(DURATION_S)
-    totals = node.engine.ledger.totals(node.engine.cards[0].uuid)
+        node = ServedNode(config, Path(runtime_dir), [H100] * len(engines), seed)
+        for index, requests in enumerate(engines):
+            never_exits = [*requests, Request(math.inf, 1, 1)]
+            job = node.serve(never_exits, [index], model, witness, job).job
+        node.run(duration_s)
+    totals = [node.engine.ledger.totals(card.uuid) for card in node.engine.cards]
+    baseline_j = sum(each.baseline_j for each in totals)
     return Outcome(
-        node.node.truth(0).energy_j, witness.spreads(), totals.saved_j / totals.baseline_j, node.changes
+        energy_j=sum(node.node.truth(index).energy_j for index in range(len(engines))),
+        latencies=witness.spreads(),
+        reported_saving=sum(each.saved_j for each in totals) / baseline_j,
+        forecast_saving=sum(each.predicted_likely_j for each in totals) / baseline_j,
     )

@@ -12,7 +12,7 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.config.records import Latency, Percentile
 from dvfsd.config.values import format_latency
 from dvfsd.servers.page import Section, Values
-from dvfsd.servers.records import STEPS_LABEL, Labels, Lateness, Timing
+from dvfsd.servers.records import STEPS_LABEL, Labels, Lateness, Timing, overlap
 
 ROUNDING_SHARE = 0.05  # A rounded counter's change is used once rounding can be no more than this of it.
 LONG_REPLY_S = 3.0  # When no request has ended for this long, steps are timed. Most prompts are read by then.
@@ -74,14 +74,14 @@ class Meter:
             if latency is not target.latency:
                 continue
             scale = _tokens_per_step(section, labels) if latency is PER_TOKEN else 1.0
-            *_, below_s, edge_s = 0.0, *_edges_within(target, buckets, scale, section)
+            edge_s = _edge_within(target, buckets, scale, section)
             before = last.buckets.get((latency, labels), {})
             new = {edge: count - before.get(edge, 0.0) for edge, count in buckets.items()}
             if (count := new[math.inf]) > 0 and (not before or before.keys() == buckets.keys()):
-                late, nearly = (
-                    min(max(count - new.get(each, 0.0), 0.0), count) for each in (edge_s, below_s)
-                )
-                yield (target, labels), Lateness(count, late, nearly, edge_s / scale, below_s / scale)
+                over = {
+                    each / edge_s: min(max(count - new[each], 0.0), count) for each in new if each < math.inf
+                }
+                yield (target, labels), Lateness(count, over, edge_s / scale)
 
     def _new_timings(self, section: Section) -> dict[tuple[Latency, Labels], Timing]:
         digits, timings = section.engine.digits, {}
@@ -121,16 +121,14 @@ def _tokens_per_step(section: Section, labels: Labels) -> float:
     return ratio if ratio >= SPECULATING else 1.0
 
 
-def _edges_within(
-    target: Percentile, buckets: Mapping[float, float], scale: float, section: Section
-) -> list[float]:
+def _edge_within(target: Percentile, buckets: Mapping[float, float], scale: float, section: Section) -> float:
     engine, name = section.engine, target.latency.value
     if math.inf not in buckets or len(buckets) == 1:
         raise DvfsdError(
             f"{engine.name} has no histogram of {name}, so that can take only a mean. Give it one."
         )
     if edges_s := [edge_s for edge_s in buckets if edge_s <= target.seconds * scale * EDGE_TOLERANCE]:
-        return edges_s
+        return edges_s[-1]
     raise DvfsdError(
         f"its lowest bucket edge for {name} is {format_latency(min(buckets))}, which is above the target. "
         f"Raise the target, give it a mean, or add an edge {engine.how_to_add_an_edge}."
@@ -156,9 +154,3 @@ def _counters(section: Section) -> dict[tuple[object, ...], float]:
 def rounding(value: float, digits: int | None) -> float:
     """The least change that shows in a value which is printed with so many significant digits."""
     return 10.0 ** (math.floor(math.log10(value)) + 1 - digits) if digits and value else 0.0
-
-
-def overlap(first: Labels, second: Labels) -> bool:
-    """Whether two series may count the same requests: no label has one value here and another there."""
-    both = first | second
-    return len(dict(both)) == len(both)

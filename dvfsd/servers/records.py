@@ -36,15 +36,24 @@ class Lateness(Struct, frozen=True):
     """Requests or tokens, counted against the highest bucket edge that is within a percentile's target."""
 
     count: float = 0.0
-    late: float = 0.0
-    nearly_late: float = 0.0  # Over the edge below, so it includes the late ones.
+    # By ascending edge, the count above it. Each edge is given as a multiple of the target's.
+    over: Mapping[float, float] = {}
     edge_s: float = 0.0
-    edge_below_s: float = 0.0
+
+    @property
+    def late(self) -> float:
+        return self.over.get(1.0, 0.0)
 
 
 # They tell apart the models, engines and priorities on a page. The requests with one set are a stream.
 Labels = frozenset[tuple[str, str]]
 STEPS_LABEL = ("__source__", "steps")  # Marks a time per token that dvfsd has taken from a count of steps.
+
+
+def overlap(first: Labels, second: Labels) -> bool:
+    """Whether two series may count the same requests: no label has one value here and another there."""
+    both = first | second
+    return len(dict(both)) == len(both)
 
 
 class ServerReading(Struct, frozen=True):

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence, Set
 
 from dvfsd.base.errors import DvfsdError
 from dvfsd.config.records import Latency
-from dvfsd.servers.meter import FIRST_TOKEN, PER_TOKEN, Change, overlap, rounding
+from dvfsd.servers.meter import FIRST_TOKEN, PER_TOKEN, Change, rounding
 from dvfsd.servers.page import Section
-from dvfsd.servers.records import Labels
+from dvfsd.servers.records import Labels, overlap
 
 FIRST_TOKEN_PATIENCE_S = 120.0  # Long replies keep a server at work with no new request to time.
 MAX_STEP_S = 2.5  # A gauge shows one moment, so a long wait between scrapes counts for no more than this.

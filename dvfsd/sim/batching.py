@@ -29,6 +29,8 @@ class Batching(Struct, frozen=True):
     prompt_token_s: float
     max_batch: int
     step_tokens: int
+    # If so many clients each wait for a reply before they send again, the requests' own times are ignored.
+    clients: int | None = None
 
     def step_work_s(self, batch: int, prompt_tokens: int) -> tuple[float, float]:
         """A step's decode work and its prefill work. A long prompt hides the reading of the weights."""
@@ -54,6 +56,10 @@ class Batcher:
         self._last_steps: list[int] = []  # A heap, with the step at which each decoding request will end.
 
     @property
+    def running(self) -> int:
+        return len(self._last_steps) + (self._prefilling is not None)
+
+    @property
     def finished(self) -> bool:
         return not (self._next or self.waiting or self._prefilling or self._last_steps)
 
@@ -61,10 +67,7 @@ class Batcher:
         """Run to the end of the step that passes this time. Returns the time in decode and in prefill."""
         decode_s = prefill_s = 0.0
         while self.now_s < until_s:
-            while self._next and self._next.arrival_s <= self.now_s:
-                self.waiting.append(self._next)
-                self._next = next(self._requests, None)
-            change_s = min(until_s, self._next.arrival_s) if self._next else until_s
+            change_s = min(until_s, self._admit())
             batch = len(self._last_steps)
             prompt_tokens, prefilled = self._schedule_prompts(batch)
             if not batch and not prompt_tokens:
@@ -79,6 +82,18 @@ class Batcher:
             prefill_s += prefill_work_s / prefill_speed
             self._take_steps(steps, step_s, prefilled)
         return decode_s, prefill_s
+
+    def _admit(self) -> float:
+        """Queue the requests that have been sent. Returns when the next is due, if that is known."""
+        if clients := self._batching.clients:
+            while self._next and self.running + len(self.waiting) < clients:
+                self.waiting.append(self._next._replace(arrival_s=self.now_s))
+                self._next = next(self._requests, None)
+            return math.inf
+        while self._next and self._next.arrival_s <= self.now_s:
+            self.waiting.append(self._next)
+            self._next = next(self._requests, None)
+        return self._next.arrival_s if self._next else math.inf
 
     def _schedule_prompts(self, batch: int) -> tuple[int, list[Request]]:
         """The prompt tokens of the next step, and the requests whose prompts it completes."""

@@ -19,6 +19,7 @@ from dvfsd.sim.work import Work, blend
 from dvfsd.sim.world import World
 
 URL = "http://simulated:8000/metrics"
+MODEL_NAME = "simulated-7b"
 SLICE_S = 0.1  # The counters show a slice's mean, and a new clock reaches the server with the next slice.
 
 # vLLM's names, and some of its default bucket edges.
@@ -29,23 +30,8 @@ HISTOGRAMS = {
 EDGES_S = {
     Latency.TIME_PER_TOKEN: (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, math.inf),
     Latency.TIME_TO_FIRST_TOKEN: (
-        0.02,
-        0.04,
-        0.06,
-        0.08,
-        0.1,
-        0.25,
-        0.5,
-        0.75,
-        1,
-        2.5,
-        5,
-        7.5,
-        10,
-        20,
-        40,
-        80,
-        math.inf,
+        *(0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+        *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, math.inf),
     ),
 }
 
@@ -114,21 +100,25 @@ class SimServer(Run):
         self._slice_end_s = self._start_s + batcher.now_s
         return self._slice_end_s
 
-    def page(self) -> bytes:
-        seconds, counts, waiting = self._published
+    def page(self, engine: int = 0) -> bytes:
+        seconds, counts, waiting, running = self._published
+        labels = f'engine="{engine}",model_name="{MODEL_NAME}"'
         values: dict[str, float] = {
             "generation_tokens_total": sum(map(sum, counts.values())),
             "num_requests_waiting": waiting,
+            "num_requests_running": running,
         }
+        buckets = []
         for latency, name in HISTOGRAMS.items():
             values |= {f"{name}_sum": seconds[latency], f"{name}_count": sum(counts[latency])}
             for edge_s, within in zip(EDGES_S[latency], accumulate(counts[latency]), strict=True):
-                values[f'{name}_bucket{{le="{edge_s}"}}'] = within
-        return "".join(f"vllm:{name} {value}\n" for name, value in values.items()).encode()
+                buckets.append(f'vllm:{name}_bucket{{{labels},le="{edge_s}"}} {within}\n')
+        lines = [f"vllm:{name}{{{labels}}} {value}\n" for name, value in values.items()]
+        return "".join(lines + buckets).encode()
 
     def _publish(self) -> None:
         counts = {latency: each.copy() for latency, each in self._counts.items()}
-        self._published = (self._seconds.copy(), counts, len(self._batcher.waiting))
+        self._published = (self._seconds.copy(), counts, len(self._batcher.waiting), self._batcher.running)
 
     def _count(self, latency: Latency, now_s: float, seconds: float, tokens: int) -> None:
         self._seconds[latency] += seconds * tokens
@@ -138,7 +128,10 @@ class SimServer(Run):
 
 
 class SimSource:
-    """Stands in for HTTP, so that a simulated node reaches no real server."""
+    """Stands in for HTTP, so that a simulated node reaches no real server.
+
+    Several servers on the node share the page, as the data-parallel engines of one.
+    """
 
     vouched_for = True
 
@@ -148,7 +141,7 @@ class SimSource:
 
     def page(self) -> Generator[bytes, None, None]:
         with self._world.present():
-            page = self._running().page()
+            page = b"".join(each.page(number) for number, each in enumerate(self._running()))
         yield page
 
     def knock(self) -> None:
@@ -156,12 +149,12 @@ class SimSource:
 
     def listener(self) -> Job:
         with self._world.present():
-            return self._running().job
+            return self._running()[0].job
 
-    def _running(self) -> SimServer:
-        for run in self._world.runs():
-            if isinstance(run, SimServer) and self._url == URL:
-                return run
+    def _running(self) -> list[SimServer]:
+        engines = [run for run in self._world.runs() if isinstance(run, SimServer)]
+        if engines and self._url == URL:
+            return engines
         raise DvfsdError(f"it is not on this simulated node. The node `serving` has one, at {URL}.")
 
 

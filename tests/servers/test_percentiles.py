@@ -23,7 +23,7 @@ def run(tmp_path, latency, percentile, target_s, per_second, seconds, seed=0):
     def witness(kind, _now_s, took_s, count):
         counts[took_s > target_s] += count * (kind is latency)
 
-    node.serve(chat(per_second, seed), witness=witness)
+    node.server = node.serve(chat(per_second, seed), witness=witness)
     node.run(seconds)
     return node, counts[True] / counts.total()
 
@@ -58,5 +58,29 @@ def test_at_a_low_request_rate_the_window_grows_and_a_few_requests_prove_little(
     node, _ = run(tmp_path, Latency.TIME_TO_FIRST_TOKEN, "p99", 5.0, lambda _: 0.1, 600)
     (server,) = node.engine.snapshot().servers
     (tail,) = server.tails.values()
-    assert tail.count > 40
-    assert 0.85 < server.floor.ratio < 1
+    assert 40 < tail.count < 100
+    assert server.floor.ratio == 1
+    node.run(900)
+    assert node.engine.snapshot().servers[0].floor.ratio < 0.85
+
+
+def test_a_queue_that_drains_well_within_the_target_does_not_lift_the_cap(tmp_path):
+    def in_bursts(now_s):
+        return 60.0 if now_s % 30 < 2 else 4.0
+
+    node, _ = run(tmp_path, Latency.TIME_TO_FIRST_TOKEN, "p99", 20.0, in_bursts, 120)
+    seen = [(node.run(0.5), node.server.waiting, node.decisions[0].cause) for _ in range(120)]
+    assert max(waiting for _, waiting, _ in seen) > 10
+    assert "queue" not in {cause for *_, cause in seen}
+
+
+def test_an_overload_lifts_the_cap_before_any_request_is_late(tmp_path):
+    node, late = run(
+        tmp_path, Latency.TIME_TO_FIRST_TOKEN, "p99", 10.0, lambda t: 4.0 if t < 120 else 30.0, 120
+    )
+    assert node.caps_mhz[0] < 1200
+    while node.decisions[0].cause != "queue":
+        node.run(0.5)
+        assert node.now_s < 140
+    (tail,) = node.engine.snapshot().servers[0].tails.values()
+    assert (late, tail.late_share) == (0, 0)

@@ -5,7 +5,8 @@ Each stream of requests (a model, an engine, a priority) is judged by itself, an
 1. The level, a share of the top clock, sinks in step with the room between the minute's mean and the limit,
    but only while every target has a fresh measurement.
 2. Latency above the aim, which later requests have not made up for, is an overrun. It raises the floor above
-   the level. A growing queue, or a whole minute above the limit, means full speed.
+   the level, and so does a queue that would not drain in time (`queues.py`). A whole minute above the limit
+   means full speed.
 3. The level drifts up towards the floor, so it settles where overruns are small and rare.
 4. A percentile target has a level of its own, in `tails.py`. The floor is the highest of them all.
 """
@@ -13,12 +14,13 @@ Each stream of requests (a model, an engine, a priority) is judged by itself, an
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import pairwise, takewhile
+from itertools import takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.config.records import Latency, Server
+from dvfsd.policy.latency.queues import needed_ratio, standing
 from dvfsd.policy.latency.tails import Key, Tail, advance_tails
 from dvfsd.policy.records import ClockFloor, FloorCause
 from dvfsd.servers.records import Labels, ServerReading, Timing
@@ -36,7 +38,6 @@ FRESH_S = 5.0  # One measurement lets the level sink for this long.
 SINK_PER_LAG = 0.2
 STEPS = 25  # The floor is one of this many shares of the top clock,
 DWELL_S = 5.0  # and stays this long before it falls, so that the clock is not written at every scrape.
-LONG_QUEUE = 4  # Fewer requests wait for a moment at any load, so they count only if their number grows.
 MISSED_S = 5.0  # At full speed for this long, a miss is no longer the cap's doing.
 
 
@@ -67,20 +68,17 @@ def unmeasured(server: Server, before: Control | None = None) -> Control:
 def advance(control: Control, server: Server, minute: Sequence[ServerReading], cap_ratio: float) -> Control:
     """Take in the last of a minute's readings. `cap_ratio` is the cap in force, which is 1 for none."""
     latest, level, before = minute[-1], control.level, control.floor
-    tails = advance_tails(control.tails, latest, cap_ratio, max(cap_ratio - 1.5 / STEPS, LOWEST_LEVEL))
+    tails = advance_tails(control.tails, latest, cap_ratio)
     if before.cause is FloorCause.UNMEASURED:
         return Control(replace(before, cause=FloorCause.TARGET), moved_s=latest.end_s, tails=tails)
     shares = _shares(minute, server.targets_s)
     used, overrun = (max(each) for each in zip((0.0, 0.0), *shares.values(), strict=True))
-    queued = frozenset(
-        labels
-        for labels, count in latest.queues.items()
-        if count and (labels in control.queued or _grows(minute, labels))
-    )
-    urgent = used > LIMIT or bool(queued)
-    wanted = 1.0 if urgent else min(level + GAIN * overrun, 1.0)
+    queued = standing(minute, control.queued)
+    for_queues = needed_ratio(minute, queued, server.strictest_s.get(Latency.TIME_TO_FIRST_TOKEN), cap_ratio)
+    urgent = used > LIMIT or for_queues == 1
+    wanted = 1.0 if urgent else min(max(level + GAIN * overrun, for_queues), 1.0)
 
-    floor = replace(before, ratio=wanted, cause=FloorCause.QUEUE if queued else FloorCause.TARGET)
+    floor = replace(before, ratio=wanted, cause=FloorCause.QUEUE if for_queues == 1 else FloorCause.TARGET)
     if worst := max(shares, key=shares.__getitem__, default=None):
         floor = ClockFloor(wanted, floor.cause, worst[0], server.targets_s[worst[0]])
         if used > 1 and before.ratio == 1 and _missed(minute, worst, floor.target_s, control.moved_s):
@@ -101,10 +99,9 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
 
 def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:
     for (target, _), tail in tails.items():
-        ratio = 1.0 if tail.credit < 0 else tail.level
-        if ratio > floor.ratio or tail.missed:
+        if tail.level > floor.ratio or tail.missed:
             cause = FloorCause.MISSED if tail.missed else FloorCause.TARGET
-            floor = ClockFloor(ratio, cause, target.latency, target.seconds, target.percent)
+            floor = ClockFloor(tail.level, cause, target.latency, target.seconds, target.percent)
     return floor
 
 
@@ -130,16 +127,6 @@ def _sink_per_s(minute: Sequence[ServerReading], targets_s: Mapping[Latency, flo
         return 0.0
     lag_s = max(each.lag_s for each in fresh)
     return min(SINK_PER_S, SINK_PER_LAG * level / lag_s) if lag_s else SINK_PER_S
-
-
-def _grows(minute: Sequence[ServerReading], labels: Labels) -> bool:
-    """Among several queues, one or another is always a request longer by chance, so it takes two rises."""
-    scrapes = 2 if len(minute[-1].queues) == 1 else 3
-    counts = [
-        minute[-back].queues.get(labels, 0.0) if back <= len(minute) else 0.0
-        for back in range(scrapes, 0, -1)
-    ]
-    return counts[-1] >= LONG_QUEUE or all(before < after for before, after in pairwise([0.0, *counts]))
 
 
 def _missed(minute: Sequence[ServerReading], stream: _Stream, target_s: float, lifted_s: float) -> bool:

@@ -1,15 +1,18 @@
 """The lowest clock that keeps a percentile target, which is a count of late requests against a share allowed.
 
-Each stream has a level and an account for each such target. For a time per token, read tokens for requests.
+Each stream has a window and an account for each such target. For a time per token, read tokens for requests.
 
-1. Every request that is in time lowers the level a little, and every late one raises it. The two balance
-   when the late share is at the aim. The level sinks faster while even the bucket edge below is kept.
-2. The account earns the allowed share of every request, and pays for each late one. While it is overdrawn
+1. The account earns the allowed share of every request, and pays for each late one. While it is overdrawn
    the server has full speed, so that the share holds over the whole run.
+2. The fuller the account, the larger the share of late requests that is aimed at.
+3. The window's histogram gives the latency that this share of requests exceeds. The level is the window's
+   mean cap, corrected by how far that latency lies from the target's edge.
 """
 
+import math
 from collections.abc import Mapping
 from heapq import nlargest
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -17,17 +20,14 @@ from dvfsd.config.records import Percentile
 from dvfsd.policy.records import TailSnapshot
 from dvfsd.servers.records import Labels, Lateness, ServerReading
 
-WINDOW_S = 60.0  # The window is no shorter than this,
-WINDOW_LATE = (
-    5.0  # and grows until it allows this many late requests. With fewer, their share is only chance.
-)
-AIM = 0.5  # Of the allowed share. Late requests come in clusters, and the rest pays for those.
-GAIN = 0.6  # A window with no late request lowers the level by AIM times this share of itself.
-MAX_RISE = (
-    0.1  # Of the top clock, at one scrape. An overload says little of the clock that suits other times.
-)
-MAX_CREDIT = 5.0  # In windows' allowances. A quiet day must not pay for a bad hour,
-MAX_DEBT = 2.0  # nor a bad hour cost a day at full speed.
+WINDOW_S = 60.0  # The window is no shorter than this.
+WINDOW_LATE = 5.0  # It grows until it allows this many late requests. With fewer, their share is only chance.
+AIM = 0.5  # Of the allowed share, with an empty account. Late requests come in clusters, and the rest saves.
+AIM_PER_CREDIT = 0.25  # Each window's allowance in the account adds this to the aim.
+# An empty bucket is taken to hold half a request, and no less than this share of those that may be late.
+LEAST_SHARE = 0.1
+MAX_CREDIT = 5.0  # In windows' allowances. A quiet day must not pay for a bad hour.
+MAX_DEBT = 2.0  # Likewise. A bad hour must not cost a day at full speed.
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -35,52 +35,75 @@ Key = tuple[Percentile, Labels]
 
 
 class Tail(Struct, frozen=True):
-    level: float
     heard_s: float
     window: Lateness = Lateness()  # Older requests fade from it.
+    cap_ratio: float = 1.0  # The mean over the window's requests.
+    used: float = 1.0  # The latency that is aimed at the edge, as a share of the edge.
     credit: float = 0.0  # In late requests.
     uncapped_credit: float = 0.0  # The same since there was last a cap, and never above 0.
     missed: bool = False  # Full speed does not keep the target either.
 
+    @property
+    def level(self) -> float:
+        """As a share of the top clock.
 
-def advance_tails(
-    tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float, lowest: float
-) -> Mapping[Key, Tail]:
-    """`cap_ratio` is the cap in force, and `lowest` the level down to which it is evidence."""
+        Latency is taken to follow the clock. Where it does not, the next window corrects what is left.
+        """
+        return 1.0 if self.credit < 0 else min(self.cap_ratio * self.used, 1.0)
+
+
+def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float) -> Mapping[Key, Tail]:
+    """`cap_ratio` is the cap in force."""
     if not reading.lateness:
         return tails
     kept = {key: tail for key, tail in tails.items() if reading.end_s - tail.heard_s < FORGOTTEN_S}
     for key, new in reading.lateness.items():
-        tail = tails.get(key) or Tail(cap_ratio, reading.end_s - reading.wait_s)
-        kept[key] = _advance(tail, key[0].allowed_share, new, reading, cap_ratio, lowest)
+        tail = tails.get(key) or Tail(reading.end_s - reading.wait_s)
+        kept[key] = _advance(tail, key[0].allowed_share, new, reading, cap_ratio)
+    if len(kept) <= MAX_TAILS:
+        return kept
     return dict(nlargest(MAX_TAILS, kept.items(), key=lambda item: (item[1].heard_s, item[1].level)))
 
 
 def _advance(
-    tail: Tail, allowed_share: float, new: Lateness, reading: ServerReading, cap_ratio: float, lowest: float
+    tail: Tail, allowed_share: float, new: Lateness, reading: ServerReading, cap_ratio: float
 ) -> Tail:
     least_count, old = WINDOW_LATE / allowed_share, tail.window
     # Where requests are timed only when they end, a change of clock takes as long as they do to show.
     window_s = max(WINDOW_S, 2 * reading.lag_s)
     kept = 1 - min((reading.end_s - tail.heard_s) / window_s, new.count / least_count, 1.0)
-    window = Lateness(
-        count=kept * old.count + new.count,
-        late=kept * old.late + new.late,
-        nearly_late=kept * old.nearly_late + new.nearly_late,
-        edge_s=new.edge_s,
-        edge_below_s=new.edge_below_s,
-    )
-    size = max(window.count, least_count)
-    change = GAIN * (new.late / allowed_share - AIM * new.count) / size
-    if window.nearly_late <= allowed_share * window.count:
-        # Work slows no more than the clock does, so one window may use the room between the two edges.
-        change -= (1 - new.edge_below_s / new.edge_s) * new.count / size
-    level = min(tail.level + min(tail.level * change, MAX_RISE), 1.0)
-    earned, allowance = allowed_share * new.count - new.late, allowed_share * size
+    if old.over.keys() != new.over.keys():  # The edges have changed.
+        kept = 0.0
+    over = {edge: kept * old.over.get(edge, 0.0) + count for edge, count in new.over.items()}
+    window = Lateness(kept * old.count + new.count, over, new.edge_s)
+    earned, allowance = allowed_share * new.count - new.late, allowed_share * max(window.count, least_count)
     credit = min(max(tail.credit + earned, -MAX_DEBT * allowance), MAX_CREDIT * allowance)
     uncapped = min(max(tail.uncapped_credit + earned, -MAX_DEBT * allowance), 0.0) if cap_ratio == 1 else 0.0
-    missed = credit < 0 and uncapped < -allowance
-    return Tail(max(level, min(lowest, tail.level)), reading.end_s, window, credit, uncapped, missed)
+    aim = AIM + AIM_PER_CREDIT * max(credit, 0.0) / allowance
+    return Tail(
+        heard_s=reading.end_s,
+        window=window,
+        cap_ratio=tail.cap_ratio + (cap_ratio - tail.cap_ratio) * new.count / window.count,
+        used=_exceeded_by(aim * allowed_share * window.count, window),
+        credit=credit,
+        uncapped_credit=uncapped,
+        missed=credit < 0 and uncapped < -allowance,
+    )
+
+
+def _exceeded_by(count: float, window: Lateness) -> float:
+    """The latency that so many of the window's requests exceed, as a share of the target's edge.
+
+    Between two edges the tail is taken to be a power law. It is infinite if the window cannot show it.
+    """
+    least = max(0.5, LEAST_SHARE * count)
+    points = [(edge, max(over, least)) for edge, over in window.over.items()]
+    if points[0][1] <= count:
+        return points[0][0]
+    for (low, over_low), (high, over_high) in pairwise(points):
+        if over_high <= count:
+            return low * math.pow(high / low, math.log(over_low / count) / math.log(over_low / over_high))
+    return math.inf
 
 
 def worst_tails(tails: Mapping[Key, Tail]) -> dict[Percentile, TailSnapshot]:

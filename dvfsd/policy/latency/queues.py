@@ -1,0 +1,62 @@
+"""The lowest clock at which a server gets through its queues in time.
+
+A request is timed only once it has left the queue, so latencies show an overload too late.
+"""
+
+import math
+from collections.abc import Sequence, Set
+from itertools import pairwise, takewhile
+
+from dvfsd.config.records import Latency
+from dvfsd.servers.records import Labels, ServerReading, overlap
+
+LONG_QUEUE = 4  # Fewer requests wait for a moment at any load, so they count only if their number grows.
+PACE_S = 3.0  # The pace at which requests leave a queue is a mean over this long.
+WAIT_SHARE = 0.5  # Of the target for the first token. The rest is for the prompt, and for a burst on top.
+
+
+def standing(minute: Sequence[ServerReading], before: Set[Labels]) -> frozenset[Labels]:
+    """The queues that have grown, and have not emptied since."""
+    return frozenset(
+        labels
+        for labels, count in minute[-1].queues.items()
+        if count and (labels in before or _grows(minute, labels))
+    )
+
+
+def needed_ratio(
+    minute: Sequence[ServerReading], queues: Set[Labels], target_s: float | None, cap_ratio: float
+) -> float:
+    """As a share of the top clock. With no target for the first token, no wait is known to be acceptable."""
+    if not queues:
+        return 0.0
+    if target_s is None:
+        return 1.0
+    wait_s = max(_wait_s(minute, labels) for labels in queues)
+    return min(cap_ratio * wait_s / (WAIT_SHARE * target_s), 1.0)
+
+
+def _grows(minute: Sequence[ServerReading], labels: Labels) -> bool:
+    """Among several queues, one or another is always a request longer by chance, so it takes two rises."""
+    scrapes = 2 if len(minute[-1].queues) == 1 else 3
+    counts = [
+        minute[-back].queues.get(labels, 0.0) if back <= len(minute) else 0.0
+        for back in range(scrapes, 0, -1)
+    ]
+    return counts[-1] >= LONG_QUEUE or all(before < after for before, after in pairwise([0.0, *counts]))
+
+
+def _wait_s(minute: Sequence[ServerReading], labels: Labels) -> float:
+    """For the last request in a queue, if requests go on leaving it at their recent pace."""
+    latest = minute[-1]
+    recent = list(takewhile(lambda each: latest.end_s - each.end_s < PACE_S, reversed(minute)))[
+        : len(minute) - 1
+    ]
+    started = sum(
+        timing.count
+        for reading in recent
+        for (latency, stream), timing in reading.timings.items()
+        if latency is Latency.TIME_TO_FIRST_TOKEN and overlap(labels, stream)
+    )
+    seconds = latest.end_s - minute[-len(recent) - 1].end_s
+    return latest.queues[labels] * seconds / started if started else math.inf
