@@ -55,6 +55,7 @@ READINGS = {
     Counter.TEMPERATURE: "temp_c",
     Counter.POWER_LIMIT: "power_limit_w",
     Counter.PROCESSES: "pids",
+    Counter.PROCESS_USE: "use_pct",
     Counter.MEDIA: "media_active",
     Counter.ENERGY: "energy_j",
     Counter.PCIE: "pcie",

@@ -211,6 +211,8 @@ class Engine:
         jobs = self.registry.attribute(card, observation.jobs, observation.end_s, busy=observation.is_busy)
         if jobs != observation.jobs:
             observation = replace(observation, jobs=jobs)
+        if use := observation.use_by_job:
+            observation = replace(observation, use_by_job=self.registry.renamed(use, card.uuid))
         if gpu.observation is None or observation.jobs != gpu.observation.jobs:
             self.invalidate()
         gpu.observation = observation

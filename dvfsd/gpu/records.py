@@ -33,6 +33,7 @@ class Counter(str, Enum):
     TEMPERATURE = "temperature"
     POWER_LIMIT = "power_limit"
     PROCESSES = "processes"
+    PROCESS_USE = "process_use"  # Costs 2 ms of CPU.
     MEDIA = "media"  # Video engines and the display.
     ENERGY = "energy"  # Costs 4 to 7 ms of CPU.
     PCIE = "pcie"  # Blocks for 21 ms in each direction, and sees only that time.
@@ -116,7 +117,10 @@ class Sample(Struct, frozen=True):
     requested_limit_w: float | None = None  # As `nvidia-smi -pl` or dvfsd set it.
     power_features: PowerFeatures = PowerFeatures()
     pids: tuple[int, ...] | None = None  # Of the processes that bring work, and not those that serve them.
-    graphics: bool = False  # Whether some of the work, if there is any, is graphics.
+    graphics: bool = False  # Whether some of the work, if there is any, may be graphics.
+    # Graphics processes beside compute work. Only their use tells whether they work or merely hold memory.
+    graphics_pids: tuple[int, ...] = ()
+    use_pct: Mapping[int, float] | None = None  # By pid, its mean utilization since this was last read.
     media_active: bool | None = None  # Encoding, decoding or driving a display.
     energy_j: float | None = None  # Since the driver loaded.
     pcie: Traffic | None = None

@@ -97,6 +97,15 @@ class JobRegistry:
         self._presence[card.uuid].update(jobs, now_s, busy=busy)
         return jobs
 
+    def renamed(self, use_by_job: Mapping[Job, float], uuid: str) -> dict[Job, float]:
+        """The same use of a GPU, under the names that `attribute` gives its jobs."""
+        renamed: defaultdict[Job, float] = defaultdict(float)
+        for job, use in use_by_job.items():
+            names = self._names(job, uuid)
+            for name in names:
+                renamed[name] += use / len(names)
+        return dict(renamed)
+
     def occupancy(self, uuid: str, now: Instant) -> Occupancy:
         """The jobs with a process on the GPU, or else those that were given it."""
         presence = self._presence[uuid]

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from operator import add
 
@@ -42,6 +42,11 @@ class _Segment(Struct):
     observation: Observation
     terms: Terms
     in_force: Decision
+
+    @property
+    def awaits_use(self) -> bool:
+        """Whether jobs share it, and the driver has yet to say which of them did its work."""
+        return self.observation.awaits_use and len(self.observation.jobs or ()) > 1
 
 
 class _JobAccount(Struct, frozen=True):
@@ -83,11 +88,14 @@ class _RunTime:
 class Ledger:
     """The running account of a node. A GPU's sums only ever grow.
 
-    A reader gets what is booked plus each GPU's open segment, and changes nothing.
+    A reader gets what is booked plus each GPU's open segment, and changes nothing. Jobs that share a GPU are
+    charged up to two seconds late, once the driver has said who did the work.
     """
 
     def __init__(self) -> None:
         self._open: dict[str, _Segment] = {}
+        self._unsplit: defaultdict[str, list[_Segment]] = defaultdict(list)  # Booked, but not to jobs.
+        self._use: dict[str, Mapping[Job, float]] = {}  # Each GPU's latest reading of its jobs' use.
         self._end_s: dict[str, float] = {}  # Of each GPU's latest window.
         self._run_times: defaultdict[str, _RunTime] = defaultdict(_RunTime)
         self._classes: defaultdict[str, dict[WorkClass, _Sums]] = defaultdict(dict)
@@ -116,6 +124,7 @@ class Ledger:
             hour_wall_s,
             observation.work_class,
             observation.jobs,
+            observation.awaits_use,
             terms.job_runs,
             observation.setting,
             in_force.cause,
@@ -131,6 +140,9 @@ class Ledger:
             else:
                 self._book(segment)
         self._open[uuid] = _Segment(key, hour_wall_s, source, sums, observation, terms, in_force)
+        if observation.use_by_job is not None:
+            self._use[uuid] = observation.use_by_job
+            self._settle(uuid)
 
     def totals(self, uuid: str) -> Totals:
         return _total(self._class_sums(uuid).values())
@@ -151,13 +163,18 @@ class Ledger:
 
     def forget_job(self, job_id: str) -> None:
         """Start a job's account afresh, since another run has taken its id. History keeps each run apart."""
-        self._book_open()
+        self.settle()
         self._jobs.pop(job_id, None)
 
     def drain(self) -> list[Entry]:
         """Hand over what was added since the last call."""
-        self._book_open()
+        self.settle()
         return self._backlog.take()
+
+    def settle(self) -> None:
+        """Book everything now. Shared work that the driver has yet to tell of is split as the last was."""
+        for uuid in self._end_s:
+            self._settle(uuid)
 
     def _class_sums(self, uuid: str) -> dict[WorkClass, _Sums]:
         classes = dict(self._classes.get(uuid, {}))
@@ -169,24 +186,31 @@ class Ledger:
         """The accounts of the jobs in the open segments, as they would be if those were booked."""
         accounts: dict[str, _JobAccount] = {}
         for segment in self._open.values():
-            jobs, part = _split(segment)
-            for job in jobs:
+            for job, part in () if segment.awaits_use else _split(segment, {}):
                 earlier = accounts.get(job.id) or self._jobs.get(job.id)
                 accounts[job.id] = _charged(earlier, job, segment, part, segment.observation.end_s)
         return accounts
 
-    def _book_open(self) -> None:
-        for segment in self._open.values():
+    def _settle(self, uuid: str) -> None:
+        if (segment := self._open.pop(uuid, None)) is not None:
             self._book(segment)
-        self._open.clear()
+        for segment in self._unsplit.pop(uuid, ()):
+            self._charge(segment, self._use.get(uuid, {}))
 
     def _book(self, segment: _Segment) -> None:
+        uuid = segment.observation.uuid
+        _add_to_class(self._classes[uuid], segment)
+        if segment.awaits_use:
+            self._unsplit[uuid].append(segment)
+        else:
+            self._charge(segment, {})
+
+    def _charge(self, segment: _Segment, use_by_job: Mapping[Job, float]) -> None:
         now_s = self._booked_until_s = max(self._booked_until_s, segment.observation.end_s)
-        _add_to_class(self._classes[segment.observation.uuid], segment)
-        jobs, part = _split(segment)
-        totals = Totals(*part)
-        self._backlog.add([_entry(segment, job, totals) for job in jobs] or [_entry(segment, None, totals)])
-        for job in jobs:
+        parts = _split(segment, use_by_job)
+        entries = [_entry(segment, job, Totals(*part)) for job, part in parts]
+        self._backlog.add(entries or [_entry(segment, None, Totals(*segment.sums))])
+        for job, part in parts:
             self._jobs[job.id] = _charged(self._jobs.pop(job.id, None), job, segment, part, now_s)
         while len(self._jobs) > MAX_JOBS and next(iter(self._jobs.values())).seen_s < now_s - JOB_LINGER_S:
             self._jobs.popitem(last=False)
@@ -269,10 +293,15 @@ def _add_to_class(classes: dict[WorkClass, _Sums], segment: _Segment) -> None:
     classes[work_class] = _plus(classes.get(work_class, _NOTHING), segment.sums)
 
 
-def _split(segment: _Segment) -> tuple[list[Job], _Sums]:
-    """NVML does not say which process drew the power, so jobs that share a GPU get equal parts."""
-    jobs = list(dict.fromkeys(segment.observation.jobs or ()))
-    return jobs, tuple(value / len(jobs) for value in segment.sums) if len(jobs) > 1 else segment.sums
+def _split(segment: _Segment, use_by_job: Mapping[Job, float]) -> list[tuple[Job, _Sums]]:
+    """Jobs that share a GPU get parts in proportion to their use, or equal parts if none has any."""
+    weights = {job: use_by_job.get(job, 0.0) for job in segment.observation.jobs or ()}
+    if len(weights) < 2:
+        return [(job, segment.sums) for job in weights]
+    if not any(weights.values()):
+        weights = dict.fromkeys(weights, 1.0)
+    whole = sum(weights.values())
+    return [(job, tuple(value * weight / whole for value in segment.sums)) for job, weight in weights.items()]
 
 
 def _charged(

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dvfsd.base.errors import GpuError
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.records import Sample
+from dvfsd.gpu.records import Counter, Sample
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.trace.columns import trace_row
 
@@ -39,6 +39,6 @@ def poll_rows(
 def _read(gpu: Gpu) -> Sample:
     """A GPU that is gone leaves empty cells, and costs the others nothing."""
     try:
-        return gpu.read(gpu.card.counters)
+        return gpu.read(gpu.card.counters - {Counter.PROCESS_USE})  # A trace names no process.
     except GpuError:
         return Sample()

@@ -82,6 +82,9 @@ class Observation(Struct, frozen=True):
     work_class: WorkClass
     settled: bool = True  # False while the readings may still span a change of setting.
     jobs: tuple[Job, ...] | None = None  # Empty: no process. None: cannot tell.
+    # On a shared GPU, each job's use over the windows that awaited it, if this poll read that.
+    use_by_job: Mapping[Job, float] | None = None
+    awaits_use: bool = False  # A later poll will say who did this window's work.
     graphics: bool = False
     busy_share: float | None = None
     work: WorkDone | None = None  # Of the longer window that this poll ends, if it ends one.

@@ -17,6 +17,7 @@ from dvfsd.sampler.classifier import Classifier
 from dvfsd.sampler.energy import EnergyMeter
 from dvfsd.sampler.gaps import GapDetector
 from dvfsd.sampler.records import Gap, Observation, WorkDone
+from dvfsd.sampler.sharing import Sharing
 from dvfsd.sampler.windows import Reading
 from dvfsd.sampler.work import work_done
 
@@ -81,6 +82,7 @@ class Sampler:
         self._busy = False
         self._jobs: tuple[Job, ...] | None = None
         self._graphics = False
+        self._sharing = Sharing(self._gpu)
         self._may_idle = True
         self._due_s = dict.fromkeys(PERIODS_S, -math.inf)
         self._limits = Sample()  # The last one that read the power limit. A lost reading is no new limit.
@@ -128,6 +130,8 @@ class Sampler:
         mean_power_w = None if _reads_instant_power(self._card) else sample.power_w
         work = self._end_window(now_s, sample, mean_power_w) if window_ends else None
         self._follow_processes(sample, counters)
+        busy_share = None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100
+        use_by_job = self._sharing.poll(now_s, busy_share or 0.0)
         self._class = self._classifier.update(reading, self._gpm, self._link_share, may_idle=self._may_idle)
         settle_s = (
             MEAN_POWER_SETTLE_S if mean_power_w and not sample.power_instant_w else UTILIZATION_SETTLE_S
@@ -141,8 +145,10 @@ class Sampler:
             work_class=self._class,
             settled=now_s - self._changed_s >= settle_s,
             jobs=self._jobs,
-            graphics=self._graphics,
-            busy_share=None if sample.util_gpu_pct is None else sample.util_gpu_pct / 100,
+            use_by_job=use_by_job,
+            awaits_use=self._sharing.watching,
+            graphics=self._graphics and self._sharing.drawing_pids != (),
+            busy_share=busy_share,
             work=work,
             doubt=self._doubt(raw, sample),
             energy_j=self._meter.add(
@@ -262,9 +268,13 @@ class Sampler:
                 return
             sample = self._gpu.read({Counter.PROCESSES})
         pids = sample.pids
+        drawing = (pid for pid in self._sharing.drawing_pids or () if pid in sample.graphics_pids)
+        working = (*(pids or ()), *drawing)
+        by_pid = {pid: job for pid in working if 0 < pid <= MAX_PID and (job := self._identify(pid))}
         if pids is not None:
             self._graphics = sample.graphics
-        jobs = {job for pid in pids or () if 0 < pid <= MAX_PID and (job := self._identify(pid))}
+            self._sharing.note_processes(by_pid, sample.graphics_pids)
+        jobs = set(by_pid.values())
         # A busy GPU that lists no process has one that is hidden from us, as from inside a container.
         empty = pids == () and not self._busy
         found = tuple(sorted(jobs, key=lambda job: job.id)) if jobs or empty else None

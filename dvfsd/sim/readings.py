@@ -28,7 +28,9 @@ class Readings:
         self._phase_s = now_s - random.uniform(0, card.spec.refresh_s)
         self._energy_origin_j = random.uniform(1e5, 1e7)
         self._utilization: tuple[float, int, int | None] = (-math.inf, 0, None)
-        self._marks = dict.fromkeys((Counter.GPM, Counter.NVLINK), card.timeline.mark(now_s))
+        windowed = (Counter.GPM, Counter.NVLINK, Counter.PROCESS_USE)
+        self._marks = dict.fromkeys(windowed, card.timeline.mark(now_s))
+        self.idle_pids: tuple[int, ...] = ()  # They hold a context, and do no work.
 
     def read(self, counters: Set[Counter], now_s: float) -> Sample:
         card = self._card
@@ -51,7 +53,8 @@ class Readings:
             temp_c=round(card.temperature_c(now_s)) if has(Counter.TEMPERATURE) else None,
             power_limit_w=card.effective_limit_w if has(Counter.POWER_LIMIT) else None,
             requested_limit_w=card.limit_w if has(Counter.POWER_LIMIT) else None,
-            pids=card.pids if has(Counter.PROCESSES) else None,
+            pids=card.pids + self.idle_pids if has(Counter.PROCESSES) else None,
+            use_pct=self._use_pct(now_s) if has(Counter.PROCESS_USE) else None,
             media_active=False if has(Counter.MEDIA) else None,
             energy_j=self._energy_j(now_s) if has(Counter.ENERGY) else None,
             pcie=self._pcie(now_s) if has(Counter.PCIE) else None,
@@ -118,6 +121,13 @@ class Readings:
             return None
         mean = mean_between(first, last)
         return mean, self._noise(mean.ripple, now_s - first.time_s)
+
+    def _use_pct(self, now_s: float) -> dict[int, float]:
+        first = self._marks[Counter.PROCESS_USE]
+        last = self._marks[Counter.PROCESS_USE] = self._card.timeline.mark(now_s)
+        if now_s <= first.time_s:
+            return {}
+        return dict.fromkeys(self._card.pids, _whole_pct(mean_between(first, last).busy))
 
     def _nvlink(self, now_s: float) -> Traffic | None:
         window = self._since_last_read(Counter.NVLINK, now_s, 0)

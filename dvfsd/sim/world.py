@@ -72,7 +72,7 @@ class World:
         self, run_of: Callable[[Job], Run], job: Job | None = None, then: Callable[[], None] | None = None
     ) -> Run:
         """As `start`, for a job that is no series of steps."""
-        pid = PIDS[next(self._started) % len(PIDS)]
+        pid = self.next_pid()
         run = run_of(job or Job(f"pid-{pid}", JobKind.PROCESS))
         if any(card in self._runs for card in run.cards):
             raise ValueError("a simulated card runs one job at a time")
@@ -84,6 +84,9 @@ class World:
             self._sequels[run] = then
         self._plan(run)
         return run
+
+    def next_pid(self) -> int:
+        return PIDS[next(self._started) % len(PIDS)]
 
     def runs(self) -> list[Run]:
         return list(self._runs.values())
@@ -151,11 +154,11 @@ class SimGpu:
     def __init__(self, world: World, card: SimCard, random: Random) -> None:
         self.card = card.card
         self._world = world
-        self._readings = Readings(card, random, world.now_s)
+        self.readings = Readings(card, random, world.now_s)
 
     def read(self, counters: Set[Counter]) -> Sample:
         with self._world.present() as now_s:
-            return self._readings.read(counters, now_s)
+            return self.readings.read(counters, now_s)
 
 
 class SimControls:
@@ -243,6 +246,12 @@ class SimNode:
     def start(self, steps: Iterable[Step], indices: Sequence[int] = (0,), job: Job | None = None) -> Run:
         with self.world.present():
             return self.world.start(steps, [self.cards[index] for index in indices], job)
+
+    def add_idle_process(self, index: int, job: Job) -> None:
+        """Have a job hold a context on the card for good, as a forgotten notebook does."""
+        with self.world.present():
+            self.world.jobs[pid := self.world.next_pid()] = job
+            self._gpus[index].readings.idle_pids += (pid,)
 
     def stop(self, run: Run) -> None:
         with self.world.present():

@@ -175,8 +175,11 @@ class StandinGpu:
         for name, value in fields.items():
             setattr(self._card, name, value)
 
-    def run(self, work: str, pids=None, *, graphics_mib=None, mps_clients=()) -> None:
-        """`pids` have compute contexts. `graphics_mib` gives, by pid, the memory of graphics contexts."""
+    def run(self, work: str, pids=None, *, graphics_mib=None, mps_clients=(), use_pct=None) -> None:
+        """`pids` have compute contexts. `graphics_mib` gives, by pid, the memory of graphics contexts.
+
+        `use_pct` says, by pid, who does the work. By default all of the processes do equal parts.
+        """
         if pids is None:
             pids = [] if work == "empty" else [os.getpid()]
         listed = [
@@ -184,8 +187,15 @@ class StandinGpu:
             *(Listed(pid, GRAPHICS_LIST, mib) for pid, mib in (graphics_mib or {}).items()),
             *(Listed(pid, MPS_LIST, 1024) for pid in mps_clients),
         ]
+        for each in listed:
+            each.use_pct = use_pct.get(each.pid, 0) if use_pct else int(WORK[work].busy_pct / len(listed))
         self._card.processes[: len(listed)] = listed
         self._change(work=WORK[work], pid_count=len(listed))
+
+    @property
+    def use_readings(self) -> int:
+        """How often it has said which processes do its work."""
+        return self._card.use_readings
 
     def limit_from_controller(self, limit_w: float | None) -> None:
         """Enforce a limit out of band, or lift it. The requested one stays."""

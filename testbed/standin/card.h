@@ -36,7 +36,7 @@ struct fault {
 };
 
 struct listed {
-    int64_t pid, lists, memory_mib;
+    int64_t pid, lists, memory_mib, use_pct;
 };
 
 struct card {
@@ -51,7 +51,7 @@ struct card {
     int64_t pid_count;
     struct listed processes[MAX_PIDS];
     int64_t nonsense, gpm_stuck, ignores_settings;
-    int64_t calls, hung_calls, clock_listings;
+    int64_t calls, hung_calls, clock_listings, use_readings;
     int64_t advanced_ns;
     double totals[QUANTITIES];
 };

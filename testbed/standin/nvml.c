@@ -8,11 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "card.h"
 
-enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9 };
+enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9 };
 enum { FUNCTION_NOT_FOUND = 13, VERSION_MISMATCH = 25, DEPRECATED = 26, AMPERE = 7, HOPPER = 9, BLACKWELL = 10 };
 enum { CLOCK_MEM = 2, TYPE_UINT = 1, TYPE_ULONGLONG = 3, REASON_IDLE = 0x1, REASON_POWER_CAP = 0x4 };
 typedef unsigned uint;
@@ -242,6 +243,29 @@ PROCESSES(GraphicsRunningProcesses_v3, GRAPHICS_LIST)
 PROCESSES(GraphicsRunningProcesses_v2, GRAPHICS_LIST)
 PROCESSES(MPSComputeRunningProcesses_v3, MPS_LIST)
 PROCESSES(MPSComputeRunningProcesses_v2, MPS_LIST)
+
+struct process_use {
+    uint pid;
+    uint64_t wall_us;
+    uint sm_pct, memory_pct, encoder_pct, decoder_pct;
+};
+
+/* As on an H200 with driver 580, a process that did no work is absent. The use given is the present one. */
+int nvmlDeviceGetProcessUtilization(struct card *card, struct process_use *out, uint *count, uint64_t since_us) {
+    ENTER(card);
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t now_us = now.tv_sec * 1000000ULL + now.tv_nsec / 1000;
+    struct process_use found[MAX_PIDS];
+    uint needed = 0;
+    for (const struct listed *each = card->processes; each < card->processes + card->pid_count; each++)
+        if (each->use_pct) found[needed++] = (struct process_use){.pid = each->pid, .wall_us = now_us, .sm_pct = each->use_pct};
+    if (!needed || since_us > now_us) return NOT_FOUND;
+    if (fit(count, needed)) return INSUFFICIENT_SIZE;
+    memcpy(out, found, needed * sizeof *out);
+    ADD(card->use_readings, 1);
+    return OK;
+}
 
 struct power_profiles {
     uint version, supported[8], requested[8], enforced[8];

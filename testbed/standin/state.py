@@ -36,7 +36,7 @@ class Fault(Structure):
 
 
 class Listed(Structure):
-    _fields_ = _fields(c_int64, "pid lists memory_mib")
+    _fields_ = _fields(c_int64, "pid lists memory_mib use_pct")
 
 
 class CardState(Structure):
@@ -50,7 +50,8 @@ class CardState(Structure):
         *_fields(c_int64, "memory_lock_min_mhz memory_lock_max_mhz display"),
         *_fields(c_int64, "controller_limit_mw power_profiles power_smoothing more_reasons pid_count"),
         ("processes", Listed * MAX_PIDS),
-        *_fields(c_int64, "nonsense gpm_stuck ignores_settings calls hung_calls clock_listings advanced_ns"),
+        *_fields(c_int64, "nonsense gpm_stuck ignores_settings calls hung_calls clock_listings use_readings"),
+        ("advanced_ns", c_int64),
         ("totals", c_double * QUANTITIES),
     )
 
@@ -105,7 +106,9 @@ MODELS = {
         "NVIDIA A100-SXM4-40GB", 7, (210, 1410, 15), 1215, (100, 400), 4, default_mhz=1095, nvlinks=12
     ),
     "gh200": _model("NVIDIA GH200 480GB", *_H100[1:], has_gpm=1, c2c_links=10),
-    "mig": _model(*_H100, "GetUtilizationRates GetEncoderUtilization GetDecoderUtilization", mig=1),
+    "mig": _model(
+        *_H100, "GetUtilizationRates GetEncoderUtilization GetDecoderUtilization GetProcessUtilization", mig=1
+    ),
     "v100": _model("Tesla V100-SXM2-32GB", 5, (135, 1530, 15), 877, (150, 300), 3, "GetMigMode", nvlinks=6),
     "p100": _model("Tesla P100-PCIE-16GB", 4, (544, 1328, 14), 715, (125, 250), 3, _OLD),
     "k80": _model("Tesla K80", 2, (563, 875, 13), 2505, (100, 149), 3, _OLD, multi_gpu_board=1),

@@ -1,6 +1,7 @@
 """The energy in the history, plus what was reported as lost or pruned, is the energy in the metrics.
 
 And what a run of a job used stays its own, whoever has its number next and however often the daemon restarts.
+On a GPU that it shares, that is its part of the work, which the driver tells a few windows later.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from dvfsd.config.records import WorkClass
 from dvfsd.engine.snapshot import GpuSnapshot, Health, Snapshot
@@ -82,7 +84,24 @@ class Node:
         self.runs = {str(number): Run("alpha", self.wall_s) for number in range(NUMBERS)}
         self.accounts = dict.fromkeys(self.runs, ACCOUNTS[0])
         self.used_j = Counter()  # By job id, start and account.
+        self.use = [self.draw_use() for _ in range(GPUS)]  # What each GPU's next reading will say.
+        self.last_use = [{} for _ in range(GPUS)]
+        self.unsplit = [[] for _ in range(GPUS)]  # The energy and the runs of windows that await a reading.
         self.stopped = []  # For each daemon, its ledger, its history, and what its stop reported as lost.
+
+    def draw_use(self):
+        working = self.random.sample(range(NUMBERS), self.random.choice([0, 5, NUMBERS]))
+        return {str(number): self.random.randint(1, 100) for number in working}
+
+    def split(self, energy_j, runs, use):
+        whole = sum(use.get(run[0], 0) for run in runs)
+        for run in runs:
+            self.used_j[run] += energy_j * (use.get(run[0], 0) / whole if whole else 1 / len(runs))
+
+    def settle(self, gpus=range(GPUS)):
+        for gpu in gpus:
+            while self.unsplit[gpu]:
+                self.split(*self.unsplit[gpu].pop(), self.last_use[gpu])
 
     def work(self):
         choose = self.random.choice
@@ -98,16 +117,25 @@ class Node:
                 setting=booking.in_force.setting,
                 energy_j=self.random.uniform(50, 700),
                 gap=gap,
+                awaits_use=gpu > 0,  # The first GPU's driver cannot say who worked.
             )
+            if reads_use := gpu > 0 and choose([True, False, False]):
+                use = {Job(job_id, JobKind.SLURM): pct for job_id, pct in self.use[gpu].items()}
+                seen = replace(seen, use_by_job=use)
             labels = {job_id: {"account": account} for job_id, account in self.accounts.items()}
             on = terms(gpu, host_w=self.host_w, job_labels=labels, job_runs=self.runs.copy())
             self.ledger.add(seen, *booking, on, self.wall_s)
-            for job in seen.jobs or ():
-                run = job.id, self.runs[job.id].start_wall_s, self.accounts[job.id]
-                self.used_j[run] += seen.energy_j / len(seen.jobs)
+            runs = [
+                (job.id, self.runs[job.id].start_wall_s, self.accounts[job.id]) for job in seen.jobs or ()
+            ]
+            self.unsplit[gpu].append((seen.energy_j, runs))
+            if reads_use:
+                self.last_use[gpu], self.use[gpu] = self.use[gpu], self.draw_use()
+                self.settle([gpu])
         self.now_s += 1
 
     def flush(self):
+        self.settle()
         self.history.submit(self.ledger.drain())
         time.sleep(self.random.choice([0, 0.01]))
 
@@ -121,6 +149,7 @@ class Node:
 
     def reuse_numbers(self):
         self.now_s += 1
+        self.settle()
         for job_id in self.random.sample(list(self.runs), NUMBERS // 2):
             self.runs[job_id] = Run("alpha", self.wall_s + self.now_s)
             self.accounts[job_id] = self.random.choice(ACCOUNTS)
@@ -133,6 +162,7 @@ class Node:
     def restart(self):
         self.stop()
         self.ledger, self.history = Ledger(), History(self.path, self.days)
+        self.last_use = [{} for _ in range(GPUS)]
 
     def prune(self):
         self.history.prune()

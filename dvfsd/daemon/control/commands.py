@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from dvfsd.base.errors import DvfsdError, InputError
+from dvfsd.config.schema import Config
 from dvfsd.daemon.background import Services
 from dvfsd.daemon.control.hold_request import check_hold, holds_of
 from dvfsd.daemon.control.protocol import (
@@ -39,6 +40,7 @@ from dvfsd.gpu.records import Card, Lever
 from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.jobs.store import load_announcements, restrict_job_files, save_announcement
+from dvfsd.ledger.records import JobSnapshot
 
 log = logging.getLogger(__name__)
 
@@ -211,7 +213,12 @@ class Commands:
         late = self._wait_for_full_speed(loop.change(end), EPILOG_WAIT_S)
         if held:
             self._save_holds()
-        job, config = loop.ask(lambda: (loop.engine.ledger.job(job_id), loop.engine.config))
+
+        def account() -> tuple[JobSnapshot | None, Config]:
+            loop.engine.ledger.settle()
+            return loop.engine.ledger.job(job_id), loop.engine.config
+
+        job, config = loop.ask(account)
         if request is None or request.start_wall_s < self._start_wall_s:
             # An earlier daemon may have booked a part. History has less only if it was moved or lost since.
             stored = self._services.stored_job(Job(job_id, JobKind.SLURM), request.run if request else None)

@@ -5,6 +5,7 @@ nothing else is empty. Any process can take such a name, so a name must be borne
 """
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +30,9 @@ DISPLAY_SERVERS = frozenset(
 )
 # A server of any other name holds a few MiB on each card that it does not draw on. One frame takes more.
 LEAST_GRAPHICS_BYTES = 32 * 2**20
+# A use is a mean in whole percents, in which brief work after a long pause would round to nothing.
+LONGEST_USE_S = 3.0
+NO_SAMPLES = (nv.NVML_ERROR_NOT_FOUND, nv.NVML_SUCCESS)  # pynvml raises even the second as an error.
 
 
 class _Process(NamedTuple):
@@ -60,6 +64,10 @@ class ProcessReader:
         self._compute, self._graphics, self._mps_clients = compute, graphics, mps_clients
         self._known: dict[int, _Process] = {}
 
+    @property
+    def has_mps(self) -> bool:
+        return any(process.name == MPS_SERVER for process in self._known.values())
+
     def __call__(self) -> dict[str, object]:
         compute = {process.pid for process in self._compute()}
         graphics_bytes = {process.pid: process.usedGpuMemory for process in self._graphics()}
@@ -68,7 +76,7 @@ class ProcessReader:
         }
         servers = {pid for pid, process in known.items() if process.is_server(pid in graphics_bytes)}
         # NVML may name MPS clients only on their own list.
-        if any(process.name == MPS_SERVER for process in known.values()):
+        if self.has_mps:
             compute.update(process.pid for process in self._mps_clients())
         computing = compute - servers
         drawing = {
@@ -81,7 +89,31 @@ class ProcessReader:
             "pids": tuple(sorted(computing or drawing)),
             # With nothing computing, whatever keeps a display server's card busy is graphics.
             "graphics": bool(drawing or (graphics_bytes and not computing)),
+            "graphics_pids": tuple(sorted(drawing)) if computing - drawing else (),
         }
+
+
+class UseReader:
+    def __init__(self, handle: Handle, processes: ProcessReader) -> None:
+        self._handle, self._processes = handle, processes
+        self._read_s = time.monotonic()
+
+    def __call__(self) -> dict[str, object]:
+        if self._processes.has_mps:  # Its clients run in one context, and the driver cannot tell them apart.
+            return {}
+        earlier_s, self._read_s = self._read_s, time.monotonic()
+        return {"use_pct": use_pct(self._handle, min(self._read_s - earlier_s, LONGEST_USE_S))}
+
+
+def use_pct(handle: Handle, seconds: float = LONGEST_USE_S) -> dict[int, float]:
+    """By pid, over this many of the last seconds. The driver stamps its samples by the wall clock."""
+    try:
+        samples = nv.nvmlDeviceGetProcessUtilization(handle, round((time.time() - seconds) * 1e6))
+    except nv.NVMLError as error:
+        if error.value not in NO_SAMPLES:
+            raise
+        return {}
+    return {sample.pid: sample.smUtil for sample in samples}
 
 
 def _look_up(pid: int) -> _Process:

@@ -10,7 +10,7 @@ from dvfsd.gpu.nvml import facts, rates
 from dvfsd.gpu.nvml.calls import Device, Handle, field_values, first_usable, raise_if_gone, usable
 from dvfsd.gpu.nvml.describe import describe
 from dvfsd.gpu.nvml.power_features import PowerFeaturesReader
-from dvfsd.gpu.nvml.processes import process_reader
+from dvfsd.gpu.nvml.processes import UseReader, process_reader, use_pct
 from dvfsd.gpu.records import Card, Counter, Link, Sample, Traffic
 
 Reader = Callable[[], Mapping[str, Any]]  # Gives some of a Sample's fields, by name.
@@ -107,6 +107,8 @@ def _compound_readers(handle: Handle, card: Card) -> Iterator[tuple[Counter, Rea
         yield Counter.UTILIZATION, utilization
     if processes := process_reader(handle):
         yield Counter.PROCESSES, processes
+        if usable(handle, use_pct):
+            yield Counter.PROCESS_USE, UseReader(handle, processes)
     if engines := usable(handle, nv.nvmlDeviceGetDisplayActive, _encoder_pct, _decoder_pct):
         yield Counter.MEDIA, lambda: {"media_active": any(engine() for engine in engines)}
     if Link.NVLINK in links and usable(handle, rates.nvlink_kib):

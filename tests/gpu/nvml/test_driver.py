@@ -140,7 +140,7 @@ def test_a_card_is_not_asked_what_cannot_matter(standin, driver):
     [
         ("v100", {Counter.GPM}),
         ("gtx1080ti", {Counter.GPM, Counter.NVLINK, Counter.ENERGY}),
-        ("mig", {Counter.GPM, Counter.NVLINK, Counter.UTILIZATION}),
+        ("mig", {Counter.GPM, Counter.PROCESS_USE, Counter.NVLINK, Counter.UTILIZATION}),
         ("gh200", {Counter.NVLINK, Counter.ENERGY}),  # Its energy counter includes the CPU.
     ],
 )
