@@ -3,6 +3,7 @@
 These report failure like any command. The shipped scripts around them are what always exits 0 in time.
 """
 
+import math
 import os
 import time
 from contextlib import suppress
@@ -57,9 +58,24 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
         ended = request(JobEndRequest(job_id), JobEnded)
     except NoDaemonError:
         _undo_what_a_dead_daemon_left()
+        if announcement:
+            _record_from_history(announcement, config)
         raise
     warn(ended.warning)
-    record = job_record(
+    record = _record(job_id, announcement, ended)
+    try:
+        if ended.job or (announcement and announcement.gpus != Allocation()):
+            append_record(record, Path(ended.state_dir))
+    except DvfsdError as error:
+        with suppress(DvfsdError):
+            request(RecordLostRequest(job_id, str(error)), Done)
+        raise
+    finally:
+        print_json(record)  # Last, since a full standard output ends the command.
+
+
+def _record(job_id: str, announcement: Announcement | None, ended: JobEnded) -> dict[str, object]:
+    return job_record(
         job_id,
         ended.job,
         node=os.environ.get("SLURMD_NODENAME") or node_name(),
@@ -71,15 +87,19 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
         simulated=ended.simulated,
         partial=announcement is None or announcement.announced_wall_s < ended.daemon_start_wall_s,
     )
-    try:
-        if ended.job or (announcement and announcement.gpus != Allocation()):
-            append_record(record, Path(ended.state_dir))
-    except DvfsdError as error:
-        with suppress(DvfsdError):
-            request(RecordLostRequest(job_id, str(error)), Done)
-        raise
-    finally:
-        print_json(record)  # Last, since a full standard output ends the command.
+
+
+def _record_from_history(announcement: Announcement, config: Path | None) -> None:
+    """With no daemon to ask, the job still gets a record of what an earlier one saw."""
+    # Imported here, since every other prolog and epilog can do without them.
+    from dvfsd.config.load import load_config
+    from dvfsd.ledger.history import history_path
+    from dvfsd.ledger.history_file import HistoryFile
+
+    path, job = history_path(load_config(config), simulated=False), announcement.request().job
+    if path.exists() and (stored := HistoryFile(path).job(job, announcement.run, time.time())):
+        ended = JobEnded(stored, simulated=False, daemon_start_wall_s=math.inf, state_dir=str(path.parent))
+        append_record(_record(job.id, announcement, ended), path.parent)
 
 
 def _announce(announcement: Announcement) -> bool:

@@ -36,6 +36,14 @@ def test_a_daemon_that_starts_later_keeps_the_hold(standin, tmp_path, name):
             wait_for_cap(daemon, "memory", held)
 
 
+def test_a_commands_hold_also_ends_when_its_time_is_up(standin, tmp_path):
+    gpu = standin.add("h100", "memory")
+    with capping(tmp_path, gpu) as daemon, held_command(tmp_path, "--for", "2s") as command:
+        daemon.wait_for_log(f"held by process {command.pid}")
+        wait_for_cap(daemon, "memory", gpu)
+        assert command.poll() is None
+
+
 def test_a_crashed_daemons_cap_is_lifted_first_and_the_commands_own_lock_stays(standin, tmp_path):
     gpu = standin.add("h100", "memory")
     with capping(tmp_path, gpu) as daemon:

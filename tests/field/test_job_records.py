@@ -33,6 +33,20 @@ def test_a_record_has_what_the_history_has_after_a_restart(standin, tmp_path):
     assert (record["gpus"], record["partial"], len(report["other_runs"])) == ([gpu.uuid], True, 1)
 
 
+def test_a_job_that_ends_while_the_daemon_is_down_gets_one_record_of_what_the_history_has(standin, tmp_path):
+    standin.add("v100", "memory")
+    with running_daemon(tmp_path, env=JOB | {"SLURM_JOB_ACCOUNT": "physics"}) as daemon:
+        daemon.cli("job", "start")
+        let_run(daemon, 2)
+        daemon.stop()
+    for _ in range(2):
+        assert "no daemon is running" in daemon.cli("job", "end", "--config", daemon.config_path).stderr
+    record = json.loads((daemon.state_dir / "jobs.jsonl").read_text())
+    report = json.loads(daemon.cli("report", "--job", "7", "--json", "--config", daemon.config_path).stdout)
+    assert record["energy_joules"] == pytest.approx(report["total"]["energy_joules"])
+    assert (record["account"], record["partial"], record["energy_joules"] > 0) == ("physics", True, True)
+
+
 def test_a_record_is_stored_or_else_its_loss_is_logged_and_served(standin, tmp_path):
     standin.add("v100", "memory")
     with running_daemon(tmp_path, env=JOB | {"PYTHONUNBUFFERED": "1"}) as daemon:
