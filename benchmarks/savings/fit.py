@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from benchmarks.savings.tables import Table
 from dvfsd.base.errors import InputError
 from dvfsd.sim.kernels import Kernel
-from dvfsd.sim.specs import A100, P100, RTX_8000, V100, CardSpec
+from dvfsd.sim.specs import A100, RTX_8000, V100, CardSpec
+from testbed.cards import P100
 from testbed.figures import (
     Row,
     percent,

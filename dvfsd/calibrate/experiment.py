@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.restore import restore_card
 from dvfsd.base.errors import DvfsdError
-from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.calibrate.rig import Rig
 from dvfsd.daemon.control.client import held
 from dvfsd.gpu.records import Card
 

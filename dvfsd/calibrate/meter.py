@@ -1,7 +1,7 @@
 """One GPU's energy and behaviour over an interval."""
 
 from dvfsd.base.errors import DvfsdError
-from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.calibrate.rig import Rig
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Counter, Setting
 from dvfsd.jobs.records import Job, JobKind
@@ -9,12 +9,13 @@ from dvfsd.sampler.checks import power_ceiling_w
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import Sampler
 
-TICK_POLL_S = 0.005  # About what a reading of the counter costs.
-TICK_WAIT_S = 0.3  # The counter moves every 100 ms; one that has not by now is stuck.
-MIN_RUN_S = 1.0  # Over less, one of those steps is more than a tenth of a job's energy.
+COUNTER_POLL_S = 0.005  # About what a reading of the counter costs.
+COUNTER_WAIT_S = 0.3  # The counter moves every 100 ms; one that has not by now is stuck.
+MIN_RUN_S = 1.0  # Over less, one step of the counter is more than a tenth of a job's energy.
 
 
 def _each_process(pid: int) -> Job:
+    """A meter only counts who uses its GPU, so each process is a job of its own."""
     return Job(str(pid), JobKind.PROCESS)
 
 
@@ -29,14 +30,12 @@ class Meter:
         self._sampler = Sampler(gpu, _each_process)
         self._start: tuple[float, float | None] = (rig.now_s(), None)
 
-    def poll(self, setting: Setting) -> Observation:
-        observation = self._sampler.poll(self._rig.now_s(), setting)
-        self.observations.append(observation)
-        return observation
+    def poll(self, setting: Setting) -> None:
+        self.observations.append(self._sampler.poll(self._rig.now_s(), setting))
 
-    def start(self, *, on_tick: bool = False) -> None:
+    def start(self, *, when_fresh: bool = False) -> None:
         self.observations = []
-        self._start = self._read_counter(on_tick)
+        self._start = self._read_counter(when_fresh)
 
     def energy_j(self, end_s: float) -> float:
         """From the start until a moment just past, such as the end of a job."""
@@ -47,9 +46,9 @@ class Meter:
         now_s = self._rig.now_s()
         return power_w * (now_s - self._start[0]) - last_w * (now_s - end_s)
 
-    def power_w(self, *, on_tick: bool = False) -> float:
+    def power_w(self, *, when_fresh: bool = False) -> float:
         """The mean since the start."""
-        (start_s, start_j), (end_s, end_j) = self._start, self._read_counter(on_tick)
+        (start_s, start_j), (end_s, end_j) = self._start, self._read_counter(when_fresh)
         if start_j is not None and end_j is not None:
             counted_w = (end_j - start_j) / (end_s - start_s)
             if 0 < counted_w <= power_ceiling_w(self.card):
@@ -61,11 +60,11 @@ class Meter:
             raise DvfsdError(f"GPU {self.card.index} reports neither energy nor power. See `dvfsd doctor`.")
         return sum(watts * seconds for watts, seconds in readings) / sum(seconds for _, seconds in readings)
 
-    def _read_counter(self, on_tick: bool) -> tuple[float, float | None]:
+    def _read_counter(self, when_fresh: bool) -> tuple[float, float | None]:
         """The counter may be 100 ms old, which is 5% of a short interval. It is fresh just as it moves."""
         first_j = counter_j = self._gpu.read({Counter.ENERGY}).energy_j
-        deadline_s = self._rig.now_s() + TICK_WAIT_S
-        while on_tick and first_j is not None and counter_j == first_j and self._rig.now_s() < deadline_s:
-            self._rig.sleep(TICK_POLL_S)
+        deadline_s = self._rig.now_s() + COUNTER_WAIT_S
+        while when_fresh and first_j is not None and counter_j == first_j and self._rig.now_s() < deadline_s:
+            self._rig.sleep(COUNTER_POLL_S)
             counter_j = self._gpu.read({Counter.ENERGY}).energy_j
         return self._rig.now_s(), counter_j

@@ -8,7 +8,8 @@ from random import Random
 
 from dvfsd.base.errors import InputError
 from dvfsd.calibrate.command import Ended, Launch
-from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Rig, Tally
+from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel
+from dvfsd.calibrate.rig import Rig, Tally
 from dvfsd.config.values import number, quoted
 from dvfsd.drivers import open_driver
 from dvfsd.gpu.records import Card, Link

@@ -13,7 +13,7 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.base.paths import runtime_dir
 from dvfsd.calibrate.command import Launch, run_command
 from dvfsd.calibrate.experiment import Experiment
-from dvfsd.calibrate.kernels.catalogue import Rig, Runner
+from dvfsd.calibrate.rig import Rig, Runner
 from dvfsd.calibrate.simulated import simulated_job, simulated_rig
 from dvfsd.drivers import open_driver
 from dvfsd.gpu.records import Card

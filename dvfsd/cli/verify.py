@@ -27,7 +27,7 @@ from dvfsd.calibrate.checks.verify import (
 from dvfsd.calibrate.comparison import terms_on_file
 from dvfsd.calibrate.experiment import Experiment, interruptible
 from dvfsd.calibrate.gpus import occupant
-from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.calibrate.rig import Rig
 from dvfsd.calibrate.simulated import second_reader
 from dvfsd.cli.choosing import SIMULATED_NOTICE, GpusOption, SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json

@@ -1,10 +1,10 @@
 """Reading every counter at every poll, for a trace."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from dvfsd.base.errors import GpuError
+from dvfsd.base.ticks import ticks
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Counter, Sample
 from dvfsd.sampler.sampler import POLL_S
@@ -22,18 +22,15 @@ def poll_rows(
     ask_caps: Callable[[], Caps | None],
 ) -> Iterator[Rows]:
     """A row for each GPU at each poll. While `ask_caps` has no answer, its last one stands."""
-    began_s = now_s()
     caps: Caps = {}
     # A thread for each GPU, since its PCIe counters block for 42 ms.
     with ThreadPoolExecutor(len(gpus)) as pool:
-        while (t_s := now_s() - began_s) < max(seconds, POLL_S) - POLL_S / 2:
+        # The first poll is at once, so the last is one period before the end.
+        for t_s in ticks(now_s, sleep, POLL_S, seconds - POLL_S):
             if (answer := ask_caps()) is not None:
                 caps = answer
             samples = zip(gpus, pool.map(_read, gpus), strict=True)
             yield [trace_row(t_s, gpu.card, sample, caps.get(gpu.card.uuid)) for gpu, sample in samples]
-            # A poll that ran late skips a turn, since GPM is blind to a window that is too short.
-            elapsed_s = now_s() - began_s
-            sleep(math.ceil(elapsed_s / POLL_S + 0.5) * POLL_S - elapsed_s)
 
 
 def _read(gpu: Gpu) -> Sample:

@@ -109,7 +109,6 @@ H100 = CardSpec(
     averages_power=True,
     full_load_rise_c=31,
 )
-GH200 = replace(H100, name="NVIDIA GH200 480GB", links={**H100.links, Link.C2C: 450e9})
 L40S = CardSpec(
     name="NVIDIA L40S",
     architecture="ada",
@@ -144,7 +143,6 @@ RTX_8000 = CardSpec(
     counters=_ALL_COUNTERS - {Counter.GPM, Counter.NVLINK},
     levers=(Lever.LOCKED_CLOCKS, Lever.POWER_LIMIT),
 )
-RTX_2080_TI = replace(RTX_8000, name="NVIDIA GeForce RTX 2080 Ti", mem_mhz=6800, limit_w=250)
 TITAN_V = replace(
     V100,
     name="NVIDIA TITAN V",
@@ -171,20 +169,4 @@ GTX_1080_TI = CardSpec(
     flop_s={"fp16": 0.21e12, "fp32": 13.3e12, "fp64": 0.42e12},
     counters=RTX_8000.counters - {Counter.ENERGY},
     levers=(Lever.POWER_LIMIT,),
-)
-P100 = replace(
-    V100,
-    name="Tesla P100-PCIE-16GB",
-    architecture="pascal",
-    clocks_mhz=clock_ladder(544, 1328, 12.5),
-    boost_mhz=1328,
-    mem_mhz=715,
-    power=PowerModel(knee_mhz=1125, floor_voltage=0.89, empty_w=26, idle_w=36, core_w=150, dram_w=40),
-    min_limit_w=125,
-    limit_w=250,
-    links=GTX_1080_TI.links,
-    dram_bytes_s=732e9,
-    flop_s={"fp16": 19e12, "fp32": 9.5e12, "fp64": 4.8e12},
-    counters=GTX_1080_TI.counters,
-    levers=(Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT),
 )

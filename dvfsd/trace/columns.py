@@ -1,9 +1,11 @@
-"""The columns of a trace, and how readings are written to them."""
+"""The columns of a trace. `record` writes by these tables, and `replay` reads by them."""
 
 from collections.abc import Sequence
 
-from dvfsd.base.tables import spreadsheet_text
+from dvfsd.base.tables import Row
 from dvfsd.gpu.records import Card, Counter, Gpm, Link, Sample
+from dvfsd.trace import cells
+from dvfsd.trace.cells import Cells
 
 FORMAT = 1
 MAX_BYTES = 128 * 2**20  # About 4 hours of an 8-GPU node.
@@ -12,92 +14,77 @@ MEBI = 2**20
 
 GPM_SHARES = tuple(name for name in Gpm.__struct_fields__ if name.endswith("_pct"))
 
-
-def _pair(prefix: str, unit: str) -> tuple[str, str]:
-    return f"{prefix}_tx_{unit}", f"{prefix}_rx_{unit}"
-
-
-PCIE_COLUMNS = _pair("pcie", "kb_s")
-NVLINK_COLUMNS = _pair("nvlink", "kb_s")
-GPM_LINK_COLUMNS = {link: _pair(f"gpm_{link.value}", "mib_s") for link in Link}
-COUNTER_COLUMNS = {
-    Counter.UTILIZATION: ("util_gpu_pct", "util_mem_pct"),
-    Counter.CLOCKS: ("sm_mhz", "mem_mhz"),
-    Counter.POWER: ("power_mw", "power_instant_mw"),
-    Counter.ENERGY: ("energy_mj",),
-    Counter.TEMPERATURE: ("temp_c",),
-    Counter.EVENT_REASONS: ("event_reasons",),
-    Counter.PROCESSES: ("processes", "graphics"),
-    Counter.MEDIA: ("media_active",),
-    Counter.POWER_LIMIT: ("power_limit_mw",),
-    Counter.PCIE: PCIE_COLUMNS,
-    Counter.NVLINK: NVLINK_COLUMNS,
-    Counter.GPM: (
-        *(f"gpm_{name}" for name in GPM_SHARES),
-        *(column for pair in GPM_LINK_COLUMNS.values() for column in pair),
-    ),
+# Each table goes from the name of a record's field to the cells that hold it.
+_GPM_FIELDS = {
+    **{name: cells.number(f"gpm_{name}", digits=2) for name in GPM_SHARES},
+    "links": cells.by_link({link: cells.traffic(f"gpm_{link.value}_{{}}_mib_s", MEBI, 2) for link in Link}),
 }
-CARD_COLUMNS = (
-    "gpu_name",
-    "architecture",
-    "max_sm_mhz",
-    "default_power_limit_mw",
-    "pcie_gen",
-    "pcie_width",
-    "nvlink_capacity_kb_s",
-    "c2c_capacity_kb_s",
-    "simulated",
-)
+COUNTER_FIELDS: dict[Counter, dict[str, Cells]] = {
+    Counter.UTILIZATION: {
+        "util_gpu_pct": cells.number("util_gpu_pct"),
+        "util_mem_pct": cells.number("util_mem_pct"),
+    },
+    Counter.CLOCKS: {"sm_mhz": cells.integer("sm_mhz"), "mem_mhz": cells.integer("mem_mhz")},
+    Counter.POWER: {
+        "power_w": cells.thousandths("power_mw"),
+        "power_instant_w": cells.thousandths("power_instant_mw"),
+    },
+    Counter.ENERGY: {"energy_j": cells.energy_counter("energy_mj")},
+    Counter.TEMPERATURE: {"temp_c": cells.number("temp_c")},
+    Counter.EVENT_REASONS: {"event_reasons": cells.integer("event_reasons")},
+    Counter.PROCESSES: {"pids": cells.process_count("processes"), "graphics": cells.flag("graphics")},
+    Counter.MEDIA: {"media_active": cells.flag("media_active", if_empty=None)},
+    Counter.POWER_LIMIT: {"power_limit_w": cells.thousandths("power_limit_mw")},
+    Counter.PCIE: {"pcie": cells.traffic("pcie_{}_kb_s", KILO)},
+    Counter.NVLINK: {"nvlink": cells.traffic("nvlink_{}_kb_s", KILO)},
+    Counter.GPM: {"gpm": cells.record(Gpm, _GPM_FIELDS)},
+}
+SAMPLE_FIELDS = {name: part for fields in COUNTER_FIELDS.values() for name, part in fields.items()}
+IDENTITY_FIELDS = {"index": cells.integer("gpu"), "uuid": cells.text("uuid")}
+CARD_FIELDS = {
+    "name": cells.text("gpu_name"),
+    "architecture": cells.text("architecture"),
+    "max_sm_mhz": cells.clock("max_sm_mhz"),
+    "default_power_limit_w": cells.thousandths("default_power_limit_mw"),
+    "pcie_gen": cells.integer("pcie_gen"),
+    "pcie_width": cells.integer("pcie_width"),
+    "link_capacity_bytes_s": cells.by_link(
+        {link: cells.number(f"{link.value}_capacity_kb_s", KILO) for link in (Link.NVLINK, Link.C2C)}
+    ),
+    "simulated": cells.flag("simulated"),
+}
+CAP = cells.clock("cap_mhz")
 
 
 def trace_columns(cards: Sequence[Card]) -> list[str]:
     """A counter that none of the cards has gets no column."""
-    counters = [counter for counter in COUNTER_COLUMNS if any(counter in card.counters for card in cards)]
-    readings = [column for counter in counters for column in COUNTER_COLUMNS[counter]]
-    return ["t_s", "gpu", "uuid", "cap_mhz", *readings, *CARD_COLUMNS, "format"]
+    readings = [
+        part
+        for counter, fields in COUNTER_FIELDS.items()
+        if any(counter in card.counters for card in cards)
+        for part in fields.values()
+    ]
+    parts = [*IDENTITY_FIELDS.values(), CAP, *readings, *CARD_FIELDS.values()]
+    return ["t_s", *cells.columns_of(parts), "format"]
 
 
 def trace_row(t_s: float, card: Card, sample: Sample, cap_mhz: int | None) -> dict[str, object]:
     """One row, by column. None stands for an empty cell."""
-    gpm = sample.gpm or Gpm()
-    row: dict[str, object] = {
-        "t_s": round(t_s, 3),
-        "gpu": card.index,
-        "uuid": spreadsheet_text(card.uuid),
-        "cap_mhz": cap_mhz,
-        "util_gpu_pct": _whole(sample.util_gpu_pct),
-        "util_mem_pct": _whole(sample.util_mem_pct),
-        "sm_mhz": sample.sm_mhz,
-        "mem_mhz": sample.mem_mhz,
-        "power_mw": _whole(sample.power_w, KILO),
-        "power_instant_mw": _whole(sample.power_instant_w, KILO),
-        "power_limit_mw": _whole(sample.power_limit_w, KILO),
-        "energy_mj": _whole(sample.energy_j, KILO),
-        "temp_c": _whole(sample.temp_c),
-        "event_reasons": sample.event_reasons,
-        "processes": None if sample.pids is None else len(sample.pids),
-        "graphics": None if sample.pids is None else int(sample.graphics),
-        "media_active": _whole(sample.media_active),
-        **{f"gpm_{name}": round(pct, 2) for name in GPM_SHARES if (pct := getattr(gpm, name)) is not None},
-        "gpu_name": spreadsheet_text(card.name),
-        "architecture": card.architecture,
-        "max_sm_mhz": card.max_sm_mhz,
-        "default_power_limit_mw": _whole(card.default_power_limit_w, KILO),
-        "pcie_gen": card.pcie_gen,
-        "pcie_width": card.pcie_width,
-        "nvlink_capacity_kb_s": _whole(card.link_capacity_bytes_s.get(Link.NVLINK), 1 / KILO),
-        "c2c_capacity_kb_s": _whole(card.link_capacity_bytes_s.get(Link.C2C), 1 / KILO),
-        "simulated": int(card.simulated),
-        "format": FORMAT,
-    }
-    for (tx, rx), traffic in ((PCIE_COLUMNS, sample.pcie), (NVLINK_COLUMNS, sample.nvlink)):
-        if traffic:
-            row[tx], row[rx] = round(traffic.tx_bytes_s / KILO), round(traffic.rx_bytes_s / KILO)
-    for link, traffic in gpm.links.items():
-        tx, rx = GPM_LINK_COLUMNS[link]
-        row[tx], row[rx] = round(traffic.tx_bytes_s / MEBI, 2), round(traffic.rx_bytes_s / MEBI, 2)
-    return row
+    row = cells.write_fields(IDENTITY_FIELDS | CARD_FIELDS, card) | cells.write_fields(SAMPLE_FIELDS, sample)
+    if sample.pids is None:
+        row["graphics"] = None  # Only the list of processes can tell.
+    return {"t_s": round(t_s, 3), **CAP.written(cap_mhz), **row, "format": FORMAT}
 
 
-def _whole(value: float | None, scale: float = 1) -> int | None:
-    return None if value is None else round(value * scale)
+def stated_card(row: Row) -> Card:
+    """The card just as the row describes it, with the counters that the trace has a column for."""
+    counters = frozenset(
+        counter
+        for counter, fields in COUNTER_FIELDS.items()
+        if row.columns.keys() & cells.columns_of(fields.values())
+    )
+    return Card(**cells.read_fields(IDENTITY_FIELDS | CARD_FIELDS, row), counters=counters)
+
+
+def sample_of(row: Row) -> Sample:
+    return Sample(**cells.read_fields(SAMPLE_FIELDS, row))

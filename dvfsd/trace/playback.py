@@ -15,22 +15,21 @@ from dvfsd.base.tables import Row, read_table
 from dvfsd.config.profiles import least_top_mhz
 from dvfsd.gpu.nvml.facts import pcie_capacity_bytes_s
 from dvfsd.gpu.records import Card, Counter, Gpm, Lever, Link, Sample, Setting, Traffic
+from dvfsd.trace.cells import MAX_CLOCK_MHZ
 from dvfsd.trace.columns import (
-    COUNTER_COLUMNS,
+    CAP,
+    CARD_FIELDS,
     FORMAT,
-    GPM_LINK_COLUMNS,
     GPM_SHARES,
-    KILO,
     MAX_BYTES,
-    MEBI,
-    NVLINK_COLUMNS,
-    PCIE_COLUMNS,
+    SAMPLE_FIELDS,
+    sample_of,
+    stated_card,
 )
 from dvfsd.trace.smi_log import SMI_HEADER, as_trace_rows
 
 MAX_GPUS = 64
 MAX_TIME_S = 1e10  # Leaves room for Unix time.
-MAX_PROCESSES = 1024
 
 # Where a trace does not give a link's capacity, take an H100's. Too high a guess only understates traffic.
 ASSUMED_CAPACITY_BYTES_S = {Link.PCIE: pcie_capacity_bytes_s(5, 16), Link.NVLINK: 450e9, Link.C2C: 450e9}
@@ -45,7 +44,6 @@ ARCHITECTURE_NAMES = {
     "pascal": r"\b(P100|P40|GTX 10[5-8]0)\b",
 }
 CLOCK_STEP_MHZ = 15  # A trace does not list the card's clocks.
-MAX_CLOCK_MHZ = 10_000
 
 
 class TraceGpu:
@@ -62,7 +60,7 @@ class TraceGpu:
         if self._t_s is not None and t_s <= self._t_s:
             raise row.error("t_s", f"{t_s:g} does not follow {self._t_s:g}. Sort each GPU's rows by time")
         window_s = 1.0 if self._t_s is None else t_s - self._t_s
-        self._t_s, self._sample = t_s, _sample(row)
+        self._t_s, self._sample = t_s, sample_of(row)
         if self._sample.gpm:
             self._gpm.append((window_s, self._sample.gpm))
         if self._sample.nvlink:
@@ -117,7 +115,7 @@ def play_trace(path: Path, remark: Callable[[str], None] = lambda sentence: None
                 raise row.error("uuid", f"a trace may hold at most {MAX_GPUS} GPUs. Split it")
             gpus[key] = TraceGpu(_card(row, len(gpus)))
         gpus[key].advance(row, t_s)
-        yield Moment(t_s, gpus[key], Setting(cap_mhz=_clock(row, "cap_mhz")))
+        yield Moment(t_s, gpus[key], Setting(cap_mhz=CAP.read(row)))
 
 
 def _with_top_clocks(rows: Iterable[Row]) -> Iterator[Row]:
@@ -129,11 +127,11 @@ def _with_top_clocks(rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
             count += 1
             pickle.dump((row.line, row.cells), spool)
-            name, mhz = row.text("gpu_name"), _integer(row, "sm_mhz") or 0
+            name, mhz = row.text("gpu_name"), SAMPLE_FIELDS["sm_mhz"].read(row) or 0
             if name not in shown_mhz and len(shown_mhz) == MAX_GPUS:
                 raise row.error("name", f"a log may hold at most {MAX_GPUS} GPUs. Split it")
             shown_mhz[name] = max(shown_mhz.get(name, 0), mhz if mhz <= MAX_CLOCK_MHZ else 0)
-            if top_mhz := _clock(row, "max_sm_mhz"):
+            if top_mhz := CARD_FIELDS["max_sm_mhz"].read(row):
                 stated_mhz[name] = top_mhz
         # Under a power limit, a card may never reach its top clock.
         tops_mhz = {
@@ -156,92 +154,29 @@ def _architecture_of(name: str) -> str:
 
 
 def _card(row: Row, position: int) -> Card:
-    counters = {counter for counter, names in COUNTER_COLUMNS.items() if row.columns.keys() & set(names)}
-    if not counters & {Counter.UTILIZATION, Counter.GPM}:
+    """The card of a GPU's first row, with guesses for whatever the trace does not say."""
+    card = stated_card(row)
+    if not card.counters & {Counter.UTILIZATION, Counter.GPM}:
         raise InputError(f"{row.path} has no util_gpu_pct column, so its work cannot be classified. Add it.")
-    if not row.text("media_active"):
-        counters.discard(Counter.MEDIA)  # Another GPU of the node may have what this one lacks.
-    top_mhz = _clock(row, "max_sm_mhz")
-    limit_mw = row.number("default_power_limit_mw") or row.number("power_limit_mw")
+    name, top_mhz = card.name or "unknown card", card.max_sm_mhz
     capacities = {
-        Link.PCIE: pcie_capacity_bytes_s(_integer(row, "pcie_gen"), _integer(row, "pcie_width")),
-        Link.NVLINK: (row.number("nvlink_capacity_kb_s") or 0) * KILO,
-        Link.C2C: (row.number("c2c_capacity_kb_s") or 0) * KILO,
+        Link.PCIE: pcie_capacity_bytes_s(card.pcie_gen, card.pcie_width),
+        **card.link_capacity_bytes_s,
     }
-    index = _integer(row, "gpu")
-    name = row.text("gpu_name") or "unknown card"
-    return Card(
-        uuid=row.text("uuid") or f"trace-{position}",
-        index=position if index is None else index,
+    return replace(
+        card,
+        uuid=card.uuid or f"trace-{position}",
+        index=position if row.number("gpu") is None else card.index,
         name=name,
-        architecture=row.text("architecture").lower() or _architecture_of(name),
-        simulated=bool(_flag(row, "simulated")),
-        counters=frozenset(counters),
+        architecture=card.architecture.lower() or _architecture_of(name),
+        # The column may be there only because another GPU of the node has this counter.
+        counters=card.counters if row.text("media_active") else card.counters - {Counter.MEDIA},
         clocks_mhz=tuple(range(top_mhz, top_mhz // 6, -CLOCK_STEP_MHZ))[::-1] if top_mhz else (),
-        max_sm_mhz=top_mhz,
-        default_power_limit_w=limit_mw and limit_mw / KILO,
-        link_capacity_bytes_s={link: capacities[link] or ASSUMED_CAPACITY_BYTES_S[link] for link in Link},
+        default_power_limit_w=card.default_power_limit_w or sample_of(row).power_limit_w,
+        link_capacity_bytes_s={link: capacities.get(link) or ASSUMED_CAPACITY_BYTES_S[link] for link in Link},
         levers=(Lever.LOCKED_CLOCKS,) if top_mhz else (),
         no_lever_reason="" if top_mhz else "the trace lacks the card's clock, or its top clock",
     )
-
-
-def _sample(row: Row) -> Sample:
-    processes = _integer(row, "processes")
-    shares = {name: row.number(f"gpm_{name}") for name in GPM_SHARES}
-    links = {link: rate for link, pair in GPM_LINK_COLUMNS.items() if (rate := _traffic(row, pair, MEBI))}
-    return Sample(
-        util_gpu_pct=row.number("util_gpu_pct"),
-        util_mem_pct=row.number("util_mem_pct"),
-        sm_mhz=_integer(row, "sm_mhz"),
-        mem_mhz=_integer(row, "mem_mhz"),
-        power_w=_thousandths(row, "power_mw"),
-        power_instant_w=_thousandths(row, "power_instant_mw"),
-        event_reasons=_integer(row, "event_reasons"),
-        temp_c=row.number("temp_c"),
-        power_limit_w=_thousandths(row, "power_limit_mw"),
-        # A trace only counts processes, so they get made-up ids.
-        pids=tuple(range(1, processes + 1))
-        if processes is not None and 0 <= processes <= MAX_PROCESSES
-        else None,
-        graphics=bool(_flag(row, "graphics")),
-        media_active=_flag(row, "media_active"),
-        # A spreadsheet rounds a long count to 1.23457E+11, and integrated power is truer than that.
-        energy_j=None if "e+" in row.text("energy_mj").lower() else _thousandths(row, "energy_mj"),
-        pcie=_traffic(row, PCIE_COLUMNS, KILO),
-        nvlink=_traffic(row, NVLINK_COLUMNS, KILO),
-        gpm=Gpm(**shares, links=links) if links or set(shares.values()) != {None} else None,
-    )
-
-
-def _integer(row: Row, column: str) -> int | None:
-    value = row.number(column)
-    return None if value is None else round(value)
-
-
-def _clock(row: Row, column: str) -> int | None:
-    mhz = _integer(row, column)
-    if mhz is not None and not 0 < mhz <= MAX_CLOCK_MHZ:
-        raise row.error(column, f"no GPU runs at {mhz:g} MHz. Give the clock in MHz, or leave it empty")
-    return mhz
-
-
-def _thousandths(row: Row, column: str) -> float | None:
-    value = row.number(column)
-    return None if value is None else value / KILO
-
-
-def _flag(row: Row, column: str) -> bool | None:
-    word = {"true": True, "false": False}.get(row.text(column).lower())
-    if word is not None:
-        return word
-    value = row.number(column)
-    return None if value is None else bool(value)
-
-
-def _traffic(row: Row, columns: tuple[str, str], unit_bytes: float) -> Traffic | None:
-    tx, rx = map(row.number, columns)
-    return None if tx is None or rx is None else Traffic(tx * unit_bytes, rx * unit_bytes)
 
 
 def _mean(weighted: Sequence[tuple[float, float]]) -> float:

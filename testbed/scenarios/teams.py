@@ -12,8 +12,9 @@ from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
 from dvfsd.sim.nodes import DGX2_POWER_SPREAD, NODES
-from dvfsd.sim.specs import GH200, GTX_1080_TI, H100, RTX_2080_TI, V100, CardSpec
+from dvfsd.sim.specs import GTX_1080_TI, H100, V100, CardSpec
 from dvfsd.sim.work import Work
+from testbed.cards import GH200, RTX_2080_TI
 from testbed.figures import (
     POINT,
     TARGET_BUDGET,

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from dvfsd.config.records import Mode, WorkClass
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
-from dvfsd.sim.specs import H100, P100, V100
+from dvfsd.sim.specs import H100, V100
+from testbed.cards import P100
 from testbed.figures import misses
 from testbed.harness import control, held, safe_mhz, tuned
 from testbed.harness import steady as steady_job

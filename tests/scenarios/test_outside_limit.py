@@ -10,8 +10,8 @@ from dvfsd.engine.stepper import Stepper
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
-from dvfsd.sim.specs import RTX_2080_TI
 from dvfsd.sim.world import World
+from testbed.cards import RTX_2080_TI
 from testbed.harness import control, shipped_profiles
 
 WORK_S, CHANGE_S = 100.0, 35.0

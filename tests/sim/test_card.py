@@ -9,7 +9,8 @@ from dvfsd.base.errors import Fault, GpuError
 from dvfsd.sim.card import POWER_CAP, SLOWDOWN_C, THERMAL_SLOWDOWN
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
-from dvfsd.sim.specs import GTX_1080_TI, H100, P100, V100
+from dvfsd.sim.specs import GTX_1080_TI, H100, V100
+from testbed.cards import P100
 from tests.support.sim import Bench
 
 

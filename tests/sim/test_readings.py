@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from dvfsd.gpu.records import Counter, Link, Sample
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS, SPIN
-from dvfsd.sim.specs import GH200, GTX_1080_TI, H100, V100
+from dvfsd.sim.specs import GTX_1080_TI, H100, V100
+from testbed.cards import GH200
 from tests.support.sim import Bench
 
 

@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from statistics import mode
 
 from msgspec import Struct, field
 
 from dvfsd.base.errors import DvfsdError
-from dvfsd.calibrate.kernels.catalogue import Kernel, Rig, Runner, Tally
+from dvfsd.calibrate.kernels.catalogue import Kernel
+from dvfsd.calibrate.measuring import polls
+from dvfsd.calibrate.meter import Meter
+from dvfsd.calibrate.rig import Rig, Runner, Tally
 from dvfsd.config.records import WorkClass
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.records import FULL_SPEED
-from dvfsd.sampler.records import Observation
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.gpu.records import Setting
 from dvfsd.sampler.windows import mean
 
 WARM_UP_S = 2.0  # For the power limiter to settle and the class to be named.
@@ -55,28 +57,32 @@ class Loss(Struct, frozen=True):
     rate_lost_ratio: float
 
 
-class _Trial:
-    """One GPU's part in a run. A failure ends it, and leaves the other GPUs running."""
+class _Trial(Meter):
+    """One GPU's part in a run. A failure ends that part, and leaves the other GPUs running."""
 
-    def __init__(self, kernel: Kernel, station: Station) -> None:
-        self.kernel, self.card, self.runner = kernel, station.gpu.card, station.runner
+    def __init__(self, rig: Rig, kernel: Kernel, station: Station) -> None:
+        super().__init__(station.gpu, rig)
+        self.kernel, self.runner = kernel, station.runner
         self.failure: Failure | None = None
-        self.polls: list[tuple[Observation, Tally]] = []
-        self._sampler = Sampler(station.gpu, lambda pid: None)
+        self.tallies: list[Tally] = []  # One from before the interval, and one for each of its polls.
 
-    def start(self) -> None:
-        try:
+    def start_kernel(self) -> None:
+        with self._noting_failure():
             self.runner.start(self.kernel)
-        except DvfsdError as error:
-            self.failure = Failure(self.kernel.name, self.card.index, str(error))
 
     def begin_interval(self) -> None:
-        """The last poll of one interval is the starting point of the next."""
-        del self.polls[:-1]
+        self.observations, self.tallies = [], self.tallies[-1:]
 
-    def poll(self, now_s: float) -> None:
+    def poll(self, setting: Setting) -> None:
+        if not self.failure:
+            with self._noting_failure():
+                super().poll(setting)
+                self.tallies.append(self.runner.tally())
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         try:
-            self.polls.append((self._sampler.poll(now_s, FULL_SPEED), self.runner.tally()))
+            yield
         except DvfsdError as error:
             self.failure = Failure(self.kernel.name, self.card.index, str(error))
 
@@ -91,38 +97,33 @@ def measure(
     rig: Rig, stations: Sequence[Station], kernel: Kernel, seconds: float, intervals: int = 1
 ) -> Iterator[Measurement | Failure]:
     """Run a kernel on every GPU that offers it, and report each equal interval of the run as it ends."""
-    trials = [_Trial(kernel, station) for station in stations if station.runner.offers(kernel)]
+    trials = [_Trial(rig, kernel, station) for station in stations if station.runner.offers(kernel)]
     if not trials:
         return
     try:
-        # A thread for each GPU, since one without GPM blocks for 42 ms on its PCIe counters.
-        with ThreadPoolExecutor(len(trials)) as pool:
-            list(pool.map(_Trial.start, trials))
-            _watch(rig, pool, trials, WARM_UP_S)
-            for interval in range(intervals):
-                for trial in trials:
-                    trial.begin_interval()
-                _watch(rig, pool, trials, seconds / intervals)
-                yield from (_summary(t, interval * seconds / intervals) for t in trials if not t.failure)
+        with ThreadPoolExecutor(len(trials)) as pool:  # The GPUs build and check their kernels at once.
+            list(pool.map(_Trial.start_kernel, trials))
+        _watch(rig, trials, WARM_UP_S)
+        for interval in range(intervals):
+            for trial in trials:
+                trial.begin_interval()
+            _watch(rig, trials, seconds / intervals)
+            start_s = interval * seconds / intervals
+            yield from (_summary(trial, start_s) for trial in trials if not trial.failure)
     finally:
         for trial in trials:
             trial.runner.stop()
     yield from (trial.failure for trial in trials if trial.failure)
 
 
-def _watch(rig: Rig, pool: ThreadPoolExecutor, trials: Sequence[_Trial], seconds: float) -> None:
-    began_s = rig.now_s()
-    for poll in range(1, max(1, round(seconds / POLL_S)) + 1):
-        running = [trial for trial in trials if not trial.failure]
-        if not running:
+def _watch(rig: Rig, trials: Sequence[_Trial], seconds: float) -> None:
+    for _ in polls(rig, trials, seconds):
+        if all(trial.failure for trial in trials):
             return
-        rig.sleep(max(0.0, began_s + poll * POLL_S - rig.now_s()))
-        list(pool.map(lambda trial: trial.poll(rig.now_s()), running))
 
 
 def _summary(trial: _Trial, start_s: float) -> Measurement:
-    first, last = trial.polls[0][1], trial.polls[-1][1]
-    seen = [observation for observation, _ in trial.polls[1:]]
+    first, last, seen = trial.tallies[0], trial.tallies[-1], trial.observations
     rate = (last.work - first.work) / (last.at_s - first.at_s) if last.work > first.work else 0.0
     power_w = mean(each.energy_j / each.window_s for each in seen if each.energy_j is not None)
     throttles = [each.throttles for each in seen if each.throttles is not None]

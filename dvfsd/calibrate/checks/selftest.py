@@ -15,18 +15,20 @@ from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE, may_be_locked, nor
 from dvfsd.base.errors import DvfsdError, GpuError
 from dvfsd.calibrate.experiment import Experiment, Interrupted
 from dvfsd.calibrate.gpus import occupant
-from dvfsd.calibrate.kernels.catalogue import KERNELS, Rig, kernels_named
+from dvfsd.calibrate.kernels.catalogue import KERNELS, kernels_named
+from dvfsd.calibrate.measuring import polls
+from dvfsd.calibrate.meter import Meter
+from dvfsd.calibrate.rig import Rig
 from dvfsd.config.matching import lever_of
 from dvfsd.config.schema import Config
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Lever, Setting
-from dvfsd.sampler.sampler import Sampler
+from dvfsd.gpu.records import Card, Counter, Lever, Setting
+from dvfsd.sampler.records import Observation
 
 # Of the top clock: well above where an empty card rests. One clock could be met by chance, so there are two.
 PIN_SHARES = (0.5, 0.65)
 FOLLOW_S = 6.0  # Some cards are reported to take 4 s to come down to a new lock under load.
 LEAVE_S = 20.0  # A GeForce card may take many seconds to wind down.
-POLL_S = 0.1
 [LOAD] = kernels_named(["stream"], KERNELS)  # Every card runs it, and few reach their power limit on it.
 
 
@@ -69,7 +71,7 @@ def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Out
 def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> tuple[str, bool]:
     """Say what was confirmed and whether under load, or raise DvfsdError. The lever is always put back."""
     if lever is Lever.POWER_LIMIT:
-        return _check_readable(rig, gpu.card, journal, lever), False
+        return _check_readable(rig, gpu, journal, lever), False
     with ExitStack() as stack:
         try:
             runner = rig.runner(gpu.card)
@@ -82,25 +84,25 @@ def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> tuple[st
     if lever is Lever.LOCKED_CLOCKS:
         confirmed = _check_empty_lock(rig, gpu, journal)
     else:
-        confirmed = _check_readable(rig, gpu.card, journal, lever)
+        confirmed = _check_readable(rig, gpu, journal, lever)
     return f"{confirmed} That a cap holds under load is not proved, since {no_load}", False
 
 
 def _check_ceiling(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
     """What `control` does: a cap on a busy card."""
     card = gpu.card
-    if not _await(rig, lambda: _loaded_mhz(gpu) > 0, FOLLOW_S):
+    if not _await(rig, gpu, lambda seen: _loaded_mhz(seen) > 0, FOLLOW_S):
         raise DvfsdError("the test kernel runs, but the card does not read as busy. See `dvfsd doctor`.")
     _require_no_lock(rig, gpu, lever)
-    free_mhz = _loaded_mhz(gpu)
+    free_mhz = gpu.read({Counter.CLOCKS}).sm_mhz or 0
     with Actuator(card, rig.driver.controls(card.index), journal, lever) as actuator:
         actuator.apply(Setting(cap_mhz=round(PIN_SHARES[-1] * free_mhz)))
         cap_mhz = actuator.setting.cap_mhz
         if cap_mhz is None or _is_near(free_mhz, cap_mhz):
             raise DvfsdError(f"it runs at {free_mhz} MHz, which leaves no room for a cap. Raise its clock.")
-        if not _await(rig, lambda: _is_near(_loaded_mhz(gpu), cap_mhz), FOLLOW_S):
+        if not _await(rig, gpu, lambda seen: _is_near(_loaded_mhz(seen), cap_mhz), FOLLOW_S):
             raise _not_followed(cap_mhz)
-    if not _await(rig, lambda: _loaded_mhz(gpu) > cap_mhz * (1 + CLOCK_TOLERANCE), FOLLOW_S):
+    if not _await(rig, gpu, lambda seen: _loaded_mhz(seen) > cap_mhz * (1 + CLOCK_TOLERANCE), FOLLOW_S):
         raise _not_released(card, cap_mhz)
     return f"under load, its clock came down from {free_mhz} MHz to a cap of {cap_mhz} MHz, and rose again."
 
@@ -126,12 +128,12 @@ def _check_empty_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
 
 def _require_no_lock(rig: Rig, gpu: Gpu, lever: Lever) -> None:
     """The test's reset would erase a lock of the site's. Application clocks are put back as found."""
-    sampler, card = Sampler(gpu, lambda pid: None), gpu.card
+    card = gpu.card
 
-    def unlocked() -> bool:
-        return not may_be_locked(card, normal_mhz(card), sampler.poll(rig.now_s(), FULL_SPEED))
+    def unlocked(seen: Observation) -> bool:
+        return not may_be_locked(card, normal_mhz(card), seen)
 
-    if lever is Lever.LOCKED_CLOCKS and not _await(rig, unlocked, FOLLOW_S):
+    if lever is Lever.LOCKED_CLOCKS and not _await(rig, gpu, unlocked, FOLLOW_S):
         raise _MayBeLocked(
             f"its clock stays at {gpu.read({Counter.CLOCKS}).sm_mhz} MHz, as under a lock that the test "
             f"would erase. If that is not wanted, run `nvidia-smi -i {card.index} --reset-gpu-clocks`."
@@ -152,9 +154,9 @@ def _not_released(card: Card, mhz: int) -> DvfsdError:
     )
 
 
-def _check_readable(rig: Rig, card: Card, journal: Journal, lever: Lever) -> str:
+def _check_readable(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
     """These levers show in the clock only under load, but the driver reports where they stand."""
-    controls = rig.driver.controls(card.index)
+    card, controls = gpu.card, rig.driver.controls(gpu.card.index)
     found = levers.read(controls, lever)
     if lever is Lever.POWER_LIMIT:
         setting = Setting(power_limit_w=PIN_SHARES[-1] * controls.power_limit_w())
@@ -166,11 +168,11 @@ def _check_readable(rig: Rig, card: Card, journal: Journal, lever: Lever) -> str
     shown = f"{wanted[0] / 1000:g} W" if lever is Lever.POWER_LIMIT else f"{wanted[-1]} MHz"
     with Actuator(card, controls, journal, lever) as actuator:
         actuator.apply(setting)
-        if not _await(rig, lambda: levers.read(controls, lever) == wanted, FOLLOW_S):
+        if not _await(rig, gpu, lambda _: levers.read(controls, lever) == wanted, FOLLOW_S):
             raise DvfsdError(
                 f"the driver accepted {shown}, but reports another value. Stop whatever else sets it."
             )
-    if not _await(rig, lambda: levers.read(controls, lever) == found, FOLLOW_S):
+    if not _await(rig, gpu, lambda _: levers.read(controls, lever) == found, FOLLOW_S):
         raise DvfsdError("its lever is not back where it was found. Check it with `nvidia-smi -q`.")
     return f"the driver reported {shown}, then the value that was found."
 
@@ -183,23 +185,21 @@ def _is_near(sm_mhz: int, wanted_mhz: int) -> bool:
     return abs(sm_mhz - wanted_mhz) <= CLOCK_TOLERANCE * wanted_mhz
 
 
-def _loaded_mhz(gpu: Gpu) -> int:
+def _loaded_mhz(seen: Observation) -> int:
     """Zero unless the card is busy, since an idle one lowers its clock by itself."""
-    sample = gpu.read({Counter.CLOCKS, Counter.UTILIZATION})
-    return (sample.sm_mhz or 0) if (sample.util_gpu_pct or 0) >= 100 * BUSY_SHARE else 0
+    return (seen.sm_mhz or 0) if (seen.busy_share or 0) >= BUSY_SHARE else 0
 
 
 def _await_clock(rig: Rig, gpu: Gpu, pin_mhz: int, seconds: float, *, arrive: bool) -> bool:
-    def as_expected() -> bool:
-        sm_mhz = gpu.read({Counter.CLOCKS}).sm_mhz
-        return sm_mhz is not None and _is_near(sm_mhz, pin_mhz) == arrive
+    """Whether the clock arrives at the pin in time or, without `arrive`, leaves it."""
 
-    return _await(rig, as_expected, seconds)
+    def as_expected(seen: Observation) -> bool:
+        return seen.sm_mhz is not None and _is_near(seen.sm_mhz, pin_mhz) == arrive
+
+    return _await(rig, gpu, as_expected, seconds)
 
 
-def _await(rig: Rig, condition: Callable[[], bool], seconds: float) -> bool:
-    for _ in range(round(seconds / POLL_S)):
-        rig.sleep(POLL_S)
-        if condition():
-            return True
-    return False
+def _await(rig: Rig, gpu: Gpu, condition: Callable[[Observation], bool], seconds: float) -> bool:
+    """Whether some observation of the GPU meets the condition in time."""
+    meter = Meter(gpu, rig)
+    return any(condition(meter.observations[-1]) for _ in polls(rig, [meter], seconds))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.base.instant import Instant
-from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.calibrate.rig import Rig
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
@@ -15,7 +15,7 @@ from dvfsd.engine.engine import Engine
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.stepper import Stepper
 from dvfsd.gpu.protocol import Gpu
-from dvfsd.gpu.records import Lever
+from dvfsd.gpu.records import Lever, Setting
 from dvfsd.jobs.records import Job
 from dvfsd.ledger.records import Totals
 from dvfsd.policy.records import Decision
@@ -42,9 +42,9 @@ class RunningTuner:
             return False
         return any(gpu.uuid == uuid and _tunes(gpu.mode, gpu.lever) for gpu in status.gpus)
 
-    def fixed_caps_mhz(self) -> dict[str, int | None]:
+    def fixed_settings(self) -> dict[str, Setting]:
         gpus = self.status().gpus
-        return {gpu.uuid: gpu.clock_cap_mhz for gpu in gpus if gpu.uuid and gpu.cause == FIXED_CAUSE}
+        return {gpu.uuid: Setting(gpu.clock_cap_mhz) for gpu in gpus if gpu.uuid and gpu.cause == FIXED_CAUSE}
 
     def totals(self) -> dict[str, Totals]:
         return {
@@ -96,9 +96,9 @@ class SteppedTuner:
         terms = self._engine.terms[uuid]
         return _tunes(terms.mode, terms.lever)
 
-    def fixed_caps_mhz(self) -> dict[str, int | None]:
+    def fixed_settings(self) -> dict[str, Setting]:
         decisions = self._decisions.items()
-        return {uuid: each.setting.cap_mhz for uuid, each in decisions if each.cause == FIXED_CAUSE}
+        return {uuid: Setting(each.setting.cap_mhz) for uuid, each in decisions if each.cause == FIXED_CAUSE}
 
     def totals(self) -> dict[str, Totals]:
         return {card.uuid: self._engine.ledger.totals(card.uuid) for card in self._engine.cards}

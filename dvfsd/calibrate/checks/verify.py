@@ -11,14 +11,14 @@ from msgspec import Struct
 from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.comparison import Comparison, busy_share, compare_cap
-from dvfsd.calibrate.kernels.catalogue import Rig
+from dvfsd.calibrate.measuring import poll_until_end, polls
 from dvfsd.calibrate.meter import Meter
+from dvfsd.calibrate.rig import Rig
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import FULL_SPEED, Card, Setting
 from dvfsd.ledger.records import Totals
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
-from dvfsd.sampler.sampler import POLL_S
 
 PAUSE_S = 2.0  # Between runs, so that the daemon sees one job end and has booked it before the next.
 SEVERAL_CAPS = "the cap changed with the class of the work, and the stopwatch cannot tell the caps apart"
@@ -32,7 +32,7 @@ class Tuner(Protocol):
 
     def held(self, uuids: Sequence[str]) -> AbstractContextManager[object]: ...
 
-    def fixed_caps_mhz(self) -> Mapping[str, int | None]:
+    def fixed_settings(self) -> Mapping[str, Setting]:
         """By UUID, the cap of each GPU whose clock the fixed policy has chosen."""
 
     def totals(self) -> Mapping[str, Totals]:
@@ -146,11 +146,7 @@ def _run(
         meter.start()
     start_s = rig.now_s()
     with launch(visible) as ended:
-        while (end_s := ended()) is None:
-            rig.sleep(POLL_S)
-            caps_mhz = tuner.fixed_caps_mhz() if tuned else {}
-            for meter in meters:
-                meter.poll(Setting(caps_mhz.get(meter.card.uuid)))
+        end_s = poll_until_end(polls(rig, meters, in_force=tuner.fixed_settings if tuned else dict), ended)
         used = [meter for meter in meters if any(seen.jobs or seen.busy_share for seen in meter.observations)]
         energy_j = sum(meter.energy_j(end_s) for meter in used)
     if not used:

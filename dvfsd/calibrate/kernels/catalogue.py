@@ -1,15 +1,12 @@
-"""The synthetic kernels, and the interface through which a real or simulated GPU runs them."""
+"""The synthetic kernels that `bench`, `calibrate` and `selftest` can run."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from dvfsd.base.errors import InputError
 from dvfsd.config.records import WorkClass
 from dvfsd.config.values import quoted, suggest
-from dvfsd.gpu.protocol import Driver
-from dvfsd.gpu.records import Card
 
 # From well below any card's balance of arithmetic to bandwidth, to well above it.
 LADDER_FLOP_PER_BYTE = (1, 4, 16, 64, 256)
@@ -22,7 +19,7 @@ class Kernel(Struct, frozen=True):
     intensity: int | None = None  # FLOP per byte, on the ladder.
 
 
-def _rung(intensity: int) -> Kernel:
+def _ladder_kernel(intensity: int) -> Kernel:
     ends = {LADDER_FLOP_PER_BYTE[0]: WorkClass.MEMORY, LADDER_FLOP_PER_BYTE[-1]: WorkClass.COMPUTE}
     return Kernel(f"ladder-{intensity}", ends.get(intensity), "FLOP", intensity)
 
@@ -33,7 +30,7 @@ KERNELS = (
     Kernel("fp64", WorkClass.COMPUTE, "FLOP"),
     Kernel("tensor", WorkClass.COMPUTE, "FLOP"),
     Kernel("stream", WorkClass.MEMORY, "B"),
-    *map(_rung, LADDER_FLOP_PER_BYTE),
+    *map(_ladder_kernel, LADDER_FLOP_PER_BYTE),
     Kernel("host-to-gpu", WorkClass.COMMUNICATION, "B"),
     Kernel("gpu-to-host", WorkClass.COMMUNICATION, "B"),
     Kernel("peer", WorkClass.COMMUNICATION, "B"),
@@ -48,39 +45,3 @@ def kernels_named(names: Iterable[str], among: Sequence[Kernel]) -> list[Kernel]
         if name not in known:
             raise InputError(f"there is no kernel {quoted(name)}. {suggest(name, known)}")
     return [known[name] for name in wanted]
-
-
-class Tally(Struct, frozen=True):
-    """Work finished, and when the last of it was. Two tallies give a rate with no rounding to batches."""
-
-    work: float
-    at_s: float
-
-
-class Runner(Protocol):
-    """Runs one kernel at a time on one GPU, in the background."""
-
-    def offers(self, kernel: Kernel) -> bool: ...
-
-    def start(self, kernel: Kernel) -> None:
-        """Build the kernel, check its result and set it running. Raises DvfsdError."""
-
-    def tally(self) -> Tally:
-        """Raises DvfsdError if the kernel has failed since it started."""
-
-    def stop(self) -> None:
-        """Safe to repeat."""
-
-
-class RunnerFactory(Protocol):
-    def __call__(self, card: Card, peer: Card | None = None) -> Runner:
-        """A runner for this card, whose GPU-to-GPU transfers go to `peer`."""
-
-
-class Rig(Struct, frozen=True):
-    """A node to measure, with the time in which it runs."""
-
-    driver: Driver
-    runner: RunnerFactory
-    now_s: Callable[[], float]
-    sleep: Callable[[float], None]

@@ -9,8 +9,9 @@ import cupy as cp
 from cupy.cuda import runtime
 
 from dvfsd.base.errors import DvfsdError
-from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Tally
+from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel
 from dvfsd.calibrate.kernels.launches import Launcher, build
+from dvfsd.calibrate.rig import Tally
 from dvfsd.gpu.records import Card
 
 BATCH_S = 0.02  # Long enough to outlast Python's pauses, and short enough to stop at once.

@@ -10,7 +10,8 @@ from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.experiment import Experiment, interruptible
 from dvfsd.calibrate.fit.cleaning import MIN_CLOCKS
 from dvfsd.calibrate.gpus import occupant
-from dvfsd.calibrate.kernels.catalogue import IDLE, KERNELS, Rig, kernels_named
+from dvfsd.calibrate.kernels.catalogue import IDLE, KERNELS, kernels_named
+from dvfsd.calibrate.rig import Rig
 from dvfsd.calibrate.sweep.rows import SweepRow
 from dvfsd.calibrate.sweep.sweeper import Sweeper, TimedRun, kernel_seconds, sweep_clocks
 from dvfsd.gpu.protocol import Gpu

@@ -1,5 +1,6 @@
 """Sweeping one GPU's clock over kernels or a command."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median, median_low
@@ -9,11 +10,14 @@ from msgspec import Struct
 from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE
 from dvfsd.base.errors import DvfsdError
+from dvfsd.base.ticks import ticks
 from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.comparison import Comparison, busy_share, compare_cap
 from dvfsd.calibrate.gpus import occupant
-from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel, Rig, Runner
+from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel
+from dvfsd.calibrate.measuring import poll_until_end, polls
 from dvfsd.calibrate.meter import Meter
+from dvfsd.calibrate.rig import Rig, Runner
 from dvfsd.calibrate.sweep.rows import MEASURED, SIMULATED, SweepRow
 from dvfsd.config.records import WorkClass
 from dvfsd.gpu.protocol import Gpu
@@ -72,11 +76,10 @@ def kernel_seconds(clocks: int) -> float:
 
 
 def await_empty(gpu: Gpu, rig: Rig) -> None:
-    deadline_s = rig.now_s() + VACATE_S
-    while why := occupant(gpu):
-        if rig.now_s() >= deadline_s:
-            raise DvfsdError(f"GPU {gpu.card.index} is no longer free: {why}. Try again when it is.")
-        rig.sleep(POLL_S)
+    for _ in ticks(rig.now_s, rig.sleep, POLL_S, VACATE_S):
+        if not (why := occupant(gpu)):
+            return
+    raise DvfsdError(f"GPU {gpu.card.index} is no longer free: {why}. Try again when it is.")
 
 
 class Sweeper:
@@ -120,10 +123,10 @@ class Sweeper:
     def _measure_kernel(self, runner: Runner, kernel: Kernel, mhz: int) -> SweepRow:
         self._cap(mhz)
         self._run_alone(SETTLE_S)
-        self._meter.start(on_tick=True)
+        self._meter.start(when_fresh=True)
         first = runner.tally()
         self._run_alone(MEASURE_S)
-        power_w = self._meter.power_w(on_tick=True)
+        power_w = self._meter.power_w(when_fresh=True)
         last = runner.tally()
         workload = f"{(kernel.work_class or WorkClass.UNKNOWN).value}/{kernel.name}"
         if kernel == IDLE:
@@ -136,32 +139,33 @@ class Sweeper:
         return self._row(workload, mhz, time_s, power_w)
 
     def _run_alone(self, seconds: float) -> None:
-        for _ in range(round(seconds / POLL_S)):
-            self._rig.sleep(POLL_S)
-            if len(self._poll().jobs or ()) > 1:
+        for _ in self._polls(seconds):
+            if len(self._meter.observations[-1].jobs or ()) > 1:
                 raise DvfsdError(
                     f"another process began to use GPU {self._card.index}. Try again when it ends."
                 )
 
     def _run_command(self, launch: Launch) -> tuple[float, float]:
-        self._poll()
+        """Returns the run's seconds and joules."""
+        self._meter.poll(self._actuator.setting)
         self._meter.start()
         start_s = self._rig.now_s()
         with launch([self._card]) as ended:
             try:
-                while (end_s := ended()) is None:
-                    self._rig.sleep(POLL_S)
-                    self._poll()
+                end_s = poll_until_end(self._polls(), ended)
                 return end_s - start_s, self._meter.energy_j(end_s)
             finally:
                 self._actuator.apply(FULL_SPEED)  # Before waiting for a job that may be slow to stop.
 
-    def _poll(self) -> Observation:
-        seen = self._meter.poll(self._actuator.setting)
-        # A card that is winding down between runs would look like one that someone else has locked.
-        if (seen.busy_share or 0) >= BUSY_SHARE:
-            self._actuator.watch(seen)
-        return seen
+    def _polls(self, seconds: float = math.inf) -> Iterator[None]:
+        """Measure, and have the actuator look out for another owner of the clock."""
+        for _ in polls(self._rig, [self._meter], seconds, lambda: {self._card.uuid: self._actuator.setting}):
+            # A card that is winding down would look like one that someone else has locked. So the actuator
+            # sees only a loaded card, and never the poll that finds a job ended, whose utilization lags.
+            yield
+            seen = self._meter.observations[-1]
+            if (seen.busy_share or 0) >= BUSY_SHARE:
+                self._actuator.watch(seen)
 
     def _cap(self, mhz: int) -> None:
         self._actuator.apply(self._setting_for(mhz))

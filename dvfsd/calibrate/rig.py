@@ -1,0 +1,46 @@
+"""A node to measure, real or simulated, and the interface through which its GPUs run kernels."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from dvfsd.calibrate.kernels.catalogue import Kernel
+from dvfsd.gpu.protocol import Driver
+from dvfsd.gpu.records import Card
+
+
+class Tally(Struct, frozen=True):
+    """Work finished, and when the last of it was. Two tallies give a rate with no rounding to batches."""
+
+    work: float
+    at_s: float
+
+
+class Runner(Protocol):
+    """Runs one kernel at a time on one GPU, in the background."""
+
+    def offers(self, kernel: Kernel) -> bool: ...
+
+    def start(self, kernel: Kernel) -> None:
+        """Build the kernel, check its result and set it running. Raises DvfsdError."""
+
+    def tally(self) -> Tally:
+        """Raises DvfsdError if the kernel has failed since it started."""
+
+    def stop(self) -> None:
+        """Safe to repeat."""
+
+
+class RunnerFactory(Protocol):
+    def __call__(self, card: Card, peer: Card | None = None) -> Runner:
+        """A runner for this card, whose GPU-to-GPU transfers go to `peer`."""
+
+
+class Rig(Struct, frozen=True):
+    """A node to measure, with the time in which it runs."""
+
+    driver: Driver
+    runner: RunnerFactory
+    now_s: Callable[[], float]
+    sleep: Callable[[float], None]
