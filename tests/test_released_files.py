@@ -75,19 +75,19 @@ def test_a_stored_report_merges_to_its_own_figures_in_busy_time(stored):
     assert {row["slowdown_of"] for row in merged["rows"]} == {"busy_time"}
 
 
-def test_the_journal_restores_every_lever(standin, runtime_dir):
+def test_the_journal_restores_every_lever(stored, standin, runtime_dir):
     locked, clocked, limited = standin.add("h100"), standin.add("p100"), standin.add(power_limit_w=512.5)
     found = standin.settings()
     locked.lock_mhz = limited.lock_mhz = (345, 1005)
     clocked.application_mhz, limited.power_limit_w = (715, 1006), 300
-    shutil.copytree(RELEASED / "run", runtime_dir, dirs_exist_ok=True)
+    shutil.copytree(stored / "run", runtime_dir, dirs_exist_ok=True)
     invoke("restore")
     assert standin.settings() == found
     assert not list((runtime_dir / "journal").iterdir())
 
 
-def test_a_running_job_keeps_its_choice(runtime_dir):
-    shutil.copytree(RELEASED / "run", runtime_dir, dirs_exist_ok=True)
+def test_a_running_job_keeps_its_choice(stored, runtime_dir):
+    shutil.copytree(stored / "run", runtime_dir, dirs_exist_ok=True)
     (job,) = load_announcements()
     assert (job.job_id, job.comment, job.partition, job.account) == ("43", "dvfsd:off", "batch", "physics")
     assert (job.gpus.minor_numbers, job.node_count) == ((3,), 2)
@@ -102,9 +102,9 @@ def test_the_jobs_records_are_kept_and_a_new_one_has_all_of_their_fields(state_d
     assert json.loads(old[0]).keys() <= json.loads(new).keys()
 
 
-def test_the_profile_gives_its_card_the_same_clocks_and_curves(tmp_path):
+def test_the_profile_gives_its_card_the_same_clocks_and_curves(stored, tmp_path):
     (tmp_path / "profiles").mkdir()
-    then = yaml.safe_load(Path(shutil.copy(RELEASED / "profile.yaml", tmp_path / "profiles")).read_text())
+    then = yaml.safe_load(Path(shutil.copy(stored / "profile.yaml", tmp_path / "profiles")).read_text())
     config = Config(state_dir=tmp_path, profile_dir=tmp_path / "none")
     card = Card(then["match"][0]["uuid"], 0, "Tesla V100-SXM3-32GB", "volta", max_sm_mhz=1530)
     profile = load_profiles(config).for_card(card, for_card(config, card))
@@ -115,9 +115,9 @@ def test_the_profile_gives_its_card_the_same_clocks_and_curves(tmp_path):
         assert {at.sm_mhz: {"power": at.relative_power, "time": at.relative_time} for at in curve} == points
 
 
-def test_the_trace_replays_row_for_row():
-    rows = replayed(RELEASED / "trace.csv")
-    assert [row["t_s"] for row in rows] == [float(row["t_s"]) for row in read_rows(RELEASED / "trace.csv")]
+def test_the_trace_replays_row_for_row(stored):
+    rows = replayed(stored / "trace.csv")
+    assert [row["t_s"] for row in rows] == [float(row["t_s"]) for row in read_rows(stored / "trace.csv")]
     assert rows[-1]["class"] == "memory"
 
 
