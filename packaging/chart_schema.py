@@ -46,6 +46,8 @@ PARSED: dict[Callable[[str], object], Schema] = {
     )
     | {"type": ["string", "number"], "minimum": 0, "exclusiveMaximum": 1},
     values.parse_latency: text(rf"\+?{DECIMAL}\s*m?s"),
+    values.parse_wait: text(r"off|no|false|(\d+(\.\d+)? ?(min|[smhd]) ?)+")
+    | {"type": ["string", "boolean"], "not": {"const": True}},
     values.parse_path: text("/.*"),
     values.parse_listen: text(r"([\w.-]+|\[[a-z0-9:.%]+\]):\d{1,5}"),
     values.parse_url: text("https?://[^@?# ]+"),

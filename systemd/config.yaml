@@ -19,6 +19,9 @@ slowdown_of: busy_time
 ## For serving: never go below the clock that is safe without measuring, and never cap an idle GPU.
 # latency_sensitive: true
 
+## For a model that is seldom asked: lower the memory clock too, at up to 0.5 s for the next request.
+# deep_idle_after: 5m
+
 ## Metrics are served on loopback unless you say otherwise.
 # listen: 0.0.0.0:19480
 

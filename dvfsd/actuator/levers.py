@@ -84,8 +84,11 @@ def _shown_range(controls: Controls) -> tuple[int, int] | None:
 
 
 def _has_replaced(entry: Entry, shown: tuple[int, int] | None) -> bool:
-    """Only a floor above dvfsd's cap proves that the cap is gone. On less, a reset must not be left out."""
-    caps_mhz = [position[-1] for position in (entry.applied, entry.pending) if position]
+    """Only a floor above dvfsd's cap proves that the cap is gone. On less, a reset must not be left out.
+
+    Nothing proves it of a lock at the lowest clock, as in deep idle: a card's own floor may lie above that.
+    """
+    caps_mhz = [lock[-1] for lock in (entry.applied, entry.pending) if lock and lock[0] < lock[-1]]
     return bool(shown and caps_mhz and shown[0] > max(caps_mhz))
 
 

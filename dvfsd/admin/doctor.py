@@ -1,5 +1,6 @@
 """What each card offers, and what stands in the way of controlling it. It only reads."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.owner import BUSY_SHARE
@@ -24,6 +25,7 @@ from dvfsd.config.profiles import Profiles, load_profiles
 from dvfsd.config.records import Mode, PolicyName, WorkClass
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
+from dvfsd.config.values import format_wait
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Status, StatusRequest
 from dvfsd.daemon.control.status import without_target
@@ -45,6 +47,7 @@ CARDS_S = 15.0
 OWN_PROCESS = Path("/proc/self")
 CAP_SYS_ADMIN = 21
 EVERY_UID = str(2**32 - 1)  # Only the first user namespace maps them all.
+REFUSED = "none, because the driver refused the daemon a memory lock"
 
 # The reading that shows whether a counter works.
 READINGS = {
@@ -80,6 +83,8 @@ class GpuCheckup(Struct, frozen=True):
     counters: tuple[Counter, ...] = ()
     failing_counters: tuple[Counter, ...] = ()  # The card has them, but gave no value, or an impossible one.
     sm_clock_range_mhz: tuple[int, int] | None = None
+    memory_clock_range_mhz: tuple[int, int] | None = None  # None if it takes no memory lock.
+    deep_idle: str | None = None  # In words, whether the card has it.
     power_limit_watts: float | None = None  # As enforced.
     power_profiles: tuple[str, ...] | None = None  # These two are None on a card that lacks them.
     power_smoothing: bool | None = None
@@ -113,7 +118,8 @@ def check_node(driver: Driver, config: Config) -> Checkup:
         for index, outcome in enumerate(found)
     )
     no_gpus = str(count or "the NVIDIA driver finds no GPU. Check `nvidia-smi -L`.")
-    daemon_problems = _daemon_problems()
+    daemon_problems, refused = _ask_daemon()
+    gpus = tuple(replace(gpu, deep_idle=REFUSED) if gpu.uuid in refused else gpu for gpu in gpus)
     return Checkup(
         driver_problem=None if gpus else no_gpus,
         obstacles=(
@@ -161,12 +167,27 @@ def _check_gpu(
         counters=tuple(counters),
         failing_counters=tuple(counter for counter in counters if readings[READINGS[counter]] is None),
         sm_clock_range_mhz=(card.clocks_mhz[0], card.clocks_mhz[-1]) if card.clocks_mhz else None,
+        memory_clock_range_mhz=card.memory_range_mhz,
+        deep_idle=_deep_idle(terms),
         power_limit_watts=sample.power_limit_w,
         power_profiles=sample.power_features.profiles,
         power_smoothing=sample.power_features.smoothing,
         link_capacity_bytes_per_second=dict(card.link_capacity_bytes_s),
         notes=notes,
     )
+
+
+def _deep_idle(terms: Terms) -> str:
+    if not terms.card.memory_range_mhz:
+        return "none, because this card takes no memory lock while it runs"
+    if terms.lever is not Lever.LOCKED_CLOCKS:
+        return "none, because it needs the lever locked_clocks"
+    lowers = "the memory clock from {1} to {0} MHz".format(*terms.card.memory_range_mhz)
+    if math.isinf(terms.deep_idle_after_s):
+        return f"off; `deep_idle_after` would lower {lowers}"
+    if terms.latency_sensitive:
+        return "off, because the card is latency_sensitive"
+    return f"after {format_wait(terms.deep_idle_after_s)}, it lowers {lowers}"
 
 
 def _gpu_obstacles(terms: Terms, sample: Sample) -> Iterator[str]:
@@ -217,11 +238,14 @@ def _server_problems(config: Config) -> Iterator[str]:
             yield without_target(server, problem)
 
 
-def _daemon_problems() -> tuple[str, ...] | None:
+def _ask_daemon() -> tuple[tuple[str, ...] | None, set[str]]:
+    """Its problems, or None if none runs, and the GPUs whose driver has refused it a memory lock."""
     try:
         status = request(StatusRequest(), Status, simulated=False)
     except NoDaemonError:
-        return None
+        return None, set()
     except DvfsdError as error:
-        return (str(error),)
-    return (*status.problems, *(f"GPU {gpu.index}: {gpu.reason}" for gpu in status.gpus if not gpu.up))
+        return (str(error),), set()
+    down = (f"GPU {gpu.index}: {gpu.reason}" for gpu in status.gpus if not gpu.up)
+    refused = {gpu.uuid for gpu in status.gpus if gpu.uuid and gpu.memory_lock_refused}
+    return (*status.problems, *down), refused

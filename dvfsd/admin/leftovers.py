@@ -10,13 +10,13 @@ from functools import partial
 
 from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
-from dvfsd.actuator.owner import may_be_locked, normal_mhz
+from dvfsd.actuator.owner import BUSY_SHARE, may_be_locked, normal_mhz
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S, DEADLINE_S, Restored, reset_lever
 from dvfsd.base.deadline import each_in_time
 from dvfsd.base.errors import DvfsdError, GpuError, InputError
 from dvfsd.daemon.control.client import held, runtime_dirs
 from dvfsd.gpu.protocol import Controls, Driver, Gpu
-from dvfsd.gpu.records import FULL_SPEED, Card, Lever
+from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Lever
 from dvfsd.sampler.sampler import POLL_S, Sampler
 
 STEADY_POLLS = 5  # A card that is winding down passes through any one clock in less than these.
@@ -80,6 +80,8 @@ def _lowered(gpu: Gpu, controls: Controls) -> Iterator[tuple[Lever, str]]:
             yield Lever.LOCKED_CLOCKS, "its clock is locked between {} and {} MHz".format(*lock)
         elif mhz := _held_clock_mhz(gpu):
             yield Lever.LOCKED_CLOCKS, f"its clock stays at {mhz} MHz, as under a lock"
+    if card.memory_range_mhz and (mhz := _slow_memory_mhz(gpu)):
+        yield Lever.MEMORY_LOCK, f"its memory stays at {mhz} MHz under load, as under a lock"
     with suppress(GpuError):
         if Lever.APPLICATION_CLOCKS in card.levers and card.default_sm_mhz:
             _, mhz = controls.application_clocks_mhz()
@@ -102,3 +104,13 @@ def _held_clock_mhz(gpu: Gpu) -> int | None:
         if len(clocks_mhz) > 1 or not may_be_locked(gpu.card, normal_mhz(gpu.card), seen):
             return None
     return clocks_mhz.pop()
+
+
+def _slow_memory_mhz(gpu: Gpu) -> int | None:
+    """A lock on the memory shows only under load, since an idle card may lower that clock by itself."""
+    for poll in range(STEADY_POLLS):
+        time.sleep(POLL_S if poll else 0)
+        sample = gpu.read({Counter.UTILIZATION, Counter.CLOCKS})
+        if (sample.util_gpu_pct or 0) < 100 * BUSY_SHARE or gpu.card.is_full_memory_clock(sample.mem_mhz):
+            return None
+    return sample.mem_mhz

@@ -22,11 +22,11 @@ GpusOption = Annotated[
 ]
 
 
-def simulated_node(node: str | None, simulate: bool) -> str | None:
+def simulated_node(node: str | None, simulate: bool, default: str = DEFAULT_NODE) -> str | None:
     """The name of the node to simulate, or None for the real one."""
     if node is not None and not simulate:
         raise InputError(f"{node!r} needs an option before it, such as --simulate. See --help.")
-    return (node or DEFAULT_NODE) if simulate else None
+    return (node or default) if simulate else None
 
 
 def open_gpus(driver: Driver, names: Sequence[str] | None) -> list[Gpu]:

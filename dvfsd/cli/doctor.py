@@ -65,6 +65,7 @@ def _gpu_lines(gpu: GpuCheckup) -> Iterator[str]:
         "profile": _profile(gpu),
         "lever": gpu.lever and gpu.lever.value + (fallbacks and f" (it also has {fallbacks})"),
         "clocks": gpu.sm_clock_range_mhz and "{} to {} MHz".format(*gpu.sm_clock_range_mhz),
+        "deep idle": gpu.deep_idle,
         "limit": gpu.power_limit_watts and f"{gpu.power_limit_watts:g} W",
         "nvidia": _power_features(gpu),
         "links": ", ".join(f"{link.value} {rate / 1e9:.0f} GB/s" for link, rate in links.items()),

@@ -1,21 +1,15 @@
 """Lengths of time, as `--for` and `--duration` take them."""
 
 import math
-import re
 
 from dvfsd.base.errors import InputError
-from dvfsd.config.values import quoted
-
-UNITS_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(min|[smhd]) ?")
+from dvfsd.config.values import duration_s, quoted
 
 
 def parse_duration(text: str) -> float:
-    cleaned = text.strip().lower()
-    spans = _SPAN.findall(cleaned)
-    if not spans or _SPAN.sub("", cleaned):
+    if (seconds := duration_s(text)) is None:
         raise InputError(f"--for {text!r} is not a duration. Give it a unit: 90s, 30m, 2h, 1d or 1h30m.")
-    return sum(float(number) * UNITS_S[unit] for number, unit in spans)
+    return seconds
 
 
 def seconds_in(text: str) -> float:

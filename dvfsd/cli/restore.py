@@ -33,7 +33,7 @@ def restore(
     If the journal was deleted, `dvfsd doctor` names what is left, and the --reset that lifts it.
     """
     if reset is Lever.NONE or (gpus and not reset):
-        raise InputError("give --reset with locked_clocks, application_clocks or power_limit.")
+        raise InputError("give --reset with locked_clocks, memory_lock, application_clocks or power_limit.")
     directory = runtime_dir()
     if (
         not os.environ.get("DVFSD_RUNTIME_DIR")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dvfsd.base.errors import AbsentError, DvfsdError, InputError
 from dvfsd.base.paths import CONFIG_FILE, given_node_name
-from dvfsd.cli.choosing import NodeArgument, SimulateOption, simulated_node
+from dvfsd.cli.choosing import SimulateOption, simulated_node
 from dvfsd.cli.common import ConfigOption
 from dvfsd.config.load import load_config
 from dvfsd.config.records import Mode, SlowdownOf
@@ -29,9 +29,14 @@ from dvfsd.jobs.identify import Identifier
 from dvfsd.servers.http import HttpSource
 from dvfsd.servers.owners import Owners
 
+DEMO_NODE = "demo"  # The commands that measure default to a node whose cards are all alike.
+
 
 def run(
-    node: NodeArgument = None,
+    node: Annotated[
+        str | None,
+        typer.Argument(metavar="[NODE]", help=f"After --simulate, the node. Default: {DEMO_NODE}."),
+    ] = None,
     mode: Annotated[
         Mode | None,
         typer.Option(
@@ -59,7 +64,7 @@ def run(
     """Run the daemon. It logs the address of its metrics. Ctrl-C stops it and restores the GPUs."""
     terminal = Terminal() if _at_terminal() else None
     share = None if budget is None else _budget_share(budget)
-    name = simulated_node(node, simulate)
+    name = simulated_node(node, simulate, DEMO_NODE)
     chosen, defaults = _simulated(name) if name else _real()
     with logging_to_stderr(), _retried_while_absent():
         restart = run_daemon(

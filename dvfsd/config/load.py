@@ -12,7 +12,7 @@ from dvfsd.base.mounts import require_mounted
 from dvfsd.config.document import read_document
 from dvfsd.config.records import Latency
 from dvfsd.config.schema import Config
-from dvfsd.config.values import format_budget, format_latency
+from dvfsd.config.values import format_budget, format_latency, format_wait
 
 DEFAULTS = Config()
 HASH_DIGITS = 12  # Enough to tell a fleet's configurations apart at a glance.
@@ -57,4 +57,6 @@ def _readable(value: Any, key: str = "") -> Any:
         return value
     if key in tuple(Latency):
         return format_latency(value)
+    if key == "deep_idle_after":
+        return format_wait(value)
     return format_budget(value) if key.endswith("slowdown_budget") else value

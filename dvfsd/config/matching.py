@@ -21,6 +21,7 @@ class CardConfig(Struct, frozen=True):
     slowdown_of: SlowdownOf
     latency_sensitive: bool
     tune_graphics: bool
+    deep_idle_after: float
     host_watts_per_gpu: float
     fixed_clocks_mhz: Mapping[WorkClass, int]
     min_clocks_mhz: Mapping[WorkClass, int]

@@ -1,5 +1,6 @@
 """The configuration's keys, types and defaults."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from enum import Enum
@@ -21,6 +22,7 @@ HostWatts = Annotated[float, values.number(0, 10_000, "W")]
 LimitWatts = Annotated[float, values.number(10, 1_000_000, "W")]
 AbsolutePath = Annotated[Path, values.parse_path]
 Seconds = Annotated[float, values.parse_latency]
+Wait = Annotated[float, values.parse_wait]
 Statistic = Annotated[str, values.parse_statistic]
 Selector = Annotated[str, values.parse_selector]
 Series = Annotated[str, values.parse_series]
@@ -50,11 +52,16 @@ class GpuOverride(Struct, frozen=True):
     slowdown_of: SlowdownOf | None = None
     latency_sensitive: bool | None = None
     tune_graphics: bool | None = None
+    deep_idle_after: Wait | None = None
     host_watts_per_gpu: HostWatts | None = None
     fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
     min_clocks_mhz: dict[WorkClass, Megahertz] = {}
     profile: str | None = None
     lever: Lever | None = None
+
+    def __post_init__(self) -> None:
+        if self.lever is Lever.MEMORY_LOCK:
+            raise InputError("the lever memory_lock cannot tune work. To use it, set deep_idle_after.")
 
 
 class PowerGroup(Struct, frozen=True):
@@ -200,6 +207,7 @@ class Config(Struct, frozen=True):
     slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME
     latency_sensitive: bool = False
     tune_graphics: bool = False
+    deep_idle_after: Wait = math.inf  # In seconds, and infinite when "off".
     host_watts_per_gpu: HostWatts = 0.0
     fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
     min_clocks_mhz: dict[WorkClass, Megahertz] = {}

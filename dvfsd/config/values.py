@@ -16,9 +16,12 @@ DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday",
 DAYS = tuple(name[:3] for name in DAY_NAMES)
 MAX_QUOTED_CHARS = 60  # Enough to recognise a value, and a message stays one line.
 MAX_TARGETS = 5  # For one latency. Each is judged for every model and engine at every scrape.
+MIN_WAIT_S, MAX_WAIT_S = 10.0, 7 * 86400.0  # For deep idle. A running job has pauses of up to the first.
 
 _NUMBER = r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)"
 _EXPONENT = r"(?:e[-+]?[0-9]{1,3})?"
+_UNITS_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SPAN = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(min|[smhd]) ?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 _Choice = TypeVar("_Choice", bound=Enum)
@@ -55,6 +58,34 @@ def parse_budget(text: str) -> float:
 
 def format_budget(share: float) -> str:
     return "unlimited" if math.isinf(share) else f"{share * 100:.6f}".rstrip("0").rstrip(".") + "%"
+
+
+def duration_s(text: str) -> float | None:
+    """The seconds in a time such as 90s or 1h30m, or None if it is not one."""
+    cleaned = text.strip().lower()
+    spans = _SPAN.findall(cleaned)
+    if not spans or _SPAN.sub("", cleaned):
+        return None
+    return sum(float(number) * _UNITS_S[unit] for number, unit in spans)
+
+
+def parse_wait(text: str) -> float:
+    """In seconds, and infinite for "off". A tool that rewrites YAML may turn that word into "false"."""
+    if _BOOLEANS.get(text.strip().lower()) is False:
+        return math.inf
+    if (seconds := duration_s(text)) is None:
+        raise InputError(
+            f"{quoted(text)} is not a length of time. Write it like 90s, 5m or 1h, or write off."
+        )
+    if not MIN_WAIT_S <= seconds <= MAX_WAIT_S:
+        raise InputError(f"{quoted(text)} is out of range. Use a time from 10s to 7d, or off.")
+    return seconds
+
+
+def format_wait(seconds: float) -> str:
+    if math.isinf(seconds):
+        return "off"
+    return f"{seconds / 60:.0f}m" if seconds % 60 == 0 else f"{seconds:.9g}s"
 
 
 def parse_latency(text: str) -> float:

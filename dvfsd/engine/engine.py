@@ -105,7 +105,8 @@ class Engine:
         """The fast poll times references and sees new work. Under a latency target, scrapes set the pace."""
         tuned = (terms for terms in self.terms.values() if terms.mode is Mode.CONTROL)
         calm = self.terms and not self.budgeted and all(terms.clock_floor for terms in tuned)
-        return SLOW_POLL_S if calm else POLL_S
+        asleep = any(decision.setting.memory_mhz for decision in self._decisions.values())
+        return SLOW_POLL_S if calm and not asleep else POLL_S
 
     @property
     def budgeted(self) -> set[str]:
@@ -200,6 +201,7 @@ class Engine:
             slowdown_of=settings.slowdown_of,
             latency_sensitive=settings.latency_sensitive,
             tune_graphics=settings.tune_graphics,
+            deep_idle_after_s=settings.deep_idle_after,
             host_w=settings.host_watts_per_gpu,
             hold="" if lever is wanted else f"it lacks the configured lever, {wanted.value}",
         )
@@ -257,6 +259,8 @@ class Engine:
             terms = replace(
                 terms, lever=Lever.NONE, hold=f"the driver refused its lever, {terms.lever.value}"
             )
+        if Lever.MEMORY_LOCK in gpu.condition.refused:
+            terms = replace(terms, deep_idle_barred=True)
         terms = resolve_terms(terms, self.config, occupancy, now, self._window)
         # A server's listener is known by its process, which the registry may book to the GPU's Slurm job.
         renamed = {job.id: job_ids[0] for job in gpu.found} if len(job_ids) == 1 else {}
@@ -277,4 +281,5 @@ class Engine:
             clock_changes=gpu.condition.clock_changes,
             write_failures=gpu.condition.write_failures,
             other_owner=bool(gpu.condition.other_owner),
+            refused=gpu.condition.refused,
         )

@@ -12,6 +12,7 @@ from dvfsd.config.records import Latency, Server
 from dvfsd.config.schema import Config, Match
 from dvfsd.engine.snapshot import ServerSnapshot
 from dvfsd.gpu.records import Card
+from dvfsd.policy.deep_idle import WAKE_S
 from dvfsd.policy.latency.floor import Control, advance, unmeasured
 from dvfsd.policy.latency.tails import worst_tails
 from dvfsd.policy.records import ClockFloor, FloorCause, Terms
@@ -31,6 +32,7 @@ class Served(Struct, frozen=True):
     url: str
     job_id: str  # Empty when only the configuration ties the GPU to the server.
     floor: ClockFloor
+    has_room_to_wake: bool = False  # Its targets would be kept by a request that met deep idle.
 
 
 @dataclass(slots=True)
@@ -50,11 +52,21 @@ class _Tracked:
     tokens: float = 0.0
     energy_j: float = 0.0
     active_s: float = -math.inf  # When its page last showed work.
+    last_means_s: dict[Latency, float] = field(default_factory=dict)  # Of the last scrape that timed each.
 
     @property
     def suspect(self) -> bool:
         """Whoever is on its port would steer other people's work."""
         return bool(self.foreign_uuids) and not self.vouched_for
+
+    @property
+    def has_room_to_wake(self) -> bool:
+        """The whole delay may fall on one request or one token, and its GPUs may wake one after another."""
+        delay_s = WAKE_S * len(self.uuids)
+        return not self.problem and all(
+            self.last_means_s.get(latency, math.inf) + delay_s <= target_s
+            for latency, target_s in self.server.strictest_s.items()
+        )
 
     @property
     def unloaded(self) -> bool:
@@ -97,7 +109,8 @@ class Servers:
                     tracked.foreign_uuids.add(card.uuid)
                 trusted = own_ids or tracked.vouched_for
                 floor = (tracked.control if trusted else unmeasured(tracked.server)).floor
-                served += [Served(url, job_id, floor) for job_id in own_ids or [""]]
+                room = bool(trusted) and tracked.has_room_to_wake
+                served += [Served(url, job_id, floor, room) for job_id in own_ids or [""]]
         # A router's model that is not loaded must not hold back one that is.
         return [each for each in served if not self._tracked[each.url].unloaded] or served
 
@@ -177,6 +190,7 @@ class Servers:
             return
         if reading.running or reading.tokens or reading.timings:
             tracked.active_s = self._now_s + reading.wait_s
+        tracked.last_means_s |= _means_s([reading])
         tracked.tokens += reading.tokens
         tracked.recent.append(reading)
         tracked.recent_j.append(tracked.energy_j)

@@ -10,6 +10,7 @@ from dvfsd.config.records import (
     Server,
     WorkClass,
 )
+from dvfsd.gpu.records import Lever
 from dvfsd.ledger.records import HistoryLosses, JobSnapshot, Totals
 from dvfsd.policy.records import (
     ClockFloor,
@@ -34,6 +35,7 @@ class GpuSnapshot(Struct, frozen=True):
     clock_changes: int = 0
     write_failures: int = 0
     other_owner: bool = False
+    refused: frozenset[Lever] = frozenset()  # The levers that its driver has refused.
 
 
 class ServerSnapshot(Struct, frozen=True):

@@ -64,8 +64,10 @@ class GpuStep:
     def condition(self) -> Condition:
         actuator = self._actuator
         refusals = actuator.refusals if actuator else {}
+        # A card that refuses the memory lock is tuned as well as before, so that is no problem.
+        problems = (why for lever, why in refusals.items() if lever is not Lever.MEMORY_LOCK)
         return Condition(
-            write_problem=self._restore_problem or next(iter(refusals.values()), self._problem),
+            write_problem=self._restore_problem or next(problems, self._problem),
             refused=frozenset(refusals),
             other_owner=BORROWED if self._borrowed else actuator.other_owner if actuator else "",
             clock_changes=self._clock_changes + (actuator.clock_changes if actuator else 0),
@@ -85,7 +87,10 @@ class GpuStep:
 
     def obey(self, orders: Orders, now_s: float) -> None:
         """A failure raises nothing. It shows in `condition`, and the orders are tried again later."""
-        if orders == self.tried and (now_s < self._retry_s or (orders.lever is None and not self._borrowed)):
+        done = orders == self.tried and (
+            now_s < self._retry_s or (orders.lever is None and not self._borrowed)
+        )
+        if done and not (self._actuator and self._actuator.must_wake):
             return
         before = self.setting
         try:
@@ -132,10 +137,16 @@ class GpuStep:
             self._write_failures += actuator.write_failures
 
     def restore(self) -> None:
-        """Undo and set nothing more. Alone among these methods, it may be called from another thread."""
+        """Undo and set nothing more. It may be called from another thread."""
         if actuator := self._actuator:
             with suppress(DvfsdError):
                 actuator.close()
+
+    def wake(self) -> None:
+        """End deep idle. Like `restore`, and no other method, it may be called from another thread."""
+        if actuator := self._actuator:
+            with suppress(DvfsdError):
+                actuator.wake()
 
     def _actuator_for(self, lever: Lever) -> Actuator:
         """One actuator serves every lever in turn, since closing it would lift a power budget's limit."""

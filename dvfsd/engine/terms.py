@@ -70,6 +70,7 @@ def resolve_terms(
         slowdown_budget=min(budget.share for budget in budgets),
         slowdown_of=SlowdownOf.RUN_TIME if of_run_time else SlowdownOf.BUSY_TIME,
         latency_sensitive=latency_sensitive,
+        deep_idle_barred=base.deep_idle_barred or latency_sensitive,
         run_time_asked=any(budget.of is SlowdownOf.RUN_TIME for budget in budgets),
         hold=next(filter(None, [base.hold, *standing, *passing]), ""),
         untuned_by_choice=any(standing) and not (any(passing) or no_forecast),
@@ -87,6 +88,8 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
     """Targets replace the budget only if all work on the GPU is under one. Otherwise both must be kept."""
     if served:  # Even while its page cannot be read: a server's run time hides what its requests lose.
         terms = replace(terms, slowdown_of=SlowdownOf.BUSY_TIME, serves=True)
+    if not all(each.has_room_to_wake for each in served):
+        terms = replace(terms, deep_idle_barred=True)
     floors = [each.floor for each in served]
     if not floors or terms.mode is Mode.OBSERVE:
         return terms

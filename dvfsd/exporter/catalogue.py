@@ -256,6 +256,11 @@ READING_METRICS: tuple[Metric[Observation], ...] = (
         lambda seen: _hertz(seen.setting.cap_mhz),
     ),
     Metric("dvfsd_gpu_memory_clock_hertz", "Observed memory clock.", lambda seen: _hertz(seen.mem_mhz)),
+    Metric(
+        "dvfsd_gpu_memory_clock_cap_hertz",
+        "Memory clock that dvfsd has locked; absent except in deep idle.",
+        lambda seen: _hertz(seen.setting.memory_mhz),
+    ),
     Metric("dvfsd_gpu_temperature_celsius", "Temperature of the GPU.", lambda seen: seen.temp_c),
     Metric("dvfsd_gpu_throttled", "1 for each reason that holds the clock down.", _throttles),
     Metric("dvfsd_gpu_link_bytes_per_second", "Traffic on each link.", _link_rates),

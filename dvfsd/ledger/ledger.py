@@ -230,7 +230,7 @@ def _window_sums(observation: Observation, estimate: Estimate, terms: Terms, run
     seconds = observation.end_s - observation.start_s
     busy_s = seconds * _share(observation.busy_share or 0.0)
     energy_j = _positive(observation.energy_j or 0.0)
-    capped = observation.setting != FULL_SPEED
+    capped = observation.setting != FULL_SPEED or estimate.deep_idle
     # A window with no cap saves nothing, but it can lose: a card that cooled under a cap runs faster than
     # its baseline for a while.
     effect = estimate.effect if capped else Effect(energy_ratio=max(estimate.effect.energy_ratio, 1.0))

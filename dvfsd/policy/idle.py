@@ -13,6 +13,10 @@ IDLE_S = 10.0  # Longer than the pauses inside a running job.
 WAIT_PER_DEBT = 1000.0
 
 
+def is_held_idle(gpu: Tracked) -> bool:
+    return bool(gpu.watch.latest.jobs) and gpu.watch.idle_s >= IDLE_S
+
+
 def idle_cap_mhz(gpu: Tracked, terms: Terms, debt_s: float = 0.0) -> int | None:
     """None unless the GPU has been idle for long enough, and a cap would lower its clock."""
     watch, profile = gpu.watch, terms.profile
@@ -36,6 +40,8 @@ def wake_debt_s(debt_s: float, terms: Terms, seen: Observation, *, waking: bool)
 
 
 def decide_idle(gpu: Tracked, debt_s: float) -> Decision | None:
+    if deep := gpu.deep_idle.decide(gpu.terms, gpu.watch):
+        return deep
     if (cap_mhz := idle_cap_mhz(gpu, gpu.terms, debt_s)) is None:
         return None
     reason = f"Capped at {cap_mhz} MHz because a process holds the GPU but gives it no work."

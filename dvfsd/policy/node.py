@@ -12,8 +12,9 @@ from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.decide import decide_adaptive
 from dvfsd.policy.adaptive.law import Law
 from dvfsd.policy.adaptive.team import Team, job_busy_share
+from dvfsd.policy.deep_idle import expected_saving
 from dvfsd.policy.fixed import decide_fixed
-from dvfsd.policy.idle import decide_idle, wake_debt_s
+from dvfsd.policy.idle import decide_idle, is_held_idle, wake_debt_s
 from dvfsd.policy.latency.decide import decide_served
 from dvfsd.policy.obstacles import FAILED, SILENT, is_spared, obstacle
 from dvfsd.policy.predict import Forecaster
@@ -90,7 +91,7 @@ class Policy:
         law = law if law and law.team.tuned else None
         cap_mhz, work = gpu.cap_in_force(seen), seen.work
         gpu.estimator.follow(gpu.terms)
-        if work and seen.jobs != ():
+        if work and seen.jobs != () and not seen.setting.memory_mhz:  # The model knows one memory clock.
             own_share = work.busy_s / work.seconds
             job_busy_s = work.seconds * job_busy_share(gpu, own_share, peers if work.is_busy else ())
             attributable = law is None or law.is_attributable(seen, work.seconds)
@@ -99,9 +100,18 @@ class Policy:
         if law and seen.uuid in law.team.tuned:
             _charge(law, gpu, seen, cap_mhz, busy_share)
             job_slowdown = law.team.slowdown_by_others(gpu, cap_mhz) if cap_mhz else 0.0
+        if effect := gpu.deep_idle.effect(seen, gpu.terms.card):
+            return Estimate(effect, tuned=True, deep_idle=True)
         prediction = self._forecasters[seen.uuid].predict(gpu)
         tuned = gpu.terms.mode is Mode.CONTROL and prediction is None and not is_spared(gpu.terms, seen)
-        return Estimate(gpu.effect(seen, busy_share, job_slowdown), prediction, tuned)
+        further = expected_saving(gpu.terms, gpu.watch) - prediction.likely_share if prediction else 0.0
+        return Estimate(
+            gpu.effect(seen, busy_share, job_slowdown),
+            prediction,
+            tuned,
+            held_idle=is_held_idle(gpu),
+            deep_idle_share=max(further, 0.0),
+        )
 
 
 def _share_strictest_measure(gpus: Collection[Tracked]) -> None:
@@ -147,7 +157,7 @@ def _decide_alone(gpu: Tracked, peers: Iterable[Tracked], now: Instant) -> Decis
     if stopped := obstacle(terms, gpu.watch):
         return stopped
     if terms.clock_floor:
-        return decide_served(gpu, terms.clock_floor, peers, now)
+        return gpu.deep_idle.decide(terms, gpu.watch) or decide_served(gpu, terms.clock_floor, peers, now)
     if terms.policy is PolicyName.FIXED:
         return decide_idle(gpu, debt_s=0.0) or decide_fixed(gpu)
     return None

@@ -1,5 +1,6 @@
 """What the policy is allowed to do, and what it decides."""
 
+import math
 from collections.abc import Mapping
 from enum import Enum
 
@@ -51,6 +52,8 @@ class Terms(Struct, frozen=True):
     latency_sensitive: bool = False
     run_time_asked: bool = False  # For some of its work, even if slowdown_of had to stay busy time.
     tune_graphics: bool = False
+    deep_idle_after_s: float = math.inf  # Infinite when deep idle is off.
+    deep_idle_barred: bool = False  # Its work cannot bear the delay, or the card has refused a memory lock.
     host_w: float = 0.0
     hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
     untuned_by_choice: bool = False  # The hold is a standing choice, so what tuning would save is predicted.
@@ -88,6 +91,9 @@ class Estimate(Struct, frozen=True):
     effect: Effect = Effect()
     prediction: Prediction | None = None  # Only for work that is left alone by the operator's choice.
     tuned: bool = False  # dvfsd chose the clock, even if it chose full speed.
+    deep_idle: bool = False  # The effect is that of deep idle, which outlasts its setting by one poll.
+    held_idle: bool = False  # A process holds the GPU, and has paused for longer than a running job does.
+    deep_idle_share: float = 0.0  # Of the energy, what deep idle might save beyond the prediction.
 
 
 class Decision(Struct, frozen=True):

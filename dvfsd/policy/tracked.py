@@ -10,6 +10,7 @@ from dvfsd.estimate.effect import Effects, Poll, with_limit
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.records import Effect
 from dvfsd.gpu.records import FULL_SPEED, Lever
+from dvfsd.policy.deep_idle import DeepIdle
 from dvfsd.policy.power.limits import controller_limit_w
 from dvfsd.policy.records import Terms
 from dvfsd.policy.watch import Watch, watched
@@ -22,6 +23,7 @@ class Tracked:
         self.terms = terms
         self.watch: Watch = watched(None, first, terms.lever)
         self.wake_debt_s = 0.0  # Delay from leaving the idle cap that the work since has not earned back.
+        self.deep_idle = DeepIdle()
         self.failed = False  # The policy raised an exception on this job.
         self._estimator: Estimator | None = None
         self._window_curve: Curve | None = None
@@ -42,6 +44,8 @@ class Tracked:
         before, self.watch = self.watch, watched(self.watch, seen, self.terms.lever)
         if self.watch.job_since_s != before.job_since_s:
             self._estimator, self._effects, self.wake_debt_s, self.failed = None, Effects(), 0.0, False
+            self.deep_idle = DeepIdle()
+        self.deep_idle.note(seen)
 
     @property
     def window_curve(self) -> Curve:

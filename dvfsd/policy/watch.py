@@ -54,14 +54,12 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
     jobs = watch.jobs if observation.jobs is None else observation.jobs
     if watch.jobs is not None and jobs != watch.jobs and set(jobs or ()).isdisjoint(watch.jobs):
         watch = Watch(observation, watch.first_seen_s, now_s, now_s, now_s)  # A new job inherits nothing.
-    # The class is smoothed, and so lags the start of new work. Utilization does not.
-    idle = observation.work_class is WorkClass.IDLE and observation.busy_share == 0
     return Watch(
         latest=observation,
         first_seen_s=watch.first_seen_s,
         job_since_s=watch.job_since_s,
         class_since_s=watch.class_since_s if observation.work_class is watch.latest.work_class else now_s,
-        active_s=watch.active_s if idle else now_s,
+        active_s=watch.active_s if observation.is_idle else now_s,
         trusted_s=watch.trusted_s if observation.doubt or observation.busy_share is None else now_s,
         busy_share=work.busy_s / work.seconds if (work := observation.work) else watch.busy_share,
         last_window_s=now_s if work else watch.last_window_s,

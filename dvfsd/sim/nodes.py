@@ -16,7 +16,7 @@ from dvfsd.sim.jobs import Serving, Step, rest
 from dvfsd.sim.kernels import KERNELS, SPIN
 from dvfsd.sim.recorded import RECORDINGS, looped, recording
 from dvfsd.sim.server import URL, ServedModel, SimServer, chat
-from dvfsd.sim.specs import A100, GTX_1080_TI, H100, RTX_8000, TITAN_V, V100, CardSpec
+from dvfsd.sim.specs import A100, GTX_1080_TI, H100, L40S, RTX_8000, TITAN_V, V100, CardSpec
 from dvfsd.sim.world import SimNode, World
 
 JOB_S = (180.0, 600.0)
@@ -27,6 +27,9 @@ SERVER_TARGET = ServerTarget(
     URL, time_per_token={"mean": 0.015, "p99": 0.075}, time_to_first_token={"mean": 0.2, "p95": 0.5}
 )
 SERVER_DAY_S = 600.0  # Its load rises and falls in this time.
+QUESTION = (Step(KERNELS["tensor"], 0.5), Step(KERNELS["decode"], 12.0))  # To a model on a workstation.
+QUESTIONS_PER_HOUR = 4
+WEEK_S = 7 * 24 * 3600.0
 
 
 class Queue(Struct, frozen=True):
@@ -49,6 +52,15 @@ def _varied(spec: CardSpec, cards: int, spread: float) -> tuple[CardSpec, ...]:
 
 
 NODES = {
+    "demo": Layout(
+        (*_varied(H100, 3, 0.06), L40S),
+        (
+            Queue((0,), ("train_short_steps", "train_accumulate_and_save")),
+            Queue((1,), ("host_and_gpu_in_turn", "train_waiting_for_loader")),
+            Queue((3,), ("local_model",)),
+        ),
+        served=(2,),
+    ),
     "dgx2": Layout(
         _varied(V100, 16, DGX2_POWER_SPREAD),
         (
@@ -103,6 +115,7 @@ NODES = {
         (Queue((2,), ("stream", "fp32")), Queue((3,), ("training", "notebook"))),
         served=(0, 1),
     ),
+    "workstation": Layout((L40S,), (Queue((0,), ("local_model",)),)),
 }
 DEFAULT_NODE = "dgx2"
 
@@ -152,6 +165,9 @@ def _steps(kind: str, cards: int, world: World, random: Random) -> Iterable[Step
         return looped(recording(kind), duration_s, random.random())
     if kind == "serving":
         return Serving(REQUEST, 0.55, duration_s, random.getrandbits(64)).steps(lambda: world.now_s)
+    if kind == "local_model":
+        load = QUESTIONS_PER_HOUR * sum(step.work_s for step in QUESTION) / 3600
+        return Serving(QUESTION, load, WEEK_S, random.getrandbits(64)).steps(lambda: world.now_s)
     if kind == "phases":
         return [Step(KERNELS["stream"], 30), Step(KERNELS["fp32"], 30)] * round(duration_s / 60)
     if kind == "notebook":

@@ -168,3 +168,11 @@ def test_only_a_memory_lock_needs_a_release_that_reads_format_2(standin, gpu, ru
     assert formats == {"locked_clocks": 1, "power_limit": 1, "memory_lock": 2}
     assert restore_journal(NvmlDriver(), journal).restored == (gpu.uuid,)
     assert standin.settings() == found
+
+
+def test_the_lowest_cap_is_reset_even_if_the_driver_shows_a_floor_above_it(standin):
+    gpu = standin.add("l40s", "idle", driver=580, shows_lock=True)
+    with actuator_for(gpu) as actuator:
+        actuator.apply(ASLEEP)
+        gpu.lock_mhz = (420, 2520)
+    assert gpu.lock_mhz is None

@@ -195,3 +195,14 @@ def test_with_no_driver_there_is_one_message_and_still_json():
     assert result.returncode == 1
     assert "no NVIDIA driver is installed" in message
     assert json.loads(result.stdout)["driver_problem"] in message
+
+
+def test_deep_idle_is_one_line_for_each_card_and_no_obstacle(standin, doctor):
+    standin.add("l40s")
+    standin.add("h100")
+    result = doctor(config="mode: control\ndeep_idle_after: 5m")
+    assert result.exit_code == 0
+    assert re.findall(r"deep idle (.*)", result.output) == [
+        "after 5m, it lowers the memory clock from 9001 to 405 MHz",
+        "none, because this card takes no memory lock while it runs",
+    ]

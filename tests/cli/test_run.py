@@ -16,13 +16,13 @@ from testbed.daemon import DVFSD, PATIENCE_S, DaemonProcess, running_daemon
 
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
-    with running_daemon(tmp_path_factory.mktemp("dgx2"), args=["--simulate"]) as daemon:
+    with running_daemon(tmp_path_factory.mktemp("demo"), args=["--simulate"]) as daemon:
         yield daemon
 
 
-def test_simulate_alone_tunes_a_dgx2_says_so_and_keeps_to_its_own_files(simulated):
-    assert "tuning the simulated node dgx2" in simulated.log()
-    assert len(simulated.metrics("dvfsd_gpu_info", simulated="true", mode="control")) == 16
+def test_simulate_alone_tunes_the_demo_says_so_and_keeps_to_its_own_files(simulated):
+    assert "tuning the simulated node demo" in simulated.log()
+    assert len(simulated.metrics("dvfsd_gpu_info", simulated="true", mode="control")) == 4
     simulated.wait_until(lambda: simulated.metrics("dvfsd_gpu_clock_cap_hertz"))
     assert [path.name for path in simulated.runtime_dir.parent.iterdir()] == ["simulated"]
     assert not (simulated.state_dir / "history.sqlite").exists()
@@ -39,14 +39,15 @@ def test_the_json_status_keeps_its_shape(simulated):
         "schedule",
         "problems",
         "servers",
+        "withheld",
     ]
     assert (status["format"], status["simulated"]) == (1, True)
     fields = """index up reason uuid name mode lever class job_ids sm_clock_mhz clock_cap_mhz power_watts
         power_limit_watts energy_joules baseline_energy_joules busy_seconds delay_seconds saving_ratio
         slowdown_ratio predicted_saving_ratio cause pods slowdown_budget_ratio slowdown_of
         other_slowdown_ratio hidden_delay_seconds predicted_busy_time_saving_ratio
-        predicted_run_time_saving_ratio slowdown_budget_ignored run_time_overridden"""
-    assert list(status["gpus"][15]) == fields.split()
+        predicted_run_time_saving_ratio slowdown_budget_ignored run_time_overridden memory_lock_refused"""
+    assert list(status["gpus"][3]) == fields.split()
 
 
 def test_watch_is_plain_text_in_a_pipe_and_ends_quietly_with_its_reader(simulated):
@@ -61,10 +62,17 @@ def test_watch_is_plain_text_in_a_pipe_and_ends_quietly_with_its_reader(simulate
     assert "\x1b" not in text
 
 
-def test_watch_redraws_a_terminal_until_interrupted(simulated):
+@pytest.fixture
+def sixteen_gpus(tmp_path):
+    with running_daemon(tmp_path, args=["--simulate", "dgx2"]) as daemon:
+        daemon.wait_until(lambda: len(daemon.status().gpus) == 16)
+        yield daemon
+
+
+def test_watch_redraws_a_terminal_until_interrupted(sixteen_gpus):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    env = {"DVFSD_RUNTIME_DIR": simulated.env["DVFSD_RUNTIME_DIR"], "TERM": "xterm"}
+    env = {"DVFSD_RUNTIME_DIR": sixteen_gpus.env["DVFSD_RUNTIME_DIR"], "TERM": "xterm"}
     with subprocess.Popen([*DVFSD, "status", "--watch"], env=env, stdin=terminal, stdout=terminal) as watch:
         os.close(terminal)
         shown = b""

@@ -229,3 +229,32 @@ def test_no_slip_of_the_keyboard_escapes_as_a_traceback(tmp_path_factory, start,
     except InputError as error:
         assert str(path) in str(error)
         assert str(error).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("5m", 300), ("5 MIN", 300), ("90s", 90), ("1h30m", 5400), ("off", math.inf), ("false", math.inf)],
+)
+def test_the_wait_for_deep_idle_is_read_and_written_with_its_unit(tmp_path, text, seconds):
+    path = tmp_path / "config.yaml"
+    path.write_text(f"deep_idle_after: {text}\ngpus: [{{match: {{index: 0}}, deep_idle_after: {text}}}]")
+    config = load_config(path)
+    assert config.deep_idle_after == config.gpus[0].deep_idle_after == seconds
+    path.write_text(yaml.safe_dump(as_document(config)))
+    assert load_config(path) == config
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("deep_idle_after: 300", "Write it like 90s"),
+        ("deep_idle_after: true", "Write it like 90s"),
+        ("deep_idle_after: 500ms", "Write it like 90s"),
+        ("deep_idle_after: 0s", "from 10s to 7d"),
+        ("gpus: [{match: {}, lever: memory_lock}]", "set deep_idle_after"),
+    ],
+)
+def test_a_wrong_way_to_ask_for_deep_idle_is_refused(tmp_path, line, cause):
+    (tmp_path / "config.yaml").write_text(line)
+    with pytest.raises(InputError, match=cause):
+        load_config(tmp_path / "config.yaml")

@@ -89,3 +89,18 @@ def test_a_refused_lever_stays_off_until_a_reload(step, gpu):
         assert (gpu.lock_mhz, step.condition.refused) == (None, {Lever.LOCKED_CLOCKS})
     step.obey(Orders(Lever.NONE, reloads=1), 0)
     assert step.condition == Condition(write_failures=2)
+
+
+def test_work_ends_deep_idle_at_the_poll_that_sees_it_though_the_orders_stand(standin, runtime_dir):
+    gpu, driver = standin.add("l40s", "idle"), NvmlDriver()
+    driver.connect()
+    controls = partial(driver.controls, 0)
+    step = GpuStep(driver.open(0), lambda pid: None, controls, Journal(runtime_dir), lambda: 0, Condition())
+    orders = Orders(Lever.LOCKED_CLOCKS, Setting(cap_mhz=210, memory_mhz=405))
+    step.obey(orders, 0)
+    assert gpu.memory_lock_mhz == 405
+    gpu.run("compute")
+    step.poll(0.2)
+    step.obey(orders, 0.2)
+    assert (gpu.lock_mhz, gpu.memory_lock_mhz) == (None, None)
+    step.close()

@@ -97,3 +97,14 @@ def test_the_command_also_works_under_the_daemon_that_came_back(standin, tmp_pat
 def test_an_unclear_reset_changes_nothing(standin, words):
     standin.add("h100")
     assert (dvfsd("restore", *words).returncode, standin.writes()) == (2, [])
+
+
+def test_a_memory_lock_whose_journal_is_gone_is_named_and_can_be_lifted(standin, runtime_dir):
+    gpu = standin.add("l40s", "idle")
+    found = gpu.settings()
+    strand([gpu], Setting(cap_mhz=210, memory_mhz=405))
+    shutil.rmtree(Journal(runtime_dir).folder)
+    gpu.run("compute")
+    for command in advised_commands(dvfsd("doctor")):
+        assert dvfsd(*command).returncode == 0
+    assert gpu.settings() == found

@@ -94,7 +94,7 @@ def full_snapshot() -> Snapshot:
     """A node of one GPU, with a value for every metric."""
     card = replace(terms().card, link_capacity_bytes_s={Link.PCIE: 16e9})
     seen = window(
-        setting=Setting(1005, 200.0),
+        setting=Setting(1005, 200.0, 877),
         power_w=180.5,
         power_limit_w=200.0,
         sm_mhz=990,

@@ -133,6 +133,7 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     predicted_run_time_saving_ratio: float | None = None
     slowdown_budget_ignored: bool = False  # By policy fixed.
     run_time_overridden: bool = False  # By latency_sensitive.
+    memory_lock_refused: bool = False  # By the driver, so the card has no deep idle.
 
 
 class HoldStatus(Struct, frozen=True):

@@ -21,6 +21,7 @@ from dvfsd.daemon.control.protocol import (
 )
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
+from dvfsd.gpu.records import Lever
 from dvfsd.ledger.records import Totals
 
 LEAST_J = 1.0  # A share of less than this would show only rounding.
@@ -129,6 +130,7 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         slowdown_of=measure,
         slowdown_budget_ignored=gpu.terms.policy is PolicyName.FIXED and not gpu.terms.latency_sensitive,
         run_time_overridden=gpu.terms.run_time_asked and gpu.terms.latency_sensitive,
+        memory_lock_refused=Lever.MEMORY_LOCK in gpu.refused,
         other_slowdown_ratio=controlled.slowdown_in(measure.other).ratio or None,
         hidden_delay_seconds=totals.hidden_delay_s,
         predicted_busy_time_saving_ratio=totals.predicted_busy_time_j / compared_j if compared_j else None,

@@ -1,6 +1,7 @@
 """The thread that opens and closes the driver, and keeps a worker on each of its GPUs."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -57,11 +58,18 @@ class WorkerPool:
             with suppress(DvfsdError):  # An actuator meets the same fault, and reports it.
                 # A card that is undone during one look seems orphaned, so a second must agree.
                 self.exchange.note_orphans(self.journal.orphans() and self.journal.orphans())
+            self._wake_silent_cards()
             if self._detach:
                 self._let_go()
             elif not self.workers or not all(worker.thread.is_alive() for worker in self.workers):
                 self._enumerate()
             self._bell.wait(ROUND_S)
+
+    def _wake_silent_cards(self) -> None:
+        """A worker that hangs in a read cannot see work come to its card, which would crawl in deep idle."""
+        now_s = time.monotonic()
+        steps = [worker.step for worker in self.workers if worker.step and worker.trouble(now_s)]
+        each_in_time([step.wake for step in steps if step.setting.memory_mhz], RESCUE_S)
 
     def _enumerate(self) -> None:
         self.detached = False
