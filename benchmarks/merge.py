@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dvfsd.cli.common import format_table
-from dvfsd.ledger.store import Usage
-from dvfsd.report.build import MOST_SLOWED, By, Jobs, Period, Report
+from dvfsd.report.build import MOST_SLOWED
 from dvfsd.report.export import write_json
-from dvfsd.report.figures import Rates, add_up, make_row
+from dvfsd.report.figures import JOULES_PER_KWH, Rates, Sums, add_up, make_row
+from dvfsd.report.groupings import By
+from dvfsd.report.records import Jobs, Period, Report
 
 TARGET_S = 10.0
 TARGET_MB = 500
@@ -41,20 +42,26 @@ class Cost(NamedTuple):
     peak_mb: float
 
 
-def job_usage(noise: random.Random, seconds: float) -> Usage:
+def job_usage(noise: random.Random, seconds: float) -> Sums:
     busy_s, energy_j = seconds * noise.uniform(0.5, 1), seconds * noise.uniform(200, 600)
     delay_s = busy_s * noise.uniform(0, 0.05)
-    return Usage(
+    baseline_j, host_j = energy_j * noise.uniform(1, 1.2), RATES.host_watts_per_gpu * delay_s
+    used_kwh, saved_kwh = energy_j / JOULES_PER_KWH, (baseline_j - energy_j - host_j) / JOULES_PER_KWH
+    return Sums(
         seconds=seconds,
         busy_s=busy_s,
         delay_s=delay_s,
         capped_s=busy_s,
         energy_j=energy_j,
-        baseline_j=energy_j * noise.uniform(1, 1.2),
+        baseline_j=baseline_j,
         tuned_j=energy_j,
         tuned_busy_s=busy_s,
-        host_delay_j=RATES.host_watts_per_gpu * delay_s,
+        host_delay_j=host_j,
         allowed_delay_s=0.05 * (busy_s - delay_s),
+        cost=used_kwh * RATES.price_per_kwh,
+        saved_cost=saved_kwh * RATES.price_per_kwh,
+        co2_g=used_kwh * RATES.co2_grams_per_kwh,
+        saved_co2_g=saved_kwh * RATES.co2_grams_per_kwh,
     )
 
 
@@ -64,21 +71,20 @@ def write_node(directory: Path, node: int, job_count: int) -> Path:
     job_ids = [str(10**7 + job * NODES + (node if job % 5 else first_node)) for job in range(job_count)]
     jobs = {job_id: job_usage(noise, GPU_SECONDS / job_count) for job_id in job_ids}
     rows = [make_row(job_id, job_id, usage, RATES) for job_id, usage in jobs.items()]
+    total = add_up(jobs.values())
     report = Report(
         simulated=True,
         node=name,
-        fleet=None,
         period=Period(*MONTH),
         since=MONTH[0],
         until=MONTH[1],
         rates=RATES,
-        total=make_row("total", "Total", add_up(jobs.values()), RATES),
+        total=make_row("total", "Total", total, RATES),
         tables={By.JOB: rows},
         jobs=Jobs(job_count, 0, sorted(rows, key=lambda row: -row.estimated_delay_seconds)[:MOST_SLOWED]),
         control=None,
         outcome=None,
-        job_id=None,
-        caps=(),
+        total_sums=total,
     )
     path = directory / f"{name}.json"
     with path.open("w") as output:

@@ -21,6 +21,8 @@ from tests.support.traces import invoke, read_rows, replayed
 
 RELEASED = Path(__file__).parent / "data" / "released"
 FORMAT_2 = RELEASED.with_name("history-format-2")
+FLEET = RELEASED.with_name("fleet-reports")
+NODE_REPORTS = sorted(FLEET.glob("*-*.json"))
 
 
 @pytest.fixture(params=[RELEASED, FORMAT_2], ids=lambda folder: folder.name)
@@ -73,6 +75,42 @@ def test_a_stored_report_merges_to_its_own_figures_in_busy_time(stored):
     # A merged report puts the node's name before the id of a job that is only a process.
     assert_holds(merged["rows"], [row | {"key": ANY, "label": ANY} for row in then["rows"]])
     assert {row["slowdown_of"] for row in merged["rows"]} == {"busy_time"}
+
+
+@pytest.mark.parametrize("file", NODE_REPORTS, ids=lambda file: file.stem)
+def test_a_nodes_stored_report_merges_whole(file):
+    merged = json.loads(invoke("merge-reports", "--by", "job", "--json", file))
+    then = json.loads(file.read_text())
+    for part in then.keys() & {
+        "since",
+        "until",
+        "period",
+        "rates",
+        "total",
+        "rows",
+        "jobs",
+        "control",
+        "outcome",
+    }:
+        assert_holds(merged[part], then[part])
+
+
+def test_two_releases_reports_merge_to_what_the_later_one_made_of_them():
+    merged = json.loads(invoke("merge-reports", "--json", *NODE_REPORTS))
+    then = json.loads((FLEET / "merged.json").read_text())
+    # A job now has the slowdown of its slowest node.
+    job, *others = then["jobs"]["most_slowed"]
+    job |= {"estimated_slowdown_ratio": 0.2, "slowdown_budget_ratio": 0.05}
+    assert (job["key"], len(others), len(NODE_REPORTS)) == ("7", 2, 4)
+    assert_holds(merged, without_missing_likely_figures(then))
+
+
+def without_missing_likely_figures(then):
+    """Where an earlier release predicted only a range, its middle is now the likely figure."""
+    if isinstance(then, dict):
+        kept = {name: value for name, value in then.items() if value is not None or "likely" not in name}
+        return {name: without_missing_likely_figures(value) for name, value in kept.items()}
+    return list(map(without_missing_likely_figures, then)) if isinstance(then, list) else then
 
 
 def test_the_journal_restores_every_lever(stored, standin, runtime_dir):

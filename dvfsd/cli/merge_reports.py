@@ -7,8 +7,8 @@ import typer
 
 from dvfsd.cli.common import JsonOption, warn
 from dvfsd.cli.report_output import CsvOption, HtmlOption, Output
-from dvfsd.report.build import By
-from dvfsd.report.fleet import merge
+from dvfsd.report.fleet.merge import open_merged_report
+from dvfsd.report.groupings import By
 
 
 def merge_reports(
@@ -24,7 +24,9 @@ def merge_reports(
 ) -> None:
     """Add nodes' reports up into the fleet's, and join each job's parts."""
     output = Output(json, csv, html)
-    report = merge.merge_reports(files, by, with_files_rows=html is not None)
-    output.give(report)
+    with open_merged_report(
+        files, by, job_limit=output.job_limit, with_files_rows=html is not None
+    ) as report:
+        output.give(report)
     for warning in report.fleet.warnings if report.fleet else ():
         warn(warning)

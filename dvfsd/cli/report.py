@@ -9,9 +9,9 @@ import typer
 from dvfsd.cli.common import ConfigOption, JsonOption
 from dvfsd.cli.report_output import CsvOption, HtmlOption, Output
 from dvfsd.config.load import load_config
-from dvfsd.report.build import BY_TIME, JOBS_SHOWN, By, Question, open_report
+from dvfsd.report.groupings import BY_TIME, By
+from dvfsd.report.node import Question, find_history, open_report
 from dvfsd.report.period import EXAMPLES, choose_span
-from dvfsd.report.queries import find_history
 
 
 def report(
@@ -48,7 +48,7 @@ def report(
         zone=zone,
         groupings=tuple(groupings),
         job_id=job and job.strip().encode(errors="replace").decode(),
-        job_limit=None if output.for_programs else JOBS_SHOWN,
+        job_limit=output.job_limit,
     )
     with open_report(find_history(settings, simulated=simulated), settings, question) as answer:
         output.give(answer)

@@ -1,8 +1,6 @@
 """The forms in which `report` and `merge-reports` give a report."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +9,9 @@ from msgspec import Struct
 
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.base.text import printable
-from dvfsd.cli.common import format_table
-from dvfsd.report import answers, wording
-from dvfsd.report.build import JOBS_SHOWN, By, Report
+from dvfsd.report.build import JOBS_SHOWN
 from dvfsd.report.export import write_csv, write_json
-from dvfsd.report.figures import Row
-from dvfsd.report.page import as_page
+from dvfsd.report.records import Report
 
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with charts.")]
@@ -32,19 +27,25 @@ class Output(Struct, frozen=True):
             raise InputError("choose one of --json, --csv and --html.")
 
     @property
-    def for_programs(self) -> bool:
-        return self.json or self.csv
+    def job_limit(self) -> int | None:
+        """People are shown only the largest jobs, and programs get them all."""
+        return None if self.json or self.csv else JOBS_SHOWN
 
     def give(self, report: Report) -> None:
+        """Jinja2 and rich are slow to import, so each is imported only for the form that needs it."""
         if self.json:
             write_json(report, sys.stdout)
         elif self.csv:
             write_csv(report, sys.stdout)
         elif self.html is not None:
+            from dvfsd.report.page import as_page
+
             _write_page(self.html, as_page(report))
             print(printable(f"Wrote {self.html}."))
         else:
-            print("\n\n".join(filter(None, _paragraphs(report))))
+            from dvfsd.report.terminal import as_text
+
+            print(as_text(report))
 
 
 def _write_page(path: Path, page: str) -> None:
@@ -59,51 +60,8 @@ def _write_page(path: Path, page: str) -> None:
 
 
 def _is_another_kind_of_file(path: Path) -> bool:
-    """Such as the first node's report, in `merge-reports --html *.json`."""
+    """`merge-reports --html *.json` would otherwise overwrite the first node's report."""
     if path.suffix.casefold() in (".html", ".htm") or not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(1) not in (b"", b"<")
-
-
-def _paragraphs(report: Report) -> Iterator[str]:
-    yield printable(wording.heading(report))
-    if report.simulated:
-        yield wording.SIMULATED
-    if not report.total.gpu_seconds:
-        return
-    yield answers.lead(report)
-    first, *others = [
-        (title, figure, origin.word(report), printable(detail))
-        for title, origin, figure, detail in wording.headlines(report)
-    ]
-    yield format_table(first, others)
-    if asked := answers.question(report):
-        yield "\n  ".join([asked[0], *map(printable, asked[1])])
-    if report.job_id is not None:
-        yield format_table(wording.CAP_HEADER, map(wording.cap_cells, report.caps))
-    yield from _tables(report)
-    yield "\n".join(answers.notes(report))
-
-
-def _tables(report: Report) -> Iterator[str]:
-    for by, found in report.tables.items():
-        rows = list(islice(found, JOBS_SHOWN if by is By.JOB else None))
-        yield _table(report, wording.grouping_title(by), [*rows, report.total], wording.columns(report, rows))
-        if by is By.JOB and len(rows) == JOBS_SHOWN:
-            yield f"These are the {JOBS_SHOWN} that used the most; --csv and --json list them all."
-    if report.fleet and (nodes := report.fleet.most_slowed):
-        yield _table(report, "Most slowed nodes", nodes, wording.node_delay_columns(nodes))
-    if report.job_id is None and (jobs := report.jobs.most_slowed):
-        yield _table(report, "Most delayed jobs", jobs, wording.job_delay_columns(jobs))
-        yield answers.jobs_sentence(report)
-
-
-def _table(report: Report, title: str, rows: Sequence[Row], columns: Sequence[wording.Column]) -> str:
-    table = [["", title, *(row.label for row in rows)]]
-    for column in columns:
-        cells = [column.origin.word(report), column.title, *map(column.cell, rows)]
-        width = max(map(len, cells))
-        table.append([cell.rjust(width) for cell in cells])
-    header, *lines = zip(*table, strict=True)
-    return format_table(header, lines)

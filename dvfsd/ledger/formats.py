@@ -1,11 +1,12 @@
 """The tables of each format of the history file, and the way from an earlier format to the latest.
 
-A format only adds columns and tables to the one before. So the daemon can migrate a file in place, and a
-user who may not write it can read it as if it had been migrated.
+A format adds columns and tables to the one before, and may work a column out anew from the rest of its row.
+So the daemon can migrate a file in place, and a user who may not write it can read it as if it had been
+migrated. No other code knows of the earlier formats.
 """
 
+import re
 import sqlite3
-from collections import defaultdict
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -26,8 +27,18 @@ class NewColumn(Struct, frozen=True):
     tables: tuple[str, ...]
     name: str
     type: str = "REAL NOT NULL DEFAULT 0"
-    earlier: str = "0.0"  # Its value in older rows: SQL over the columns that the table was created with.
+    earlier: str = "0.0"  # Its value in older rows: SQL over the row's other columns.
 
+
+class Conversion(Struct, frozen=True):
+    """A new value for a column that the rows already have."""
+
+    tables: tuple[str, ...]
+    name: str
+    value: str  # SQL over the row's columns.
+
+
+Addition = NewTable | NewColumn | Conversion
 
 # `usage` holds everything. The other three are its sums, kept so that a year's report need not read it.
 SUM_TABLES = ("usage", "class_hours", "gpu_hours", "jobs")
@@ -40,7 +51,7 @@ _FIRST_SUMS = (
 _SUMS = ", ".join(f"{name} REAL NOT NULL" for name in _FIRST_SUMS)
 
 # What each format added. The entry of a format that has been released never changes.
-ADDITIONS: dict[int, tuple[NewTable | NewColumn, ...]] = {
+ADDITIONS: dict[int, tuple[Addition, ...]] = {
     1: (
         NewTable(
             "usage",
@@ -72,8 +83,16 @@ ADDITIONS: dict[int, tuple[NewTable | NewColumn, ...]] = {
         NewColumn(("gpus",), "node", "TEXT NOT NULL DEFAULT ''", "''"),
         NewTable("job_labels", "job TEXT, label TEXT, value TEXT, PRIMARY KEY (job, label)"),
     ),
-    # Every earlier budget and prediction was of busy time, so older rows have none of these.
     3: (
+        # Format 1 predicted only a range. Its middle becomes the likely saving, and range_only_j is retired.
+        Conversion(
+            SUM_TABLES,
+            "predicted_likely_j",
+            "predicted_likely_j"
+            " + coalesce((predicted_low_j + predicted_high_j) / 2 * range_only_j / observed_j, 0)",
+        ),
+        Conversion(SUM_TABLES, "range_only_j", "0.0"),
+        # Every earlier budget and prediction was of busy time, so older rows have none of these.
         NewColumn(SUM_TABLES, "run_s"),
         NewColumn(SUM_TABLES, "tuned_run_s"),
         NewColumn(SUM_TABLES, "run_delay_s"),
@@ -133,33 +152,50 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
 
 def view_as_latest(connection: sqlite3.Connection, version: int) -> None:
     """Show this connection the latest format without writing the file: temporary names hide stored ones."""
-    additions = _added_between(version, FORMAT)
-    new_tables = [each for each in additions if isinstance(each, NewTable)]
-    new_columns = defaultdict(list)
-    for column in (each for each in additions if isinstance(each, NewColumn)):
-        for name in column.tables:
-            new_columns[name].append(f"{column.earlier} AS {column.name}")
-    sources = {name: f"main.{name}" for name in new_columns}
-    for table in new_tables:
-        sources[table.name] = f"empty_{table.name}"
-        connection.execute(f"CREATE TEMP TABLE {sources[table.name]} ({table.columns})")
-    for name, source in sources.items():
-        columns = ", ".join(["*", *new_columns[name]])
-        connection.execute(f"CREATE TEMP VIEW {name} AS SELECT {columns} FROM {source}")
+    sources: dict[str, str] = {}  # For each table that changes, where its rows come from.
+    columns: dict[str, dict[str, str]] = {}  # For each of those tables, each column's value as SQL.
+
+    def start_view(table: str, source: str) -> None:
+        sources[table] = source
+        described = connection.execute(f"SELECT * FROM {source} LIMIT 0").description
+        columns[table] = {name: name for name, *_ in described}
+
+    for addition in _added_between(version, FORMAT):
+        if isinstance(addition, NewTable):
+            connection.execute(f"CREATE TEMP TABLE empty_{addition.name} ({addition.columns})")
+            start_view(addition.name, f"empty_{addition.name}")
+            continue
+        for table in addition.tables:
+            if table not in sources:
+                start_view(table, f"main.{table}")
+            columns[table][addition.name] = _substituted(_value_of(addition), columns[table])
+    for table, source in sources.items():
+        values = ", ".join(f"{value} AS {name}" for name, value in columns[table].items())
+        connection.execute(f"CREATE TEMP VIEW {table} AS SELECT {values} FROM {source}")
 
 
-def _added_between(old: int, new: int) -> list[NewTable | NewColumn]:
+def _value_of(addition: NewColumn | Conversion) -> str:
+    return addition.earlier if isinstance(addition, NewColumn) else addition.value
+
+
+def _substituted(sql: str, values: dict[str, str]) -> str:
+    """Put each column's value in the place of its name."""
+    return re.sub(r"\w+", lambda word: f"({values[word[0]]})" if word[0] in values else word[0], sql)
+
+
+def _added_between(old: int, new: int) -> list[Addition]:
     return [addition for version in range(old + 1, new + 1) for addition in ADDITIONS[version]]
 
 
-def _apply(connection: sqlite3.Connection, additions: list[NewTable | NewColumn]) -> None:
+def _apply(connection: sqlite3.Connection, additions: list[Addition]) -> None:
     for addition in additions:
         if isinstance(addition, NewTable):
             connection.execute(f"CREATE TABLE {addition.name} ({addition.columns}) WITHOUT ROWID")
             continue
         for table in addition.tables:
-            connection.execute(f"ALTER TABLE {table} ADD COLUMN {addition.name} {addition.type}")
-            value = addition.earlier
+            if isinstance(addition, NewColumn):
+                connection.execute(f"ALTER TABLE {table} ADD COLUMN {addition.name} {addition.type}")
+            value = _value_of(addition)
             connection.execute(
                 f"UPDATE {table} SET {addition.name} = {value} WHERE {addition.name} IS NOT ({value})"
             )

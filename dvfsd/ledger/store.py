@@ -29,8 +29,7 @@ class Usage(Totals, frozen=True):
     host_j: float = 0.0  # At the host watts configured at the time.
     unhosted_delay_s: float = 0.0  # The part of added_run_s during which no host watts were configured.
     allowed_delay_s: float = 0.0  # What the budgets of busy time allowed; infinite if one was unlimited.
-    range_only_j: float = 0.0  # The part of observed_j from format 1, which has no predicted_likely_j.
-    presumed_tuned_j: float = 0.0  # The part of tuned_j from format 1, which includes held time.
+    presumed_tuned_j: float = 0.0  # The part of tuned_j that may include held time. No entry adds to it.
     allowed_run_delay_s: float = 0.0  # What the budgets of run time allowed.
 
     def allowed_s(self, measure: SlowdownOf) -> float:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 
 from dvfsd.config.records import SlowdownOf
-from dvfsd.report.build import BUDGET_TOLERANCE, JUDGED_BUSY_S, Report
-from dvfsd.report.figures import Row
+from dvfsd.report.figures import JUDGED_BUSY_S, Row
 from dvfsd.report.outlook import ENOUGH_HOURS, PROVISIONAL_BUSY_S, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
-from dvfsd.report.wording import duration, kwh, percent, worth, worth_of
+from dvfsd.report.records import Report
+from dvfsd.report.store import BUDGET_TOLERANCE
+from dvfsd.report.wording import duration, kwh, percent, worth_of
 
 BASELINE = (
     "The baseline is the energy that the same work would have used had dvfsd left the clocks alone. "
@@ -16,7 +17,7 @@ BASELINE = (
 
 # A saving is only estimated to within a point or two, so a smaller shortfall does not refute a prediction.
 NEAR_MISS_SHARE = 0.01
-RUNS_NAMED = 3  # A job that is often preempted has hundreds.
+RUNS_NAMED = 3  # A job that is often preempted has hundreds of runs, so only the latest are named.
 
 _VERDICTS = {
     Verdict.YES: "Yes. Turn it on for one node, and check the saving with `dvfsd verify`.",
@@ -41,12 +42,10 @@ def lead(report: Report) -> str:
     if total.capped_seconds:
         return f"{opening} capped GPUs that give no power reading, so it cannot say what that saved."
     if observed_j := total.observed_energy_joules:
-        likely_j = total.predicted_saving_likely_joules
-        ends_j = [total.predicted_saving_low_joules or 0.0, total.predicted_saving_high_joules or 0.0]
-        shares = [percent(joules / observed_j) for joules in (ends_j if likely_j is None else [likely_j])]
+        share = percent((total.predicted_saving_likely_joules or 0.0) / observed_j)
         return (
             f"{opening} changed nothing, and predicts that tuning would have saved about "
-            f"{' to '.join(shares)} of the {kwh(observed_j)} kWh that it observed."
+            f"{share} of the {kwh(observed_j)} kWh that it observed."
         )
     return f"{opening} set no cap, so nothing was saved and nothing was slowed."
 
@@ -91,13 +90,6 @@ def notes(report: Report) -> Iterator[str]:
             f"{kwh(total.estimated_saved_from_profile_joules)} kWh of the saving is modelled from a profile, "
             "not compared with uncapped windows of the same work."
         )
-    if report.outcome and report.outcome.presumed_tuned_joules:
-        yield (
-            f"{kwh(report.outcome.presumed_tuned_joules)} kWh of the tuned work is from dvfsd 0.1.0, which "
-            "did not tell held or opted-out work from it. The tuned saving and slowdown may be understated."
-        )
-    if total.observed_energy_joules and total.predicted_saving_likely_joules is None:
-        yield "dvfsd 0.1.0 predicted only a range. A period that it did not observe has a central figure too."
     if not report.control or report.outcome:  # Otherwise the answer has said it.
         yield from _run_time_forecast(total)
     if rates.price_per_kwh is None and rates.co2_grams_per_kwh is None:
@@ -177,16 +169,14 @@ def _outlook_answer(report: Report, outlook: Outlook) -> Iterator[str]:
         yield _VERDICTS[outlook.verdict]
     yield f"Control is predicted to save {_prediction(outlook)} of the GPU energy that was only observed."
     yield from _run_time_forecast(total)
-    likely_j = outlook.predicted_likely_joules_per_year
     if outlook.verdict is not Verdict.TOO_EARLY:
-        ends_j = [outlook.predicted_low_joules_per_year, outlook.predicted_high_joules_per_year]
-        yearly_j = ends_j if likely_j is None else [likely_j]
-        value = worth(report, *worth_of(report, yearly_j))
-        yield f"A year like this: about {' to '.join(map(kwh, yearly_j))} kWh{f', {value}' if value else ''}."
+        yearly_j = outlook.predicted_likely_joules_per_year or 0.0
+        value = worth_of(report, yearly_j)
+        yield f"A year like this: about {kwh(yearly_j)} kWh{f', {value}' if value else ''}."
     if (host := outlook.predicted_host_ratio) is None:
         yield "Longer runs keep the host on too; set host_watts_per_gpu to count that."
     else:
-        saving = outlook.predicted_high_ratio if likely_j is None else outlook.predicted_likely_ratio or 0.0
+        saving = outlook.predicted_likely_ratio or 0.0
         yield (
             f"Longer runs keep the host on, which could cut a saving of {percent(saving)} "
             f"to {percent(saving - host)}."
@@ -196,7 +186,7 @@ def _outlook_answer(report: Report, outlook: Outlook) -> Iterator[str]:
 
 
 def _run_time_forecast(total: Row) -> Iterator[str]:
-    """It must read true whichever measure is set now, which history does not tell."""
+    """The history does not say which measure is set now, so these sentences must hold for either."""
     if not (compared_j := total.compared_energy_joules):
         return
     busy_time, run_time = (
@@ -218,5 +208,4 @@ def _run_time_forecast(total: Row) -> Iterator[str]:
 
 def _prediction(shares: Outlook | Outcome) -> str:
     ends = f"{percent(shares.predicted_low_ratio)} to {percent(shares.predicted_high_ratio)}"
-    likely = shares.predicted_likely_ratio
-    return ends if likely is None else f"{percent(likely)} ({ends})"
+    return f"{percent(shares.predicted_likely_ratio)} ({ends})"

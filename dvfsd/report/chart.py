@@ -1,43 +1,73 @@
-"""Bar charts in inline SVG. Colours and fills come from the page's style sheet, by origin."""
+"""The geometry of the page's bar charts. templates/parts.html draws them, as inline SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
-from html import escape
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from dvfsd.report.wording import Origin
 
 WIDTH, HEIGHT = 480, 220
-LEFT, RIGHT, TOP, BOTTOM = 52, 28, 10, 24  # Room for the labels.
+LEFT, RIGHT, TOP, BOTTOM = 52, 28, 10, 24  # These margins hold the labels.
 WIDEST_BAR = 36
+THINNEST_BAR = 0.5  # Even a bar of zero can be seen.
 MOST_TICKS = 5
 MOST_LABELS = 4
 
-# Hatching and dashes tell the origins apart in grey print and to the colour-blind.
-PATTERNS = (
-    '<svg width="0" height="0" aria-hidden="true"><pattern id="hatch" width="5" height="5" '
-    'patternUnits="userSpaceOnUse" patternTransform="rotate(45)"><rect class="tint" width="5" height="5"/>'
-    '<rect class="ink" width="2.5" height="5"/></pattern></svg>'
-)
-
 
 class Bar(Struct, frozen=True):
-    slot: int
+    slot: int  # Its place along the horizontal axis.
     origin: Origin
     low: float
     high: float
     hint: str
 
 
-def bar_chart(description: str, labels: Sequence[str], bars: Sequence[Bar]) -> str:
+class Box(Struct, frozen=True):
+    """Where a bar is drawn."""
+
+    bar: Bar
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Chart(Struct, frozen=True):
+    title: str
+    origins: list[Origin]
+    ticks: list[tuple[float, float]]  # The value and the y of each horizontal line.
+    labels: list[tuple[str, float]]  # The text and the x of each label below the bars.
+    boxes: list[Box]
+    width: int = WIDTH
+    height: int = HEIGHT
+    left: int = LEFT
+    right: int = WIDTH - RIGHT
+
+
+def bar_chart(title: str, labels: Sequence[str], bars: Sequence[Bar]) -> Chart:
     """Each label names a slot. Bars of different origins stand side by side in it, and never stack."""
     ticks = _ticks([0.0, *(end for bar in bars for end in (bar.low, bar.high))])
-    shapes = "".join([*_axes(labels, ticks), *_bars(len(labels), bars, ticks)])
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(description)}">{shapes}</svg>'
+    origins = sorted({bar.origin for bar in bars})
+    slots = len(labels)
+    width = min(0.8 * (WIDTH - LEFT - RIGHT) / slots / len(origins), WIDEST_BAR)
+    boxes = []
+    for bar in bars:
+        x = _centre(bar.slot, slots) + (origins.index(bar.origin) - len(origins) / 2) * width
+        top, bottom = sorted((_y(bar.low, ticks), _y(bar.high, ticks)))
+        boxes.append(Box(bar, x, top, width, max(bottom - top, THINNEST_BAR)))
+    labelled_slots = range(0, slots, math.ceil(slots / MOST_LABELS))
+    return Chart(
+        title,
+        origins,
+        ticks=[(tick, _y(tick, ticks)) for tick in ticks],
+        labels=[(labels[slot], _centre(slot, slots)) for slot in labelled_slots],
+        boxes=boxes,
+    )
 
 
 def _ticks(values: Sequence[float]) -> list[float]:
+    """Round numbers, evenly spaced, that enclose all of the values."""
     low, high = min(values), max(values)
     if low == high:
         return [0.0, 1.0]
@@ -53,25 +83,3 @@ def _y(value: float, ticks: Sequence[float]) -> float:
 
 def _centre(slot: int, slots: int) -> float:
     return LEFT + (slot + 0.5) / slots * (WIDTH - LEFT - RIGHT)
-
-
-def _axes(labels: Sequence[str], ticks: Sequence[float]) -> Iterator[str]:
-    for tick in ticks:
-        y = _y(tick, ticks)
-        yield f'<path class="{"grid" if tick else "zero"}" d="M{LEFT} {y:.1f}H{WIDTH - RIGHT}"/>'
-        yield f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{tick:,g}</text>'
-    for slot in range(0, len(labels), math.ceil(len(labels) / MOST_LABELS)):
-        x = _centre(slot, len(labels))
-        yield f'<text x="{x:.1f}" y="{HEIGHT - 6}" text-anchor="middle">{escape(labels[slot])}</text>'
-
-
-def _bars(slots: int, bars: Sequence[Bar], ticks: Sequence[float]) -> Iterator[str]:
-    origins = sorted({bar.origin for bar in bars})
-    for bar in bars:
-        width = min(0.8 * (WIDTH - LEFT - RIGHT) / slots / len(origins), WIDEST_BAR)
-        x = _centre(bar.slot, slots) + (origins.index(bar.origin) - len(origins) / 2) * width
-        top, bottom = sorted((_y(bar.low, ticks), _y(bar.high, ticks)))
-        yield (
-            f'<rect class="{bar.origin.value}" x="{x:.1f}" y="{top:.1f}" width="{width:.2f}" '
-            f'height="{max(bottom - top, 0.5):.1f}"><title>{escape(bar.hint)}</title></rect>'
-        )

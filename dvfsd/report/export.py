@@ -8,17 +8,20 @@ from msgspec import json
 from msgspec.structs import asdict, astuple
 
 from dvfsd.base.tables import spreadsheet_text
-from dvfsd.report.build import Report
 from dvfsd.report.figures import JOULES_PER_KWH, Row
+from dvfsd.report.groupings import GROUPINGS
+from dvfsd.report.records import Report
 
 FORMAT = 1
 BATCH_ROWS = 500  # Few enough to stay in the processor's cache.
 
-_FIGURES = Row.__struct_fields__[2:-2]  # Between the key and label, and the cluster and start.
+_FIELDS = Row.__struct_fields__
+_FIGURES = _FIELDS[_FIELDS.index("label") + 1 : _FIELDS.index("cluster")]
 
 
 def write_json(report: Report, output: TextIO) -> None:
     fields = asdict(report)
+    del fields["total_sums"]
     ((by, rows),) = fields.pop("tables").items()
     document = {"format": FORMAT, **fields, "by": by, "rows": []}
     output.write(json.encode(document).decode().removesuffix("]}"))
@@ -31,11 +34,12 @@ def write_csv(report: Report, output: TextIO) -> None:
     """One line for each row and none for the total, so that a column can be summed."""
     ((by, rows),) = report.tables.items()
     source = "simulated" if report.simulated else "real"
-    header = [by.value, "label", "source", *(name.replace("_joules", "_kwh") for name in _FIGURES)]
+    figures = (*_FIGURES, *GROUPINGS[by].own_sums)
+    header = [by.value, "label", "source", *(name.replace("_joules", "_kwh") for name in figures)]
     header += ["cluster", "start_time"]
     output.write(",".join(header) + "\n")
     for batch in _batches(rows):
-        output.write("".join(_lines(batch, source)))
+        output.write("".join(_lines(batch, figures, source)))
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[Sequence[Row]]:
@@ -43,19 +47,18 @@ def _batches(rows: Iterable[Row]) -> Iterator[Sequence[Row]]:
     return iter(lambda: list(islice(rest, BATCH_ROWS)), [])
 
 
-def _lines(rows: Sequence[Row], source: str) -> Iterator[str]:
-    keys, labels, *figures, clusters, starts = zip(*map(astuple, rows), strict=True)
-    columns = [
-        [joules and joules / JOULES_PER_KWH for joules in column] if name.endswith("_joules") else column
-        for name, column in zip(_FIGURES, figures, strict=True)
-    ]
-    # The csv module takes seconds to print the numbers of a year's jobs.
+def _lines(rows: Sequence[Row], figures: Sequence[str], source: str) -> Iterator[str]:
+    fields = dict(zip(_FIELDS, zip(*map(astuple, rows), strict=True), strict=True))
+    columns = [_in_kwh(fields[name]) if name.endswith("_joules") else fields[name] for name in figures]
+    # The csv module takes seconds to print the numbers of a year's jobs, so they are printed as JSON arrays.
     numbers = json.Encoder().encode_lines(zip(*columns, strict=True)).decode().replace("null", "")
-    for key, label, line, cluster, start in zip(
-        keys, labels, numbers.splitlines(), clusters, starts, strict=True
-    ):
-        run = f"{_cell(cluster) if cluster else ''},{start or ''}"
-        yield f"{_cell(key)},{_cell(label)},{source},{line[1:-1]},{run}\n"
+    for row, line in zip(rows, numbers.splitlines(), strict=True):
+        run = f"{_cell(row.cluster) if row.cluster else ''},{row.start_time or ''}"
+        yield f"{_cell(row.key)},{_cell(row.label)},{source},{line[1:-1]},{run}\n"
+
+
+def _in_kwh(column: Sequence[float | None]) -> Sequence[float | None]:
+    return [joules and joules / JOULES_PER_KWH for joules in column] if any(column) else column
 
 
 def _cell(text: str) -> str:

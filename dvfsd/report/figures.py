@@ -4,7 +4,7 @@ A figure is measured unless its name begins with `estimated` or `predicted`, or 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
@@ -16,13 +16,28 @@ from dvfsd.ledger.store import Usage
 
 JOULES_PER_KWH = 3.6e6
 
+# The policy needs about a minute to settle, so a shorter job is not held against its budget.
+JUDGED_BUSY_S = 60.0
+
 # Reports are read back to be merged. No fleet comes near these bounds, and sums within them stay finite.
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Change = Annotated[float, Meta(ge=-1e30, le=1e30)]
 
 
+class Sums(Usage, frozen=True, gc=False):
+    """The history's sums, with money and CO2. Those are sums too, since each node has its own rates."""
+
+    cost: float = 0.0
+    saved_cost: float = 0.0
+    co2_g: float = 0.0
+    saved_co2_g: float = 0.0
+
+
+SUM_NAMES = Sums.__struct_fields__
+
+
 class Ratios(NamedTuple):
-    """Of the work whose budget was in one measure."""
+    """The slowdowns and the budget of the work whose budget was in one measure."""
 
     slowdown: float | None = None
     tuned_slowdown: float | None = None
@@ -30,6 +45,8 @@ class Ratios(NamedTuple):
 
 
 class Row(Struct, gc=False):
+    """A row has the sums behind each of its ratios, so that rows can be added up."""
+
     key: str  # A period, a node, a GPU's UUID, a class, a job's id or its label; empty for time with none.
     label: str
     gpu_seconds: Amount
@@ -52,7 +69,6 @@ class Row(Struct, gc=False):
     predicted_saving_low_joules: Amount | None = None
     predicted_saving_high_joules: Amount | None = None
     no_signal_ratio: Amount | None = None
-    # A file from dvfsd 0.1.0 has none of the rest.
     predicted_saving_likely_joules: Amount | None = None
     observed_busy_seconds: Amount | None = None
     tuned_busy_seconds: Change | None = None
@@ -60,7 +76,7 @@ class Row(Struct, gc=False):
     tuned_energy_ratio: float | None = None
     estimated_tuned_saved_ratio: float | None = None
     estimated_tuned_slowdown_ratio: float | None = None
-    # The measure of the three ratios of slowdown above. A file that lacks it had only budgets of busy time.
+    # The measure of the three ratios of slowdown above.
     slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME
     # The same three for the work that had the other measure, if there was any.
     estimated_other_slowdown_ratio: float | None = None
@@ -75,7 +91,12 @@ class Row(Struct, gc=False):
     compared_energy_joules: Amount | None = None
     predicted_busy_time_saving_joules: Amount | None = None
     predicted_run_time_saving_joules: Amount | None = None
+    no_signal_seconds: Amount | None = None
+    allowed_delay_seconds: Amount | None = 0.0  # By the budgets of busy time. None if one was unlimited.
+    allowed_run_time_delay_seconds: Amount | None = 0.0  # The same for the budgets of run time.
+    estimated_host_delay_joules: Amount | None = None
     # Only the row of a job that a prolog announced has these. With its id, they name its run.
+    # CSV has a column for every field above. A grouping's own sums go below, with UNSET as their default.
     cluster: str | None = None
     start_time: Amount | None = None
 
@@ -115,13 +136,49 @@ class Row(Struct, gc=False):
         return [self.slowdown_of, *others]
 
 
+# The field of a row that holds each sum. A merged report is built from these fields alone.
+FIELD_OF_SUM = {
+    "seconds": "gpu_seconds",
+    "busy_s": "busy_seconds",
+    "capped_s": "capped_seconds",
+    "delay_s": "estimated_delay_seconds",
+    "energy_j": "energy_joules",
+    "baseline_j": "estimated_baseline_joules",
+    "profile_saved_j": "estimated_saved_from_profile_joules",
+    "host_delay_j": "estimated_host_delay_joules",
+    "tuned_j": "tuned_energy_joules",
+    "tuned_busy_s": "tuned_busy_seconds",
+    "allowed_delay_s": "allowed_delay_seconds",
+    "observed_j": "observed_energy_joules",
+    "observed_busy_s": "observed_busy_seconds",
+    "no_signal_s": "no_signal_seconds",
+    "predicted_low_j": "predicted_saving_low_joules",
+    "predicted_likely_j": "predicted_saving_likely_joules",
+    "predicted_high_j": "predicted_saving_high_joules",
+    "compared_j": "compared_energy_joules",
+    "predicted_busy_time_j": "predicted_busy_time_saving_joules",
+    "predicted_run_time_j": "predicted_run_time_saving_joules",
+    "run_s": "run_time_seconds",
+    "tuned_run_s": "tuned_run_time_seconds",
+    "run_busy_s": "run_time_busy_seconds",
+    "tuned_run_busy_s": "tuned_run_time_busy_seconds",
+    "run_delay_s": "estimated_run_time_delay_seconds",
+    "hidden_delay_s": "estimated_hidden_delay_seconds",
+    "allowed_run_delay_s": "allowed_run_time_delay_seconds",
+    "cost": "cost",
+    "saved_cost": "estimated_saved_cost",
+    "co2_g": "co2_grams",
+    "saved_co2_g": "estimated_saved_co2_grams",
+}
+
+
 class Rates(Struct, frozen=True):
     """What turns joules into the figures that an operator is asked for."""
 
     price_per_kwh: Amount | None
     currency: str
     co2_grams_per_kwh: Amount | None
-    host_watts_per_gpu: float  # For time that was recorded with none.
+    host_watts_per_gpu: float  # This applies only to time that was recorded with no host power.
     net_of_host: bool
 
 
@@ -136,75 +193,97 @@ def rates_for(config: Config, total: Usage) -> Rates:
     )
 
 
-def add_up(parts: Iterable[Usage]) -> Usage:
-    return Usage(*map(sum, zip(*map(astuple, parts), strict=True)))
+def add_up(parts: Iterable[Sums]) -> Sums:
+    return Sums(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
-def make_row(key: str, label: str, usage: Usage, rates: Rates) -> Row:
+def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
     """This runs for each of a year's jobs, so it fills in only what is known, and calls little."""
-    row = Row(key, label, usage.seconds, usage.busy_s, usage.capped_s)
-    row.estimated_delay_seconds = usage.delay_s
-    row.observed_busy_seconds = usage.observed_busy_s
-    row.tuned_busy_seconds = usage.tuned_busy_s
-    if usage.run_s or usage.run_busy_s:
-        _add_run_time(row, usage)
+    row = Row(key, label, sums.seconds, sums.busy_s, sums.capped_s)
+    row.estimated_delay_seconds = sums.delay_s
+    row.observed_busy_seconds = sums.observed_busy_s
+    row.tuned_busy_seconds = sums.tuned_busy_s
+    row.no_signal_seconds = sums.no_signal_s
+    row.allowed_delay_seconds = sums.allowed_delay_s if sums.allowed_delay_s < math.inf else None
+    if sums.run_s or sums.run_busy_s:
+        _add_run_time(row, sums)
     row.estimated_slowdown_ratio, row.estimated_tuned_slowdown_ratio, row.slowdown_budget_ratio = ratios_of(
-        usage, row.slowdown_of
+        sums, row.slowdown_of
     )
-    if usage.energy_j > 0:
-        _add_energy(row, usage, rates)
-    if usage.observed_j > 0:
-        row.observed_energy_joules = usage.observed_j
-        row.predicted_saving_low_joules = usage.predicted_low_j
-        row.predicted_saving_high_joules = usage.predicted_high_j
-        row.predicted_saving_likely_joules = None if usage.range_only_j else usage.predicted_likely_j
-    if usage.compared_j > 0:
-        row.compared_energy_joules = usage.compared_j
-        row.predicted_busy_time_saving_joules = usage.predicted_busy_time_j
-        row.predicted_run_time_saving_joules = usage.predicted_run_time_j
-    if usage.observed_busy_s > 0:
-        row.no_signal_ratio = usage.no_signal_s / usage.observed_busy_s
+    if sums.energy_j > 0:
+        _add_energy(row, sums, rates)
+    if sums.observed_j > 0:
+        row.observed_energy_joules = sums.observed_j
+        row.predicted_saving_low_joules = sums.predicted_low_j
+        row.predicted_saving_high_joules = sums.predicted_high_j
+        row.predicted_saving_likely_joules = sums.predicted_likely_j
+    if sums.compared_j > 0:
+        row.compared_energy_joules = sums.compared_j
+        row.predicted_busy_time_saving_joules = sums.predicted_busy_time_j
+        row.predicted_run_time_saving_joules = sums.predicted_run_time_j
+    if sums.observed_busy_s > 0:
+        row.no_signal_ratio = sums.no_signal_s / sums.observed_busy_s
     return row
 
 
-def ratios_of(usage: Usage, measure: SlowdownOf) -> tuple[float | None, float | None, float | None]:
+def ratios_of(sums: Sums, measure: SlowdownOf) -> tuple[float | None, float | None, float | None]:
     """The fields of Ratios. Building that for each of a year's jobs would be slow."""
-    work = usage.slowdown_in(measure)
+    work = sums.slowdown_in(measure)
     if (uncapped_s := work.uncapped_s) <= 0:
         return None, None, None
-    allowed_s = usage.allowed_s(measure)
+    allowed_s = sums.allowed_s(measure)
     return work.ratio, work.tuned_ratio, allowed_s / uncapped_s if allowed_s < math.inf else None
 
 
-def _add_run_time(row: Row, usage: Usage) -> None:
-    row.slowdown_of = usage.slowdown_of
+def _add_run_time(row: Row, sums: Sums) -> None:
+    row.slowdown_of = sums.slowdown_of
     (
         row.estimated_other_slowdown_ratio,
         row.estimated_other_tuned_slowdown_ratio,
         row.other_slowdown_budget_ratio,
-    ) = ratios_of(usage, row.slowdown_of.other)
-    row.run_time_seconds = usage.run_s
-    row.tuned_run_time_seconds = usage.tuned_run_s
-    row.run_time_busy_seconds = usage.run_busy_s
-    row.tuned_run_time_busy_seconds = usage.tuned_run_busy_s
-    row.estimated_run_time_delay_seconds = usage.run_delay_s
-    row.estimated_hidden_delay_seconds = usage.hidden_delay_s
+    ) = ratios_of(sums, row.slowdown_of.other)
+    row.run_time_seconds = sums.run_s
+    row.tuned_run_time_seconds = sums.tuned_run_s
+    row.run_time_busy_seconds = sums.run_busy_s
+    row.tuned_run_time_busy_seconds = sums.tuned_run_busy_s
+    row.estimated_run_time_delay_seconds = sums.run_delay_s
+    row.estimated_hidden_delay_seconds = sums.hidden_delay_s
+    allowed_s = sums.allowed_run_delay_s
+    row.allowed_run_time_delay_seconds = allowed_s if allowed_s < math.inf else None
 
 
-def _add_energy(row: Row, usage: Usage, rates: Rates) -> None:
-    row.energy_joules = usage.energy_j
-    row.estimated_baseline_joules = usage.baseline_j
-    row.estimated_saved_joules = saved_j = usage.saved_j
-    row.estimated_saved_ratio = saved_j / usage.baseline_j
-    row.estimated_saved_from_profile_joules = usage.profile_saved_j
-    row.tuned_energy_joules = usage.tuned_j
-    row.tuned_energy_ratio = usage.tuned_j / usage.energy_j
-    row.estimated_tuned_saved_ratio = usage.tuned_saving
+def _add_energy(row: Row, sums: Sums, rates: Rates) -> None:
+    row.energy_joules = sums.energy_j
+    row.estimated_baseline_joules = sums.baseline_j
+    row.estimated_saved_joules = saved_j = sums.saved_j
+    row.estimated_saved_ratio = saved_j / sums.baseline_j
+    row.estimated_saved_from_profile_joules = sums.profile_saved_j
+    row.tuned_energy_joules = sums.tuned_j
+    row.tuned_energy_ratio = sums.tuned_j / sums.energy_j
+    row.estimated_tuned_saved_ratio = sums.tuned_saving
     if rates.net_of_host:
-        saved_j -= usage.host_delay_j + usage.unhosted_delay_s * rates.host_watts_per_gpu
-        row.estimated_net_saved_joules = saved_j
-    used_kwh, saved_kwh = usage.energy_j / JOULES_PER_KWH, saved_j / JOULES_PER_KWH
-    if (price := rates.price_per_kwh) is not None:
-        row.cost, row.estimated_saved_cost = used_kwh * price, saved_kwh * price
-    if (grams := rates.co2_grams_per_kwh) is not None:
-        row.co2_grams, row.estimated_saved_co2_grams = used_kwh * grams, saved_kwh * grams
+        row.estimated_host_delay_joules = sums.host_delay_j
+        row.estimated_net_saved_joules = saved_j - sums.host_delay_j
+    if rates.price_per_kwh is not None:
+        row.cost, row.estimated_saved_cost = sums.cost, sums.saved_cost
+    if rates.co2_grams_per_kwh is not None:
+        row.co2_grams, row.estimated_saved_co2_grams = sums.co2_g, sums.saved_co2_g
+
+
+def take_slowest_node(job: Row, nodes: Sequence[Sums]) -> None:
+    """A job's nodes wait for each other, so its slowdowns are those of the slowest and not their mean."""
+    for measure in SlowdownOf:
+        of_run_time = measure is SlowdownOf.RUN_TIME
+        busy_s = [node.run_busy_s if of_run_time else node.busy_s - node.run_busy_s for node in nodes]
+        if max(busy_s) <= 0:
+            continue
+        # A node that worked for a few seconds does not speak for one that worked for hours.
+        least_busy_s = JUDGED_BUSY_S if max(busy_s) >= JUDGED_BUSY_S else 0.0
+        ratios = [
+            Ratios(*ratios_of(node, measure))
+            for node, node_busy_s in zip(nodes, busy_s, strict=True)
+            if node_busy_s > 0 and node_busy_s >= least_busy_s
+        ]
+        slowest = max(ratios, key=lambda each: each.slowdown or 0.0)
+        tuned = [each.tuned_slowdown for each in ratios if each.tuned_slowdown is not None]
+        job.set_ratios(measure, Ratios(slowest.slowdown, max(tuned, default=None), slowest.budget))

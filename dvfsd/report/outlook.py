@@ -26,72 +26,96 @@ class Verdict(str, Enum):
     NO = "no"
 
 
+class Observed(Struct, frozen=True):
+    """What a verdict needs to know of the observed work, beside its sums."""
+
+    hours: float  # The number of hours in which anything was observed.
+    seconds: float  # The time on the clock that was observed in those hours.
+    most_host_j: float | None  # The most that longer runs could add to the host's energy, if that is known.
+
+
 class Outlook(Struct, frozen=True):
+    """What `control` is predicted to save. Each ratio is a share of the observed GPU energy."""
+
     verdict: Verdict
-    observed_hours: int  # Those in which anything was observed.
-    predicted_low_ratio: float  # Of the observed GPU energy.
+    observed_hours: int
+    predicted_low_ratio: float
     predicted_high_ratio: float
-    predicted_host_ratio: Amount | None  # The most that longer runs could add to the host, on the same scale.
+    predicted_host_ratio: Amount | None
     predicted_low_joules_per_year: Amount
     predicted_high_joules_per_year: Amount
     predicted_likely_ratio: float | None = None
     predicted_likely_joules_per_year: Amount | None = None
-    provisional_verdict: Verdict | None = None  # While it is too early for the verdict.
-    observed_seconds: Amount | None = None  # On the clock. An earlier dvfsd counted only whole hours.
+    provisional_verdict: Verdict | None = None  # Only while it is too early for the verdict.
+    observed_seconds: Amount | None = None
+    predicted_host_joules: Amount | None = None
 
 
 class Outcome(Struct, frozen=True):
-    """What to set beside the saving of a period in which `control` was on."""
+    """The prediction to set beside the saving of a period in which `control` was on."""
 
     presumed_tuned_joules: Amount
-    observed_energy_joules: Amount | None = None  # In this period, or if there is none, before it.
+    observed_energy_joules: Amount | None = None  # In this period or, if it has none, before it.
     predicted_low_ratio: float | None = None
     predicted_likely_ratio: float | None = None
     predicted_high_ratio: float | None = None
+    predicted_low_joules: Amount | None = None
+    predicted_likely_joules: Amount | None = None
+    predicted_high_joules: Amount | None = None
 
 
-def judge(total: Usage, observed_hours: float, observed_s: float, host_share: float | None) -> Outlook | None:
-    if not (total.observed_j and observed_s > 0):
+def judge(total: Usage, observed: Observed) -> Outlook | None:
+    if not (total.observed_j and observed.seconds > 0):
         return None
     low, likely, high = _predicted_shares(total)
-    verdict = _verdict(low, (low + high) / 2 if likely is None else likely, high, host_share or 0.0)
-    enough = round(observed_hours) >= ENOUGH_HOURS
-    joules_per_year = total.observed_j / observed_s * HOUR_S * HOURS_PER_YEAR
+    host = None if observed.most_host_j is None else observed.most_host_j / total.observed_j
+    verdict = _verdict(low, likely, high, host or 0.0)
+    enough = round(observed.hours) >= ENOUGH_HOURS
+    joules_per_year = total.observed_j / observed.seconds * HOUR_S * HOURS_PER_YEAR
     return Outlook(
         verdict=verdict if enough else Verdict.TOO_EARLY,
         provisional_verdict=verdict if not enough and total.observed_busy_s >= PROVISIONAL_BUSY_S else None,
-        observed_hours=round(observed_hours),
-        observed_seconds=observed_s,
+        observed_hours=round(observed.hours),
+        observed_seconds=observed.seconds,
         predicted_low_ratio=low,
         predicted_likely_ratio=likely,
         predicted_high_ratio=high,
-        predicted_host_ratio=host_share,
+        predicted_host_ratio=host,
+        predicted_host_joules=observed.most_host_j,
         predicted_low_joules_per_year=low * joules_per_year,
-        predicted_likely_joules_per_year=likely and likely * joules_per_year,
+        predicted_likely_joules_per_year=likely * joules_per_year,
         predicted_high_joules_per_year=high * joules_per_year,
     )
 
 
-def outcome(total: Usage, observed: Usage) -> Outcome:
+def outcome(total: Usage, before: Usage) -> Outcome:
+    observed = total if total.observed_j else before
     if not observed.observed_j:
         return Outcome(total.presumed_tuned_j)
-    return Outcome(total.presumed_tuned_j, observed.observed_j, *_predicted_shares(observed))
+    predicted_j = observed.predicted_low_j, observed.predicted_likely_j, observed.predicted_high_j
+    return Outcome(total.presumed_tuned_j, observed.observed_j, *_predicted_shares(observed), *predicted_j)
 
 
-def host_share(total: Usage, rates: Rates) -> float | None:
-    """What the host would draw if all of the observed work ran longer by its whole budget."""
+def most_host_energy_j(total: Usage, rates: Rates) -> float | None:
+    """What the host would use if all of the observed work ran longer by its whole budget."""
     host_w = rates.host_watts_per_gpu or (total.host_j and total.host_j / total.seconds)
-    if not (host_w and total.observed_busy_s and total.observed_j):
+    if not (host_w and total.observed_busy_s):
         return 0.0 if host_w else None
-    # An unlimited budget bounds nothing. The least-energy clock is about half of the top one at its lowest.
+    # Even under an unlimited budget, work takes at most twice as long: the clock that uses the least
+    # energy is never much below half of the top clock.
     allowed_s = sum(min(total.allowed_s(each), total.slowdown_in(each).uncapped_s) for each in SlowdownOf)
     observed_share = total.observed_busy_s / (total.busy_s - total.delay_s)
-    return host_w * allowed_s * observed_share / total.observed_j
+    return host_w * allowed_s * observed_share
 
 
-def _predicted_shares(total: Usage) -> tuple[float, float | None, float]:
-    likely = None if total.range_only_j else total.predicted_likely_j / total.observed_j
-    return total.predicted_low_j / total.observed_j, likely, total.predicted_high_j / total.observed_j
+def _predicted_shares(sums: Usage) -> tuple[float, float, float]:
+    """The low, likely and high savings, as shares of the observed energy."""
+    observed_j = sums.observed_j
+    return (
+        sums.predicted_low_j / observed_j,
+        sums.predicted_likely_j / observed_j,
+        sums.predicted_high_j / observed_j,
+    )
 
 
 def _verdict(low: float, likely: float, high: float, host: float) -> Verdict:

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from enum import Enum
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf
-from dvfsd.report.build import By, Report
 from dvfsd.report.figures import JOULES_PER_KWH, Row
-from dvfsd.report.fleet.parts import part_of
-from dvfsd.report.queries import Cap
+from dvfsd.report.records import Cap, Report
 
 SIMULATED = "SIMULATED: every figure here comes from a simulated node, and none from a real GPU."
 CAP_HEADER = ("Cap", "Cause", "GPU time", "Busy time added, estimated", "The reason that held longest")
@@ -33,6 +32,15 @@ class Column(Struct, frozen=True):
     cell: Callable[[Row], str]
 
 
+class Headline(NamedTuple):
+    """One of a report's main results."""
+
+    title: str
+    origin: Origin
+    figure: str
+    detail: str
+
+
 def number(value: float | None) -> str:
     """Three significant digits, or all of the whole ones."""
     if value is None:
@@ -53,10 +61,6 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{number(seconds / 3600)} h"
-
-
-def grouping_title(by: By) -> str:
-    return "GPU" if by is By.GPU else by.value.capitalize()
 
 
 def heading(report: Report) -> str:
@@ -145,24 +149,24 @@ def node_delay_columns(nodes: Sequence[Row]) -> list[Column]:
     return [*slowdowns, _ADDED, _SAVING, _TUNED]
 
 
-def headlines(report: Report) -> list[tuple[str, Origin, str, str]]:
-    """The title, origin, figure and detail of each main result."""
+def headlines(report: Report) -> list[Headline]:
     total = report.total
-    used = worth(report, [total.cost], [total.co2_grams])
-    lines = [("Used", Origin.MEASURED, f"{kwh(total.energy_joules)} kWh", used)]
+    used = worth(report, total.cost, total.co2_grams)
+    lines = [Headline("Used", Origin.MEASURED, f"{kwh(total.energy_joules)} kWh", used)]
     if total.capped_seconds:
         lines += _saving_headlines(report)
     if total.observed_energy_joules:
-        covered, likely_j = f"{kwh(total.observed_energy_joules)} kWh", total.predicted_saving_likely_joules
-        figure = _predicted_range_kwh(total) if likely_j is None else kwh(likely_j)
-        ends = "" if likely_j is None else f"{_predicted_range_kwh(total)} kWh, "
-        lines.append(("Could save", Origin.PREDICTED, f"{figure} kWh", f"{ends}of {covered} only observed"))
+        likely = f"{kwh(total.predicted_saving_likely_joules)} kWh"
+        detail = (
+            f"{_predicted_range_kwh(total)} kWh, of {kwh(total.observed_energy_joules)} kWh only observed"
+        )
+        lines.append(Headline("Could save", Origin.PREDICTED, likely, detail))
     return lines
 
 
-def _saving_headlines(report: Report) -> list[tuple[str, Origin, str, str]]:
+def _saving_headlines(report: Report) -> list[Headline]:
     total = report.total
-    value = worth(report, [total.estimated_saved_cost], [total.estimated_saved_co2_grams])
+    value = worth(report, total.estimated_saved_cost, total.estimated_saved_co2_grams)
     net = total.estimated_net_saved_joules is not None
     saved = [
         f"{_SAVING.cell(total)} of the tuned work's baseline",
@@ -170,20 +174,21 @@ def _saving_headlines(report: Report) -> list[tuple[str, Origin, str, str]]:
         "" if net else value,
     ]
     return [
-        ("Tuned", Origin.MEASURED, _TUNED.cell(total), "of the energy used"),
-        ("Saved", Origin.ESTIMATED, f"{_SAVED.cell(total)} kWh", ", ".join(filter(None, saved))),
-        *([("Net of the host", Origin.ESTIMATED, f"{_NET.cell(total)} kWh", value)] if net else []),
-        *(_slowdown_headline(total, measure) for measure in total.measures),
+        Headline("Tuned", Origin.MEASURED, _TUNED.cell(total), "of the energy used"),
+        Headline("Saved", Origin.ESTIMATED, f"{_SAVED.cell(total)} kWh", ", ".join(filter(None, saved))),
+        *([Headline("Net of the host", Origin.ESTIMATED, f"{_NET.cell(total)} kWh", value)] if net else []),
+        *(_slowdown_headline(report, measure) for measure in total.measures),
     ]
 
 
-def _slowdown_headline(total: Row, measure: SlowdownOf) -> tuple[str, Origin, str, str]:
-    ratios, work = total.ratios(measure), part_of(total).slowdown_in(measure)
+def _slowdown_headline(report: Report, measure: SlowdownOf) -> Headline:
+    total = report.total
+    ratios, work = total.ratios(measure), report.total_sums.slowdown_in(measure)
     tuned, overall = percent(ratios.tuned_slowdown), percent(ratios.slowdown)
     scope = f" with a budget of {measure.words}" if len(total.measures) > 1 else ""
     whose = f"of all work{scope}" if tuned == overall else f"of the tuned work{scope}, {overall} overall"
     detail = f"{whose}: {duration(work.delay_s)} added to {duration(work.uncapped_s)}"
-    return _slowdown_words(measure).capitalize(), Origin.ESTIMATED, tuned, detail
+    return Headline(_slowdown_words(measure).capitalize(), Origin.ESTIMATED, tuned, detail)
 
 
 def cap_cells(cap: Cap) -> tuple[str, ...]:
@@ -197,25 +202,24 @@ def cap_cells(cap: Cap) -> tuple[str, ...]:
     return ", ".join(imposed) or "none", cap.cause.replace("_", " "), *times, cap.reason
 
 
-def worth_of(report: Report, joules: Sequence[float]) -> list[list[float | None]]:
-    """The costs and the grams of CO2 of these amounts."""
-    rates = (report.rates.price_per_kwh, report.rates.co2_grams_per_kwh)
-    return [[rate and each / JOULES_PER_KWH * rate for each in joules] for rate in rates]
+def worth(report: Report, cost: float | None, co2_g: float | None) -> str:
+    """Money and CO2, as far as they are known."""
+    parts = [] if cost is None else [f"{cost:,.2f} {report.rates.currency or 'in money'}"]
+    parts += [] if co2_g is None else [f"{number(co2_g / 1000)} kg CO2"]
+    return ", ".join(parts)
 
 
-def worth(report: Report, costs: Sequence[float | None], grams: Sequence[float | None]) -> str:
-    """Money and CO2, as far as they are known, for one amount or for the ends of a range."""
-    money = " to ".join(f"{cost:,.2f}" for cost in costs if cost is not None)
-    co2 = " to ".join(number(each / 1000) for each in grams if each is not None)
-    parts = (money and f"{money} {report.rates.currency or 'in money'}", co2 and f"{co2} kg CO2")
-    return ", ".join(filter(None, parts))
+def worth_of(report: Report, joules: float) -> str:
+    """The money and CO2 of this much energy, at the report's rates."""
+    price, grams = report.rates.price_per_kwh, report.rates.co2_grams_per_kwh
+    energy_kwh = joules / JOULES_PER_KWH
+    return worth(report, price and price * energy_kwh, grams and grams * energy_kwh)
 
 
 def _predicted_kwh(row: Row) -> str:
     if row.observed_energy_joules is None:
         return "-"
-    ends, likely_j = _predicted_range_kwh(row), row.predicted_saving_likely_joules
-    return ends if likely_j is None else f"{kwh(likely_j)} ({ends})"
+    return f"{kwh(row.predicted_saving_likely_joules)} ({_predicted_range_kwh(row)})"
 
 
 def _predicted_range_kwh(row: Row) -> str:

@@ -15,7 +15,7 @@ from dvfsd.config.schema import Config
 from dvfsd.ledger.history import History
 from dvfsd.ledger.history_file import HistoryFile
 from dvfsd.ledger.job_record import append_record
-from dvfsd.report.build import Question, open_report
+from dvfsd.report.node import Question, open_report
 from testbed.daemon import wait_until
 from tests.support.ledger import KWH, hour, write_history
 

@@ -24,7 +24,7 @@ from dvfsd.engine.snapshot import Health
 from dvfsd.exporter.metrics import render
 from dvfsd.ledger.history_file import HistoryFile
 from dvfsd.ledger.job_record import append_record, prune_records
-from dvfsd.report.build import Question, open_report
+from dvfsd.report.node import Question, open_report
 from testbed.daemon import DVFSD, running_daemon
 from testbed.needs import need_program, need_root
 from testbed.pages import answer, web_server

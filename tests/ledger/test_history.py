@@ -25,7 +25,8 @@ from dvfsd.ledger.history import History, history_path
 from dvfsd.ledger.history_file import HistoryFile
 from dvfsd.ledger.job_record import append_record
 from dvfsd.ledger.store import DAY_S
-from dvfsd.report.build import By, Question, open_report
+from dvfsd.report.groupings import By
+from dvfsd.report.node import Question, open_report
 from testbed.daemon import running_daemon, wait_until
 from tests.support.ledger import KWH, hour, write_history
 
@@ -133,7 +134,7 @@ def test_a_user_who_may_not_write_is_told_so_and_can_still_read(path):
     write_history(path, hour(time.time())).chmod(0o444)
     script = """
 import tempfile, shutil
-from dvfsd.report.build import Config, Question, open_report
+from dvfsd.report.node import Config, Question, open_report
 with tempfile.TemporaryDirectory() as shared:
     path = Path(shutil.copy(path, shared))
     os.chmod(shared, 0o555)

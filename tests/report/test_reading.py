@@ -16,7 +16,8 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.config.schema import Config
 from dvfsd.jobs.records import Job, JobKind
 from dvfsd.report import export
-from dvfsd.report.build import By, Question, open_report
+from dvfsd.report.groupings import By
+from dvfsd.report.node import Question, open_report
 from tests.support.actuator import kill_self, was_killed
 from tests.support.ledger import KWH, hour, write_history
 

@@ -8,6 +8,7 @@ import re
 import shutil
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -363,19 +364,19 @@ def test_a_pod_goes_by_its_namespace_and_name(report, path):
 
 
 @pytest.mark.parametrize("migrated", [False, True])
-def test_a_released_history_claims_no_more_than_it_recorded(report, path, migrated):
+def test_a_history_with_only_a_predicted_range_is_given_its_middle(report, path, migrated):
     shutil.copy(Path(__file__).parents[1] / "data/released/state/history.sqlite", path)
     if migrated:
         write_history(path, hour("2027-01-01 10:00", observed(0.1, 0.2)))
         assert report("2027", "--json")["total"]["predicted_saving_likely_joules"] == pytest.approx(
             0.15 * KWH
         )
-    document, text = report("--by", "account", "--json"), report()
+    document = report("2026", "--by", "account", "--json")
+    total = document["total"]
     assert kwh_by_key(document) == pytest.approx({"": document["total"]["energy_joules"] / KWH})
-    assert document["total"]["predicted_saving_likely_joules"] is None
-    assert document["control"]["predicted_likely_ratio"] is None
-    assert "predicted only a range" in text
-    assert "did not tell held or opted-out work" in text
+    middle_j = (total["predicted_saving_low_joules"] + total["predicted_saving_high_joules"]) / 2
+    assert total["predicted_saving_likely_joules"] == pytest.approx(middle_j)
+    assert document["outcome"]["presumed_tuned_joules"] == pytest.approx(total["tuned_energy_joules"])
 
 
 def test_simulated_figures_are_never_called_measured(report, path, tmp_path):
@@ -424,6 +425,20 @@ def test_each_fault_gets_one_message(report, path, tmp_path):
         with pytest.raises(DvfsdError, match=message):
             report()
         assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(("module", "imported"), [("cli.run", False), ("report.page", True)])
+def test_only_the_page_imports_jinja2(module, imported):
+    script = f"import sys, dvfsd.daemon.lifecycle, dvfsd.{module}; print('jinja2' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{imported}\n"
+
+
+def test_names_that_look_like_markup_stay_text(report, path, tmp_path):
+    name = "[bold]:smile:{{ 7 * 7 }}<b>"
+    write_history(path, hour(MARCH, jobs=[name]))
+    assert name in report("--by", "job")
+    report("--html", tmp_path / "page.html")
+    assert ">[bold]:smile:{{ 7 * 7 }}&lt;b&gt;</th>" in (tmp_path / "page.html").read_text()
 
 
 # The page forbids scripts, so another page holds it in a frame and inspects it from outside.

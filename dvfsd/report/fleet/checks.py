@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 from operator import eq
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -12,22 +11,16 @@ from dvfsd.base.errors import InputError
 from dvfsd.base.text import printable
 from dvfsd.config.values import quoted
 from dvfsd.ledger.runs import id_of, run_name
-from dvfsd.report.build import By, Period
-from dvfsd.report.fleet.files import NodeReport
-from dvfsd.report.fleet.parts import Part
+from dvfsd.report.fleet.records import Node, NodeReport
+from dvfsd.report.records import Period
 
 MOST_NAMED = 8  # A message about hundreds of files stays a few lines long.
 SAME_TIME = timedelta(hours=1)  # Collecting from many nodes can cross the start of an hour.
 
 
-class Node(Struct, frozen=True):
-    path: Path
-    name: str
-    report: NodeReport  # Without its rows.
-    part: Part
-
-
 class _Covered(Struct, frozen=True):
+    """The hours for which one node has figures."""
+
     since: datetime
     until: datetime
     node: Node
@@ -64,9 +57,9 @@ def warnings(nodes: Sequence[Node]) -> Iterator[str]:
                 f"The figures cover different periods: {_dates(usual.since, usual.until)} in "
                 f"{usual.node.path}, but another in {named(others)}."
             )
-    if empty := [node for node in nodes if not node.part.seconds]:
+    if empty := [node for node in nodes if not node.report.total.gpu_seconds]:
         yield f"Nothing was recorded in {named(empty)}."
-    if partial := [node for node in nodes if not lists_jobs(node.report) and node.report.jobs.count]:
+    if partial := [node for node in nodes if not node.report.lists_jobs and node.report.jobs.count]:
         yield (
             f"Only the most delayed jobs are in {named(partial)}. A job that spans nodes may lack parts, and "
             "counts once for each node. Collect the files with `--by job` to join every job whole."
@@ -77,10 +70,6 @@ def distinct_names(nodes: Sequence[Node]) -> list[str]:
     """A name that two clusters both have is given as CLUSTER:NAME."""
     counts = Counter(node.name for node in nodes)
     return [f"{node.report.cluster}:{node.name}" if counts[node.name] > 1 else node.name for node in nodes]
-
-
-def lists_jobs(report: NodeReport) -> bool:
-    return report.by is By.JOB or report.job_id is not None
 
 
 def named(nodes: Sequence[Node]) -> str:
@@ -100,7 +89,7 @@ def _repeats(nodes: Sequence[Node]) -> Iterator[str]:
         if same := [one for one in namesakes if sum(_is_same(one, other) for other in namesakes) > 1]:
             repeats.append(f"{quoted(same[0].name)} is in {named(same)}")
     # A file with no node's name goes by its own, so a copy of it shows only in its figures.
-    by_figures = _grouped([node for node in nodes if node.part.energy_j], _fingerprint).values()
+    by_figures = _grouped([node for node in nodes if node.report.total.energy_joules], _fingerprint).values()
     repeats = repeats or [
         f"{named(same)} have the very same figures"
         for same in by_figures
@@ -114,7 +103,7 @@ def _repeats(nodes: Sequence[Node]) -> Iterator[str]:
 
 
 def _host_parts(node: Node) -> list[str]:
-    """An address is not a short name and a domain."""
+    """The short name and the parts of the domain. An IP address stays in one piece."""
     name = node.name.casefold().removesuffix(".")
     return [name] if name.replace(".", "").isdigit() else name.split(".")
 
@@ -126,7 +115,8 @@ def _is_same(one: Node, other: Node) -> bool:
 
 
 def _fingerprint(node: Node) -> str:
-    return f"{node.part.seconds} {node.part.busy_s} {node.part.energy_j} {node.part.baseline_j}"
+    total = node.report.total
+    return f"{total.gpu_seconds} {total.busy_seconds} {total.energy_joules} {total.estimated_baseline_joules}"
 
 
 def _differences(nodes: Sequence[Node]) -> list[str]:
@@ -156,7 +146,7 @@ def _asked_for(report: NodeReport) -> str:
 
 
 def _other_times(nodes: Sequence[Node]) -> Iterator[str]:
-    """dvfsd 0.1.0 did not say what period was asked for, and an open one depends on the day of asking."""
+    """Compare the hours that have figures, since a period that is open or not stated proves nothing."""
     covered = _covered(nodes)
     for asker in nodes:
         period = asker.report.period
@@ -181,7 +171,7 @@ def _other_times(nodes: Sequence[Node]) -> Iterator[str]:
 
 
 def _covered(nodes: Iterable[Node]) -> list[_Covered]:
-    """The nodes that have figures, by the start of those."""
+    """The nodes that have figures, in the order in which their figures begin."""
     found = (
         _Covered(node.report.since, node.report.until, node)
         for node in nodes

@@ -3,40 +3,15 @@
 import json
 from pathlib import Path
 
-from msgspec import Struct
-
 from dvfsd.base.errors import InputError
 from dvfsd.base.text import printable
 from dvfsd.base.versioned import NewerFormat, Unreadable, decode_versioned
-from dvfsd.report.build import By, Jobs, Period
 from dvfsd.report.export import FORMAT
-from dvfsd.report.figures import Rates, Row
-from dvfsd.report.outlook import Outcome, Outlook
-from dvfsd.report.period import Moment
-from dvfsd.report.queries import Cap
+from dvfsd.report.figures import Row
+from dvfsd.report.fleet.records import NodeReport
+from dvfsd.report.fleet.upgrade import bring_up_to_date
 
 MAX_BYTES = 192 * 2**20  # A year of a busy node's jobs fills about 150 MB.
-
-
-class NodeReport(Struct):
-    """The fields that have a default are those that dvfsd 0.1.0 did not write."""
-
-    simulated: bool
-    since: Moment | None
-    until: Moment | None
-    rates: Rates
-    total: Row
-    jobs: Jobs
-    control: Outlook | None
-    job_id: str | None
-    caps: tuple[Cap, ...]
-    by: By
-    rows: list[Row]
-    node: str | None = ""  # None in a merged report.
-    period: Period | None = None
-    outcome: Outcome | None = None
-    pod: str | None = None
-    cluster: str | None = None
 
 
 def read_report(path: Path) -> NodeReport:
@@ -59,6 +34,7 @@ def read_report(path: Path) -> NodeReport:
         raise _refusal(path, "is a merged report already. Name the nodes' own files.")
     if not all(map(_is_possible, [report.total, *report.jobs.most_slowed, *report.rows])):
         raise _refusal(path, "holds figures that contradict each other. Collect it again.")
+    bring_up_to_date(report)
     return report
 
 

@@ -1,123 +1,97 @@
-"""From nodes' reports to the fleet's. Files are read one at a time, and only sums are kept."""
+"""A fleet's report: its nodes' files are loaded into the store, and the builder does the rest."""
 
+import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from heapq import nlargest
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from dvfsd.base.errors import InputError
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.base.text import printable
-from dvfsd.ledger.ledger import HOUR_S
-from dvfsd.ledger.store import NO_JOB, Usage
-from dvfsd.report.build import (
-    BY_TIME,
-    MOST_SLOWED,
-    By,
-    Fleet,
-    Jobs,
-    Period,
-    Report,
-    label_of,
-)
-from dvfsd.report.figures import JOULES_PER_KWH, Rates, Row, add_up
+from dvfsd.ledger.store import Usage
+from dvfsd.report.bounds import ImpossibleFigure
+from dvfsd.report.build import MOST_SLOWED, build_report
+from dvfsd.report.figures import JOULES_PER_KWH, Rates, Row, Sums
 from dvfsd.report.fleet import checks
-from dvfsd.report.fleet.checks import Node
-from dvfsd.report.fleet.files import NodeReport, read_report
-from dvfsd.report.fleet.jobs import JobTable
-from dvfsd.report.fleet.parts import Part, Table, add_parts, part_of, row_of
-from dvfsd.report.outlook import Outcome, Outlook, judge, outcome
-from dvfsd.report.queries import Cap
+from dvfsd.report.fleet.load import load_files
+from dvfsd.report.fleet.records import Node, NodeReport
+from dvfsd.report.groupings import BY_TIME, By
+from dvfsd.report.outlook import Observed
+from dvfsd.report.records import Cap, Fleet, Period, Report, Subject
+from dvfsd.report.store import ReportStore
 
 
-def merge_reports(paths: Sequence[Path], by: By, *, with_files_rows: bool = False) -> Report:
-    """`with_files_rows` adds the tables by node and by the files' own grouping, if they share one."""
-    tables: defaultdict[By, Table] = defaultdict(Table)
-    jobs = JobTable()
-    nodes = [_take(path, tables, jobs) for path in paths]
-    checks.refuse_misfits(nodes)
-    jobs.settle()
-    total = add_parts(node.part for node in nodes)
-    rates, rate_warnings = _rates(nodes, total)
-    names = checks.distinct_names(nodes)
-    node_rows = [row_of(name, name, node.part, rates) for name, node in zip(names, nodes, strict=True)]
-    node_rows.sort(key=lambda row: row.key)
-    slowed = nlargest(MOST_SLOWED, node_rows, key=lambda row: row.estimated_tuned_slowdown_ratio or 0.0)
+@contextmanager
+def open_merged_report(
+    paths: Sequence[Path], by: By, *, job_limit: int | None = None, with_files_rows: bool = False
+) -> Iterator[Report]:
+    """The report's rows can be read until the block ends.
+
+    `with_files_rows` adds the tables by node and by the files' own grouping, if they share one.
+    """
+    try:
+        with closing(sqlite3.connect(":memory:")) as connection:
+            store = ReportStore(connection)
+            nodes = load_files(paths, store)
+            yield _report(store, nodes, _groupings(nodes, by, with_files_rows), job_limit)
+    except sqlite3.Error as error:
+        raise DvfsdError(f"cannot merge: {error}. Check the space for temporary files in $TMPDIR.") from error
+    except ImpossibleFigure as place:
+        raise InputError(f"these reports add up to an impossible figure for {place}.") from None
+
+
+def _report(store: ReportStore, nodes: Sequence[Node], groupings: list[By], job_limit: int | None) -> Report:
     reports = [node.report for node in nodes]
-    job_id = reports[0].job_id
-    total_row = row_of("total", "Total", total, rates)
-    if job_id is not None:
-        key, *other_runs = jobs.sums
-        if other_runs:
-            raise checks.different_runs(nodes)
-        total_row = replace(jobs.row(key, rates), key="total", label="Total")
-    own_rows: dict[By, Iterable[Row]] = {By.NODE: node_rows, By.JOB: _job_rows(jobs, rates)}
-    return Report(
+    if reports[0].job_id is not None and store.count_jobs()[0] != 1:
+        raise checks.different_runs(nodes)
+    rates, rate_warnings = _rates(nodes, store.total())
+    subject = Subject(
         simulated=reports[0].simulated,
-        node=None,
-        fleet=Fleet(
-            len(nodes),
-            [row for row in slowed if row.estimated_delay_seconds],
-            [*checks.warnings(nodes), *rate_warnings],
-        ),
+        fleet=Fleet(len(nodes), _most_slowed_nodes(store, rates), [*checks.warnings(nodes), *rate_warnings]),
         period=_period(reports),
         since=min((report.since for report in reports if report.since), default=None),
         until=max((report.until for report in reports if report.until), default=None),
         rates=rates,
-        total=total_row,
-        tables={
-            each: own_rows.get(each) or _rows(each, tables[each], rates)
-            for each in _groupings(nodes, by, with_files_rows)
-        },
-        jobs=_jobs(reports, jobs, rates),
-        control=_outlook(nodes, total),
-        outcome=_outcome(reports, total) if job_id is None else None,
-        job_id=job_id,
-        caps=_caps(reports),
+        job_id=reports[0].job_id,
         pod=reports[0].pod,
+        caps=_caps(reports),
     )
+    merged = build_report(
+        store,
+        subject,
+        groupings,
+        job_limit=job_limit,
+        observed=_observed(reports),
+        before_control=_before_control(reports),
+    )
+    if all(report.lists_jobs for report in reports):
+        return merged
+    # The store lacks most of the jobs, so the nodes' own counts are the best that there is.
+    count = sum(report.jobs.count for report in reports)
+    over_budget = sum(report.jobs.over_budget for report in reports)
+    return replace(merged, jobs=replace(merged.jobs, count=count, over_budget=over_budget))
+
+
+def _most_slowed_nodes(store: ReportStore, rates: Rates) -> list[Row]:
+    delayed = (row for row in store.rows(By.NODE, rates) if row.estimated_delay_seconds)
+    return nlargest(MOST_SLOWED, delayed, key=lambda row: row.estimated_tuned_slowdown_ratio or 0.0)
 
 
 def _period(reports: Sequence[NodeReport]) -> Period:
-    """They differ by an hour at most, and the earliest holds all of the figures."""
+    """The nodes' periods differ by an hour at most, and the earliest holds all of the figures."""
     periods = (report.period for report in reports if report.period)
     return min(periods, key=lambda period: period.since.timestamp() if period.since else 0, default=Period())
 
 
-def _take(path: Path, tables: defaultdict[By, Table], jobs: JobTable) -> Node:
-    """Add one file's rows to the tables."""
-    report = read_report(path)
-    name = report.node or (path.stem if path.suffix.casefold() == ".json" else path.name)
-    parts = [(row, part_of(row)) for row in report.rows]
-    part = part_of(report.total)
-    if report.outcome:
-        part = replace(part, presumed_tuned_j=report.outcome.presumed_tuned_joules)
-    if report.total.tuned_busy_seconds is None and parts:
-        # Most rows are wholly observed or wholly tuned, so their time splits better than the total's.
-        summed = add_parts(each for _, each in parts)
-        part = replace(part, tuned_busy_s=summed.tuned_busy_s, observed_busy_s=summed.observed_busy_s)
-        part = replace(part, no_signal_s=(report.total.no_signal_ratio or 0.0) * part.observed_busy_s)
-
-    if report.by is not By.JOB:
-        for row, each in parts:
-            tables[report.by].add(row.key, each)
-    if report.job_id is not None:
-        parts = [(replace(report.total, key=report.job_id, label=report.pod or report.job_id), part)]
-    elif report.by is not By.JOB:
-        parts = [(row, part_of(row)) for row in report.jobs.most_slowed]
-    jobs.add_node(name, report.cluster, parts)
-    if report.by is By.GPU:
-        tables[By.GPU].labels.update((row.key, f"{name} {row.label}") for row in report.rows)
-    return Node(path, name, replace(report, rows=[]), part)
-
-
 def _groupings(nodes: Sequence[Node], by: By, with_files_rows: bool) -> list[By]:
-    theirs = {node.report.by for node in nodes if node.part.seconds}
+    theirs = {node.report.by for node in nodes if node.report.total.gpu_seconds}
     if by is By.PERIOD and len(theirs) == 1 and theirs <= set(BY_TIME):
         (by,) = theirs
     if by is not By.NODE and theirs - {by}:
-        others = [node for node in nodes if node.report.by is not by and node.part.seconds]
+        others = [node for node in nodes if node.report.by is not by and node.report.total.gpu_seconds]
         raise InputError(
             printable(
                 f"there are no rows by {by.value} in {checks.named(others)}. "
@@ -127,40 +101,11 @@ def _groupings(nodes: Sequence[Node], by: By, with_files_rows: bool) -> list[By]
     return [by, By.NODE, *(theirs if len(theirs) == 1 else ())] if with_files_rows else [by]
 
 
-def _rows(by: By, table: Table, rates: Rates) -> Iterator[Row]:
-    if by is By.GPU:
-        keys = sorted(table, key=table.labels.__getitem__)
-    else:
-        keys = sorted(table) if by in (*BY_TIME, By.CLASS) else _by_energy(table)
-    for key in keys:
-        yield row_of(key, table.labels.get(key) or label_of(key, by), table[key], rates)
-
-
-def _job_rows(jobs: JobTable, rates: Rates) -> Iterator[Row]:
-    for key in _by_energy(jobs.sums):
-        yield jobs.row(key, rates)
-
-
-def _by_energy(table: Table) -> list[str]:
-    return sorted(table, key=table.column("energy_j").__getitem__, reverse=True)
-
-
-def _jobs(reports: Sequence[NodeReport], jobs: JobTable, rates: Rates) -> Jobs:
-    delays_s = jobs.sums.column("delay_s")
-    delays_s.pop(NO_JOB, None)
-    count, over_budget = len(delays_s), sum(map(jobs.is_over_budget, delays_s))
-    if not all(map(checks.lists_jobs, reports)):
-        count = sum(report.jobs.count for report in reports)
-        over_budget = sum(report.jobs.over_budget for report in reports)
-    most_slowed = filter(delays_s.__getitem__, nlargest(MOST_SLOWED, delays_s, key=delays_s.__getitem__))
-    return Jobs(count, over_budget, [jobs.row(key, rates) for key in most_slowed])
-
-
-def _rates(nodes: Sequence[Node], total: Part) -> tuple[Rates, list[str]]:
+def _rates(nodes: Sequence[Node], total: Sums) -> tuple[Rates, list[str]]:
     """The fleet's mean rates. A sum that only some nodes can give is left out, with a warning."""
-    metered = [node for node in nodes if node.part.energy_j]
+    metered = [node for node in nodes if node.report.total.energy_joules]
     # The host costs nothing on a node that delayed nothing.
-    delayed = [node for node in metered if node.part.delay_s] or metered
+    delayed = [node for node in metered if node.report.total.estimated_delay_seconds] or metered
     warnings = []
 
     def shared(what: str, among: Sequence[Node], setting: Callable[[Rates], str]) -> Rates | None:
@@ -188,39 +133,31 @@ def _priced_in(rates: Rates) -> str:
     return "no price" if rates.price_per_kwh is None else rates.currency.strip().upper() or "a price"
 
 
-def _outlook(nodes: Sequence[Node], total: Part) -> Outlook | None:
-    observed = [(node.part.observed_j, node.report.control) for node in nodes]
-    outlooks = [(joules, outlook) for joules, outlook in observed if outlook and joules]
-    if not outlooks:
+def _observed(reports: Iterable[NodeReport]) -> Observed | None:
+    observing = [
+        (joules, report.control)
+        for report in reports
+        if report.control and (joules := report.total.observed_energy_joules)
+    ]
+    if not observing:
         return None
-    hours = total.observed_j / sum(joules / max(outlook.observed_hours, 1) for joules, outlook in outlooks)
-    # The mean time that makes the fleet's year the sum of its nodes' years.
-    observed_s = total.observed_j / sum(
-        joules / max(outlook.observed_seconds or outlook.observed_hours * HOUR_S, 1)
-        for joules, outlook in outlooks
-    )
-    host_share = None
-    if all(outlook.predicted_host_ratio is not None for _, outlook in outlooks):
-        host_j = sum(joules * (outlook.predicted_host_ratio or 0.0) for joules, outlook in outlooks)
-        host_share = host_j / total.observed_j
-    return judge(total, hours, observed_s, host_share)
+    # Each mean is the time at which the fleet's energy per hour is the sum of its nodes' energies per hour.
+    observed_j = sum(joules for joules, _ in observing)
+    hours = observed_j / sum(joules / max(each.observed_hours, 1) for joules, each in observing)
+    seconds = observed_j / sum(joules / max(each.observed_seconds or 0.0, 1) for joules, each in observing)
+    hosts_j = [each.predicted_host_joules for _, each in observing]
+    return Observed(hours, seconds, None if None in hosts_j else sum(filter(None, hosts_j)))
 
 
-def _outcome(reports: Sequence[NodeReport], total: Part) -> Outcome | None:
-    outcomes = [report.outcome for report in reports if report.outcome]
-    if not (outcomes or total.capped_s):
+def _before_control(reports: Iterable[NodeReport]) -> Usage | None:
+    """The predictions that the nodes in `control` had made, or None if there is no such node."""
+    if not (outcomes := [report.outcome for report in reports if report.outcome]):
         return None
-    return outcome(total, total if total.observed_j else add_up(map(_predicted_earlier, outcomes)))
-
-
-def _predicted_earlier(outcome: Outcome) -> Usage:
-    observed_j = outcome.observed_energy_joules or 0.0
     return Usage(
-        observed_j=observed_j,
-        predicted_low_j=observed_j * (outcome.predicted_low_ratio or 0.0),
-        predicted_likely_j=observed_j * (outcome.predicted_likely_ratio or 0.0),
-        predicted_high_j=observed_j * (outcome.predicted_high_ratio or 0.0),
-        range_only_j=observed_j if outcome.predicted_likely_ratio is None else 0.0,
+        observed_j=sum(each.observed_energy_joules or 0.0 for each in outcomes),
+        predicted_low_j=sum(each.predicted_low_joules or 0.0 for each in outcomes),
+        predicted_likely_j=sum(each.predicted_likely_joules or 0.0 for each in outcomes),
+        predicted_high_j=sum(each.predicted_high_joules or 0.0 for each in outcomes),
     )
 
 

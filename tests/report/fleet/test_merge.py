@@ -70,7 +70,7 @@ def node(tmp_path, monkeypatch):
 
 
 def as_released(path):
-    """Take out what dvfsd 0.1.0 did not write."""
+    """Take out what the first release did not write."""
     model, document = json.loads((RELEASED / "report-by-job.json").read_text()), json.loads(path.read_text())
     for row in [document["total"], *document["rows"], *document["jobs"]["most_slowed"]]:
         for name in row.keys() - model["total"].keys():
@@ -269,11 +269,11 @@ def test_each_node_has_its_own_price_and_money_that_cannot_be_added_is_left_out(
 
 
 @pytest.mark.parametrize("question", ["by-job", "by-gpu", "by-class", "job-41"])
-def test_a_released_file_keeps_its_figures_and_gains_no_central_prediction(question):
+def test_a_released_file_keeps_its_figures(question):
     path = RELEASED / f"report-{question}.json"
     then, now = json.loads(path.read_text())["total"], merged(path)
     assert {name: now["total"][name] for name in then} == pytest.approx(then)
-    assert (now["rows"][0]["key"], now["total"]["predicted_saving_likely_joules"]) == (path.stem, None)
+    assert now["rows"][0]["key"] == path.stem
 
 
 @pytest.mark.parametrize("file", ["gpu1.example.org", "gpu1.example.org.json", "gpu1.example.org.JSON"])
@@ -290,9 +290,8 @@ def test_released_files_merge_with_new_ones(node):
     assert (total["estimated_tuned_saved_ratio"], total["estimated_tuned_slowdown_ratio"]) == pytest.approx(
         (0.2, 1 / 35)
     )
-    text = dvfsd("merge-reports", old, new).stdout
-    assert "1.00 kWh of the tuned work is from dvfsd 0.1.0" in text
-    assert "Predicted: 10.0% to 20.0% on" in text
+    assert merged(old, new)["outcome"]["presumed_tuned_joules"] == KWH
+    assert "Predicted: 15.0% (10.0% to 20.0%) on" in dvfsd("merge-reports", old, new).stdout
 
 
 def test_the_same_node_twice_is_refused(node, tmp_path):

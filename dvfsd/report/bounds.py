@@ -1,0 +1,56 @@
+"""Checking the figures that a report reads. SQLite's own checks pass a figure in which a bit has flipped."""
+
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, ValidationError, convert, defstruct
+
+from dvfsd.config.values import quoted
+from dvfsd.report.figures import SUM_NAMES, Amount, Change, Sums
+from dvfsd.report.period import LAST_WALL_S
+
+T = TypeVar("T")
+
+# Every other sum is an Amount.
+_RANGES = {
+    # These are infinite under an unlimited budget.
+    **dict.fromkeys(("allowed_delay_s", "allowed_run_delay_s"), Annotated[float, Meta(ge=0)]),
+    # A saving is negative where caps cost energy.
+    **dict.fromkeys(("profile_saved_j", "saved_cost", "saved_co2_g"), Change),
+    # These may have been worked out as differences, which rounding can take below zero.
+    **dict.fromkeys(("tuned_j", "presumed_tuned_j", "tuned_busy_s"), Change),
+}
+_PossibleSums = defstruct(
+    "_PossibleSums", [(name, _RANGES.get(name, Amount), 0.0) for name in SUM_NAMES], array_like=True, gc=False
+)
+_Hour = Annotated[int, Meta(ge=0, le=int(LAST_WALL_S))]
+
+
+class ImpossibleFigure(Exception):
+    """Its message says where the figure is."""
+
+
+def checked(value: object, kind: type[T], place: str) -> T:
+    try:
+        return convert(value, kind)
+    except ValidationError:
+        raise ImpossibleFigure(place) from None
+
+
+def checked_sums(values: Sequence[float], noun: str, name: str) -> Sums:
+    """The noun and the name say whose sums these are, as in "the job '7'"."""
+    sums = Sums(*values)
+    try:
+        convert(values, _PossibleSums)
+    except ValidationError:
+        pass
+    else:
+        if sums.baseline_j or not sums.energy_j:
+            return sums
+    raise ImpossibleFigure(f"the {noun} {quoted(name)}")
+
+
+def checked_hour(hour_wall_s: int, values: Sequence[float]) -> Sums:
+    start = datetime.fromtimestamp(checked(hour_wall_s, _Hour, "the date of an hour"), timezone.utc)
+    return checked_sums(values, "hour", start.isoformat(" ", "minutes"))

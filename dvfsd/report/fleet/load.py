@@ -1,0 +1,61 @@
+"""Loading nodes' files into the store. They are read one at a time, so memory holds only one file's rows."""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dvfsd.report.figures import FIELD_OF_SUM, Row
+from dvfsd.report.fleet import checks
+from dvfsd.report.fleet.files import read_report
+from dvfsd.report.fleet.jobs import name_runs, use_fleet_wide_id
+from dvfsd.report.fleet.records import Node, NodeReport
+from dvfsd.report.groupings import GROUPINGS, By
+from dvfsd.report.store import ReportStore
+
+# A null sum is zero, except that a null allowance is unlimited. SQLite reads this number as infinity.
+_IF_NULL = {"allowed_delay_s": "9e999", "allowed_run_delay_s": "9e999"}
+
+
+def load_files(paths: Sequence[Path], store: ReportStore) -> list[Node]:
+    nodes = [_load_file(path, number, store) for number, path in enumerate(paths)]
+    checks.refuse_misfits(nodes)
+    store.join_jobs(name_runs(store.jobs_with_a_shared_key()))
+    for number, (name, node) in enumerate(zip(checks.distinct_names(nodes), nodes, strict=True)):
+        outcome = node.report.outcome
+        total = replace(node.report.total, key=name, label="")
+        presumed_j = outcome.presumed_tuned_joules if outcome else 0.0
+        _insert(store, By.NODE, [total], node=number, presumed_tuned_j=presumed_j)
+    return nodes
+
+
+def _load_file(path: Path, number: int, store: ReportStore) -> Node:
+    report = read_report(path)
+    name = report.node or (path.stem if path.suffix.casefold() == ".json" else path.name)
+    if report.by not in (By.JOB, By.NODE):
+        if GROUPINGS[report.by].local_labels:
+            for row in report.rows:
+                row.label = f"{name} {row.label}"
+        _insert(store, report.by, report.rows, node=number)
+    jobs = _jobs_of(report)
+    for row in jobs:
+        if row.label == row.key:  # The label then follows the key, which may change.
+            row.label = ""
+        use_fleet_wide_id(row, name, report.cluster)
+    _insert(store, By.JOB, jobs, node=number)
+    return Node(path, name, replace(report, rows=[]))
+
+
+def _jobs_of(report: NodeReport) -> list[Row]:
+    if report.job_id is not None:
+        return [replace(report.total, key=report.job_id, label=report.pod or "")]
+    return report.rows if report.lists_jobs else report.jobs.most_slowed
+
+
+def _insert(store: ReportStore, by: By, rows: Iterable[Row], **same_in_all: float) -> None:
+    names = {"key": "key", "label": "label", "cluster": "cluster", "start": "start_time"}
+    sums = FIELD_OF_SUM | {name: name for name in GROUPINGS[by].own_sums}
+    columns = dict.fromkeys(names, "?") | {name: f"coalesce(?, {_IF_NULL.get(name, 0)})" for name in sums}
+    columns |= {name: repr(value) for name, value in same_in_all.items()}
+    store.insert(by, columns, map(attrgetter(*names.values(), *sums.values()), rows))

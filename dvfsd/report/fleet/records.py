@@ -1,0 +1,43 @@
+"""A node's report, as it is read back from its file."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from dvfsd.report.figures import Rates, Row
+from dvfsd.report.groupings import By
+from dvfsd.report.outlook import Outcome, Outlook
+from dvfsd.report.period import Moment
+from dvfsd.report.records import Cap, Jobs, Period
+
+
+class NodeReport(Struct):
+    """The fields are those of Report. A file may lack the ones that have a default."""
+
+    simulated: bool
+    since: Moment | None
+    until: Moment | None
+    rates: Rates
+    total: Row
+    jobs: Jobs
+    control: Outlook | None
+    job_id: str | None
+    caps: tuple[Cap, ...]
+    by: By
+    rows: list[Row]
+    node: str | None = ""  # None in a merged report.
+    period: Period | None = None
+    outcome: Outcome | None = None
+    pod: str | None = None
+    cluster: str | None = None
+
+    @property
+    def lists_jobs(self) -> bool:
+        """Any other report has only its few most delayed jobs."""
+        return self.by is By.JOB or self.job_id is not None
+
+
+class Node(Struct, frozen=True):
+    path: Path
+    name: str
+    report: NodeReport  # Its rows are dropped once they are in the store.

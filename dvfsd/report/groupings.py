@@ -1,0 +1,53 @@
+"""The ways in which a report's rows can be grouped."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+
+class By(str, Enum):
+    PERIOD = "period"  # Hours, days or months, whichever fits.
+    HOUR = "hour"
+    DAY = "day"
+    WEEK = "week"
+    MONTH = "month"
+    YEAR = "year"
+    GPU = "gpu"
+    CLASS = "class"
+    JOB = "job"
+    ACCOUNT = "account"
+    PARTITION = "partition"
+    NAMESPACE = "namespace"
+    NODE = "node"
+
+
+BY_TIME = (By.PERIOD, By.HOUR, By.DAY, By.WEEK, By.MONTH, By.YEAR)
+BY_JOB_LABEL = (By.ACCOUNT, By.PARTITION, By.NAMESPACE)  # Each is named as in Terms.job_labels.
+
+
+class Order(str, Enum):
+    """Each value is what follows ORDER BY in the query for the rows."""
+
+    KEY = "key"
+    MOST_ENERGY_FIRST = "energy_j DESC, key"
+    AS_LOADED = "min(rowid)"
+
+
+class Grouping(Struct, frozen=True):
+    noun: str  # What one row is, in a title or a message.
+    order: Order
+    # Sums that only this grouping's rows have. Each is a field of Row, and a column of its query.
+    own_sums: tuple[str, ...] = ()
+    # A label that means something only on its own node gets the node's name before it in a merged report.
+    local_labels: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.noun[0].upper() + self.noun[1:]
+
+
+GROUPINGS = {
+    **{by: Grouping(by.value, Order.KEY) for by in (*BY_TIME, By.CLASS, By.NODE)},
+    **{by: Grouping(by.value, Order.MOST_ENERGY_FIRST) for by in (By.JOB, *BY_JOB_LABEL)},
+    By.GPU: Grouping("GPU", Order.AS_LOADED, local_labels=True),
+}

@@ -1,0 +1,161 @@
+"""The store that every report is built from, and the queries that give its rows.
+
+It is a set of temporary SQLite tables, one for each grouping, whose columns are the history's sums.
+history.py fills them from a node's history, and fleet/ fills them from many nodes' files. SQLite moves
+them to disk when they grow, so a million jobs need little memory.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from dvfsd.ledger.store import NO_JOB
+from dvfsd.report.bounds import checked_sums
+from dvfsd.report.figures import JUDGED_BUSY_S, SUM_NAMES, Rates, Row, Sums, make_row, take_slowest_node
+from dvfsd.report.groupings import GROUPINGS, By
+
+# The policy aims to stay within a percentage point of the budget.
+BUDGET_TOLERANCE = 0.01
+# A node's year of jobs fits in this much memory, so its report needs no room on disk.
+CACHE_KIB = 64 * 1024
+
+# The columns that say what a row is. An empty label stands for the key, and only a job has the last two.
+_NAMES = "key, label, cluster, start"
+_SUMS = ", ".join(SUM_NAMES)
+
+# For each measure, as in Totals.slowdown_in: the work's busy time, its time, its delay and the delay allowed.
+_MEASURES = (
+    (
+        "busy_s - run_busy_s",
+        "busy_s - run_busy_s",
+        "(delay_s - run_delay_s - hidden_delay_s)",
+        "allowed_delay_s",
+    ),
+    ("run_busy_s", "run_s", "run_delay_s", "allowed_run_delay_s"),
+)
+_OVER_BUDGET = " OR ".join(
+    f"({busy} >= {JUDGED_BUSY_S} AND {delay} > {allowed} + {BUDGET_TOLERANCE} * ({time} - {delay}))"
+    for busy, time, delay, allowed in _MEASURES
+)
+
+
+class JobPart(NamedTuple):
+    """What says which run of a job one node's row belongs to."""
+
+    row: int  # Its number in the table of jobs.
+    node: int
+    key: str
+    cluster: str | None
+    start_wall_s: float | None
+
+
+def added(columns: Iterable[str]) -> str:
+    """The SQL that adds up each of these columns under its own name."""
+    return ", ".join(f"total({name}) AS {name}" for name in columns)
+
+
+class ReportStore:
+    """Rows with the same key are added up when they are read.
+
+    Jobs are too many for that, so their table has one row for each run. `join_jobs` makes it so for a fleet.
+    """
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self._joined_jobs: set[str] = set()  # The keys of the runs that several nodes have a part of.
+        connection.execute(f"PRAGMA temp.cache_size = -{CACHE_KIB}")
+        for by, grouping in GROUPINGS.items():
+            self._create(f"by_{by.value}", grouping.own_sums)
+        self._create("job_parts", ())
+        connection.execute("CREATE INDEX temp.parts_of_job ON job_parts (key)")
+
+    def copy(self, by: By, columns: Mapping[str, str], source: str, parameters: Mapping[str, object]) -> None:
+        """Load the rows of an SQL query. `columns` gives each column as an expression over `source`."""
+        self._connection.execute(
+            f"INSERT INTO by_{by.value} ({', '.join(columns)}) "
+            f"SELECT {', '.join(columns.values())} FROM ({source}) AS source",
+            parameters,
+        )
+
+    def insert(self, by: By, columns: Mapping[str, str], rows: Iterable[Sequence[object]]) -> None:
+        """Load rows of values. `columns` gives each column as an expression of one placeholder."""
+        self._connection.executemany(
+            f"INSERT INTO by_{by.value} ({', '.join(columns)}) VALUES ({', '.join(columns.values())})", rows
+        )
+
+    def jobs_with_a_shared_key(self) -> Iterator[JobPart]:
+        """Sorted by key, and then in the order of loading."""
+        parts = self._connection.execute(
+            "SELECT rowid, node, key, cluster, start FROM by_job "
+            "WHERE key IN (SELECT key FROM by_job GROUP BY key HAVING count(*) > 1) ORDER BY key, rowid"
+        )
+        return map(JobPart._make, parts)
+
+    def join_jobs(self, renamed: Iterable[JobPart]) -> None:
+        """Give these rows their new key, cluster and start, and add up those that then share a key.
+
+        The parts are kept too, since a job's slowdown is that of its slowest node.
+        """
+        ask = self._connection.execute
+        ask("CREATE TEMP TABLE renamed (row INTEGER PRIMARY KEY, node, key, cluster, start)")
+        self._connection.executemany("INSERT INTO renamed VALUES (?, ?, ?, ?, ?)", renamed)
+        ask(
+            f"INSERT INTO job_parts ({_NAMES}, {_SUMS}) "
+            f"SELECT renamed.key, label, renamed.cluster, renamed.start, {_SUMS} "
+            "FROM renamed JOIN by_job ON by_job.rowid = row"
+        )
+        ask("DELETE FROM by_job WHERE rowid IN (SELECT row FROM renamed)")
+        ask(
+            f"INSERT INTO by_job ({_NAMES}, {_SUMS}) "
+            f"SELECT key, max(label), cluster, start, {added(SUM_NAMES)} FROM job_parts GROUP BY key"
+        )
+        self._joined_jobs = {key for (key,) in ask("SELECT DISTINCT key FROM job_parts")} - {NO_JOB}
+
+    def total(self) -> Sums:
+        found = self._connection.execute(f"SELECT {added(SUM_NAMES)} FROM by_node").fetchone()
+        return checked_sums(found, "row", "total")
+
+    def rows(self, by: By, rates: Rates, limit: int | None = None) -> Iterator[Row]:
+        grouping = GROUPINGS[by]
+        query = f"SELECT {_NAMES}, {_SUMS} FROM by_{by.value}"
+        if by is not By.JOB:
+            sums = added([*SUM_NAMES, *grouping.own_sums])
+            query = f"SELECT key, max(label), NULL, NULL, {sums} FROM by_{by.value} GROUP BY key"
+        query += f" ORDER BY {grouping.order.value}"
+        return self._rows(by, rates, f"{query} LIMIT {limit}" if limit else query)
+
+    def most_delayed_jobs(self, rates: Rates, limit: int) -> Iterator[Row]:
+        delayed = f"SELECT {_NAMES}, {_SUMS} FROM by_job WHERE delay_s > 0 AND key != '{NO_JOB}'"
+        return self._rows(By.JOB, rates, f"{delayed} ORDER BY delay_s DESC, key LIMIT {limit}")
+
+    def count_jobs(self) -> tuple[int, int]:
+        """How many jobs there are, and how many were over their budget, as a whole or on any one node."""
+        on_a_node = f"key IN (SELECT key FROM job_parts WHERE {_OVER_BUDGET})"
+        count, over_budget = self._connection.execute(
+            f"SELECT count(*), total({_OVER_BUDGET} OR {on_a_node}) FROM by_job WHERE key != '{NO_JOB}'"
+        ).fetchone()
+        return count, int(over_budget)
+
+    def _create(self, table: str, own_sums: Sequence[str]) -> None:
+        sums = ", ".join(f"{name} REAL DEFAULT 0" for name in (*SUM_NAMES, *own_sums))
+        names = "key TEXT, label TEXT DEFAULT '', cluster TEXT, start REAL, node INTEGER"
+        self._connection.execute(f"CREATE TEMP TABLE {table} ({names}, {sums})")
+
+    def _rows(self, by: By, rates: Rates, query: str) -> Iterator[Row]:
+        grouping = GROUPINGS[by]
+        joined = self._joined_jobs if by is By.JOB else ()
+        sums_end = 4 + len(SUM_NAMES)
+        for found in self._connection.execute(query):
+            key, label, cluster, start_wall_s = found[:4]
+            sums = checked_sums(found[4:sums_end], grouping.noun, key)
+            row = make_row(key, label or key or f"(no {by.value})", sums, rates)
+            row.cluster, row.start_time = cluster or None, start_wall_s
+            if key in joined:
+                take_slowest_node(row, self._parts_of(key))
+            for place, name in enumerate(grouping.own_sums, sums_end):
+                setattr(row, name, found[place])
+            yield row
+
+    def _parts_of(self, key: str) -> list[Sums]:
+        parts = self._connection.execute(f"SELECT {_SUMS} FROM job_parts WHERE key = ?", [key])
+        return [Sums(*part) for part in parts]
