@@ -98,7 +98,8 @@ def test_a_nodes_stored_report_merges_whole(file):
 def test_two_releases_reports_merge_to_what_the_later_one_made_of_them():
     merged = json.loads(invoke("merge-reports", "--json", *NODE_REPORTS))
     then = json.loads((FLEET / "merged.json").read_text())
-    # A job now has the slowdown of its slowest node.
+    # A job now has the slowdown of its slowest node, so job 7 is over its budget.
+    then["jobs"]["over_budget"] += 1
     job, *others = then["jobs"]["most_slowed"]
     job |= {"estimated_slowdown_ratio": 0.2, "slowdown_budget_ratio": 0.05}
     assert (job["key"], len(others), len(NODE_REPORTS)) == ("7", 2, 4)

@@ -12,15 +12,13 @@ from dvfsd.report.period import LAST_WALL_S
 
 T = TypeVar("T")
 
-# Every other sum is an Amount.
-_RANGES = {
-    # These are infinite under an unlimited budget.
-    **dict.fromkeys(("allowed_delay_s", "allowed_run_delay_s"), Annotated[float, Meta(ge=0)]),
-    # A saving is negative where caps cost energy.
-    **dict.fromkeys(("profile_saved_j", "saved_cost", "saved_co2_g"), Change),
-    # These may have been worked out as differences, which rounding can take below zero.
-    **dict.fromkeys(("tuned_j", "presumed_tuned_j", "tuned_busy_s"), Change),
-}
+# A saving is negative where caps cost energy. The tuned sums may have been worked out as differences,
+# which rounding can take below zero.
+SIGNED_SUMS = ("profile_saved_j", "saved_cost", "saved_co2_g", "tuned_j", "presumed_tuned_j", "tuned_busy_s")
+# These are infinite under an unlimited budget.
+ALLOWANCES = ("allowed_delay_s", "allowed_run_delay_s")
+
+_RANGES = {**dict.fromkeys(SIGNED_SUMS, Change), **dict.fromkeys(ALLOWANCES, Annotated[float, Meta(ge=0)])}
 _PossibleSums = defstruct(
     "_PossibleSums", [(name, _RANGES.get(name, Amount), 0.0) for name in SUM_NAMES], array_like=True, gc=False
 )

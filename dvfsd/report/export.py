@@ -5,10 +5,10 @@ from itertools import islice
 from typing import TextIO
 
 from msgspec import json
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict
 
 from dvfsd.base.tables import spreadsheet_text
-from dvfsd.report.figures import JOULES_PER_KWH, Row
+from dvfsd.report.figures import JOULES_PER_KWH, Row, by_field
 from dvfsd.report.groupings import GROUPINGS
 from dvfsd.report.records import Report
 
@@ -48,7 +48,7 @@ def _batches(rows: Iterable[Row]) -> Iterator[Sequence[Row]]:
 
 
 def _lines(rows: Sequence[Row], figures: Sequence[str], source: str) -> Iterator[str]:
-    fields = dict(zip(_FIELDS, zip(*map(astuple, rows), strict=True), strict=True))
+    fields = by_field(rows)
     columns = [_in_kwh(fields[name]) if name.endswith("_joules") else fields[name] for name in figures]
     # The csv module takes seconds to print the numbers of a year's jobs, so they are printed as JSON arrays.
     numbers = json.Encoder().encode_lines(zip(*columns, strict=True)).decode().replace("null", "")

@@ -5,7 +5,7 @@ A figure is measured unless its name begins with `estimated` or `predicted`, or 
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
@@ -191,6 +191,11 @@ def rates_for(config: Config, total: Usage) -> Rates:
         config.host_watts_per_gpu,
         net_of_host=recorded or config.host_watts_per_gpu > 0,
     )
+
+
+def by_field(rows: Sequence[Row]) -> dict[str, tuple[Any, ...]]:
+    """The values of each field in all of these rows, of which there must be at least one."""
+    return dict(zip(Row.__struct_fields__, zip(*map(astuple, rows), strict=True), strict=True))
 
 
 def add_up(parts: Iterable[Sums]) -> Sums:

@@ -30,7 +30,7 @@ class Order(str, Enum):
 
     KEY = "key"
     MOST_ENERGY_FIRST = "energy_j DESC, key"
-    AS_LOADED = "min(rowid)"
+    AS_LOADED = "place"
 
 
 class Grouping(Struct, frozen=True):

@@ -16,7 +16,7 @@ from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.runs import OF_ID, id_of, nearest_start, run_name, split_name
 from dvfsd.ledger.store import SUMS, Usage, is_damage, lenient_text
 from dvfsd.report import period
-from dvfsd.report.bounds import ImpossibleFigure, checked, checked_hour, checked_sums
+from dvfsd.report.bounds import SIGNED_SUMS, ImpossibleFigure, checked, checked_hour, checked_sums
 from dvfsd.report.figures import JOULES_PER_KWH, Sums
 from dvfsd.report.groupings import BY_JOB_LABEL, BY_TIME, GROUPINGS, By
 from dvfsd.report.records import Cap, Subject
@@ -86,7 +86,7 @@ class HistoryReader:
         connection.create_function("period_label", 2, partial(period.label, zone=zone))
         self._ask(f"CREATE TEMP TABLE hours AS {self._sums_by('hour', 'class_hours')}")
 
-    def load(self, groupings: Iterable[By], subject: Subject) -> ReportStore:
+    def load(self, groupings: Iterable[By], subject: Subject, total: Usage) -> ReportStore:
         """Copy these groupings' sums into a store. This ends the reading, so the daemon can write again."""
         rates = subject.rates
         parameters = self._parameters | {
@@ -96,11 +96,13 @@ class HistoryReader:
             "price": rates.price_per_kwh or 0.0,
             "co2_g": rates.co2_grams_per_kwh or 0.0,
         }
+        # A sum that is zero in the total is zero in every row, unless it can be negative.
+        used = [name for name in SUMS if getattr(total, name) or name in SIGNED_SUMS]
         self._name_runs()
         store = ReportStore(self._connection)
         for by in groupings:
             names, source = self._source(by)
-            sums = {name: name for name in (*SUMS, *GROUPINGS[by].own_sums)} | _AT_TODAYS_RATES
+            sums = {name: name for name in (*used, *GROUPINGS[by].own_sums)} | _AT_TODAYS_RATES
             store.copy(by, names | sums, source, parameters)
         self._connection.commit()
         return store

@@ -77,7 +77,7 @@ def open_report(path: Path, config: Config, question: Question) -> Iterator[Repo
             )
         before_control = history.before_span() if total.control_s else None
         groupings = [_fitting_unit(hours) if by is By.PERIOD else by for by in question.groupings]
-        store = history.load({*groupings, By.NODE, By.JOB}, subject)
+        store = history.load({*groupings, By.NODE, By.JOB}, subject, total)
         yield build_report(
             store,
             subject,

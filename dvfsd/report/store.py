@@ -7,7 +7,10 @@ them to disk when they grow, so a million jobs need little memory.
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from dvfsd.ledger.store import NO_JOB
 from dvfsd.report.bounds import checked_sums
@@ -21,7 +24,6 @@ CACHE_KIB = 64 * 1024
 
 # The columns that say what a row is. An empty label stands for the key, and only a job has the last two.
 _NAMES = "key, label, cluster, start"
-_SUMS = ", ".join(SUM_NAMES)
 
 # For each measure, as in Totals.slowdown_in: the work's busy time, its time, its delay and the delay allowed.
 _MEASURES = (
@@ -63,6 +65,9 @@ class ReportStore:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         self._joined_jobs: set[str] = set()  # The keys of the runs that several nodes have a part of.
+        # The columns that anything was loaded into. Half of the sums are zero in a usual report, and leaving
+        # them out of each query saves seconds on a million jobs.
+        self._loaded = {"seconds"}
         connection.execute(f"PRAGMA temp.cache_size = -{CACHE_KIB}")
         for by, grouping in GROUPINGS.items():
             self._create(f"by_{by.value}", grouping.own_sums)
@@ -71,6 +76,7 @@ class ReportStore:
 
     def copy(self, by: By, columns: Mapping[str, str], source: str, parameters: Mapping[str, object]) -> None:
         """Load the rows of an SQL query. `columns` gives each column as an expression over `source`."""
+        self._loaded.update(columns)
         self._connection.execute(
             f"INSERT INTO by_{by.value} ({', '.join(columns)}) "
             f"SELECT {', '.join(columns.values())} FROM ({source}) AS source",
@@ -79,6 +85,7 @@ class ReportStore:
 
     def insert(self, by: By, columns: Mapping[str, str], rows: Iterable[Sequence[object]]) -> None:
         """Load rows of values. `columns` gives each column as an expression of one placeholder."""
+        self._loaded.update(columns)
         self._connection.executemany(
             f"INSERT INTO by_{by.value} ({', '.join(columns)}) VALUES ({', '.join(columns.values())})", rows
         )
@@ -97,17 +104,18 @@ class ReportStore:
         The parts are kept too, since a job's slowdown is that of its slowest node.
         """
         ask = self._connection.execute
+        sums = ", ".join(self._used_sums)
         ask("CREATE TEMP TABLE renamed (row INTEGER PRIMARY KEY, node, key, cluster, start)")
         self._connection.executemany("INSERT INTO renamed VALUES (?, ?, ?, ?, ?)", renamed)
         ask(
-            f"INSERT INTO job_parts ({_NAMES}, {_SUMS}) "
-            f"SELECT renamed.key, label, renamed.cluster, renamed.start, {_SUMS} "
+            f"INSERT INTO job_parts ({_NAMES}, {sums}) "
+            f"SELECT renamed.key, label, renamed.cluster, renamed.start, {sums} "
             "FROM renamed JOIN by_job ON by_job.rowid = row"
         )
         ask("DELETE FROM by_job WHERE rowid IN (SELECT row FROM renamed)")
         ask(
-            f"INSERT INTO by_job ({_NAMES}, {_SUMS}) "
-            f"SELECT key, max(label), cluster, start, {added(SUM_NAMES)} FROM job_parts GROUP BY key"
+            f"INSERT INTO by_job ({_NAMES}, {sums}) "
+            f"SELECT key, max(label), cluster, start, {added(self._used_sums)} FROM job_parts GROUP BY key"
         )
         self._joined_jobs = {key for (key,) in ask("SELECT DISTINCT key FROM job_parts")} - {NO_JOB}
 
@@ -117,16 +125,16 @@ class ReportStore:
 
     def rows(self, by: By, rates: Rates, limit: int | None = None) -> Iterator[Row]:
         grouping = GROUPINGS[by]
-        query = f"SELECT {_NAMES}, {_SUMS} FROM by_{by.value}"
+        source = f"by_{by.value}"
         if by is not By.JOB:
             sums = added([*SUM_NAMES, *grouping.own_sums])
-            query = f"SELECT key, max(label), NULL, NULL, {sums} FROM by_{by.value} GROUP BY key"
-        query += f" ORDER BY {grouping.order.value}"
-        return self._rows(by, rates, f"{query} LIMIT {limit}" if limit else query)
+            names = "key, max(label) AS label, cluster, start, min(rowid) AS place"
+            source = f"(SELECT {names}, {sums} FROM {source} GROUP BY key)"
+        return self._rows(by, rates, f"{source} ORDER BY {grouping.order.value}", limit)
 
     def most_delayed_jobs(self, rates: Rates, limit: int) -> Iterator[Row]:
-        delayed = f"SELECT {_NAMES}, {_SUMS} FROM by_job WHERE delay_s > 0 AND key != '{NO_JOB}'"
-        return self._rows(By.JOB, rates, f"{delayed} ORDER BY delay_s DESC, key LIMIT {limit}")
+        delayed = f"by_job WHERE delay_s > 0 AND key != '{NO_JOB}' ORDER BY delay_s DESC, key"
+        return self._rows(By.JOB, rates, delayed, limit)
 
     def count_jobs(self) -> tuple[int, int]:
         """How many jobs there are, and how many were over their budget, as a whole or on any one node."""
@@ -141,21 +149,24 @@ class ReportStore:
         names = "key TEXT, label TEXT DEFAULT '', cluster TEXT, start REAL, node INTEGER"
         self._connection.execute(f"CREATE TEMP TABLE {table} ({names}, {sums})")
 
-    def _rows(self, by: By, rates: Rates, query: str) -> Iterator[Row]:
-        grouping = GROUPINGS[by]
+    @property
+    def _used_sums(self) -> list[str]:
+        return [name for name in SUM_NAMES if name in self._loaded]
+
+    def _rows(self, by: By, rates: Rates, source: str, limit: int | None) -> Iterator[Row]:
+        grouping, used = GROUPINGS[by], self._used_sums
+        # Each result begins with a zero, which stands for every sum that is not in use.
+        all_sums = itemgetter(*(used.index(name) + 1 if name in used else 0 for name in SUM_NAMES))
+        sums = ", ".join(["0.0", *used, *grouping.own_sums])
         joined = self._joined_jobs if by is By.JOB else ()
-        sums_end = 4 + len(SUM_NAMES)
-        for found in self._connection.execute(query):
-            key, label, cluster, start_wall_s = found[:4]
-            sums = checked_sums(found[4:sums_end], grouping.noun, key)
-            row = make_row(key, label or key or f"(no {by.value})", sums, rates)
+        for found in self._connection.execute(f"SELECT {sums}, {_NAMES} FROM {source} LIMIT {limit or -1}"):
+            key, label, cluster, start_wall_s = found[-4:]
+            label = label or key or f"(no {by.value})"
+            row = make_row(key, label, checked_sums(all_sums(found), grouping.noun, key), rates)
             row.cluster, row.start_time = cluster or None, start_wall_s
             if key in joined:
-                take_slowest_node(row, self._parts_of(key))
-            for place, name in enumerate(grouping.own_sums, sums_end):
-                setattr(row, name, found[place])
+                parts = self._connection.execute(f"SELECT {sums} FROM job_parts WHERE key = ?", [key])
+                take_slowest_node(row, [Sums(*all_sums(part)) for part in parts])
+            if grouping.own_sums:
+                row = replace(row, **dict(zip(grouping.own_sums, found[1 + len(used) : -4], strict=True)))
             yield row
-
-    def _parts_of(self, key: str) -> list[Sums]:
-        parts = self._connection.execute(f"SELECT {_SUMS} FROM job_parts WHERE key = ?", [key])
-        return [Sums(*part) for part in parts]
