@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import TextIO
 
 from msgspec import json
 from msgspec.structs import asdict
 
 from dvfsd.base.tables import spreadsheet_text
-from dvfsd.report.figures import JOULES_PER_KWH, Row, by_field
+from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.groupings import GROUPINGS
 from dvfsd.report.records import Report
 
@@ -48,17 +49,17 @@ def _batches(rows: Iterable[Row]) -> Iterator[Sequence[Row]]:
 
 
 def _lines(rows: Sequence[Row], figures: Sequence[str], source: str) -> Iterator[str]:
-    fields = by_field(rows)
-    columns = [_in_kwh(fields[name]) if name.endswith("_joules") else fields[name] for name in figures]
+    table = list(map(list, map(attrgetter(*figures), rows)))
+    for place, name in enumerate(figures):
+        if name.endswith("_joules"):
+            for values in table:
+                if joules := values[place]:
+                    values[place] = joules / JOULES_PER_KWH
     # The csv module takes seconds to print the numbers of a year's jobs, so they are printed as JSON arrays.
-    numbers = json.Encoder().encode_lines(zip(*columns, strict=True)).decode().replace("null", "")
+    numbers = json.Encoder().encode_lines(table).decode().replace("null", "")
     for row, line in zip(rows, numbers.splitlines(), strict=True):
         run = f"{_cell(row.cluster) if row.cluster else ''},{row.start_time or ''}"
         yield f"{_cell(row.key)},{_cell(row.label)},{source},{line[1:-1]},{run}\n"
-
-
-def _in_kwh(column: Sequence[float | None]) -> Sequence[float | None]:
-    return [joules and joules / JOULES_PER_KWH for joules in column] if any(column) else column
 
 
 def _cell(text: str) -> str:

@@ -5,7 +5,7 @@ A figure is measured unless its name begins with `estimated` or `predicted`, or 
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
@@ -193,11 +193,6 @@ def rates_for(config: Config, total: Usage) -> Rates:
     )
 
 
-def by_field(rows: Sequence[Row]) -> dict[str, tuple[Any, ...]]:
-    """The values of each field in all of these rows, of which there must be at least one."""
-    return dict(zip(Row.__struct_fields__, zip(*map(astuple, rows), strict=True), strict=True))
-
-
 def add_up(parts: Iterable[Sums]) -> Sums:
     return Sums(*map(sum, zip(*map(astuple, parts), strict=True)))
 
@@ -237,7 +232,7 @@ def ratios_of(sums: Sums, measure: SlowdownOf) -> tuple[float | None, float | No
     if (uncapped_s := work.uncapped_s) <= 0:
         return None, None, None
     allowed_s = sums.allowed_s(measure)
-    return work.ratio, work.tuned_ratio, allowed_s / uncapped_s if allowed_s < math.inf else None
+    return work.delay_s / uncapped_s, work.tuned_ratio, allowed_s / uncapped_s if allowed_s < math.inf else None
 
 
 def _add_run_time(row: Row, sums: Sums) -> None:

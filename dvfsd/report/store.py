@@ -159,7 +159,8 @@ class ReportStore:
         all_sums = itemgetter(*(used.index(name) + 1 if name in used else 0 for name in SUM_NAMES))
         sums = ", ".join(["0.0", *used, *grouping.own_sums])
         joined = self._joined_jobs if by is By.JOB else ()
-        for found in self._connection.execute(f"SELECT {sums}, {_NAMES} FROM {source} LIMIT {limit or -1}"):
+        query = f"SELECT {sums}, {_NAMES} FROM {source}" + (f" LIMIT {limit}" if limit else "")
+        for found in self._connection.execute(query):
             key, label, cluster, start_wall_s = found[-4:]
             label = label or key or f"(no {by.value})"
             row = make_row(key, label, checked_sums(all_sums(found), grouping.noun, key), rates)

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import msgspec
+
 from dvfsd.base.errors import InputError
 from dvfsd.base.text import printable
 from dvfsd.base.versioned import NewerFormat, Unreadable, decode_versioned
@@ -20,9 +22,9 @@ def read_report(path: Path) -> NodeReport:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise _refusal(path, f"is past the limit of {MAX_BYTES >> 20} MiB. Ask for a shorter period.")
-        if not data.strip():
+        if not data or data.isspace():
             raise _refusal(path, "is empty. Did `dvfsd report` fail on its node? Collect it again.")
-        report = decode_versioned(data.decode(json.detect_encoding(data)), NodeReport, FORMAT)
+        report = _decode(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise _refusal(path, f"cannot be read: {error.strerror}. Name the nodes' JSON files.") from None
     except NewerFormat:
@@ -36,6 +38,14 @@ def read_report(path: Path) -> NodeReport:
         raise _refusal(path, "holds figures that contradict each other. Collect it again.")
     bring_up_to_date(report)
     return report
+
+
+def _decode(text: str) -> NodeReport:
+    """decode_versioned goes through the text twice, so it is asked only to say what is wrong with a file."""
+    try:
+        return msgspec.json.decode(text, type=NodeReport)
+    except (msgspec.DecodeError, RecursionError):
+        return decode_versioned(text, NodeReport, FORMAT)
 
 
 def _is_possible(row: Row) -> bool:

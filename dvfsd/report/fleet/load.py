@@ -1,12 +1,13 @@
 """Loading nodes' files into the store. They are read one at a time, so memory holds only one file's rows."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from dvfsd.report.bounds import ALLOWANCES
-from dvfsd.report.figures import FIELD_OF_SUM, Row, by_field
+from dvfsd.report.figures import FIELD_OF_SUM, Row
 from dvfsd.report.fleet import checks
 from dvfsd.report.fleet.files import read_report
 from dvfsd.report.fleet.jobs import name_runs, use_fleet_wide_id
@@ -14,9 +15,9 @@ from dvfsd.report.fleet.records import Node, NodeReport
 from dvfsd.report.groupings import GROUPINGS, By
 from dvfsd.report.store import ReportStore
 
-_FIELD_OF_NAME = {"label": "label", "cluster": "cluster", "start": "start_time"}
-# In a file, a null allowance is an unlimited one. Any other null sum is zero.
-_UNLIMITED = "9e999"  # SQLite reads this as infinity.
+_FIELD_OF_RUN = {"cluster": "cluster", "start": "start_time"}
+# In a file, a null sum is zero, but a null allowance is unlimited. SQLite reads 9e999 as infinity.
+_IF_NULL = {**dict.fromkeys(ALLOWANCES, "9e999"), **dict.fromkeys(_FIELD_OF_RUN, "NULL")}
 
 
 def load_files(paths: Sequence[Path], store: ReportStore) -> list[Node]:
@@ -56,17 +57,11 @@ def _jobs_of(report: NodeReport) -> list[Row]:
 
 def _insert(store: ReportStore, by: By, rows: Sequence[Row], **same_in_all: float) -> None:
     """A column that has nothing in any of these rows is left at its default, which is much quicker."""
-    if not rows:
-        return
-    fields = by_field(rows)
-    values = {"key": fields["key"]}
-    columns = {"key": "?"}
-    for column, field in _FIELD_OF_NAME.items():
-        if any(fields[field]):
-            values[column], columns[column] = fields[field], "?"
-    for column, field in (FIELD_OF_SUM | {name: name for name in GROUPINGS[by].own_sums}).items():
-        if_null = _UNLIMITED if column in ALLOWANCES else "0"
-        if any(fields[field]) or (column in ALLOWANCES and None in fields[field]):
-            values[column], columns[column] = fields[field], f"coalesce(?, {if_null})"
+    columns, fields = {"key": "?", "label": "?"}, ["key", "label"]
+    own_sums = {name: name for name in GROUPINGS[by].own_sums}
+    for column, field in (_FIELD_OF_RUN | FIELD_OF_SUM | own_sums).items():
+        if column in ALLOWANCES or any(map(attrgetter(field), rows)):
+            columns[column] = f"coalesce(?, {_IF_NULL.get(column, 0)})"
+            fields.append(field)
     columns |= {column: repr(value) for column, value in same_in_all.items()}
-    store.insert(by, columns, zip(*values.values(), strict=True))
+    store.insert(by, columns, map(attrgetter(*fields), rows))

@@ -1,9 +1,11 @@
 """A node's report, as it is read back from its file."""
 
 from pathlib import Path
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from dvfsd.report.export import FORMAT
 from dvfsd.report.figures import Rates, Row
 from dvfsd.report.groupings import By
 from dvfsd.report.outlook import Outcome, Outlook
@@ -14,6 +16,7 @@ from dvfsd.report.records import Cap, Jobs, Period
 class NodeReport(Struct):
     """The fields are those of Report. A file may lack the ones that have a default."""
 
+    format: Annotated[int, Meta(ge=1, le=FORMAT)]
     simulated: bool
     since: Moment | None
     until: Moment | None
