@@ -232,7 +232,11 @@ def ratios_of(sums: Sums, measure: SlowdownOf) -> tuple[float | None, float | No
     if (uncapped_s := work.uncapped_s) <= 0:
         return None, None, None
     allowed_s = sums.allowed_s(measure)
-    return work.delay_s / uncapped_s, work.tuned_ratio, allowed_s / uncapped_s if allowed_s < math.inf else None
+    return (
+        work.delay_s / uncapped_s,
+        work.tuned_ratio,
+        allowed_s / uncapped_s if allowed_s < math.inf else None,
+    )
 
 
 def _add_run_time(row: Row, sums: Sums) -> None:

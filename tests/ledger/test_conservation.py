@@ -15,6 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.config.records import WorkClass
+from dvfsd.config.schema import Config
 from dvfsd.engine.snapshot import GpuSnapshot, Health, Snapshot
 from dvfsd.exporter.catalogue import GPU_METRICS, NODE_METRICS
 from dvfsd.gpu.records import Setting
@@ -24,8 +25,8 @@ from dvfsd.ledger.formats import SUM_TABLES
 from dvfsd.ledger.history import History
 from dvfsd.ledger.ledger import Ledger
 from dvfsd.ledger.records import HistoryLosses
-from dvfsd.report.period import Span
-from dvfsd.report.queries import reading
+from dvfsd.report.groupings import By
+from dvfsd.report.node import Question, open_report
 from dvfsd.sampler.records import Gap
 from tests.support.ledger import CAPPED, UNCAPPED, terms, window
 
@@ -233,12 +234,12 @@ def test_each_run_and_account_keeps_just_what_it_used(tmp_path, monkeypatch, see
     node.stop()
 
     monkeypatch.undo()
-    with reading(node.path, Span(), None) as queries:
-        runs = [job for job in queries.by_job(None) if job.name]
-        by_account = {name: usage.energy_j for name, usage in queries.by_job_label("account") if name}
-    by_run = {(job.name.partition("@")[0], job.start_wall_s): job.usage.energy_j for job in runs}
+    with open_report(node.path, Config(), Question(groupings=(By.JOB, By.ACCOUNT))) as report:
+        runs = [job for job in report.tables[By.JOB] if job.key]
+        by_account = {row.key: row.energy_joules or 0.0 for row in report.tables[By.ACCOUNT] if row.key}
+    by_run = {(job.key.partition("@")[0], job.start_time): job.energy_joules or 0.0 for job in runs}
     assert by_run == pytest.approx({run[:2]: used_j for run, used_j in node.used_j.items()})
-    assert len({job.name for job in runs}) == len(node.used_j)
+    assert len({job.key for job in runs}) == len(node.used_j)
     for account in ACCOUNTS:
         used_j = sum(each_j for run, each_j in node.used_j.items() if run[2] == account)
         assert by_account.get(account, 0) == pytest.approx(used_j)
