@@ -72,31 +72,31 @@ tests:
   - name: 11% on a 5% budget, not 5.3%, the fixed policy, a power budget or a wider budget
     interval: 1m
     input_series:
-      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="0", uuid="a0"}
         values: 0+60x60
       - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="0", uuid="a0"}
         values: 0+6x60
       - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="0", uuid="a0"}
         values: 0.05x60
-      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="1", uuid="a1"}
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="1", uuid="a1"}
         values: 0+60x60
       - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="1", uuid="a1"}
         values: 0+3x60
       - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="1", uuid="a1"}
         values: 0.05x60
-      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="2", uuid="a2"}
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="2", uuid="a2"}
         values: 0+60x60
       - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="2", uuid="a2"}
         values: 0+6x60
       - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="2", uuid="a2"}
         values: 0.05x60
-      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="3", uuid="a3"}
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="3", uuid="a3"}
         values: 0+60x60
       - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="3", uuid="a3"}
         values: 0+6x60
       - series: dvfsd_gpu_slowdown_budget_ratio{instance="a", gpu="3", uuid="a3"}
         values: 0.05x60
-      - series: dvfsd_gpu_busy_seconds_total{instance="a", gpu="4", uuid="a4"}
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", gpu="4", uuid="a4"}
         values: 0+60x60
       - series: dvfsd_gpu_delay_seconds_total{instance="a", gpu="4", uuid="a4"}
         values: 0+6x60
@@ -368,7 +368,7 @@ tests:
                 The tuned work takes 20% more busy time, past its budget. It saves 10% and takes 1% of the fleet's energy.
                 Take the roll-out back a step.
 
-  - name: no overrun of the fleet where the policy is fixed, nor from a node with dvfsd 0.1.0
+  - name: no overrun of the fleet where the policy is fixed
     interval: 1m
     input_series:
       - series: dvfsd_node_info{instance="a", simulated="false"}
@@ -381,12 +381,6 @@ tests:
         values: 0.05x60
       - series: dvfsd_gpu_info{instance="a", gpu="0", uuid="a0", policy="fixed"}
         values: 1x60
-      - series: dvfsd_node_info{instance="b", simulated="false"}
-        values: 1x60
-      - series: dvfsd_gpu_busy_seconds_total{instance="b", gpu="0", uuid="b0"}
-        values: 0+60x60
-      - series: dvfsd_gpu_delay_seconds_total{instance="b", gpu="0", uuid="b0"}
-        values: 0+2x60
     alert_rule_test:
       - eval_time: 60m
         alertname: DvfsdFleetBudgetExceeded

@@ -31,14 +31,14 @@ groups:
         annotations:
           summary: "A GPU of {{ $labels.instance }} may be left capped. See `journalctl -u dvfsd`."
 
-      # One point of tolerance, on a GPU with tuned work for a tenth of the time. The `fixed` policy and a
-      # power budget both outrank the slowdown budget. On a node with dvfsd 0.1.0, all work counts as tuned.
+      # This allows one percentage point past the budget, and judges only a GPU that had tuned work for a
+      # tenth of the time. The `fixed` policy and a power budget both outrank the slowdown budget.
       # A GPU that had a budget of run time is left to DvfsdRunTimeBudgetExceeded.
       - alert: DvfsdBudgetExceeded
         expr: |
           rate(dvfsd_gpu_delay_seconds_total[30m])
           / (
-            (rate(dvfsd_gpu_tuned_busy_seconds_total[30m]) or rate(dvfsd_gpu_busy_seconds_total[30m]))
+            rate(dvfsd_gpu_tuned_busy_seconds_total[30m])
             - rate(dvfsd_gpu_delay_seconds_total[30m]) > 0.1
           )
           > max_over_time(dvfsd_gpu_slowdown_budget_ratio[30m]) + 0.01
@@ -89,7 +89,8 @@ groups:
             The work with a budget of run time takes {{ $value | humanizePercentage }} more run time, past its budget.
             Take the roll-out back a step.
 
-      # The tuned work costs 1% more than its baseline, on a GPU where it takes a tenth of the energy.
+      # The loss is over 1% of the tuned work's energy. Where tuned work takes under a tenth of the GPU's
+      # energy, that would be noise, so the loss is held against the baseline of all of its work.
       - alert: DvfsdNegativeSaving
         expr: |
           rate(dvfsd_gpu_energy_joules_total[30m]) - rate(dvfsd_gpu_baseline_energy_joules_total[30m])

@@ -106,24 +106,21 @@ groups:
             rate(dvfsd_gpu_tuned_busy_seconds_total[5m]) - rate(dvfsd_gpu_delay_seconds_total[5m]) > 0
           ) * on (instance) group_left (simulated) instance:dvfsd_node:info
 
-      # The saving and the slowdown of the tuned work alone. These leave out nodes that run dvfsd 0.1.0,
-      # which serves a saving and a delay but does not say what work was tuned.
+      # The saving and the slowdown of the tuned work alone.
       - record: instance:dvfsd_gpu_tuned_saved:ratio_rate5m
         expr: |
           instance:dvfsd_gpu_saved_joules:rate5m
           / (instance:dvfsd_gpu_saved_joules:rate5m + (instance:dvfsd_gpu_tuned_energy_joules:rate5m > 0))
       - record: fleet:dvfsd_gpu_tuned_saved:ratio_rate5m
         expr: |
-          1 - (fleet:dvfsd_gpu_tuned_energy_joules:rate5m > 0) / sum without (instance) (
-            instance:dvfsd_gpu_saved_joules:rate5m + instance:dvfsd_gpu_tuned_energy_joules:rate5m
-          )
+          fleet:dvfsd_gpu_saved_joules:rate5m
+          / (fleet:dvfsd_gpu_saved_joules:rate5m + (fleet:dvfsd_gpu_tuned_energy_joules:rate5m > 0))
       - record: instance:dvfsd_gpu_tuned_slowdown:ratio_rate5m
         expr: instance:dvfsd_gpu_delay_seconds:rate5m / instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m
       - record: fleet:dvfsd_gpu_tuned_slowdown:ratio_rate5m
         expr: |
-          sum without (instance) (
-            instance:dvfsd_gpu_delay_seconds:rate5m and instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m
-          ) / sum without (instance) (instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m)
+          fleet:dvfsd_gpu_delay_seconds:rate5m
+          / sum without (instance) (instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m)
 
       # The busy time that the budgets allow to be added to the tuned work. Where no budget of busy time
       # binds, the delay itself is allowed.
@@ -139,7 +136,6 @@ groups:
               or (rate(dvfsd_gpu_tuned_busy_seconds_total[5m]) - rate(dvfsd_gpu_delay_seconds_total[5m]) > 0)
               * max_over_time(dvfsd_gpu_slowdown_budget_ratio[5m])
             ) * on (instance) group_left (simulated) instance:dvfsd_node:info
-            and instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m
           ) / sum without (instance) (instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m)
 
       # The same figures in run time, for the tuned work whose budget is of run time.
