@@ -1,4 +1,4 @@
-"""A report's sentences: its lead, its answer to the question of the day, and its notes."""
+"""A report's sentences: its summary, its answer to the reader's main question, and its notes."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _VERDICTS = {
 }
 
 
-def lead(report: Report) -> str:
+def summary(report: Report) -> str:
     """The whole report in one sentence."""
     total = report.total
     opening = "In this simulation, dvfsd" if report.simulated else "dvfsd"
@@ -51,6 +51,7 @@ def lead(report: Report) -> str:
 
 
 def _more_time(total: Row) -> str:
+    """The tuned work's slowdown in words, such as "2.9% more busy time"."""
     main, *others = total.measures
     text = f"{percent(total.ratios(main).tuned_slowdown or 0.0)} more {main.words}"
     for measure in others:
@@ -60,7 +61,7 @@ def _more_time(total: Row) -> str:
 
 
 def question(report: Report) -> tuple[str, list[str]] | None:
-    """What the reader wants to know at this stage, and the answer, with its short form first."""
+    """The reader's main question and the sentences of its answer, the first of which is the verdict."""
     if report.job_id is not None:
         return "Did dvfsd slow this job?", _job_answer(report)
     if report.outcome:
@@ -90,7 +91,7 @@ def notes(report: Report) -> Iterator[str]:
             f"{kwh(total.estimated_saved_from_profile_joules)} kWh of the saving is modelled from a profile, "
             "not compared with uncapped windows of the same work."
         )
-    if not report.control or report.outcome:  # Otherwise the answer has said it.
+    if not report.control or report.outcome:  # Otherwise the answer already has this forecast.
         yield from _run_time_forecast(total)
     if rates.price_per_kwh is None and rates.co2_grams_per_kwh is None:
         yield f"Set price_per_kwh and co2_grams_per_kwh{where} to see money and CO2."

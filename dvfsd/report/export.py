@@ -14,7 +14,7 @@ from dvfsd.report.groupings import GROUPINGS
 from dvfsd.report.records import Report
 
 FORMAT = 1
-BATCH_ROWS = 500  # Few enough to stay in the processor's cache.
+BATCH_ROWS = 500  # A batch of this size stays in the processor's cache.
 
 _FIELDS = Row.__struct_fields__
 _FIGURES = _FIELDS[_FIELDS.index("label") + 1 : _FIELDS.index("cluster")]
@@ -25,6 +25,7 @@ def write_json(report: Report, output: TextIO) -> None:
     del fields["total_sums"]
     ((by, rows),) = fields.pop("tables").items()
     document = {"format": FORMAT, **fields, "by": by, "rows": []}
+    # The last list is left open, so that the rows can follow without all being in memory at once.
     output.write(json.encode(document).decode().removesuffix("]}"))
     for number, batch in enumerate(_batches(rows)):
         output.write(("," if number else "") + json.encode(batch)[1:-1].decode())

@@ -1,6 +1,7 @@
 """A report's figures. Field names are those of the JSON output.
 
 A figure is measured unless its name begins with `estimated` or `predicted`, or the report is simulated.
+A slowdown and its budget are in one of two measures: a job's busy time, or its whole run time.
 """
 
 import math
@@ -21,7 +22,7 @@ JUDGED_BUSY_S = 60.0
 
 # Reports are read back to be merged. No fleet comes near these bounds, and sums within them stay finite.
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
-Change = Annotated[float, Meta(ge=-1e30, le=1e30)]
+Change = Annotated[float, Meta(ge=-1e30, le=1e30)]  # Unlike an Amount, this may be negative.
 
 
 class Sums(Usage, frozen=True, gc=False):
@@ -82,23 +83,26 @@ class Row(Struct, gc=False):
     estimated_other_slowdown_ratio: float | None = None
     estimated_other_tuned_slowdown_ratio: float | None = None
     other_slowdown_budget_ratio: Amount | None = None
+    # These six cover only the work whose budget was of run time.
     run_time_seconds: Amount = 0.0
     tuned_run_time_seconds: Amount = 0.0
     run_time_busy_seconds: Amount = 0.0
     tuned_run_time_busy_seconds: Amount = 0.0
     estimated_run_time_delay_seconds: Amount = 0.0
     estimated_hidden_delay_seconds: Amount = 0.0
+    # The observed energy that has a prediction under each measure, and those two likely savings.
     compared_energy_joules: Amount | None = None
     predicted_busy_time_saving_joules: Amount | None = None
     predicted_run_time_saving_joules: Amount | None = None
     no_signal_seconds: Amount | None = None
-    allowed_delay_seconds: Amount | None = 0.0  # By the budgets of busy time. None if one was unlimited.
-    allowed_run_time_delay_seconds: Amount | None = 0.0  # The same for the budgets of run time.
+    # The delay that the budgets in each measure allowed, or None if one of them was unlimited.
+    allowed_delay_seconds: Amount | None = 0.0
+    allowed_run_time_delay_seconds: Amount | None = 0.0
     estimated_host_delay_joules: Amount | None = None
     # Only the row of a job that a prolog announced has these. With its id, they name its run.
-    # CSV has a column for every field above. A grouping's own sums go below, with UNSET as their default.
     cluster: str | None = None
     start_time: Amount | None = None
+    # A grouping's own sums go here, as `Amount | UnsetType = UNSET`, which keeps them out of other reports.
 
     def ratios(self, measure: SlowdownOf) -> Ratios:
         if measure is self.slowdown_of:
@@ -120,7 +124,7 @@ class Row(Struct, gc=False):
             self.other_slowdown_budget_ratio = ratios.budget
 
     def forecast(self, measure: SlowdownOf) -> float | None:
-        """The likely saving under a budget in this measure, as a share of the energy that has both."""
+        """The likely saving under a budget in this measure, as a share of `compared_energy_joules`."""
         if not self.compared_energy_joules:
             return None
         of_run_time = measure is SlowdownOf.RUN_TIME
@@ -131,7 +135,7 @@ class Row(Struct, gc=False):
 
     @property
     def measures(self) -> list[SlowdownOf]:
-        """Those in which a slowdown is worth giving, the main one first."""
+        """The measures that the row has a slowdown in, the main one first."""
         others = [] if self.estimated_other_tuned_slowdown_ratio is None else [self.slowdown_of.other]
         return [self.slowdown_of, *others]
 
@@ -183,13 +187,13 @@ class Rates(Struct, frozen=True):
 
 
 def rates_for(config: Config, total: Usage) -> Rates:
-    recorded = total.host_j > 0 and total.unhosted_delay_s == 0
+    host_was_recorded = total.host_j > 0 and total.unhosted_delay_s == 0
     return Rates(
         config.price_per_kwh,
         config.currency,
         config.co2_grams_per_kwh,
         config.host_watts_per_gpu,
-        net_of_host=recorded or config.host_watts_per_gpu > 0,
+        net_of_host=host_was_recorded or config.host_watts_per_gpu > 0,
     )
 
 
@@ -198,7 +202,7 @@ def add_up(parts: Iterable[Sums]) -> Sums:
 
 
 def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
-    """This runs for each of a year's jobs, so it fills in only what is known, and calls little."""
+    """A figure that is not known stays None. This runs for each of a million jobs, so it must be quick."""
     row = Row(key, label, sums.seconds, sums.busy_s, sums.capped_s)
     row.estimated_delay_seconds = sums.delay_s
     row.observed_busy_seconds = sums.observed_busy_s
@@ -227,7 +231,7 @@ def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
 
 
 def ratios_of(sums: Sums, measure: SlowdownOf) -> tuple[float | None, float | None, float | None]:
-    """The fields of Ratios. Building that for each of a year's jobs would be slow."""
+    """The fields of Ratios, as a plain tuple, which is much quicker to build."""
     work = sums.slowdown_in(measure)
     if (uncapped_s := work.uncapped_s) <= 0:
         return None, None, None

@@ -41,7 +41,7 @@ _ONE_JOB = f"""
     SELECT job, cluster, start, {_ADDED} FROM (SELECT job, cluster, start FROM jobs WHERE job = :job)
     CROSS JOIN usage USING (job) WHERE {_IN_SPAN} GROUP BY job
 """
-# NAMESPACE/POD, or NULL for a job that is no pod. Format it with the expression of a job's id.
+# This gives NAMESPACE/POD, or NULL for a job that is not a pod. The braces take the SQL for the job's key.
 _POD_NAME = """(
     SELECT namespace.value || '/' || pod.value FROM job_labels AS pod JOIN job_labels AS namespace USING (job)
     WHERE pod.job = {} AND pod.label = 'pod' AND namespace.label = 'namespace'
@@ -108,7 +108,7 @@ class HistoryReader:
         return store
 
     def _source(self, by: By) -> tuple[dict[str, str], str]:
-        """The query for a grouping's sums, after the expressions that name each of its rows.
+        """The SQL that names each of a grouping's rows, and the query that gives their sums.
 
         Names are cast, since a flipped bit can turn text into bytes.
         """
@@ -133,7 +133,7 @@ class HistoryReader:
         return bool(self._ask("SELECT max(simulated) FROM gpus").fetchone()[0])
 
     def node(self) -> str:
-        """Its name when it last wrote, or nothing if the history has no name."""
+        """The node's name when it last wrote, or an empty string if the history has none."""
         latest = "SELECT max(hour) FROM gpu_hours WHERE gpu = gpus.gpu"
         found = self._ask(f"SELECT CAST(node AS TEXT) FROM gpus ORDER BY ({latest}) DESC LIMIT 1").fetchone()
         return found[0] if found else ""
@@ -233,7 +233,8 @@ def reading(
 ) -> Iterator[HistoryReader]:
     """One consistent view of a file that the daemon may be writing."""
     try:
-        # `rw` never creates, reads a file that this user may not write, and lets root roll back a crash.
+        # Mode `rw` never creates the file, and still reads one that this user may not write. Unlike `ro`,
+        # it lets root roll back a write that a crash interrupted.
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as connection:
             connection.text_factory = lenient_text
             connection.execute("BEGIN")

@@ -1,4 +1,4 @@
-"""Before `control` is on, whether it is worth turning on. After, what had been predicted of it."""
+"""Whether `control` is worth turning on and, once it is on, what had been predicted of it."""
 
 from enum import Enum
 
@@ -9,9 +9,9 @@ from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.store import Usage
 from dvfsd.report.figures import Amount, Rates
 
-# Weekdays and weekends run different work, so it takes a week, less a few hours of restarts.
+# Weekdays and weekends run different work, so a verdict takes a week, less a few hours for restarts.
 ENOUGH_HOURS = 160
-# Less work than this is a few jobs' start-up, which says nothing even of today.
+# Less work than this may be only a few jobs' start-up, which is too little even for a provisional verdict.
 PROVISIONAL_BUSY_S = HOUR_S
 # A saving is only estimated to within a point or two, so a smaller one could not be told from none.
 WORTHWHILE_SHARE = 0.03

@@ -13,7 +13,7 @@ from dvfsd.ledger.ledger import HOUR_S
 
 Unit = Literal["hour", "day", "week", "month", "year"]
 Moment = Annotated[datetime, Meta(tz=True)]
-LAST_WALL_S = 250e9  # In the year 9892, short of where dates end in any zone.
+LAST_WALL_S = 250e9  # This is in the year 9892, safely before Python's dates end in any zone.
 
 EXAMPLES = "today, yesterday, 'last week', 'this month', 7d, 24h, 2026-11, 2026-11-03 or '2026-11-03 14:00'"
 _DATE_FORMATS: dict[str, Unit] = {"%Y": "year", "%Y-%m": "month", "%Y-%m-%d": "day"}
@@ -24,7 +24,7 @@ _LABEL_FORMATS: dict[Unit, str] = {
     "month": "%Y-%m",
     "year": "%Y",
 }
-_LONGEST = {"day": 1, "week": 7, "month": 31, "year": 366}  # In days.
+_MOST_DAYS_IN = {"day": 1, "week": 7, "month": 31, "year": 366}
 
 
 class Span(Struct, frozen=True):
@@ -64,7 +64,10 @@ def fitting_unit(length_s: float) -> Unit:
 
 
 def _parse(text: str, now: datetime) -> tuple[Span, float]:
-    """The span that the text names, and where a span ends that runs `--until` it."""
+    """The span that the text names, and the moment that it means after `--until`.
+
+    That moment is the end of a day or a month, but the start of a span such as `7d`.
+    """
     words = " ".join(re.sub(r"(?<=[a-z])[-_]", " ", text.lower()).split())
     words = {"today": "this day", "yesterday": "last day"}.get(words, words)
     try:
@@ -94,8 +97,9 @@ def _calendar_span(words: str, now: datetime) -> Span | None:
 
 
 def _whole(unit: Unit, moment: datetime) -> Span:
+    """The day, week, month or year that holds this moment."""
     start = _start(unit, moment)
-    return Span(start.timestamp(), _start(unit, start + timedelta(days=_LONGEST[unit])).timestamp())
+    return Span(start.timestamp(), _start(unit, start + timedelta(days=_MOST_DAYS_IN[unit])).timestamp())
 
 
 def _start(unit: Unit, moment: datetime) -> datetime:

@@ -28,7 +28,7 @@ def _paragraphs(report: Report) -> Iterator[str]:
         yield wording.SIMULATED
     if not report.total.gpu_seconds:
         return
-    yield answers.lead(report)
+    yield answers.summary(report)
     yield _lay_out(
         (each.title, each.figure, each.origin.word(report), each.detail) for each in wording.headlines(report)
     )

@@ -16,6 +16,8 @@ CAP_HEADER = ("Cap", "Cause", "GPU time", "Busy time added, estimated", "The rea
 
 
 class Origin(str, Enum):
+    """Where a figure comes from. Every figure is marked with this."""
+
     MEASURED = "measured"
     ESTIMATED = "estimated"
     PREDICTED = "predicted"
@@ -42,7 +44,7 @@ class Headline(NamedTuple):
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, or all of the whole ones."""
+    """Three significant digits, but never fewer than all of the digits before the point."""
     if value is None:
         return "-"
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
@@ -75,7 +77,7 @@ def heading(report: Report) -> str:
 
 
 def budget(share: float | None) -> str:
-    """A job has none under a latency target, as under a budget of `unlimited`."""
+    """A job has no budget under a latency target, or when its budget is `unlimited`."""
     return "none" if share is None else percent(share)
 
 
@@ -134,7 +136,7 @@ def columns(report: Report, rows: Sequence[Row]) -> list[Column]:
 
 
 def job_delay_columns(jobs: Sequence[Row]) -> list[Column]:
-    """A job's budget is for its whole run, so these cover all of it, tuned or not."""
+    """A job's budget is for its whole run, so these columns cover all of the run, tuned or not."""
     return [
         _ADDED,
         *map(_overall_slowdown, _measures(jobs)),

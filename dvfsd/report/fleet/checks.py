@@ -30,8 +30,8 @@ class _Covered(Struct, frozen=True):
 
 
 def refuse_misfits(nodes: Sequence[Node]) -> None:
-    problems = _differences(nodes) or [*_other_times(nodes)]
-    if problems := [*_repeats(nodes), *problems]:
+    problems = _differences(nodes) or [*_hours_that_disagree(nodes)]
+    if problems := [*_repeated_nodes(nodes), *problems]:
         raise InputError(printable(f"these reports cannot be added up. {' '.join(problems)}"))
 
 
@@ -77,18 +77,18 @@ def named(nodes: Sequence[Node]) -> str:
 
 
 def described(nodes: Iterable[Node], trait: Callable[[NodeReport], str]) -> str:
-    """Which files have which trait, the rarest first; or nothing if all have the same."""
+    """Say which files have which value of the trait, the rarest first. This is empty if all agree."""
     groups = _grouped(nodes, lambda node: trait(node.report))
     ordered = sorted(groups.items(), key=lambda group: len(group[1]))
     return _listed([f"{text} in {named(group)}" for text, group in ordered], "; ") if len(groups) > 1 else ""
 
 
-def _repeats(nodes: Sequence[Node]) -> Iterator[str]:
+def _repeated_nodes(nodes: Sequence[Node]) -> Iterator[str]:
     repeats = []
     for namesakes in _grouped(nodes, lambda node: _host_parts(node)[0]).values():
         if same := [one for one in namesakes if sum(_is_same(one, other) for other in namesakes) > 1]:
             repeats.append(f"{quoted(same[0].name)} is in {named(same)}")
-    # A file with no node's name goes by its own, so a copy of it shows only in its figures.
+    # A file that names no node goes by its file name, so only its figures can show that it is a copy.
     by_figures = _grouped([node for node in nodes if node.report.total.energy_joules], _fingerprint).values()
     repeats = repeats or [
         f"{named(same)} have the very same figures"
@@ -120,6 +120,7 @@ def _fingerprint(node: Node) -> str:
 
 
 def _differences(nodes: Sequence[Node]) -> list[str]:
+    """The ways in which the nodes were asked different questions."""
     dated = [node for node in nodes if node.report.period]
     if _asked_together([node.report.period for node in nodes if node.report.period]):
         dated = []
@@ -145,7 +146,7 @@ def _asked_for(report: NodeReport) -> str:
     return _dates(report.period.since, report.period.until) if report.period else ""
 
 
-def _other_times(nodes: Sequence[Node]) -> Iterator[str]:
+def _hours_that_disagree(nodes: Sequence[Node]) -> Iterator[str]:
     """Compare the hours that have figures, since a period that is open or not stated proves nothing."""
     covered = _covered(nodes)
     for asker in nodes:
@@ -158,7 +159,7 @@ def _other_times(nodes: Sequence[Node]) -> Iterator[str]:
                     f"but figures from outside it in {named(outside)}."
                 )
             return
-    latest = None
+    latest = None  # No file states both ends of a period, so look for a break between the nodes' hours.
     for place, each in enumerate(covered):
         if latest and each.since >= latest:
             before, after = [one.node for one in covered[:place]], [one.node for one in covered[place:]]

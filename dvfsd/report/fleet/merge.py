@@ -141,7 +141,8 @@ def _observed(reports: Iterable[NodeReport]) -> Observed | None:
     ]
     if not observing:
         return None
-    # Each mean is the time at which the fleet's energy per hour is the sum of its nodes' energies per hour.
+    # These are harmonic means, weighted by energy, so that the fleet's yearly figures are the sum of its
+    # nodes' yearly figures.
     observed_j = sum(joules for joules, _ in observing)
     hours = observed_j / sum(joules / max(each.observed_hours, 1) for joules, each in observing)
     seconds = observed_j / sum(joules / max(each.observed_seconds or 0.0, 1) for joules, each in observing)
