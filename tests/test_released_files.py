@@ -81,17 +81,7 @@ def test_a_stored_report_merges_to_its_own_figures_in_busy_time(stored):
 def test_a_nodes_stored_report_merges_whole(file):
     merged = json.loads(invoke("merge-reports", "--by", "job", "--json", file))
     then = json.loads(file.read_text())
-    for part in then.keys() & {
-        "since",
-        "until",
-        "period",
-        "rates",
-        "total",
-        "rows",
-        "jobs",
-        "control",
-        "outcome",
-    }:
+    for part in then.keys() - {"node", "fleet"}:
         assert_holds(merged[part], then[part])
 
 
