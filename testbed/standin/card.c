@@ -23,9 +23,10 @@ static int is_empty(const struct card *card) {
     return empty;
 }
 
-/* An empty card with GDDR memory lets it rest. Those with fine counters have HBM, which keeps its clock. */
+/* An empty card lets its GDDR memory rest, unless a lock holds its SM clock up. Those with fine counters have
+ * HBM, which keeps its clock. */
 int64_t card_mem_mhz(const struct card *card) {
-    int rests = is_empty(card) && !card->model.has_gpm;
+    int rests = is_empty(card) && !card->model.has_gpm && card->lock_min_mhz <= card->model.lowest_mhz;
     if (card->memory_lock_max_mhz && !card->ignores_settings)
         return rests ? card->memory_lock_min_mhz : card->memory_lock_max_mhz;
     return rests ? card->model.lowest_mem_mhz : card->model.mem_mhz;

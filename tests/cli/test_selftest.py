@@ -5,7 +5,7 @@ import pytest
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.base.errors import DvfsdError
-from dvfsd.calibrate.checks import selftest
+from dvfsd.calibrate.checks import memory_lock, selftest
 from testbed.standin import Code
 from tests.support.experiments import dvfsd
 
@@ -68,6 +68,31 @@ def test_a_sites_lock_is_not_erased(standin, request, monkeypatch, loaded, lock_
     assert standin.writes() == []
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+def test_the_memory_lock_is_tried_and_a_card_passes_without_it(standin, request, monkeypatch, loaded):
+    monkeypatch.setattr(memory_lock, "FOLLOW_S", 0.5)
+    if loaded:
+        request.getfixturevalue("load")
+    good, refusing, locked = (standin.add("l40s") for _ in range(3))
+    refusing.fail(Code.NOT_SUPPORTED, "MemoryLockedClocks")
+    locked.memory_lock_mhz = 5001
+    found = standin.settings()
+    result = dvfsd("selftest")
+    assert result.status == 0
+    for line, text in zip(result.out.splitlines(), ["lock at 405 MHz", "refused", "not tried"], strict=True):
+        assert text in line
+    assert ("SetMemoryLockedClocks", (405, 405)) in [(write.call, write.args) for write in good.writes()]
+    assert standin.settings() == found
+
+
+def test_memory_that_stays_slow_after_the_reset_fails_the_card(standin, load, monkeypatch):
+    monkeypatch.setattr(memory_lock, "FOLLOW_S", 0.5)
+    monkeypatch.setattr("dvfsd.gpu.nvml.controls.NvmlControls.unlock_memory", lambda self: None)
+    standin.add("l40s")
+    result = dvfsd("selftest")
+    assert result.status == 1 and "--reset-memory-clocks" in result.out
+
+
 def test_a_card_that_has_only_a_display_server_is_empty(standin):
     standin.add("h100").run("empty", graphics_mib={1: 4})
     assert results() == (0, ["passed"])
@@ -113,6 +138,7 @@ def test_a_failed_reset_stays_in_the_journal_for_restore(standin):
 
 def test_a_simulated_node_passes_and_leaves_no_trace(runtime_dir):
     assert results("--simulate", "mixed") == (0, ["passed"] * 8)
+    assert results("--simulate", "workstation") == (0, ["passed"])
     assert list(runtime_dir.iterdir()) == []
 
 

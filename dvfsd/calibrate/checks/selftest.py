@@ -13,6 +13,7 @@ from dvfsd.actuator.actuator import Actuator, ForeignLock
 from dvfsd.actuator.journal import Journal
 from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE, may_be_locked, normal_mhz
 from dvfsd.base.errors import DvfsdError, GpuError
+from dvfsd.calibrate.checks.memory_lock import check_memory_lock
 from dvfsd.calibrate.experiment import Experiment, Interrupted
 from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import KERNELS, kernels_named
@@ -80,7 +81,9 @@ def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> tuple[st
         except DvfsdError as error:
             no_load = error
         else:
-            return _check_ceiling(rig, gpu, journal, lever), True
+            ceiling = _check_ceiling(rig, gpu, journal, lever)
+            memory = check_memory_lock(rig, gpu, journal) if lever is Lever.LOCKED_CLOCKS else ""
+            return f"{ceiling} {memory}".rstrip(), True
     if lever is Lever.LOCKED_CLOCKS:
         confirmed = _check_empty_lock(rig, gpu, journal)
     else:
@@ -123,7 +126,10 @@ def _check_empty_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
                 raise _not_followed(pin_mhz)
     if not _await_clock(rig, gpu, pins_mhz[-1], LEAVE_S, arrive=False):
         raise _not_released(card, pins_mhz[-1])
-    return f"the driver accepted a cap, and its clock followed pins at {pins_mhz[0]} and {pins_mhz[1]} MHz."
+    pinned_at = (
+        f"the driver accepted a cap, and its clock followed pins at {pins_mhz[0]} and {pins_mhz[1]} MHz."
+    )
+    return f"{pinned_at} {check_memory_lock(rig, gpu, journal, pins_mhz[-1])}".rstrip()
 
 
 def _require_no_lock(rig: Rig, gpu: Gpu, lever: Lever) -> None:
