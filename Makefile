@@ -4,10 +4,15 @@ BIN := $(VENV)/bin
 # Many tests wait on a real daemon, so there are more workers than cores.
 WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 5 ? 3 * cores : 16)))
 
+# For `make packages`. docs/start/install.md explains these.
+TARGET_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+FORMATS ?= deb rpm
+MAINTAINER ?= $(shell git log -1 --format='%an <%ae>')
+
 # Where .ci/unpack-tools puts Prometheus and llama.cpp.
 export PATH := $(PATH):$(CURDIR)/.cache/prometheus/usr/bin:$(CURDIR)/.cache/llama/bin
 
-.PHONY: run test lint test-install test-systemd test-kubernetes benchmark
+.PHONY: run packages test lint test-install test-systemd test-packages test-kubernetes benchmark
 .DELETE_ON_ERROR:
 
 # Observe this machine's GPUs, or tune a simulated node if it has none. ARGS go to `dvfsd run`.
@@ -16,6 +21,11 @@ run: $(VENV)/.runtime
 	then exec $(BIN)/dvfsd run --config systemd/config.yaml $(ARGS); fi; \
 	echo 'No NVIDIA GPU answers here (`dvfsd doctor` says why), so dvfsd will tune a simulated node.'; \
 	exec $(BIN)/dvfsd run $(ARGS) --simulate
+
+# Write a .deb and an .rpm to dist/.
+packages: $(VENV)/.packages
+	$(BIN)/python packaging/build_packages.py $(FORMATS) \
+	--python "$(TARGET_PYTHON)" --maintainer "$(MAINTAINER)" --extras "$(EXTRAS)"
 
 # Tests that need gcc, Prometheus, Slurm, llama.cpp, a browser or root are skipped without them, unless CI=true.
 test: $(VENV)/.dev
@@ -34,6 +44,10 @@ test-install: $(VENV)/.dev
 # Run the unit under a real systemd in QEMU. Needs root, qemu-system-x86, debootstrap and gcc.
 test-systemd: $(VENV)/.dev .cache/guest
 	$(BIN)/pytest -ra tests/system/check_systemd.py
+
+# Build the packages, and install, upgrade and remove them in a chroot and in QEMU. Needs lintian as well.
+test-packages: $(VENV)/.dev .cache/guest
+	$(BIN)/pytest -ra tests/system/check_packages.py $(ARGS)
 
 # Run the chart on a real API server, and the image under a real kubelet in QEMU. Needs micromamba as well.
 test-kubernetes: $(VENV)/.dev .cache/kubernetes .cache/wheels
@@ -64,6 +78,10 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+$(VENV)/.packages: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[packages]'
 	@touch $@ $(VENV)/.runtime
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev,packages]'
+	@touch $@ $(VENV)/.runtime $(VENV)/.packages

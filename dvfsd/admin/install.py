@@ -1,4 +1,8 @@
-"""Installing dvfsd as a systemd service."""
+"""Installing dvfsd as a systemd service.
+
+The .deb and the .rpm hold the files of systemd/ and slurm/. Any other installation gets the same files from
+here, with its own command in them. What depends on the site's paths goes into a drop-in, for both kinds.
+"""
 
 import os
 import re
@@ -18,17 +22,26 @@ from dvfsd.config.schema import Config
 
 UNIT = "dvfsd.service"
 UNIT_FILE = Path("/etc/systemd/system") / UNIT
+DROP_IN_FILE = UNIT_FILE.with_name(f"{UNIT}.d") / "10-install-service.conf"
+SYSUSERS_FILE = Path("/etc/sysusers.d/dvfsd.conf")
 SLURM_DIR = CONFIG_FILE.parent / "slurm"
+SLURM_SCRIPTS = ("prolog", "epilog")
 
-_SHIPPED_COMMAND = "/opt/dvfsd/bin/dvfsd"
-_SHIPPED_MOUNTS = "opt.mount opt-dvfsd.mount etc-dvfsd.mount"
+PACKAGE_HOME = Path("/usr/lib/dvfsd")  # The virtual environment that the .deb and the .rpm hold.
+PACKAGE_COMMAND = "/usr/bin/dvfsd"
+
 _MAKE_WRITABLE = "Use sudo, and check that /etc and state_dir there are writable directories"
-_BETTER_PLACE = "Install dvfsd as root into /opt/dvfsd, with a Python that root owns"
+_BETTER_PLACE = "Install dvfsd from a package, or as root into /opt/dvfsd with a Python that root owns"
+
+
+def is_packaged() -> bool:
+    """Whether this very installation came from the .deb or the .rpm."""
+    return Path(sys.prefix) == PACKAGE_HOME
 
 
 def own_command() -> list[str]:
     """This very installation. -I keeps the working directory and PYTHONPATH off root's import path."""
-    return [sys.executable, "-I", "-m", "dvfsd"]
+    return [PACKAGE_COMMAND] if is_packaged() else [sys.executable, "-I", "-m", "dvfsd"]
 
 
 def own_code() -> list[Path]:
@@ -57,24 +70,30 @@ def configuration(root: Path, config_file: Path | None) -> Config:
     return load_config(config_file or own) if config_file or own.exists() else DEFAULTS
 
 
-def render_unit(
-    command: Sequence[str],
-    config_file: Path | None,
-    state_dir: Path,
-    profile_dir: Path = DEFAULTS.profile_dir,
+def render_unit(command: Sequence[str]) -> str:
+    return _shipped_text(UNIT).replace(f"={PACKAGE_COMMAND} ", f"={_unit_command(command)} ")
+
+
+def render_drop_in(
+    command: Sequence[str], config_file: Path | None, state_dir: Path, profile_dir: Path
 ) -> str:
-    text = (shipped("systemd") / UNIT).read_text(encoding="utf-8")
-    needed = (Path(command[0]), config_file or CONFIG_FILE, state_dir, profile_dir)
-    text = text.replace(_SHIPPED_MOUNTS, " ".join(_mount_units(needed)))
+    """What the unit must know of where this site keeps dvfsd's files."""
+    mounts = " ".join(_mount_units((Path(command[0]), config_file or CONFIG_FILE, state_dir, profile_dir)))
+    lines = [
+        "# `dvfsd install-service` rewrites this file. Put your own changes in `systemctl edit dvfsd`.",
+        "[Unit]",
+        f"Wants={mounts}",
+        f"After={mounts}",
+        "[Service]",
+    ]
+    # An empty assignment drops the unit's own value.
     if config_file:
         # Only arguments have variables expanded in them; the program's own path does not.
         argument = _unit_word(str(config_file).replace("$", "$$"))
-        text = text.replace(f"{_SHIPPED_COMMAND} run", f"{_SHIPPED_COMMAND} run --config {argument}")
+        lines += ["ExecStart=", f"ExecStart={_unit_command(command)} run --config {argument}"]
     if state_dir != DEFAULTS.state_dir:
-        text = text.replace("StateDirectory=dvfsd", f"ReadWritePaths={_unit_word(f'-{state_dir}')}")
-    if set(command[0]) & set("\"'\\") or not command[0].isprintable():
-        raise DvfsdError(f"systemd cannot run {command[0]!r}: it has a quote or backslash. {_BETTER_PLACE}.")
-    return text.replace(f"={_SHIPPED_COMMAND} ", f"={' '.join(map(_unit_word, command))} ")
+        lines += ["StateDirectory=", f"ReadWritePaths={_unit_word(f'-{state_dir}')}"]
+    return "\n".join(lines) + "\n"
 
 
 def render_slurm_script(name: str, command: Sequence[str], config_file: Path | None) -> str:
@@ -87,21 +106,39 @@ def render_slurm_script(name: str, command: Sequence[str], config_file: Path | N
 def write_files(
     root: Path, config_file: Path | None, state_dir: Path, profile_dir: Path = DEFAULTS.profile_dir
 ) -> list[Path]:
-    """Write the unit and the Slurm scripts, and an example configuration unless there is one."""
+    """Write the service's files and the Slurm scripts, and an example configuration unless there is one."""
     command = own_command()
-    files = {
-        UNIT_FILE: (render_unit(command, config_file, state_dir, profile_dir), 0o644),
-        SLURM_DIR / "prolog": (render_slurm_script("prolog", command, config_file), 0o755),
-        SLURM_DIR / "epilog": (render_slurm_script("epilog", command, config_file), 0o755),
-    }
+    files = {DROP_IN_FILE: (render_drop_in(command, config_file, state_dir, profile_dir), 0o644)}
+    if not is_packaged():
+        files[UNIT_FILE] = (render_unit(command), 0o644)
+        files[SYSUSERS_FILE] = (_shipped_text("dvfsd.sysusers"), 0o644)
+    for name in SLURM_SCRIPTS:
+        files[SLURM_DIR / name] = (render_slurm_script(name, command, config_file), 0o755)
     example = under(root, CONFIG_FILE)
     if not (config_file or example.exists() or example.is_symlink()):
-        files[CONFIG_FILE] = ((shipped("systemd") / CONFIG_FILE.name).read_text(encoding="utf-8"), 0o644)
+        files[CONFIG_FILE] = (_shipped_text(CONFIG_FILE.name), 0o644)
     try:
         under(root, state_dir).mkdir(parents=True, exist_ok=True)
         return [_replace(under(root, path), text, mode) for path, (text, mode) in files.items()]
     except OSError as error:
         raise DvfsdError(f"cannot write under {root}: {error.strerror}. {_MAKE_WRITABLE}.") from error
+
+
+def remove_files(root: Path, paths: Iterable[Path]) -> list[Path]:
+    """Returns those that were there."""
+    present = [file for path in paths if (file := under(root, path)).exists()]
+    for file in present:
+        try:
+            file.unlink()
+            if file == under(root, DROP_IN_FILE) and not any(file.parent.iterdir()):
+                file.parent.rmdir()
+        except OSError as error:
+            raise DvfsdError(f"cannot remove {file}: {error.strerror}.") from error
+    return present
+
+
+def create_group() -> None:
+    _run_tool("systemd-sysusers", SYSUSERS_FILE.name)
 
 
 def under(root: Path, path: Path) -> Path:
@@ -113,15 +150,22 @@ def systemd_is_running() -> bool:
 
 
 def systemctl(*arguments: str) -> None:
+    _run_tool("systemctl", *arguments, advice=" `journalctl -u dvfsd` has dvfsd's own messages.")
+
+
+def _run_tool(*command: str, advice: str = "") -> None:
     try:
-        done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
     except FileNotFoundError:
-        raise DvfsdError("there is no systemctl here. Have your service manager run `dvfsd run`.") from None
-    if done.returncode:
         raise DvfsdError(
-            f"`systemctl {' '.join(arguments)}` failed: {' '.join(done.stderr.split())} "
-            "`journalctl -u dvfsd` has dvfsd's own messages."
-        )
+            f"there is no {command[0]} here. Without systemd, have your service manager run `dvfsd run`."
+        ) from None
+    if done.returncode:
+        raise DvfsdError(f"`{' '.join(command)}` failed: {' '.join(done.stderr.split())}{advice}")
+
+
+def _shipped_text(name: str) -> str:
+    return (shipped("systemd") / name).read_text(encoding="utf-8")
 
 
 def _mount_units(paths: Iterable[Path]) -> list[str]:
@@ -131,6 +175,12 @@ def _mount_units(paths: Iterable[Path]) -> list[str]:
         re.sub(rb"^\.|[^\w:./]", lambda odd: rb"\x%02x" % odd[0][0], place) for place in places if place
     )
     return sorted(f"{name.decode().replace('/', '-')}.mount" for name in escaped)
+
+
+def _unit_command(command: Sequence[str]) -> str:
+    if set(command[0]) & set("\"'\\") or not command[0].isprintable():
+        raise DvfsdError(f"systemd cannot run {command[0]!r}: it has a quote or backslash. {_BETTER_PLACE}.")
+    return " ".join(map(_unit_word, command))
 
 
 def _unit_word(word: str) -> str:

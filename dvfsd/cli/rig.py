@@ -60,6 +60,7 @@ def _cuda_runner(card: Card, peer: Card | None = None) -> Runner:
         raise DvfsdError(
             f"the synthetic kernels need CuPy, which could not be loaded ({' '.join(str(error).split())}). "
             f"Run `{sys.executable} -m pip install cupy-cuda12x`, or cupy-cuda13x if nvidia-smi shows "
-            "CUDA 13. `dvfsd calibrate -- ./job` needs no CuPy."
+            "CUDA 13. If dvfsd came from a package, build that again with EXTRAS=cuda12 or cuda13. "
+            "`dvfsd calibrate -- ./job` needs no CuPy."
         ) from error
     return CudaRunner(card, peer)

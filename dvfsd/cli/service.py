@@ -21,7 +21,11 @@ RootOption = Annotated[
 
 
 def install_service(config: ConfigOption = None, root: RootOption = None) -> None:
-    """Install, enable and (re)start the systemd service. An existing configuration is left as it is."""
+    """Install, enable and (re)start the systemd service. An existing configuration is left as it is.
+
+    A package does that by itself. There, run this to move from an earlier installation, to name another
+    configuration, or after moving state_dir or profile_dir.
+    """
     if root is None:
         _require_root("install-service")
     config = config and config.absolute()
@@ -36,10 +40,16 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
     os.umask(0o022)  # Every user may read the configuration.
     for file in install.write_files(root or Path("/"), config, settings.state_dir, settings.profile_dir):
         print(f"Wrote {file}.")
+    if install.is_packaged():
+        # What an earlier installation wrote would hide the package's files of the same names.
+        for file in install.remove_files(root or Path("/"), [install.UNIT_FILE, install.SYSUSERS_FILE]):
+            print(f"Removed {file}.")
     if root:
-        print("Run `systemctl enable dvfsd` in that system to start it at boot.")
+        print("In that system, run `systemd-sysusers` to make the group, and `systemctl enable dvfsd`.")
         return
-    install.systemctl("enable", install.UNIT)
+    install.create_group()
+    # The link that started an earlier installation at boot leads to a unit that is now gone.
+    install.systemctl("reenable" if install.is_packaged() else "enable", install.UNIT)
     if install.systemd_is_running():
         install.systemctl("daemon-reload")
         install.systemctl("restart", install.UNIT)
@@ -50,8 +60,7 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
 
 def uninstall_service(config: ConfigOption = None, root: RootOption = None) -> None:
     """Stop and remove the service, and restore the GPUs. The configuration and the history are kept."""
-    unit_file = install.under(root or Path("/"), install.UNIT_FILE)
-    installed = root is None and unit_file.exists()
+    installed = root is None and (install.UNIT_FILE.exists() or install.is_packaged())
     live = installed and install.systemd_is_running()
     if root is None:
         _require_root("uninstall-service")
@@ -60,14 +69,12 @@ def uninstall_service(config: ConfigOption = None, root: RootOption = None) -> N
         restore()  # If this fails the unit stays, so that there is still something to try again with.
     if installed:
         install.systemctl("disable", install.UNIT)
-    try:
-        unit_file.unlink(missing_ok=True)
-    except OSError as error:
-        raise DvfsdError(f"cannot remove {unit_file}: {error.strerror}.") from error
+    install.remove_files(root or Path("/"), [install.UNIT_FILE, install.DROP_IN_FILE, install.SYSUSERS_FILE])
     if live:
         install.systemctl("daemon-reload")
+    outcome = "is disabled, and its package is still installed" if install.is_packaged() else "is removed"
     print(
-        "The service is removed. The configuration and the history are kept, and so are the scripts in "
+        f"The service {outcome}. The configuration and the history are kept, and so are the scripts in "
         f"{install.SLURM_DIR}: take them out of slurm.conf before you delete them."
     )
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 from dvfsd.admin import install
+from dvfsd.base.access import GROUP
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.base.paths import shipped
 from dvfsd.cli.service import install_service, uninstall_service
 from dvfsd.config.load import load_config
 from dvfsd.config.schema import Config
 from testbed.daemon import wait_until
-from testbed.needs import need, need_program
+from testbed.needs import need, need_program, need_root
 
 # By systemd's NEWS file, the newest of these is PrivateMounts, from 239. Check there before adding one.
 DIRECTIVES_OF_239 = re.compile(
@@ -50,14 +51,35 @@ def test_installing_again_changes_nothing_and_keeps_the_operators_configuration(
     )
 
 
-def test_uninstalling_removes_only_the_unit_and_may_be_repeated(tmp_path):
+def test_uninstalling_removes_only_the_services_files_and_may_be_repeated(tmp_path):
     install_service(root=tmp_path)
     (tmp_path / "var/lib/dvfsd/history.sqlite").write_text("kept")
     kept = files(tmp_path)
-    del kept[install.under(tmp_path, install.UNIT_FILE)]
+    for file in (install.UNIT_FILE, install.DROP_IN_FILE, install.SYSUSERS_FILE):
+        del kept[install.under(tmp_path, file)]
     for _ in range(2):
         uninstall_service(root=tmp_path)
         assert files(tmp_path) == kept
+
+
+def test_systemd_makes_the_group_that_the_daemon_looks_for(tmp_path):
+    need_root()
+    install_service(root=tmp_path)
+    subprocess.run([need_program("systemd-sysusers"), f"--root={tmp_path}", "dvfsd.conf"], check=True)
+    assert (tmp_path / "etc/group").read_text().startswith(f"{GROUP}:")
+
+
+def test_a_package_takes_over_from_an_earlier_installation_and_keeps_its_places(tmp_path, monkeypatch):
+    config = tmp_path / "site.yaml"
+    config.write_text("state_dir: /srv/dvfsd\n")
+    install_service(config, root=tmp_path)
+    monkeypatch.setattr(sys, "prefix", str(install.PACKAGE_HOME))
+    install_service(config, root=tmp_path)
+    assert not install.under(tmp_path, install.UNIT_FILE).exists()
+    drop_in = install.under(tmp_path, install.DROP_IN_FILE).read_text()
+    assert f"ExecStart=\nExecStart=/usr/bin/dvfsd run --config {config}\n" in drop_in
+    assert "ReadWritePaths=-/srv/dvfsd\n" in drop_in
+    assert [path for path, (text, _) in files(tmp_path).items() if sys.executable.encode() in text] == []
 
 
 def test_a_machine_without_systemd_gets_one_message(monkeypatch, tmp_path):
@@ -79,8 +101,10 @@ def test_systemd_accepts_the_unit_and_scores_it_well_wherever_dvfsd_is(tmp_path,
     python.parent.mkdir()
     python.symlink_to(sys.executable)
     unit = tmp_path / install.UNIT
+    command, site = [str(python), "-m", "dvfsd"], python.parent
+    # systemd reads a drop-in as if it followed the unit.
     unit.write_text(
-        install.render_unit([str(python), "-m", "dvfsd"], python.parent / "c.yaml", python.parent)
+        install.render_unit(command) + install.render_drop_in(command, site / "c.yaml", site, site)
     )
     verified = analyze("verify", "--recursive-errors=no", unit)
     assert verified.returncode == 0, verified.stderr
@@ -90,7 +114,7 @@ def test_systemd_accepts_the_unit_and_scores_it_well_wherever_dvfsd_is(tmp_path,
 
 def test_a_path_that_systemd_cannot_run_is_refused():
     with pytest.raises(DvfsdError, match="quote or backslash"):
-        install.render_unit(["/opt/it's/python"], None, Config().state_dir)
+        install.render_unit(["/opt/it's/python"])
 
 
 def test_the_unit_needs_only_systemd_239():
@@ -132,7 +156,7 @@ def test_an_image_is_set_up_for_its_own_configuration(tmp_path):
     (tmp_path / "etc/dvfsd").mkdir(parents=True)
     (tmp_path / "etc/dvfsd/config.yaml").write_text("state_dir: /srv/dvfsd\n")
     install_service(root=tmp_path)
-    assert "ReadWritePaths=-/srv/dvfsd\n" in install.under(tmp_path, install.UNIT_FILE).read_text()
+    assert "ReadWritePaths=-/srv/dvfsd\n" in install.under(tmp_path, install.DROP_IN_FILE).read_text()
     assert (tmp_path / "srv/dvfsd").is_dir()
 
 
@@ -140,7 +164,9 @@ def test_the_unit_waits_for_every_mount_that_it_needs_and_never_gives_up(tmp_pat
     config = tmp_path / "site.yaml"
     config.write_text("state_dir: /.srv/my-state é%\nprofile_dir: /apps/../site/profiles\n")
     install_service(config, root=tmp_path)
-    unit = install.under(tmp_path, install.UNIT_FILE).read_text()
+    unit = "".join(
+        install.under(tmp_path, file).read_text() for file in (install.UNIT_FILE, install.DROP_IN_FILE)
+    )
     places = [Path(sys.executable).parent, tmp_path, "/.srv", "/.srv/my-state é%", "/site", "/site/profiles"]
     escape = [need_program("systemd-escape"), "--path", "--suffix=mount", *places]
     mounts = set(subprocess.run(escape, capture_output=True, text=True, check=True).stdout.split())

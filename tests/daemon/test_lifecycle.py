@@ -110,7 +110,7 @@ def test_the_units_reload_fails_when_it_is_refused_and_none_ends_the_daemon(
     standin, tmp_path, monkeypatch, place
 ):
     gpu = standin.add("h100", "memory")
-    [command] = re.findall(r"^ExecReload=dvfsd (.*)", render_unit(["dvfsd"], None, tmp_path), re.MULTILINE)
+    [command] = re.findall(r"^ExecReload=dvfsd (.*)", render_unit(["dvfsd"]), re.MULTILINE)
     program = f"""
 from dvfsd.cli.main import main
 from dvfsd.daemon import background
