@@ -15,6 +15,8 @@ import pytest
 from dvfsd.admin.install import render_slurm_script
 from dvfsd.base import access
 from dvfsd.base.errors import DvfsdError
+from dvfsd.config.load import load_config
+from dvfsd.config.matching import servers_here
 from dvfsd.config.schema import Config
 from dvfsd.daemon.control.client import request_at
 from dvfsd.daemon.control.protocol import Done, HoldRequest, Status, StatusRequest
@@ -29,10 +31,10 @@ from testbed.daemon import DVFSD, running_daemon
 from testbed.needs import need_program, need_root
 from testbed.pages import answer, web_server
 from tests.support.ledger import full_snapshot, hour
+from tests.support.users import NOBODY, as_user
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
-NOBODY = 65534
 RELEASED = Path(__file__).parents[1] / "data" / "released"
 PRIVATE_WORDS = ("physics", "longjobs", "scavenger")
 JOB = {
@@ -58,26 +60,6 @@ def group_id(monkeypatch):
     group = next(each for each in grp.getgrall() if each.gr_gid not in (0, NOBODY))
     monkeypatch.setattr(access, "GROUP", group.gr_name)
     return group.gr_gid
-
-
-def as_user(action, groups=()):
-    """What the action gives an ordinary user in these groups, as text, or else its error."""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            os.setgroups(groups)
-            os.setgid(NOBODY)
-            os.setuid(NOBODY)
-            os.write(writing, str(action()).encode())
-        except (DvfsdError, OSError) as error:
-            os.write(writing, str(error).encode())
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with os.fdopen(reading) as pipe:
-        text = pipe.read()
-    os.waitpid(child, 0)
-    return text
 
 
 def history_in(folder):
@@ -178,3 +160,17 @@ def test_a_file_that_cannot_be_given_to_the_group_is_closed_all_the_same(folder,
     command = [need_program("setpriv"), "--bounding-set=-chown", DVFSD[0], "-c", script]
     assert "only root may read" in subprocess.run(command, capture_output=True, text=True).stderr
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+def test_a_server_has_a_name_for_the_metrics_that_no_other_has(tmp_path):
+    def names(first):
+        entries = (
+            f"{{url: 'http://a/', time_per_token: 1s, name: {first}}}",
+            "{url: 'http://b/', time_per_token: 1s}",
+        )
+        (file := tmp_path / "config.yaml").write_text(f"servers: [{', '.join(entries)}]")
+        return [entry.server.name for entry in servers_here(load_config(file))]
+
+    assert names("chat") == ["chat", "server-2"]
+    with pytest.raises(DvfsdError, match="two are called 'server-2'"):
+        names("server-2")

@@ -15,8 +15,7 @@ from dvfsd.daemon.control.protocol import Done, HoldRequest, JobEndRequest, Resu
 from dvfsd.daemon.control.server import MAX_REQUEST_BYTES, PUBLIC_PLACES, control_socket
 from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, SOCKET_NAME, Peer
 from testbed.needs import need
-
-NOBODY = 65534
+from tests.support.users import NOBODY, as_user
 
 
 def echo(message, peer):
@@ -119,23 +118,11 @@ def test_root_may_still_change_things_through_the_public_socket(served):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("message", [StatusRequest(), HoldRequest(), ResumeRequest(), JobEndRequest("1")])
-def test_another_user_may_only_read_the_status(served, message):
+def test_another_user_may_only_read_the_status(served, message, monkeypatch):
     need(os.geteuid() == 0, "needs root to become another user")
     served.chmod(0o755)
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            os.chdir(served)
-            os.setuid(NOBODY)
-            os.write(writing, request_at(".", message, Done).warning.encode())
-        except DvfsdError as error:
-            os.write(writing, str(error).encode())
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with os.fdopen(reading) as pipe:
-        answer = pipe.read()
-    os.waitpid(child, 0)
+    monkeypatch.chdir(served)
+    answer = as_user(lambda: request_at(".", message, Done).warning)
     assert answer.startswith("StatusRequest from" if message == StatusRequest() else "only root")
 
 
