@@ -60,7 +60,9 @@ def _lines(rows: Sequence[Row], figures: Sequence[str], source: str) -> Iterator
     numbers = json.Encoder().encode_lines(table).decode().replace("null", "")
     for row, line in zip(rows, numbers.splitlines(), strict=True):
         run = f"{_cell(row.cluster) if row.cluster else ''},{row.start_time or ''}"
-        yield f"{_cell(row.key)},{_cell(row.label)},{source},{line[1:-1]},{run}\n"
+        key = _cell(row.key)
+        label = key if row.label == row.key else _cell(row.label)
+        yield f"{key},{label},{source},{line[1:-1]},{run}\n"
 
 
 def _cell(text: str) -> str:

@@ -271,3 +271,9 @@ def test_every_variable_has_choices(prometheus):
             labels[label] for labels, _ in prometheus.query(as_grafana_would(selector, prometheus))
         }
     assert choices == {"instance": set(NODES), "gpu": set(map(str, range(8)))}
+
+
+def test_the_chart_has_links_to_these_files_and_no_copies_that_could_drift():
+    files = list((MONITORING.parent / "packaging/chart/files").iterdir())
+    assert files
+    assert [file.resolve() for file in files] == [(MONITORING / file.name).resolve() for file in files]

@@ -111,8 +111,8 @@ def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
     deadline_s = time.monotonic() + timeout_s
     with socket.socket(socket.AF_UNIX) as connection:
         for name in (OWNER_SOCKET_NAME, GROUP_SOCKET_NAME):
-            # It may be closed to this user, or the daemon may be older than the socket.
-            with suppress(PermissionError, FileNotFoundError, ConnectionRefusedError):
+            # It may be closed to this user, or somebody removed it and the daemon has yet to make it again.
+            with suppress(PermissionError, FileNotFoundError):
                 _connect(connection, Path(directory, name), timeout_s)
                 break
         else:
