@@ -46,14 +46,12 @@ class Case(NamedTuple):
 
 
 def plans(seed: int) -> Iterator[Plan]:
-    """A seed takes a share of the crossings of load and target, and nine in a row take all alike."""
-    loads = list(LOADS)
-    for kind in ARRIVALS:
-        for number, multiple in enumerate(MULTIPLES):
-            yield Plan(seed, kind, loads[(seed + number) % 3], multiple)
-    for number, kind in enumerate(SPECIAL + ARRIVALS):
-        load, multiple = loads[(seed + number) % 3], MULTIPLES[(seed // 3 + number) % 3]
-        yield Plan(seed, kind, load, multiple, of_mean=kind in ARRIVALS)
+    """A seed takes one load and one target for each kind of server, and nine in a row take every pair."""
+    kinds = [*ARRIVALS, *SPECIAL, ARRIVALS[(seed + seed // 3) % 3]]
+    for number, kind in enumerate(kinds):
+        load, multiple = list(LOADS)[(seed + number) % 3], MULTIPLES[(seed // 3 + number) % 3]
+        if kind != "eight engines" or seed % 4 == 0:  # One such case takes as long as all the others.
+            yield Plan(seed, kind, load, multiple, of_mean=number == len(kinds) - 1)
 
 
 def run_case(sweeps: Path, serving: Path, plan: Plan) -> Case:

@@ -11,11 +11,13 @@ from dvfsd.config.matching import matches, servers_here
 from dvfsd.config.records import Latency, Server
 from dvfsd.config.schema import Config, Match
 from dvfsd.engine.snapshot import ServerSnapshot
+from dvfsd.estimate.records import Traffic
 from dvfsd.gpu.records import Card
 from dvfsd.policy.deep_idle import WAKE_S
 from dvfsd.policy.latency.floor import Control, advance, unmeasured
 from dvfsd.policy.latency.tails import worst_tails
-from dvfsd.policy.records import ClockFloor, FloorCause, Terms
+from dvfsd.policy.latency.traffic import traffic_of
+from dvfsd.policy.records import ClockFloor, FloorCause, Serving, Terms
 from dvfsd.sampler.records import Observation
 from dvfsd.servers.records import STEPS_LABEL, Demand, Labels, ServerReading, Timing
 
@@ -23,6 +25,7 @@ RECENT_S = 60.0  # A target is for the mean over a minute.
 SILENT_S = 5.0  # A scrape gives up sooner, so this one is stuck where it has no time limit, as in DNS.
 STUCK = f"no scrape of it has ended for {SILENT_S:g} s. Check that its host's name resolves."
 BUSY_S = 1.0  # A GPU counts as busy for this long after it was seen to be, which spans a slow poll.
+TRAFFIC_S = 5.0  # Between looks at how its requests come, each of which reads the whole minute.
 IDLE_S = 3.0  # Longer than a slow scrape's wait, so that the last request's figures are read first.
 
 
@@ -32,6 +35,8 @@ class Served(Struct, frozen=True):
     url: str
     job_id: str  # Empty when only the configuration ties the GPU to the server.
     floor: ClockFloor
+    serving: Serving
+    shared: bool  # Its job has another process there, which is none of the server's.
     has_room_to_wake: bool = False  # Its targets would be kept by a request that met deep idle.
 
 
@@ -42,6 +47,9 @@ class _Tracked:
     job_id: str  # Its own, or that of the last process found on its port.
     control: Control
     peer_ids: Sequence[str] = ()  # Every job that asked for this page, as a leader and its workers do.
+    family: frozenset[int] = (
+        frozenset()
+    )  # Its processes on GPUs. Empty if they cannot be told from its job's.
     uuids: set[str] = field(default_factory=set)
     foreign_uuids: set[str] = field(default_factory=set)  # Those of them that have work, and not its job's.
     vouched_for: bool = True
@@ -53,6 +61,8 @@ class _Tracked:
     energy_j: float = 0.0
     active_s: float = -math.inf  # When its page last showed work.
     last_means_s: dict[Latency, float] = field(default_factory=dict)  # Of the last scrape that timed each.
+    traffic: Traffic = Traffic.REPLIES
+    traffic_s: float = -math.inf  # When that was last worked out.
 
     @property
     def suspect(self) -> bool:
@@ -79,6 +89,7 @@ class Servers:
         self._tracked: dict[str, _Tracked] = {}
         self._cards: dict[str, Card] = {}
         self._caps_mhz: dict[str, int | None] = {}  # In force.
+        self._pids: dict[str, frozenset[int]] = {}  # By GPU.
         self._busy_s: dict[str, float] = {}  # By GPU, when it was last busy.
         self._stirred_s: dict[str, float] = {}  # By GPU, when it last had any work, or could not tell.
         self._now_s = -math.inf
@@ -98,23 +109,31 @@ class Servers:
     def place(self, card: Card, names: Mapping[str, str]) -> list[Served]:
         """The servers on a GPU. `names` maps every id that its jobs go by to the one in the registry."""
         self._cards[card.uuid] = card
-        served = []
+        served, pids = [], self._pids.get(card.uuid, frozenset())
+        families = frozenset().union(*(tracked.family for tracked in self._tracked.values()))
         for url, tracked in self._tracked.items():
             tracked.uuids.discard(card.uuid)
             tracked.foreign_uuids.discard(card.uuid)
             own_ids = {names[each] for each in (tracked.job_id, *tracked.peer_ids) if each in names}
+            if tracked.family and tracked.family.isdisjoint(pids):  # Its job does other work here.
+                continue
             if any(matches(each, card) for each in tracked.match) if tracked.match else own_ids:
                 tracked.uuids.add(card.uuid)
                 if names and not own_ids:
                     tracked.foreign_uuids.add(card.uuid)
                 trusted = own_ids or tracked.vouched_for
-                floor = (tracked.control if trusted else unmeasured(tracked.server)).floor
+                control = tracked.control if trusted else unmeasured(tracked.server)
+                serving = Serving(tracked.traffic, control.used)
+                shared = bool(tracked.family and pids - families)
                 room = bool(trusted) and tracked.has_room_to_wake
-                served += [Served(url, job_id, floor, room) for job_id in own_ids or [""]]
+                served += [
+                    Served(url, job_id, control.floor, serving, shared, room) for job_id in own_ids or [""]
+                ]
         # A router's model that is not loaded must not hold back one that is.
         return [each for each in served if not self._tracked[each.url].unloaded] or served
 
     def forget(self, uuid: str) -> None:
+        self._pids.pop(uuid, None)
         for tracked in self._tracked.values():
             tracked.uuids.discard(uuid)
             tracked.foreign_uuids.discard(uuid)
@@ -145,8 +164,10 @@ class Servers:
         for url, tracked in self._tracked.items():
             for uuid in tracked.uuids if self._now_s - tracked.active_s < SILENT_S else ():
                 active[uuid].add(url)
+        pids = frozenset().union(*self._pids.values())
         return {
             url: Demand(
+                pids=pids,
                 urgent=tracked.control.floor.cause is not FloorCause.UNMEASURED
                 and any(terms[uuid].clock_floor for uuid in tracked.uuids),
                 busy=any(
@@ -164,6 +185,7 @@ class Servers:
         return tuple(map(_snapshot, self._tracked.values()))
 
     def _observe(self, observation: Observation) -> None:
+        self._pids[observation.uuid] = observation.pids
         if observation.is_busy:
             self._busy_s[observation.uuid] = self._now_s
         if observation.busy_share != 0:
@@ -179,7 +201,7 @@ class Servers:
         # As when the daemon was stopped for a while.
         paused = recent and reading.end_s - recent[-1].end_s > recent[-1].wait_s + SILENT_S
         if reading.listener:
-            tracked.job_id = reading.listener.id
+            tracked.job_id, tracked.family = reading.listener.id, reading.family
         tracked.vouched_for = reading.vouched_for
         if reading.problem or paused:
             tracked.recent.clear()
@@ -200,6 +222,8 @@ class Servers:
         if not tracked.problem and not reading.unloaded:
             cap_ratio = min(map(self._cap_ratio, tracked.uuids), default=1.0)
             tracked.control = advance(tracked.control, tracked.server, tracked.recent, cap_ratio)
+            if reading.end_s - tracked.traffic_s >= TRAFFIC_S:
+                tracked.traffic, tracked.traffic_s = traffic_of(tracked.recent), reading.end_s
 
     def _cap_ratio(self, uuid: str) -> float:
         cap_mhz = self._caps_mhz.get(uuid)
@@ -241,6 +265,7 @@ def _snapshot(tracked: _Tracked) -> ServerSnapshot:
         up=bool(recent) and not _problem(tracked),
         problem=_problem(tracked),
         engine=recent[-1].engine if recent else "",
+        models=tuple(sorted(recent[-1].models)) if recent else (),
         uuids=tuple(sorted(tracked.uuids)),
         floor=tracked.control.floor if tracked.uuids else None,
         means_s=_means_s(recent),

@@ -43,6 +43,7 @@ class ServerSnapshot(Struct, frozen=True):
     up: bool  # Its latency can be measured, and its GPUs are known.
     problem: str = ""
     engine: str = ""
+    models: tuple[str, ...] = ()
     uuids: tuple[str, ...] = ()
     floor: ClockFloor | None = None  # None while it has no GPU.
     waiting: float | None = None

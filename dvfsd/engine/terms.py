@@ -13,15 +13,16 @@ from msgspec.structs import replace
 
 from dvfsd.base.instant import Instant
 from dvfsd.config.matching import for_card
-from dvfsd.config.records import Mode, PolicyName, Server, SlowdownOf
+from dvfsd.config.records import Mode, PolicyName, Profile, Server, SlowdownOf
 from dvfsd.config.schema import Config, JobRule, Jobs, Schedule
 from dvfsd.engine.servers import Served
+from dvfsd.estimate.records import Traffic
 from dvfsd.jobs.choice import Choice, grant
 from dvfsd.jobs.records import JobKind
 from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.jobs.request import Request
 from dvfsd.policy.choose import BUSY_CLASSES
-from dvfsd.policy.records import Terms
+from dvfsd.policy.records import Serving, Terms
 
 # A job still running this close to its limit may be killed, and would lose more than dvfsd could save.
 NEAR_LIMIT_SHARE = 0.1
@@ -86,32 +87,39 @@ def resolve_terms(
 
 def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Sequence[Served]) -> Terms:
     """Targets replace the budget only if all work on the GPU is under one. Otherwise both must be kept."""
-    if served:  # Even while its page cannot be read: a server's run time hides what its requests lose.
-        terms = replace(terms, slowdown_of=SlowdownOf.BUSY_TIME, serves=True)
+    if not served:
+        return terms
+    tightest = max(served, key=lambda each: (each.floor.ratio, each.serving.used))
+    # A server's run time hides what its requests lose, so even a budget is of busy time.
+    terms = replace(terms, slowdown_of=SlowdownOf.BUSY_TIME, serving=tightest.serving)
     if not all(each.has_room_to_wake for each in served):
         terms = replace(terms, deep_idle_barred=True)
-    floors = [each.floor for each in served]
-    if not floors or terms.mode is Mode.OBSERVE:
-        return terms
-    terms = replace(terms, clock_floor=max(floors, key=lambda floor: floor.ratio), policy=PolicyName.ADAPTIVE)
+    if terms.mode is not Mode.OBSERVE:
+        terms = replace(terms, clock_floor=tightest.floor, policy=PolicyName.ADAPTIVE)
+    if _has_other_work(config, occupancy, served):
+        return replace(terms, serving=Serving(Traffic.CLOSED_LOOP, used=1.0))
+    profile = _without_floors(terms, config) if tightest.serving.traffic is Traffic.REPLIES else terms.profile
+    if terms.mode is Mode.OBSERVE:
+        return replace(terms, profile=profile)
+    budget = terms.slowdown_budget if terms.latency_sensitive else math.inf
+    return replace(terms, profile=profile, slowdown_budget=budget, team=served[0].url)
+
+
+def _without_floors(terms: Terms, config: Config) -> Profile:
+    """Below a profile's floors the same steps cost more energy, but slower replies need fewer steps."""
+    configured_mhz = for_card(config, terms.card).min_clocks_mhz
+    lowest_mhz = dict.fromkeys(BUSY_CLASSES, min(terms.card.clocks_mhz, default=0)) | dict(configured_mhz)
+    return replace(terms.profile, min_clocks_mhz={**terms.profile.min_clocks_mhz, **lowest_mhz})
+
+
+def _has_other_work(config: Config, occupancy: Occupancy, served: Sequence[Served]) -> bool:
     job_ids = {each.job_id for each in served}
     others = [tenant for tenant in occupancy.tenants if tenant.job.id not in job_ids]
     # A server that only `match` ties to the GPU is taken to be one job there, if that chose no budget itself.
-    unnamed = sum(not each.job_id for each in served)
-    if len(others) > unnamed or any(
-        _choice(each, config.jobs).slowdown_budget is not None for each in others
-    ):
-        return terms
-    # A profile's floors are where a longer run starts to cost more energy, and a server's run is no longer.
-    configured_mhz = for_card(config, terms.card).min_clocks_mhz
-    lowest_mhz = dict.fromkeys(BUSY_CLASSES, min(terms.card.clocks_mhz, default=0)) | dict(configured_mhz)
-    return replace(
-        terms,
-        profile=replace(terms.profile, min_clocks_mhz={**terms.profile.min_clocks_mhz, **lowest_mhz}),
-        slowdown_budget=math.inf,
-        latency_sensitive=False,
-        host_w=0.0,
-        team=served[0].url,
+    return (
+        any(each.shared for each in served)
+        or len(others) > sum(not each.job_id for each in served)
+        or any(_choice(each, config.jobs).slowdown_budget is not None for each in others)
     )
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from dvfsd.config.records import WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
-from dvfsd.estimate.records import BaselineSource, Effect, Subject
+from dvfsd.estimate.records import BaselineSource, Effect, Subject, Traffic
+from dvfsd.estimate.traffic import busy_share_at
 from dvfsd.sampler.records import Amounts, Observation
 
 CLOCK_STEP = 1.02  # Finer than the profile's curves are true.
@@ -21,7 +22,12 @@ class Poll(NamedTuple):
     seconds: float
     busy: float  # The share of it in which the job was busy.
     job_slowdown: float  # That which the job's other GPUs cause, if it is more than this one's.
-    serves: bool  # Its requests come when they come, so a slower card takes no longer over them all.
+    traffic: Traffic | None  # If it is an inference server's.
+
+    @property
+    def keeps_pace(self) -> bool:
+        """Its requests come when they come, so a slower card takes no longer over them all."""
+        return self.traffic in (Traffic.REPLIES, Traffic.PROMPTS)
 
 
 class Cost(NamedTuple):
@@ -65,7 +71,8 @@ class Effects:
             self._owed = due.plus(cost, -1)
         slowdown = cost.delay_s / (busy_s - cost.delay_s) if cost.delay_s > 0 else 0.0
         ratio = used_j / max(used_j + cost.saved_j, used_j / 2) if used_j else 1.0
-        return Effect(slowdown, ratio, curve.source, curve.at(poll.cap_mhz).overlap)
+        overlap = 1.0 if poll.keeps_pace else curve.at(poll.cap_mhz).overlap
+        return Effect(slowdown, ratio, curve.source, overlap)
 
 
 def _cost(curve: Curve, poll: Poll) -> Cost:
@@ -78,22 +85,14 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
         slowdown = min(max(faster, -1 / 2), 0.0)
     busy, work = poll.busy, poll.busy / (1 + slowdown)
     baseline_w = work * base.busy + (1 - busy + impact.overlap * (busy - work)) * base.idle
-    if poll.serves:
-        rereading = max(busy * _busy_ratio(curve.model.busy_share, 1 / (1 + slowdown)) - work, 0.0)
+    if poll.traffic and poll.keeps_pace:
+        # With no cap it would not rest for all of the time gained, but take more steps with smaller batches.
+        share = curve.model.busy_share or 1.0
+        rereading = max(busy * busy_share_at(share, 1 / (1 + slowdown), poll.traffic) / share - work, 0.0)
         reading_w = curve.model.power.busy_w(curve.baseline_mhz, Amounts(dram=1.0))
         baseline_w = work * base.busy + rereading * reading_w + (1 - work - rereading) * base.idle
     saved_w = baseline_w - busy * capped.busy - (1 - busy) * capped.idle
     return Cost((busy - work) * poll.seconds, saved_w * poll.seconds)
-
-
-def _busy_ratio(busy_share: float, time_ratio: float) -> float:
-    """A server's busy time with no cap over that with one, if each request would take `time_ratio` as long.
-
-    With no cap it would not rest for all of the time gained: while any request is open it takes more steps,
-    with smaller batches, which repeat the reading of the weights. Requests that arrive at random leave it
-    idle for exp(-their rate x their length) of the time.
-    """
-    return (1 - math.pow(max(1 - busy_share, 0.0), time_ratio)) / busy_share if busy_share else 1.0
 
 
 def with_limit(effect: Effect, limited: Observation, work_class: WorkClass, subject: Subject) -> Effect:

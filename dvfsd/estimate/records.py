@@ -30,6 +30,14 @@ class BaselineSource(str, Enum):
     PROFILE = "profile"  # Modelled from the profile's curves.
 
 
+class Traffic(Enum):
+    """How an inference server's requests come."""
+
+    REPLIES = "replies"  # Whatever the server's speed, and each is answered token by token.
+    PROMPTS = "prompts"  # Whatever its speed, and each ends with its first token, as on a prefill worker.
+    CLOSED_LOOP = "closed_loop"  # Each client waits for its reply, so a slower server gets fewer of them.
+
+
 class Effect(Struct, frozen=True):
     """What the setting in force is estimated to do to the work, against no cap."""
 

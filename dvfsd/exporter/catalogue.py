@@ -12,12 +12,14 @@ from dvfsd import __version__
 from dvfsd.config.records import Percentile, SlowdownOf, WorkClass
 from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
 from dvfsd.gpu.records import Counter, PowerFeatures
+from dvfsd.jobs.records import JobKind
 from dvfsd.ledger.records import JobSnapshot, Totals
 from dvfsd.policy.records import PowerBudget
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import THROTTLE_BITS
 
 HERTZ_PER_MHZ = 1e6
+MAX_MODELS, MAX_MODEL_LENGTH = 16, 128  # A server names its own models, and must not swell the page.
 
 Subject = TypeVar("Subject")
 Series = Iterable[tuple[Mapping[str, str], float | None]]
@@ -95,6 +97,17 @@ def _link_rates(seen: Observation) -> Series:
     for link, traffic in seen.links.items():
         yield {"link": link.value, "direction": "tx"}, traffic.tx_bytes_s
         yield {"link": link.value, "direction": "rx"}, traffic.rx_bytes_s
+
+
+def _job_info(job: JobSnapshot) -> Series:
+    """A pod's name is private, and its UID is the key by which kube-state-metrics gives it."""
+    uid = job.job.id.removeprefix("pod-") if job.job.kind is JobKind.POD else ""
+    return [({"kind": job.job.kind.value, "slowdown_of": job.slowdown_of.value, "uid": uid}, 1)]
+
+
+def _server_info(server: ServerSnapshot) -> Series:
+    models = sorted({model[:MAX_MODEL_LENGTH] for model in server.models})[:MAX_MODELS] or [""]
+    return [({"engine": server.engine, "model": model}, 1) for model in models]
 
 
 def _node_info(node: Snapshot) -> Series:
@@ -304,8 +317,8 @@ JOB_METRICS: tuple[Metric[JobSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_job_info",
-        "Whether the job is a Slurm job, a pod or a process tree, and the measure of its budget.",
-        lambda job: [({"kind": job.job.kind.value, "slowdown_of": job.slowdown_of.value}, 1)],
+        "Whether it is a Slurm job, a pod or a process tree, a pod's UID, and the measure of its budget.",
+        _job_info,
     ),
 )
 
@@ -316,6 +329,12 @@ def _percentile_labels(target: Percentile) -> dict[str, str]:
 
 SERVER_METRICS: tuple[Metric[ServerSnapshot], ...] = (
     Metric("dvfsd_server_up", "1 while it can be measured and its GPUs are known.", lambda each: each.up),
+    Metric("dvfsd_server_info", "Its engine, with a series for each model on its page.", _server_info),
+    Metric(
+        "dvfsd_server_gpu_info",
+        "A series for each of its GPUs, with that card's uuid as a label.",
+        lambda each: [({"uuid": uuid}, 1) for uuid in each.uuids],
+    ),
     Metric(
         "dvfsd_server_latency_seconds",
         "Mean over the last minute, of the slowest model, engine or priority; absent with no requests.",

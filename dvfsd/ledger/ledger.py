@@ -258,7 +258,7 @@ def _window_sums(observation: Observation, estimate: Estimate, terms: Terms, run
         tuned_j=energy_j if tuned else 0.0,
         tuned_busy_s=busy_s if tuned else 0.0,
         control_s=seconds if terms.mode is Mode.CONTROL else 0.0,
-        host_delay_j=terms.host_w * (delay_s - hidden_delay_s),
+        host_delay_j=terms.host_w * delay_s * (1 - _share(effect.overlap)),
         run_s=run_s,
         tuned_run_s=tuned_run_s,
         run_delay_s=delay_s - hidden_delay_s if of_run_time else 0.0,

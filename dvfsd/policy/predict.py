@@ -10,6 +10,7 @@ from dvfsd.estimate.curve import Curve, Impact
 from dvfsd.policy.choose import Feasible, choose, floor_mhz
 from dvfsd.policy.fixed import fixed_cap_mhz
 from dvfsd.policy.idle import idle_cap_mhz
+from dvfsd.policy.latency.energy import forecast_saving
 from dvfsd.policy.obstacles import obstacle
 from dvfsd.policy.records import Prediction, Terms
 from dvfsd.policy.tracked import Tracked
@@ -66,6 +67,8 @@ def _saving_in_any_measure(gpu: Tracked, terms: Terms) -> float | None:
     latest, curve = gpu.watch.latest, gpu.estimator.curve
     if obstacle(terms, gpu.watch) or not latest.sm_mhz:
         return 0.0
+    if terms.serving:
+        return REALISED * forecast_saving(curve, terms, terms.serving.used)
     if latest.work_class is WorkClass.IDLE and (cap_mhz := idle_cap_mhz(gpu, terms)):
         return 1 - curve.watts(cap_mhz).idle / curve.watts(None).idle
     if terms.policy is PolicyName.FIXED:
@@ -76,7 +79,7 @@ def _saving_in_any_measure(gpu: Tracked, terms: Terms) -> float | None:
 
 
 def _adaptive_saving(gpu: Tracked, terms: Terms, slowdown_of: SlowdownOf) -> float:
-    if terms.latency_sensitive or terms.serves:
+    if terms.latency_sensitive:
         slowdown_of = SlowdownOf.BUSY_TIME
     budget, lowest_mhz = terms.slowdown_budget, floor_mhz(terms, gpu.watch.classes)
     curve = _AsIfMeasured(gpu.estimator.curve, slowdown_of, lowest_mhz)

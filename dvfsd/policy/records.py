@@ -13,7 +13,7 @@ from dvfsd.config.records import (
     Profile,
     SlowdownOf,
 )
-from dvfsd.estimate.records import Effect
+from dvfsd.estimate.records import Effect, Traffic
 from dvfsd.gpu.records import (
     Card,
     Lever,
@@ -39,6 +39,13 @@ class ClockFloor(Struct, frozen=True):
     percent: float | None = None  # None if that target is for the mean.
 
 
+class Serving(Struct, frozen=True):
+    """What is known of the inference server on a GPU."""
+
+    traffic: Traffic
+    used: float  # The share of its tightest target that it takes. It is 1 if it is not known to have room.
+
+
 class Terms(Struct, frozen=True):
     """What the policy may do with one GPU now, once every layer of settings has had its say."""
 
@@ -57,7 +64,7 @@ class Terms(Struct, frozen=True):
     host_w: float = 0.0
     hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
     untuned_by_choice: bool = False  # The hold is a standing choice, so what tuning would save is predicted.
-    serves: bool = False  # An inference server with a target runs here, even if it is only observed.
+    serving: Serving | None = None  # If a server with a target runs here, even if it is only observed.
     clock_floor: ClockFloor | None = None
     team: str = ""  # GPUs with the same non-empty team run one job, and share its account.
     sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.

@@ -79,9 +79,8 @@ class Tracked:
             baseline_mhz and baseline_mhz <= (cap_mhz or math.inf) and "thermal" in (seen.throttles or ())
         )
         if (cap_mhz or baseline_mhz) and not held_by_heat:
-            poll = Poll(
-                cap_mhz, seen.window_s, job_busy_share, job_slowdown, self.terms.clock_floor is not None
-            )
+            traffic = self.terms.serving.traffic if self.terms.serving and self.terms.clock_floor else None
+            poll = Poll(cap_mhz, seen.window_s, job_busy_share, job_slowdown, traffic)
             effect = self._effects.of(curve, poll, seen.energy_j or 0.0)
         before = self.watch.uncapped
         if cap_mhz and before and before.end_s > self.watch.active_s and before.power_w and seen.power_w:

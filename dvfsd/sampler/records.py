@@ -85,6 +85,7 @@ class Observation(Struct, frozen=True):
     # On a shared GPU, each job's use over the windows that awaited it, if this poll read that.
     use_by_job: Mapping[Job, float] | None = None
     awaits_use: bool = False  # A later poll will say who did this window's work.
+    pids: frozenset[int] = frozenset()  # Of those jobs' processes, as last listed.
     graphics: bool = False
     busy_share: float | None = None
     work: WorkDone | None = None  # Of the longer window that this poll ends, if it ends one.

@@ -81,6 +81,7 @@ class Sampler:
         self._polled_s: float | None = None
         self._busy = False
         self._jobs: tuple[Job, ...] | None = None
+        self._pids: frozenset[int] = frozenset()
         self._graphics = False
         self._sharing = Sharing(self._gpu)
         self._may_idle = True
@@ -147,6 +148,7 @@ class Sampler:
             jobs=self._jobs,
             use_by_job=use_by_job,
             awaits_use=self._sharing.watching,
+            pids=self._pids,
             graphics=self._graphics and self._sharing.drawing_pids != (),
             busy_share=busy_share,
             work=work,
@@ -272,7 +274,7 @@ class Sampler:
         working = (*(pids or ()), *drawing)
         by_pid = {pid: job for pid in working if 0 < pid <= MAX_PID and (job := self._identify(pid))}
         if pids is not None:
-            self._graphics = sample.graphics
+            self._pids, self._graphics = frozenset(pids), sample.graphics
             self._sharing.note_processes(by_pid, sample.graphics_pids)
         jobs = set(by_pid.values())
         # A busy GPU that lists no process has one that is hidden from us, as from inside a container.

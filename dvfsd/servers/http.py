@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from errno import EACCES
-from functools import partial
+from functools import lru_cache, partial
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ipaddress import ip_address
@@ -23,6 +23,7 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.config.records import Server
 from dvfsd.jobs.records import Job
 from dvfsd.servers.engines import HOW_TO_ENABLE
+from dvfsd.servers.family import family_among
 from dvfsd.servers.listener import Port, holding_pid, port_behind
 from dvfsd.servers.owners import Owners, names
 from dvfsd.servers.reader import NotLoadedError
@@ -63,6 +64,7 @@ class HttpSource:
         self._search: tuple[frozenset[str], float] = (frozenset(), -math.inf)  # For which sockets, and when.
         self._pid: int | None = None
         self._job: Job | None = None
+        self._family_among = lru_cache(maxsize=1)(family_among)  # The processes on the GPUs seldom change.
 
     def page(self) -> Generator[bytes, None, None]:
         with self._in_time() as deadline_s, self._get(deadline_s) as response:
@@ -97,6 +99,9 @@ class HttpSource:
     def listener(self) -> Job:
         self._job = self._job or self._find_listener()
         return self._job
+
+    def family(self, pids: frozenset[int]) -> frozenset[int]:
+        return self._family_among(pids, self._pid) if self._pid else frozenset()
 
     def _find_listener(self) -> Job:
         if self._port is None:

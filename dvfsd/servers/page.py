@@ -18,6 +18,7 @@ MAX_WANTED_BYTES = 512 * 1024  # Enough for the buckets of 64 data-parallel engi
 MAX_STREAMS = 256  # The loop judges each of them at every scrape.
 MAX_VALUE = 1e18  # Past any real counter, and far from overflowing a sum.
 ENGINE_LABEL = "__engine__"  # Keeps apart the series of two kinds of engine on one page.
+MODEL_LABELS = ("model_name", "model")
 NOT_TEXT = "its page is not in Prometheus's text format. Check the url."
 
 Values = Mapping[Labels, float]
@@ -35,6 +36,11 @@ class Section(Struct, frozen=True):
     steps: Values
     waiting: Values
     running: Values
+
+    @property
+    def models(self) -> set[str]:
+        streams = [*self.tokens, *self.running, *(labels for _, labels in self.timings)]
+        return {value for labels in streams for name, value in labels if name in MODEL_LABELS}
 
 
 class _Selector(NamedTuple):

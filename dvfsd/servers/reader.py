@@ -40,6 +40,9 @@ class Source(Protocol):
     def listener(self) -> Job:
         """The job that answered last."""
 
+    def family(self, pids: frozenset[int]) -> frozenset[int]:
+        """Those of these processes that are the listener's own."""
+
 
 class Reader:
     def __init__(self, server: Server, source: Source) -> None:
@@ -67,7 +70,8 @@ class Reader:
             listener = None
             if not self._server.matched and not reading.problem:
                 reading = ServerReading(self._server.url, now_s, problem=str(error))
-        return replace(reading, listener=listener, vouched_for=self._source.vouched_for)
+        family = self._source.family(demand.pids) if listener and not self._server.matched else frozenset()
+        return replace(reading, listener=listener, family=family, vouched_for=self._source.vouched_for)
 
     def _read(self, now_s: float, demand: Demand) -> ServerReading:
         self._fetch(now_s, demand)
@@ -95,6 +99,7 @@ class Reader:
             end_s=now_s,
             unmeasured=next(filter(None, causes), ""),
             engine=" and ".join(self._followed),
+            models=frozenset().union(*(section.models for section in self._sections)),
             tokens=sum(sum(change.tokens.values()) for change in changes),
             running=sum(running),
             queues={labels: count for section in self._sections for labels, count in section.waiting.items()},

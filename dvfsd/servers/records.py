@@ -17,6 +17,7 @@ class Demand(Struct, frozen=True):
     urgent: bool = False  # Its readings set a clock.
     busy: bool = False  # They have work that no other server accounts for.
     idle: bool = False  # They have had no work at all for a while.
+    pids: frozenset[int] = frozenset()  # Of the processes on all of the node's GPUs.
 
 
 class Timing(Struct, frozen=True):
@@ -65,7 +66,9 @@ class ServerReading(Struct, frozen=True):
     unmeasured: str = ""  # Why the figures that there are cannot show whether a target holds, and the fix.
     unloaded: bool = False  # Its router has not loaded its model, so it has neither work nor figures.
     engine: str = ""
+    models: frozenset[str] = frozenset()  # As the page names them.
     listener: Job | None = None
+    family: frozenset[int] = frozenset()  # Those of the demand's processes that the listener started.
     vouched_for: bool = True  # If not, its figures may steer only the GPUs that the listener's job is on.
     tokens: float = 0.0  # Generated.
     running: float = 0.0  # These two are requests, at the end.

@@ -151,6 +151,10 @@ class SimSource:
         with self._world.present():
             return self._running()[0].job
 
+    def family(self, pids: frozenset[int]) -> frozenset[int]:
+        with self._world.present():
+            return pids & {pid for engine in self._running() for card in engine.cards for pid in card.pids}
+
     def _running(self) -> list[SimServer]:
         engines = [run for run in self._world.runs() if isinstance(run, SimServer)]
         if engines and self._url == URL:

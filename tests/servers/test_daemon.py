@@ -16,7 +16,7 @@ def test_the_simulated_node_has_a_server_whose_two_gpus_get_one_cap(tmp_path):
 
         assert [gpu.index for gpu in daemon.wait_until(capped_for_the_target)] == [0, 1]
         assert "per token (target 15ms" in " ".join(daemon.cli("status").stdout.split())
-        daemon.wait_for_log("the lowest clock known to keep the server's target")
+        daemon.wait_for_log("to keep the server's target")
 
 
 def test_a_server_that_hangs_costs_neither_the_loop_nor_another_servers_target(standin, tmp_path):

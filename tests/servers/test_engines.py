@@ -56,7 +56,10 @@ class Page:
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, monkeypatch):
+    # The scripts hold their number of requests still, and would pass for clients that wait for replies.
+    monkeypatch.setattr("dvfsd.policy.latency.traffic.CLOSED_DISPERSION", 0.0)
+
     def start(*scripts, work=KERNELS["decode"], servers=(), **targets):
         urls = [f"{URL}/{number}" for number in range(len(scripts))]
         targets = targets or {"time_per_token": TARGET_S}
@@ -177,10 +180,11 @@ def decode_worker(page):
     page.observe(f"vllm:{FIRST}", 0, 0)
 
 
-@pytest.mark.parametrize("script", [only_first_tokens, decode_worker])
-def test_a_prefill_or_decode_worker_works_with_the_target_that_it_can_measure(start, script):
+@pytest.mark.parametrize(("script", "stretch"), [(only_first_tokens, 1.8), (decode_worker, 2)])
+def test_a_prefill_or_decode_worker_works_with_the_target_that_it_can_measure(start, script, stretch):
+    """A prefill worker stops at its clock of least energy, which is about half of the top one."""
     node = start(script, **BOTH)
-    assert (settled(node) > 2, server_of(node).problem) == (True, "")
+    assert (settled(node) > stretch, server_of(node).problem) == (True, "")
 
 
 @pytest.mark.parametrize(

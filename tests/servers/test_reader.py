@@ -29,6 +29,9 @@ class Source:
     def listener(self):
         return JOB
 
+    def family(self, pids):
+        return pids
+
 
 def down():
     raise DvfsdError("it is down.")

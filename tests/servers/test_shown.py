@@ -7,10 +7,16 @@ from typer.testing import CliRunner
 from dvfsd.cli import status_text
 from dvfsd.cli.main import build_app
 from dvfsd.config.records import Latency
+from dvfsd.config.schema import ServerTarget
 from dvfsd.daemon.control.status import node_status
 from dvfsd.exporter.metrics import render
+from dvfsd.jobs.records import Job, JobKind
+from dvfsd.sim.server import MODEL_NAME, URL, chat
+from dvfsd.sim.specs import H100
 from testbed.daemon import series_in
+from testbed.harness import control
 from testbed.pages import answer, vllm, web_server
+from testbed.serving import ServedNode
 from tests.support.ledger import full_snapshot
 
 
@@ -53,3 +59,19 @@ def test_doctor_scrapes_once_when_no_daemon_runs(standin, tmp_path, well):
         said = CliRunner().invoke(build_app("doctor"), ["doctor", "--config", str(config)]).output
     assert "GPU 0" in said
     assert (url in said, "SGLang with --enable-metrics" in said) == (not well, not well)
+
+
+def test_a_servers_metrics_name_its_gpus_and_models(tmp_path):
+    node = ServedNode(control(servers=(ServerTarget(URL, time_per_token=0.05),)), tmp_path, [H100] * 2)
+    node.serve(chat(lambda _: 4.0, seed=0), [1])
+    node.run(3)
+    page = render(node.engine.snapshot()).decode()
+    (gpu,), (model,) = (series_in(page, f"dvfsd_server_{name}") for name in ("gpu_info", "info"))
+    assert series_in(page, "dvfsd_gpu_up", uuid=gpu.labels["uuid"])[0].labels["gpu"] == "1"
+    assert model.labels == {"server": gpu.labels["server"], "engine": "vLLM", "model": MODEL_NAME}
+
+
+def test_a_pods_metrics_have_the_uid_that_kubernetes_knows_it_by():
+    snapshot, uid = full_snapshot(), "0f6a1c9e-5b1d-4a7e-9c3f-2d8e7b6a5c4d"
+    jobs = (replace(snapshot.jobs[0], job=Job(f"pod-{uid}", JobKind.POD)),)
+    assert series_in(render(replace(snapshot, jobs=jobs)).decode(), "dvfsd_job_info", uid=uid)

@@ -20,7 +20,7 @@ from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 from dvfsd.servers.records import ServerReading
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
-from dvfsd.sim.server import URL, SimSource, chat
+from dvfsd.sim.server import H100_7B, URL, ServedModel, SimSource, chat
 from dvfsd.sim.specs import A100, H100
 from testbed.harness import control, shipped_profiles
 from testbed.serving import ServedNode
@@ -273,3 +273,100 @@ def test_run_time_never_applies_to_a_servers_gpu(start, mode):
     node.engine.configure(replace(node.engine.config, mode=mode), shipped_profiles())
     node.run(10)
     assert [terms.slowdown_of.value for terms in node.engine.terms.values()] == ["busy_time", "run_time"]
+
+
+def test_work_that_the_servers_job_does_on_another_gpu_keeps_its_budget(start):
+    node = start(LOOSE, cards=2)
+    node.node.start([Step(KERNELS["tensor"])], [1], node.server.job)
+    node.run(60)
+    assert (budgets(node), len(server_of(node).uuids)) == ([math.inf, 0.05], 1)
+    assert [each.cause == "latency_target" for each in node.decisions] == [True, False]
+
+
+def test_a_process_of_the_servers_job_that_it_did_not_start_is_other_work(start):
+    node = start(LOOSE)
+    node.run(30)
+    seen = node.engine.snapshot().gpus[0].observation
+    (decision,) = node.engine.cycle([replace(seen, pids=seen.pids | {7})], Instant(32.0, 0.0)).values()
+    assert (decision.setting.cap_mhz, budgets(node)) == (None, [0.05])
+
+
+def test_a_slurm_jobs_own_budget_holds_on_a_gpu_that_a_match_names(start):
+    node = start(
+        ServerTarget(URL, time_per_token=0.05, match=(Match(index=0), Match(index=1))),
+        cards=2,
+        slowdown_budget=math.inf,
+    )
+    job = node.node.start([Step(KERNELS["tensor"])], [1], Job("7", JobKind.SLURM)).job
+    node.engine.registry.start(Request(job, Choice(slowdown_budget=0.02)))
+    node.run(40)
+    assert (budgets(node), node.caps_mhz[1]) == ([math.inf, 0.02], None)
+
+
+def test_latency_sensitive_holds_beside_a_target(start):
+    node = start(LOOSE, latency_sensitive=True)
+    node.run(60)
+    decisions = {node.run(1) or node.decisions[0] for _ in range(30)}
+    capped = [each for each in decisions if each.setting.cap_mhz]
+    assert min(each.setting.cap_mhz for each in capped) >= H100.boost_mhz / 1.05 - 15
+    assert "latency-sensitive" in capped[0].reason
+
+
+def prompts(per_second):
+    return (each._replace(output_tokens=1) for each in chat(lambda _: per_second, seed=1))
+
+
+def test_a_prefill_worker_is_not_slowed_past_the_clock_of_least_energy(tmp_path):
+    node = ServedNode(control(servers=(ServerTarget(URL, time_to_first_token=20.0),)), tmp_path)
+    node.serve(prompts(5.0))
+    node.run(120)
+    lowest_mhz = min(node.run(1) or node.caps_mhz[0] or math.inf for _ in range(60))
+    assert server_of(node).floor.ratio * H100.boost_mhz < 1005 <= lowest_mhz < 1400
+
+
+@pytest.mark.parametrize("clients", [1, 16])
+def test_a_client_that_waits_for_its_replies_is_told_the_saving_on_each_token(tmp_path, clients):
+    tuned, twin = (ServedNode(control(servers=(LOOSE,)), tmp_path) for _ in range(2))
+    tokens, model = Counter(), ServedModel(replace(H100_7B, clients=clients))
+    for node in (tuned, twin):
+        requests = chat(lambda _: 1.0, seed=1)
+        node.serve(requests, model=model, witness=lambda *seen, node=node: tokens.update({node: seen[-1]}))
+    tuned.run(400)
+    twin.now_s = tuned.now_s
+    tuned_j, twin_j = (node.node.truth(0).energy_j / tokens[node] for node in (tuned, twin))
+    totals = tuned.engine.ledger.totals(tuned.engine.cards[0].uuid)
+    assert totals.saved_j / totals.baseline_j == pytest.approx(1 - tuned_j / twin_j, abs=0.02)
+
+
+def test_the_host_is_charged_for_the_delay_of_a_client_that_waits(tmp_path):
+    node = ServedNode(control(servers=(LOOSE,), host_watts_per_gpu=50), tmp_path)
+    node.serve(chat(lambda _: 1.0, seed=1), model=ServedModel(replace(H100_7B, clients=4)))
+    node.run(120)
+    totals = node.engine.ledger.totals(node.engine.cards[0].uuid)
+    assert totals.host_delay_j == pytest.approx(50 * totals.delay_s, rel=0.05)
+    assert totals.delay_s > 1
+
+
+def test_the_host_is_charged_nothing_for_a_server_that_keeps_pace(start):
+    node = start(LOOSE, host_watts_per_gpu=125)
+    node.run(90)
+    (gpu,) = node.engine.snapshot().gpus
+    assert gpu.totals.delay_s > 5
+    assert (gpu.terms.host_w, gpu.totals.host_delay_j) == (125, 0)
+
+
+@pytest.mark.parametrize("target", [0.009, 0.05, {"p99": 0.075}])
+def test_observe_forecasts_what_the_target_then_saves(start, target):
+    def totals(mode, seconds):
+        node = start(ServerTarget(URL, time_per_token=target), mode=mode)
+        node.run(seconds)
+        return node.engine.ledger.totals(node.engine.cards[0].uuid)
+
+    observed, tuned = totals(Mode.OBSERVE, 120), totals(Mode.CONTROL, 480)
+    assert 1 / 1.5 < observed.predicted_likely_j / observed.energy_j / tuned.tuned_saving < 1.5
+
+
+def test_observe_forecasts_nothing_for_a_target_that_is_already_missed(start):
+    node = start(ServerTarget(URL, time_per_token=0.004), mode=Mode.OBSERVE)
+    node.run(30)
+    assert node.engine.ledger.totals(node.engine.cards[0].uuid).predicted_likely_j == 0

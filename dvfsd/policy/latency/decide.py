@@ -1,15 +1,16 @@
 """The decision for a GPU under a latency target, with its sentence."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from dvfsd.base.instant import Instant
 from dvfsd.config.values import format_latency
 from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.adaptive.slots import STEP_S, slot_at
-from dvfsd.policy.choose import BUSY_CLASSES, Feasible, choose, floor_mhz
+from dvfsd.policy.choose import Feasible, choose
+from dvfsd.policy.latency.energy import least_energy_mhz
 from dvfsd.policy.reasons import Cause
-from dvfsd.policy.records import ClockFloor, Decision, FloorCause
+from dvfsd.policy.records import ClockFloor, Decision, FloorCause, Terms
 from dvfsd.policy.tracked import Tracked
 
 # References are frequent until they hold this much busy time, as less would leave the baseline rough.
@@ -17,10 +18,11 @@ ENOUGH_REFERENCE_S = 8.0
 
 
 def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now: Instant) -> Decision:
-    """A server's requests come when they come, so its least energy is its least power: the lowest clock."""
-    terms, curve = gpu.terms, gpu.estimator.curve
-    lowest_mhz = max(floor.ratio * terms.card.clocks_mhz[-1], floor_mhz(terms, BUSY_CLASSES))
-    cap_mhz = choose(curve, terms, Feasible(lowest_mhz, only_lowest=True))
+    """The higher of two clocks: the lowest that keeps the targets, and the one of least energy."""
+    terms, served = gpu.terms, [peer for peer in peers if peer.terms.clock_floor]
+    floor_mhz, least_mhz = floor.ratio * terms.card.clocks_mhz[-1], _least_energy_mhz(served or [gpu])
+    feasible = Feasible(max(floor_mhz, least_mhz), safe_bound=terms.slowdown_budget, only_lowest=True)
+    cap_mhz = choose(gpu.estimator.curve, terms, feasible)
     target = f"{format_latency(floor.target_s)} {floor.latency.words}"
     target += f" at p{floor.percent:g}" if floor.percent else ""
 
@@ -33,22 +35,44 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
         return lifted(floor.cause, " because the server's latency cannot be measured")
     if floor.cause is FloorCause.QUEUE:
         return lifted(floor.cause, " because the server's queue has grown")
-    if not math.isinf(terms.slowdown_budget):
+    if not (math.isinf(terms.slowdown_budget) or terms.latency_sensitive):
         return lifted(Cause.NO_SAVING, " because the server shares the GPU with work that has no target")
+    if math.isinf(least_mhz):
+        return lifted(Cause.NO_SAVING, " because no lower clock is expected to save energy")
     if cap_mhz is None:
         return lifted(Cause.NO_SAVING, f" because no lower clock is known to keep the target of {target}")
-    if _in_reference(terms.team, peers, now.wall_s):
+    if _in_reference(terms.team, served, now.wall_s):
         return lifted(Cause.REFERENCE, " for a few seconds, to measure what the cap saves")
-    reason = f"Capped at {cap_mhz} MHz, the lowest clock known to keep the server's target of {target}."
+    which = _which_clock(terms, floor_mhz, least_mhz)
+    reason = f"Capped at {cap_mhz} MHz, {which} to keep the server's target of {target}."
     return Decision(Setting(cap_mhz), reason, cause=floor.cause.value)
+
+
+def _which_clock(terms: Terms, floor_mhz: float, least_mhz: float) -> str:
+    if terms.latency_sensitive:
+        return "the lowest clock that suits latency-sensitive work and is known"
+    if least_mhz > floor_mhz:
+        return "the allowed clock of least energy, which is enough"
+    return "the lowest clock known"
+
+
+def _least_energy_mhz(gpus: Sequence[Tracked]) -> float:
+    """A server's GPUs wait for each other, so all take the highest of their clocks."""
+    working = [gpu for gpu in gpus if gpu.estimator.model.has_work] or gpus
+    return max(least_energy_mhz(gpu.estimator.curve, gpu.terms) or math.inf for gpu in working)
 
 
 def _in_reference(server: str, gpus: Iterable[Tracked], wall_s: float) -> bool:
     """The slots follow from the wall clock, so all of a server's GPUs take them together."""
-    models = (gpu.estimator.model for gpu in gpus if gpu.terms.clock_floor)
-    rarely = all(
-        sum(row.busy_s for row in model.rows if row.is_reference and row.shows_power) > ENOUGH_REFERENCE_S
-        for model in models
-        if model.has_work
-    )
-    return 0 <= slot_at(server, wall_s, rarely=rarely)[1] < STEP_S
+
+    def in_slot(*, rarely: bool) -> bool:
+        return 0 <= slot_at(server, wall_s, rarely=rarely)[1] < STEP_S
+
+    # Few polls are in a slot, and only those need to count the references.
+    return in_slot(rarely=False) and (in_slot(rarely=True) or any(map(_lacks_references, gpus)))
+
+
+def _lacks_references(gpu: Tracked) -> bool:
+    model = gpu.estimator.model
+    busy_s = sum(row.busy_s for row in model.rows if row.is_reference and row.shows_power)
+    return model.has_work and busy_s <= ENOUGH_REFERENCE_S

@@ -50,6 +50,7 @@ class Control(Struct, frozen=True):
     moved_s: float = -math.inf  # When the floor took its present height.
     queued: frozenset[Labels] = frozenset()  # The queues that have grown, and have not emptied since.
     tails: Mapping[Key, Tail] = {}
+    used: float = 1.0  # Of the target with the least room, in whole steps. It is 1 unless there is room.
 
 
 def unmeasured(server: Server, before: Control | None = None) -> Control:
@@ -94,7 +95,9 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     if in_force and not urgent:
         level -= _sink_per_s(minute, server.strictest_s, level) * (1 - used / LIMIT) * min(seconds, FRESH_S)
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
-    return Control(replace(floor, ratio=ratio), max(level, LOWEST_LEVEL), moved_s, queued, tails)
+    most_used = max([used / AIM, for_queues, *(tail.used for tail in tails.values())])
+    most_used = math.ceil(min(most_used or 1.0, 1.0) * STEPS) / STEPS
+    return Control(replace(floor, ratio=ratio), max(level, LOWEST_LEVEL), moved_s, queued, tails, most_used)
 
 
 def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:

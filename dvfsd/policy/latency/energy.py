@@ -1,0 +1,75 @@
+"""What a cap does to a server's energy: the clock at which that is least, and the saving to expect."""
+
+import math
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
+
+from dvfsd.config.curves import top_clock_mhz
+from dvfsd.estimate.curve import Curve, Impact
+from dvfsd.estimate.records import Traffic
+from dvfsd.estimate.traffic import busy_share_at
+from dvfsd.policy.choose import BUSY_CLASSES, Feasible, choose, floor_mhz
+from dvfsd.policy.latency.floor import LOWEST_LEVEL
+from dvfsd.policy.records import Terms
+
+# A slower card both serves a request later and keeps it waiting longer, so the forecast takes latency to
+# grow with this power of the work's time.
+ELASTICITY = 2.0
+
+
+class _ServerCurve(Curve):
+    """A server's latency is measured, so doubt about its slowdown rules out no clock."""
+
+    def __init__(self, curve: Curve, traffic: Traffic) -> None:
+        super().__init__(curve.model, curve.amounts, curve.slowdown_of, curve.heat)
+        self.traffic = traffic
+        self._choices: dict[tuple[Feasible, float], int | None] = {}
+
+    def at(self, cap_mhz: int | None) -> Impact:
+        return replace(super().at(cap_mhz), error=0.0, hidden=0.0)
+
+    def energy_ratio(self, cap_mhz: int | None, host_w: float = 0.0) -> float:
+        """Requests that come when they come take no longer over all, and so cost the host nothing more."""
+        if self.traffic is Traffic.CLOSED_LOOP:
+            return super().energy_ratio(cap_mhz, host_w)
+        return self._mean_w(cap_mhz) / self._mean_w(self.baseline_mhz)
+
+    def best_mhz(self, terms: Terms, feasible: Feasible) -> int | None:
+        key = feasible, terms.host_w
+        if key not in self._choices:
+            self._choices[key] = choose(self, terms, feasible)
+        return self._choices[key]
+
+    def _mean_w(self, cap_mhz: int | None) -> float:
+        busy = busy_share_at(self.busy_share, 1 + self.at(cap_mhz).slowdown, self.traffic)
+        busy_w, idle_w = self.watts(cap_mhz)
+        return busy * busy_w + (1 - busy) * idle_w
+
+
+_CURVES: WeakKeyDictionary[Curve, _ServerCurve] = WeakKeyDictionary()  # Each lasts until the next fit.
+
+
+def least_energy_mhz(curve: Curve, terms: Terms) -> int | None:
+    """Below this clock a slower card only loses. None if no cap saves anything."""
+    return _for_server(curve, terms).best_mhz(terms, Feasible(_lowest_mhz(terms)))
+
+
+def forecast_saving(curve: Curve, terms: Terms, used: float) -> float:
+    """What the targets would save on a server that uses this share of them at full speed."""
+    allowance = math.pow(used, -1 / ELASTICITY) - 1
+    safe_bound = terms.slowdown_budget if terms.latency_sensitive else math.inf
+    served = _for_server(curve, terms)
+    cap_mhz = served.best_mhz(terms, Feasible(_lowest_mhz(terms), allowance, safe_bound))
+    return 1 - served.energy_ratio(cap_mhz)
+
+
+def _lowest_mhz(terms: Terms) -> float:
+    return max(floor_mhz(terms, BUSY_CLASSES), LOWEST_LEVEL * (top_clock_mhz(terms.card) or 0))
+
+
+def _for_server(curve: Curve, terms: Terms) -> _ServerCurve:
+    traffic = terms.serving.traffic if terms.serving else Traffic.CLOSED_LOOP
+    if curve not in _CURVES or _CURVES[curve].traffic is not traffic:
+        _CURVES[curve] = _ServerCurve(curve, traffic)
+    return _CURVES[curve]
