@@ -55,7 +55,10 @@ def calibrate(
     clocks: Annotated[
         int | None,
         typer.Option(
-            min=MIN_CLOCKS, max=100, help=f"Default: {KERNEL_CLOCKS}, or {COMMAND_CLOCKS} for a job."
+            metavar="N",
+            min=MIN_CLOCKS,
+            max=100,
+            help=f"How many clocks. Default: {KERNEL_CLOCKS}, or {COMMAND_CLOCKS} for a job.",
         ),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask before changing the clock.")] = False,

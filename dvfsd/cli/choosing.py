@@ -13,7 +13,7 @@ from dvfsd.sim.nodes import DEFAULT_NODE
 SIMULATED_NOTICE = "SIMULATED: these figures come from a model, not from a GPU."
 
 NodeArgument = Annotated[
-    str | None, typer.Argument(metavar="[NODE]", help=f"After --simulate, the node. Default: {DEFAULT_NODE}.")
+    str | None, typer.Argument(metavar="NODE", help=f"After --simulate, the node. Default: {DEFAULT_NODE}.")
 ]
 SimulateOption = Annotated[bool, typer.Option("--simulate", help="Use a simulated node, and no real GPU.")]
 GpusOption = Annotated[

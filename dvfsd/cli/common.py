@@ -33,7 +33,19 @@ def warn(warning: str) -> None:
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Align plain text in columns. A missing value shows as a dash."""
-    lines = [list(header), *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    """Align plain text in columns, with no line wrapped. A missing value shows as a dash."""
+    # These are imported late, since the daemon and a Slurm prolog use this module but print no table.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(Text(name)) for name in header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    lines = Console(width=sys.maxsize).render_lines(table, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
+
+
+def format_percent(share: float | None) -> str | None:
+    """Such as "4.2%". Adding zero keeps a tiny negative share from showing as -0.0%."""
+    return None if share is None else f"{round(share, 3) + 0.0:.1%}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dvfsd.calibrate.comparison import Comparison, accuracy
-from dvfsd.cli.common import format_table
+from dvfsd.cli.common import format_percent, format_table
 
 HEADER = ("workload", "cap", "slowdown by stopwatch", "likeliest estimate", "upper estimate")
 
@@ -26,6 +26,4 @@ def comparison_text(comparisons: Sequence[Comparison]) -> str:
 
 def _cells(each: Comparison) -> tuple[str | None, ...]:
     ratios = (each.measured_ratio, each.likeliest_ratio, each.upper_ratio)
-    # Adding zero keeps a tiny negative figure from showing as -0.0%.
-    shown = (None if ratio is None else f"{round(ratio, 3) + 0.0:.1%}" for ratio in ratios)
-    return each.workload, f"{each.cap_mhz} MHz", *shown
+    return each.workload, f"{each.cap_mhz} MHz", *map(format_percent, ratios)

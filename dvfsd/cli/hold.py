@@ -19,9 +19,9 @@ from dvfsd.actuator.restore import CONNECT_DEADLINE_S, DEADLINE_S
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.base.paths import runtime_dir
 from dvfsd.base.text import printable
+from dvfsd.cli.app import AFTER_DASHES
 from dvfsd.cli.common import ConfigOption, warn
 from dvfsd.cli.duration import parse_duration
-from dvfsd.cli.help import AFTER_DASHES
 from dvfsd.cli.status import SimulatedOption
 from dvfsd.daemon.control.client import NoAnswerError, NoDaemonError, request, runtime_dirs
 from dvfsd.daemon.control.hold_request import check_hold, holds_of
@@ -33,7 +33,7 @@ MAX_NAME_CHARS = 30  # Of a command, where it stands as the reason for its hold.
 NOT_RUNNABLE, NOT_FOUND = 126, 127  # The exit statuses that a shell gives such a command.
 
 GpusArgument = Annotated[
-    list[str] | None, typer.Argument(metavar="[GPU]...", help="Indices or UUIDs. Default: every GPU.")
+    list[str] | None, typer.Argument(metavar="GPU", help="Indices or UUIDs. Default: every GPU.")
 ]
 JobOption = Annotated[str | None, typer.Option("--job", metavar="ID", help="The GPUs of this job.")]
 
@@ -43,7 +43,7 @@ def hold(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[GPU]... [-- COMMAND]",
+            metavar="GPU... -- COMMAND",
             help="Indices or UUIDs; by default, every GPU. A command is run, and the hold ends with it.",
         ),
     ] = None,

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.paths import node_name, runtime_dir
+from dvfsd.cli.app import command_group
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
-from dvfsd.cli.help import App
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest, RecordLostRequest
 from dvfsd.jobs import store
@@ -26,7 +26,7 @@ from dvfsd.ledger.job_record import append_record, job_record
 # With the deadline for the cards, this ends before the epilog script kills the command at 30 s.
 CONNECT_DEADLINE_S = 20.0
 
-job = App("Tell the daemon of a Slurm job, from a prolog or epilog.")
+job = command_group("Tell the daemon of a Slurm job, from a prolog or epilog.")
 
 
 @job.command()

@@ -8,10 +8,10 @@ import typer
 
 from dvfsd import __version__
 from dvfsd.base.errors import DvfsdError
-from dvfsd.cli.help import App
+from dvfsd.cli.app import Command, command_group
 from dvfsd.cli.output import standard_output
 
-# Under each heading of the help, each command's module, which holds a function (or a group) of its name.
+# The commands under each heading of the help. Each has a module with a function or group of its name.
 PURPOSES = {
     "Save energy": {"run": "run", "hold": "hold", "resume": "hold", "restore": "restore"},
     "See what it does": {
@@ -56,15 +56,18 @@ def _root(
 
 def build_app(first_argument: str = "") -> typer.Typer:
     """Import only the command that was named, which keeps the daemon small and a Slurm prolog quick."""
-    app = App("Save energy on NVIDIA GPUs by lowering clocks within a slowdown budget.")
+    named = first_argument in COMMANDS
+    app = command_group(
+        "Save energy on NVIDIA GPUs by lowering clocks within a slowdown budget.", by_purpose=not named
+    )
     app.callback()(_root)
-    for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
+    for name in [first_argument] if named else COMMANDS:
         purpose, module = COMMANDS[name]
         command = getattr(import_module(f"dvfsd.cli.{module}"), name.replace("-", "_"))
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=purpose)
         else:
-            app.command(name, rich_help_panel=purpose)(command)
+            app.command(name, cls=Command, rich_help_panel=purpose)(command)
     return app
 
 

@@ -19,11 +19,15 @@ from dvfsd.gpu.records import Lever
 def restore(
     gpus: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[GPU]...", help="With --reset: indices or UUIDs. Default: every GPU."),
+        typer.Argument(metavar="GPU", help="With --reset: indices or UUIDs. Default: every GPU."),
     ] = None,
     reset: Annotated[
         Lever | None,
-        typer.Option(metavar="LEVER", help="Put this lever at its default, though no journal lists it."),
+        typer.Option(
+            metavar="LEVER",
+            help="Put this lever at its default, though no journal lists it. One of: "
+            "locked_clocks, application_clocks, power_limit.",
+        ),
     ] = None,
     config: ConfigOption = None,
     json: JsonOption = False,

@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypeVar
 from zlib import crc32
 
 import typer
@@ -18,7 +18,7 @@ from dvfsd.cli.common import ConfigOption
 from dvfsd.config.load import load_config
 from dvfsd.config.records import Mode, SlowdownOf
 from dvfsd.config.schema import Config
-from dvfsd.config.values import parse_budget
+from dvfsd.config.values import parse_budget, parse_choice
 from dvfsd.daemon.kubernetes import ConfigMap
 from dvfsd.daemon.lifecycle import Node, run_daemon
 from dvfsd.daemon.logs import logging_to_stderr
@@ -31,16 +31,18 @@ from dvfsd.servers.owners import Owners
 
 DEMO_NODE = "demo"  # The commands that measure default to a node whose cards are all alike.
 
+T = TypeVar("T")
+
 
 def run(
     node: Annotated[
         str | None,
-        typer.Argument(metavar="[NODE]", help=f"After --simulate, the node. Default: {DEMO_NODE}."),
+        typer.Argument(metavar="NODE", help=f"After --simulate, the node. Default: {DEMO_NODE}."),
     ] = None,
     mode: Annotated[
-        Mode | None,
+        str | None,
         typer.Option(
-            case_sensitive=False,
+            metavar="observe|control",
             help="Only control sets clocks. Default: as configured, else observe, or control if simulated.",
         ),
     ] = None,
@@ -51,9 +53,9 @@ def run(
         ),
     ] = None,
     slowdown_of: Annotated[
-        SlowdownOf | None,
+        str | None,
         typer.Option(
-            case_sensitive=False,
+            metavar="busy_time|run_time",
             help="The time that the budget is a share of. run_time suits only jobs that run to an end. "
             "Default: as configured, else busy_time.",
         ),
@@ -63,13 +65,18 @@ def run(
 ) -> None:
     """Run the daemon. It logs the address of its metrics. Ctrl-C stops it and restores the GPUs."""
     terminal = Terminal() if _at_terminal() else None
-    share = None if budget is None else _budget_share(budget)
     name = simulated_node(node, simulate, DEMO_NODE)
+    with_options = partial(
+        _with_options,
+        mode=_parsed("--mode", mode, partial(parse_choice, Mode)),
+        budget=_parsed("--budget", budget, parse_budget),
+        slowdown_of=_parsed("--slowdown-of", slowdown_of, partial(parse_choice, SlowdownOf)),
+    )
     chosen, defaults = _simulated(name) if name else _real()
     with logging_to_stderr(), _retried_while_absent():
         restart = run_daemon(
             chosen,
-            lambda: _with_options(load_config(config, defaults), mode, share, slowdown_of),
+            lambda: with_options(load_config(config, defaults)),
             ConfigMap(config or CONFIG_FILE),
             terminal=terminal,
         )
@@ -102,11 +109,12 @@ def _retried_while_absent() -> Iterator[None]:
         raise
 
 
-def _budget_share(text: str) -> float:
+def _parsed(option: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+    """An option that replaces a key of the configuration is read as that key is, with the same messages."""
     try:
-        return parse_budget(text)
+        return None if text is None else parse(text)
     except InputError as error:
-        raise InputError(f"--budget {error}") from None
+        raise InputError(f"{option} {error}") from None
 
 
 def _with_options(

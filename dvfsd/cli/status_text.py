@@ -10,7 +10,7 @@ from os import terminal_size
 
 from dvfsd.base.access import GROUP
 from dvfsd.base.text import printable
-from dvfsd.cli.common import format_table
+from dvfsd.cli.common import format_percent, format_table
 from dvfsd.config.records import WorkClass
 from dvfsd.config.values import format_budget, format_latency
 from dvfsd.daemon.control.protocol import (
@@ -125,13 +125,9 @@ def _cells(gpu: GpuStatus) -> tuple[object, ...]:
         low, high = round(predicted.low * 100), round(predicted.high * 100)
         saved: str | None = f"~{high}%" if low == high else f"~{low}-{high}%"
     else:
-        saved = _percent(gpu.saving_ratio)
+        saved = format_percent(gpu.saving_ratio)
     watts = None if gpu.power_watts is None else round(gpu.power_watts)
-    return gpu.index, work_class, clock, watts, saved, _percent(gpu.slowdown_ratio)
-
-
-def _percent(share: float | None) -> str | None:
-    return None if share is None else f"{round(share, 3) + 0.0:.1%}"  # Adding zero turns -0.0 into 0.0.
+    return gpu.index, work_class, clock, watts, saved, format_percent(gpu.slowdown_ratio)
 
 
 def _legend(node: Status) -> str:
@@ -193,7 +189,7 @@ def _other_slowdowns(gpus: Iterable[GpuStatus]) -> list[str]:
             slowdowns.setdefault(gpu.slowdown_of.other.words, {})[gpu.index] = gpu.other_slowdown_ratio
     lines = []
     for time, by_index in slowdowns.items():
-        low, high = _percent(min(by_index.values())), _percent(max(by_index.values()))
+        low, high = format_percent(min(by_index.values())), format_percent(max(by_index.values()))
         amount = high if low == high else f"{low} to {high}"
         lines.append(f"{_named(by_index)}: earlier work, with a budget of {time}, took {amount} more {time}.")
     return lines

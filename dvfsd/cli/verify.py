@@ -47,7 +47,9 @@ SHORT_RUN_S = 120.0  # The adaptive policy spends a good part of a shorter run o
 
 def verify(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="The job and its arguments.")],
-    runs: Annotated[int, typer.Option(min=2, max=100, help="How many runs held, and how many tuned.")] = 3,
+    runs: Annotated[
+        int, typer.Option(metavar="N", min=2, max=100, help="How many runs held, and how many tuned.")
+    ] = 3,
     gpu: GpusOption = None,
     simulate: SimulateOption = False,
     config: ConfigOption = None,
