@@ -15,9 +15,9 @@ from dvfsd.sampler.energy import DISAGREEMENT, disagreement
 DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
 LAPTOP_NAMES = re.compile(r"Laptop|Mobile|Max-Q Design")
 
-COMPARE_POLL_S = 0.5  # Five of the energy counter's steps, which is enough to see that it is about right.
-COMPARE_POLLS = 4  # To be sure that it is not, a step must be well under the difference.
-STEADY_SPREAD = 1.1  # A few readings of power that varies more than this do not give its mean.
+COMPARE_POLL_S = 0.5  # The energy counter moves five times in this, enough to show that it is about right.
+COMPARE_POLLS = 4  # A disagreement must last this many polls, so that the counter's steps cannot explain it.
+STEADY_SPREAD = 1.1  # If power varies by more than this factor, a few readings do not give its mean.
 
 
 def card_notes(gpu: Gpu, sample: Sample) -> Iterator[str]:

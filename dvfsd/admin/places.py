@@ -1,4 +1,4 @@
-"""Whether the configuration's directories suit the service, which sees less than the root who installs it."""
+"""Whether the configuration's directories suit the service, whose sandbox sees less than root does."""
 
 import os
 import stat
@@ -42,6 +42,7 @@ def along(path: Path) -> list[Path]:
 
 
 def _closed_to_service(folder: Path) -> Iterator[str]:
+    """Each reason why the service could not read the folder or the profiles in it."""
     paths = [folder]
     with suppress(OSError):  # A folder that is not there yet can still be in the wrong place.
         paths += profile_files(folder)
@@ -55,6 +56,7 @@ def _closed_to_service(folder: Path) -> Iterator[str]:
 
 
 def _rights_of_service(status: os.stat_result) -> int:
+    """The permission bits that apply to root when it cannot override them."""
     shift = 6 if status.st_uid == 0 else 3 if status.st_gid == 0 else 0
     return stat.S_IMODE(status.st_mode) >> shift
 

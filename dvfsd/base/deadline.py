@@ -1,4 +1,7 @@
-"""Waiting a limited time for calls to the driver, which have no timeout of their own."""
+"""Waiting a limited time for calls to the driver, which have no timeout of their own.
+
+`concurrent.futures` cannot do this, since it waits at exit for a thread that may hang for ever.
+"""
 
 import threading
 import time

@@ -1,4 +1,8 @@
-"""Reading CSV as programs write it and as spreadsheets save it again."""
+"""Reading CSV as programs write it and as spreadsheets save it again.
+
+The `csv` module splits the rows. This adds what it lacks: encodings, decimal commas, and errors that name
+the row and the column.
+"""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Changing cards for a while: keeping the daemon off them, and a safe way to be interrupted."""
+"""Changing cards for a while: how an experiment keeps the daemon off them, and how it is interrupted."""
 
 import signal
 from collections.abc import Iterator, Sequence

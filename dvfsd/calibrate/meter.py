@@ -10,7 +10,7 @@ from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import Sampler
 
 COUNTER_POLL_S = 0.005  # About what a reading of the counter costs.
-COUNTER_WAIT_S = 0.3  # The counter moves every 100 ms; one that has not by now is stuck.
+COUNTER_WAIT_S = 0.3  # The counter moves every 100 ms, so one that stands for this long is stuck.
 MIN_RUN_S = 1.0  # Over less, one step of the counter is more than a tenth of a job's energy.
 
 
@@ -61,7 +61,7 @@ class Meter:
         return sum(watts * seconds for watts, seconds in readings) / sum(seconds for _, seconds in readings)
 
     def _read_counter(self, when_fresh: bool) -> tuple[float, float | None]:
-        """The counter may be 100 ms old, which is 5% of a short interval. It is fresh just as it moves."""
+        """The time and the counter. That may be 100 ms old, so `when_fresh` waits for it to move."""
         first_j = counter_j = self._gpu.read({Counter.ENERGY}).energy_j
         deadline_s = self._rig.now_s() + COUNTER_WAIT_S
         while when_fresh and first_j is not None and counter_j == first_j and self._rig.now_s() < deadline_s:

@@ -11,7 +11,7 @@ from dvfsd.gpu.records import Card
 
 
 class Tally(Struct, frozen=True):
-    """Work finished, and when the last of it was. Two tallies give a rate with no rounding to batches."""
+    """The work finished so far, and when its last batch ended. Two tallies give an exact rate."""
 
     work: float
     at_s: float

@@ -57,7 +57,7 @@ def simulated_job(node: SimNode, command: Sequence[str]) -> Launch:
 
 
 class SimulatedRunner:
-    """Stands where CuPy would: it learns of the work only what a job's own stopwatch could."""
+    """Takes the place of CuPy. It reports only the work done and the time, as a real runner does."""
 
     def __init__(self, node: SimNode, clock: SimulatedClock, card: Card, peer: Card | None = None) -> None:
         self._node, self._clock, self._card, self._peer = node, clock, card, peer

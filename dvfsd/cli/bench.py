@@ -18,8 +18,8 @@ from dvfsd.calibrate.checks.bench import (
     stations_for,
 )
 from dvfsd.calibrate.checks.tuners import RunningTuner
-from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import KERNELS, kernels_named
+from dvfsd.calibrate.occupancy import occupant
 from dvfsd.cli.choosing import (
     SIMULATED_NOTICE,
     GpusOption,

@@ -99,7 +99,7 @@ def calibrate(
         name = results.file_name(chosen.card.name, chosen.card.uuid.removeprefix("GPU-")[:8], *part)
         profile = output or _default_dir(settings, simulate) / name
         results.check_writable(profile)
-        # This is read first, since a profile that was fitted to these very runs would know the answer.
+        # The profile is read now, since one fitted to these very runs would give the estimator the answer.
         terms = terms_on_file(chosen.card, settings)
         _ask(plan, profile, yes)
         rows, timed_runs = _measure(experiment, plan, lever, profile.with_suffix(".partial.csv"))
@@ -112,7 +112,7 @@ def calibrate(
 
 
 def _default_dir(config: Config, simulated: bool) -> Path:
-    """A rehearsal leaves the system's directory alone."""
+    """A simulated sweep is written to the working directory, unless a state_dir was configured."""
     return Path() if simulated and config.state_dir == DEFAULTS.state_dir else calibrated_dir(config)
 
 
@@ -129,7 +129,7 @@ def _ask(plan: Plan, profile: Path, yes: bool) -> None:
         *(f"{path} will be replaced." for path in results.files_in_the_way(profile)),
     ]
     print("\n".join(map(printable, lines)), file=sys.stderr)
-    if not yes:
+    if not yes:  # `typer.confirm` would echo to standard output, which may be JSON.
         print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise DvfsdError("nothing was changed. Answer y to go ahead, or pass --yes.")

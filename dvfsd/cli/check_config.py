@@ -32,7 +32,10 @@ def check_config(config: ConfigOption = None, json: JsonOption = False) -> None:
 
 
 def _overridden_run_time(config: Config) -> list[str]:
-    """Whether two entries of `gpus` meet on one GPU depends on the cards, so that is left to `status`."""
+    """A note for each place where `latency_sensitive` overrides `slowdown_of: run_time`.
+
+    Whether two entries of `gpus` match the same GPU depends on the cards, so only `status` can show that.
+    """
     run_time, top = SlowdownOf.RUN_TIME, "the top level"
     at_top = [top] if config.slowdown_of is run_time else []
     measures = {f"jobs.rules[{number}]": rule.slowdown_of for number, rule in enumerate(config.jobs.rules)}

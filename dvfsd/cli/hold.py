@@ -26,7 +26,7 @@ from dvfsd.cli.status import SimulatedOption
 from dvfsd.daemon.control.client import NoAnswerError, NoDaemonError, request, runtime_dirs
 from dvfsd.daemon.control.hold_request import check_hold, holds_of
 from dvfsd.daemon.control.protocol import Done, HoldRequest, Resumed, ResumeRequest, Status, StatusRequest
-from dvfsd.daemon.holds import leave_holds
+from dvfsd.daemon.early_holds import leave_holds
 
 _GPU_LIST = re.compile(r"((\d+|GPU-[\w-]+)(,|$))+", re.IGNORECASE)
 MAX_NAME_CHARS = 30  # Of a command, where it stands as the reason for its hold.
@@ -103,7 +103,7 @@ def _gpus_and_command(words: list[str], after_dashes: list[str] | None) -> tuple
 
 
 def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoReturn:
-    """Become the command. The hold belongs to this process, so it ends however the command does."""
+    """Replace this process with the command. The hold is tied to the pid, so it ends however that does."""
     check_hold(message)
     try:
         warn(request(message, Done, simulated=simulated or None).warning)
@@ -121,7 +121,7 @@ def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoRe
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        _become(command)
+        _exec(command)
     except OSError as error:
         warn(f"cannot run {command[0]!r}: {error.strerror}.")
         raise typer.Exit(NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_RUNNABLE) from None
@@ -164,7 +164,7 @@ def _is_held(simulated: bool) -> bool:
     return False
 
 
-def _become(command: list[str]) -> NoReturn:
+def _exec(command: list[str]) -> NoReturn:
     program = shutil.which(command[0]) or command[0]
     try:
         os.execvp(program, command)

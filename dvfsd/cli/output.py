@@ -1,4 +1,7 @@
-"""Standard output, which may be closed, a full disk, or a pipe that nobody reads any more."""
+"""Standard output, which may be closed, a full disk, or a pipe that nobody reads any more.
+
+typer handles only a closed pipe, and would end the others with a traceback.
+"""
 
 import io
 import os

@@ -9,18 +9,19 @@ import typer
 from dvfsd.base.text import printable
 from dvfsd.cli.choosing import SIMULATED_NOTICE
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
-from dvfsd.cli.replay_holes import with_holes_handled
 from dvfsd.config.load import load_config
 from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.replay import Observed, decisions_on, observe_trace, replay_engine
+from dvfsd.engine.replay_holes import with_holes_handled
 from dvfsd.engine.snapshot import GpuSnapshot
 from dvfsd.gpu.records import Card
 from dvfsd.policy.records import Decision
 from dvfsd.sampler.records import Observation
 
 CAVEAT = "A recording cannot answer a cap, so the adaptive policy goes by the profile where it would measure."
-CHANGE = "{:<9} {:<4} {:<14} {:<13} {}"  # The widths are fixed, since each line is printed as it comes.
+# This is no rich table, since each line is printed as it comes, and a trace may have hours of them.
+CHANGE = "{:<9} {:<4} {:<14} {:<13} {}"
 
 
 def replay(
@@ -36,7 +37,7 @@ def replay(
     """Show what dvfsd would make of a trace or an nvidia-smi log. Touches no GPU."""
     settings = load_config(config)
     with observe_trace(file) as trace:
-        (_print_rows if as_json else _print_story)(with_holes_handled(trace), settings)
+        (_print_rows if as_json else _print_changes)(with_holes_handled(trace), settings)
     sys.stdout.flush()
     for remark in trace.remarks:
         warn(remark)
@@ -49,7 +50,7 @@ def _print_rows(trace: Observed, settings: Config) -> None:
             print_json(_row(trace.cards[observation.uuid], observation, decision))
 
 
-def _print_story(trace: Observed, settings: Config) -> None:
+def _print_changes(trace: Observed, settings: Config) -> None:
     """Each change that control mode would make, and then what observe mode would say of each GPU."""
     controlling = replay_engine(settings, Mode.CONTROL, trace.cards)
     observing = replay_engine(settings, Mode.OBSERVE, trace.cards)

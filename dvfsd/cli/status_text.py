@@ -157,7 +157,7 @@ def _budgets(gpus: Sequence[GpuStatus]) -> str:
 
 
 def _budget_caveats(gpus: Sequence[GpuStatus]) -> list[str]:
-    """Where one setting takes the effect from another."""
+    """A line for each setting that overrides the budget on some GPUs."""
     caveats = {
         "`policy: fixed` ignores the budget": [gpu.index for gpu in gpus if gpu.slowdown_budget_ignored],
         "`latency_sensitive` overrides `slowdown_of: run_time`": [
@@ -238,15 +238,15 @@ def _holds(node: Status) -> list[str]:
     targets, sharing = [], dict[tuple[str, ...], list[int]]()
     for hold in node.holds:
         if hold.uuid in index_of:
-            sharing.setdefault(_terms(hold), []).append(index_of[hold.uuid])
+            sharing.setdefault(_hold_details(hold), []).append(index_of[hold.uuid])
         else:
             target = f"job {hold.job_id}" if hold.job_id else hold.uuid or "every GPU"
-            targets.append((target, *_terms(hold)))
+            targets.append((target, *_hold_details(hold)))
     targets += [(_named(indices), *terms) for terms, indices in sharing.items()]
     return [f"Held: {', '.join(filter(None, parts))}" for parts in targets]
 
 
-def _terms(hold: HoldStatus) -> tuple[str, ...]:
+def _hold_details(hold: HoldStatus) -> tuple[str, ...]:
     return (
         "detached" if hold.detach else "",
         f"by process {hold.owner_pid}" if hold.owner_pid else "",

@@ -16,17 +16,17 @@ from dvfsd.base.text import printable
 from dvfsd.calibrate.checks.tuners import RunningTuner, SteppedTuner
 from dvfsd.calibrate.checks.verify import (
     Estimate,
+    ObservedRun,
     Outcome,
-    Side,
+    RunSummary,
     Tuner,
-    Watched,
     alternate,
     compare,
     compare_fixed_caps,
 )
 from dvfsd.calibrate.comparison import terms_on_file
 from dvfsd.calibrate.experiment import Experiment, interruptible
-from dvfsd.calibrate.gpus import occupant
+from dvfsd.calibrate.occupancy import occupant
 from dvfsd.calibrate.rig import Rig
 from dvfsd.calibrate.simulated import second_reader
 from dvfsd.cli.choosing import SIMULATED_NOTICE, GpusOption, SimulateOption, open_gpus
@@ -78,9 +78,8 @@ def verify(
                     "They need `mode: control`, a lever and no hold; see `dvfsd status`."
                 )
             visible = [each.card for each in gpus] if gpu else []
-            watched = list(_with_progress(alternate(rig, tuner, launch, gpus, visible, runs), 2 * runs + 1))[
-                1:
-            ]
+            every_run = alternate(rig, tuner, launch, gpus, visible, runs)
+            _warm_up, *watched = _with_progress(every_run, 2 * runs + 1)
     done = [each.run for each in watched]
     comparisons = compare_fixed_caps(terms, Path(job[0]).name, watched)
     used = [each for each in gpus if each.card.uuid in done[-1].uuids]
@@ -110,7 +109,7 @@ def verify(
 
 @contextmanager
 def _tuner(experiment: Experiment, gpus: Sequence[Gpu], config: Config) -> Iterator[tuple[Tuner, Rig]]:
-    """The daemon, and a rig on which it is at work."""
+    """The daemon to check, and a rig whose `sleep` lets a simulated daemon run."""
     node = experiment.rig.driver
     if not isinstance(node, SimNode):
         yield RunningTuner(), experiment.rig
@@ -121,7 +120,7 @@ def _tuner(experiment: Experiment, gpus: Sequence[Gpu], config: Config) -> Itera
         yield tuner, replace(experiment.rig, sleep=tuner.sleep)
 
 
-def _with_progress(runs: Iterable[Watched], total: int) -> Iterator[Watched]:
+def _with_progress(runs: Iterable[ObservedRun], total: int) -> Iterator[ObservedRun]:
     print(f"Running the job {total} times.", file=sys.stderr)
     for number, watched in enumerate(runs, 1):
         run = watched.run
@@ -144,7 +143,7 @@ def _heading(command: Sequence[str], cards: Sequence[Card], config: Config) -> I
 
 
 def _table(result: Outcome) -> str:
-    def side(name: str, runs: Side) -> list[str]:
+    def side(name: str, runs: RunSummary) -> list[str]:
         time, energy = runs.seconds, runs.energy_joules
         return [
             f"{name}, {time.runs} runs",

@@ -1,1 +1,1 @@
-"""The life cycle: the loop, signals, systemd, the control socket and schedules."""
+"""The daemon's process: its loop, threads, signals, log and control socket."""

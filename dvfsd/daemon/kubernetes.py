@@ -43,7 +43,7 @@ class Pods:
         self.close()
         self._settings = settings
 
-        # Each account of the pods is whole, so a loop that is behind needs only the latest.
+        # Each update lists every pod, so a loop that is behind needs only the latest.
         latest: deque[Mapping[str, Request] | None] = deque(maxlen=1)
         posted = threading.Event()
 
@@ -78,7 +78,7 @@ class Pods:
             watch.close()
 
     def _take(self, settings: Kubernetes, pods: Mapping[str, Request] | None) -> None:
-        if settings is not self._settings:  # The last word of a watch that has been closed.
+        if settings is not self._settings:  # This update is from a watch that has since been closed.
             return
         engine = self._loop.engine
         engine.set_pods(pods)

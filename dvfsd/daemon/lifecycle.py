@@ -21,11 +21,11 @@ from dvfsd.config.profiles import load_profiles
 from dvfsd.config.records import Mode, Server
 from dvfsd.config.schema import Config
 from dvfsd.config.unmatched import unmatched
-from dvfsd.daemon.background import Services
 from dvfsd.daemon.control.commands import Commands
 from dvfsd.daemon.control.server import control_socket
 from dvfsd.daemon.kubernetes import ConfigMap
 from dvfsd.daemon.loop import Loop
+from dvfsd.daemon.services import Services
 from dvfsd.daemon.systemd import notify
 from dvfsd.daemon.terminal import Terminal
 from dvfsd.daemon.timing import Bell
@@ -41,7 +41,7 @@ from dvfsd.servers.scrapers import Scrapers
 
 log = logging.getLogger(__name__)
 
-ROLL_CALL_S = 10.0  # How long readiness waits for a driver that is slow to open.
+FIRST_ANSWERS_S = 10.0  # How long readiness waits for a driver that is slow to open.
 
 
 class Node(Struct, frozen=True):
@@ -99,7 +99,7 @@ def run_daemon(
             sockets = stack.enter_context(control_socket(directory, commands.handle))
             commands.load_state()  # Only now, or a job that starts in between would be missed.
             try:
-                _introduce(node, config)
+                _log_start(node, config)
                 pool.start()
                 upkeep = Upkeep(lock, sockets, commands)
                 _serve(loop, services, upkeep, signals, config_map, terminal)
@@ -122,7 +122,7 @@ def _serve(
     config_map: ConfigMap,
     terminal: Terminal | None,
 ) -> None:
-    deadline_s = time.monotonic() + ROLL_CALL_S
+    deadline_s = time.monotonic() + FIRST_ANSWERS_S
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()
     if loop.pool.problem and terminal and not loop.pool.library_replaced:
@@ -130,7 +130,7 @@ def _serve(
     check_power_budgets(loop.engine.config, loop.engine.cards)
     loop.start()
     services.do_chores()
-    cards, warned = loop.engine.cards, _warn_of_misfits(loop.engine, ())
+    cards, warned = loop.engine.cards, _warn_of_mismatches(loop.engine, ())
     services.announce()
     notify("READY=1")
 
@@ -141,7 +141,7 @@ def _serve(
         services.do_chores()
         upkeep.check(loop.now.monotonic_s)
         if loop.engine.cards is not cards:  # A card has come or gone, or the configuration is new.
-            cards, warned = loop.engine.cards, _warn_of_misfits(loop.engine, warned)
+            cards, warned = loop.engine.cards, _warn_of_mismatches(loop.engine, warned)
         if terminal and terminal.has_gone(loop.now.monotonic_s):
             log.info("stopping, since its terminal has gone. Under nohup it would have carried on.")
             signals.stop = True
@@ -157,8 +157,8 @@ def _all_answered(loop: Loop) -> bool:
     return answered >= len(pool.workers)
 
 
-def _warn_of_misfits(engine: Engine, warned: Collection[str]) -> Collection[str]:
-    """Log what is newly amiss between the configuration and the cards, and return all that is."""
+def _warn_of_mismatches(engine: Engine, warned: Collection[str]) -> Collection[str]:
+    """Log each new mismatch between the configuration and the cards, and return all the present ones."""
     notes = unmatched(engine.config, engine.cards)
     levels = {note: logging.WARNING if likely_slip else logging.INFO for note, likely_slip in notes.items()}
     try:
@@ -184,7 +184,7 @@ def _undo_earlier_run(node: Node, journal: Journal) -> None:
         )
 
 
-def _introduce(node: Node, config: Config) -> None:
+def _log_start(node: Node, config: Config) -> None:
     modes = modes_here(config)
     log.info("dvfsd %s: mode %s", __version__, " or ".join(sorted(mode.value for mode in modes)))
     if node.simulation:

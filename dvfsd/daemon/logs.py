@@ -15,7 +15,7 @@ from dvfsd.base.text import printable
 
 log = logging.getLogger(__name__)
 
-MAX_UNWRITTEN = 2000  # Lines kept for a reader who has paused: hours of them, in well under a megabyte.
+MAX_UNWRITTEN = 2000  # So many lines are kept for a reader who has paused. That is hours of the log.
 DRAIN_S = 0.4  # How long a stop waits for that reader, once for the log and once for any last error.
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
@@ -36,7 +36,10 @@ class _OneLine(logging.Formatter):
 
 
 class _Spool(io.TextIOBase):
-    """A stream that a thread of its own writes out, so that a reader who stops holds nobody up."""
+    """A stream that a thread of its own writes out, so that a reader who stops holds nobody up.
+
+    `logging.QueueHandler` would cover only log records, and not tracebacks or the last error message.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -70,7 +73,7 @@ class _Spool(io.TextIOBase):
 
 @contextmanager
 def logging_to_stderr() -> Iterator[None]:
-    """Standard error stays spooled until the process ends, since its last words could block it too."""
+    """Standard error stays spooled until the process ends, since a last error message could block too."""
     descriptor = sys.stderr.fileno()
     stderr = os.fstat(descriptor)
     sys.stderr = spool = _Spool(descriptor)

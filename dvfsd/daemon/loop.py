@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from dvfsd.base.errors import DvfsdError
 from dvfsd.config.load import config_hash
 from dvfsd.config.schema import Config
-from dvfsd.daemon.holds import resolved
+from dvfsd.daemon.early_holds import resolved
 from dvfsd.daemon.timing import Clock
 from dvfsd.daemon.workers.pool import WorkerPool
 from dvfsd.daemon.workers.worker import SILENCE_S, Worker
@@ -39,7 +39,7 @@ GRACE_S = 0.07
 ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
 PUBLISH_TIMEOUT_S = 0.04  # After this, a scrape makes do with the snapshot of a second or so ago.
 
-_UNHEARD = Condition()
+_NO_CONDITION_YET = Condition()
 
 
 class Loop:
@@ -51,7 +51,8 @@ class Loop:
         self._scrapers = scrapers
         self._started = False
         self._reloads = 0
-        self._noted = Health(config_hash=config_hash(engine.config))  # The part that others tell the loop of.
+        # The part of the daemon's health that other threads report to the loop.
+        self._noted = Health(config_hash=config_hash(engine.config))
         self._clock = Clock()
         self.now = self._clock.now()
         self._exchange = pool.exchange
@@ -147,7 +148,7 @@ class Loop:
         self.pool.want_detached(any(hold.detach for hold in holds))
 
     def turn(self) -> None:
-        """Sleep until there is something to do, and do it. That is at most a poll and its grace."""
+        """Sleep until there is something to do, and do it. The sleep ends `GRACE_S` after the next poll."""
         exchange = self._exchange
         due_s = exchange.tick_s
         exchange.loop_bell.wait(due_s + GRACE_S - time.monotonic())
@@ -189,12 +190,12 @@ class Loop:
                 troubles[card.uuid] = worker.trouble(self.now.monotonic_s)
         absent = "detached from the driver until `dvfsd resume`." if self._detached else "it is not open."
         for uuid in self._cards:
-            condition = self._exchange.conditions.get(uuid, _UNHEARD)
+            condition = self._exchange.conditions.get(uuid, _NO_CONDITION_YET)
             down = troubles.get(uuid, absent)
             self.engine.set_condition(uuid, replace(condition, down=down) if down else condition)
 
     def _admit(self, card: Card) -> None:
-        """A card that had this index before has been replaced, or will be admitted under another."""
+        """Add a card to the engine. Any other card at its index has been removed, or has moved to another."""
         for other in [each for each in self._cards.values() if each.index == card.index]:
             if other.uuid != card.uuid:
                 del self._cards[other.uuid]

@@ -1,4 +1,4 @@
-"""One log line for each change of state, and few for a state that keeps changing."""
+"""Logging each change in the daemon's state, with a limit on the rate for a state that keeps changing."""
 
 import logging
 import math
@@ -13,8 +13,7 @@ from dvfsd.sampler.energy import disagreement
 
 log = logging.getLogger(__name__)
 
-# One topic gets this many lines in this time. After that it waits, then tells how things stand.
-BURST = 6
+BURST = 6  # One topic gets at most this many lines in `BURST_S`. The next line gives its state by then.
 BURST_S = 600.0
 
 _Key = tuple[str, int | str]  # A kind of topic, and the GPU's index or the server's url that it is about.
@@ -22,14 +21,16 @@ _Key = tuple[str, int | str]  # A kind of topic, and the GPU's index or the serv
 
 @dataclass
 class _Topic:
-    seen: str = ""
-    told: str = ""
-    untold_changes: int = 0
-    told_s: deque[float] = field(default_factory=lambda: deque([-math.inf] * BURST, maxlen=BURST))
+    """One thing that is logged about, such as whether GPU 3 is up."""
+
+    seen: str = ""  # Its latest state.
+    logged: str = ""  # Its state in the last line that was logged.
+    unlogged_changes: int = 0
+    logged_s: deque[float] = field(default_factory=lambda: deque([-math.inf] * BURST, maxlen=BURST))
 
 
 # References and probes are routine. A gap in the data is brief, or has a line of its own.
-PASSING_CAUSES = frozenset({"reference", "probe", "no_data"})
+UNLOGGED_CAUSES = frozenset({"reference", "probe", "no_data"})
 
 
 class Narrator:
@@ -47,7 +48,7 @@ class Narrator:
         )
         self._problem(("pods", 0), "", health.pods_problem, "the Kubernetes API answers again")
         schedule = f"schedule {health.schedule} is in force" if health.schedule else "no schedule is in force"
-        self._tell(("schedule", 0), health.schedule, logging.INFO, schedule)
+        self._log_change(("schedule", 0), health.schedule, logging.INFO, schedule)
         losses = health.history_losses
         self._count(("lost", 0), losses.lost_j, "history has lost {} J since the start")
         merged = "history has kept {} entries without their cap or job since the start, to save memory"
@@ -74,7 +75,7 @@ class Narrator:
         prefix = f"GPU {card.index}: "
         setup = f"{card.name} ({card.uuid}), mode {terms.mode.value}, lever {terms.lever.value}"
         setup += f", profile {terms.profile.name}, policy {terms.policy.value}"
-        self._tell(("setup", card.index), setup, logging.INFO, prefix + setup)
+        self._log_change(("setup", card.index), setup, logging.INFO, prefix + setup)
         if not gpu.up:
             if gpu.problem:
                 self._problem(("down", card.index), prefix, f"down: {gpu.problem}", "")
@@ -88,42 +89,44 @@ class Narrator:
         self._review_energy(gpu, prefix)
         contested = f"left alone: {terms.hold}" if gpu.other_owner else ""
         self._problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
-        if (decision := gpu.decision) and decision.cause not in PASSING_CAUSES and not gpu.other_owner:
+        if (decision := gpu.decision) and decision.cause not in UNLOGGED_CAUSES and not gpu.other_owner:
             # The adaptive policy moves the clock as a routine; the fixed one only when the class changes.
             state = terms.hold or (decision.reason if decision.cause == "fixed" else decision.cause)
-            self._tell(("clock", card.index), state, logging.INFO, prefix + decision.reason)
+            self._log_change(("clock", card.index), state, logging.INFO, prefix + decision.reason)
 
     def _review_energy(self, gpu: GpuSnapshot, prefix: str) -> None:
         """The ratio drifts, so only whether there is one counts as a change."""
         key = ("energy", gpu.terms.card.index)
         if ratio := gpu.observation and gpu.observation.counter_ratio:
-            self._tell(key, "disagree", logging.WARNING, prefix + disagreement(ratio))
+            self._log_change(key, "disagree", logging.WARNING, prefix + disagreement(ratio))
         else:
             self._problem(key, prefix, "", "its energy counter agrees with its power reading again")
 
     def _review_writes(self, gpu: GpuSnapshot, prefix: str) -> None:
-        """A missing permission is refused on every card, and its cause and fix are worth telling once."""
+        """A missing permission is refused on every card, and its cause and fix are logged only once."""
         index = gpu.terms.card.index
-        told = (t.told for (kind, other), t in self._topics.items() if kind == "write" and other != index)
+        logged = (t.logged for (kind, other), t in self._topics.items() if kind == "write" and other != index)
         refused = gpu.problem and gpu.terms.lever is Lever.NONE
-        if not (refused and cause_of(gpu.problem) in map(cause_of, told)):
+        if not (refused and cause_of(gpu.problem) in map(cause_of, logged)):
             self._problem(("write", index), prefix, gpu.problem, "it takes its settings again")
 
     def _problem(self, key: _Key, prefix: str, problem: str, recovery: str) -> None:
-        self._tell(key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery))
+        self._log_change(
+            key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery)
+        )
 
     def _count(self, key: _Key, total: float, template: str) -> None:
         """Warn whenever a sum that should stay at zero has grown."""
         figure = str(round(total) or "")
-        self._tell(key, figure, logging.WARNING, template.format(figure))
+        self._log_change(key, figure, logging.WARNING, template.format(figure))
 
-    def _tell(self, key: _Key, state: str, level: int, line: str) -> None:
+    def _log_change(self, key: _Key, state: str, level: int, line: str) -> None:
         topic = self._topics[key]
-        topic.untold_changes += state != topic.seen
+        topic.unlogged_changes += state != topic.seen
         topic.seen = state
-        if state == topic.told or self._now_s - topic.told_s[0] < BURST_S:
+        if state == topic.logged or self._now_s - topic.logged_s[0] < BURST_S:
             return
-        skipped = topic.untold_changes - 1
+        skipped = topic.unlogged_changes - 1
         log.log(level, "%s%s", line, f" (changes not logged: {skipped})" if skipped > 0 else "")
-        topic.told, topic.untold_changes = state, 0
-        topic.told_s.append(self._now_s)
+        topic.logged, topic.unlogged_changes = state, 0
+        topic.logged_s.append(self._now_s)

@@ -1,4 +1,7 @@
-"""Telling systemd how the daemon is doing, as sd_notify(3) describes. Outside systemd it does nothing."""
+"""Telling systemd how the daemon is doing, as sd_notify(3) describes. Outside systemd it does nothing.
+
+It is written out because the protocol is one datagram, and libsystemd's call can block the loop.
+"""
 
 import os
 import socket

@@ -16,17 +16,17 @@ class Terminal:
     """Ancestors count, since `sudo` gives its command a second terminal, which can outlive the person's."""
 
     def __init__(self) -> None:
-        self._attached = {pid for pid, attached in _lineage() if attached}
+        self._attached = {pid for pid, attached in _ancestry() if attached}
         self._due_s = 0.0
 
     def has_gone(self, now_s: float) -> bool:
         if os.getpid() not in self._attached or now_s < self._due_s:  # It has none after `setsid`.
             return False
         self._due_s = now_s + CHECK_S
-        return any(pid in self._attached and not attached for pid, attached in _lineage())
+        return any(pid in self._attached and not attached for pid, attached in _ancestry())
 
 
-def _lineage() -> Iterator[tuple[int, bool]]:
+def _ancestry() -> Iterator[tuple[int, bool]]:
     """This process and its ancestors, each with whether it has a controlling terminal."""
     pid = os.getpid()
     with suppress(OSError):  # An ancestor has ended, or is hidden.

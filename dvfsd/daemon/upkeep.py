@@ -1,6 +1,6 @@
-"""Minding the runtime directory: taking up the holds left there, and putting back what somebody deletes.
+"""Checking the runtime directory each second, to adopt holds that were left there and replace deleted files.
 
-Each actuator sees to its own journal.
+Each actuator replaces its own journal entries.
 """
 
 import logging

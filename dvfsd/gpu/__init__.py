@@ -1,1 +1,1 @@
-"""The hardware boundary: one protocol, with NVML and recorded traces behind it."""
+"""The hardware boundary: the protocol that every GPU follows, and NVML behind it."""

@@ -180,6 +180,7 @@ def _card(row: Row, position: int) -> Card:
 
 
 def _mean(weighted: Sequence[tuple[float, float]]) -> float:
+    """`statistics.fmean` takes weights only from Python 3.11."""
     return sum(weight * value for weight, value in weighted) / sum(weight for weight, _ in weighted)
 
 

@@ -20,7 +20,7 @@ class Field(Struct, frozen=True):
     scale: float = 1  # To the trace's unit.
 
 
-# Both tables go by the trace's column.
+# These two tables give nvidia-smi's field for each column of a trace.
 TEXTS = {
     "t_s": Field(("timestamp",)),
     "gpu_name": Field(("name", "gpu_name")),
@@ -41,7 +41,7 @@ NUMBERS = {
 }
 FIELDS = TEXTS | NUMBERS
 REQUIRED = ("t_s", "util_gpu_pct")
-# What follows from a log's having no such reading.
+# What it costs if a log lacks the column.
 WITHOUT = {
     "gpu_name": "the generic profile is used",
     "util_mem_pct": "work that waits for memory cannot be told from compute",
@@ -53,7 +53,7 @@ WITHOUT = {
 QUERY = ",".join(FIELDS[column].names[0] for column in ("t_s", "gpu", "util_gpu_pct", *WITHOUT))
 NEW_LOG = f"`nvidia-smi --query-gpu={QUERY} --format=csv -lms 200`"
 
-MAX_NAMED_ROWS = 5  # Of those that are left out. The rest are counted.
+MAX_NAMED_ROWS = 5  # So many of the rows that are left out get a remark each. The rest are only counted.
 NEXT_GPU_S = 0.05  # nvidia-smi goes from one GPU to the next sooner than this, and few logs repeat so soon.
 _TIMESTAMP = re.compile(r"(\d{4})[/-](\d\d?)[/-](\d\d?)[ T](\d\d?):(\d\d):(\d\d(?:\.\d+)?)")
 _BITS = re.compile(r"0x[0-9a-f]{1,16}", re.IGNORECASE)
@@ -62,7 +62,7 @@ _TRACE_COLUMNS = {column: position for position, column in enumerate(FIELDS)}
 
 
 def _is_header(names: Sequence[str]) -> bool:
-    """A first line that repeats the command names the fields too."""
+    """A log may begin with the command that made it, which names the fields too but is no header."""
     known = {name for field in NUMBERS.values() for name in field.names if "." in name} | {"timestamp"}
     return any(name.partition("_[")[0] in known for name in names) and "--query" not in "".join(names)
 

@@ -22,6 +22,8 @@ WARM_UP_S = 2.0  # For the power limiter to settle and the class to be named.
 
 
 class Station(Struct, frozen=True):
+    """A GPU, with the runner of its kernels."""
+
     gpu: Gpu
     runner: Runner
 
@@ -52,6 +54,8 @@ class Failure(Struct, frozen=True):
 
 
 class Loss(Struct, frozen=True):
+    """How much slower a kernel ran at the end of a sustained run than at its start."""
+
     kernel: str
     gpu: int
     rate_lost_ratio: float
@@ -88,7 +92,7 @@ class _Trial(Meter):
 
 
 def stations_for(rig: Rig, gpus: Sequence[Gpu]) -> list[Station]:
-    """Each GPU sends to the next, in a ring."""
+    """For the `peer` kernel, each GPU sends to the next, in a ring."""
     peers = [gpu.card for gpu in (*gpus[1:], gpus[0])] if len(gpus) > 1 else [None]
     return [Station(gpu, rig.runner(gpu.card, peer)) for gpu, peer in zip(gpus, peers, strict=True)]
 

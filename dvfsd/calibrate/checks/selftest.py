@@ -15,10 +15,10 @@ from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE, may_be_locked, nor
 from dvfsd.base.errors import DvfsdError, GpuError
 from dvfsd.calibrate.checks.memory_lock import check_memory_lock
 from dvfsd.calibrate.experiment import Experiment, Interrupted
-from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import KERNELS, kernels_named
 from dvfsd.calibrate.measuring import polls
 from dvfsd.calibrate.meter import Meter
+from dvfsd.calibrate.occupancy import occupant
 from dvfsd.calibrate.rig import Rig
 from dvfsd.config.matching import lever_of
 from dvfsd.config.schema import Config
@@ -26,10 +26,11 @@ from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Card, Counter, Lever, Setting
 from dvfsd.sampler.records import Observation
 
-# Of the top clock: well above where an empty card rests. One clock could be met by chance, so there are two.
+# The clocks to test, as shares of the top one. Both are well above where an empty card rests, and there are
+# two because a card could be at one of them by chance.
 PIN_SHARES = (0.5, 0.65)
-FOLLOW_S = 6.0  # Some cards are reported to take 4 s to come down to a new lock under load.
-LEAVE_S = 20.0  # A GeForce card may take many seconds to wind down.
+FOLLOW_S = 6.0  # The clock must follow a setting in this time. Some cards are reported to take 4 s.
+LEAVE_S = 20.0  # The clock must leave a pin in this time. A GeForce card may take many seconds.
 [LOAD] = kernels_named(["stream"], KERNELS)  # Every card runs it, and few reach their power limit on it.
 
 
@@ -48,7 +49,7 @@ class _MayBeLocked(DvfsdError):
 
 
 def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Outcome:
-    """A daemon that will not lend the card says nothing about the card, so that error is raised."""
+    """If the daemon will not lend the card, that is no fault of the card's, so the error is raised."""
     card, lever = gpu.card, lever_of(gpu.card, config)
     outcome = partial(Outcome, card.index, card.uuid, card.name, lever)
     if lever is Lever.NONE:
@@ -92,7 +93,7 @@ def _check_lever(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> tuple[st
 
 
 def _check_ceiling(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
-    """What `control` does: a cap on a busy card."""
+    """Cap a busy card as control mode does, and see its clock fall and rise again."""
     card = gpu.card
     if not _await(rig, gpu, lambda seen: _loaded_mhz(seen) > 0, FOLLOW_S):
         raise DvfsdError("the test kernel runs, but the card does not read as busy. See `dvfsd doctor`.")
@@ -111,7 +112,7 @@ def _check_ceiling(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
 
 
 def _check_empty_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
-    """An empty card rests below any cap, and shows only a pin. So it gets the daemon's call, then pins."""
+    """An empty card rests below any cap, so the test also pins its clock, which raises the lower end too."""
     card, controls = gpu.card, rig.driver.controls(gpu.card.index)
     _require_no_lock(rig, gpu, Lever.LOCKED_CLOCKS)
     pins_mhz = [_clock_near(card, share * (card.max_sm_mhz or 0)) for share in PIN_SHARES]

@@ -48,7 +48,7 @@ class Run(Struct, frozen=True):
     uuids: tuple[str, ...]  # Of the GPUs that the job used.
 
 
-class Watched(Struct, frozen=True):
+class ObservedRun(Struct, frozen=True):
     run: Run
     observations: Mapping[str, Sequence[Observation]]  # By the UUID of each GPU that the job used.
 
@@ -60,26 +60,30 @@ class Spread(Struct, frozen=True):
 
 
 class Estimate(Struct, frozen=True):
+    """A change from the held runs to the tuned ones, as measured and as the daemon claimed it."""
+
     measured: float
     standard_error: float
     claimed: float
 
 
-class Side(Struct, frozen=True):
+class RunSummary(Struct, frozen=True):
+    """Either the held runs or the tuned ones."""
+
     seconds: Spread
     energy_joules: Spread
 
 
 class Outcome(Struct, frozen=True):
-    held: Side
-    tuned: Side
+    held: RunSummary
+    tuned: RunSummary
     saving_ratio: Estimate
     slowdown_ratio: Estimate
 
 
 def alternate(
     rig: Rig, tuner: Tuner, launch: Launch, gpus: Sequence[Gpu], visible: Sequence[Card], pairs: int
-) -> Iterator[Watched]:
+) -> Iterator[ObservedRun]:
     """A held run to warm the caches, which the caller drops, then held and tuned runs by turns."""
     for tuned in (False, *(False, True) * pairs):
         with nullcontext() if tuned else tuner.held([gpu.card.uuid for gpu in gpus]):
@@ -90,7 +94,7 @@ def alternate(
 
 def compare(runs: Sequence[Run]) -> Outcome:
     tuned_runs = [run for run in runs if run.tuned]
-    held, tuned = _side([run for run in runs if not run.tuned]), _side(tuned_runs)
+    held, tuned = _summarise([run for run in runs if not run.tuned]), _summarise(tuned_runs)
     energy, energy_error = _ratio(tuned.energy_joules, held.energy_joules)
     time, time_error = _ratio(tuned.seconds, held.seconds)
     saved_j = fmean(run.claimed_saved_joules for run in tuned_runs)
@@ -103,7 +107,9 @@ def compare(runs: Sequence[Run]) -> Outcome:
     )
 
 
-def compare_fixed_caps(terms: Mapping[str, Terms], name: str, runs: Sequence[Watched]) -> list[Comparison]:
+def compare_fixed_caps(
+    terms: Mapping[str, Terms], name: str, runs: Sequence[ObservedRun]
+) -> list[Comparison]:
     """Each tuned run that had a fixed cap, against the held run before it. `terms` are by UUID."""
     found = []
     for held, tuned in zip(runs[::2], runs[1::2], strict=True):
@@ -120,7 +126,7 @@ def compare_fixed_caps(terms: Mapping[str, Terms], name: str, runs: Sequence[Wat
 
 
 def _compare_gpu(
-    terms: Terms, name: str, measured: float, held: Watched, tuned: Sequence[Observation]
+    terms: Terms, name: str, measured: float, held: ObservedRun, tuned: Sequence[Observation]
 ) -> Comparison | None:
     caps_mhz = {seen.setting.cap_mhz for seen in tuned if seen.setting.cap_mhz and seen.is_busy}
     if not caps_mhz:
@@ -131,14 +137,16 @@ def _compare_gpu(
     uncapped = held.observations[terms.card.uuid]
     capped = [seen for seen in tuned if seen.setting.cap_mhz]
     # The policy leaves new work at full speed for some seconds, which the stopwatch counts too.
-    spared_s = sum(seen.window_s * (seen.busy_share or 0.0) for seen in tuned if not seen.setting.cap_mhz)
-    slowed_share = max(busy_share(uncapped) - spared_s / held.run.seconds, 0.0)
+    uncapped_busy_s = sum(
+        seen.window_s * (seen.busy_share or 0.0) for seen in tuned if not seen.setting.cap_mhz
+    )
+    slowed_share = max(busy_share(uncapped) - uncapped_busy_s / held.run.seconds, 0.0)
     return compare_cap(terms, name, cap_mhz, measured, uncapped, capped, slowed_share)
 
 
 def _run(
     rig: Rig, tuner: Tuner, launch: Launch, gpus: Sequence[Gpu], visible: Sequence[Card], tuned: bool
-) -> Watched:
+) -> ObservedRun:
     meters = [Meter(gpu, rig) for gpu in gpus]
     before = tuner.totals()
     for meter in meters:
@@ -170,11 +178,11 @@ def _run(
         claimed_delay_seconds=max(after[uuid].added_run_s - before[uuid].added_run_s for uuid in uuids),
         uuids=uuids,
     )
-    return Watched(run, {meter.card.uuid: meter.observations for meter in used})
+    return ObservedRun(run, {meter.card.uuid: meter.observations for meter in used})
 
 
-def _side(runs: Sequence[Run]) -> Side:
-    return Side(_spread([run.seconds for run in runs]), _spread([run.energy_joules for run in runs]))
+def _summarise(runs: Sequence[Run]) -> RunSummary:
+    return RunSummary(_spread([run.seconds for run in runs]), _spread([run.energy_joules for run in runs]))
 
 
 def _spread(values: Sequence[float]) -> Spread:

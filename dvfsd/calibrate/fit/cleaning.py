@@ -11,11 +11,13 @@ from dvfsd.config.records import CurvePoint
 
 MIN_CLOCKS = 3  # Fewer cannot show where the energy is least.
 CLOCK_STEP_MHZ = 5  # No card has finer steps, so clocks that were read back within one are repeats.
-NOISE = 1.10  # Two runs may contradict each other by this factor before one is taken for a fault.
+MAX_CONTRADICTION = 1.10  # If two runs contradict each other by more than this factor, one is faulty.
 POWER_EXPONENT = 3  # Power grows with the clock and the square of a voltage that rises no faster than it.
-SMOOTHING_SHARE = 0.02  # Of the top clock. It averages a dense sweep, and leaves the knee of a coarse one.
+# Points closer than this share of the top clock are smoothed together. That averages a dense sweep, and
+# leaves the knee of a coarse one.
+SMOOTHING_SHARE = 0.02
 PLATEAU_SPREAD = 0.02  # Runs whose power and time agree this closely ran at the same clock.
-PLATEAU_WIDTH = 0.05  # Of the clock. Over less, any two runs agree that closely.
+PLATEAU_WIDTH = 0.05  # A plateau spans at least this share of the clock, since nearby runs always agree.
 
 
 def clean_curve(
@@ -33,7 +35,7 @@ def clean_curve(
         if row.mem_mhz not in (None, mem_mhz):
             drop(row, f"the memory clock is not the usual {mem_mhz} MHz")
         elif _step(row.sm_mhz) not in believed_steps:
-            drop(row, f"the power or the time contradicts other runs by over {NOISE - 1:.0%}")
+            drop(row, f"the power or the time contradicts other runs by over {MAX_CONTRADICTION - 1:.0%}")
         elif _step(row.sm_mhz) not in kept_steps:
             drop(row, f"nothing changed above {points[-1].sm_mhz} MHz, as under a power limit")
         elif len(points) < MIN_CLOCKS:
@@ -76,8 +78,10 @@ def _possible(low: CurvePoint, high: CurvePoint) -> bool:
     """A higher clock draws more power and takes less time, each within what the clock can explain."""
     clock_ratio = high.sm_mhz / low.sm_mhz
     return (
-        1 / NOISE <= high.relative_power / low.relative_power <= NOISE * clock_ratio**POWER_EXPONENT
-        and 1 / NOISE <= low.relative_time / high.relative_time <= NOISE * clock_ratio
+        1 / MAX_CONTRADICTION
+        <= high.relative_power / low.relative_power
+        <= MAX_CONTRADICTION * clock_ratio**POWER_EXPONENT
+        and 1 / MAX_CONTRADICTION <= low.relative_time / high.relative_time <= MAX_CONTRADICTION * clock_ratio
     )
 
 
@@ -100,7 +104,7 @@ def _without_faults(points: Sequence[CurvePoint]) -> list[CurvePoint]:
 
 
 def _without_throttled_top(points: list[CurvePoint]) -> list[CurvePoint]:
-    """Curves go by the clock that a card holds. Past its power limit, a higher request changes nothing."""
+    """Drop the plateau at the top of a sweep, where a power limit kept the card below the clock asked for."""
     top, edge = points[-1], len(points) - 1
     while edge and _alike(points[edge - 1], top):
         edge -= 1
@@ -134,7 +138,7 @@ def _smoothed(clocks: Sequence[int], values: Sequence[float]) -> list[float]:
 
 
 def _ascending(values: Sequence[float]) -> list[float]:
-    """The nearest sequence that never falls (isotonic regression)."""
+    """The nearest sequence that never falls (isotonic regression). SciPy is too large a dependency for it."""
     pools: list[list[float]] = []
     for value in values:
         pools.append([value])

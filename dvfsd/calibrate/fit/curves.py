@@ -15,12 +15,12 @@ from dvfsd.config.records import CurvePoint, WorkClass
 
 Curve = tuple[CurvePoint, ...]
 
-PROBE_SHARE = 0.7  # Of the top clock: about the least-energy clock, so the range that matters for a class.
-COMPUTE_BOUND = 0.6  # The share of the time that follows the clock, from which work counts as compute.
-MEMORY_BOUND = 0.25  # The same share, up to which it counts as memory.
-MEMORY_TRAFFIC = 0.5  # The share of peak bandwidth without which such work is waiting for something else.
+CLASSIFY_AT_SHARE = 0.7  # Work is classed by its slowdown at this share of the top clock, its usual best.
+COMPUTE_BOUND = 0.6  # Work counts as compute if at least this share of its time follows the clock.
+MEMORY_BOUND = 0.25  # Work may count as memory if at most this share of its time follows the clock.
+MEMORY_TRAFFIC = 0.5  # Work that uses less than this share of peak bandwidth is not waiting for memory.
 FLAT_ENERGY = 0.0025  # A lower clock that saves less than this share is not worth its slowdown.
-FIXED_SLOWDOWN = 0.05  # What the fixed policy costs the class's typical workload: the default budget.
+FIXED_SLOWDOWN = 0.05  # The fixed policy's clock slows a typical workload by this, the default budget.
 KNEE_SLOPE = 0.5  # Idle power has levelled off where it falls less than half as steeply as on average.
 
 
@@ -65,7 +65,7 @@ def fit_sweep(rows: Iterable[SweepRow]) -> Fit:
 
 
 def _fit_workloads(work_class: WorkClass, curves: Sequence[Curve]) -> ClassFit:
-    """The clocks are read before the saving is cut, as each step of the pooled curve was measured."""
+    """Choose the clocks from the pooled curve, and only then limit its savings to the measured ones."""
     fit = fit_class(work_class, pool(curves), len(curves))
     return replace(fit, curve=_within_measured(fit.curve, curves))
 
@@ -123,8 +123,8 @@ def _classes(runs: Sequence[SweepRow], curve: Curve) -> list[WorkClass]:
 
 def _class_from_behaviour(runs: Sequence[SweepRow], curve: Curve) -> WorkClass:
     top_mhz = curve[-1].sm_mhz
-    probe = point_at(curve, max(curve[0].sm_mhz, round(PROBE_SHARE * top_mhz)))
-    clock_bound = (probe.relative_time - 1) / (top_mhz / probe.sm_mhz - 1)
+    lowered = point_at(curve, max(curve[0].sm_mhz, round(CLASSIFY_AT_SHARE * top_mhz)))
+    clock_bound = (lowered.relative_time - 1) / (top_mhz / lowered.sm_mhz - 1)
     if clock_bound >= COMPUTE_BOUND:
         return WorkClass.COMPUTE
     traffic = [run.dram_util for run in runs if run.dram_util is not None]

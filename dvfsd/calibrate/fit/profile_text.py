@@ -1,4 +1,4 @@
-"""Writing a fit as a commented profile."""
+"""Writing a fit as a profile. The text is put together by hand, since PyYAML cannot write comments."""
 
 import math
 import textwrap

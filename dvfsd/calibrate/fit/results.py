@@ -24,7 +24,7 @@ from dvfsd.config.values import quoted
 from dvfsd.gpu.records import Card
 
 MAX_NAME_CHARS = 100  # Well within any file system's limit.
-MAX_CLOCKS = 500  # More than any card has, and the fit compares every pair.
+MAX_CLOCKS = 500  # No card has so many. There is a limit because the fit compares every pair.
 
 
 class Results(Struct, frozen=True):
@@ -67,7 +67,7 @@ def match_sweep(rows: Sequence[SweepRow]) -> list[Match]:
 
 
 def check_writable(profile: Path) -> None:
-    """Before a sweep, so that its minutes are not spent for nothing."""
+    """This is checked before a sweep, so that its minutes are not spent for nothing."""
     try:
         if profile.suffix.lower() in (".csv", ".png") or (profile.exists() and not profile.is_file()):
             raise InputError(f"{profile} cannot be a profile. Give --output a file name that ends in .yaml.")
@@ -84,7 +84,7 @@ def files_in_the_way(profile: Path) -> list[Path]:
 
 
 def write_file(path: Path, content: bytes) -> Path:
-    """In one step, since a daemon that is reloading must not meet half a profile."""
+    """Write in one step, since a daemon that is reloading must not meet half a profile."""
     try:
         # Readable whatever sudo's umask, since every user's `doctor` reads the profiles.
         return replace_file(path, content, 0o644)
@@ -130,7 +130,7 @@ def write_results(
 
 
 def _with_fixed_clock(work_class: WorkClass, fitted: ClassFit) -> ClassFit:
-    """Where no cap pays, name the top clock, or the shipped profile's cap would show through."""
+    """Where no cap saves energy, name the top clock. Otherwise the shipped profile's cap would apply."""
     if fitted.fixed_mhz or work_class is WorkClass.UNKNOWN:
         return fitted
     return replace(fitted, fixed_mhz=fitted.curve[-1].sm_mhz)

@@ -19,7 +19,8 @@ Array = Any
 
 BLOCK_THREADS = 256
 PACK_BYTES = 16
-TURN = 0.6  # Of each step. Anything below 2 stays on an ellipse.
+# Each step of an arithmetic kernel rotates a pair of values by this factor. Below 2, they never overflow.
+TURN = 0.6
 # Arithmetic kernels touch memory once in this many steps, and fill every SM four times over.
 ARITHMETIC_STEPS = 4096
 ARITHMETIC_BLOCKS_PER_SM = 32
@@ -34,7 +35,7 @@ TENSOR_TOLERANCE = 5e-3
 STREAM_BYTES = 2**30  # Many times any card's cache.
 TRANSFER_BYTES = 2**27
 MATRIX_BYTES = 2 * 8192**2
-BUFFER_SHARE = 1 / 8  # Of the card's free memory, which leaves room for the check.
+BUFFER_SHARE = 1 / 8  # A buffer takes at most this share of the free memory, to leave room for the check.
 CHECK_CHUNK = 2**22
 NOISE_PERIOD = 1_000_003  # A prime, so that a misplaced block never lands on equal values.
 PEER_ACCESS_ALREADY_ENABLED = 704
@@ -50,19 +51,19 @@ class Launcher(Struct, frozen=True):
 def build(kernel: Kernel, peer_device: int | None) -> Launcher:
     if kernel.name in PRECISIONS:
         blocks = cp.cuda.Device().attributes["MultiProcessorCount"] * ARITHMETIC_BLOCKS_PER_SM
-        return _turning(kernel.name, blocks, ARITHMETIC_STEPS)
+        return _rotation(kernel.name, blocks, ARITHMETIC_STEPS)
     if kernel.name == "tensor":
         return _matrix_product()
     if kernel.name == "stream" or kernel.intensity:
-        blocks = _fitting(STREAM_BYTES) // (2 * BLOCK_THREADS * PACK_BYTES)
+        blocks = _bytes_that_fit(STREAM_BYTES) // (2 * BLOCK_THREADS * PACK_BYTES)
         # A step is 2 FLOP for each value, and a value is 4 bytes in and 4 out.
-        return _turning("fp32", blocks, steps=4 * (kernel.intensity or 0))
+        return _rotation("fp32", blocks, steps=4 * (kernel.intensity or 0))
     if kernel.name == "peer" and peer_device is not None:
         return _peer_transfer(peer_device)
     return _host_transfer(to_gpu=kernel.name == "host-to-gpu")
 
 
-def _fitting(wanted_bytes: int) -> int:
+def _bytes_that_fit(wanted_bytes: int) -> int:
     free_bytes, _ = runtime.memGetInfo()
     return min(wanted_bytes, int(free_bytes * BUFFER_SHARE))
 
@@ -78,7 +79,8 @@ def _relative_error(found: Array, expected: Array) -> float:
     return math.sqrt(float(((found - expected) ** 2).sum() / (expected**2).sum()))
 
 
-def _turning(precision: str, blocks: int, steps: int) -> Launcher:
+def _rotation(precision: str, blocks: int, steps: int) -> Launcher:
+    """Read pairs of values, rotate each `steps` times, and write them back. With no steps, it is a copy."""
     dtype, cuda_type, tolerance = PRECISIONS[precision]
     pairs = blocks * BLOCK_THREADS * PACK_BYTES // np.dtype(dtype).itemsize
     source = _noise((2, pairs), dtype)
@@ -108,7 +110,7 @@ def _turning(precision: str, blocks: int, steps: int) -> Launcher:
 
 def _matrix_product() -> Launcher:
     """Half-precision operands, which CuPy hands to cuBLAS for the Tensor Cores."""
-    side = math.isqrt(_fitting(MATRIX_BYTES) // 2) // 128 * 128
+    side = math.isqrt(_bytes_that_fit(MATRIX_BYTES) // 2) // 128 * 128
     left, right = _noise((side, side), "float16", seed=1), _noise((side, side), "float16", seed=2)
     product = cp.full((side, side), math.nan, "float16")
 
@@ -124,7 +126,7 @@ def _matrix_product() -> Launcher:
 
 
 def _host_transfer(*, to_gpu: bool) -> Launcher:
-    values = _fitting(TRANSFER_BYTES) // 4
+    values = _bytes_that_fit(TRANSFER_BYTES) // 4
     host = np.frombuffer(cp.cuda.alloc_pinned_memory(4 * values), "float32", values)
     sent = _noise((values,), "float32")
     stream = cp.cuda.get_current_stream().ptr
@@ -151,7 +153,7 @@ def _peer_transfer(peer: int) -> Launcher:
     except runtime.CUDARuntimeError as error:
         if error.status != PEER_ACCESS_ALREADY_ENABLED:
             raise
-    sent = _noise((_fitting(TRANSFER_BYTES) // 4,), "float32")
+    sent = _noise((_bytes_that_fit(TRANSFER_BYTES) // 4,), "float32")
     with cp.cuda.Device(peer):
         received = cp.full(sent.shape, math.nan, "float32")
         cp.cuda.get_current_stream().synchronize()

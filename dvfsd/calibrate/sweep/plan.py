@@ -9,8 +9,8 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.experiment import Experiment, interruptible
 from dvfsd.calibrate.fit.cleaning import MIN_CLOCKS
-from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import IDLE, KERNELS, kernels_named
+from dvfsd.calibrate.occupancy import occupant
 from dvfsd.calibrate.rig import Rig
 from dvfsd.calibrate.sweep.rows import SweepRow
 from dvfsd.calibrate.sweep.sweeper import Sweeper, TimedRun, kernel_seconds, sweep_clocks
@@ -19,7 +19,8 @@ from dvfsd.gpu.records import Lever
 
 KERNEL_CLOCKS = 20  # Steps of 3% of the top clock, which find the least energy to within a point.
 COMMAND_CLOCKS = 8  # Each costs a whole run.
-# The ladder lies between these, and the two directions of PCIe behave alike.
+# The ladder kernels are left out, since they lie between stream and fp32. So is gpu-to-host, which behaves
+# as host-to-gpu does.
 DEFAULT_KERNELS = ("fp16", "fp32", "fp64", "tensor", "stream", "host-to-gpu", "peer", "idle")
 
 
@@ -69,7 +70,7 @@ def carry_out(
     """Rows go to a callback, since a generator that its caller dropped would leave the cap in place."""
     card, gpus = plan.gpu.card, [plan.gpu, *plan.peers]
     for gpu in gpus:
-        _check_empty(gpu)  # The question may have waited for a long time.
+        _check_empty(gpu)  # The operator may have taken a long time to confirm.
     with (
         interruptible(experiment.rig) as rig,
         experiment.borrow([gpu.card for gpu in gpus], "dvfsd calibrate"),

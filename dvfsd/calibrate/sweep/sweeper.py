@@ -13,10 +13,10 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.base.ticks import ticks
 from dvfsd.calibrate.command import Launch
 from dvfsd.calibrate.comparison import Comparison, busy_share, compare_cap
-from dvfsd.calibrate.gpus import occupant
 from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel
 from dvfsd.calibrate.measuring import poll_until_end, polls
 from dvfsd.calibrate.meter import Meter
+from dvfsd.calibrate.occupancy import occupant
 from dvfsd.calibrate.rig import Rig, Runner
 from dvfsd.calibrate.sweep.rows import MEASURED, SIMULATED, SweepRow
 from dvfsd.config.records import WorkClass
@@ -26,12 +26,12 @@ from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S
 
-LOWEST_SHARE = 0.43  # Of the top clock. Every measured card has its least energy above half.
-WARM_UP_S = 5.0  # Also long enough for the actuator to notice that someone else holds the clock.
-SETTLE_S = 0.6  # For the clock to follow, and the batch that spans the change to end.
-MEASURE_S = 3.2  # With the settling, it gives the estimator three whole windows under each cap.
+LOWEST_SHARE = 0.43  # A sweep starts at this share of the top clock, below any measured least energy.
+WARM_UP_S = 5.0  # This is also long enough for the actuator to notice another owner of the clock.
+SETTLE_S = 0.6  # In this time the clock follows a new cap, and the batch that spans the change ends.
+MEASURE_S = 3.2  # This gives the estimator three whole windows under each cap.
 VACATE_S = 10.0  # A process stays on the card's list while the driver tears its context down.
-MIN_BUSY_SHARE = 0.05  # Of a command's run, below which it did not work on this GPU.
+MIN_BUSY_SHARE = 0.05  # A command that keeps the GPU less busy than this did not work on it.
 WORK_UNIT = 1e12  # A kernel's time is given for this many operations or bytes.
 
 

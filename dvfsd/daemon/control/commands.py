@@ -14,7 +14,6 @@ from msgspec import Struct
 
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.config.schema import Config
-from dvfsd.daemon.background import Services
 from dvfsd.daemon.control.hold_request import check_hold, holds_of
 from dvfsd.daemon.control.protocol import (
     Done,
@@ -32,10 +31,11 @@ from dvfsd.daemon.control.protocol import (
 )
 from dvfsd.daemon.control.status import node_status, without_private
 from dvfsd.daemon.control.wire import Peer
-from dvfsd.daemon.holds import left_holds, resolved, uuids_by_name
+from dvfsd.daemon.early_holds import left_holds, resolved, uuids_by_name
 from dvfsd.daemon.loop import Loop
-from dvfsd.daemon.workers.writer import HANDS_OFF
+from dvfsd.daemon.services import Services
 from dvfsd.engine.holds import Hold, load_holds, save_holds, without_gpus
+from dvfsd.engine.orders import HANDS_OFF
 from dvfsd.gpu.records import Card, Lever
 from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.slurm.announcement import Announcement
@@ -264,8 +264,8 @@ class Commands:
         behind = {
             worker.card.uuid
             for worker in pool.workers
-            if worker.card and worker.writer and not worker.trouble(now_s)
-            if worker.writer.tried != pool.exchange.orders.get(worker.card.uuid, HANDS_OFF)
+            if worker.card and worker.step and not worker.trouble(now_s)
+            if worker.step.tried != pool.exchange.orders.get(worker.card.uuid, HANDS_OFF)
         }
         entries = pool.journal.entries()
         return behind | {

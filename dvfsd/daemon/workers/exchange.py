@@ -11,7 +11,7 @@ from dvfsd.engine.orders import Orders
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
-MAX_UNREAD = 4096  # Observations kept for a loop that has stalled: 12 s of 64 GPUs.
+MAX_UNREAD = 4096  # So many observations are kept for a stalled loop, which is 12 s of 64 GPUs.
 CLOCK_STEP_S = 0.02  # The two clocks are read a moment apart, so a smaller change between them is no step.
 PAUSE_S = 2 * SLOW_POLL_S  # Cycles are further apart than this only when the loop could not run.
 
@@ -21,21 +21,21 @@ class Exchange:
         self.loop_bell = loop_bell
         self.conditions: dict[str, Condition] = {}
         self.orders: Mapping[str, Orders] = {}
-        self.orphans: Set[str] = frozenset()  # GPUs with journal entries that no actuator answers for.
+        self.orphans: Set[str] = frozenset()  # GPUs with journal entries that no live actuator owns.
         self.cycled_s = time.monotonic()
-        self._beat = POLL_S, 0.0  # The time between polls, and how far the wall clock is ahead.
+        self._tick_terms = POLL_S, 0.0  # The time between polls, and the wall clock's lead.
         self.tick_s = self.next_tick_s(self.cycled_s)
         self.awaited: set[int] = set()  # The workers that have yet to poll for that tick.
         self._observations: deque[Observation] = deque(maxlen=MAX_UNREAD)
         self._pause = (0.0, 0.0)  # The start and end of the last time that the loop stood still.
 
     def awake_s(self, since_s: float, now_s: float) -> float:
-        """The time since then, less the pause, in which a stopped process could not hear from any GPU."""
+        """The time since then, not counting the last pause, since a stopped process hears from no GPU."""
         start_s, end_s = self._pause
         return now_s - since_s - max(end_s - max(start_s, since_s), 0.0)
 
     def next_tick_s(self, now_s: float) -> float:
-        return next_tick_s(now_s, *self._beat)
+        return next_tick_s(now_s, *self._tick_terms)
 
     # The loop's side.
 
@@ -54,8 +54,8 @@ class Exchange:
 
     def await_tick(self, indices: Iterable[int], now: Instant, poll_s: float) -> None:
         """Have the bell ring once these workers have all polled for the next tick."""
-        ahead_s, before_s = now.wall_s - now.monotonic_s, self._beat[1]
-        self._beat = poll_s, ahead_s if abs(ahead_s - before_s) > CLOCK_STEP_S else before_s
+        ahead_s, before_s = now.wall_s - now.monotonic_s, self._tick_terms[1]
+        self._tick_terms = poll_s, ahead_s if abs(ahead_s - before_s) > CLOCK_STEP_S else before_s
         self.awaited = set(indices)
         self.tick_s = self.next_tick_s(now.monotonic_s)
 

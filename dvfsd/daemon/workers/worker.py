@@ -20,9 +20,11 @@ from dvfsd.sampler.records import Observation
 
 log = logging.getLogger(__name__)
 
-SILENCE_S = 3.0  # Rides out a slow call or a few bad readings, and still shows a bad card within 5 s.
-REOPEN_S = 2.0  # A lost GPU is tried this often.
-STALL_S = 5.0  # After this long without a cycle, nobody is watching over the caps.
+# A GPU with no usable reading for this long is down. That outlasts a slow call or a few bad readings, and
+# still shows a bad card within 5 s.
+SILENCE_S = 3.0
+REOPEN_S = 2.0  # A lost GPU is opened again this often.
+STALL_S = 5.0  # After this long without a cycle, the loop counts as stalled, and the worker lifts its cap.
 
 
 class Worker:
@@ -45,11 +47,7 @@ class Worker:
         self._exchange = exchange
         self._stopping = False
         self._error = ""
-        self._answered_s = self._believed_s = time.monotonic()
-
-    @property
-    def writer(self) -> GpuStep | None:
-        return self.step
+        self._answered_s = self._usable_s = time.monotonic()
 
     def stop(self) -> None:
         self._stopping = True
@@ -61,7 +59,7 @@ class Worker:
             return self._error
         if self._exchange.awake_s(self._answered_s, now_s) > SILENCE_S:
             return "a call to the driver has hung. Look for an Xid in `dmesg`."
-        if self._exchange.awake_s(self._believed_s, now_s) > SILENCE_S:
+        if self._exchange.awake_s(self._usable_s, now_s) > SILENCE_S:
             return "its readings are missing or impossible. Compare them with `nvidia-smi`."
         return ""
 
@@ -101,8 +99,8 @@ class Worker:
             self._write()
 
     def _report(self, card: Card, observation: Observation, tick_s: float) -> None:
-        if _believable(card, observation):
-            self._believed_s = observation.end_s
+        if _is_usable(card, observation):
+            self._usable_s = observation.end_s
         self._answered_s, self._error = observation.end_s, ""
         self._exchange.report(self.index, observation, tick_s)
 
@@ -132,8 +130,8 @@ class Worker:
             self._exchange.note_condition(step.card.uuid, step.condition)
 
 
-def _believable(card: Card, observation: Observation) -> bool:
-    """Everything rests on utilization. A card without it, as under MIG, is judged by what it has."""
+def _is_usable(card: Card, observation: Observation) -> bool:
+    """A card must report its utilization. One that lacks that counter, as under MIG, needs any reading."""
     if Counter.UTILIZATION in card.counters:
         return observation.busy_share is not None
     return (observation.power_w, observation.sm_mhz, observation.temp_c) != (None, None, None)

@@ -36,7 +36,11 @@ def _bridged_polls(trace: Observed) -> Iterator[list[Observation]]:
 
 
 class _Holes:
-    """One GPU's. The sampler takes a long interval for a gap until it has seen others, as a daemon must."""
+    """The holes in one GPU's rows.
+
+    The sampler cannot look ahead, so it takes the first intervals of a coarse log for gaps. This class knows
+    the log's usual interval, and turns such gaps back into ordinary windows.
+    """
 
     def __init__(self) -> None:
         self._intervals_s: Counter[float] = Counter()
@@ -72,7 +76,7 @@ class _Holes:
             yield f"it has no power reading for {self._no_power_s:.1f} s in all. That energy is left out."
 
     def _usual_interval_s(self) -> float:
-        """The median."""
+        """The median of the intervals between rows."""
         left = self._intervals_s.total() / 2
         for interval_s, count in sorted(self._intervals_s.items()):
             if (left := left - count) <= 0:

@@ -1,4 +1,4 @@
-"""Holds that come before their time: on a card that has yet to answer, or while no daemon runs."""
+"""Holds that cannot apply yet, because their card has not answered or no daemon is running."""
 
 import os
 import shutil
@@ -36,7 +36,7 @@ def leave_holds(directory: Path, holds: tuple[Hold, ...], now_s: float) -> None:
 
 
 def left_holds(directory: Path) -> dict[Path, tuple[Hold, ...]]:
-    """By the folder that they are in. One whose command has yet to write it is not among them."""
+    """The holds that commands have left, by folder. A folder that has no file yet is skipped."""
     found: dict[Path, tuple[Hold, ...]] = {}
     folder = directory / LEFT_FOLDER
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Whether a GPU is fit for an experiment."""
+"""Whether anything else is using a GPU that is to be measured."""
 
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Counter

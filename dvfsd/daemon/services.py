@@ -27,7 +27,8 @@ from dvfsd.policy.power.budgets import check_power_budgets
 
 log = logging.getLogger(__name__)
 
-CHORES_S = 0.95  # A whole number of cycles, about a second: often enough for a log and for any watchdog.
+# Just under a second, so that the chores fall on the cycle at each full second. Any watchdog allows that.
+CHORES_S = 0.95
 HISTORY_CLOSE_S = 1.0  # History's share of the 5 s that a stop may take.
 HISTORY_READ_S = 5.0  # Well within the time for which an epilog's command waits for its answer.
 
@@ -91,7 +92,7 @@ class Services:
         with self._reloading:
             notify("RELOADING=1")
             try:
-                self._take_up(self._read_config())
+                self._apply_config(self._read_config())
             except Exception as error:
                 refusal = reportable(error)
                 self._loop.post(partial(self._loop.note_refused_reload, str(refusal)))
@@ -111,16 +112,16 @@ class Services:
     def _reload_when_due(self) -> None:
         while self._reload_due.wait():
             self._reload_due.clear()
-            with suppress(DvfsdError):  # A signal has nobody to answer to. The log and the status tell of it.
+            with suppress(DvfsdError):  # No caller waits for this. The log and the status show the error.
                 self.reload()
 
-    def _take_up(self, config: Config) -> None:
+    def _apply_config(self, config: Config) -> None:
         """Do all that can fail or block here, and only then change the loop, in one step."""
         loop, profiles, digest = self._loop, load_profiles(config), config_hash(config)
         cards, now = loop.ask(lambda: (loop.engine.cards, loop.now), timeout_s=None)
         check_power_budgets(config, cards)
         check_client(config.kubernetes)
-        _rehearse(Engine(config, profiles), cards, now)
+        _dry_run(Engine(config, profiles), cards, now)
         history_file = history_path(config, simulated=self._simulated)
         if config.listen != self._listen:
             self._move_metrics(config.listen)
@@ -130,7 +131,7 @@ class Services:
             self._history.follow(history_file, config.history_days)
             loop.adopt(config, profiles, digest)
 
-        # A slow loop adopts it all the same, so giving up would only misreport that.
+        # There is no timeout, since a slow loop would still adopt the configuration after one.
         loop.change(adopt, timeout_s=None)
         self._calendar.follow(config)
         log.info("reloaded the configuration (%s)", digest)
@@ -147,8 +148,8 @@ class Services:
         self.announce()
 
 
-def _rehearse(engine: Engine, cards: Iterable[Card], now: Instant) -> None:
-    """What a configuration breaks in this spare engine would otherwise end the loop."""
+def _dry_run(engine: Engine, cards: Iterable[Card], now: Instant) -> None:
+    """Run one cycle on a spare engine, so that a configuration which breaks it cannot end the real loop."""
     for card in cards:
         engine.add(card)
     engine.cycle([], now)
