@@ -13,7 +13,7 @@ from dvfsd.report.groupings import By
 
 def merge_reports(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Each node's `dvfsd report --by job --json`.")
+        list[Path], typer.Argument(metavar="FILE", help="Each node's `dvfsd report --by job --json`.")
     ],
     by: Annotated[
         By, typer.Option(case_sensitive=False, help="The rows: node, or what the files' own rows are by.")

@@ -16,7 +16,7 @@ from dvfsd.report.period import EXAMPLES, choose_span
 
 def report(
     period: Annotated[
-        list[str] | None, typer.Argument(metavar="[PERIOD]", help=f"{EXAMPLES}. Default: all of the history.")
+        list[str] | None, typer.Argument(metavar="PERIOD", help=f"{EXAMPLES}. Default: all of the history.")
     ] = None,
     since: Annotated[str | None, typer.Option(metavar="WHEN", help="From the start of this.")] = None,
     until: Annotated[
