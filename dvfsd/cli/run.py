@@ -43,6 +43,7 @@ def run(
         str | None,
         typer.Option(
             metavar="observe|control",
+            autocompletion=lambda: [each.value for each in Mode],
             help="Only control sets clocks. Default: as configured, else observe, or control if simulated.",
         ),
     ] = None,
@@ -56,6 +57,7 @@ def run(
         str | None,
         typer.Option(
             metavar="busy_time|run_time",
+            autocompletion=lambda: [each.value for each in SlowdownOf],
             help="The time that the budget is a share of. run_time suits only jobs that run to an end. "
             "Default: as configured, else busy_time.",
         ),
