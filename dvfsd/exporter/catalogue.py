@@ -209,6 +209,16 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
         lambda gpu: gpu.totals.observed_j or None,
     ),
     Metric(
+        "dvfsd_gpu_held_idle_energy_joules_total",
+        "The part of that energy which went to a card that a process held idle.",
+        lambda gpu: gpu.totals.held_idle_j if gpu.totals.observed_j else None,
+    ),
+    Metric(
+        "dvfsd_gpu_predicted_deep_idle_saving_joules_total",
+        "What deep idle might save of that part, beyond the predicted saving.",
+        lambda gpu: gpu.totals.predicted_deep_idle_j if gpu.totals.observed_j else None,
+    ),
+    Metric(
         "dvfsd_gpu_no_signal_ratio",
         "Share of the observed busy time since the start with no usable signal of progress.",
         lambda gpu: gpu.totals.no_signal_s / busy_s if (busy_s := gpu.totals.observed_busy_s) else None,

@@ -103,6 +103,8 @@ ADDITIONS: dict[int, tuple[Addition, ...]] = {
         NewColumn(SUM_TABLES, "compared_j"),
         NewColumn(SUM_TABLES, "predicted_busy_time_j"),
         NewColumn(SUM_TABLES, "predicted_run_time_j"),
+        NewColumn(SUM_TABLES, "held_idle_j"),
+        NewColumn(SUM_TABLES, "predicted_deep_idle_j"),
         NewColumn(("jobs",), "cluster", "TEXT NOT NULL DEFAULT ''", "''"),
         NewColumn(("jobs",), "start", "REAL", "NULL"),
     ),

@@ -268,6 +268,8 @@ def _window_sums(observation: Observation, estimate: Estimate, terms: Terms, run
         compared_j=energy_j if observed else 0.0,
         predicted_busy_time_j=energy_j * _share(prediction.busy_time_share),
         predicted_run_time_j=energy_j * _share(prediction.run_time_share),
+        held_idle_j=energy_j if observed and estimate.held_idle else 0.0,
+        predicted_deep_idle_j=energy_j * _share(estimate.deep_idle_share) if observed else 0.0,
     )
     return astuple(totals)
 

@@ -60,6 +60,10 @@ class Totals(Struct, frozen=True):
     compared_j: float = 0.0
     predicted_busy_time_j: float = 0.0
     predicted_run_time_j: float = 0.0
+    # The part of observed_j that went to GPUs which a process held idle, and what deep idle might save of it
+    # beyond predicted_likely_j.
+    held_idle_j: float = 0.0
+    predicted_deep_idle_j: float = 0.0
 
     @property
     def saved_j(self) -> float:

@@ -93,6 +93,7 @@ def notes(report: Report) -> Iterator[str]:
         )
     if not report.control or report.outcome:  # Otherwise the answer already has this forecast.
         yield from _run_time_forecast(total)
+    yield from _deep_idle_forecast(total)
     if rates.price_per_kwh is None and rates.co2_grams_per_kwh is None:
         yield f"Set price_per_kwh and co2_grams_per_kwh{where} to see money and CO2."
 
@@ -205,6 +206,20 @@ def _run_time_forecast(total: Row) -> Iterator[str]:
         "`slowdown_of: run_time` suits only jobs that run to an end, and not servers or notebooks, "
         "whose latency it hides."
     )
+
+
+def _deep_idle_forecast(total: Row) -> Iterator[str]:
+    if not (held_j := total.held_idle_energy_joules) or not total.observed_energy_joules:
+        return
+    share = percent(held_j / total.observed_energy_joules)
+    held = f"{kwh(held_j)} kWh, or {share} of the observed energy, went to GPUs that a process held idle."
+    if saving_j := total.predicted_deep_idle_saving_joules:
+        yield (
+            f"{held} Deep idle (deep_idle_after) might save {kwh(saving_j)} kWh beyond the prediction, "
+            "if these cards behave as an L40S does."
+        )
+    else:
+        yield f"{held} Deep idle would not have applied to them."
 
 
 def _prediction(shares: Outlook | Outcome) -> str:

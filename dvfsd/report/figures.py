@@ -99,6 +99,9 @@ class Row(Struct, gc=False):
     allowed_delay_seconds: Amount | None = 0.0
     allowed_run_time_delay_seconds: Amount | None = 0.0
     estimated_host_delay_joules: Amount | None = None
+    # The observed energy of GPUs that a process held idle, and what deep idle might add to the likely saving.
+    held_idle_energy_joules: Amount | None = None
+    predicted_deep_idle_saving_joules: Amount | None = None
     # Only the row of a job that a prolog announced has these. With its id, they name its run.
     cluster: str | None = None
     start_time: Amount | None = None
@@ -162,6 +165,8 @@ FIELD_OF_SUM = {
     "compared_j": "compared_energy_joules",
     "predicted_busy_time_j": "predicted_busy_time_saving_joules",
     "predicted_run_time_j": "predicted_run_time_saving_joules",
+    "held_idle_j": "held_idle_energy_joules",
+    "predicted_deep_idle_j": "predicted_deep_idle_saving_joules",
     "run_s": "run_time_seconds",
     "tuned_run_s": "tuned_run_time_seconds",
     "run_busy_s": "run_time_busy_seconds",
@@ -225,6 +230,9 @@ def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
         row.compared_energy_joules = sums.compared_j
         row.predicted_busy_time_saving_joules = sums.predicted_busy_time_j
         row.predicted_run_time_saving_joules = sums.predicted_run_time_j
+    if sums.held_idle_j > 0:
+        row.held_idle_energy_joules = sums.held_idle_j
+        row.predicted_deep_idle_saving_joules = sums.predicted_deep_idle_j
     if sums.observed_busy_s > 0:
         row.no_signal_ratio = sums.no_signal_s / sums.observed_busy_s
     return row

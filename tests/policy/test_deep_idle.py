@@ -1,14 +1,16 @@
 """Deep idle on a simulated L40S, held against the simulator's truth."""
 
+from operator import sub
 from random import Random
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from dvfsd.config.records import Mode, PolicyName
 from dvfsd.config.schema import Config, GpuOverride, Match, ServerTarget
 from dvfsd.engine.holds import Hold
 from dvfsd.gpu.records import Lever
+from dvfsd.ledger.records import Totals
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
@@ -150,3 +152,22 @@ def test_a_server_sleeps_only_if_every_target_has_room(node_with, targets, sleep
         before = totals_of(node)
         node.run(10)
         assert (totals_of(node).saved_j - before.saved_j) / 10 == pytest.approx(105 - 35, rel=0.03)
+
+
+@pytest.mark.parametrize("spec", [L40S, H100], ids=["L40S", "H100"])
+def test_observing_forecasts_what_control_would_save(node_with, spec):
+    totals = {}
+    for mode in Mode:
+        node = node_with(spec, mode=mode)
+        node.node.start([ANSWER, rest()])
+        node.run(WAIT_S + 10)
+        before = totals_of(node)
+        node.run(60)
+        totals[mode] = Totals(*map(sub, astuple(totals_of(node)), astuple(before)))
+    observed = totals[Mode.OBSERVE]
+    assert observed.held_idle_j == pytest.approx(observed.energy_j)
+    if spec is H100:
+        assert observed.predicted_deep_idle_j == 0
+    else:
+        forecast_j = observed.predicted_likely_j + observed.predicted_deep_idle_j
+        assert forecast_j == pytest.approx(totals[Mode.CONTROL].saved_j, rel=0.02)

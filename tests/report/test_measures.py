@@ -147,3 +147,14 @@ def test_nodes_with_different_measures_merge_to_what_one_node_reports(node, tmp_
         "Most slowed nodes +Tuned busy-time slowdown .* Tuned run-time slowdown",
         invoke("merge-reports", *paths),
     )
+
+
+@pytest.mark.parametrize(("share", "words"), [(0.4, "might save 0.400 kWh"), (0.0, "would not have applied")])
+def test_the_energy_of_gpus_that_were_held_idle_is_reported_and_merged(node, tmp_path, share, words):
+    booking = observed(0.1, 0.3)
+    idle = booking._replace(estimate=replace(booking.estimate, held_idle=True, deep_idle_share=share))
+    report = node(hour(MARCH, idle, jobs=["model"], busy_share=0.0), hour("2026-03-01 11:00", booking))
+    (tmp_path / "a.json").write_text(report("--json"))
+    for text in (report(), invoke("merge-reports", tmp_path / "a.json")):
+        assert "50.0% of the observed energy, went to GPUs that a process held idle" in " ".join(text.split())
+        assert words in " ".join(text.split())
