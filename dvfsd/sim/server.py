@@ -156,7 +156,7 @@ class SimSource:
             return pids & {pid for engine in self._running() for card in engine.cards for pid in card.pids}
 
     def _running(self) -> list[SimServer]:
-        engines = [run for run in self._world.runs() if isinstance(run, SimServer)]
+        engines = [run for run in dict.fromkeys(self._world.runs()) if isinstance(run, SimServer)]
         if engines and self._url == URL:
             return engines
         raise DvfsdError(f"it is not on this simulated node. The node `serving` has one, at {URL}.")

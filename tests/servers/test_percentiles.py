@@ -84,3 +84,9 @@ def test_an_overload_lifts_the_cap_before_any_request_is_late(tmp_path):
         assert node.now_s < 140
     (tail,) = node.engine.snapshot().servers[0].tails.values()
     assert (late, tail.late_share) == (0, 0)
+
+
+def test_a_target_on_the_lowest_edge_saves_too(tmp_path):
+    node, late = run(tmp_path, Latency.TIME_PER_TOKEN, "p90", 0.01, lambda _: 2.0, 120)
+    assert late <= 0.1
+    assert node.engine.snapshot().servers[0].floor.ratio < 0.8

@@ -59,6 +59,7 @@ def test_a_server_on_two_gpus_is_tuned_as_one_and_the_third_keeps_its_budget(sta
     assert budgets(node) == [math.inf, 0.05, math.inf]
     assert node.caps_mhz[0] == node.caps_mhz[2] < 1500
     assert "keep the server's target" in node.decisions[0].reason
+    assert server_of(node).tokens == pytest.approx(60 * 4.0 * 210, rel=0.25)  # A reply has 210 on average.
 
 
 @pytest.mark.parametrize(("cards", "poll_s"), [(1, SLOW_POLL_S), (2, POLL_S)])

@@ -98,8 +98,8 @@ def _exceeded_by(count: float, window: Lateness) -> float:
     """
     least = max(0.5, LEAST_SHARE * count)
     points = [(edge, max(over, least)) for edge, over in window.over.items()]
-    if points[0][1] <= count:
-        return points[0][0]
+    # Without a point below the lowest edge, a target on that edge would never show any room.
+    points.insert(0, (points[0][0] / 2, max(window.count, 2 * count, 1.0)))
     for (low, over_low), (high, over_high) in pairwise(points):
         if over_high <= count:
             return low * math.pow(high / low, math.log(over_low / count) / math.log(over_low / over_high))
