@@ -23,6 +23,9 @@ from dvfsd.report.outlook import Observed
 from dvfsd.report.records import Cap, Fleet, Period, Report, Subject
 from dvfsd.report.store import ReportStore
 
+# Half a million jobs fit in this much memory. Beyond it, the store goes to disk, which is slower.
+CACHE_KIB = 112 * 1024
+
 
 @contextmanager
 def open_merged_report(
@@ -35,6 +38,8 @@ def open_merged_report(
     try:
         with closing(sqlite3.connect(":memory:")) as connection:
             store = ReportStore(connection)
+            for schema in ("temp", "main"):  # SQLite sorts in as much memory as the main schema's cache has.
+                connection.execute(f"PRAGMA {schema}.cache_size = -{CACHE_KIB}")
             nodes = load_files(paths, store)
             yield _report(store, nodes, _groupings(nodes, by, with_files_rows), job_limit)
     except sqlite3.Error as error:
