@@ -1,6 +1,7 @@
 """Every metric: its name, its meaning, and where a snapshot holds its value.
 
-A name that ends in `_total` is a counter. A value of None leaves the series out.
+A name that ends in `_total` is a counter. A value of None leaves the series out. Prometheus shows each
+meaning by itself, so none may lean on the one before it.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -150,7 +151,7 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_gpu_tuned_busy_seconds_total",
-        "Busy time of that work, which holds all of the delay.",
+        "Busy time of the work whose clock dvfsd chose, which holds all of the delay.",
         lambda gpu: gpu.totals.tuned_busy_s,
     ),
     Metric(
@@ -160,7 +161,7 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_gpu_run_time_delay_seconds_total",
-        "Estimated part of that run time that caps added.",
+        "Estimated run time that caps added to the work whose budget is of run time.",
         lambda gpu: _if_run_time(gpu.totals, gpu.terms.slowdown_of, gpu.totals.run_delay_s),
     ),
     Metric(
@@ -195,12 +196,12 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_gpu_predicted_likely_saving_joules_total",
-        "Central figure of that prediction.",
+        "Saving that control is most likely to make on work that was only observed.",
         lambda gpu: gpu.totals.predicted_likely_j if gpu.totals.observed_j else None,
     ),
     Metric(
         "dvfsd_gpu_predicted_saving_by_measure_joules_total",
-        "That central figure with a budget of busy time, and with the same budget of run time.",
+        "Likely saving on observed work with a budget of busy time, and with the same budget of run time.",
         _predicted_by_measure,
     ),
     Metric(
@@ -338,8 +339,12 @@ def _percentile_labels(target: Percentile) -> dict[str, str]:
 
 
 SERVER_METRICS: tuple[Metric[ServerSnapshot], ...] = (
-    Metric("dvfsd_server_up", "1 while it can be measured and its GPUs are known.", lambda each: each.up),
-    Metric("dvfsd_server_info", "Its engine, with a series for each model on its page.", _server_info),
+    Metric(
+        "dvfsd_server_up", "1 while the server can be measured and its GPUs are known.", lambda each: each.up
+    ),
+    Metric(
+        "dvfsd_server_info", "The server's engine, with a series for each model that it serves.", _server_info
+    ),
     Metric(
         "dvfsd_server_gpu_info",
         "A series for each of its GPUs, with that card's uuid as a label.",
@@ -352,7 +357,7 @@ SERVER_METRICS: tuple[Metric[ServerSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_server_latency_target_seconds",
-        "The target for that mean.",
+        "The target for the server's mean latency.",
         lambda each: [({"latency": key.value}, target_s) for key, target_s in each.server.targets_s.items()],
     ),
     Metric(
@@ -362,13 +367,13 @@ SERVER_METRICS: tuple[Metric[ServerSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_server_late_target_ratio",
-        "The share that the percentile allows.",
+        "Share of requests or tokens that a percentile's target allows to be late.",
         lambda each: [(_percentile_labels(key), key.allowed_share) for key in each.server.percentiles],
     ),
     Metric("dvfsd_server_queued_requests", "Requests that wait to start.", lambda each: each.waiting),
     Metric(
         "dvfsd_server_token_energy_joules",
-        "Its GPUs' measured energy per generated token, over the last minute.",
+        "Measured energy of the server's GPUs per generated token, over the last minute.",
         lambda each: each.token_j,
     ),
 )
