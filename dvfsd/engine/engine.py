@@ -233,7 +233,9 @@ class Engine:
         # A job pays for a GPU that it was given and leaves empty, though to the policy that GPU is empty.
         if not observation.jobs and gpu.allocated_to:
             observation = replace(observation, jobs=gpu.allocated_to)
-        self.ledger.add(observation, estimate, in_force, self.terms[observation.uuid], now.wall_s)
+        # A window with no length is not booked, so the answers wait for the next.
+        answers = self._servers.take_answers(observation.uuid) if observation.window_s else {}
+        self.ledger.add(observation, estimate, in_force, self.terms[observation.uuid], now.wall_s, answers)
 
     def _resolve_terms(self, now: Instant) -> None:
         self.registry.expire(now)

@@ -10,9 +10,11 @@ from msgspec import Struct
 from dvfsd.config.matching import matches, servers_here
 from dvfsd.config.records import Latency, Server
 from dvfsd.config.schema import Config, Match
+from dvfsd.engine.answers import answers_in
 from dvfsd.engine.snapshot import ServerSnapshot
 from dvfsd.estimate.records import Traffic
 from dvfsd.gpu.records import Card
+from dvfsd.ledger.records import Answers
 from dvfsd.policy.deep_idle import WAKE_S
 from dvfsd.policy.latency.floor import Control, advance, unmeasured
 from dvfsd.policy.latency.tails import worst_tails
@@ -61,6 +63,7 @@ class _Tracked:
     energy_j: float = 0.0
     active_s: float = -math.inf  # When its page last showed work.
     last_means_s: dict[Latency, float] = field(default_factory=dict)  # Of the last scrape that timed each.
+    unbooked: Answers = field(default_factory=Answers)
     traffic: Traffic = Traffic.REPLIES
     traffic_s: float = -math.inf  # When that was last worked out.
 
@@ -181,6 +184,15 @@ class Servers:
             for url, tracked in self._tracked.items()
         }
 
+    def take_answers(self, uuid: str) -> dict[str, Answers]:
+        """By name, the servers on a GPU, each with what it has delivered since any of its GPUs last asked."""
+        taken: dict[str, Answers] = {}
+        for tracked in self._tracked.values():
+            if uuid in tracked.uuids:
+                name = tracked.server.name
+                taken[name], tracked.unbooked = taken.get(name, Answers()) + tracked.unbooked, Answers()
+        return taken
+
     def snapshots(self) -> tuple[ServerSnapshot, ...]:
         return tuple(map(_snapshot, self._tracked.values()))
 
@@ -194,7 +206,9 @@ class Servers:
         for tracked in sharing:
             self._caps_mhz[observation.uuid] = observation.setting.cap_mhz
             if tracked.recent:  # Energy counts only while tokens do.
-                tracked.energy_j += (observation.energy_j or 0.0) / len(sharing)
+                energy_j = (observation.energy_j or 0.0) / len(sharing)
+                tracked.energy_j += energy_j
+                tracked.unbooked += Answers(token_energy_joules=energy_j)
 
     def _note(self, tracked: _Tracked, reading: ServerReading) -> None:
         tracked.problem, recent = reading.problem or reading.unmeasured, tracked.recent
@@ -224,6 +238,8 @@ class Servers:
             tracked.control = advance(tracked.control, tracked.server, tracked.recent, cap_ratio)
             if reading.end_s - tracked.traffic_s >= TRAFFIC_S:
                 tracked.traffic, tracked.traffic_s = traffic_of(tracked.recent), reading.end_s
+        if tracked.uuids:
+            tracked.unbooked += answers_in(reading, tracked.server, tracked.control.slow)
 
     def _cap_ratio(self, uuid: str) -> float:
         cap_mhz = self._caps_mhz.get(uuid)

@@ -24,11 +24,6 @@ class Poll(NamedTuple):
     job_slowdown: float  # That which the job's other GPUs cause, if it is more than this one's.
     traffic: Traffic | None  # If it is an inference server's.
 
-    @property
-    def keeps_pace(self) -> bool:
-        """Its requests come when they come, so a slower card takes no longer over them all."""
-        return self.traffic in (Traffic.REPLIES, Traffic.PROMPTS)
-
 
 class Cost(NamedTuple):
     delay_s: float = 0.0
@@ -71,7 +66,7 @@ class Effects:
             self._owed = due.plus(cost, -1)
         slowdown = cost.delay_s / (busy_s - cost.delay_s) if cost.delay_s > 0 else 0.0
         ratio = used_j / max(used_j + cost.saved_j, used_j / 2) if used_j else 1.0
-        overlap = 1.0 if poll.keeps_pace else curve.at(poll.cap_mhz).overlap
+        overlap = 1.0 if poll.traffic and poll.traffic.keeps_pace else curve.at(poll.cap_mhz).overlap
         return Effect(slowdown, ratio, curve.source, overlap)
 
 
@@ -85,7 +80,7 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
         slowdown = min(max(faster, -1 / 2), 0.0)
     busy, work = poll.busy, poll.busy / (1 + slowdown)
     baseline_w = work * base.busy + (1 - busy + impact.overlap * (busy - work)) * base.idle
-    if poll.traffic and poll.keeps_pace:
+    if poll.traffic and poll.traffic.keeps_pace:
         # With no cap it would not rest for all of the time gained, but take more steps with smaller batches.
         share = curve.model.busy_share or 1.0
         rereading = max(busy * busy_share_at(share, 1 / (1 + slowdown), poll.traffic) / share - work, 0.0)

@@ -37,6 +37,11 @@ class Traffic(Enum):
     PROMPTS = "prompts"  # Whatever its speed, and each ends with its first token, as on a prefill worker.
     CLOSED_LOOP = "closed_loop"  # Each client waits for its reply, so a slower server gets fewer of them.
 
+    @property
+    def keeps_pace(self) -> bool:
+        """Whether a slower card takes no longer over all of the requests."""
+        return self is not Traffic.CLOSED_LOOP
+
 
 class Effect(Struct, frozen=True):
     """What the setting in force is estimated to do to the work, against no cap."""

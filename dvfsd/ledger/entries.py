@@ -13,7 +13,7 @@ from dvfsd.config.records import WorkClass
 from dvfsd.estimate.records import BaselineSource
 from dvfsd.gpu.records import FULL_SPEED, Card, Setting
 from dvfsd.jobs.records import Job, Run
-from dvfsd.ledger.records import HistoryLosses, Totals
+from dvfsd.ledger.records import Answers, HistoryLosses, Totals, joined
 
 # A backlog gives up detail before energy: past the first size its caps, and past the second its jobs.
 # Entries without either come to about a hundred an hour, so the last size, some 35 MiB, takes days more.
@@ -39,6 +39,8 @@ class Entry(Struct, frozen=True):
     totals: Totals
     job_labels: Mapping[str, str] = {}
     run: Run | None = None  # None unless a prolog announced the job.
+    servers: Mapping[str, Answers] = {}  # The inference servers on the GPU, by name.
+    keeps_pace: bool = False  # Its delay kept the host on for no longer.
 
 
 _Entries = dict[tuple[object, ...], Entry]
@@ -113,10 +115,13 @@ class Backlog:
             entry.source,
             entry.host_w,
             entry.slowdown_budget,
+            tuple(entry.servers),
+            entry.keeps_pace,
         )
         if (earlier := self._waiting.get(key)) is not None:
             totals = Totals(*map(add, astuple(earlier.totals), astuple(entry.totals)))
-            entry = replace(entry, totals=totals, job_labels=entry.job_labels or earlier.job_labels)
+            labels, servers = entry.job_labels or earlier.job_labels, joined(earlier.servers, entry.servers)
+            entry = replace(entry, totals=totals, job_labels=labels, servers=servers)
         elif len(self._waiting) >= limit:
             return False
         self._waiting[key] = entry

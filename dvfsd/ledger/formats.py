@@ -50,6 +50,14 @@ _FIRST_SUMS = (
 )  # fmt: skip
 _SUMS = ", ".join(f"{name} REAL NOT NULL" for name in _FIRST_SUMS)
 
+# From format 3, `server_hours` has the same sums for the GPUs of each inference server, and its answers.
+_WITH_SERVERS = (*SUM_TABLES, "server_hours")
+_FIRST_SERVER_SUMS = (
+    *_FIRST_SUMS, "predicted_likely_j", "tuned_j", "presumed_tuned_j", "tuned_busy_s", "control_s", "gap_s",
+    "tokens", "token_energy_joules", "judged_requests", "timely_requests", "judged_tokens", "timely_tokens",
+)  # fmt: skip
+_SERVER_SUMS = ", ".join(f"{name} REAL NOT NULL" for name in _FIRST_SERVER_SUMS)
+
 # What each format added. The entry of a format that has been released never changes.
 ADDITIONS: dict[int, tuple[Addition, ...]] = {
     1: (
@@ -92,19 +100,20 @@ ADDITIONS: dict[int, tuple[Addition, ...]] = {
             " + coalesce((predicted_low_j + predicted_high_j) / 2 * range_only_j / observed_j, 0)",
         ),
         Conversion(SUM_TABLES, "range_only_j", "0.0"),
+        NewTable("server_hours", f"hour INTEGER, server TEXT, {_SERVER_SUMS}, PRIMARY KEY (hour, server)"),
         # Every earlier budget and prediction was of busy time, so older rows have none of these.
-        NewColumn(SUM_TABLES, "run_s"),
-        NewColumn(SUM_TABLES, "tuned_run_s"),
-        NewColumn(SUM_TABLES, "run_delay_s"),
-        NewColumn(SUM_TABLES, "hidden_delay_s"),
-        NewColumn(SUM_TABLES, "run_busy_s"),
-        NewColumn(SUM_TABLES, "tuned_run_busy_s"),
-        NewColumn(SUM_TABLES, "allowed_run_delay_s"),
-        NewColumn(SUM_TABLES, "compared_j"),
-        NewColumn(SUM_TABLES, "predicted_busy_time_j"),
-        NewColumn(SUM_TABLES, "predicted_run_time_j"),
-        NewColumn(SUM_TABLES, "held_idle_j"),
-        NewColumn(SUM_TABLES, "predicted_deep_idle_j"),
+        NewColumn(_WITH_SERVERS, "run_s"),
+        NewColumn(_WITH_SERVERS, "tuned_run_s"),
+        NewColumn(_WITH_SERVERS, "run_delay_s"),
+        NewColumn(_WITH_SERVERS, "hidden_delay_s"),
+        NewColumn(_WITH_SERVERS, "run_busy_s"),
+        NewColumn(_WITH_SERVERS, "tuned_run_busy_s"),
+        NewColumn(_WITH_SERVERS, "allowed_run_delay_s"),
+        NewColumn(_WITH_SERVERS, "compared_j"),
+        NewColumn(_WITH_SERVERS, "predicted_busy_time_j"),
+        NewColumn(_WITH_SERVERS, "predicted_run_time_j"),
+        NewColumn(_WITH_SERVERS, "held_idle_j"),
+        NewColumn(_WITH_SERVERS, "predicted_deep_idle_j"),
         NewColumn(("jobs",), "cluster", "TEXT NOT NULL DEFAULT ''", "''"),
         NewColumn(("jobs",), "start", "REAL", "NULL"),
     ),

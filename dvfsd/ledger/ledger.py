@@ -14,7 +14,7 @@ from dvfsd.estimate.records import BaselineSource, Effect
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.jobs.records import Job
 from dvfsd.ledger.entries import Backlog, Entry
-from dvfsd.ledger.records import HistoryLosses, JobSnapshot, Totals
+from dvfsd.ledger.records import Answers, HistoryLosses, JobSnapshot, Totals, joined
 from dvfsd.policy.records import Decision, Estimate, Prediction, Terms
 from dvfsd.sampler.records import Gap, Observation
 
@@ -28,6 +28,7 @@ ROUNDING_S = 1e-6  # Windows this close together meet.
 _Sums = tuple[float, ...]
 _NOTHING: _Sums = (0.0,) * len(Totals.__struct_fields__)
 _NO_PREDICTION = Prediction(0.0, 0.0, 0.0, signal_share=1.0)
+_NO_SERVERS: Mapping[str, Answers] = {}
 _NOT_SEEN = Decision(FULL_SPEED, "There were no readings.", cause="gap")
 
 
@@ -42,6 +43,7 @@ class _Segment(Struct):
     observation: Observation
     terms: Terms
     in_force: Decision
+    servers: Mapping[str, Answers] = {}  # Unlike those three, this is a sum over its windows.
 
     @property
     def awaits_use(self) -> bool:
@@ -108,9 +110,18 @@ class Ledger:
         return self._backlog.losses
 
     def add(
-        self, observation: Observation, estimate: Estimate, in_force: Decision, terms: Terms, wall_s: float
+        self,
+        observation: Observation,
+        estimate: Estimate,
+        in_force: Decision,
+        terms: Terms,
+        wall_s: float,
+        servers: Mapping[str, Answers] = _NO_SERVERS,
     ) -> None:
-        """Book one window. The decision that was in force gives it only its cause and reason."""
+        """Book one window. The decision that was in force gives it only its cause and reason.
+
+        `servers` has every server on the GPU, with those of its answers that have not been booked yet.
+        """
         uuid, start_s = observation.uuid, observation.start_s
         hour_wall_s = int(wall_s // HOUR_S) * HOUR_S
         unseen_s = start_s - self._end_s.get(uuid, start_s)
@@ -132,14 +143,16 @@ class Ledger:
             terms.host_w,
             terms.slowdown_budget,
             terms.slowdown_of,
+            tuple(servers),
+            _keeps_pace(terms),
         )
         sums = _window_sums(observation, estimate, terms, self._run_times[uuid])
         if (segment := self._open.get(uuid)) is not None:
             if segment.key == key:
-                sums = _plus(segment.sums, sums)
+                sums, servers = _plus(segment.sums, sums), joined(segment.servers, servers)
             else:
                 self._book(segment)
-        self._open[uuid] = _Segment(key, hour_wall_s, source, sums, observation, terms, in_force)
+        self._open[uuid] = _Segment(key, hour_wall_s, source, sums, observation, terms, in_force, servers)
         if observation.use_by_job is not None:
             self._use[uuid] = observation.use_by_job
             self._settle(uuid)
@@ -209,7 +222,8 @@ class Ledger:
         now_s = self._booked_until_s = max(self._booked_until_s, segment.observation.end_s)
         parts = _split(segment, use_by_job)
         entries = [_entry(segment, job, Totals(*part)) for job, part in parts]
-        self._backlog.add(entries or [_entry(segment, None, Totals(*segment.sums))])
+        first, *others = entries or [_entry(segment, None, Totals(*segment.sums))]
+        self._backlog.add([replace(first, servers=segment.servers), *others])
         for job, part in parts:
             self._jobs[job.id] = _charged(self._jobs.pop(job.id, None), job, segment, part, now_s)
         while len(self._jobs) > MAX_JOBS and next(iter(self._jobs.values())).seen_s < now_s - JOB_LINGER_S:
@@ -343,4 +357,10 @@ def _entry(segment: _Segment, job: Job | None, totals: Totals) -> Entry:
         totals=totals,
         job_labels=segment.terms.job_labels.get(job.id, {}) if job else {},
         run=segment.terms.job_runs.get(job.id) if job else None,
+        servers=dict.fromkeys(segment.servers, Answers()),  # Only one of a segment's entries has the answers.
+        keeps_pace=_keeps_pace(segment.terms),
     )
+
+
+def _keeps_pace(terms: Terms) -> bool:
+    return terms.serving is not None and terms.serving.traffic.keeps_pace

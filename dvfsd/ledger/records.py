@@ -1,6 +1,10 @@
 """The ledger's sums, and the figures that follow from them."""
 
+from collections.abc import Mapping
+from operator import add
+
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.jobs.records import Job
@@ -101,6 +105,30 @@ class Totals(Struct, frozen=True):
         if self.run_s and (tuned_s <= 0 or delay_s < 0):  # All that is left of the delay is rounding.
             delay_s = 0.0
         return Slowdown(self.busy_s - self.run_busy_s, tuned_s, delay_s)
+
+
+class Answers(Struct, frozen=True):
+    """What an inference server delivered, in the time for which its page could be read."""
+
+    tokens: float = 0.0  # Generated.
+    token_energy_joules: float = 0.0  # What its GPUs used in that time.
+    # Those that were held against a target for the first token, and those of them that kept it.
+    judged_requests: float = 0.0
+    timely_requests: float = 0.0
+    # Likewise for a target for the time per token.
+    judged_tokens: float = 0.0
+    timely_tokens: float = 0.0
+
+    def __add__(self, other: "Answers") -> "Answers":
+        return Answers(*map(add, astuple(self), astuple(other)))
+
+
+ANSWERS = Answers.__struct_fields__
+
+
+def joined(earlier: Mapping[str, Answers], later: Mapping[str, Answers]) -> Mapping[str, Answers]:
+    """Add up the answers of the same servers."""
+    return {name: answers + earlier[name] for name, answers in later.items()}
 
 
 class JobSnapshot(Struct, frozen=True):

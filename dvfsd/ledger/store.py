@@ -14,7 +14,7 @@ from dvfsd.jobs.records import Job, Run
 from dvfsd.ledger import runs
 from dvfsd.ledger.entries import MERGED, Entry
 from dvfsd.ledger.formats import DamagedError
-from dvfsd.ledger.records import JobSnapshot, Totals
+from dvfsd.ledger.records import ANSWERS, JobSnapshot, Totals
 
 NO_JOB = ""
 DAY_S = 86400
@@ -46,6 +46,13 @@ SUMS = Usage.__struct_fields__
 _SUM_COLUMNS = ", ".join(SUMS)
 _ADD_SUMS = ", ".join(f"{name} = {name} + excluded.{name}" for name in SUMS)
 _SUM_SLOTS = ", ".join("?" for _ in SUMS)
+
+_SERVER_SUMS = (*SUMS, *ANSWERS)
+_ADD_SERVER = (
+    f"INSERT INTO server_hours (hour, server, {', '.join(_SERVER_SUMS)}) "
+    f"VALUES (?, ?{', ?' * len(_SERVER_SUMS)}) ON CONFLICT (hour, server) DO UPDATE SET "
+    + ", ".join(f"{name} = {name} + excluded.{name}" for name in _SERVER_SUMS)
+)
 
 # The sentence that is kept is the one that held longest, so not that of a passing probe.
 # SQLite's min and max of a NULL are NULL, hence the coalescing.
@@ -129,7 +136,7 @@ def prune(connection: sqlite3.Connection, before_wall_s: float) -> float:
     with connection:
         pruned = connection.execute("SELECT total(energy_j) FROM class_hours WHERE hour < ?", [before_wall_s])
         pruned_j: float = pruned.fetchone()[0]
-        for table in ("usage", "class_hours", "gpu_hours"):
+        for table in ("usage", "class_hours", "gpu_hours", "server_hours"):
             connection.execute(f"DELETE FROM {table} WHERE hour < ?", [before_wall_s])
         for table in ("caps", "job_labels"):
             connection.execute(
@@ -170,6 +177,9 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
         "first_hour = min(first_hour, excluded.first_hour), last_hour = max(last_hour, excluded.last_hour)",
         (job, hour, hour, *sums),
     )
+    for server, answers in entry.servers.items():
+        part = (value / len(entry.servers) for value in sums)
+        connection.execute(_ADD_SERVER, (hour, server, *part, *astuple(answers)))
     if entry.run:
         connection.execute(
             "UPDATE jobs SET cluster = ?, start = ? WHERE job = ? AND start IS NULL",
@@ -193,7 +203,7 @@ def _usage(entry: Entry) -> Usage:
         **asdict(totals),
         profile_saved_j=totals.saved_j if entry.source is BaselineSource.PROFILE else 0.0,
         host_j=entry.host_w * totals.seconds,
-        unhosted_delay_s=0.0 if entry.host_w else totals.added_run_s,
+        unhosted_delay_s=0.0 if entry.host_w or entry.keeps_pace else totals.added_run_s,
         allowed_delay_s=allowance_s(totals, SlowdownOf.BUSY_TIME, entry.slowdown_budget),
         allowed_run_delay_s=allowance_s(totals, SlowdownOf.RUN_TIME, entry.slowdown_budget),
     )

@@ -36,7 +36,7 @@ def write_csv(report: Report, output: TextIO) -> None:
     """One line for each row and none for the total, so that a column can be summed."""
     ((by, rows),) = report.tables.items()
     source = "simulated" if report.simulated else "real"
-    figures = (*_FIGURES, *GROUPINGS[by].own_sums)
+    figures = (*_FIGURES, *GROUPINGS[by].own_sums, *GROUPINGS[by].own_ratios)
     header = [by.value, "label", "source", *(name.replace("_joules", "_kwh") for name in figures)]
     header += ["cluster", "start_time"]
     output.write(",".join(header) + "\n")

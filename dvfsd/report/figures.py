@@ -5,10 +5,10 @@ A slowdown and its budget are in one of two measures: a job's busy time, or its 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import astuple
 
 from dvfsd.config.records import SlowdownOf
@@ -105,7 +105,16 @@ class Row(Struct, gc=False):
     # Only the row of a job that a prolog announced has these. With its id, they name its run.
     cluster: str | None = None
     start_time: Amount | None = None
-    # A grouping's own sums go here, as `Amount | UnsetType = UNSET`, which keeps them out of other reports.
+    # Only a server's row has these. Being unset keeps them out of other reports.
+    tokens: Amount | UnsetType = UNSET
+    token_energy_joules: Amount | UnsetType = UNSET
+    judged_requests: Amount | UnsetType = UNSET
+    timely_requests: Amount | UnsetType = UNSET
+    judged_tokens: Amount | UnsetType = UNSET
+    timely_tokens: Amount | UnsetType = UNSET
+    joules_per_token: Amount | UnsetType | None = UNSET
+    timely_requests_ratio: Amount | UnsetType | None = UNSET
+    timely_tokens_ratio: Amount | UnsetType | None = UNSET
 
     def ratios(self, measure: SlowdownOf) -> Ratios:
         if measure is self.slowdown_of:
@@ -236,6 +245,14 @@ def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
     if sums.observed_busy_s > 0:
         row.no_signal_ratio = sums.no_signal_s / sums.observed_busy_s
     return row
+
+
+def add_own_sums(row: Row, sums: Mapping[str, float], ratios: Mapping[str, tuple[str, str]]) -> None:
+    """`ratios` names the two sums behind each further field."""
+    for name, value in sums.items():
+        setattr(row, name, value)
+    for name, (part, whole) in ratios.items():
+        setattr(row, name, sums[part] / sums[whole] if sums[whole] else None)
 
 
 def ratios_of(sums: Sums, measure: SlowdownOf) -> tuple[float | None, float | None, float | None]:

@@ -1,8 +1,11 @@
 """The ways in which a report's rows can be grouped."""
 
+from collections.abc import Mapping
 from enum import Enum
 
 from msgspec import Struct
+
+from dvfsd.ledger.records import ANSWERS
 
 
 class By(str, Enum):
@@ -18,6 +21,7 @@ class By(str, Enum):
     ACCOUNT = "account"
     PARTITION = "partition"
     NAMESPACE = "namespace"
+    SERVER = "server"
     NODE = "node"
 
 
@@ -38,6 +42,7 @@ class Grouping(Struct, frozen=True):
     order: Order
     # Sums that only this grouping's rows have. Each is a field of Row, and a column of its query.
     own_sums: tuple[str, ...] = ()
+    own_ratios: Mapping[str, tuple[str, str]] = {}  # Further fields of Row, each one such sum over another.
     # A label that means something only on its own node gets the node's name before it in a merged report.
     local_labels: bool = False
 
@@ -46,8 +51,15 @@ class Grouping(Struct, frozen=True):
         return self.noun[0].upper() + self.noun[1:]
 
 
+_SERVER_RATIOS = {
+    "joules_per_token": ("token_energy_joules", "tokens"),
+    "timely_requests_ratio": ("timely_requests", "judged_requests"),
+    "timely_tokens_ratio": ("timely_tokens", "judged_tokens"),
+}
+
 GROUPINGS = {
     **{by: Grouping(by.value, Order.KEY) for by in (*BY_TIME, By.CLASS, By.NODE)},
     **{by: Grouping(by.value, Order.MOST_ENERGY_FIRST) for by in (By.JOB, *BY_JOB_LABEL)},
     By.GPU: Grouping("GPU", Order.AS_LOADED, local_labels=True),
+    By.SERVER: Grouping("server", Order.MOST_ENERGY_FIRST, own_sums=ANSWERS, own_ratios=_SERVER_RATIOS),
 }

@@ -123,6 +123,10 @@ class HistoryReader:
             cards = f"({self._sums_by('gpu', 'gpu_hours')}) JOIN gpus USING (gpu)"
             names = {"key": "CAST(uuid AS TEXT)", "label": "nvml_index || ' ' || name"}
             return names, f"SELECT * FROM {cards} ORDER BY nvml_index, gpu"
+        if by is By.SERVER:  # A pod's server goes by the pod's id.
+            names = {"key": "CAST(server AS TEXT)", "label": _POD_NAME.format("source.server")}
+            sums = added([*SUMS, *GROUPINGS[by].own_sums])
+            return names, f"SELECT server, {sums} FROM server_hours WHERE {_IN_SPAN} GROUP BY server"
         if by in BY_JOB_LABEL:  # Jobs without the label, and time with no job, get the empty key.
             labelled = f"({jobs}) AS sums LEFT JOIN job_labels ON job_labels.job = sums.job"
             source = f"SELECT value, {_ADDED} FROM {labelled} AND label = '{by.value}' GROUP BY value"

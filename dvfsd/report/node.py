@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from dvfsd.base.errors import DvfsdError
+from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.base.paths import node_name
 from dvfsd.config.schema import Config
 from dvfsd.config.values import quoted
@@ -51,6 +51,8 @@ def find_history(config: Config, *, simulated: bool) -> Path:
 @contextmanager
 def open_report(path: Path, config: Config, question: Question) -> Iterator[Report]:
     """The report's rows can be read until the block ends. The daemon can write again as soon as it begins."""
+    if question.job_id is not None and By.SERVER in question.groupings:
+        raise InputError("servers' figures are not kept by job. Give either --job or --by server.")
     with reading(path, question.span, question.zone, question.job_id) as history:
         hours = history.hours()
         if question.job_id is not None and not (hours and question.job_id):

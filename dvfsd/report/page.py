@@ -77,7 +77,7 @@ def _groupings(report: Report, rows: dict[By, list[Row]]) -> Iterator[Table]:
     for by in sorted(rows, key=lambda by: by in BY_TIME or by is By.NODE):  # The long tables come last.
         heading = "Jobs that used the most" if by is By.JOB else f"By {GROUPINGS[by].noun}"
         energies_j = [row.energy_joules or 0.0 for row in rows[by]]
-        yield Table(heading, by, rows[by], wording.columns(report, rows[by]), energies_j)
+        yield Table(heading, by, rows[by], wording.columns(report, rows[by], by), energies_j)
 
 
 def _charts(report: Report, by: By, rows: Sequence[Row]) -> Iterator[Chart]:

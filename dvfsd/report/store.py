@@ -10,11 +10,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
+from dvfsd.config.values import quoted
 from dvfsd.ledger.store import NO_JOB
-from dvfsd.report.bounds import checked_sums
-from dvfsd.report.figures import JUDGED_BUSY_S, SUM_NAMES, Rates, Row, Sums, make_row, take_slowest_node
+from dvfsd.report.bounds import checked, checked_sums
+from dvfsd.report.figures import (
+    JUDGED_BUSY_S,
+    SUM_NAMES,
+    Amount,
+    Rates,
+    Row,
+    Sums,
+    add_own_sums,
+    make_row,
+    take_slowest_node,
+)
 from dvfsd.report.groupings import GROUPINGS, By
 
 # The policy aims to stay within a percentage point of the budget.
@@ -169,5 +178,6 @@ class ReportStore:
                 parts = self._connection.execute(f"SELECT {sums} FROM job_parts WHERE key = ?", [key])
                 take_slowest_node(row, [Sums(*all_sums(part)) for part in parts])
             if grouping.own_sums:
-                row = replace(row, **dict(zip(grouping.own_sums, found[1 + len(used) : -4], strict=True)))
+                own = checked(found[1 + len(used) : -4], list[Amount], f"the {grouping.noun} {quoted(key)}")
+                add_own_sums(row, dict(zip(grouping.own_sums, own, strict=True)), grouping.own_ratios)
             yield row

@@ -44,7 +44,12 @@ def _paragraphs(report: Report) -> Iterator[str]:
 def _tables(report: Report) -> Iterator[str]:
     for by, found in report.tables.items():
         rows = list(found)
-        yield _table(report, GROUPINGS[by].title, [*rows, report.total], wording.columns(report, rows))
+        # The servers have only a part of the total, and the total has no tokens.
+        shown = rows if by is By.SERVER else [*rows, report.total]
+        if shown:
+            yield _table(report, GROUPINGS[by].title, shown, wording.columns(report, rows, by))
+        else:
+            yield "No server with a latency target ran in this period."
         if by is By.JOB and len(rows) == JOBS_SHOWN:
             yield f"These are the {JOBS_SHOWN} that used the most; --csv and --json list them all."
     if report.fleet and (nodes := report.fleet.most_slowed):

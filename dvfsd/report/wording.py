@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.report.figures import JOULES_PER_KWH, Row
+from dvfsd.report.groupings import By
 from dvfsd.report.records import Cap, Report
 
 SIMULATED = "SIMULATED: every figure here comes from a simulated node, and none from a real GPU."
@@ -124,10 +125,24 @@ def _prediction_columns(rows: Sequence[Row]) -> list[Column]:
     return [Column("Could save kWh, as set", Origin.PREDICTED, _predicted_kwh), busy_time, run_time]
 
 
-def columns(report: Report, rows: Sequence[Row]) -> list[Column]:
+def _of_server(title: str, field: str, show: Callable[[float | None], str]) -> Column:
+    return Column(title, Origin.MEASURED, lambda row: show(getattr(row, field)))
+
+
+_SERVER_COLUMNS = (
+    _of_server("Tokens", "tokens", lambda count: f"{count:,.0f}"),
+    _of_server("J per token", "joules_per_token", number),
+    _of_server("Requests in target", "timely_requests_ratio", percent),
+    _of_server("Tokens in target", "timely_tokens_ratio", percent),
+)
+
+
+def columns(report: Report, rows: Sequence[Row], by: By | None = None) -> list[Column]:
     """Savings show only if something was capped, and predictions only if something was observed."""
     chosen = [_USED]
-    if report.total.capped_seconds:
+    if by is By.SERVER:
+        chosen += [*_SERVER_COLUMNS, *([_SAVED, _SAVING] if report.total.capped_seconds else [])]
+    elif report.total.capped_seconds:
         chosen += [_SAVED, *([_NET] if report.rates.net_of_host else []), _TUNED, _SAVING]
         chosen += map(_tuned_slowdown, report.total.measures)
     if report.total.observed_energy_joules:

@@ -31,7 +31,7 @@ class _ServerCurve(Curve):
 
     def energy_ratio(self, cap_mhz: int | None, host_w: float = 0.0) -> float:
         """Requests that come when they come take no longer over all, and so cost the host nothing more."""
-        if self.traffic is Traffic.CLOSED_LOOP:
+        if not self.traffic.keeps_pace:
             return super().energy_ratio(cap_mhz, host_w)
         return self._mean_w(cap_mhz) / self._mean_w(self.baseline_mhz)
 

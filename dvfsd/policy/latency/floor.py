@@ -51,6 +51,7 @@ class Control(Struct, frozen=True):
     queued: frozenset[Labels] = frozenset()  # The queues that have grown, and have not emptied since.
     tails: Mapping[Key, Tail] = {}
     used: float = 1.0  # Of the target with the least room, in whole steps. It is 1 unless there is room.
+    slow: frozenset[_Stream] = frozenset()  # The streams whose mean is above its target.
 
 
 def unmeasured(server: Server, before: Control | None = None) -> Control:
@@ -97,7 +98,9 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
     most_used = max([used / AIM, for_queues, *(tail.used for tail in tails.values())])
     most_used = math.ceil(min(most_used or 1.0, 1.0) * STEPS) / STEPS
-    return Control(replace(floor, ratio=ratio), max(level, LOWEST_LEVEL), moved_s, queued, tails, most_used)
+    slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
+    level = max(level, LOWEST_LEVEL)
+    return Control(replace(floor, ratio=ratio), level, moved_s, queued, tails, most_used, slow)
 
 
 def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:

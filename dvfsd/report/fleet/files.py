@@ -12,6 +12,7 @@ from dvfsd.report.export import FORMAT
 from dvfsd.report.figures import Row
 from dvfsd.report.fleet.records import NodeReport
 from dvfsd.report.fleet.upgrade import bring_up_to_date
+from dvfsd.report.groupings import GROUPINGS
 
 MAX_BYTES = 192 * 2**20  # A year of a busy node's jobs fills about 150 MB.
 
@@ -36,6 +37,9 @@ def read_report(path: Path) -> NodeReport:
         raise _refusal(path, "is a merged report already. Name the nodes' own files.")
     if not all(map(_is_possible, [report.total, *report.jobs.most_slowed, *report.rows])):
         raise _refusal(path, "holds figures that contradict each other. Collect it again.")
+    own_sums = GROUPINGS[report.by].own_sums
+    if any(getattr(row, name) is msgspec.UNSET for name in own_sums for row in report.rows):
+        raise _refusal(path, f"lacks some figures of a {report.by.value}. Collect it again.")
     bring_up_to_date(report)
     return report
 

@@ -1,5 +1,6 @@
 """Loading nodes' files into the store. They are read one at a time, so memory holds only one file's rows."""
 
+import re
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -39,6 +40,8 @@ def _load_file(path: Path, number: int, store: ReportStore) -> Node:
         if GROUPINGS[report.by].local_labels:
             for row in report.rows:
                 row.label = f"{name} {row.label}"
+        if report.by is By.SERVER:
+            _keep_unnamed_apart(report.rows, name)
         _insert(store, report.by, report.rows, node=number)
     jobs = _jobs_of(report)
     for row in jobs:
@@ -47,6 +50,13 @@ def _load_file(path: Path, number: int, store: ReportStore) -> Node:
         use_fleet_wide_id(row, name, report.cluster)
     _insert(store, By.JOB, jobs, node=number)
     return Node(path, name, replace(report, rows=[]))
+
+
+def _keep_unnamed_apart(servers: Sequence[Row], node: str) -> None:
+    """Servers of one name are added up, but a default name says only where a node's list has it."""
+    for row in servers:
+        if re.fullmatch(r"server-\d+", row.key):
+            row.key = row.label = f"{node}:{row.key}"
 
 
 def _jobs_of(report: NodeReport) -> list[Row]:
