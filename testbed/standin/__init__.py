@@ -154,6 +154,10 @@ class Standin:
             for index, call, result, *args in rows
         ]
 
+    def set_time(self, now_s: float | None) -> None:
+        """Have the cards stand at this moment for this process, or with None follow the real clock again."""
+        ctypes.c_int64.in_dll(self.library, "given_ns").value = round((now_s or 0) * 1e9)
+
     def fail_init(self, code: Code | None) -> None:
         """Sessions that are open already carry on, as they do after a driver upgrade."""
         self._node.init_code = code or Code.SUCCESS

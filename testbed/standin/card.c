@@ -11,7 +11,10 @@ static const double NVLINK_BYTES_S = 25e9, C2C_BYTES_S = 45e9;
 
 const size_t node_size = sizeof(struct node);
 
+int64_t given_ns;
+
 int64_t now_ns(void) {
+    if (given_ns) return given_ns;
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec;

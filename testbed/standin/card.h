@@ -62,6 +62,7 @@ struct node {
     struct card cards[MAX_GPUS];
 };
 
+extern int64_t given_ns; /* Unless it is 0, this is the time for the calls of this process. */
 int64_t now_ns(void);
 int64_t card_enforced_mw(const struct card *card);
 int64_t card_sm_mhz(const struct card *card);

@@ -2,9 +2,11 @@
 
 import pytest
 
+from dvfsd.daemon.workers.worker import SILENCE_S
 from testbed.daemon import running_daemon
-from testbed.field import CONTROL, FAULTS, capping, metric, wait_for_cap
+from testbed.field import CONTROL, FAULTS, capping, log_lines, metric, status, wait_for_age, wait_for_cap
 from testbed.standin import Code
+from testbed.standin.state import DRIVERS
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -57,3 +59,22 @@ def test_a_setter_that_hangs_stops_no_other_card_and_is_undone(standin, tmp_path
     hung.recover()
     assert daemon.cli("restore").returncode == 0
     assert [write.call for write in hung.writes()] == ["ResetGpuLockedClocks"]
+
+
+def test_access_that_is_revoked_while_running_is_named(standin, tmp_path):
+    gpus = [standin.add("h100", "memory") for _ in DRIVERS]
+    with capping(tmp_path, *gpus) as daemon:
+        for gpu in gpus:
+            gpu.fail(Code.UNKNOWN)
+        for gpu in gpus:
+            line, *_ = daemon.wait_until(lambda gpu=gpu: log_lines(daemon, gpu, "down: "))
+            assert "device nodes are hidden" in line
+            assert "DeviceAllow" in status(daemon, gpu).reason
+
+
+def test_a_mig_card_is_not_down_for_lack_of_utilization(standin, tmp_path):
+    for _ in DRIVERS:
+        standin.add("mig", "compute")
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        wait_for_age(daemon, 2 * SILENCE_S)
+        assert [series.value for series in daemon.metrics("dvfsd_gpu_up")] == [1] * len(DRIVERS)
