@@ -1,5 +1,6 @@
 """A real daemon that controls stand-in cards, with clocks that the tests can predict."""
 
+import time
 from contextlib import contextmanager
 
 from testbed.daemon import running_daemon, series_in
@@ -8,6 +9,7 @@ from testbed.standin import Code, StandinGpu
 # Each is a supported clock of the stand-in's H100 and V100, and at or above their profiles' floors.
 CAPS_MHZ = {"compute": 1410, "memory": 1215, "communication": 1125, "idle": 1140}
 CONTROL = f"mode: control\npolicy: fixed\nfixed_clocks_mhz: {CAPS_MHZ}\n"
+FRESH_S = 0.5  # A counter that moved between two scrapes within this time is up to date.
 FAULTS = {
     "hung": StandinGpu.hang,
     "lost": lambda gpu: gpu.fail(Code.UNKNOWN),
@@ -53,11 +55,25 @@ def let_run(daemon, duration_s):
     wait_for_age(daemon, _age_s(daemon) + duration_s)
 
 
+def energies_j(daemon, gpu):
+    """The energy served and the energy really used, read again until no delay has come between the two."""
+
+    def fresh():
+        start_s = time.monotonic()
+        earlier_j = metric(daemon, gpu, "energy_joules_total")
+        time.sleep(FRESH_S / 4)
+        served_j, used_j = metric(daemon, gpu, "energy_joules_total"), gpu.energy_j
+        return served_j != earlier_j and time.monotonic() - start_s < FRESH_S and (served_j, used_j)
+
+    return daemon.wait_until(fresh)
+
+
 def energy_ratio(daemon, gpu, during):
     """Energy served over energy really used, across a call of `during`."""
-    served_j, used_j = metric(daemon, gpu, "energy_joules_total"), gpu.energy_j
+    served_before_j, used_before_j = energies_j(daemon, gpu)
     during()
-    return (metric(daemon, gpu, "energy_joules_total") - served_j) / (gpu.energy_j - used_j)
+    served_j, used_j = energies_j(daemon, gpu)
+    return (served_j - served_before_j) / (used_j - used_before_j)
 
 
 def rate(daemon, gpu, name, duration_s=3):

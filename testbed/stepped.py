@@ -14,11 +14,11 @@ from dvfsd.config.load import load_config
 from dvfsd.config.profiles import load_profiles
 from dvfsd.daemon.control.status import node_status
 from dvfsd.daemon.narrator import Narrator
+from dvfsd.drivers import open_driver
 from dvfsd.engine.engine import Engine
 from dvfsd.engine.stepper import Stepper
 from dvfsd.exporter.metrics import render
 from dvfsd.gpu.nvml import power_features, processes, rates
-from dvfsd.gpu.nvml.driver import NvmlDriver
 from dvfsd.jobs.identify import Identifier
 from testbed.daemon import PATIENCE_S, series_in
 
@@ -38,7 +38,7 @@ class SteppedDaemon:
     def start(self, config):
         file = self._folder / "config.yaml"
         file.write_text(f"state_dir: {self._folder}\n{config}")
-        settings, driver = load_config(file), NvmlDriver()
+        settings, driver = load_config(file), open_driver()
         self._engine = Engine(settings, load_profiles(settings))
         self._stepper, journal = Stepper(self._engine, Identifier()), Journal(self._folder)
         for index in range(driver.connect()):

@@ -7,7 +7,7 @@ import pytest
 
 from dvfsd.daemon.workers.worker import SILENCE_S
 from testbed.daemon import running_daemon
-from testbed.field import let_run, metric
+from testbed.field import energies_j, let_run, metric
 
 STOP_S = SILENCE_S + 2
 
@@ -20,7 +20,7 @@ def test_a_stop_invents_no_energy_and_no_busy_time_and_no_gpu_is_called_hung(sta
     gpu = standin.add("h100", "idle")
     with running_daemon(tmp_path) as daemon:
         let_run(daemon, 1)
-        served_j, used_j = metric(daemon, gpu, "energy_joules_total"), gpu.energy_j
+        served_before_j, used_before_j = energies_j(daemon, gpu)
         daemon.process.send_signal(signal.SIGSTOP)
         time.sleep(STOP_S)
         gpu.run("compute")
@@ -30,8 +30,9 @@ def test_a_stop_invents_no_energy_and_no_busy_time_and_no_gpu_is_called_hung(sta
         gpu.run("idle")
         assert busy_s(daemon, gpu) <= time.monotonic() - resumed_s
         let_run(daemon, 1)
-        served_j = metric(daemon, gpu, "energy_joules_total") - served_j
-        assert served_j == pytest.approx(gpu.energy_j - used_j, abs=500)  # A second of the busy card.
+        served_j, used_j = energies_j(daemon, gpu)
+        # The margin is a second of the busy card.
+        assert served_j - served_before_j == pytest.approx(used_j - used_before_j, abs=500)
         assert metric(daemon, gpu, "gap_seconds_total") >= STOP_S
         daemon.wait_for_log("no readings")
         assert "hung" not in daemon.log()
