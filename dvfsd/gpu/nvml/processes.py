@@ -37,12 +37,10 @@ NO_SAMPLES = (nv.NVML_ERROR_NOT_FOUND, nv.NVML_SUCCESS)  # pynvml raises even th
 
 class _Process(NamedTuple):
     name: str = ""
-    genuine: bool | None = None  # Whether it is the server that its name says. None if that is hidden.
+    genuine: bool = False  # Whether it is known to be the server that its name says.
 
     def is_server(self, draws: bool) -> bool:
-        if self.name in DISPLAY_SERVERS:
-            return draws and self.genuine is not False
-        return bool(self.genuine)
+        return self.genuine and (draws or self.name not in DISPLAY_SERVERS)
 
 
 def process_reader(handle: Handle) -> "ProcessReader | None":
@@ -124,7 +122,7 @@ def _look_up(pid: int) -> _Process:
     return _Process()
 
 
-def _is_genuine(folder: Path) -> bool | None:
+def _is_genuine(folder: Path) -> bool:
     """It belongs to a user who could stop dvfsd anyway, or it runs such a server that root installed."""
     if folder.stat().st_uid in (0, os.geteuid()):
         return True
@@ -132,4 +130,4 @@ def _is_genuine(folder: Path) -> bool | None:
         program = folder / "exe"
         name = program.readlink().name.removesuffix(" (deleted)")[:NAME_LENGTH]
         return name in SERVICES | DISPLAY_SERVERS and program.stat().st_uid == 0
-    return None
+    return False

@@ -51,7 +51,7 @@ def test_only_what_brings_work_is_listed(
     [
         ("gnome-shell", "gnome-shell", 0, False),
         ("gnome-shell", "gnome-shell (deleted)", 0, False),
-        ("gnome-shell", None, 0, False),
+        ("gnome-shell", None, 0, True),
         ("nvidia-cuda-mps", "nvidia-cuda-mps-server", 0, False),
         ("Xorg", "python3", 0, True),
         ("Xorg", "Xorg", USER, True),
