@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 
 # Just under a second, so that the chores fall on the cycle at each full second. Any watchdog allows that.
 CHORES_S = 0.95
-HISTORY_CLOSE_S = 1.0  # History's share of the 5 s that a stop may take.
+# A disk that takes a job's checkpoint can need seconds. The GPUs are restored by then, and a pod's daemon is
+# killed only after 20 s.
+HISTORY_CLOSE_S = 10.0
 HISTORY_READ_S = 5.0  # Well within the time for which an epilog's command waits for its answer.
 
 

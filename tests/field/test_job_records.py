@@ -1,12 +1,14 @@
 """A job's record when the daemon restarts, or the epilog's writes fail."""
 
 import json
+import sqlite3
 import subprocess
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
-from testbed.daemon import CHECKOUT, DVFSD, running_daemon
+from testbed.daemon import CHECKOUT, DVFSD, PATIENCE_S, running_daemon
 from testbed.field import let_run
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0", "SLURM_JOB_END_TIME": "4000000000"}
@@ -45,6 +47,33 @@ def test_a_job_that_ends_while_the_daemon_is_down_gets_one_record_of_what_the_hi
     report = json.loads(daemon.cli("report", "--job", "7", "--json", "--config", daemon.config_path).stdout)
     assert record["energy_joules"] == pytest.approx(report["total"]["energy_joules"])
     assert (record["account"], record["partial"], record["energy_joules"] > 0) == ("physics", True, True)
+
+
+def test_a_kill_takes_nothing_from_a_job_that_has_ended(standin, tmp_path):
+    standin.add("v100", "memory")
+    with running_daemon(tmp_path, env=JOB) as daemon:
+        daemon.cli("job", "start")
+        let_run(daemon, 1)
+        record = json.loads(daemon.cli("job", "end").stdout)
+    report = json.loads(daemon.cli("report", "--job", "7", "--json", "--config", daemon.config_path).stdout)
+    assert report["total"]["energy_joules"] == pytest.approx(record["energy_joules"])
+    assert (record["energy_joules"] > 0, record["partial"]) == (True, False)
+
+
+def test_a_stop_waits_for_a_slow_disk(standin, tmp_path):
+    standin.add("v100", "memory")
+    with running_daemon(tmp_path) as daemon:
+        let_run(daemon, 1)
+        served_j = daemon.metric("dvfsd_gpu_energy_joules_total")
+        daemon.wait_until((history := daemon.state_dir / "history.sqlite").exists)
+        with closing(sqlite3.connect(history, timeout=PATIENCE_S)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            daemon.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                daemon.process.wait(2)
+        assert daemon.process.wait(PATIENCE_S) == 0
+    report = json.loads(daemon.cli("report", "--json", "--config", daemon.config_path).stdout)
+    assert report["total"]["energy_joules"] >= served_j - 1e-6
 
 
 def test_a_record_is_stored_or_else_its_loss_is_logged_and_served(standin, tmp_path):

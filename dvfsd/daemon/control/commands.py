@@ -219,11 +219,11 @@ class Commands:
             return loop.engine.ledger.job(job_id), loop.engine.config
 
         job, config = loop.ask(account)
-        if request is None or request.start_wall_s < self._start_wall_s:
-            # An earlier daemon may have booked a part. History has less only if it was moved or lost since.
-            stored = self._services.stored_job(Job(job_id, JobKind.SLURM), request.run if request else None)
-            if stored and (job is None or stored.totals.seconds > job.totals.seconds):
-                job = stored
+        # Asking the history also writes to it, so no later crash can cost it a part of this job. It has more
+        # than the ledger if an earlier daemon booked a part, and less only if it was moved or lost since.
+        stored = self._services.stored_job(Job(job_id, JobKind.SLURM), request.run if request else None)
+        if stored and (job is None or stored.totals.seconds > job.totals.seconds):
+            job = stored
         return JobEnded(job, self._simulated, self._start_wall_s, str(config.state_dir), late)
 
     def _uuids(self, names: Sequence[str], *, keep_unknown: bool = False) -> list[str]:

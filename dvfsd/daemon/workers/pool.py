@@ -16,7 +16,7 @@ from dvfsd.gpu.protocol import Driver
 from dvfsd.jobs.records import Job
 
 ROUND_S = 2.0  # How often a missing driver is tried, and the journal is checked for leftovers.
-# A stop has 5 s in all. A healthy worker needs milliseconds, so most of this is patience with a busy node.
+# A healthy worker stops in milliseconds, so most of this is patience with a busy node.
 WORKER_STOP_S = 2.0
 RESCUE_S = 1.0
 
