@@ -76,7 +76,8 @@ fi
 %files
 %dir /etc/dvfsd
 %dir /etc/dvfsd/slurm
-%config(noreplace) /etc/dvfsd/config.yaml
+# The unit gives this file to the group dvfsd.
+%config(noreplace) %verify(not mode group) /etc/dvfsd/config.yaml
 %config(noreplace) /etc/dvfsd/slurm/*
 /usr/bin/dvfsd
 /usr/lib/dvfsd

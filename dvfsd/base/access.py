@@ -5,7 +5,8 @@ those too. Accounts, partitions, QOS, pods' names and servers' addresses are pri
 daemon's own user and the members of GROUP.
 
 Every file that can hold something private passes through `restrict`, and so does the socket on which the
-group asks for the whole status. The public status and the metrics hold nothing private.
+group asks for the whole status. The public status and the metrics hold nothing private. The configuration is
+out of the daemon's reach, so the systemd unit closes it in the same way before each start.
 """
 
 import grp

@@ -31,7 +31,7 @@ from dvfsd.cli.choosing import (
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
 from dvfsd.cli.duration import seconds_in
 from dvfsd.cli.rig import build_rig
-from dvfsd.config.load import load_config
+from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Card
 
@@ -62,7 +62,7 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Measure each GPU with synthetic kernels. Changes no setting."""
-    load_config(config)
+    load_config_or_defaults(config)
     usual_s = SUSTAINED_SECONDS if sustained else SECONDS
     seconds = usual_s if duration is None else seconds_in(duration)
     intervals = SUSTAINED_INTERVALS if sustained else 1

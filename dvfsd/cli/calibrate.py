@@ -30,7 +30,8 @@ from dvfsd.cli.choosing import SimulateOption, open_gpus
 from dvfsd.cli.common import ConfigOption, JsonOption
 from dvfsd.cli.comparisons import comparison_text
 from dvfsd.cli.rig import launcher, node_and_command, open_experiment
-from dvfsd.config.load import DEFAULTS, load_config
+from dvfsd.cli.settings import load_config_or_defaults
+from dvfsd.config.load import DEFAULTS
 from dvfsd.config.matching import lever_of
 from dvfsd.config.profiles import calibrated_dir
 from dvfsd.config.schema import Config
@@ -67,7 +68,7 @@ def calibrate(
     json: JsonOption = False,
 ) -> None:
     """Measure a GPU at a range of clocks, or read such a sweep, and write its profile."""
-    settings = load_config(config)
+    settings = load_config_or_defaults(config)
     if sweep:
         if command or kernel or clocks or simulate:
             raise InputError("--from measures nothing, so it takes no job, --kernel, --clocks or --simulate.")

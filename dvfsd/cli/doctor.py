@@ -10,7 +10,7 @@ from dvfsd.admin.doctor import Checkup, GpuCheckup, check_node
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.text import printable
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
-from dvfsd.config.load import load_config
+from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.records import Mode, WorkClass
 from dvfsd.drivers import open_driver
 from dvfsd.gpu.records import Counter, Lever
@@ -19,7 +19,7 @@ from dvfsd.gpu.records import Counter, Lever
 def doctor(config: ConfigOption = None, json: JsonOption = False) -> None:
     """Show each card's counters, lever and profile, and what stands in the way of control. Only reads."""
     driver = open_driver()
-    checkup = check_node(driver, load_config(config))
+    checkup = check_node(driver, load_config_or_defaults(config))
     version = None if checkup.driver_problem else driver.version()
     if json:
         print_json({"driver_version": version, **asdict(checkup)})

@@ -16,7 +16,7 @@ from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
 from dvfsd.cli.common import ConfigOption
 from dvfsd.cli.duration import seconds_in
-from dvfsd.config.load import load_config
+from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.daemon.control.client import NoDaemonError, request
 from dvfsd.daemon.control.protocol import Status, StatusRequest
 from dvfsd.drivers import open_driver
@@ -41,7 +41,7 @@ def record(
     config: ConfigOption = None,
 ) -> None:
     """Write a trace of the GPUs' counters, for `dvfsd replay`. Changes no setting."""
-    load_config(config)
+    load_config_or_defaults(config)
     seconds = None if duration is None else seconds_in(duration)
     if simulate and node and str(file) in NODES:  # As in `record --simulate h100 FILE`.
         file, node = Path(node), str(file)

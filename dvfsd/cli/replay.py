@@ -9,7 +9,7 @@ import typer
 from dvfsd.base.text import printable
 from dvfsd.cli.choosing import SIMULATED_NOTICE
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
-from dvfsd.config.load import load_config
+from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
 from dvfsd.engine.replay import Observed, decisions_on, observe_trace, replay_engine
@@ -35,7 +35,7 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Show what dvfsd would make of a trace or an nvidia-smi log. Touches no GPU."""
-    settings = load_config(config)
+    settings = load_config_or_defaults(config)
     with observe_trace(file) as trace:
         (_print_rows if as_json else _print_changes)(with_holes_handled(trace), settings)
     sys.stdout.flush()

@@ -8,6 +8,7 @@ import typer
 
 from dvfsd.cli.common import ConfigOption, JsonOption
 from dvfsd.cli.report_output import CsvOption, HtmlOption, Output
+from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import load_config
 from dvfsd.report.groupings import BY_TIME, By
 from dvfsd.report.node import Question, find_history, open_report
@@ -36,7 +37,7 @@ def report(
 ) -> None:
     """Show the energy used and saved, and who was slowed, by period, GPU, class, job or account."""
     output = Output(json, csv, html)
-    settings = load_config(config)
+    settings = load_config_or_defaults(config) if simulated else load_config(config)
     zone = ZoneInfo(settings.timezone) if settings.timezone else None
     if html is None:
         groupings = [by or (By.PERIOD if job is None else By.GPU)]

@@ -15,6 +15,7 @@ from dvfsd.base.errors import AbsentError, DvfsdError, InputError
 from dvfsd.base.paths import CONFIG_FILE, given_node_name
 from dvfsd.cli.choosing import SimulateOption, simulated_node
 from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import load_config
 from dvfsd.config.records import Mode, SlowdownOf
 from dvfsd.config.schema import Config
@@ -75,10 +76,11 @@ def run(
         slowdown_of=_parsed("--slowdown-of", slowdown_of, partial(parse_choice, SlowdownOf)),
     )
     chosen, defaults = _simulated(name) if name else _real()
+    load = load_config_or_defaults if name else load_config
     with logging_to_stderr(), _retried_while_absent():
         restart = run_daemon(
             chosen,
-            lambda: with_options(load_config(config, defaults)),
+            lambda: with_options(load(config, defaults)),
             ConfigMap(config or CONFIG_FILE),
             terminal=terminal,
         )

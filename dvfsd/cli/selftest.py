@@ -14,7 +14,7 @@ from dvfsd.cli.choosing import (
 )
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json
 from dvfsd.cli.rig import open_experiment
-from dvfsd.config.load import load_config
+from dvfsd.cli.settings import load_config_or_defaults
 
 
 def selftest(
@@ -25,7 +25,7 @@ def selftest(
     json: JsonOption = False,
 ) -> None:
     """Check that each empty GPU follows its lever, and put it back."""
-    settings = load_config(config)
+    settings = load_config_or_defaults(config)
     outcomes = []
     with (
         open_experiment(simulated_node(node, simulate)) as experiment,

@@ -37,7 +37,7 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
             raise DvfsdError(problem)
         install.check_fit_for_root(install.own_code())
         warn(places.state_dir_warning(settings))
-    os.umask(0o022)  # Every user may read the configuration.
+    os.umask(0o022)  # Every user must be able to enter the directories that this makes.
     for file in install.write_files(root or Path("/"), config, settings.state_dir, settings.profile_dir):
         print(f"Wrote {file}.")
     if install.is_packaged():

@@ -33,7 +33,8 @@ from dvfsd.cli.choosing import SIMULATED_NOTICE, GpusOption, SimulateOption, ope
 from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
 from dvfsd.cli.comparisons import comparison_fields, comparison_text
 from dvfsd.cli.rig import launcher, node_and_command, open_experiment
-from dvfsd.config.load import config_hash, load_config
+from dvfsd.cli.settings import load_config_or_defaults
+from dvfsd.config.load import config_hash
 from dvfsd.config.matching import for_card
 from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
@@ -56,7 +57,7 @@ def verify(
     json: JsonOption = False,
 ) -> None:
     """Time a job with the daemon held and tuning, and compare that with what dvfsd claims."""
-    settings = load_config(config, Config(mode=Mode.CONTROL if simulate else Mode.OBSERVE))
+    settings = load_config_or_defaults(config, Config(mode=Mode.CONTROL if simulate else Mode.OBSERVE))
     node, job = node_and_command(command, simulate)
     if not job:
         raise InputError("no job was given. Put it last, like `dvfsd verify -- ./job`.")

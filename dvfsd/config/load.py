@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 
 from dvfsd.base import paths
+from dvfsd.base.access import how_to_get_access
+from dvfsd.base.errors import AbsentError
 from dvfsd.base.mounts import require_mounted
 from dvfsd.config.document import read_document
 from dvfsd.config.records import Latency
@@ -32,9 +34,22 @@ def config_file(path: Path | None) -> Path | None:
     return paths.CONFIG_FILE
 
 
+class PrivateConfigError(AbsentError):
+    """The node's own configuration is closed to this user."""
+
+
 def load_config(path: Path | None, defaults: Config = DEFAULTS) -> Config:
     file = config_file(path)
+    if file and path is None and _is_closed(file):
+        raise PrivateConfigError(
+            f"you may not read {file}, since it can name accounts and servers. {how_to_get_access()}"
+        )
     return read_document(file, defaults) if file else defaults
+
+
+def _is_closed(file: Path) -> bool:
+    """To an ordinary user. Root must never take a file that it cannot read for one that is private."""
+    return os.geteuid() != 0 and os.access(file, os.F_OK) and not os.access(file, os.R_OK)
 
 
 def as_document(config: Config) -> dict[str, Any]:

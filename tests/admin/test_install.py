@@ -19,7 +19,7 @@ from testbed.needs import need, need_program, need_root
 
 # By systemd's NEWS file, the newest of these is PrivateMounts, from 239. Check there before adding one.
 DIRECTIVES_OF_239 = re.compile(
-    "Description|After|Before|Wants|StartLimitIntervalSec|Type|Exec(Start|Reload|StopPost)"
+    "Description|After|Before|Wants|StartLimitIntervalSec|Type|Exec(StartPre|Start|Reload|StopPost)"
     "|WatchdogSec|TimeoutStopSec|Restart(|Sec|PreventExitStatus)|SyslogIdentifier|RuntimeDirectory(|Preserve)"
     "|StateDirectory|CapabilityBoundingSet|NoNewPrivileges|Private(Tmp|Mounts)|LockPersonality|WantedBy"
     "|Protect(System|Home|ControlGroups|KernelModules|KernelTunables)"

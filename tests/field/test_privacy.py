@@ -3,6 +3,8 @@
 import grp
 import json
 import os
+import re
+import shlex
 import shutil
 import stat
 import subprocess
@@ -12,9 +14,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from dvfsd.admin.install import render_slurm_script
-from dvfsd.base import access
+from dvfsd.admin.install import UNIT, render_slurm_script
+from dvfsd.base import access, paths
 from dvfsd.base.errors import DvfsdError
+from dvfsd.cli.report import report as report_command
+from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import load_config
 from dvfsd.config.matching import servers_here
 from dvfsd.config.schema import Config
@@ -145,6 +149,38 @@ def test_the_group_may_read_the_whole_status_and_change_nothing(folder, group_id
 
         assert [as_user(ask(StatusRequest()), groups) for groups in ([group_id], [])] == ["True", "False"]
         assert as_user(ask(HoldRequest()), [group_id]).startswith("only root")
+
+
+def close_as_the_unit_does(folder):
+    unit = (paths.shipped("systemd") / UNIT).read_text().replace("\\\n", " ")
+    [line] = re.findall(r"^ExecStartPre=-\+(.*)", unit, re.M)
+    line = line.replace(f" {paths.CONFIG_FILE.parent}/ ", f" {folder}/ ")
+    subprocess.run(shlex.split(line.replace("chgrp dvfsd", f"chgrp {access.GROUP}")), check=True)
+
+
+def test_the_unit_closes_the_configuration_and_its_copies_but_nothing_else(folder, group_id):
+    files = [folder / name for name in ("config.yaml", "config.yaml.rpmsave", "config.yaml.users", "other")]
+    for file in files:
+        file.touch()
+        file.chmod(0o664)
+    os.chown(files[2], NOBODY, NOBODY)  # The service could not read this one any more.
+    close_as_the_unit_does(folder)
+    found = [(stat.S_IMODE(file.stat().st_mode), file.stat().st_gid) for file in files]
+    assert found == [(0o640, group_id), (0o640, group_id), (0o664, NOBODY), (0o664, 0)]
+
+
+def test_a_closed_configuration_leaves_other_users_the_defaults_and_names_the_group(
+    folder, group_id, monkeypatch, capfd
+):
+    (file := folder / "config.yaml").write_text("jobs: {rules: [{account: physics, tune: false}]}")
+    close_as_the_unit_does(folder)
+    monkeypatch.setattr(paths, "CONFIG_FILE", file)
+    advice = f"sudo usermod -aG {access.GROUP} $USER"
+    assert "physics" in as_user(lambda: load_config(None), [group_id])
+    assert advice in as_user(report_command)
+    assert as_user(lambda: load_config_or_defaults(None)) == str(Config())
+    assert advice in capfd.readouterr().err
+    assert "Permission denied" in as_user(lambda: load_config_or_defaults(file))
 
 
 def test_with_no_such_group_only_root_may_read(folder, monkeypatch):
