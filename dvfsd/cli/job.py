@@ -15,7 +15,7 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.base.paths import node_name, runtime_dir
 from dvfsd.cli.app import command_group
 from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
-from dvfsd.daemon.control.client import NoDaemonError, request
+from dvfsd.daemon.control.client import NoAnswerError, NoDaemonError, request
 from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest, RecordLostRequest
 from dvfsd.jobs import store
 from dvfsd.jobs.request import Allocation
@@ -56,15 +56,16 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
     announcement = store.take_announcement(job_id)
     try:
         ended = request(JobEndRequest(job_id), JobEnded)
-    except NoDaemonError:
-        _undo_what_a_dead_daemon_left()
+    except (NoDaemonError, NoAnswerError) as error:
+        if isinstance(error, NoDaemonError):
+            _undo_what_a_dead_daemon_left()
         if announcement:
             _record_from_history(announcement, config)
         raise
     warn(ended.warning)
     record = _record(job_id, announcement, ended)
     try:
-        if ended.job or (announcement and announcement.gpus != Allocation()):
+        if _had_gpus(announcement, ended):
             append_record(record, Path(ended.state_dir))
     except DvfsdError as error:
         with suppress(DvfsdError):
@@ -72,6 +73,10 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
         raise
     finally:
         print_json(record)  # Last, since a full standard output ends the command.
+
+
+def _had_gpus(announcement: Announcement | None, ended: JobEnded) -> bool:
+    return bool(ended.job or (announcement and announcement.gpus != Allocation()))
 
 
 def _record(job_id: str, announcement: Announcement | None, ended: JobEnded) -> dict[str, object]:
@@ -90,15 +95,18 @@ def _record(job_id: str, announcement: Announcement | None, ended: JobEnded) -> 
 
 
 def _record_from_history(announcement: Announcement, config: Path | None) -> None:
-    """With no daemon to ask, the job still gets a record of what an earlier one saw."""
+    """With no daemon to ask, the job gets a partial record of what the history has, even of nothing."""
     # Imported here, since every other prolog and epilog can do without them.
     from dvfsd.config.load import load_config
     from dvfsd.ledger.history import history_path
     from dvfsd.ledger.history_file import HistoryFile
 
     path, job = history_path(load_config(config), simulated=False), announcement.request().job
-    if path.exists() and (stored := HistoryFile(path).job(job, announcement.run, time.time())):
-        ended = JobEnded(stored, simulated=False, daemon_start_wall_s=math.inf, state_dir=str(path.parent))
+    if not path.exists():
+        return  # No daemon has run on this node, so none would prune its records.
+    stored = HistoryFile(path).job(job, announcement.run, time.time())
+    ended = JobEnded(stored, simulated=False, daemon_start_wall_s=math.inf, state_dir=str(path.parent))
+    if _had_gpus(announcement, ended):
         append_record(_record(job.id, announcement, ended), path.parent)
 
 

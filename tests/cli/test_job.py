@@ -4,13 +4,16 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
+import threading
 import time
 
 import pytest
 
 from dvfsd.admin.install import render_slurm_script
 from dvfsd.base.paths import shipped
+from dvfsd.daemon.control.wire import OWNER_SOCKET_NAME, socket_address
 from dvfsd.jobs.store import load_announcements
 from testbed.daemon import DVFSD, running_daemon, wait_until
 from testbed.field import let_run
@@ -70,6 +73,37 @@ def test_the_epilog_restores_what_a_killed_daemon_left(tmp_path, standin):
     ended = daemon.cli("job", "end")
     assert (ended.returncode, ended.stdout, gpu.lock_mhz) == (1, "", None)
     assert "no daemon is running" in ended.stderr
+
+
+def end_and_read_records(daemon):
+    assert daemon.cli("job", "end", "--config", daemon.config_path).returncode == 1
+    return [json.loads(line) for line in (daemon.state_dir / "jobs.jsonl").read_text().splitlines()]
+
+
+def test_a_job_that_the_history_lacks_gets_an_empty_partial_record_if_it_had_a_gpu(tmp_path, standin):
+    standin.add("v100")
+    with running_daemon(tmp_path, env=JOB) as daemon:
+        daemon.stop()
+    for gpus in ("0", ""):
+        daemon.env["SLURM_JOB_GPUS"] = gpus
+        daemon.cli("job", "start")
+        [record] = end_and_read_records(daemon)
+        assert (record["job_id"], record["partial"], record["energy_joules"]) == ("7", True, 0)
+
+
+def test_a_job_gets_its_record_from_the_history_if_the_daemon_hangs_up(tmp_path, standin):
+    standin.add("v100", work="memory")
+    with running_daemon(tmp_path, env=JOB) as daemon:
+        daemon.cli("job", "start")
+        let_run(daemon, 2)
+        daemon.stop()
+    with socket.socket(socket.AF_UNIX) as stopping:
+        with socket_address(daemon.runtime_dir / OWNER_SOCKET_NAME) as address:
+            stopping.bind(address)
+        stopping.listen()
+        threading.Thread(target=lambda: stopping.accept()[0].close(), daemon=True).start()
+        [record] = end_and_read_records(daemon)
+    assert record["partial"] and record["energy_joules"] > 0
 
 
 def test_a_record_from_a_simulated_node_says_so_and_a_job_with_no_gpu_leaves_none(tmp_path):
