@@ -1,6 +1,7 @@
 """`dvfsd hold` and `dvfsd resume`."""
 
 import errno
+import math
 import os
 import re
 import shutil
@@ -105,6 +106,7 @@ def _gpus_and_command(words: list[str], after_dashes: list[str] | None) -> tuple
 def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoReturn:
     """Replace this process with the command. The hold is tied to the pid, so it ends however that does."""
     check_hold(message)
+    until_s = time.monotonic() + (message.for_s or math.inf)
     try:
         warn(request(message, Done, simulated=simulated or None).warning)
     except NoDaemonError:
@@ -114,9 +116,13 @@ def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoRe
     except NoAnswerError:
         warn(f"the daemon did not answer. {_leave_hold(message, simulated)}")
     except DvfsdError as error:
-        if not _is_held(simulated):
+        # One card that hangs is no reason to keep the command off the others.
+        if _is_held(simulated):
+            warn(str(error))
+        elif time.monotonic() >= until_s and not isinstance(error, InputError):
+            warn("the hold ran out while a GPU was still not at full speed. See `dvfsd status`.")
+        else:
             raise
-        warn(str(error))  # One card that hangs is no reason to keep the command off the others.
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

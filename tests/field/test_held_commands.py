@@ -64,4 +64,7 @@ def test_the_command_runs_though_a_capped_card_has_hung(standin, tmp_path):
         result = daemon.cli("hold", "--", "echo", "ran")
         assert (result.returncode, result.stdout) == (0, "ran\n")
         assert "GPU 0" in result.stderr
+        result = daemon.cli("hold", "--for", "1s", "--", "echo", "ran")
+        assert (result.returncode, result.stdout) == (0, "ran\n")
+        assert "the hold ran out" in result.stderr
         assert daemon.cli("hold", "7", "--", "echo", "ran").returncode == 2
