@@ -23,7 +23,7 @@ from dvfsd.report.outlook import Observed
 from dvfsd.report.records import Cap, Fleet, Period, Report, Subject
 from dvfsd.report.store import ReportStore
 
-# Half a million jobs fit in this much memory. Beyond it, the store goes to disk, which is slower.
+# Half a million jobs fit in this much memory. Beyond it, the store moves to disk.
 CACHE_KIB = 112 * 1024
 
 
