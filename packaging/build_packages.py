@@ -32,7 +32,7 @@ from dvfsd.base.paths import CONFIG_FILE
 
 PACKAGING = Path(__file__).resolve().parent
 CHECKOUT = PACKAGING.parent
-UV = (sys.executable, "-m", "uv", "--quiet", "--no-config")
+UV = (sys.executable, "-m", "uv", "--quiet")
 # Compiled libraries must run on glibc 2.28, which is older than that of any system that the manual names.
 WHEEL_PLATFORM = f"{platform.machine()}-manylinux_2_28"
 
