@@ -9,6 +9,7 @@ from pathlib import Path
 from testbed.standin import Code
 from tests.system.guest import (
     CONFIG_FILE,
+    NOBODY,
     VENV,
     VENV_DVFSD,
     as_member,
@@ -32,15 +33,16 @@ def installed():
     return run("dpkg-query", "--show", "--showformat=${db:Status-Status}", "dvfsd") == "installed"
 
 
-def joules_by_job(*options):
-    report = json.loads(run("dvfsd", "report", "--by", "job", "--json", *options, **as_member()))
-    return {row["key"]: row["energy_joules"] for row in report["rows"]}
+def cards():
+    return json.loads(run("dvfsd", "status", "--json", user=NOBODY))["gpus"]
 
 
 def starts_and_only_observes(node):
     run(*APT_INSTALL, PACKAGE)
     assert (unit("ActiveState"), unit("UnitFileState")) == ("active", "enabled")
-    assert [gpu["mode"] for gpu in json.loads(run("dvfsd", "status", "--json"))["gpus"]] == ["observe"] * 2
+    with slurm_job(node.gpus[0], 76):
+        wait_until(lambda: cards()[0]["job_ids"] == ["76"])
+        assert [card["mode"] for card in cards()] == ["observe", "observe"]
     assert node.writes() == []
 
 
@@ -50,25 +52,19 @@ def upgrades_under_a_running_job(node):
         configuration = CONFIG_FILE.read_text()
         run("systemctl", "reload", "dvfsd")
         wait_for_caps(node, 1200)
-        wait_until(lambda: json.loads(run("dvfsd", "status", "--json"))["gpus"][0]["job_ids"] == ["77"])
 
         # These are the two halves of an upgrade, between which a large one can spend minutes.
         run("dpkg", "--unpack", NEXT_PACKAGE)
         assert unit("ActiveState") == "inactive"
         assert unlocked(node)
-        history = Path("/var/lib/dvfsd/history.sqlite").read_bytes()
         run("dpkg", "--force-confold", "--configure", "dvfsd")
 
         assert CONFIG_FILE.read_text() == configuration
         wait_for_caps(node, 1200)
-        Path("/srv/before").mkdir()
-        Path("/srv/before/history.sqlite").write_bytes(history)
-        Path("/srv/before/config.yaml").write_text("state_dir: /srv/before\n")
-        shutil.chown("/srv/before", as_member()["user"])
-        before = joules_by_job("--config", "/srv/before/config.yaml")["77"]
-        assert before > 0
-        run("systemctl", "restart", "dvfsd")  # So that the history is written now.
-        assert joules_by_job()["77"] > before
+        wait_until(lambda: cards()[0]["job_ids"] == ["77"])
+    # Job 76 ended before the upgrade, so only the history from before can hold it.
+    report = json.loads(run("dvfsd", "report", "--by", "job", "--json", **as_member()))
+    assert {"76", "77"} <= {row["key"] for row in report["rows"] if row["energy_joules"] > 0}, report
 
 
 def stays_while_a_card_cannot_be_restored(node):

@@ -13,7 +13,7 @@ from tests.system.guest import VENV
 
 GUEST = CHECKOUT / ".cache/guest"
 GUEST_PYTHON = "3.11"
-BOOT_TIMEOUT_S = 900
+BOOT_TIMEOUT_S = 1500  # This only ends a guest that hangs.
 
 CHECK_UNIT = """\
 [Unit]
