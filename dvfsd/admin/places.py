@@ -63,6 +63,8 @@ def _rights_of_service(status: os.stat_result) -> int:
 
 def _file_system(path: Path) -> str:
     """The type of the mount that the path is on, or would be on."""
+    if not MOUNTS.exists():  # The chroot of a node image may have no /proc.
+        return ""
     kinds = {}
     for line in os.fsdecode(MOUNTS.read_bytes()).splitlines():
         mount, _, source = line.partition(" - ")

@@ -49,3 +49,8 @@ def test_the_service_reads_only_what_permissions_let_it(tmp_path, monkeypatch, p
     (tmp_path / "link").symlink_to(folder)
     for path in (folder, tmp_path / "link"):
         assert (places.profile_dir_problem(Config(profile_dir=path)) == "") == readable
+
+
+def test_a_chroot_without_proc_gets_no_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(places, "MOUNTS", tmp_path / "absent")
+    assert places.state_dir_warning(Config()) == ""
