@@ -9,7 +9,7 @@ import pytest
 from testbed.daemon import CHECKOUT
 from testbed.needs import need, need_program, need_root
 from testbed.standin import build_library
-from tests.system.guest import VENV
+from tests.system.guest import PATIENCE_S, VENV
 
 GUEST = CHECKOUT / ".cache/guest"
 GUEST_PYTHON = "3.11"
@@ -72,7 +72,9 @@ def boot(root, module):
         "-kernel": GUEST / "vmlinuz",
         "-drive": f"file={image},format=raw,if=none,id=disk",
         "-device": "nvme,drive=disk,serial=1",
-        "-append": "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 systemd.unit=check.service",
+        "-append": "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 systemd.unit=check.service "
+        # Emulated on a busy machine, Python can take longer to start than systemd's usual 90 s.
+        f"systemd.default_timeout_start_sec={PATIENCE_S}",
     }
     words = (word for option in options.items() for word in option)
     subprocess.run(["timeout", str(BOOT_TIMEOUT_S), qemu, "-nodefaults", "-no-reboot", *words])
