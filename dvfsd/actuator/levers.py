@@ -1,4 +1,8 @@
-"""The levers behind one shape: read a position, choose one, move to one, and undo."""
+"""One interface to every lever: read its position, choose one, move to one, and undo.
+
+A lever is one of the driver's controls. Its position is a tuple: (milliwatts,) for the power limit, (memory
+MHz, SM MHz) for application clocks, and (lowest MHz, highest MHz) for a lock.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +20,7 @@ RANGE_DEADLINE_S = 0.5  # A card whose reads hang may still take the write that 
 
 
 def read(controls: Controls, lever: Lever) -> Position:
-    """Where a lever stands. No getter is sure to show a lock, so there is taken to be none."""
+    """Where a lever stands. No getter is sure to show a lock, so a lock always reads as UNLOCKED."""
     if lever is Lever.POWER_LIMIT:
         return (round(controls.power_limit_w() * 1000),)
     if lever is Lever.APPLICATION_CLOCKS:
@@ -51,7 +55,7 @@ def move(controls: Controls, lever: Lever, position: Position) -> None:
     elif lever is Lever.APPLICATION_CLOCKS:
         controls.set_application_clocks(*position)
     elif lever is Lever.MEMORY_LOCK and position == UNLOCKED:
-        controls.unlock_memory()  # A lock at the top clock would not do: it has cost an RTX 5090 16%.
+        controls.unlock_memory()  # A lock at the top clock would not do: it has slowed an RTX 5090 by 16%.
     elif lever is Lever.MEMORY_LOCK:
         controls.lock_memory(*position)
     elif position == UNLOCKED:
@@ -84,9 +88,10 @@ def _shown_range(controls: Controls) -> tuple[int, int] | None:
 
 
 def _has_replaced(entry: Entry, shown: tuple[int, int] | None) -> bool:
-    """Only a floor above dvfsd's cap proves that the cap is gone. On less, a reset must not be left out.
+    """Whether the clock range that the driver shows proves that another lock has replaced dvfsd's.
 
-    Nothing proves it of a lock at the lowest clock, as in deep idle: a card's own floor may lie above that.
+    Only a minimum above dvfsd's cap proves that, and without proof the reset must still be made. Nothing
+    proves it of a lock at the lowest clock, as in deep idle, since a card's own minimum may lie above that.
     """
     caps_mhz = [lock[-1] for lock in (entry.applied, entry.pending) if lock and lock[0] < lock[-1]]
     return bool(shown and caps_mhz and shown[0] > max(caps_mhz))

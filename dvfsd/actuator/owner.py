@@ -11,16 +11,15 @@ from msgspec.structs import replace
 from dvfsd.gpu.records import Card
 from dvfsd.sampler.records import Observation
 
-BUSY_SHARE = 0.8  # Under a lighter load the driver may lower the clock by itself.
-CLOCK_TOLERANCE = 0.03  # A few steps of the clock.
+BUSY_SHARE = 0.8  # A card that is less busy than this may have its clock lowered by the driver.
+CLOCK_TOLERANCE = 0.03  # Clocks within this share, which is a few steps, count as the same clock.
 NEAR_POWER_LIMIT = 0.9  # Above this share of its limit a card may throttle between two readings.
 CONFIRM_S = 5.0  # Some cards are reported to take 4 s to come down to a new lock under load.
-BACK_OFF_S = 60.0  # After a cap was overridden, so that two owners do not fight over the lock.
-# A GeForce card lists a top clock that it never reaches. Its base clock is over half of that, and it parks
-# under a third of it.
+BACK_OFF_S = 60.0  # dvfsd waits this long after a cap was overridden, so that two owners do not fight.
+# A GeForce card lists a top clock that it never reaches. Its base clock is above this share of that clock.
 BASE_SHARE_OF_TOP = 0.5
-PARKED_SHARE_OF_TOP = 0.35
-# How high such a card boosts varies with its heat and its work, by less than this leaves room for.
+PARKED_SHARE_OF_TOP = 0.35  # An idle card parks below this share of its top clock.
+# A GeForce card's boost clock varies with heat and work, but stays above this share of the highest one seen.
 NORMAL_SHARE_OF_HIGHEST = 0.85
 
 
@@ -37,12 +36,14 @@ class Sign(Enum):
 class Lock(Enum):
     """Whose lock the card has, if dvfsd had set one."""
 
-    OURS = auto()  # Or one that slows nothing. Reset it.
+    OURS = auto()  # The lock is dvfsd's, or slows nothing. Reset it.
     THEIRS = auto()  # Another program's lock has replaced ours. Forget ours.
     UNSURE = auto()  # Ours may lie behind whatever is slowing the card. Leave it, but journalled.
 
 
 class Owner(Struct, frozen=True):
+    """What is known, from one poll to the next, of who controls a card's clock."""
+
     problem: str = ""  # A clause, once another owner is confirmed.
     lock: Lock = Lock.OURS
     suspect: bool = False  # Slow with no cap: a new cap might replace a lock that is not yet confirmed.
@@ -56,6 +57,7 @@ class Owner(Struct, frozen=True):
 
 
 def watch(owner: Owner, card: Card, seen: Observation) -> Owner:
+    """Take in one observation. A sign changes the verdict only after it has lasted for `CONFIRM_S`."""
     if seen.setting.cap_mhz != owner.cap_mhz and owner.lock is not Lock.UNSURE:
         owner = replace(owner, cap_mhz=seen.setting.cap_mhz, sm_before_cap_mhz=owner.sm_mhz)
     if not seen.settled:
@@ -72,10 +74,10 @@ def watch(owner: Owner, card: Card, seen: Observation) -> Owner:
         return owner
     if owner.problem:
         return _reconsider(owner, seen)
-    return _accuse(owner, least_mhz, seen) if sign in (Sign.ABOVE_CAP, Sign.TOO_SLOW) else owner
+    return _confirm_other_owner(owner, least_mhz, seen) if sign in (Sign.ABOVE_CAP, Sign.TOO_SLOW) else owner
 
 
-def _accuse(owner: Owner, least_mhz: float, seen: Observation) -> Owner:
+def _confirm_other_owner(owner: Owner, least_mhz: float, seen: Observation) -> Owner:
     if owner.cap_mhz is None:
         return replace(owner, problem=f"something else holds its clock at {seen.sm_mhz} MHz")
     if owner.sign is Sign.TOO_SLOW:
@@ -89,6 +91,7 @@ def _accuse(owner: Owner, least_mhz: float, seen: Observation) -> Owner:
 
 
 def _reconsider(owner: Owner, seen: Observation) -> Owner:
+    """Clear a doubt about the lock, or the other owner, once the clock behaves as expected again."""
     if owner.lock is Lock.UNSURE:
         at_our_cap = not _below(seen.sm_mhz, owner.cap_mhz) and not _below(owner.cap_mhz, seen.sm_mhz)
         gone = owner.sign is Sign.NORMAL or (owner.sign is Sign.TOO_SLOW and at_our_cap)
@@ -112,7 +115,10 @@ def _sign(least_mhz: float, seen: Observation) -> Sign:
 
 
 def may_be_locked(card: Card, least_mhz: float, seen: Observation) -> bool:
-    """Busy or not, so that the cap for an idle context does not erase a site's lock either."""
+    """Whether an uncapped, unthrottled card runs below `least_mhz`, as it would under another's lock.
+
+    It answers for an idle card too, so that the cap for an idle context does not erase a site's lock.
+    """
     if seen.setting.cap_mhz is not None or _may_be_throttled(seen):
         return False
     parked = not seen.busy_share and _below(seen.sm_mhz, (card.max_sm_mhz or 0) * PARKED_SHARE_OF_TOP)

@@ -19,7 +19,7 @@ CONNECT_DEADLINE_S = 30.0
 
 class Restored(Struct, frozen=True):
     restored: tuple[str, ...] = ()
-    failed: Mapping[str, str] = {}  # By UUID, why. These stay in the journal.
+    failed: Mapping[str, str] = {}  # This says why each failed, by UUID. They stay in the journal.
 
 
 def undo_entries(journal: Journal, uuid: str, controls: Controls) -> None:
@@ -45,7 +45,7 @@ def restore_card(journal: Journal, uuid: str, controls: Controls) -> None:
 def reset_lever(driver: Driver, journal: Journal, index: int, uuid: str, lever: Lever) -> None:
     """On a card that the caller has claimed, put a lever at the driver's default, whoever moved it."""
     controls = driver.controls(index)
-    undo_entries(journal, uuid, controls)  # Or a later undo would put back what this lifts.
+    undo_entries(journal, uuid, controls)  # This comes first, or a later undo would put back what this lifts.
     if lever in levers.LOCKS:
         levers.move(controls, lever, levers.UNLOCKED)
         return

@@ -70,7 +70,7 @@ READINGS = {
 class GpuCheckup(Struct, frozen=True):
     index: int
     up: bool
-    obstacles: tuple[str, ...]  # To control.
+    obstacles: tuple[str, ...]  # These keep dvfsd from controlling this GPU.
     uuid: str | None = None  # A GPU that does not answer has only an index.
     name: str | None = None
     architecture: str | None = None
@@ -94,7 +94,7 @@ class GpuCheckup(Struct, frozen=True):
 
 class Checkup(Struct, frozen=True):
     driver_problem: str | None
-    obstacles: tuple[str, ...]  # To controlling any GPU.
+    obstacles: tuple[str, ...]  # These keep dvfsd from controlling any GPU.
     warnings: tuple[str, ...]  # What would go wrong only in the service, or only on several nodes.
     daemon_running: bool
     daemon_problems: tuple[str, ...]  # Its unit may hide from it what this process can see.
@@ -124,7 +124,8 @@ def check_node(driver: Driver, config: Config) -> Checkup:
         driver_problem=None if gpus else no_gpus,
         obstacles=(
             *_node_obstacles(config, engine.cards),
-            *(_server_problems(config) if daemon_problems is None else ()),  # Else the daemon tells them.
+            # A running daemon reports these itself.
+            *(_server_problems(config) if daemon_problems is None else ()),
         ),
         warnings=tuple(filter(None, (profile_dir_problem(config), state_dir_warning(config)))),
         daemon_running=daemon_problems is not None,

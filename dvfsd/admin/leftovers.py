@@ -19,17 +19,17 @@ from dvfsd.gpu.protocol import Controls, Driver, Gpu
 from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Lever
 from dvfsd.sampler.sampler import POLL_S, Sampler
 
-STEADY_POLLS = 5  # A card that is winding down passes through any one clock in less than these.
+STEADY_POLLS = 5  # A card whose clock is falling to idle stays at no one clock for this many polls.
 
 
 def unlisted_settings(gpu: Gpu, controls: Controls) -> dict[Lever, str]:
-    """By lever, a sentence on what was seen and how to lift it."""
+    """For each lever that is lowered but in no journal, a sentence on what was seen and how to lift it."""
     card = gpu.card
     listed = _journalled(card)
     seen = dict(_lowered(gpu, controls))
     listed |= _journalled(card)  # A daemon may have set or lifted a cap while the card was being read.
     if Lever.APPLICATION_CLOCKS in seen.keys() | listed:
-        seen.pop(Lever.LOCKED_CLOCKS, None)  # They explain the low clock.
+        seen.pop(Lever.LOCKED_CLOCKS, None)  # The application clocks explain the low clock.
     return {
         lever: f"{clause}, and no journal lists that. Unless it is your site's own setting, "
         f"lift it with `dvfsd restore --reset {lever.value} {card.index}`."
@@ -39,7 +39,7 @@ def unlisted_settings(gpu: Gpu, controls: Controls) -> dict[Lever, str]:
 
 
 def reset_cards(driver: Driver, journal: Journal, lever: Lever, names: Sequence[str]) -> Restored:
-    """Put one lever of these GPUs, or of all, at the driver's default. A running daemon is asked for them."""
+    """Put one lever of these GPUs, or of all, at the driver's default. A running daemon lends each first."""
     [count] = each_in_time([driver.connect], CONNECT_DEADLINE_S)
     if isinstance(count, DvfsdError):
         raise count

@@ -9,7 +9,7 @@ from pathlib import Path
 from dvfsd.config.profiles import profile_files
 from dvfsd.config.schema import Config
 
-HIDDEN_BY_SANDBOX = (Path("/tmp"), Path("/var/tmp"))  # By the unit's PrivateTmp.
+HIDDEN_BY_SANDBOX = (Path("/tmp"), Path("/var/tmp"))  # The unit's PrivateTmp hides these from the service.
 MOUNTS = Path("/proc/self/mountinfo")
 # The kernel's names, less any "fuse." before them.
 NETWORK_FILE_SYSTEMS = {

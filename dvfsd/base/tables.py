@@ -22,12 +22,13 @@ from dvfsd.base.text import printable
 
 DELIMITERS = ",;\t"
 MAX_TITLE_LINES = 20  # How far down the header may be.
-MAX_ROW_CHARS = 2**16  # A hundred times the widest trace's. A row is held in memory many times over.
+# This is a hundred times the widest row of a trace. It is limited since parsing copies a row many times.
+MAX_ROW_CHARS = 2**16
 CHUNK_BYTES = 2**16
 CHUNK_LINES = 64
 NO_READING = frozenset({"", "n/a", "[n/a]", "#n/a", "na", "nan", "null", "none", "-"})
 
-# A spreadsheet runs a cell that begins with one of these, and in some countries begins one at each semicolon.
+# A spreadsheet runs a cell that begins with = + @ or -. In some countries each semicolon begins a new cell.
 _FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+@-])')
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
@@ -35,7 +36,7 @@ _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark 
 
 def spreadsheet_text(text: str) -> str:
     """Text for a cell, such that a spreadsheet does not run it as a formula."""
-    if text.isalnum():  # Most job ids, of which a report may have a hundred thousand.
+    if text.isalnum():  # This fast path takes most job ids, of which a report may have a hundred thousand.
         return text
     return _FORMULA_START.sub(r"\1'", printable(text).strip())
 
@@ -57,7 +58,7 @@ class Row(Struct, frozen=True):
         if cell.lower() in NO_READING:
             return None
         if self.decimal_mark == "." and _NUMBER.fullmatch(cell) and math.isfinite(value := float(cell)):
-            return value  # Nearly every cell, of which a trace has millions.
+            return value  # This fast path takes nearly every cell, of which a trace has millions.
         if self.decimal_mark is None and _GROUPED[","].fullmatch(cell):
             raise self.error(
                 column, f"the comma in {cell!r} may mark decimals or thousands. Write it without"
@@ -80,7 +81,8 @@ class OtherHeader(Struct, frozen=True):
 
     accepts: Callable[[Sequence[str]], bool]
     advice: str  # For a file that has neither.
-    is_message: Callable[[Sequence[str]], bool] = lambda cells: False  # Such a row may have any width.
+    # Whether a row is a message from the program that wrote the file. Such a row may have any width.
+    is_message: Callable[[Sequence[str]], bool] = lambda cells: False
 
 
 NO_OTHER_HEADER = OtherHeader(lambda names: False, "Add that column.")
@@ -109,6 +111,7 @@ class _Lines(Iterator[str]):
         self._row_chars = 0
 
     def one_by_one(self) -> Iterator[str]:
+        """The lines, each of which counts as a whole row against the limit."""
         for line in self:
             self.end_row()
             yield line
@@ -171,7 +174,7 @@ def _rows(
         if not "".join(cells).strip() or cells[0].startswith("# "):
             continue
         if _names(cells[:1]) == header[:1] and _names(cells) == header:
-            continue  # Where two files were joined.
+            continue  # The header repeats where two files were joined.
         if "".join(cells[len(header) :]).strip() and not other.is_message(cells):
             raise InputError(
                 f"{path}, row {line} has {len(cells)} cells under a header of {len(header)}. "
@@ -181,7 +184,7 @@ def _rows(
 
 
 def _decimal_mark(lines: Iterator[str], delimiter: str) -> str | None:
-    """The mark in a number where it cannot be one that groups thousands."""
+    """Find the file's decimal mark, from numbers such as 0,125 or 1,5 in which it cannot group thousands."""
     edge, candidates = ('"', ",") if delimiter == "," else (f'[{delimiter}"\r\n]', ",.")
     found: set[str] = set()
     while chunk := "".join(islice(lines, CHUNK_LINES)):
@@ -197,6 +200,7 @@ def _decimal_mark(lines: Iterator[str], delimiter: str) -> str | None:
 def _find_header(
     path: Path, lines: Iterator[str], kind: str, required: Sequence[str], other: OtherHeader
 ) -> tuple[int, str, list[str]]:
+    """Return the header's line number, the delimiter and the names of the columns."""
     missing = list(required)
     for number, line in zip(range(1, MAX_TITLE_LINES + 1), lines, strict=False):
         delimiter = max(DELIMITERS, key=line.count)

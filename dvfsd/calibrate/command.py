@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.gpu.records import Card
 
-STOP_GRACE_S = 5.0  # Between SIGTERM and SIGKILL.
+STOP_GRACE_S = 5.0  # A command has this long to stop between SIGTERM and SIGKILL.
 STDERR = 2
 
 # When the job ended, or None while it runs. It raises if the job failed.

@@ -9,9 +9,9 @@ from dvfsd.sampler.checks import power_ceiling_w
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import Sampler
 
-COUNTER_POLL_S = 0.005  # About what a reading of the counter costs.
+COUNTER_POLL_S = 0.005  # The energy counter is polled this often, which is about as long as a reading takes.
 COUNTER_WAIT_S = 0.3  # The counter moves every 100 ms, so one that stands for this long is stuck.
-MIN_RUN_S = 1.0  # Over less, one step of the counter is more than a tenth of a job's energy.
+MIN_RUN_S = 1.0  # In a shorter run, one step of the energy counter is more than a tenth of the job's energy.
 
 
 def _each_process(pid: int) -> Job:

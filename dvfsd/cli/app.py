@@ -9,9 +9,10 @@ AFTER_DASHES = "dvfsd.after_dashes"  # The key, in a context's `meta`, of the wo
 
 
 def command_group(help: str, *, by_purpose: bool = False) -> typer.Typer:
-    """Only typer's rich help can list commands `by_purpose`.
+    """Make a group of commands. With `by_purpose`, its help lists them under headings.
 
-    Other help is plain, since the rich form also draws a box around each usage error, which suits no log.
+    Only typer's rich help can do that. Other help is plain, since the rich form also draws a box around each
+    usage error, which suits no log.
     """
     return typer.Typer(
         help=help,

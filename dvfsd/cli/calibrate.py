@@ -100,13 +100,15 @@ def calibrate(
         name = results.file_name(chosen.card.name, chosen.card.uuid.removeprefix("GPU-")[:8], *part)
         profile = output or _default_dir(settings, simulate) / name
         results.check_writable(profile)
-        # The profile is read now, since one fitted to these very runs would give the estimator the answer.
+        # The runs also test the daemon's slowdown estimator. It gets the profile from before the sweep,
+        # since one fitted to these very runs would give it the answer.
         terms = terms_on_file(chosen.card, settings)
         _ask(plan, profile, yes)
         rows, timed_runs = _measure(experiment, plan, lever, profile.with_suffix(".partial.csv"))
     sweep = results.write_file(profile.with_suffix(".csv"), format_sweep(rows).encode())
     comparisons = compare_runs(terms, timed_runs)
-    if comparisons and not json:  # Before the fit, which may refuse a sweep that still tests the estimator.
+    # The comparison is printed before the fit, since it is of use even if the fit refuses the sweep.
+    if comparisons and not json:
         print(comparison_text(comparisons), end="\n\n")
     written = results.write_results(rows, results.match_card(chosen.card), profile, sweep)
     print_summary(written, comparisons, settings, json)
@@ -139,6 +141,7 @@ def _ask(plan: Plan, profile: Path, yes: bool) -> None:
 def _measure(
     experiment: Experiment, plan: Plan, lever: Lever, partial: Path
 ) -> tuple[list[SweepRow], list[TimedRun]]:
+    """Run the sweep. If it fails, save the rows so far in the file `partial`."""
     rows: list[SweepRow] = []
     times_s: list[float] = []
 

@@ -30,7 +30,7 @@ from dvfsd.daemon.control.protocol import Done, HoldRequest, Resumed, ResumeRequ
 from dvfsd.daemon.early_holds import leave_holds
 
 _GPU_LIST = re.compile(r"((\d+|GPU-[\w-]+)(,|$))+", re.IGNORECASE)
-MAX_NAME_CHARS = 30  # Of a command, where it stands as the reason for its hold.
+MAX_NAME_CHARS = 30  # A command's name is cut to this length where it is given as the reason for a hold.
 NOT_RUNNABLE, NOT_FOUND = 126, 127  # The exit statuses that a shell gives such a command.
 
 GpusArgument = Annotated[
@@ -94,7 +94,7 @@ def resume(
 def _gpus_and_command(words: list[str], after_dashes: list[str] | None) -> tuple[list[str], list[str]]:
     if after_dashes is None:
         return words, []
-    if not after_dashes or not after_dashes[0]:  # As from a shell variable that is not set.
+    if not after_dashes or not after_dashes[0]:  # An empty word comes from a shell variable that is not set.
         raise InputError("no command follows `--`. Give one, or leave `--` out to hold until `dvfsd resume`.")
     gpus, command = words[: -len(after_dashes)], words[-len(after_dashes) :]
     # `--` may also be an option's value, or only end the options, as in `dvfsd hold -- 0 1`.

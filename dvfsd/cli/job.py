@@ -23,7 +23,7 @@ from dvfsd.jobs.slurm import environment
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.ledger.job_record import append_record, job_record
 
-# With the deadline for the cards, this ends before the epilog script kills the command at 30 s.
+# This and the deadline for the cards add up to less than 30 s, when the epilog script kills the command.
 CONNECT_DEADLINE_S = 20.0
 
 job = command_group("Tell the daemon of a Slurm job, from a prolog or epilog.")
@@ -72,7 +72,7 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
             request(RecordLostRequest(job_id, str(error)), Done)
         raise
     finally:
-        print_json(record)  # Last, since a full standard output ends the command.
+        print_json(record)  # This comes last, since a full standard output ends the command.
 
 
 def _had_gpus(announcement: Announcement | None, ended: JobEnded) -> bool:

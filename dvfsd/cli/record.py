@@ -26,7 +26,7 @@ from dvfsd.sim.clock import SimulatedClock
 from dvfsd.sim.nodes import NODES
 from dvfsd.trace.columns import MAX_BYTES, trace_columns
 
-MAX_POLL_BYTES = 2**16  # More than the rows of 64 GPUs take.
+MAX_POLL_BYTES = 2**16  # One poll's rows take less than this, even with 64 GPUs.
 
 
 def record(
@@ -43,7 +43,7 @@ def record(
     """Write a trace of the GPUs' counters, for `dvfsd replay`. Changes no setting."""
     load_config_or_defaults(config)
     seconds = None if duration is None else seconds_in(duration)
-    if simulate and node and str(file) in NODES:  # As in `record --simulate h100 FILE`.
+    if simulate and node and str(file) in NODES:  # `record --simulate h100 FILE` has the two swapped.
         file, node = Path(node), str(file)
     simulated = simulated_node(node, simulate)
     # A simulation of known length need not wait for real time.
@@ -85,7 +85,7 @@ def _write(file: Path, columns: Sequence[str], polls: Iterator[Rows], *, force: 
 
 
 def _caps() -> Caps | None:
-    """The caps that a running daemon has set. A card cannot be asked for its own."""
+    """The caps that a running daemon has set, or None if it does not answer. A card cannot report its cap."""
     try:
         status = request(StatusRequest(), Status, simulated=False, timeout_s=POLL_S / 2)
     except NoDaemonError:

@@ -20,7 +20,7 @@ from dvfsd.policy.records import Decision
 from dvfsd.sampler.records import Observation
 
 CAVEAT = "A recording cannot answer a cap, so the adaptive policy goes by the profile where it would measure."
-# This is no rich table, since each line is printed as it comes, and a trace may have hours of them.
+# A `rich` table would hold every line back until the end, and a trace may have hours of them.
 CHANGE = "{:<9} {:<4} {:<14} {:<13} {}"
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dvfsd.config.records import CurvePoint
 from dvfsd.gpu.records import Card
 
-MIN_SLOPE_SHARE = 0.05  # Of a curve's top clock. Over a shorter step, its slope is mostly noise.
+# A slope is taken over at least this share of a curve's top clock. Over less it is mostly noise.
+MIN_SLOPE_SHARE = 0.05
 
 
 def top_clock_mhz(card: Card) -> int | None:

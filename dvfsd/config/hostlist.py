@@ -9,7 +9,7 @@ from itertools import islice
 from dvfsd.base.errors import InputError
 from dvfsd.config.values import parse_name, quoted
 
-MAX_NAMES = 20_000  # More nodes than the largest clusters have, and still compared in under a second.
+MAX_NAMES = 20_000  # This is more nodes than the largest clusters have, and still takes under a second.
 MAX_RANGES = 200  # `expand` recurses once for each pair of brackets.
 
 

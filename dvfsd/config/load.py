@@ -17,7 +17,7 @@ from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget, format_latency, format_wait
 
 DEFAULTS = Config()
-HASH_DIGITS = 12  # Enough to tell a fleet's configurations apart at a glance.
+HASH_DIGITS = 12  # This many digits of a hash tell a fleet's configurations apart at a glance.
 
 
 def config_file(path: Path | None) -> Path | None:

@@ -62,13 +62,13 @@ def for_card(config: Config, card: Card) -> CardConfig:
     settings = {name: getattr(config, name, None) for name in CardConfig.__struct_fields__}
     for override in config.gpus:
         if matches(override.match, card):
-            for name, under in settings.items():
+            for name, inherited in settings.items():
                 if (value := getattr(override, name)) is not None:
-                    settings[name] = under | value if isinstance(under, dict) else value
+                    settings[name] = inherited | value if isinstance(inherited, dict) else value
     return CardConfig(**settings)  # type: ignore[arg-type]
 
 
 def lever_of(card: Card, config: Config) -> Lever:
-    """The configured lever, else the card's best. No other stands in for a configured one that it lacks."""
+    """The lever that is configured, or else the card's best. If the card lacks the configured one, NONE."""
     lever = for_card(config, card).lever or next(iter(card.levers), Lever.NONE)
     return lever if lever in card.levers else Lever.NONE

@@ -21,7 +21,7 @@ from dvfsd.gpu.records import Card
 FORMAT = 1
 GENERIC = "generic"
 SUFFIXES = (".yaml", ".yml")
-MAX_RATIO = 100  # Far beyond what a clock can do to power or time.
+MAX_RATIO = 100  # No clock can change power or time by anything near this factor.
 
 Ratio = Annotated[float, values.number(1 / MAX_RATIO, MAX_RATIO)]
 
@@ -40,7 +40,8 @@ class Relative(Struct, frozen=True):
 class ProfileFile(Struct, frozen=True):
     format: Annotated[int, _parse_format] = FORMAT
     match: tuple[Match, ...] = ()  # The profile applies to a card that fits any of these.
-    top_clocks_mhz: tuple[Megahertz, ...] = ()  # Of the cards for which its clocks hold as they stand.
+    # The top clocks of the cards to which the profile's clocks apply as they stand.
+    top_clocks_mhz: tuple[Megahertz, ...] = ()
     assumed: tuple[WorkClass, ...] = ()  # The classes whose curves nobody measured.
     fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
     min_clocks_mhz: dict[WorkClass, Megahertz] = {}

@@ -97,7 +97,8 @@ class Server(Struct, frozen=True):
     job_id: str = ""  # The job that asked for it, whose GPUs are the server's.
     matched: bool = False  # The configuration names its GPUs.
     user: str = ""  # Who runs it, by name or number, if the configuration says.
-    engine: EngineNames | None = None  # As the operator describes it. By default, its page tells.
+    # The operator's description of the engine. If None, the engine is recognised from its metrics.
+    engine: EngineNames | None = None
     percentiles: tuple[Percentile, ...] = ()
     name: str = ""  # What the metrics call it, since anyone may read those and the url is private.
 

@@ -29,7 +29,7 @@ Series = Annotated[str, values.parse_series]
 TimedSeries = Annotated[str, values.parse_timed_series]
 TimeOfDay = Annotated[str, values.parse_time_of_day]
 
-MAX_SERVERS = 64  # Each has a thread.
+MAX_SERVERS = 64  # Each server is scraped by a thread of its own, so their number is limited.
 NODE_BUDGET = "node"  # The name under which gpu_power_budget_watts is reported, beside the power groups.
 
 
@@ -120,7 +120,7 @@ class ServerTarget(Struct, frozen=True):
     url: Annotated[str, values.parse_url]
     time_per_token: Seconds | dict[Statistic, Seconds] | None = None  # A bare value is a mean.
     time_to_first_token: Seconds | dict[Statistic, Seconds] | None = None
-    match: tuple[Match, ...] = ()  # Empty: the GPUs of the job that listens on the url's port.
+    match: tuple[Match, ...] = ()  # If empty, the GPUs are those of the job that listens on the url's port.
     key_file: AbsolutePath | None = None
     user: str | None = None
     engine: ServerEngine | None = None
@@ -167,7 +167,8 @@ class JobRule(Struct, frozen=True):
 class Jobs(Struct, frozen=True):
     opt_in: bool = False
     allow_opt_out: bool = True
-    allow_latency_targets: bool | None = None  # As allow_opt_out, since a target can force full speed.
+    # If this is not set, it follows allow_opt_out, since a target can force full speed.
+    allow_latency_targets: bool | None = None
     min_slowdown_budget: Budget = 0.0  # The bounds on what a user may ask for, in either measure.
     max_slowdown_budget: Budget = 0.25
     rules: tuple[JobRule, ...] = ()

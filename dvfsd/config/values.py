@@ -14,9 +14,11 @@ from dvfsd.config.records import Latency, Percentile
 
 DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 DAYS = tuple(name[:3] for name in DAY_NAMES)
-MAX_QUOTED_CHARS = 60  # Enough to recognise a value, and a message stays one line.
-MAX_TARGETS = 5  # For one latency. Each is judged for every model and engine at every scrape.
-MIN_WAIT_S, MAX_WAIT_S = 10.0, 7 * 86400.0  # For deep idle. A running job has pauses of up to the first.
+MAX_QUOTED_CHARS = 60  # An error quotes this much of a value, which identifies it and keeps to one line.
+# One latency may have this many targets. Each is judged for every model and engine at every scrape.
+MAX_TARGETS = 5
+# These bound deep_idle_after. A running job may pause for up to the minimum.
+MIN_WAIT_S, MAX_WAIT_S = 10.0, 7 * 86400.0
 
 _NUMBER = r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)"
 _EXPONENT = r"(?:e[-+]?[0-9]{1,3})?"

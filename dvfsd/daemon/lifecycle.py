@@ -47,7 +47,7 @@ FIRST_ANSWERS_S = 10.0  # How long readiness waits for a driver that is slow to 
 class Node(Struct, frozen=True):
     driver: Driver
     identify: Callable[[int], Job | None]
-    open_source: Callable[[Server], Source]  # Of an inference server's metrics.
+    open_source: Callable[[Server], Source]  # Opens an inference server's metrics.
     simulation: str = ""  # The simulated node's name.
 
 
@@ -89,7 +89,7 @@ def run_daemon(
     journal = Journal(directory)
 
     with instance_lock(directory) as lock:
-        _undo_earlier_run(node, journal)  # First, so that nothing else that is wrong can prevent it.
+        _undo_earlier_run(node, journal)  # This comes first, so that no other fault can prevent it.
         config = read_config()
         pool = WorkerPool(node.driver, node.identify, journal, exchange)
         loop = Loop(Engine(config, load_profiles(config)), pool, Scrapers(node.open_source))
@@ -97,7 +97,8 @@ def run_daemon(
             services = stack.enter_context(closing(Services(loop, read_config, simulated=simulated)))
             commands = Commands(loop, directory, services, simulated=simulated)
             sockets = stack.enter_context(control_socket(directory, commands.handle))
-            commands.load_state()  # Only now, or a job that starts in between would be missed.
+            # The socket must listen before the state is read, or a job that starts in between is missed.
+            commands.load_state()
             try:
                 _log_start(node, config)
                 pool.start()
@@ -199,7 +200,10 @@ def _log_start(node: Node, config: Config) -> None:
 
 
 def _confirm_restored(pool: WorkerPool) -> None:
-    """Any other entry is claimed by a living `calibrate` or `selftest`, which will undo it."""
+    """Raise an error if the journal still lists a setting of this daemon's or of a process that has died.
+
+    Any other entry belongs to a running `calibrate` or `selftest`, which will undo it.
+    """
     journalled = {entry.uuid for entry in pool.journal.entries()}
     hung = {worker.card.uuid for worker in pool.workers if worker.card and worker.thread.is_alive()}
     if left := pool.journal.orphans() | (journalled & hung):

@@ -15,7 +15,7 @@ from dvfsd.base.text import printable
 
 log = logging.getLogger(__name__)
 
-MAX_UNWRITTEN = 2000  # So many lines are kept for a reader who has paused. That is hours of the log.
+MAX_UNWRITTEN = 2000  # This many lines, which is hours of the log, are kept for a reader who has paused.
 DRAIN_S = 0.4  # How long a stop waits for that reader, once for the log and once for any last error.
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 

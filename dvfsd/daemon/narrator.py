@@ -13,7 +13,8 @@ from dvfsd.sampler.energy import disagreement
 
 log = logging.getLogger(__name__)
 
-BURST = 6  # One topic gets at most this many lines in `BURST_S`. The next line gives its state by then.
+# One topic gets at most `BURST` lines in any `BURST_S` seconds. Its next line then gives its latest state.
+BURST = 6
 BURST_S = 600.0
 
 _Key = tuple[str, int | str]  # A kind of topic, and the GPU's index or the server's url that it is about.
@@ -26,14 +27,18 @@ class _Topic:
     seen: str = ""  # Its latest state.
     logged: str = ""  # Its state in the last line that was logged.
     unlogged_changes: int = 0
+    # These are the times of its last `BURST` lines, oldest first.
     logged_s: deque[float] = field(default_factory=lambda: deque([-math.inf] * BURST, maxlen=BURST))
 
 
-# References and probes are routine. A gap in the data is brief, or has a line of its own.
+# Decisions with these causes are not logged. The adaptive policy routinely runs at a reference clock or a
+# probe clock to measure a job, and a gap in the data is either brief or has a line of its own.
 UNLOGGED_CAUSES = frozenset({"reference", "probe", "no_data"})
 
 
 class Narrator:
+    """Compares each snapshot with what was last logged, and logs the differences."""
+
     def __init__(self) -> None:
         self._topics: defaultdict[_Key, _Topic] = defaultdict(_Topic)
         self._now_s = 0.0
@@ -41,31 +46,34 @@ class Narrator:
     def review(self, snapshot: Snapshot, now_s: float) -> None:
         self._now_s, health = now_s, snapshot.health
         waiting = health.driver_problem and f"{health.driver_problem} Waiting for the driver."
-        self._problem(("driver", 0), "", waiting, "the NVIDIA driver is open")
+        self._log_problem(("driver", 0), "", waiting, "the NVIDIA driver is open")
         pending = "some settings could not be undone; they stay in the journal and are retried"
-        self._problem(
+        self._log_problem(
             ("journal", 0), "", pending if health.pending_restores else "", "every setting is undone"
         )
-        self._problem(("pods", 0), "", health.pods_problem, "the Kubernetes API answers again")
+        self._log_problem(("pods", 0), "", health.pods_problem, "the Kubernetes API answers again")
         schedule = f"schedule {health.schedule} is in force" if health.schedule else "no schedule is in force"
         self._log_change(("schedule", 0), health.schedule, logging.INFO, schedule)
         losses = health.history_losses
-        self._count(("lost", 0), losses.lost_j, "history has lost {} J since the start")
+        self._log_growth(("lost", 0), losses.lost_j, "history has lost {} J since the start")
         merged = "history has kept {} entries without their cap or job since the start, to save memory"
-        self._count(("merged", 0), losses.merged_entries, merged)
+        self._log_growth(("merged", 0), losses.merged_entries, merged)
         for index, why in health.unopened_gpus.items():
-            self._problem(("down", index), f"GPU {index}: ", f"down: {why}", "")
+            self._log_problem(("down", index), f"GPU {index}: ", f"down: {why}", "")
         self._review_servers(snapshot.servers)
         if not health.detached:
             for gpu in snapshot.gpus:
                 self._review_gpu(gpu)
 
     def _review_servers(self, servers: Iterable[ServerSnapshot]) -> None:
-        """Pods' servers come and go without end, so one that has gone is forgotten."""
+        """Log the servers' problems.
+
+        A server that has gone is forgotten, since pods come and go without end.
+        """
         gone = {key for key in self._topics if key[0] == "server"}
         for each in servers:
             url, problem = each.server.url, each.problem and without_target(each.server, each.problem)
-            self._problem(("server", url), "", problem, f"the server {url} has its target again")
+            self._log_problem(("server", url), "", problem, f"the server {url} has its target again")
             gone.discard(("server", url))
         for key in gone:
             del self._topics[key]
@@ -78,44 +86,48 @@ class Narrator:
         self._log_change(("setup", card.index), setup, logging.INFO, prefix + setup)
         if not gpu.up:
             if gpu.problem:
-                self._problem(("down", card.index), prefix, f"down: {gpu.problem}", "")
+                self._log_problem(("down", card.index), prefix, f"down: {gpu.problem}", "")
             return
-        self._problem(("down", card.index), prefix, "", "up again")
+        self._log_problem(("down", card.index), prefix, "", "up again")
         gaps = prefix + "no readings for {} s in all, which count as no job's and no class's time"
-        self._count(("gap", card.index), gpu.totals.gap_s, gaps)
+        self._log_growth(("gap", card.index), gpu.totals.gap_s, gaps)
         self._review_writes(gpu, prefix)
         doubt = gpu.observation.doubt if gpu.observation else ""
-        self._problem(("doubt", card.index), prefix, doubt, "its counters can be believed again")
+        self._log_problem(("doubt", card.index), prefix, doubt, "its counters can be believed again")
         self._review_energy(gpu, prefix)
         contested = f"left alone: {terms.hold}" if gpu.other_owner else ""
-        self._problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
+        self._log_problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
         if (decision := gpu.decision) and decision.cause not in UNLOGGED_CAUSES and not gpu.other_owner:
             # The adaptive policy moves the clock as a routine; the fixed one only when the class changes.
             state = terms.hold or (decision.reason if decision.cause == "fixed" else decision.cause)
             self._log_change(("clock", card.index), state, logging.INFO, prefix + decision.reason)
 
     def _review_energy(self, gpu: GpuSnapshot, prefix: str) -> None:
-        """The ratio drifts, so only whether there is one counts as a change."""
+        """Log when the energy counter starts or stops disagreeing with the power reading.
+
+        The ratio between the two drifts, so a new ratio does not count as a change.
+        """
         key = ("energy", gpu.terms.card.index)
         if ratio := gpu.observation and gpu.observation.counter_ratio:
             self._log_change(key, "disagree", logging.WARNING, prefix + disagreement(ratio))
         else:
-            self._problem(key, prefix, "", "its energy counter agrees with its power reading again")
+            self._log_problem(key, prefix, "", "its energy counter agrees with its power reading again")
 
     def _review_writes(self, gpu: GpuSnapshot, prefix: str) -> None:
-        """A missing permission is refused on every card, and its cause and fix are logged only once."""
+        """Log a failed write. A missing permission fails on every card, but is logged for only one."""
         index = gpu.terms.card.index
         logged = (t.logged for (kind, other), t in self._topics.items() if kind == "write" and other != index)
         refused = gpu.problem and gpu.terms.lever is Lever.NONE
         if not (refused and cause_of(gpu.problem) in map(cause_of, logged)):
-            self._problem(("write", index), prefix, gpu.problem, "it takes its settings again")
+            self._log_problem(("write", index), prefix, gpu.problem, "it takes its settings again")
 
-    def _problem(self, key: _Key, prefix: str, problem: str, recovery: str) -> None:
+    def _log_problem(self, key: _Key, prefix: str, problem: str, recovery: str) -> None:
+        """Warn when a problem appears or changes, and log `recovery` when it has gone."""
         self._log_change(
             key, problem, logging.WARNING if problem else logging.INFO, prefix + (problem or recovery)
         )
 
-    def _count(self, key: _Key, total: float, template: str) -> None:
+    def _log_growth(self, key: _Key, total: float, template: str) -> None:
         """Warn whenever a sum that should stay at zero has grown."""
         figure = str(round(total) or "")
         self._log_change(key, figure, logging.WARNING, template.format(figure))

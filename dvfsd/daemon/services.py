@@ -27,12 +27,14 @@ from dvfsd.policy.power.budgets import check_power_budgets
 
 log = logging.getLogger(__name__)
 
-# Just under a second, so that the chores fall on the cycle at each full second. Any watchdog allows that.
+# Chores run this often. It is just under a second, so that they fall on the cycle at each full second, which
+# is often enough for any watchdog.
 CHORES_S = 0.95
 # A disk that takes a job's checkpoint can need seconds. The GPUs are restored by then, and a pod's daemon is
 # killed only after 20 s.
 HISTORY_CLOSE_S = 10.0
-HISTORY_READ_S = 5.0  # Well within the time for which an epilog's command waits for its answer.
+# A read of the history may take this long, which is well within the time that an epilog's command waits.
+HISTORY_READ_S = 5.0
 
 
 class Services:
@@ -127,7 +129,8 @@ class Services:
         history_file = history_path(config, simulated=self._simulated)
         if config.listen != self._listen:
             self._move_metrics(config.listen)
-        self._pods.follow(config.kubernetes)  # First, or a pod that opted out could be capped for a moment.
+        # This comes first, or a pod that opted out could be capped for a moment.
+        self._pods.follow(config.kubernetes)
 
         def adopt() -> None:
             self._history.follow(history_file, config.history_days)

@@ -8,17 +8,23 @@ from dvfsd.servers.records import STEPS_LABEL, Labels, ServerReading
 
 
 def answers_in(reading: ServerReading, server: Server, slow: Set[tuple[Latency, Labels]]) -> Answers:
-    """`slow` has the streams whose mean over the last minute is above its target."""
-    requests = _judged(reading, server, Latency.TIME_TO_FIRST_TOKEN, slow)
-    return Answers(reading.tokens, 0.0, *requests, *_judged(reading, server, Latency.TIME_PER_TOKEN, slow))
+    """Count the requests and tokens in one reading of a server, and those that met their targets.
+
+    `slow` names the series, by latency and labels, whose mean over the last minute is above its target.
+    """
+    requests = _count_timely(reading, server, Latency.TIME_TO_FIRST_TOKEN, slow)
+    return Answers(
+        reading.tokens, 0.0, *requests, *_count_timely(reading, server, Latency.TIME_PER_TOKEN, slow)
+    )
 
 
-def _judged(
+def _count_timely(
     reading: ServerReading, server: Server, latency: Latency, slow: Set[tuple[Latency, Labels]]
 ) -> tuple[float, float]:
-    """All that were timed, and those of them within the highest percentile's target.
+    """Return how many were timed, and how many of those met the target of the highest percentile.
 
-    A mean says nothing of one request, so under a mean they count as timely while the minute's mean holds.
+    A target for the mean says nothing of one request, so under such a target all count as timely while the
+    last minute's mean meets it.
     """
     if percentiles := [each for each in server.percentiles if each.latency is latency]:
         highest = max(percentiles, key=lambda each: each.percent)

@@ -56,12 +56,14 @@ class Condition(Struct, frozen=True):
 
 @dataclass(slots=True)
 class _Gpu:
-    configured: Terms  # From the configuration alone.
+    configured: Terms  # Its terms by the configuration alone.
     condition: Condition
     observation: Observation | None = None
-    allocated_to: tuple[Job, ...] = ()  # By the scheduler, whether or not they have a process on it.
-    found: tuple[Job, ...] = ()  # As its processes last showed them, before the registry renamed any.
-    estimate: Estimate = field(default_factory=Estimate)  # Of its latest observation.
+    # The jobs that the scheduler gave it to, whether or not they have a process on it.
+    allocated_to: tuple[Job, ...] = ()
+    # Its jobs as their processes last showed them, before the registry renamed any.
+    found: tuple[Job, ...] = ()
+    estimate: Estimate = field(default_factory=Estimate)  # The estimate for its latest observation.
     in_force: Decision = _PENDING  # The latest decision whose setting was seen on the card.
 
 

@@ -10,13 +10,16 @@ from dvfsd.engine.replay import Observed
 from dvfsd.sampler.gaps import MIN_GAP_POLLS
 from dvfsd.sampler.records import Observation
 
-SHORT_HOLE_S = 10.0  # Many logs are this coarse throughout.
-SAME_POWER = 0.1  # Readings this close on both sides of a short hole are taken for the same work.
-LOOK_AHEAD_POLLS = 200  # Enough to learn how often each of 64 GPUs has a row, before the first is judged.
+SHORT_HOLE_S = 10.0  # A hole up to this long may be bridged, since many logs are this coarse throughout.
+# If the power on both sides of a short hole differs by less than this share, it is taken for the same work.
+SAME_POWER_TOLERANCE = 0.1
+# This many polls are read ahead, which shows how often each of up to 64 GPUs has a row before the first hole
+# is judged.
+LOOK_AHEAD_POLLS = 200
 
 
 def with_holes_handled(trace: Observed) -> Observed:
-    """The remarks on its holes are added once its polls have been read."""
+    """The trace with its short holes bridged. It gains remarks on its holes once its polls are read."""
     return replace(trace, polls=_bridged_polls(trace))
 
 
@@ -39,7 +42,7 @@ class _Holes:
     """The holes in one GPU's rows.
 
     The sampler cannot look ahead, so it takes the first intervals of a coarse log for gaps. This class knows
-    the log's usual interval, and turns such gaps back into ordinary windows.
+    the log's usual interval, and turns such gaps back into ordinary time.
     """
 
     def __init__(self) -> None:
@@ -55,7 +58,7 @@ class _Holes:
             self._intervals_s[float(f"{interval_s:.2g}")] += 1
 
     def bridge(self, seen: Observation) -> Observation:
-        """The next observation, with its gap made a window if that is no real one."""
+        """The observation, with its gap turned into ordinary time if the gap is usual or can be bridged."""
         if self._before and seen.gap:
             seen = self._across_gap(self._before, seen, self._usual_interval_s())
         self._has_power |= bool(seen.energy_j)
@@ -102,4 +105,4 @@ class _Holes:
 def _is_same_work(before: Observation, after: Observation) -> bool:
     if not (before.power_w and after.power_w and before.setting == after.setting):
         return False
-    return math.isclose(before.power_w, after.power_w, rel_tol=SAME_POWER)
+    return math.isclose(before.power_w, after.power_w, rel_tol=SAME_POWER_TOLERANCE)

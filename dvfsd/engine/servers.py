@@ -27,7 +27,8 @@ RECENT_S = 60.0  # A target is for the mean over a minute.
 SILENT_S = 5.0  # A scrape gives up sooner, so this one is stuck where it has no time limit, as in DNS.
 STUCK = f"no scrape of it has ended for {SILENT_S:g} s. Check that its host's name resolves."
 BUSY_S = 1.0  # A GPU counts as busy for this long after it was seen to be, which spans a slow poll.
-TRAFFIC_S = 5.0  # Between looks at how its requests come, each of which reads the whole minute.
+# A server's pattern of traffic is judged this often, since each judgement goes through a minute of readings.
+TRAFFIC_S = 5.0
 IDLE_S = 3.0  # Longer than a slow scrape's wait, so that the last request's figures are read first.
 
 
@@ -55,14 +56,16 @@ class _Tracked:
     uuids: set[str] = field(default_factory=set)
     foreign_uuids: set[str] = field(default_factory=set)  # Those of them that have work, and not its job's.
     vouched_for: bool = True
-    problem: str = ""  # With its page.
+    problem: str = ""  # What is wrong with its metrics page, if anything.
     due_s: float | None = None  # When its next scrape starts.
-    recent: deque[ServerReading] = field(default_factory=deque)  # Since its page last had no figures.
+    # Its latest readings, back to when its page last had no figures.
+    recent: deque[ServerReading] = field(default_factory=deque)
     recent_j: deque[float] = field(default_factory=deque)  # `energy_j` as each of those arrived.
     tokens: float = 0.0
     energy_j: float = 0.0
     active_s: float = -math.inf  # When its page last showed work.
-    last_means_s: dict[Latency, float] = field(default_factory=dict)  # Of the last scrape that timed each.
+    # The mean of each latency in the last scrape that timed it.
+    last_means_s: dict[Latency, float] = field(default_factory=dict)
     unbooked: Answers = field(default_factory=Answers)
     traffic: Traffic = Traffic.REPLIES
     traffic_s: float = -math.inf  # When that was last worked out.
@@ -91,7 +94,7 @@ class Servers:
         self.wanted: tuple[Server, ...] = ()
         self._tracked: dict[str, _Tracked] = {}
         self._cards: dict[str, Card] = {}
-        self._caps_mhz: dict[str, int | None] = {}  # In force.
+        self._caps_mhz: dict[str, int | None] = {}  # The cap in force on each GPU.
         self._pids: dict[str, frozenset[int]] = {}  # By GPU.
         self._busy_s: dict[str, float] = {}  # By GPU, when it was last busy.
         self._stirred_s: dict[str, float] = {}  # By GPU, when it last had any work, or could not tell.
@@ -212,7 +215,7 @@ class Servers:
 
     def _note(self, tracked: _Tracked, reading: ServerReading) -> None:
         tracked.problem, recent = reading.problem or reading.unmeasured, tracked.recent
-        # As when the daemon was stopped for a while.
+        # A long gap between readings comes, for example, when the daemon was stopped for a while.
         paused = recent and reading.end_s - recent[-1].end_s > recent[-1].wait_s + SILENT_S
         if reading.listener:
             tracked.job_id, tracked.family = reading.listener.id, reading.family

@@ -45,7 +45,8 @@ class GpuStep:
         self._controls = controls
         self._journal = journal
         self._actuator: Actuator | None = None
-        self._borrowed = False  # By a command that began before this daemon, and so could not ask it.
+        # A command that began before this daemon, and so could not ask for the card, is using it.
+        self._borrowed = False
         self._retry_s = self._restore_retry_s = -math.inf
         self._problem = self._restore_problem = ""
         self._clock_changes = earlier.clock_changes

@@ -1,8 +1,9 @@
-"""Whose word counts for a GPU.
+"""Working out a GPU's terms: its slowdown budget, and whether it is on hold, which means left uncapped.
 
-In order: a hold, a server's latency target, the job's own choice within the operator's bounds, the
-operator's rule for such jobs, the schedule, and the card's configuration. Jobs that share a GPU get the
-strictest result among them. A budget and its measure each follow that order by themselves.
+The order of precedence is: a hold, a server's latency target, the job's own choice within the operator's
+bounds, the operator's rule for such jobs, the schedule, and the card's configuration. Jobs that share a GPU
+get the strictest result among them. A budget and its measure (busy time or run time) each follow that order
+by themselves.
 """
 
 import math
@@ -50,11 +51,11 @@ def resolve_terms(
     default = _Budget(base.slowdown_budget, base.slowdown_of).under([window] if window else [])
     budgets = [_budget(tenant, config.jobs, default) for tenant in occupancy.tenants] or [default]
     choices = [_choice(tenant, config.jobs) for tenant in occupancy.tenants]
-    # A passing hold ends by itself, or is no choice of anyone's. A standing one follows from a setting.
-    passing = [
+    # A temporary hold ends by itself, or is no choice of anyone's. A standing one follows from a setting.
+    temporary = [
         base.hold,
         "its job has just ended" if occupancy.just_vacated else "",
-        *(_passing_hold(tenant, now) for tenant in occupancy.tenants),
+        *(_temporary_hold(tenant, now) for tenant in occupancy.tenants),
     ]
     standing = [
         "tuning is opt-in, and no job is here" if config.jobs.opt_in and not occupancy.tenants else "",
@@ -73,8 +74,8 @@ def resolve_terms(
         latency_sensitive=latency_sensitive,
         deep_idle_barred=base.deep_idle_barred or latency_sensitive,
         run_time_asked=any(budget.of is SlowdownOf.RUN_TIME for budget in budgets),
-        hold=next(filter(None, [base.hold, *standing, *passing]), ""),
-        untuned_by_choice=any(standing) and not (any(passing) or no_forecast),
+        hold=next(filter(None, [base.hold, *standing, *temporary]), ""),
+        untuned_by_choice=any(standing) and not (any(temporary) or no_forecast),
         team=lead.job.id if lead else "",
         sync_key=_cluster_wide_id(lead) or config.sync_group,
         spans_nodes=any(tenant.request.spans_nodes for tenant in occupancy.tenants if tenant.request),
@@ -106,13 +107,18 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
 
 
 def _without_floors(terms: Terms, config: Config) -> Profile:
-    """Below a profile's floors the same steps cost more energy, but slower replies need fewer steps."""
+    """The profile with no minimum clocks but those that the operator configured.
+
+    Below a profile's minimum each step of a server costs more energy. But slower replies overlap more and
+    share their steps, so fewer steps are needed.
+    """
     configured_mhz = for_card(config, terms.card).min_clocks_mhz
     lowest_mhz = dict.fromkeys(BUSY_CLASSES, min(terms.card.clocks_mhz, default=0)) | dict(configured_mhz)
     return replace(terms.profile, min_clocks_mhz={**terms.profile.min_clocks_mhz, **lowest_mhz})
 
 
 def _has_other_work(config: Config, occupancy: Occupancy, served: Sequence[Served]) -> bool:
+    """Whether the GPU also has work that is under no latency target."""
     job_ids = {each.job_id for each in served}
     others = [tenant for tenant in occupancy.tenants if tenant.job.id not in job_ids]
     # A server that only `match` ties to the GPU is taken to be one job there, if that chose no budget itself.
@@ -177,7 +183,7 @@ def _standing_hold(tenant: Tenant, jobs: Jobs) -> str:
     return f"{_name(tenant)} has not opted in" if jobs.opt_in else ""
 
 
-def _passing_hold(tenant: Tenant, now: Instant) -> str:
+def _temporary_hold(tenant: Tenant, now: Instant) -> str:
     if tenant.awaited:  # It may turn out to have opted out.
         return f"job {tenant.job.id} is not known from the Kubernetes API yet"
     if tenant.request and _near_limit(tenant.request, now):

@@ -11,7 +11,7 @@ from dvfsd.engine.snapshot import GpuSnapshot, Snapshot
 from dvfsd.exporter import catalogue
 from dvfsd.exporter.catalogue import Metric, Subject
 
-# Four jobs on each of 16 GPUs. Beyond that, those that used the least energy are left to the history.
+# This allows four jobs on each of 16 GPUs. Past it, the jobs that used the least energy get no series.
 MAX_JOBS_SERVED = 64
 
 Labels = Mapping[str, str]
@@ -59,12 +59,16 @@ def _gpu_labels(gpu: GpuSnapshot) -> Labels:
 def _families(
     metrics: Iterable[Metric[Subject]], subjects: Sequence[tuple[Labels, Subject]]
 ) -> Iterator[Family]:
+    """One family for each metric, with samples for every subject.
+
+    A metric reads either one value, or several values that each have extra labels. None gives no sample.
+    """
     for metric in metrics:
         stem = metric.name.removesuffix("_total")
         family = Family(stem, metric.meaning, "gauge" if stem == metric.name else "counter")
         for labels, subject in subjects:
             found = metric.read(subject)
-            for more, value in found if isinstance(found, Iterable) else [({}, found)]:
+            for extra_labels, value in found if isinstance(found, Iterable) else [({}, found)]:
                 if value is not None:
-                    family.add_sample(metric.name, {**labels, **more}, value)
+                    family.add_sample(metric.name, {**labels, **extra_labels}, value)
         yield family

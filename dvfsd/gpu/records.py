@@ -13,7 +13,8 @@ class Lever(str, Enum):
     LOCKED_CLOCKS = "locked_clocks"
     APPLICATION_CLOCKS = "application_clocks"
     POWER_LIMIT = "power_limit"
-    MEMORY_LOCK = "memory_lock"  # Only for deep idle. It never tunes work, so it is not in `Card.levers`.
+    # This serves deep idle only. It never tunes work, so it is not in `Card.levers`.
+    MEMORY_LOCK = "memory_lock"
     NONE = "none"
 
 
@@ -113,16 +114,17 @@ class Sample(Struct, frozen=True):
     power_instant_w: float | None = None
     event_reasons: int | None = None  # NVML's bit mask.
     temp_c: float | None = None
-    power_limit_w: float | None = None  # As enforced, which a management controller may set lower.
-    requested_limit_w: float | None = None  # As `nvidia-smi -pl` or dvfsd set it.
+    # The limit that is enforced, which a management controller may set lower.
+    power_limit_w: float | None = None
+    requested_limit_w: float | None = None  # The limit that `nvidia-smi -pl` or dvfsd set.
     power_features: PowerFeatures = PowerFeatures()
-    pids: tuple[int, ...] | None = None  # Of the processes that bring work, and not those that serve them.
+    pids: tuple[int, ...] | None = None  # The processes that bring work, without those that only serve them.
     graphics: bool = False  # Whether some of the work, if there is any, may be graphics.
     # Graphics processes beside compute work. Only their use tells whether they work or merely hold memory.
     graphics_pids: tuple[int, ...] = ()
     use_pct: Mapping[int, float] | None = None  # By pid, its mean utilization since this was last read.
     media_active: bool | None = None  # Encoding, decoding or driving a display.
-    energy_j: float | None = None  # Since the driver loaded.
+    energy_j: float | None = None  # The energy used since the driver loaded.
     pcie: Traffic | None = None
     nvlink: Traffic | None = None  # Over the time since it was last read.
     gpm: Gpm | None = None

@@ -13,7 +13,8 @@ from dvfsd.jobs.records import Job, JobKind
 
 PROC = Path("/proc")
 CACHED_PROCESSES = 4096  # 64 GPUs with 64 processes on each.
-MAX_ANCESTORS = 64  # Far deeper than any real tree, and an end to one that changes while it is read.
+# This is far deeper than any real process tree. It ends the walk of one that changes while it is read.
+MAX_ANCESTORS = 64
 
 # Names as the kernel keeps them, cut to 15 characters.
 SHELLS = re.compile(r"(ba|da|a|z|k|mk|c|tc|fi)?sh")

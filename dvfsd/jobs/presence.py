@@ -9,10 +9,11 @@ QUIET_S = 2.0  # A GPU with no work for this long is between jobs, not between t
 
 
 class Presence:
-    """The lead is the job whose account pays for the GPU's slowdown.
+    """The jobs on one GPU, and its lead: the job whose slowdown budget the GPU's delay is charged to.
 
-    It stays while its processes do, so that a helper process changes nothing. It passes to a newcomer
-    that brings work to a quiet GPU, so that a display server or an idle notebook does not lead for ever.
+    A job stays the lead while it has processes, so that a helper process changes nothing. The lead passes to
+    a newcomer that brings work to a quiet GPU, so that a display server or an idle notebook does not lead for
+    ever.
     """
 
     def __init__(self) -> None:
@@ -22,6 +23,10 @@ class Presence:
         self._listed_s = self._busy_s = -math.inf
 
     def update(self, jobs: tuple[Job, ...] | None, now_s: float, *, busy: bool) -> None:
+        """Take in one process list.
+
+        None means that it could not be read, and leaves the jobs as they were.
+        """
         if jobs:
             arrivals = [job for job in jobs if job not in self.jobs]
             if arrivals and now_s - self._busy_s >= QUIET_S:
@@ -40,6 +45,7 @@ class Presence:
         self._elect()
 
     def _elect(self) -> None:
+        """Make the last job the lead if the lead has gone. A scheduler's job comes before a bare process."""
         candidates = [job for job in self.jobs if job.kind is not JobKind.PROCESS] or self.jobs
         if self.lead not in candidates:
             self.lead = candidates[-1] if candidates else None

@@ -13,7 +13,8 @@ from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Allocation, Request
 from dvfsd.jobs.slurm.gres import certain_part
 
-MAX_JOBS = 512  # More than a node runs at once, so only jobs whose epilog never came are pushed out.
+# A node runs fewer jobs than this at once, so only jobs whose epilog never came are pushed out.
+MAX_JOBS = 512
 OVERDUE_S = 600.0  # Slurm has killed a job by this long after its limit, unless the limit was extended.
 VACATED_S = 5.0  # Full speed for the rest of the epilog, whose health checks expect it.
 

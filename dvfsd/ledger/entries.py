@@ -15,32 +15,32 @@ from dvfsd.gpu.records import FULL_SPEED, Card, Setting
 from dvfsd.jobs.records import Job, Run
 from dvfsd.ledger.records import Answers, HistoryLosses, Totals, joined
 
-# A backlog gives up detail before energy: past the first size its caps, and past the second its jobs.
-# Entries without either come to about a hundred an hour, so the last size, some 35 MiB, takes days more.
-MAX_WITH_CAPS = 10_000
-MAX_WITH_JOBS = 20_000
+MAX_WITH_CAPS = 10_000  # Once this many entries wait, new ones lose their cap and cause, so that they merge.
+MAX_WITH_JOBS = 20_000  # Once this many entries wait, new ones lose their job as well.
+# Once this many entries wait, which is some 35 MiB, new ones are dropped and their energy counts as lost.
+# Entries without caps or jobs come to about a hundred an hour, so that takes days.
 MAX_ENTRIES = 30_000
 MERGED = "merged"  # The cause of an entry whose setting and cause were given up.
 
 
 class Entry(Struct, frozen=True):
-    """A part of one GPU's hour in which nothing that history tells apart changed."""
+    """The totals for those parts of one GPU's hour that had the same class, job, setting and cause."""
 
     hour_wall_s: int
     card: Card
     work_class: WorkClass
-    job: Job | None  # None: no process, or one that could not be told.
+    job: Job | None  # None if there was no process, or its job could not be identified.
     setting: Setting
     cause: str
     reason: str  # One of the sentences given for this cause.
     source: BaselineSource
     host_w: float
-    slowdown_budget: float  # Of busy time or of run time. The totals keep the two apart.
+    slowdown_budget: float  # A share of busy time or of run time. The totals keep the two apart.
     totals: Totals
     job_labels: Mapping[str, str] = {}
     run: Run | None = None  # None unless a prolog announced the job.
     servers: Mapping[str, Answers] = {}  # The inference servers on the GPU, by name.
-    keeps_pace: bool = False  # Its delay kept the host on for no longer.
+    keeps_pace: bool = False  # If so, the delay did not lengthen the run, and so cost the host no energy.
 
 
 _Entries = dict[tuple[object, ...], Entry]

@@ -19,8 +19,9 @@ from dvfsd.ledger.history_file import HistoryFile
 from dvfsd.ledger.records import HistoryLosses, JobSnapshot
 
 # Half of the minute that a crash may lose, which leaves time for a slow disk.
+# The daemon submits entries this often. A crash may lose a minute, and half of that is left for a slow disk.
 FLUSH_S = 30.0
-HUNG_S = 120.0  # Migrating and checking a year's file takes some seconds.
+HUNG_S = 120.0  # A write that takes this long has hung. Migrating and checking a year's file takes seconds.
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def system_history_path(config: Config) -> Path:
     return config.state_dir / "history.sqlite"
 
 
-class _Question(NamedTuple):
+class _JobQuery(NamedTuple):
     job: Job
     run: Run | None
     answer: SimpleQueue[JobSnapshot | None]
@@ -65,10 +66,10 @@ class History:
 
     def job(self, job: Job, run: Run | None, timeout_s: float) -> JobSnapshot | None:
         """One run's sums, with all that has been submitted. None if there are none, or the disk fails."""
-        question, writer = _Question(job, run, SimpleQueue()), self._writers[-1]
-        writer.ask(question)
+        query, writer = _JobQuery(job, run, SimpleQueue()), self._writers[-1]
+        writer.ask(query)
         with suppress(Empty):
-            return question.answer.get(timeout=timeout_s)
+            return query.answer.get(timeout=timeout_s)
         return None
 
     def prune(self) -> None:
@@ -79,7 +80,7 @@ class History:
         """Take up new settings. What waits to be written goes to the new place."""
         writer = self._writers[-1]
         if path != writer.file.path:
-            # A thread of its own, since the old one may hang on the very disk that is being left.
+            # The new file gets a new thread, since the old thread may hang on the disk that is being left.
             writer.retire()
             self._writers.append(_Writer(HistoryFile(path), days, self._backlog))
         elif days != writer.days:
@@ -111,7 +112,7 @@ class _Writer:
         self._busy_since_s = math.inf
         self._pruning_due = True
         self._finishing = self._retired = False
-        self._questions: SimpleQueue[_Question] = SimpleQueue()
+        self._queries: SimpleQueue[_JobQuery] = SimpleQueue()
         self._awake = threading.Event()
         self.wake()
         self.thread.start()
@@ -129,8 +130,8 @@ class _Writer:
         self._pruning_due = True
         self.wake()
 
-    def ask(self, question: _Question) -> None:
-        self._questions.put(question)
+    def ask(self, query: _JobQuery) -> None:
+        self._queries.put(query)
         self.wake()
 
     def keep(self, days: int) -> None:
@@ -155,11 +156,11 @@ class _Writer:
             if self._retired:
                 return
             last, self._busy_since_s = self._finishing, time.monotonic()
-            # Taken before the flush, so that it writes whatever was submitted before they were asked.
-            questions = [self._questions.get() for _ in range(self._questions.qsize())]
+            # Queries are taken before the flush, so that their answers include all that preceded them.
+            queries = [self._queries.get() for _ in range(self._queries.qsize())]
             problem = self._flush()
-            for question in questions:
-                question.answer.put(None if problem else self._read(question))
+            for query in queries:
+                query.answer.put(None if problem else self._read(query))
             self._busy_since_s = math.inf
             if problem and problem != self._problem:
                 log.warning("history is not being kept: %s", problem)
@@ -167,22 +168,25 @@ class _Writer:
                 log.info("history is being kept again")
             self._problem = problem
 
-    def _read(self, question: _Question) -> JobSnapshot | None:
+    def _read(self, query: _JobQuery) -> JobSnapshot | None:
         try:
-            return self.file.job(question.job, question.run, time.time())
+            return self.file.job(query.job, query.run, time.time())
         except Exception as error:  # As in a flush, nothing may end this thread.
-            log.warning("cannot read job %s from the history: %s", question.job.id, error)
+            log.warning("cannot read job %s from the history: %s", query.job.id, error)
             return None
 
     def _flush(self) -> str:
-        """Return why it failed, if it did."""
+        """Write the backlog, and prune the file if that is due.
+
+        Return why that failed, or an empty string.
+        """
         pruning, self._pruning_due = self._pruning_due, False
         try:
             with self._backlog.writing() as entries:
                 self.file.add(entries, check=pruning)
             if pruning:
                 self.file.prune(self.days, time.time())
-        except Exception as error:  # A thread that died here would leave history looking well.
+        except Exception as error:  # A thread that died here would hide the failure.
             self._pruning_due |= pruning
             if isinstance(error, DvfsdError):
                 return str(error)

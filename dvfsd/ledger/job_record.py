@@ -39,7 +39,10 @@ def job_record(
     partition: str | None = None,
     run: Run | None = None,
 ) -> dict[str, object]:
-    """Joules and seconds add up across a job's nodes. The ratio is this node's alone."""
+    """Build the record. It is `partial` if the daemon may have missed the start of the job.
+
+    Joules and seconds add up across a job's nodes, but the slowdown ratio is this node's alone.
+    """
     totals = job.totals if job else Totals()
     return {
         "format": FORMAT,
@@ -107,7 +110,11 @@ def prune_records(state_dir: Path, before_wall_s: float) -> int:
 
 
 def _dated(lines: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
-    """A torn line is as old as the record before it. A newer format is never too old."""
+    """Pair each line with its job's end time.
+
+    A torn line gets the time of the record before it. A record of a newer format gets infinity, so that it is
+    never pruned.
+    """
     end_wall_s = math.inf
     for line in lines:
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -117,7 +124,7 @@ def _dated(lines: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
 
 
 def _rewrite(file: Path, lines: Iterable[bytes]) -> None:
-    """In one step, so that no reader meets half of it."""
+    """Replace the file atomically, so that no reader sees half of it."""
     draft = draft_of(file)
     try:
         with create_private(draft).open("wb") as stream:

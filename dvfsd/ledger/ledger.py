@@ -98,7 +98,7 @@ class Ledger:
         self._open: dict[str, _Segment] = {}
         self._unsplit: defaultdict[str, list[_Segment]] = defaultdict(list)  # Booked, but not to jobs.
         self._use: dict[str, Mapping[Job, float]] = {}  # Each GPU's latest reading of its jobs' use.
-        self._end_s: dict[str, float] = {}  # Of each GPU's latest window.
+        self._end_s: dict[str, float] = {}  # The end of each GPU's latest observation.
         self._run_times: defaultdict[str, _RunTime] = defaultdict(_RunTime)
         self._classes: defaultdict[str, dict[WorkClass, _Sums]] = defaultdict(dict)
         self._jobs: OrderedDict[str, _JobAccount] = OrderedDict()  # The most recently seen is last.

@@ -50,7 +50,7 @@ class Totals(Struct, frozen=True):
     # saving and the delay, and none of the observed time.
     tuned_j: float = 0.0
     tuned_busy_s: float = 0.0
-    control_s: float = 0.0  # In mode control, whether tuned or held.
+    control_s: float = 0.0  # The time in mode control, whether tuned or held.
     host_delay_j: float = 0.0  # What the host drew during added_run_s, at the watts configured then.
     gap_s: float = 0.0  # Time with no readings, which is no part of `seconds`.
     # These six cover only the work whose budget was of run time.
@@ -136,7 +136,7 @@ class JobSnapshot(Struct, frozen=True):
     uuids: tuple[str, ...]
     totals: Totals
     slowdown_budget: float | None  # JSON has no infinity, so an unlimited one reaches the epilog as None.
-    slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME  # Of that budget, which is the latest.
+    slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME  # The measure of the job's latest budget.
 
 
 class HistoryLosses(Struct, frozen=True):

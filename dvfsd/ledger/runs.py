@@ -15,7 +15,8 @@ from dvfsd.ledger.ledger import HOUR_S
 
 # With no prolog, only time tells runs apart. A job may leave its GPUs for days, as when it is suspended.
 MAX_PAUSE_S = 7 * 24 * HOUR_S
-# Before Slurm 23.02, nodes' starts differ as their prologs do. By default, a requeued job waits this long.
+# Starts this close are of the same run. Before Slurm 23.02 each node takes the start from its own prolog, so
+# they differ. By default, a requeued job waits this long before it runs again.
 SAME_START_S = 120.0
 # The runs of the job :job. "A" is the character after "@", so this is one short range of the table's key.
 OF_ID = "job >= :job AND job < :job || 'A' AND (job = :job OR job > :job || '@')"

@@ -26,7 +26,7 @@ class Usage(Totals, frozen=True):
     """Totals, with what a report needs to qualify them. Every table of sums has these columns."""
 
     profile_saved_j: float = 0.0  # The part of saved_j whose baseline was modelled from a profile.
-    host_j: float = 0.0  # At the host watts configured at the time.
+    host_j: float = 0.0  # The host's energy, at the watts that were configured at the time.
     unhosted_delay_s: float = 0.0  # The part of added_run_s during which no host watts were configured.
     allowed_delay_s: float = 0.0  # What the budgets of busy time allowed; infinite if one was unlimited.
     presumed_tuned_j: float = 0.0  # The part of tuned_j that may include held time. No entry adds to it.

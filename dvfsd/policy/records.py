@@ -32,7 +32,7 @@ class FloorCause(str, Enum):
 class ClockFloor(Struct, frozen=True):
     """The lowest clock that an inference server's latency targets allow now."""
 
-    ratio: float  # Of the card's top clock, so 1 is full speed.
+    ratio: float  # A share of the card's top clock, so 1 is full speed.
     cause: FloorCause
     latency: Latency  # The one with the least room.
     target_s: float
@@ -57,7 +57,8 @@ class Terms(Struct, frozen=True):
     slowdown_budget: float = 0.05  # Infinite when unlimited.
     slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME
     latency_sensitive: bool = False
-    run_time_asked: bool = False  # For some of its work, even if slowdown_of had to stay busy time.
+    # Some of its work asked for a budget of run time, even if slowdown_of had to stay busy time.
+    run_time_asked: bool = False
     tune_graphics: bool = False
     deep_idle_after_s: float = math.inf  # Infinite when deep idle is off.
     deep_idle_barred: bool = False  # Its work cannot bear the delay, or the card has refused a memory lock.
@@ -70,7 +71,7 @@ class Terms(Struct, frozen=True):
     sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.
     spans_nodes: bool = False  # True only when that is known.
     job_labels: Mapping[str, Mapping[str, str]] = {}  # By job id: its account and the like, for history.
-    job_runs: Mapping[str, Run] = {}  # Likewise, for the jobs that a prolog announced.
+    job_runs: Mapping[str, Run] = {}  # By job id, the run of each job that a prolog announced.
 
 
 class PowerBudget(Struct, frozen=True):
@@ -85,8 +86,8 @@ class Prediction(Struct, frozen=True):
     low_share: float
     likely_share: float
     high_share: float
-    signal_share: float  # Of the busy time, in which the policy could measure this work's progress.
-    scatter: float | None = None  # Of one busy second about the work model.
+    signal_share: float  # The share of the busy time in which the policy could measure this work's progress.
+    scatter: float | None = None  # The scatter of one busy second about the work model.
     # The likely share under each measure. `likely_share` is the one for the measure in force.
     busy_time_share: float = 0.0
     run_time_share: float = 0.0
@@ -100,7 +101,7 @@ class Estimate(Struct, frozen=True):
     tuned: bool = False  # dvfsd chose the clock, even if it chose full speed.
     deep_idle: bool = False  # The effect is that of deep idle, which outlasts its setting by one poll.
     held_idle: bool = False  # A process holds the GPU, and has paused for longer than a running job does.
-    deep_idle_share: float = 0.0  # Of the energy, what deep idle might save beyond the prediction.
+    deep_idle_share: float = 0.0  # The share of the energy that deep idle might save beyond the prediction.
 
 
 class Decision(Struct, frozen=True):
@@ -113,5 +114,5 @@ class TailSnapshot(Struct, frozen=True):
     """How a percentile target fares in its worst stream."""
 
     late_share: float
-    count: float  # Of the requests or tokens in its window.
+    count: float  # The number of requests or tokens in its window.
     edge_s: float  # What they are counted against.

@@ -15,7 +15,7 @@ from dvfsd.policy.power.limits import controller_limit_w
 from dvfsd.policy.records import Terms
 from dvfsd.policy.watch import Watch, watched
 from dvfsd.sampler.records import Observation
-from dvfsd.sampler.sampler import CLOCK_TOLERANCE
+from dvfsd.sampler.sampler import REPORTED_CLOCK_MARGIN
 
 
 class Tracked:
@@ -61,10 +61,10 @@ class Tracked:
             return seen.sm_mhz if "power" in (seen.throttles or ("power",)) else None
         cap_mhz = seen.setting.cap_mhz
         held_mhz = seen.sm_mhz or cap_mhz
-        if cap_mhz is None or (held_mhz or 0) > cap_mhz * CLOCK_TOLERANCE:
+        if cap_mhz is None or (held_mhz or 0) > cap_mhz * REPORTED_CLOCK_MARGIN:
             return None
         # An idle card that runs below its cap would do so without one.
-        below = seen.busy_share == 0 and (held_mhz or 0) * CLOCK_TOLERANCE < cap_mhz and seen.settled
+        below = seen.busy_share == 0 and (held_mhz or 0) * REPORTED_CLOCK_MARGIN < cap_mhz and seen.settled
         return None if below else cap_mhz
 
     def effect(self, seen: Observation, job_busy_share: float, job_slowdown: float) -> Effect:

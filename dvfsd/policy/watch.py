@@ -21,7 +21,7 @@ class Watch(Struct, frozen=True):
     class_since_s: float
     active_s: float  # When it was last seen doing anything, or could not be seen to be idle.
     trusted_s: float = -math.inf  # When its utilization could last be read and believed.
-    busy_share: float = 0.0  # Of the last whole window.
+    busy_share: float = 0.0  # The busy share of the last whole window.
     last_window_s: float = -math.inf  # When that ended.
     class_seen_s: Mapping[WorkClass, float] = {}  # When each class last ended a window.
     uncapped: Observation | None = None  # The last one with no setting in force.

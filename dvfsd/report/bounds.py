@@ -37,14 +37,14 @@ def checked(value: object, kind: type[T], place: str) -> T:
 
 
 def checked_sums(values: Sequence[float], noun: str, name: str) -> Sums:
-    """The noun and the name say whose sums these are, as in "the job '7'"."""
+    """The sums, if each is in its possible range. An error names them by `noun` and `name`, as in job '7'."""
     sums = Sums(*values)
     try:
         convert(values, _PossibleSums)
     except ValidationError:
         pass
     else:
-        if sums.baseline_j or not sums.energy_j:
+        if sums.baseline_j or not sums.energy_j:  # Work that used energy would have used some uncapped.
             return sums
     raise ImpossibleFigure(f"the {noun} {quoted(name)}")
 

@@ -1,4 +1,8 @@
-"""The numbers and columns that the terminal and the page share, so that they say the same."""
+"""The numbers and columns that the terminal report and the HTML page share, so that they say the same.
+
+Tuned work is the work that dvfsd was allowed to cap. A slowdown's measure is what it is a share of: busy time
+or run time.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +28,7 @@ class Origin(str, Enum):
     PREDICTED = "predicted"
 
     def word(self, report: Report) -> str:
+        """The mark for a figure of this origin, which also says whether the node was simulated."""
         if not report.simulated:
             return self.value
         return "simulated" if self is Origin.MEASURED else f"sim. {self.value}"
@@ -95,7 +100,7 @@ def _slowdown_words(measure: SlowdownOf) -> str:
 
 
 def _measures(rows: Sequence[Row]) -> list[SlowdownOf]:
-    """Each measure has columns of its own, so that no column holds figures of both."""
+    """The measures that these rows use. Each gets its own columns, so that no column mixes the two."""
     return [measure for measure in SlowdownOf if any(measure in row.measures for row in rows)]
 
 
@@ -119,6 +124,7 @@ def _forecast(measure: SlowdownOf) -> Column:
 
 
 def _prediction_columns(rows: Sequence[Row]) -> list[Column]:
+    """The predicted saving, with one more column for each measure if the choice of measure matters."""
     busy_time, run_time = _forecast(SlowdownOf.BUSY_TIME), _forecast(SlowdownOf.RUN_TIME)
     if all(busy_time.cell(row) == run_time.cell(row) for row in rows):
         return [Column("Could save kWh", Origin.PREDICTED, _predicted_kwh)]

@@ -11,7 +11,7 @@ POWER_HEADROOM = 2.0
 # Counters are sampled a little apart from the time that they are divided by, so they can overshoot.
 RATE_HEADROOM = 1.5
 GPM_CEILING_PCT = 110.0
-# Far beyond any card, and far below the all-ones patterns that a failing driver returns.
+# The ceilings lie far beyond any card, and far below the all-ones patterns that a failing driver returns.
 CEILING_W = 5_000.0
 CEILING_MHZ = 30_000
 CEILING_C = 150.0

@@ -10,7 +10,9 @@ MEAN_POWER_S = 1.0  # What the card's mean covers.
 # The counter and integrated power agree within 1% on an H100, even on bursty work.
 # Further apart than this, one of them is wrong. Power is then used, as it is what the limit acts on.
 DISAGREEMENT = 0.2
-COMPARE_S = 5.0  # Over less, the counter's steps and the lag of mean power could explain a difference.
+# The counter is compared with integrated power over at least this long. Over less, the counter's steps and
+# the lag of mean power could explain a difference.
+COMPARE_S = 5.0
 COMPARISON_MEMORY_S = 60.0
 
 

@@ -16,7 +16,8 @@ from dvfsd.gpu.records import (
 )
 from dvfsd.jobs.records import Job
 
-# utilization.memory over the share of peak bandwidth: 1.28 on an H100, 1.1 to 1.4 on an A100.
+# This is utilization.memory divided by the share of peak bandwidth. It is 1.28 on an H100, and 1.1 to 1.4 on
+# an A100.
 UTILIZATION_PER_BANDWIDTH = 1.28
 BUSY_SHARE = 0.05  # A GPU that is less busy than this shows too little work to measure.
 
@@ -30,7 +31,7 @@ class Amounts(NamedTuple):
     dram: float = 0.0
     link: float = 0.0
     tensor: float = 0.0
-    arithmetic: float = 0.0  # On every other pipe.
+    arithmetic: float = 0.0  # Cycles on every pipe but the tensor cores.
     opaque: float = 0.0  # Busy cycles that no counter explains.
 
     @property
@@ -44,17 +45,17 @@ class WorkDone(Struct, frozen=True):
     seconds: float
     busy_s: float
     energy_j: float
-    clocks_mhz: tuple[int, ...]  # At each poll that found it working.
+    clocks_mhz: tuple[int, ...]  # The SM clock at each poll that found the GPU working.
     throttles: frozenset[str]
     busy_cycles: float  # All of the busy time, as an amount.
     amounts: Amounts
-    bytes_only: Amounts  # The same work, with no cycles unless it moved too few bytes to go by.
+    bytes_only: Amounts  # The same work without its cycles, unless it moved too few bytes to measure it by.
     from_gpm: bool = False
     flops: float = 0.0  # The part of the arithmetic that is floating-point, and so is never polling.
     # These describe utilization.memory, where there is no GPM.
     steady_rate: float | None = None  # The DRAM amount in a busy second, outside the counter's dips.
     rounding: float = 0.0  # The relative error of a reading that rests on one whole percent.
-    saturated_share: float = 0.0  # Of the busy time, in which it was stuck at 100.
+    saturated_share: float = 0.0  # The share of the busy time in which the counter was stuck at 100.
 
     @property
     def power_w(self) -> float:
@@ -69,42 +70,43 @@ class Gap(Struct, frozen=True):
     """A time in which a GPU was not polled, as while the daemon was stopped or the node suspended."""
 
     seconds: float
-    energy_j: float  # By the card's counter, and 0 if that cannot tell.
+    energy_j: float  # The energy by the card's counter, or 0 if that cannot tell.
 
 
 class Observation(Struct, frozen=True):
-    """One GPU over the window between two polls. Slow counters repeat their last recent reading."""
+    """One GPU over the interval between two polls. Slow counters repeat their last recent reading."""
 
     uuid: str
     start_s: float
     end_s: float
-    setting: Setting  # In force during the window.
+    setting: Setting  # The setting that was in force during the interval.
     work_class: WorkClass
     settled: bool = True  # False while the readings may still span a change of setting.
     jobs: tuple[Job, ...] | None = None  # Empty: no process. None: cannot tell.
-    # On a shared GPU, each job's use over the windows that awaited it, if this poll read that.
+    # On a shared GPU, each job's use over the intervals that awaited it, if this poll read that.
     use_by_job: Mapping[Job, float] | None = None
-    awaits_use: bool = False  # A later poll will say who did this window's work.
-    pids: frozenset[int] = frozenset()  # Of those jobs' processes, as last listed.
+    awaits_use: bool = False  # A later poll will say who did this interval's work.
+    pids: frozenset[int] = frozenset()  # The pids of those jobs' processes, as last listed.
     graphics: bool = False
     busy_share: float | None = None
-    work: WorkDone | None = None  # Of the longer window that this poll ends, if it ends one.
+    work: WorkDone | None = None  # The window of about a second that this poll ends, if it ends one.
     doubt: str = ""  # Why the counters cannot be believed just now, if they contradict each other.
-    energy_j: float | None = None  # Used in this window; never negative.
-    energy_from_counter: bool = False  # Else it is integrated power.
+    energy_j: float | None = None  # The energy used in this interval, which is never negative.
+    energy_from_counter: bool = False  # If False, the energy is integrated power.
     counter_ratio: float | None = None  # The energy counter over integrated power, while they disagree.
     power_w: float | None = None  # The most instantaneous reading that the card has.
     mean_power_w: float | None = None  # The card's own mean over the last second, where it keeps one.
-    power_limit_w: float | None = None  # As enforced.
+    power_limit_w: float | None = None  # The limit that is enforced.
     requested_limit_w: float | None = None
     power_features: PowerFeatures = PowerFeatures()
     sm_mhz: int | None = None
     mem_mhz: int | None = None
     util_mem_pct: float | None = None
     temp_c: float | None = None
-    throttles: frozenset[str] | None = None  # Of "power", "thermal", "hardware", "sync_boost", "board".
+    # Any of "power", "thermal", "hardware", "sync_boost" and "board".
+    throttles: frozenset[str] | None = None
     links: Mapping[Link, Traffic] = {}
-    gap: Gap | None = None  # Just before it. The window then has no length.
+    gap: Gap | None = None  # A gap that ended at this poll. The interval then has no length.
 
     @property
     def window_s(self) -> float:

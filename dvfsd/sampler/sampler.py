@@ -38,10 +38,11 @@ PERIODS_S = {
 }
 ENERGY_RETRY_S = 1.0
 
-# From a setter's return until the card runs at the new clock. Published delays run from 5 ms to 0.5 s, so
-# the wait goes on, up to the second figure, while the reported clock has not followed.
+# A card takes the first of these times to reach a new clock after a setter returns. Published delays run from
+# 5 ms to 0.5 s, so the wait goes on, up to the second, while the reported clock has not followed.
 CLOCK_DELAY_S, LONGEST_CLOCK_DELAY_S = 0.1, 0.7
-CLOCK_TOLERANCE = 1.01  # A card may report a step more or less than it was asked for.
+# A card may report a clock that differs from its cap by this factor, or one step.
+REPORTED_CLOCK_MARGIN = 1.01
 # A utilization covers 200 ms, and may have been computed 200 ms before it is read.
 UTILIZATION_SETTLE_S = CLOCK_DELAY_S + 0.4
 MEAN_POWER_SETTLE_S = CLOCK_DELAY_S + 1.1
@@ -177,7 +178,7 @@ class Sampler:
         cap_mhz, old_mhz = self._setting.cap_mhz or math.inf, self._old_cap_mhz or math.inf
         if sm_mhz is None:
             return False
-        return sm_mhz > cap_mhz * CLOCK_TOLERANCE or sm_mhz == old_mhz < cap_mhz
+        return sm_mhz > cap_mhz * REPORTED_CLOCK_MARGIN or sm_mhz == old_mhz < cap_mhz
 
     def _window_ends(self, now_s: float) -> bool:
         length_s = now_s - self._window_start_s

@@ -13,10 +13,12 @@ from dvfsd.gpu.records import Counter
 from dvfsd.jobs.records import Job
 from dvfsd.sampler.records import BUSY_SHARE
 
-# The driver gives each 0.2 s wholly to one process. A reading is thus rough, and only sums of them are true.
+# Each process's use is read this often. The driver gives each 0.2 s wholly to one process, so one reading is
+# rough, and only sums of them are accurate.
 PERIOD_S = 2.0
 GRAPHICS_READINGS = 10  # Graphics is judged over this many, so that one redrawn window does not lift a cap.
-# Of all the work. A game beside a compute job takes turns with it, and a blinking cursor takes far less.
+# Graphics counts only if it is at least this share of the GPU's work. A game beside a compute job takes turns
+# with it, and a blinking cursor takes far less.
 MIN_GRAPHICS_SHARE = 0.1
 
 
@@ -67,7 +69,11 @@ class Sharing:
         return by_job
 
     def _by_job(self, use_pct: Mapping[int, float] | None) -> Mapping[Job, float]:
-        """The driver may forget a process that has ended, so one missing reading repeats the last."""
+        """Add up the processes' use by job.
+
+        If the driver names no process, as may happen once one has ended, the last result is repeated, but
+        only once.
+        """
         earlier, self._last_use = self._last_use, defaultdict(float)
         if use_pct is None:
             return earlier
@@ -88,5 +94,5 @@ class Sharing:
         self._recent.append(use_pct)
         drawn = {pid: sum(each.get(pid, 0) for each in self._recent) for pid in self._graphics_pids}
         total = sum(sum(each.values()) for each in self._recent)
-        works = sum(drawn.values()) >= MIN_GRAPHICS_SHARE * total
-        self.drawing_pids = tuple(pid for pid in drawn if works and drawn[pid])
+        significant = sum(drawn.values()) >= MIN_GRAPHICS_SHARE * total
+        self.drawing_pids = tuple(pid for pid in drawn if significant and drawn[pid])

@@ -27,8 +27,8 @@ class Reading(Struct, frozen=True):
     sm_mhz: int | None
     power_w: float | None
     throttles: frozenset[str] | None
-    clock_share: float | None  # Of the card's top clock.
-    power_share: float | None  # Of its default power limit.
+    clock_share: float | None  # The SM clock as a share of the card's top clock.
+    power_share: float | None  # The power as a share of the card's default limit.
     capped: bool
     settled: bool  # The utilization and the clock lie wholly under the present setting.
 

@@ -32,7 +32,8 @@ CHUNK_BYTES = 64 * 1024
 GZIP_START = b"\x1f\x8b"
 TIME_LIMIT_S = 2.0
 MAX_KEY_BYTES = 4096
-SEARCH_S = 10.0  # Between searches for a listener, each of which reads every process's open files.
+# The listening process is looked for at most this often, since a search reads every process's open files.
+SEARCH_S = 10.0
 
 TOO_SLOW = f"its page did not arrive within the limit of {TIME_LIMIT_S:g} s. See whether it is overloaded."
 WITHHELD = "it asks for its key, which dvfsd has not sent, because"
@@ -54,14 +55,16 @@ class HttpSource:
         weakref.finalize(self, self._connection.close)
         self._target = f"{url.path}?{url.query}" if url.query else url.path
         if url.query and "autoload" not in parse_qs(url.query):
-            self._target += "&autoload=false"  # Or llama.cpp's router would load the model just for a scrape.
+            # Without this, llama.cpp's router would load the model just for a scrape.
+            self._target += "&autoload=false"
         self._server = server
         self._identify = identify
         self._owners = owners
         self.vouched_for = True
         self._port: Port | None = Port()  # Behind the last connection. None if that left this node.
         self._withheld = ""  # Why the key may not be sent there.
-        self._search: tuple[frozenset[str], float] = (frozenset(), -math.inf)  # For which sockets, and when.
+        # The sockets that were last searched for, and when.
+        self._search: tuple[frozenset[str], float] = (frozenset(), -math.inf)
         self._pid: int | None = None
         self._job: Job | None = None
         self._family_among = lru_cache(maxsize=1)(family_among)  # The processes on the GPUs seldom change.

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 PROC = Path("/proc")
 LISTEN = "0A"  # The state's code in /proc/net/tcp.
-COMMON_LINES = 4  # Of an fdinfo file. What follows depends on the kind of file, and may be long.
+# Every fdinfo file begins with this many lines. The rest depends on the kind of file, and may be long.
+COMMON_LINES = 4
 
 Address = IPv4Address | IPv6Address
 
@@ -22,7 +23,7 @@ Address = IPv4Address | IPv6Address
 class Port(NamedTuple):
     """What is at the far end of a connection to this node. It is empty if the kernel forwards the port."""
 
-    inodes: frozenset[str] = frozenset()  # Of the sockets that listen.
+    inodes: frozenset[str] = frozenset()  # The inodes of the sockets that listen.
     listening_uids: frozenset[int] = frozenset()
     accepting_uids: frozenset[int] = frozenset()
 

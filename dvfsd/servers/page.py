@@ -14,7 +14,8 @@ from dvfsd.config.records import EngineNames, Latency
 from dvfsd.servers.engines import ENGINES, HOW_TO_ENABLE
 from dvfsd.servers.records import Labels, Timing
 
-MAX_WANTED_BYTES = 512 * 1024  # Enough for the buckets of 64 data-parallel engines.
+# The lines that dvfsd reads may take this much, which holds the buckets of 64 data-parallel engines.
+MAX_WANTED_BYTES = 512 * 1024
 MAX_STREAMS = 256  # The loop judges each of them at every scrape.
 MAX_VALUE = 1e18  # Past any real counter, and far from overflowing a sum.
 ENGINE_LABEL = "__engine__"  # Keeps apart the series of two kinds of engine on one page.

@@ -19,7 +19,7 @@ SCRAPE_S = 0.5  # A growing queue takes two scrapes to see, and must lift the ca
 SLOW_SCRAPE_S = 2.0  # While there is no cap to lift: the server is only observed, or cannot be read.
 LEAD_S = 0.1  # A scrape starts this long before a slow poll, so that it is in time for that cycle.
 WARM_UP_S = 10.0  # A new server's first requests compile kernels and fill caches, and say little of the rest.
-KNOCK_S = 5.0  # Between checks that a server which is left to sleep is still there.
+KNOCK_S = 5.0  # A server that is left to sleep is checked this often, to see that it is still there.
 
 
 class NotLoadedError(DvfsdError):
@@ -49,7 +49,7 @@ class Reader:
         self._server = server
         self._source = source
         self._parser = PageParser(server.engine, {each.latency for each in server.percentiles})
-        self._sections: Sequence[Section] = ()  # Of the last page.
+        self._sections: Sequence[Section] = ()  # The sections of the last page.
         self._read_s = self._restarted_s = self._answered_s = -math.inf
         self._may_sleep = False
         self._followed: dict[str, tuple[Meter, Watchdog]] = {}  # By engine, since the last problem.

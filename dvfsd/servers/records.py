@@ -17,7 +17,7 @@ class Demand(Struct, frozen=True):
     urgent: bool = False  # Its readings set a clock.
     busy: bool = False  # They have work that no other server accounts for.
     idle: bool = False  # They have had no work at all for a while.
-    pids: frozenset[int] = frozenset()  # Of the processes on all of the node's GPUs.
+    pids: frozenset[int] = frozenset()  # The pids of the processes on all of the node's GPUs.
 
 
 class Timing(Struct, frozen=True):
@@ -78,4 +78,4 @@ class ServerReading(Struct, frozen=True):
     how_to_add_an_edge: str = ""
     excused: frozenset[Latency] = frozenset()  # What a prefill or a decode worker has no part in.
     lag_s: float = 0.0  # How far back the timings reach, if a request is timed only when it ends.
-    wait_s: float = 0.0  # Until the next scrape.
+    wait_s: float = 0.0  # The time until the next scrape.

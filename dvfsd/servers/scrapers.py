@@ -13,7 +13,7 @@ from dvfsd.servers.reader import LEAD_S, SCRAPE_S, SLOW_SCRAPE_S, Reader, Source
 from dvfsd.servers.records import Demand, ServerReading
 
 MAX_UNTAKEN = 1024  # The loop takes readings several times a second, unless it has stalled.
-SERVER_SHARE = 0.01  # Of a core: the most that making pages may cost a server.
+SERVER_SHARE = 0.01  # Answering dvfsd's scrapes may cost a server at most this share of a core.
 MAX_WAIT_S = 30.0  # A minute's mean needs two scrapes, whatever they cost.
 COST_SCRAPES = 5  # The quickest of this many shows what a page costs. The others also waited their turn.
 

@@ -24,7 +24,7 @@ class Request(NamedTuple):
 class Batching(Struct, frozen=True):
     """One model on one kind of card. The times are those at full speed."""
 
-    weights_s: float  # To read the weights, which every step does once.
+    weights_s: float  # The time to read the weights, which every step does once.
     request_s: float  # Added to a step by each request that is decoding.
     prompt_token_s: float
     max_batch: int

@@ -19,7 +19,8 @@ class Step(Struct, frozen=True):
     work_s: float = math.inf  # How long it takes at the boost clock.
     shares: tuple[float, ...] = ()  # Each card's part of that time, where they are not all 1.
     waiting: Work = IDLE  # What a card does while it waits.
-    one_iteration: bool = False  # Else it stands for many, too short for any counter to show the waits.
+    # If False, the step stands for many iterations, too short for any counter to show the waits.
+    one_iteration: bool = False
 
 
 def rest(seconds: float = math.inf) -> Step:

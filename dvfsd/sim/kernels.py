@@ -48,7 +48,7 @@ class Kernel(Struct, frozen=True):
 
     knee: float  # The share of the boost clock at which the two take equally long.
     sharpness: float  # 1 when their times add; large when they overlap, so that the longer one decides.
-    intensity: float  # Of the card's core power.
+    intensity: float  # A multiple of the card's core power.
     dram: float = 0.0
     sm: float = 0.98
     occupancy: float = 0.5

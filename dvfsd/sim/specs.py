@@ -9,7 +9,7 @@ from dvfsd.gpu.records import Counter, Gpm, Lever, Link
 
 GPM_METRICS = frozenset(Gpm.__struct_fields__) - {"links"}
 _ALL_COUNTERS = frozenset(Counter)
-_PCIE_3 = 15.75e9
+_PCIE_3 = 15.75e9  # Sixteen lanes of PCIe 3.0 carry this many bytes a second in each direction.
 
 
 class PowerModel(Struct, frozen=True):
@@ -37,15 +37,16 @@ class CardSpec(Struct, frozen=True):
     dram_bytes_s: float
     flop_s: Mapping[str, float]  # By pipe, at the boost clock.
     pcie_gen: int = 3
-    lowest_mem_mhz: int | None = None  # On a card that takes a memory lock. It rests there when empty.
+    lowest_mem_mhz: int | None = None  # None if the card takes no memory lock. An unused card rests there.
     counters: frozenset[Counter] = _ALL_COUNTERS - {Counter.GPM}
     gpm_metrics: frozenset[str] = GPM_METRICS
     levers: tuple[Lever, ...] = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT)
-    refresh_s: float = 0.2  # Of utilization.
-    memory_gain: float | None = 1.28  # utilization.memory over the share of peak bandwidth.
+    refresh_s: float = 0.2  # The time between updates of the utilization counters.
+    memory_gain: float | None = 1.28  # utilization.memory divided by the share of peak bandwidth.
     averages_power: bool = False  # Power is a 1 s mean, with the instantaneous value beside it.
     power_scale: float = 1.0  # Sets one card apart from others of its model.
-    full_load_rise_c: float = 40.0  # Over the inlet, at the default limit. Poor cooling raises it.
+    # At its default power limit, the card is this much warmer than the inlet air.
+    full_load_rise_c: float = 40.0
 
     def voltage(self, sm_mhz: float) -> float:
         power = self.power

@@ -8,7 +8,7 @@ from dvfsd.trace import cells
 from dvfsd.trace.cells import Cells
 
 FORMAT = 1
-MAX_BYTES = 128 * 2**20  # About 4 hours of an 8-GPU node.
+MAX_BYTES = 128 * 2**20  # This holds about 4 hours of an 8-GPU node.
 KILO = 1e3
 MEBI = 2**20
 

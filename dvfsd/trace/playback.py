@@ -33,7 +33,7 @@ MAX_TIME_S = 1e10  # Leaves room for Unix time.
 
 # Where a trace does not give a link's capacity, take an H100's. Too high a guess only understates traffic.
 ASSUMED_CAPACITY_BYTES_S = {Link.PCIE: pcie_capacity_bytes_s(5, 16), Link.NVLINK: 450e9, Link.C2C: 450e9}
-# For a trace with no architecture column, so that it still finds its family's profile.
+# A trace with no architecture column finds its family's profile by these parts of cards' names.
 ARCHITECTURE_NAMES = {
     "blackwell": r"\b(G?B[123]00|RTX 50[5-9]0|Blackwell)\b",
     "ada": r"\b(L4|L20|L40S?|RTX 40[5-9]0|Ada)\b",

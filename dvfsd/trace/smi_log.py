@@ -15,9 +15,9 @@ from dvfsd.trace.columns import KILO
 
 
 class Field(Struct, frozen=True):
-    names: tuple[str, ...]  # As nvidia-smi may head its column, the best first.
+    names: tuple[str, ...]  # The headings that nvidia-smi may give its column, the best first.
     unit: str = ""
-    scale: float = 1  # To the trace's unit.
+    scale: float = 1  # The factor that converts to the trace's unit.
 
 
 # These two tables give nvidia-smi's field for each column of a trace.
@@ -53,7 +53,7 @@ WITHOUT = {
 QUERY = ",".join(FIELDS[column].names[0] for column in ("t_s", "gpu", "util_gpu_pct", *WITHOUT))
 NEW_LOG = f"`nvidia-smi --query-gpu={QUERY} --format=csv -lms 200`"
 
-MAX_NAMED_ROWS = 5  # So many of the rows that are left out get a remark each. The rest are only counted.
+MAX_NAMED_ROWS = 5  # This many of the rows that are left out get a remark each. The rest are only counted.
 NEXT_GPU_S = 0.05  # nvidia-smi goes from one GPU to the next sooner than this, and few logs repeat so soon.
 _TIMESTAMP = re.compile(r"(\d{4})[/-](\d\d?)[/-](\d\d?)[ T](\d\d?):(\d\d):(\d\d(?:\.\d+)?)")
 _BITS = re.compile(r"0x[0-9a-f]{1,16}", re.IGNORECASE)

@@ -18,7 +18,7 @@ from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Setting
 from dvfsd.sampler.windows import mean
 
-WARM_UP_S = 2.0  # For the power limiter to settle and the class to be named.
+WARM_UP_S = 2.0  # In this time the power limiter settles and the work is classified.
 
 
 class Station(Struct, frozen=True):
@@ -34,15 +34,15 @@ class Measurement(Struct, frozen=True):
     kernel: str
     gpu: int
     uuid: str
-    start_seconds: float  # After the warm-up.
+    start_seconds: float  # The time since the end of the warm-up.
     unit: str
     work_per_second: float
     power_watts: float | None
     work_per_joule: float | None
     sm_clock_mhz: float | None
     temperature_celsius: float | None  # The highest.
-    throttled_ratio: float | None  # Of the time, for any reason.
-    thermal_ratio: float | None  # Of the time, for heat.
+    throttled_ratio: float | None  # The share of the time that it was throttled for any reason.
+    thermal_ratio: float | None  # The share of the time that it was throttled for heat.
     built_for: WorkClass | None
     work_class: WorkClass = field(name="class")
 

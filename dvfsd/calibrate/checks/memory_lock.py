@@ -13,7 +13,7 @@ from dvfsd.calibrate.rig import Rig
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import FULL_SPEED, Lever, Setting
 
-FOLLOW_S = 6.0  # As long as the SM clock is given to follow its lock.
+FOLLOW_S = 6.0  # The memory clock must follow a lock in this time, which is what the SM clock is given.
 
 
 def check_memory_lock(rig: Rig, gpu: Gpu, journal: Journal, pin_mhz: int | None = None) -> str:

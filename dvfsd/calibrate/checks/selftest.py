@@ -1,4 +1,8 @@
-"""Confirming that an empty card follows its lever and comes back, under load where one can be made."""
+"""Confirming that a cap takes effect on an unused card and can be undone, under load where possible.
+
+A lever is the driver's control that imposes the cap: locked clocks, application clocks or the power limit. A
+pin is a lock whose minimum and maximum are the same clock.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -49,7 +53,7 @@ class _MayBeLocked(DvfsdError):
 
 
 def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Outcome:
-    """If the daemon will not lend the card, that is no fault of the card's, so the error is raised."""
+    """Test one GPU. If the daemon will not lend it, the card has not failed, so that error is raised."""
     card, lever = gpu.card, lever_of(gpu.card, config)
     outcome = partial(Outcome, card.index, card.uuid, card.name, lever)
     if lever is Lever.NONE:
@@ -112,7 +116,7 @@ def _check_ceiling(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
 
 
 def _check_empty_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
-    """An empty card rests below any cap, so the test also pins its clock, which raises the lower end too."""
+    """Test locked clocks with no load. An idle card rests below any cap, so its clock is also pinned."""
     card, controls = gpu.card, rig.driver.controls(gpu.card.index)
     _require_no_lock(rig, gpu, Lever.LOCKED_CLOCKS)
     pins_mhz = [_clock_near(card, share * (card.max_sm_mhz or 0)) for share in PIN_SHARES]
@@ -134,7 +138,10 @@ def _check_empty_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
 
 
 def _require_no_lock(rig: Rig, gpu: Gpu, lever: Lever) -> None:
-    """The test's reset would erase a lock of the site's. Application clocks are put back as found."""
+    """Refuse a card that may have the site's own lock, since the test's reset would erase it.
+
+    Application clocks need no such check, because they are put back as they were found.
+    """
     card = gpu.card
 
     def unlocked(seen: Observation) -> bool:
@@ -162,7 +169,10 @@ def _not_released(card: Card, mhz: int) -> DvfsdError:
 
 
 def _check_readable(rig: Rig, gpu: Gpu, journal: Journal, lever: Lever) -> str:
-    """These levers show in the clock only under load, but the driver reports where they stand."""
+    """Set a power limit or application clocks, and read the value back from the driver.
+
+    These levers show in the clock only under load.
+    """
     card, controls = gpu.card, rig.driver.controls(gpu.card.index)
     found = levers.read(controls, lever)
     if lever is Lever.POWER_LIMIT:

@@ -23,7 +23,7 @@ from dvfsd.config.schema import Match
 from dvfsd.config.values import quoted
 from dvfsd.gpu.records import Card
 
-MAX_NAME_CHARS = 100  # Well within any file system's limit.
+MAX_NAME_CHARS = 100  # A file name of this length is well within any file system's limit.
 MAX_CLOCKS = 500  # No card has so many. There is a limit because the fit compares every pair.
 
 

@@ -8,14 +8,14 @@ from dvfsd.base.errors import InputError
 from dvfsd.config.records import WorkClass
 from dvfsd.config.values import quoted, suggest
 
-# From well below any card's balance of arithmetic to bandwidth, to well above it.
+# These arithmetic intensities run from memory-bound on any card to compute-bound on any card.
 LADDER_FLOP_PER_BYTE = (1, 4, 16, 64, 256)
 
 
 class Kernel(Struct, frozen=True):
     name: str
     work_class: WorkClass | None  # The one that it is built for. None where that depends on the card.
-    unit: str  # Of its work: "FLOP" or "B".
+    unit: str  # The unit of its work, "FLOP" or "B".
     intensity: int | None = None  # FLOP per byte, on the ladder.
 
 

@@ -43,8 +43,8 @@ PEER_ACCESS_ALREADY_ENABLED = 704
 
 class Launcher(Struct, frozen=True):
     launch: Callable[[], object]  # Returns before the work is done.
-    work: float  # Of one launch.
-    error: Callable[[], float]  # Of the last launch's result, relative. NaN where nothing was written.
+    work: float  # The work that one launch does.
+    error: Callable[[], float]  # The last result's relative error, or NaN if nothing was written.
     tolerance: float = 0.0
 
 

@@ -14,7 +14,8 @@ from dvfsd.calibrate.kernels.launches import Launcher, build
 from dvfsd.calibrate.rig import Tally
 from dvfsd.gpu.records import Card
 
-BATCH_S = 0.02  # Long enough to outlast Python's pauses, and short enough to stop at once.
+# A batch of launches lasts this long, which outlasts Python's pauses but still stops promptly.
+BATCH_S = 0.02
 TENSOR_CORES_FROM = 70  # Compute capability: Volta.
 HALF_ARITHMETIC_FROM = 53
 

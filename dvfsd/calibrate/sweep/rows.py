@@ -10,7 +10,8 @@ import msgspec
 from dvfsd.base.errors import InputError
 from dvfsd.base.tables import Row, read_table, spreadsheet_text
 
-MAX_BYTES = 4 * 1024 * 1024  # About 30,000 rows: ten times the largest published sweep that we know of.
+# This holds about 30,000 rows, ten times the largest published sweep that we know of.
+MAX_BYTES = 4 * 1024 * 1024
 MIN_MHZ, MAX_MHZ = 100, 10_000  # Wide, to catch a column in GHz or Hz.
 MAX_MAGNITUDE = 1e18  # Any unit fits, and no product or ratio overflows.
 
@@ -24,7 +25,7 @@ class SweepRow(msgspec.Struct, frozen=True, kw_only=True):
     workload: str  # A name such as "memory/stream" declares the class of the work.
     sm_mhz: int
     mem_mhz: int | None = None
-    time_s: float  # For a fixed amount of work.
+    time_s: float  # The time taken by a fixed amount of work.
     power_w: float
     dram_util: float | None = None  # This and the rest are shares of the card's peak.
     sm_util: float | None = None

@@ -7,7 +7,7 @@ from dvfsd.base.errors import InputError
 from dvfsd.daemon.control.protocol import HoldRequest
 from dvfsd.engine.holds import Hold, start_tick_of
 
-MAX_HOLD_DAYS = 365  # More is a slip of the unit; a hold with no duration lasts for ever.
+MAX_HOLD_DAYS = 365  # A longer hold is taken for a wrong unit. A hold with no duration lasts for ever.
 MAX_REASON_CHARS = 200  # A reason is repeated in each GPU's line of the status.
 
 

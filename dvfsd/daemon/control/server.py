@@ -25,7 +25,7 @@ from dvfsd.daemon.control.wire import (
 )
 
 MAX_REQUEST_BYTES = 65536  # A hold that names 64 GPUs by UUID takes 3 KiB.
-CLIENT_DEADLINE_S = 2.0  # For sending a request, and again for taking the reply.
+CLIENT_DEADLINE_S = 2.0  # A client has this long to send its request, and as long again to take the reply.
 MODES = {OWNER_SOCKET_NAME: 0o600, GROUP_SOCKET_NAME: 0o600, SOCKET_NAME: 0o666}
 # Root has places of its own on the public socket too, for programs that know of no other.
 TRUSTED_PLACES = 64

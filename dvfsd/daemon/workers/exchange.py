@@ -11,7 +11,7 @@ from dvfsd.engine.orders import Orders
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
-MAX_UNREAD = 4096  # So many observations are kept for a stalled loop, which is 12 s of 64 GPUs.
+MAX_UNREAD = 4096  # This many observations, which is 12 s of 64 GPUs, are kept for a stalled loop.
 CLOCK_STEP_S = 0.02  # The two clocks are read a moment apart, so a smaller change between them is no step.
 PAUSE_S = 2 * SLOW_POLL_S  # Cycles are further apart than this only when the loop could not run.
 

@@ -9,12 +9,13 @@ import pynvml as nv
 from msgspec import Struct
 
 from dvfsd.base.errors import Fault
-from dvfsd.gpu.nvml.errors import PASSING, UNREACHABLE, Code, fault_of, gpu_error
+from dvfsd.gpu.nvml.errors import TRANSIENT, UNREACHABLE, Code, fault_of, gpu_error
 
 T = TypeVar("T")
 Handle = Any
 
-FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # By nvmlValueType_t.
+# These are the members of NVML's value union, indexed by nvmlValueType_t.
+FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 
 class Device(Struct, frozen=True):
@@ -71,7 +72,7 @@ def fact(query: Callable[..., T], handle: Handle, *arguments: object) -> T | Non
     except UnicodeDecodeError:  # pynvml decodes whatever bytes the driver left in a name's buffer.
         return None
     except nv.NVMLError as error:
-        if error.value in PASSING:
+        if error.value in TRANSIENT:
             raise
         raise_if_gone(handle, error)
         return None

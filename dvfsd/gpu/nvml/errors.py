@@ -34,8 +34,9 @@ class Code(IntEnum):
 
 
 # Answers that say "ask again", and nothing about what the card can do.
-PASSING = frozenset({Code.TIMEOUT, Code.NOT_READY})
-# Answers that come for every call once a card is dead or its device nodes are closed, and else for just one.
+TRANSIENT = frozenset({Code.TIMEOUT, Code.NOT_READY})
+# Every call gets one of these answers once a card is dead or its device nodes are closed. A healthy card may
+# also give one for a single call.
 UNREACHABLE = frozenset({Code.UNKNOWN, Code.NO_PERMISSION, Code.OPERATING_SYSTEM})
 
 _UNHIDE = (
@@ -126,5 +127,5 @@ def connect_error(code: int) -> GpuError:
 
 
 def _nodes_are_hidden() -> bool:
-    """The kernel's check covers a cgroup's device policy too, and opens nothing."""
+    """Whether the driver is loaded but out of reach. access(2) heeds cgroups too, and opens nothing."""
     return KERNEL_MODULE.exists() and not os.access(CONTROL_NODE, os.R_OK | os.W_OK)

@@ -26,9 +26,9 @@ HOPPER = 9  # It changes its memory clock only when the driver next starts the c
 CONSUMER_BRANDS = frozenset({5, 6})  # GeForce and Titan: some read application clocks, yet cannot set them.
 VGPU_MODES = frozenset({2, 3, 4})  # A vGPU guest, or its host. Pass-through (1) is a whole card.
 
-# Per lane and direction, after line coding.
+# One lane of each PCIe generation carries this much in each direction, after line coding.
 PCIE_LANE_BYTES_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
-# Per link and direction from NVLink 2 to 4, for a driver that does not give the speed.
+# One link of NVLink 2 to 4 carries this much in each direction. It serves if the driver gives no speed.
 USUAL_NVLINK_BYTES_S = 25e9
 
 

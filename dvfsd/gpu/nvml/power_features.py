@@ -11,7 +11,7 @@ from dvfsd.gpu.nvml.calls import Handle, fact, field_values
 from dvfsd.gpu.records import PowerFeatures
 
 PERIOD_S = 15.0  # A prolog may change them for each job.
-# By their bits, from nvml.h.
+# The profiles' names are indexed by their bits, as in nvml.h.
 PROFILES = (
     *("max_p", "max_q", "compute", "memory_bound", "network", "balanced", "llm_inference", "llm_training"),
     *("rbm", "dcpcie", "hmma_sparse", "hmma_dense", "sync_balanced", "hpc", "mig", "max_q_1"),

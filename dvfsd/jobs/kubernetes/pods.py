@@ -69,7 +69,10 @@ def pod_request(document: Mapping[str, Any]) -> Request:
 
 
 def led_by(worker: Request, leader: Request | None) -> Request:
-    """A worker serves no page of its own, and its GPUs set the pace of its leader's replies."""
+    """Give a LeaderWorkerSet's worker its leader's latency target.
+
+    A worker serves no metrics of its own, but its GPUs set the pace of its leader's replies.
+    """
     if leader is None or leader.group != worker.group or leader.choice.server is None:
         return worker
     tune = leader.choice.tune if worker.choice.tune is None else worker.choice.tune
@@ -78,7 +81,10 @@ def led_by(worker: Request, leader: Request | None) -> Request:
 
 
 def _address(status: _Status) -> IPv4Address | IPv6Address | None:
-    """Only the kubelet writes it. A pod that has ended still lists an address that another may now have."""
+    """The pod's IP address, which can be trusted since only the kubelet writes it.
+
+    It is None unless the pod runs, since one that has ended still lists an address that another may now have.
+    """
     with suppress(ValueError):
         return ip_address(status.pod_ip) if status.phase == "Running" else None
     return None

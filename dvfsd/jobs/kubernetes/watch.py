@@ -19,7 +19,7 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.jobs.kubernetes.pods import led_by, pod_request
 from dvfsd.jobs.request import Request
 
-# A connection that dies without a word looks like a quiet node, so each is replaced after this long.
+# A connection that dies silently looks like a quiet node, so each one is replaced after this long.
 SESSION_S = 300
 # The server is asked to end a watch this much sooner, since it then sends the version to go on from.
 SESSION_MARGIN_S = 30
@@ -28,7 +28,7 @@ LAST_RETRY_S = 30.0
 MAX_EVENT_BYTES = 4 * 2**20  # By default, etcd stores no object over 1.5 MiB.
 PODS_PATH = "api/v1/pods"
 ANY_VERSION = "0"  # Asks for a list from the server's cache. With no version, it would read etcd.
-EXPIRED = 410
+EXPIRED = 410  # The server answers with this HTTP status if the resource version is too old to watch from.
 
 
 class _Version(Struct, frozen=True, rename="camel"):
@@ -58,7 +58,8 @@ class PodWatch:
         self._listener = listener
         self._own = _Selection(f"spec.nodeName={node_name}", kubeconfig, self._take_pods)
         self._pods: Mapping[str, Request] = {}
-        # These two are by namespace and name, for the leaders of the workers here. They may be on any node.
+        # A worker pod takes its terms from its group's leader pod, which may be on any node, so each leader
+        # has a watch of its own. Both of these dicts are keyed by the leader's namespace and name.
         self._leaders: dict[tuple[str, str], Request | None] = {}
         self._followed: dict[tuple[str, str], tuple[_Selection, asyncio.Task[None]]] = {}
         self._event_loop = asyncio.new_event_loop()
@@ -93,13 +94,13 @@ class PodWatch:
             selector = f"metadata.namespace={key[0]},metadata.name={key[1]}"
             leader = _Selection(selector, self._kubeconfig, partial(self._take_leader, key))
             self._followed[key] = leader, self._event_loop.create_task(leader.follow())
-        self._tell()
+        self._notify_listener()
 
     def _take_leader(self, key: tuple[str, str], pods: Mapping[str, Request]) -> None:
         self._leaders[key] = next(iter(pods.values()), None)
-        self._tell()
+        self._notify_listener()
 
-    def _tell(self) -> None:
+    def _notify_listener(self) -> None:
         leaders = self._leaders
         self._listener(
             {key: led_by(pod, leaders.get((pod.namespace, pod.leader))) for key, pod in self._pods.items()}
@@ -117,31 +118,32 @@ class _Selection:
         self._kubeconfig = kubeconfig
         self._listener = listener
         self._known: dict[str, Request] = {}
-        self._version = ANY_VERSION  # Of the latest news.
+        self._version = ANY_VERSION  # The resource version of the latest list or event.
 
     async def follow(self) -> None:
-        retry_s, current = FIRST_RETRY_S, False
+        """List the pods and then watch them until cancelled, with exponential backoff after a failure."""
+        retry_s, resumable = FIRST_RETRY_S, False
         while True:
             began_s = time.monotonic()
             try:
-                current = await self._session(relist=not current)
-            except Exception as error:  # Of TLS, HTTP, the credentials or the API. None may end the watch.
+                resumable = await self._session(relist=not resumable)
+            except Exception as error:  # No error of TLS, HTTP, the credentials or the API may end this loop.
                 self.problem = str(error).partition("\n")[0] or type(error).__name__
-                current = False
-            lasted = time.monotonic() - began_s > LAST_RETRY_S
-            current &= lasted  # Behind a proxy that cuts every watch short, only lists bring news.
-            retry_s = FIRST_RETRY_S if lasted else min(2 * retry_s, LAST_RETRY_S)
+                resumable = False
+            ran_long = time.monotonic() - began_s > LAST_RETRY_S
+            resumable &= ran_long  # Behind a proxy that cuts every watch short, only lists show changes.
+            retry_s = FIRST_RETRY_S if ran_long else min(2 * retry_s, LAST_RETRY_S)
             # Every node loses the server at the same moment, and they must not all come back together.
             await asyncio.sleep(random.uniform(retry_s / 2, retry_s))
 
     async def _session(self, *, relist: bool) -> bool:
-        """Returns whether the next watch can go on from this one, with no new list."""
-        # The client's own search would go on to the user's kubeconfig, and take a proxy from the environment.
+        """Watch over one connection. Return whether the next watch can resume from it, with no new list."""
+        # lightkube's defaults would fall back on the user's kubeconfig, and on a proxy from the environment.
         path = self._kubeconfig
         credentials = KubeConfig.from_file(path) if path else KubeConfig.from_service_account()
         if (context := credentials.get()) is None:
             raise DvfsdError(f"{path} has no current-context")
-        # The client's own list takes no version, and its watch tries again with no pause.
+        # The requests are made here, since lightkube's list takes no version and its watch has no backoff.
         async with AsyncClient(context, ConnectionParams(trust_env=False)) as client:
             if relist:
                 await asyncio.wait_for(self._list(client), SESSION_S)
@@ -198,7 +200,11 @@ class _Selection:
 
 
 async def _events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[_Event, None]:
-    """Only a line feed ends an event. Text would also be split at other line breaks, which pods may hold."""
+    """Decode a watch's stream, which has one event on each line.
+
+    It is split as bytes, since text would also be split at the other line breaks that a pod's fields may
+    hold.
+    """
     rest = b""
     async for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")

@@ -25,7 +25,7 @@ class Announcement(Struct, frozen=True):
     end_wall_s: float | None = None  # When its time limit runs out.
     node_count: int | None = None
     cluster: str = ""
-    start_wall_s: float | None = None  # By the controller, from Slurm 23.02.
+    start_wall_s: float | None = None  # The start by the controller's clock, which Slurm gives from 23.02.
 
     @property
     def run(self) -> Run:

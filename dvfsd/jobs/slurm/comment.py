@@ -7,8 +7,9 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.config.values import parse_budget
 from dvfsd.jobs.choice import Choice
 
-MAX_DIRECTIVE_CHARS = 64  # Far more than a valid one needs; the rest would only fill the log.
+MAX_DIRECTIVE_CHARS = 64  # A valid directive is far shorter, and more would only fill the log.
 
+# The measure says what a budget is a share of: the GPU's busy time, or the job's run time.
 _MEASURE = r"(?:slowdown[_-]of=)?(busy|run)[_-]?time"
 # Sites use the comment for other tools too, so the directive may stand among other words. A comma or a full
 # stop ends it unless a digit follows, so that "2,5%" is refused whole instead of being read as "2". Nor does
@@ -27,7 +28,7 @@ def directives(comment: str) -> str:
 
 
 def read_choice(comment: str) -> Choice:
-    """A measure may follow the budget, or stand in a directive of its own."""
+    """Parse a job's comment. A measure may follow the budget, or stand in a directive of its own."""
     values, measures = set(), set()
     for directive in _DIRECTIVE.finditer(comment):
         value = directive["value"].lower()

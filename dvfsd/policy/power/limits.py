@@ -15,7 +15,7 @@ from dvfsd.policy.power.demand import NO_DEMAND, UNBOUNDED, Demand, demand_in
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
-PLAN_S = 5.0  # Long enough for a card to settle under its limit and to show its peaks.
+PLAN_S = 5.0  # Limits are planned this often, which lets a card settle under its limit and show its peaks.
 UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no longer counted on.
 # A laptop's limit wanders as it trades watts with the CPU. A change of this share hardly moves a clock.
 LIMIT_TOLERANCE = 0.05

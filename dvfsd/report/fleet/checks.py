@@ -14,8 +14,9 @@ from dvfsd.ledger.runs import id_of, run_name
 from dvfsd.report.fleet.records import Node, NodeReport
 from dvfsd.report.records import Period
 
-MOST_NAMED = 8  # A message about hundreds of files stays a few lines long.
-SAME_TIME = timedelta(hours=1)  # Collecting from many nodes can cross the start of an hour.
+MAX_LISTED = 8  # A message lists this many files at most, so that it stays a few lines long.
+# Periods may differ by this much, since collecting from many nodes can cross the start of an hour.
+PERIOD_TOLERANCE = timedelta(hours=1)
 
 
 class _Covered(Struct, frozen=True):
@@ -29,13 +30,14 @@ class _Covered(Struct, frozen=True):
         return max(abs(self.since - other.since), abs(self.until - other.until))
 
 
-def refuse_misfits(nodes: Sequence[Node]) -> None:
+def require_addable(nodes: Sequence[Node]) -> None:
+    """Raise InputError if a node appears twice, or if the reports are of different jobs or periods."""
     problems = _differences(nodes) or [*_hours_that_disagree(nodes)]
     if problems := [*_repeated_nodes(nodes), *problems]:
         raise InputError(printable(f"these reports cannot be added up. {' '.join(problems)}"))
 
 
-def different_runs(nodes: Sequence[Node]) -> InputError:
+def different_runs_error(nodes: Sequence[Node]) -> InputError:
     def run(report: NodeReport) -> str:
         cluster, start_wall_s = report.total.cluster or report.cluster, report.total.start_time
         name = run_name(id_of(report.job_id or ""), start_wall_s) if start_wall_s else "a run with no prolog"
@@ -43,7 +45,7 @@ def different_runs(nodes: Sequence[Node]) -> InputError:
 
     return InputError(
         printable(
-            f"these reports are of different runs of the job: {described(nodes, run)}. "
+            f"these reports are of different runs of the job: {disagreement(nodes, run)}. "
             "Ask the nodes of one cluster for one run, with `--job ID@START`."
         )
     )
@@ -52,17 +54,17 @@ def different_runs(nodes: Sequence[Node]) -> InputError:
 def warnings(nodes: Sequence[Node]) -> Iterator[str]:
     if covered := _covered(nodes):
         usual = covered[len(covered) // 2]
-        if others := [each.node for each in covered if each.apart_from(usual) > SAME_TIME]:
+        if others := [each.node for each in covered if each.apart_from(usual) > PERIOD_TOLERANCE]:
             yield (
                 f"The figures cover different periods: {_dates(usual.since, usual.until)} in "
-                f"{usual.node.path}, but another in {named(others)}."
+                f"{usual.node.path}, but another in {file_list(others)}."
             )
     if empty := [node for node in nodes if not node.report.total.gpu_seconds]:
-        yield f"Nothing was recorded in {named(empty)}."
+        yield f"Nothing was recorded in {file_list(empty)}."
     if partial := [node for node in nodes if not node.report.lists_jobs and node.report.jobs.count]:
         yield (
-            f"Only the most delayed jobs are in {named(partial)}. A job that spans nodes may lack parts, and "
-            "counts once for each node. Collect the files with `--by job` to join every job whole."
+            f"Only the most delayed jobs are in {file_list(partial)}. A job that spans nodes may lack parts, "
+            "and counts once for each node. Collect the files with `--by job` to join every job whole."
         )
 
 
@@ -72,26 +74,28 @@ def distinct_names(nodes: Sequence[Node]) -> list[str]:
     return [f"{node.report.cluster}:{node.name}" if counts[node.name] > 1 else node.name for node in nodes]
 
 
-def named(nodes: Sequence[Node]) -> str:
+def file_list(nodes: Sequence[Node]) -> str:
     return _listed([str(node.path) for node in nodes], ", ")
 
 
-def described(nodes: Iterable[Node], trait: Callable[[NodeReport], str]) -> str:
+def disagreement(nodes: Iterable[Node], trait: Callable[[NodeReport], str]) -> str:
     """Say which files have which value of the trait, the rarest first. This is empty if all agree."""
     groups = _grouped(nodes, lambda node: trait(node.report))
     ordered = sorted(groups.items(), key=lambda group: len(group[1]))
-    return _listed([f"{text} in {named(group)}" for text, group in ordered], "; ") if len(groups) > 1 else ""
+    return (
+        _listed([f"{text} in {file_list(group)}" for text, group in ordered], "; ") if len(groups) > 1 else ""
+    )
 
 
 def _repeated_nodes(nodes: Sequence[Node]) -> Iterator[str]:
     repeats = []
     for namesakes in _grouped(nodes, lambda node: _host_parts(node)[0]).values():
         if same := [one for one in namesakes if sum(_is_same(one, other) for other in namesakes) > 1]:
-            repeats.append(f"{quoted(same[0].name)} is in {named(same)}")
+            repeats.append(f"{quoted(same[0].name)} is in {file_list(same)}")
     # A file that names no node goes by its file name, so only its figures can show that it is a copy.
     by_figures = _grouped([node for node in nodes if node.report.total.energy_joules], _fingerprint).values()
     repeats = repeats or [
-        f"{named(same)} have the very same figures"
+        f"{file_list(same)} have the very same figures"
         for same in by_figures
         if len(same) > 1 and not all(node.report.node for node in same)
     ]
@@ -109,7 +113,10 @@ def _host_parts(node: Node) -> list[str]:
 
 
 def _is_same(one: Node, other: Node) -> bool:
-    """A name may come with its domain or without. Two clusters may each have a node of that name."""
+    """Whether two reports are of the same node.
+
+    A name may come with its domain or without. Two clusters may each have a node of that name.
+    """
     clusters = {one.report.cluster, other.report.cluster} - {None}
     return len(clusters) < 2 and all(map(eq, _host_parts(one), _host_parts(other)))
 
@@ -125,21 +132,24 @@ def _differences(nodes: Sequence[Node]) -> list[str]:
     if _asked_together([node.report.period for node in nodes if node.report.period]):
         dated = []
     found = {
-        "Simulated figures are never added to real ones": described(
+        "Simulated figures are never added to real ones": disagreement(
             nodes, lambda report: "simulated" if report.simulated else "real"
         ),
-        "They are of different jobs": described(
+        "They are of different jobs": disagreement(
             nodes, lambda report: "all jobs" if report.job_id is None else f"job {quoted(report.job_id)}"
         ),
-        "They are for different periods, so ask every node for the same one": described(dated, _asked_for),
+        "They are for different periods, so ask every node for the same one": disagreement(dated, _asked_for),
     }
     return [f"{problem}: {files}." for problem, files in found.items() if files]
 
 
 def _asked_together(periods: Sequence[Period]) -> bool:
-    """A period such as `30d` has no end, and its start moves with the hour in which a node is asked."""
+    """Whether the periods are one open-ended period, asked of the nodes at about the same time.
+
+    A period such as `30d` has no end, and its start moves with the hour in which a node is asked.
+    """
     starts = [period.since for period in periods if period.since and not period.until]
-    return 0 < len(starts) == len(periods) and max(starts) - min(starts) <= SAME_TIME
+    return 0 < len(starts) == len(periods) and max(starts) - min(starts) <= PERIOD_TOLERANCE
 
 
 def _asked_for(report: NodeReport) -> str:
@@ -147,16 +157,21 @@ def _asked_for(report: NodeReport) -> str:
 
 
 def _hours_that_disagree(nodes: Sequence[Node]) -> Iterator[str]:
-    """Compare the hours that have figures, since a period that is open or not stated proves nothing."""
+    """Yield a problem if the hours that have figures show that the periods differ.
+
+    The stated periods are not enough, since one that is open or missing proves nothing.
+    """
     covered = _covered(nodes)
     for asker in nodes:
         period = asker.report.period
         if period and period.since and period.until:
-            last = period.until + SAME_TIME  # Where midnight is not on the hour, the last hour runs past it.
+            last = (
+                period.until + PERIOD_TOLERANCE
+            )  # Where midnight is not on the hour, the last hour runs past it.
             if outside := [each.node for each in covered if each.since < period.since or each.until > last]:
                 yield (
                     f"They are for different periods: {_asked_for(asker.report)} in {asker.path}, "
-                    f"but figures from outside it in {named(outside)}."
+                    f"but figures from outside it in {file_list(outside)}."
                 )
             return
     latest = None  # No file states both ends of a period, so look for a break between the nodes' hours.
@@ -164,8 +179,8 @@ def _hours_that_disagree(nodes: Sequence[Node]) -> Iterator[str]:
         if latest and each.since >= latest:
             before, after = [one.node for one in covered[:place]], [one.node for one in covered[place:]]
             yield (
-                f"They are for different periods: {named(before)} end by {_date(latest)}, before "
-                f"{named(after)} begin. Ask every node for the same one, such as `last month`."
+                f"They are for different periods: {file_list(before)} end by {_date(latest)}, before "
+                f"{file_list(after)} begin. Ask every node for the same one, such as `last month`."
             )
             return
         latest = max(latest or each.until, each.until)
@@ -189,8 +204,8 @@ def _grouped(nodes: Iterable[Node], key: Callable[[Node], str]) -> dict[str, lis
 
 
 def _listed(items: Sequence[str], separator: str) -> str:
-    more = f" and {len(items) - MOST_NAMED:,} more" if len(items) > MOST_NAMED else ""
-    return separator.join(items[:MOST_NAMED]) + more
+    more = f" and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else ""
+    return separator.join(items[:MAX_LISTED]) + more
 
 
 def _dates(since: datetime | None, until: datetime | None) -> str:

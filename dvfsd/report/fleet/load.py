@@ -23,7 +23,7 @@ _IF_NULL = {**dict.fromkeys(ALLOWANCES, "9e999"), **dict.fromkeys(_FIELD_OF_RUN,
 
 def load_files(paths: Sequence[Path], store: ReportStore) -> list[Node]:
     nodes = [_load_file(path, number, store) for number, path in enumerate(paths)]
-    checks.refuse_misfits(nodes)
+    checks.require_addable(nodes)
     store.join_jobs(name_runs(store.jobs_with_a_shared_key()))
     for number, (name, node) in enumerate(zip(checks.distinct_names(nodes), nodes, strict=True)):
         outcome = node.report.outcome

@@ -51,7 +51,7 @@ def open_merged_report(
 def _report(store: ReportStore, nodes: Sequence[Node], groupings: list[By], job_limit: int | None) -> Report:
     reports = [node.report for node in nodes]
     if reports[0].job_id is not None and store.count_jobs()[0] != 1:
-        raise checks.different_runs(nodes)
+        raise checks.different_runs_error(nodes)
     rates, rate_warnings = _rates(nodes, store.total())
     subject = Subject(
         simulated=reports[0].simulated,
@@ -99,7 +99,7 @@ def _groupings(nodes: Sequence[Node], by: By, with_files_rows: bool) -> list[By]
         others = [node for node in nodes if node.report.by is not by and node.report.total.gpu_seconds]
         raise InputError(
             printable(
-                f"there are no rows by {by.value} in {checks.named(others)}. "
+                f"there are no rows by {by.value} in {checks.file_list(others)}. "
                 f"Collect the files with `dvfsd report --by {by.value} --json`."
             )
         )
@@ -114,7 +114,7 @@ def _rates(nodes: Sequence[Node], total: Sums) -> tuple[Rates, list[str]]:
     warnings = []
 
     def shared(what: str, among: Sequence[Node], setting: Callable[[Rates], str]) -> Rates | None:
-        if files := checks.described(among, lambda report: setting(report.rates)):
+        if files := checks.disagreement(among, lambda report: setting(report.rates)):
             warnings.append(f"{what} is left out: {files}.")
         return None if files or not among else among[0].report.rates
 
