@@ -30,7 +30,7 @@ DECIMAL = r"(\d+\.?\d*|\.\d+)"
 DAY = "(mon|tue|wed|thu|fri|sat|sun)[a-z]*"
 # A record of these kinds does nothing without one of these keys.
 NEEDS_ONE_OF: dict[type, list[str]] = {
-    JobRule: ["slowdown_budget", "tune"],
+    JobRule: ["slowdown_budget", "slowdown_of", "tune"],
     ServerTarget: [latency.value for latency in Latency],
 }
 

@@ -5,6 +5,10 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+fullnameOverride: "" # The name of what the chart makes, in place of the release's.
+# The label app.kubernetes.io/name, in place of dvfsd. Kubernetes lets nobody change it after the install.
+nameOverride: ""
+
 # dvfsd's configuration, with the keys of docs/reference/configuration.md. Running pods reload a change. Only turning
 # control on or off, or moving `listen` or `state_dir`, replaces them.
 config:

@@ -153,11 +153,22 @@ def test_a_configuration_that_dvfsd_reads_is_not_refused(cluster, tmp_path):
     lenient = (
         "Policy: Fixed\ngpus: {match: {index: 0}, tune_graphics: 'yes'}\nhost_watts_per_gpu: 300 W\njobs:"
     )
-    for text in (lenient, (CHECKOUT / "tests/data/released/config.yaml").read_text()):
+    measure_only = "jobs: {rules: [{partition: batch, slowdown_of: run_time}]}"
+    for text in (lenient, measure_only, (CHECKOUT / "tests/data/released/config.yaml").read_text()):
         config = yaml.safe_load(text) | {"listen": "0.0.0.0:19480"}
         written = rendered(cluster, config=config)["ConfigMap", "dvfsd"]["data"]["config.yaml"]
         (tmp_path / "config").write_text(written)
         load_config(tmp_path / "config")
+
+
+def test_the_usual_overrides_rename_everything_that_the_chart_makes():
+    values = ["fullnameOverride=energy", "nameOverride=clocks", f"image.repository={IMAGE}"]
+    values += [f"{part}.enabled=true" for part in ("podMonitor", "prometheusRule", "dashboard")]
+    text = output(PROGRAMS / "helm", "template", "release-one", CHART, f"--set={','.join(values)}")
+    for made in filter(None, yaml.safe_load_all(text)):
+        assert "energy" in made["metadata"]["name"]
+        assert made["metadata"]["labels"]["app.kubernetes.io/name"] == "clocks"
+    assert all("app.kubernetes.io/instance" in line for line in text.splitlines() if "release-one" in line)
 
 
 @pytest.mark.parametrize("operator", [True, False])

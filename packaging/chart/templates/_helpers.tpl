@@ -1,5 +1,9 @@
+{{- define "dvfsd.name" -}}
+{{ .Values.fullnameOverride | default .Release.Name }}
+{{- end }}
+
 {{- define "dvfsd.selector" -}}
-app.kubernetes.io/name: dvfsd
+app.kubernetes.io/name: {{ .Values.nameOverride | default "dvfsd" | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 

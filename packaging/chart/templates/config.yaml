@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name | quote }}
+  name: {{ include "dvfsd.name" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "dvfsd.labels" . | nindent 4 }}
 data:

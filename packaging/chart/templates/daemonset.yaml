@@ -9,7 +9,7 @@
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: {{ .Release.Name | quote }}
+  name: {{ include "dvfsd.name" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "dvfsd.labels" . | nindent 4 }}
 spec:
@@ -25,14 +25,14 @@ spec:
       labels: {{- merge (include "dvfsd.selector" . | fromYaml) (.Values.podLabels | default dict) (include "dvfsd.labels" . | fromYaml) | toYaml | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
-      serviceAccountName: {{ .Release.Name | quote }}
+      serviceAccountName: {{ include "dvfsd.name" . | quote }}
       hostPID: true # To learn which pod each of a GPU's processes is in.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60 # The daemon gets 20 s to stop, and `dvfsd restore` the rest.
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ . }}
       {{- end }}
-      priorityClassName: {{ .Values.priorityClassName | default (print .Release.Namespace "-" .Release.Name) | quote }}
+      priorityClassName: {{ .Values.priorityClassName | default (print .Release.Namespace "-" (include "dvfsd.name" .)) | quote }}
       {{- with .Values.affinity }}
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -116,7 +116,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: {{ .Release.Name | quote }}}
+          configMap: {name: {{ include "dvfsd.name" . | quote }}}
         - name: scratch
           emptyDir: {}
         - name: runtime

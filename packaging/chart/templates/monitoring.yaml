@@ -4,7 +4,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: {{ .Release.Name | quote }}
+  name: {{ include "dvfsd.name" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (dict) .Values.podMonitor.labels (include "dvfsd.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
@@ -24,7 +24,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: {{ .Release.Name | quote }}
+  name: {{ include "dvfsd.name" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (dict) .Values.prometheusRule.labels (include "dvfsd.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
@@ -37,7 +37,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}-dashboard
+  name: {{ include "dvfsd.name" . }}-dashboard
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (dict) .Values.dashboard.labels (include "dvfsd.labels" . | fromYaml) | toYaml | nindent 4 }}
 data:

@@ -3,7 +3,7 @@
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
-  name: {{ .Release.Namespace }}-{{ .Release.Name }}
+  name: {{ .Release.Namespace }}-{{ include "dvfsd.name" . }}
   labels: {{- include "dvfsd.labels" . | nindent 4 }}
 value: 1000000000 # The highest that is not kept for the system.
 preemptionPolicy: Never
