@@ -4,6 +4,7 @@ These run on the client's thread, so they may wait. Each hands the part that nee
 """
 
 import logging
+import math
 import shutil
 import threading
 import time
@@ -114,6 +115,7 @@ class Commands:
     def _hold(self, request: HoldRequest, owner_pid: int | None) -> Done:
         check_hold(request)
         uuids = self._loop.change(lambda: self._add_holds(request, owner_pid))
+        until_s = time.monotonic() + (request.for_s or math.inf)
         warning = self._save_holds()
         if request.detach and not _wait_for(lambda: self._loop.latest().health.detached, HOLD_WAIT_S):
             raise DvfsdError(
@@ -121,7 +123,8 @@ class Commands:
                 "dvfsd lets go when the call returns; to force it, stop the daemon."
             )
         if late := self._wait_for_full_speed(uuids, CHECK_S if request.detach else HOLD_WAIT_S):
-            raise DvfsdError(f"the hold is in place, but {late} See `dvfsd status`.")
+            state = "is in place, but" if time.monotonic() < until_s else "has run out, and"
+            raise DvfsdError(f"the hold {state} {late} See `dvfsd status`.")
         limited, remark = _named(self._cards(), self._budgeted().intersection(uuids)), ""
         if limited and request.detach:
             log.warning(
@@ -246,10 +249,15 @@ class Commands:
         return uuids
 
     def _wait_for_full_speed(self, uuids: Collection[str], timeout_s: float) -> str:
-        """Say which of these GPUs, if any, still have a setting after this long."""
-        if _wait_for(lambda: self._unsettled().isdisjoint(uuids), timeout_s):
-            return ""
-        late = self._unsettled().intersection(uuids)
+        """Say which of these GPUs, if any, kept a setting for all of this time."""
+        late = set(uuids)
+
+        def all_arrived() -> bool:
+            # A GPU that has arrived stays off the list, even if a short hold ends and it is capped again.
+            late.intersection_update(self._unsettled())
+            return not late
+
+        _wait_for(all_arrived, timeout_s)
         return f"full speed is not back yet on {_named(self._cards(), late)}." if late else ""
 
     def _cards(self) -> list[Card]:

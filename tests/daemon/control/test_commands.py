@@ -105,6 +105,12 @@ def test_bad_holds_are_refused_and_one_that_cannot_restore_says_so(daemon, stand
     daemon.wait_until(lambda: capped(standin) == [])
 
 
+def test_a_hold_that_runs_out_while_it_waits_names_only_the_card_that_failed(daemon, standin):
+    standin.gpus[1].fail(Code.TIMEOUT, "ResetGpuLockedClocks")
+    with pytest.raises(DvfsdError, match=r"has run out, and full speed is not back yet on GPU 1\. "):
+        daemon.request(HoldRequest(for_s=3.0), Done)
+
+
 def test_a_commands_hold_and_the_operators_leave_each_other_alone(daemon, standin):
     uuids = [gpu.uuid for gpu in standin.gpus]
     with held(uuids[:2], "verifying") as running:
