@@ -145,13 +145,14 @@ def _budgets(gpus: Sequence[GpuStatus]) -> str:
     """Such as "Budget: 5% of busy time (GPU 0-2), 10% of run time (GPU 3)"."""
     sharing: dict[str, list[int]] = {}
     for gpu in gpus:
-        if gpu.slowdown_of:
+        if gpu.slowdown_of and not gpu.slowdown_budget_replaced:
             share = gpu.slowdown_budget_ratio
             amount = "unlimited" if share is None else f"{format_budget(share)} of"
             sharing.setdefault(f"{amount} {gpu.slowdown_of.words}", []).append(gpu.index)
     if not sharing:
         return ""
-    budgets = [f"{text} ({_named(its)})" if len(sharing) > 1 else text for text, its in sharing.items()]
+    differ = len(sharing) > 1 or any(gpu.slowdown_budget_replaced for gpu in gpus)
+    budgets = [f"{text} ({_named(its)})" if differ else text for text, its in sharing.items()]
     slower = " SLOWER is in the same measure." if any(gpu.slowdown_ratio is not None for gpu in gpus) else ""
     return f"Budget: {', '.join(budgets)}.{slower}"
 
@@ -159,6 +160,9 @@ def _budgets(gpus: Sequence[GpuStatus]) -> str:
 def _budget_caveats(gpus: Sequence[GpuStatus]) -> list[str]:
     """A line for each setting that overrides the budget on some GPUs."""
     caveats = {
+        "a latency target takes the place of the budget, and SLOWER is of busy time": [
+            gpu.index for gpu in gpus if gpu.slowdown_budget_replaced
+        ],
         "`policy: fixed` ignores the budget": [gpu.index for gpu in gpus if gpu.slowdown_budget_ignored],
         "`latency_sensitive` overrides `slowdown_of: run_time`": [
             gpu.index for gpu in gpus if gpu.run_time_overridden

@@ -132,6 +132,7 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     predicted_busy_time_saving_ratio: float | None = None
     predicted_run_time_saving_ratio: float | None = None
     slowdown_budget_ignored: bool = False  # By policy fixed.
+    slowdown_budget_replaced: bool = False  # By a latency target.
     run_time_overridden: bool = False  # By latency_sensitive.
     memory_lock_refused: bool = False  # By the driver, so the card has no deep idle.
 

@@ -129,6 +129,7 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         slowdown_budget_ratio=gpu.terms.slowdown_budget if gpu.terms.slowdown_budget < math.inf else None,
         slowdown_of=measure,
         slowdown_budget_ignored=gpu.terms.policy is PolicyName.FIXED and not gpu.terms.latency_sensitive,
+        slowdown_budget_replaced=gpu.terms.serving is not None and gpu.terms.slowdown_budget == math.inf,
         run_time_overridden=gpu.terms.run_time_asked and gpu.terms.latency_sensitive,
         memory_lock_refused=Lever.MEMORY_LOCK in gpu.refused,
         other_slowdown_ratio=controlled.slowdown_in(measure.other).ratio or None,

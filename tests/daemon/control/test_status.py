@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from msgspec.structs import replace
 
@@ -5,7 +7,9 @@ from dvfsd.cli.status_text import render
 from dvfsd.config.records import Mode, PolicyName, SlowdownOf
 from dvfsd.daemon.control.status import node_status
 from dvfsd.engine.snapshot import GpuSnapshot, Snapshot
+from dvfsd.estimate.records import Traffic
 from dvfsd.ledger.records import Totals
+from dvfsd.policy.records import Serving
 from tests.support.ledger import terms
 
 
@@ -37,6 +41,14 @@ def test_each_gpus_slowdown_is_in_the_measure_of_its_budget():
     assert [row.split()[5] for row in text.splitlines()[2:4]] == ["3.0%", "4.0%"]
     assert "Budget: 5% of busy time (GPU 0), 10% of run time (GPU 1)." in text
     assert "GPU 0: earlier work, with a budget of run time, took 4.0% more run time." in text
+
+
+def test_a_servers_gpu_is_said_to_have_a_target_and_not_an_unlimited_budget():
+    served = terms(0, mode=Mode.CONTROL, slowdown_budget=math.inf, serving=Serving(Traffic.REPLIES, 0.5))
+    text = shown(GpuSnapshot(served, True), GpuSnapshot(terms(1, mode=Mode.CONTROL), True))
+    assert "unlimited" not in text
+    assert "Budget: 5% of busy time (GPU 1)." in text
+    assert "GPU 0: a latency target takes the place of the budget" in text
 
 
 def test_gpus_share_one_line_on_their_earlier_work():
