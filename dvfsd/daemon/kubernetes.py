@@ -91,14 +91,17 @@ class Pods:
 
 
 class ConfigMap:
-    """The kubelet updates a ConfigMap's files by pointing the link "..data" beside them at a new folder."""
+    """Notices when the ConfigMap that holds the configuration has changed.
+
+    The kubelet updates a ConfigMap's files by pointing the link "..data" beside them at a new folder.
+    """
 
     def __init__(self, config_file: Path) -> None:
         self._link = config_file.parent / "..data"
         self._version = self._link.resolve() if os.path.lexists(self._link) else None
 
     def changed(self) -> bool:
-        """Always False, and without a look at the disk, for a file that is not in a ConfigMap."""
+        """Whether the link has moved since the last call. For a file outside a ConfigMap, no disk is read."""
         before = self._version
         self._version = before and self._link.resolve()
         return self._version != before

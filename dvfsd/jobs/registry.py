@@ -38,7 +38,7 @@ class Occupancy(Struct, frozen=True):
 class JobRegistry:
     def __init__(self) -> None:
         self._announced: dict[str, Request] = {}  # Oldest first.
-        self._ended_wall_s: dict[str, float] = {}  # Likewise.
+        self._ended_wall_s: dict[str, float] = {}  # Oldest first.
         self._pods: Mapping[str, Request] | None = None
         self._cards: dict[str, Card] = {}
         self._holders: defaultdict[str, list[Job]] = defaultdict(list)  # Given each GPU, oldest first.

@@ -11,7 +11,10 @@ from dvfsd.jobs.records import Job
 
 
 class Slowdown(Struct, frozen=True, gc=False):
-    """The work whose budget was in one measure. Every time here is in that measure."""
+    """The slowdown of the work whose budget was in one measure: busy time, or run time.
+
+    Every time here is in that measure.
+    """
 
     seconds: float
     tuned_s: float
@@ -54,11 +57,11 @@ class Totals(Struct, frozen=True):
     host_delay_j: float = 0.0  # What the host drew during added_run_s, at the watts configured then.
     gap_s: float = 0.0  # Time with no readings, which is no part of `seconds`.
     # These six cover only the work whose budget was of run time.
-    run_s: float = 0.0  # Its jobs' time on the GPUs that they worked on, idle time included.
+    run_s: float = 0.0  # The jobs' time on the GPUs that they worked on, idle time included.
     tuned_run_s: float = 0.0
     run_delay_s: float = 0.0  # The estimated part of run_s that caps added.
-    hidden_delay_s: float = 0.0  # The rest of its part of delay_s, which overlapped the host's work.
-    run_busy_s: float = 0.0  # Its part of busy_s.
+    hidden_delay_s: float = 0.0  # Delay that overlapped the host's work, and so added no run time.
+    run_busy_s: float = 0.0  # The part of busy_s that had a budget of run time.
     tuned_run_busy_s: float = 0.0
     # The part of observed_j that has a prediction under each measure, and the likely saving under each.
     compared_j: float = 0.0
@@ -89,7 +92,7 @@ class Totals(Struct, frozen=True):
 
     @property
     def slowdown(self) -> float:
-        """In the measure `slowdown_of`, and of the work that had that measure."""
+        """The slowdown in the measure `slowdown_of`, of the work whose budget was in that measure."""
         return self.slowdown_in(self.slowdown_of).ratio or 0.0
 
     @property
@@ -110,12 +113,12 @@ class Totals(Struct, frozen=True):
 class Answers(Struct, frozen=True):
     """What an inference server delivered, in the time for which its page could be read."""
 
-    tokens: float = 0.0  # Generated.
+    tokens: float = 0.0  # The tokens that it generated.
     token_energy_joules: float = 0.0  # What its GPUs used in that time.
-    # Those that were held against a target for the first token, and those of them that kept it.
+    # The requests that were judged against a target for the first token, and those of them that met it.
     judged_requests: float = 0.0
     timely_requests: float = 0.0
-    # Likewise for a target for the time per token.
+    # The tokens that were judged against a target for the time per token, and those of them that met it.
     judged_tokens: float = 0.0
     timely_tokens: float = 0.0
 
@@ -143,7 +146,7 @@ class HistoryLosses(Struct, frozen=True):
     """What history has not kept, since the daemon's start."""
 
     lost_j: float = 0.0
-    pruned_j: float = 0.0  # Older than history_days.
+    pruned_j: float = 0.0  # The energy that was dropped for being older than history_days.
     merged_entries: int = 0  # Their energy was kept, without its cap or its job.
 
     def __add__(self, other: "HistoryLosses") -> "HistoryLosses":

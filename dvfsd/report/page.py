@@ -52,7 +52,7 @@ def as_page(report: Report) -> str:
 
 
 def _without_control_characters(value: object) -> object:
-    """A macro's markup is a subclass of str, and stays as it is."""
+    """Clean each text that goes into the page. A macro's markup is a subclass of str, and is left alone."""
     return printable(value) if type(value) is str else value
 
 

@@ -1,7 +1,7 @@
 """The numbers and columns that the terminal report and the HTML page share, so that they say the same.
 
-Tuned work is the work that dvfsd was allowed to cap. A slowdown's measure is what it is a share of: busy time
-or run time.
+Tuned work is the work for which dvfsd chose the clock. A slowdown's measure is what it is a share of: busy
+time or run time.
 """
 
 import math

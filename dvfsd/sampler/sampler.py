@@ -33,7 +33,7 @@ MIN_WINDOW_S = 0.1  # Over a shorter time, GPM reports success with zeros.
 PERIODS_S = {
     Counter.PROCESSES: 0.8,  # So that a new job is seen within a second.
     Counter.POWER_LIMIT: 3.0,
-    Counter.MEDIA: 5.0,  # And only at zero utilization, when it decides whether the GPU is idle.
+    Counter.MEDIA: 5.0,  # It is read only at zero utilization, when it decides whether the GPU is idle.
     Counter.ENERGY: 10.0,  # It costs 4 to 7 ms of CPU, but at 30 s bursty work is out by over 1%.
 }
 ENERGY_RETRY_S = 1.0

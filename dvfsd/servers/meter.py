@@ -16,32 +16,36 @@ from dvfsd.servers.records import STEPS_LABEL, Labels, Lateness, Timing, overlap
 
 ROUNDING_SHARE = 0.05  # A rounded counter's change is used once rounding can be no more than this of it.
 LONG_REPLY_S = 3.0  # When no request has ended for this long, steps are timed. Most prompts are read by then.
-SPECULATING = 1.1  # Tokens to a step. Fewer are only two counters that were read a moment apart.
+# This many tokens in a step show speculative decoding. A smaller excess comes from two counters that were
+# read a moment apart.
+SPECULATING = 1.1
 EDGE_TOLERANCE = 1 + 1e-6  # An edge that was computed, or is in another unit, may be off in its last digits.
 
 PER_TOKEN, FIRST_TOKEN = Latency.TIME_PER_TOKEN, Latency.TIME_TO_FIRST_TOKEN
 
 
 class Change(Struct, frozen=True):
-    timings: Mapping[tuple[Latency, Labels], Timing]  # Only those that have something new.
-    tokens: Values  # Likewise.
-    lateness: Mapping[tuple[Percentile, Labels], Lateness]  # Likewise.
+    """What an engine did between two scrapes. Each mapping has only the series that have something new."""
+
+    timings: Mapping[tuple[Latency, Labels], Timing]
+    tokens: Values
+    lateness: Mapping[tuple[Percentile, Labels], Lateness]
     lag_s: float  # The length of the requests behind those timings, if each was timed as a whole.
 
 
 @dataclass(slots=True)
 class _Stopwatch:
-    """Both are times in which requests ran."""
+    """Times the steps of one stream. It runs only while requests are running."""
 
-    untimed_s: float = 0.0  # Since the engine's own timings last moved.
-    lap_s: float | None = None  # Since its count of steps last moved, if that was seen.
+    untimed_s: float = 0.0  # The time since the engine's own timings last moved.
+    lap_s: float | None = None  # The time since the count of steps last moved, if that was seen.
 
 
 class Meter:
     def __init__(self, first: Section, percentiles: Sequence[Percentile]) -> None:
         self._percentiles = percentiles
         self._last = first
-        self._used = dict(first.timings)  # As each stood when it last made a change.
+        self._used = dict(first.timings)  # Each counter's value when its change was last reported.
         self._stopwatches: dict[Labels, _Stopwatch] = defaultdict(_Stopwatch)
 
     def advance(self, section: Section, seconds: float) -> Change:
@@ -136,7 +140,10 @@ def _edge_within(target: Percentile, buckets: Mapping[float, float], scale: floa
 
 
 def restarted(last: Section, section: Section) -> bool:
-    """A counter has fallen, or all have gone. One that goes alone was a model's or a replica's."""
+    """Whether the engine has restarted, as a counter that falls or the loss of all counters shows.
+
+    A counter that goes alone belonged to a model or a replica that was removed.
+    """
     before, now = _counters(last), _counters(section)
     kept = before.keys() & now.keys()
     return any(now[key] < before[key] for key in kept) if kept else any(before.values())

@@ -46,7 +46,7 @@ class Lateness(Struct, frozen=True):
         return self.over.get(1.0, 0.0)
 
 
-# They tell apart the models, engines and priorities on a page. The requests with one set are a stream.
+# Labels tell apart the models, engines and priorities on a page. The requests with one set are a stream.
 Labels = frozenset[tuple[str, str]]
 STEPS_LABEL = ("__source__", "steps")  # Marks a time per token that dvfsd has taken from a count of steps.
 
@@ -70,12 +70,12 @@ class ServerReading(Struct, frozen=True):
     listener: Job | None = None
     family: frozenset[int] = frozenset()  # Those of the demand's processes that the listener started.
     vouched_for: bool = True  # If not, its figures may steer only the GPUs that the listener's job is on.
-    tokens: float = 0.0  # Generated.
-    running: float = 0.0  # These two are requests, at the end.
-    queues: Mapping[Labels, float] = {}
+    tokens: float = 0.0  # The tokens that it generated.
+    running: float = 0.0  # The requests that were running at the end.
+    queues: Mapping[Labels, float] = {}  # The requests that were waiting in each queue at the end.
     timings: Mapping[tuple[Latency, Labels], Timing] = {}  # Only those that have something new.
-    lateness: Mapping[tuple[Percentile, Labels], Lateness] = {}  # Likewise.
+    lateness: Mapping[tuple[Percentile, Labels], Lateness] = {}  # Only those that have something new.
     how_to_add_an_edge: str = ""
-    excused: frozenset[Latency] = frozenset()  # What a prefill or a decode worker has no part in.
+    excused: frozenset[Latency] = frozenset()  # The latencies that a prefill or decode worker has no part in.
     lag_s: float = 0.0  # How far back the timings reach, if a request is timed only when it ends.
     wait_s: float = 0.0  # The time until the next scrape.

@@ -29,7 +29,7 @@ from dvfsd.trace.columns import (
 from dvfsd.trace.smi_log import SMI_HEADER, as_trace_rows
 
 MAX_GPUS = 64
-MAX_TIME_S = 1e10  # Leaves room for Unix time.
+MAX_TIME_S = 1e10  # This leaves room for times that are given as Unix time.
 
 # Where a trace does not give a link's capacity, take an H100's. Too high a guess only understates traffic.
 ASSUMED_CAPACITY_BYTES_S = {Link.PCIE: pcie_capacity_bytes_s(5, 16), Link.NVLINK: 450e9, Link.C2C: 450e9}
@@ -43,7 +43,7 @@ ARCHITECTURE_NAMES = {
     "volta": r"\b(V100S?|TITAN V)\b",
     "pascal": r"\b(P100|P40|GTX 10[5-8]0)\b",
 }
-CLOCK_STEP_MHZ = 15  # A trace does not list the card's clocks.
+CLOCK_STEP_MHZ = 15  # A trace does not list the card's clocks, so they are assumed to be this far apart.
 
 
 class TraceGpu:
@@ -119,7 +119,7 @@ def play_trace(path: Path, remark: Callable[[str], None] = lambda sentence: None
 
 
 def _with_top_clocks(rows: Iterable[Row]) -> Iterator[Row]:
-    """Give each model of card its top clock in every row. Only the whole log shows it, so the rows wait."""
+    """Fill in each card's top clock in every row. Only the whole log shows it, so the rows are spooled."""
     stated_mhz: dict[str, int] = {}
     shown_mhz: dict[str, int] = {}
     with TemporaryFile() as spool:
@@ -180,7 +180,7 @@ def _card(row: Row, position: int) -> Card:
 
 
 def _mean(weighted: Sequence[tuple[float, float]]) -> float:
-    """`statistics.fmean` takes weights only from Python 3.11."""
+    """The weighted mean of (weight, value) pairs. `statistics.fmean` takes weights only from Python 3.11."""
     return sum(weight * value for weight, value in weighted) / sum(weight for weight, _ in weighted)
 
 

@@ -9,7 +9,7 @@ from statistics import fmean, geometric_mean, linear_regression, median
 from dvfsd.calibrate.sweep.rows import SweepRow
 from dvfsd.config.records import CurvePoint
 
-MIN_CLOCKS = 3  # Fewer cannot show where the energy is least.
+MIN_CLOCKS = 3  # A curve needs this many clocks to show where the energy is least.
 CLOCK_STEP_MHZ = 5  # No card has finer steps, so clocks that were read back within one are repeats.
 MAX_CONTRADICTION = 1.10  # If two runs contradict each other by more than this factor, one is faulty.
 POWER_EXPONENT = 3  # Power grows with the clock and the square of a voltage that rises no faster than it.
@@ -52,7 +52,7 @@ def clean_curve(
 
 
 def _usual_memory_clock(rows: Sequence[SweepRow]) -> int | None:
-    """Only one is fitted, since dvfsd never changes it."""
+    """The commonest memory clock. Only its runs are fitted, since dvfsd never changes it under work."""
     uses = Counter(row.mem_mhz for row in rows if row.mem_mhz)
     return max(uses, key=lambda mhz: (uses[mhz], mhz), default=None)
 
@@ -62,7 +62,7 @@ def _step(sm_mhz: int) -> int:
 
 
 def _medians(rows: Sequence[SweepRow]) -> list[CurvePoint]:
-    """One point for each clock."""
+    """One point for each clock, with the median of its runs. The points are still in watts and seconds."""
     repeats = defaultdict(list)
     for row in rows:
         repeats[_step(row.sm_mhz)].append(row)
@@ -75,7 +75,7 @@ def _medians(rows: Sequence[SweepRow]) -> list[CurvePoint]:
 
 
 def _possible(low: CurvePoint, high: CurvePoint) -> bool:
-    """A higher clock draws more power and takes less time, each within what the clock can explain."""
+    """Whether the higher clock draws more power and takes less time, by no more than clocks can explain."""
     clock_ratio = high.sm_mhz / low.sm_mhz
     return (
         1 / MAX_CONTRADICTION
@@ -111,7 +111,8 @@ def _without_throttled_top(points: list[CurvePoint]) -> list[CurvePoint]:
     if not edge or points[edge].sm_mhz > (1 - PLATEAU_WIDTH) * top.sm_mhz:
         return points
     below, limit = points[edge - 1 : edge + 1]
-    # Power that is flat by nature stays so below. Under a limit it falls at least as fast as the clock.
+    # If power is flat for another reason, it is also flat below the plateau. If a limit made the plateau,
+    # power below it falls at least as fast as the clock.
     steep = below.relative_power / limit.relative_power <= below.sm_mhz / limit.sm_mhz
     return points[: edge + 1] if steep and below.relative_time > limit.relative_time else points
 

@@ -1,4 +1,7 @@
-"""The counters that give a rate over the time between two reads: GPM and NVLink."""
+"""The counters that give a rate over the time between two reads: GPM and NVLink.
+
+GPM is NVML's GPU Performance Monitoring, which shows the activity of each pipe, the memory and the links.
+"""
 
 import math
 import time
@@ -57,7 +60,7 @@ class NvlinkReader:
         moved_kib = [total - last for total, last in zip(totals_kib, self._last_kib, strict=False)]
         window_s = now_s - self._last_s
         self._last_s, self._last_kib = now_s, totals_kib
-        if not moved_kib or min(moved_kib) < 0:  # The first read, or the totals started again.
+        if not moved_kib or min(moved_kib) < 0:  # This is the first read, or the totals have restarted.
             return {}
         return {"nvlink": Traffic(*(kib * 1024 / window_s for kib in moved_kib))}
 

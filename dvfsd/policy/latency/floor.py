@@ -1,6 +1,7 @@
 """The lowest clock that keeps a server's latency targets: down slowly, and up at once.
 
-Each stream of requests (a model, an engine, a priority) is judged by itself, and the worst one decides.
+That clock is the floor. Each stream of requests (a model, an engine, a priority) is judged by itself, over
+the last minute's readings, and the worst one decides.
 
 1. The level, a share of the top clock, sinks in step with the room between the minute's mean and the limit,
    but only while every target has a fresh measurement.
@@ -25,39 +26,44 @@ from dvfsd.policy.latency.tails import Key, Tail, advance_tails
 from dvfsd.policy.records import ClockFloor, FloorCause
 from dvfsd.servers.records import Labels, ServerReading, Timing
 
-LIMIT = 0.95  # Of a target. The rest absorbs the time that it takes to react.
-AIM = 0.9  # Of a target. Below the limit, so that the floor rises well before it must jump.
-GAIN = 4.0  # An overrun of 1% of the minute's allowance adds this many percent of the top clock.
-SINK_PER_S = 0.03  # With all of the limit as room.
-RISE_S = 7.0  # The level's lag behind the floor.
-# Voltage has stopped falling well above this, and a burst that met a lower clock would take too long.
+LIMIT = 0.95  # Mean latency may reach this share of its target. The rest absorbs the time to react.
+AIM = 0.9  # Latency above this share of its target raises the floor, well before `LIMIT` makes it jump.
+GAIN = 4.0  # An overrun of 1% of the latency that the minute allows adds this many percent of the top clock.
+SINK_PER_S = 0.03  # The level sinks this fast at zero latency, and more slowly as latency nears `LIMIT`.
+RISE_S = 7.0  # The level follows the floor upwards with this time constant.
+# The level stays above this share of the top clock. Voltage has stopped falling well before that, and a burst
+# that met a lower clock would take too long.
 LOWEST_LEVEL = 0.3
 FRESH_S = 5.0  # One measurement lets the level sink for this long.
 # Where a request is timed only when it ends, the level sinks by no more than this share of its room in the
 # length of a request. Any faster, and it would pass the target before a measurement could say so.
 SINK_PER_LAG = 0.2
-STEPS = 25  # The floor is one of this many shares of the top clock,
-DWELL_S = 5.0  # and stays this long before it falls, so that the clock is not written at every scrape.
-MISSED_S = 5.0  # At full speed for this long, a miss is no longer the cap's doing.
+STEPS = 25  # The floor is rounded up to one of this many equal steps of the top clock.
+DWELL_S = 5.0  # The floor stays this long before it falls, so that not every scrape writes the clock.
+MISSED_S = 5.0  # After this long at full speed, a missed target is no longer the cap's doing.
 
 
 _Stream = tuple[Latency, Labels]
 
 
 class Control(Struct, frozen=True):
+    """The controller's state for one server."""
+
     floor: ClockFloor
     level: float = 1.0
     moved_s: float = -math.inf  # When the floor took its present height.
     queued: frozenset[Labels] = frozenset()  # The queues that have grown, and have not emptied since.
     tails: Mapping[Key, Tail] = {}
-    used: float = 1.0  # Of the target with the least room, in whole steps. It is 1 unless there is room.
+    # The share of the tightest target that is used, in whole steps. It is 1 unless there is known to be room.
+    used: float = 1.0
     slow: frozenset[_Stream] = frozenset()  # The streams whose mean is above its target.
 
 
 def unmeasured(server: Server, before: Control | None = None) -> Control:
-    """Where a server starts, and starts again whenever it cannot be measured.
+    """The state in which a server starts, and starts again whenever it cannot be measured: full speed.
 
-    The tails took many requests to learn, so they are kept. They count again only as the level sinks to them.
+    The state of its percentile targets took many requests to learn, so it is kept. It sets the floor again
+    only once the level has sunk that far.
     """
     if server.targets_s:
         floor = ClockFloor(1.0, FloorCause.UNMEASURED, *next(iter(server.targets_s.items())))
@@ -126,6 +132,7 @@ def _shares(
 
 
 def _sink_per_s(minute: Sequence[ServerReading], targets_s: Mapping[Latency, float], level: float) -> float:
+    """How fast the level may sink, which is not at all unless every target has a fresh measurement."""
     latest = minute[-1]
     fresh = list(takewhile(lambda each: latest.end_s - each.end_s < FRESH_S, reversed(minute)))
     measured = {latency for each in fresh for latency, _ in each.timings}
@@ -136,6 +143,7 @@ def _sink_per_s(minute: Sequence[ServerReading], targets_s: Mapping[Latency, flo
 
 
 def _missed(minute: Sequence[ServerReading], stream: _Stream, target_s: float, lifted_s: float) -> bool:
+    """Whether the stream is over its target even in the requests that ran wholly at full speed."""
     uncapped = (each for each in minute if each.end_s - each.lag_s > lifted_s + MISSED_S)
     total = sum((each.timings.get(stream, Timing()) for each in uncapped), Timing())
     return total.seconds > target_s * total.count

@@ -12,7 +12,9 @@ from dvfsd.servers.records import Labels, ServerReading, overlap
 
 LONG_QUEUE = 4  # Fewer requests wait for a moment at any load, so they count only if their number grows.
 PACE_S = 3.0  # The pace at which requests leave a queue is a mean over this long.
-WAIT_SHARE = 0.5  # Of the target for the first token. The rest is for the prompt, and for a burst on top.
+# A request may queue for this share of the target for its first token. The rest is for reading the prompt,
+# and for a burst on top.
+WAIT_SHARE = 0.5
 
 
 def standing(minute: Sequence[ServerReading], before: Set[Labels]) -> frozenset[Labels]:
@@ -27,7 +29,10 @@ def standing(minute: Sequence[ServerReading], before: Set[Labels]) -> frozenset[
 def needed_ratio(
     minute: Sequence[ServerReading], queues: Set[Labels], target_s: float | None, cap_ratio: float
 ) -> float:
-    """As a share of the top clock. With no target for the first token, no wait is known to be acceptable."""
+    """The share of the top clock at which these queues drain in time.
+
+    With no target for the first token no wait is known to be acceptable, so any queue means full speed.
+    """
     if not queues:
         return 0.0
     if target_s is None:
@@ -37,7 +42,10 @@ def needed_ratio(
 
 
 def _grows(minute: Sequence[ServerReading], labels: Labels) -> bool:
-    """Among several queues, one or another is always a request longer by chance, so it takes two rises."""
+    """Whether a queue is long, or keeps growing.
+
+    Among several queues, one or another is always a request longer by chance, so it then takes two rises.
+    """
     scrapes = 2 if len(minute[-1].queues) == 1 else 3
     counts = [
         minute[-back].queues.get(labels, 0.0) if back <= len(minute) else 0.0
@@ -47,7 +55,7 @@ def _grows(minute: Sequence[ServerReading], labels: Labels) -> bool:
 
 
 def _wait_s(minute: Sequence[ServerReading], labels: Labels) -> float:
-    """For the last request in a queue, if requests go on leaving it at their recent pace."""
+    """How long the last request in a queue will wait, if requests go on leaving it at their recent pace."""
     latest = minute[-1]
     recent = list(takewhile(lambda each: latest.end_s - each.end_s < PACE_S, reversed(minute)))[
         : len(minute) - 1

@@ -21,13 +21,19 @@ from dvfsd.policy.records import TailSnapshot
 from dvfsd.servers.records import Labels, Lateness, ServerReading
 
 WINDOW_S = 60.0  # The window is no shorter than this.
-WINDOW_LATE = 5.0  # It grows until it allows this many late requests. With fewer, their share is only chance.
-AIM = 0.5  # Of the allowed share, with an empty account. Late requests come in clusters, and the rest saves.
+# The window grows until it allows this many late requests. With fewer, their share is only chance.
+WINDOW_LATE = 5.0
+# With an empty account, this part of the allowed share of late requests is aimed at. Late requests come in
+# clusters, so the rest builds up credit for those.
+AIM = 0.5
 AIM_PER_CREDIT = 0.25  # Each window's allowance in the account adds this to the aim.
 # An empty bucket is taken to hold half a request, and no less than this share of those that may be late.
 LEAST_SHARE = 0.1
-MAX_CREDIT = 5.0  # In windows' allowances. A quiet day must not pay for a bad hour.
-MAX_DEBT = 2.0  # Likewise. A bad hour must not cost a day at full speed.
+# The account holds at most this many windows' allowances, so that a quiet day does not pay for a bad hour.
+MAX_CREDIT = 5.0
+# The account owes at most this many windows' allowances, so that a bad hour does not cost a day at full
+# speed.
+MAX_DEBT = 2.0
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -35,17 +41,23 @@ Key = tuple[Percentile, Labels]
 
 
 class Tail(Struct, frozen=True):
+    """The state of one percentile target for one stream.
+
+    The target's edge is the highest bucket edge of the server's histogram that is within the target. A
+    request is late if it took longer than that.
+    """
+
     heard_s: float
     window: Lateness = Lateness()  # Older requests fade from it.
     cap_ratio: float = 1.0  # The mean over the window's requests.
-    used: float = 1.0  # The latency that is aimed at the edge, as a share of the edge.
-    credit: float = 0.0  # In late requests.
-    uncapped_credit: float = 0.0  # The same since there was last a cap, and never above 0.
+    used: float = 1.0  # The latency at the percentile that is aimed at, as a share of the target's edge.
+    credit: float = 0.0  # How many late requests the account could still pay for.
+    uncapped_credit: float = 0.0  # The balance since the last cap was lifted, but never above 0.
     missed: bool = False  # Full speed does not keep the target either.
 
     @property
     def level(self) -> float:
-        """As a share of the top clock.
+        """The lowest clock that keeps the target, as a share of the top clock.
 
         Latency is taken to follow the clock. Where it does not, the next window corrects what is left.
         """
@@ -53,7 +65,7 @@ class Tail(Struct, frozen=True):
 
 
 def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float) -> Mapping[Key, Tail]:
-    """`cap_ratio` is the cap in force."""
+    """Take in one reading. `cap_ratio` is the cap in force, as a share of the top clock."""
     if not reading.lateness:
         return tails
     kept = {key: tail for key, tail in tails.items() if reading.end_s - tail.heard_s < FORGOTTEN_S}

@@ -16,7 +16,8 @@ from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
 PLAN_S = 5.0  # Limits are planned this often, which lets a card settle under its limit and show its peaks.
-UNRESPONSIVE_S = 3.0  # With no sample, or no sign of a lowering, a card is no longer counted on.
+# A card is no longer counted on if it gives no sample, or does not lower its limit, for this long.
+UNRESPONSIVE_S = 3.0
 # A laptop's limit wanders as it trades watts with the CPU. A change of this share hardly moves a clock.
 LIMIT_TOLERANCE = 0.05
 
@@ -28,8 +29,8 @@ class CardPower(Struct, frozen=True):
     sampled: bool = False  # Until then, `found_w` is a guess and `seen_s` is when the wait began.
     asked_w: float = math.inf
     asked_s: float = -math.inf
-    demand: Demand = UNBOUNDED  # Its greatest over the last whole period that showed one.
-    peak: Demand = UNBOUNDED  # And over this period so far. A first period is too short to judge by.
+    demand: Demand = UNBOUNDED  # Its greatest demand in the last whole period that showed one.
+    peak: Demand = UNBOUNDED  # Its greatest demand in this period. The first period is too short to judge.
     throttled_s: float = -math.inf  # When its power limit last held it back.
 
     @property
@@ -47,7 +48,7 @@ def controller_limit_w(seen: Observation) -> float | None:
 
 
 def limit_moved(before: Observation, now: Observation) -> bool:
-    """Whether someone else has changed the limit. One of dvfsd's own hides all but a controller's."""
+    """Whether someone else has changed the limit. Under dvfsd's own, only a controller's change shows."""
     if before.setting.power_limit_w or now.setting.power_limit_w:
         return controller_limit_w(before) != controller_limit_w(now)
     before_w, now_w = before.power_limit_w, now.power_limit_w
@@ -98,6 +99,7 @@ def responds(gpu: CardPower, now_s: float) -> bool:
 
 
 def limit_range_w(gpu: CardPower, terms: Terms, now_s: float) -> tuple[float, float]:
+    """The lowest and highest limit that a plan may give the card. One that cannot be moved has one limit."""
     if can_limit(terms) and responds(gpu, now_s):
         return min(lowest_limit_w(terms.card), gpu.found_w), gpu.found_w
     return gpu.upper_bound_w, gpu.upper_bound_w
