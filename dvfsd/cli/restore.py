@@ -26,7 +26,7 @@ def restore(
         typer.Option(
             metavar="LEVER",
             help="Put this lever at its default, though no journal lists it. One of: "
-            "locked_clocks, application_clocks, power_limit.",
+            "locked_clocks, memory_lock, application_clocks, power_limit.",
         ),
     ] = None,
     config: ConfigOption = None,

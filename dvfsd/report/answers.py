@@ -219,7 +219,7 @@ def _deep_idle_forecast(total: Row) -> Iterator[str]:
             "if these cards behave as an L40S does."
         )
     else:
-        yield f"{held} Deep idle would not have applied to them."
+        yield f"{held} Deep idle would not have applied: they cannot use it, or were idle too briefly."
 
 
 def _prediction(shares: Outlook | Outcome) -> str:
