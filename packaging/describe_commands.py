@@ -4,7 +4,6 @@ typer can complete a line too, but it starts Python and imports every command at
 """
 
 import inspect
-import re
 from collections.abc import Iterator
 from datetime import date
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from typer.main import get_command
 
 from dvfsd import __version__
+from dvfsd.cli.app import without_type
 from dvfsd.cli.main import build_app
 
 MAN_PAGE_END = r"""
@@ -108,11 +108,8 @@ def _parameters(context: Any) -> Iterator[str]:
     """Every command takes --help, which is listed only once."""
     for parameter in context.command.params if context.parent else context.command.get_params(context):
         if record := parameter.get_help_record(context):
-            # Some releases of typer put a Python type in angle brackets, which tells a user nothing.
-            term = re.sub(
-                r" <[^|]*>$", "" if parameter.param_type_name == "argument" else " VALUE", record[0]
-            )
-            term = _roff(term).replace("|", r"|\:")  # A long list of choices may break after any of them.
+            # A long list of choices may break after any of them.
+            term = _roff(without_type(record[0])).replace("|", r"|\:")
             yield from (".TP", rf"\fB{term}\fR", _roff(record[1]))
 
 

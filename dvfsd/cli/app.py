@@ -1,9 +1,10 @@
 """How dvfsd sets typer up."""
 
+import re
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 AFTER_DASHES = "dvfsd.after_dashes"  # The key, in a context's `meta`, of the words that follow `--`.
 
@@ -15,6 +16,7 @@ def command_group(help: str, *, by_purpose: bool = False) -> typer.Typer:
     usage error, which suits no log.
     """
     return typer.Typer(
+        cls=Group,
         help=help,
         add_completion=False,
         no_args_is_help=True,
@@ -24,9 +26,31 @@ def command_group(help: str, *, by_purpose: bool = False) -> typer.Typer:
     )
 
 
+def without_type(term: str) -> str:
+    """typer's help follows an argument with its Python type, such as `<str>`, which tells a user nothing."""
+    return re.sub(r" <[^|]*>$", "", term)
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        """A group has only flags, which the rich help would mark as taking a `<bool>`."""
+        flags = super().get_params(ctx)
+        for flag in flags:
+            flag.metavar = ""
+        return flags
+
+
 class Command(TyperCommand):
-    """typer drops `--` from the arguments, but `hold` needs it to tell its GPUs from its command."""
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for kind in ("argument", "option"):
+            records = (
+                each.get_help_record(ctx) for each in self.get_params(ctx) if each.param_type_name == kind
+            )
+            if rows := [(without_type(term), text) for term, text in filter(None, records)]:
+                with formatter.section(f"{kind.title()}s"):
+                    formatter.write_dl(rows)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """typer drops `--` from the arguments, but `hold` needs it to tell its GPUs from its command."""
         ctx.meta[AFTER_DASHES] = args[args.index("--") + 1 :] if "--" in args else None
         return super().parse_args(ctx, args)

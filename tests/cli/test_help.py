@@ -32,6 +32,7 @@ def test_help_describes_the_command_and_each_of_its_parameters(words):
     squeezed = "".join(text.split())  # Lines may be wrapped anywhere.
     assert text.strip().startswith(" ".join(("Usage: dvfsd", *words, "[OPTIONS]")))
     assert "".join(command.help.split()) in squeezed
+    assert not re.search(r"<(str|bool|int|path|list)", text)
     for parameter in command.params:
         assert parameter.help, f"{parameter.name} has no help."
         assert "".join(parameter.help.split()) in squeezed
