@@ -25,7 +25,7 @@ def merge_reports(
     """Add nodes' reports up into the fleet's, and join each job's parts."""
     output = Output(json, csv, html)
     with open_merged_report(
-        files, by, job_limit=output.job_limit, with_files_rows=html is not None
+        files, by, job_limit=output.job_limit, with_files_rows=html is not None, rows_only=csv
     ) as report:
         output.give(report)
     for warning in report.fleet.warnings if report.fleet else ():

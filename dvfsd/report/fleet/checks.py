@@ -61,6 +61,9 @@ def warnings(nodes: Sequence[Node]) -> Iterator[str]:
             )
     if empty := [node for node in nodes if not node.report.total.gpu_seconds]:
         yield f"Nothing was recorded in {file_list(empty)}."
+
+
+def warnings_about_jobs(nodes: Sequence[Node]) -> Iterator[str]:
     if partial := [node for node in nodes if not node.report.lists_jobs and node.report.jobs.count]:
         yield (
             f"Only the most delayed jobs are in {file_list(partial)}. A job that spans nodes may lack parts, "

@@ -29,11 +29,17 @@ CACHE_KIB = 112 * 1024
 
 @contextmanager
 def open_merged_report(
-    paths: Sequence[Path], by: By, *, job_limit: int | None = None, with_files_rows: bool = False
+    paths: Sequence[Path],
+    by: By,
+    *,
+    job_limit: int | None = None,
+    with_files_rows: bool = False,
+    rows_only: bool = False,
 ) -> Iterator[Report]:
     """The report's rows can be read until the block ends.
 
     `with_files_rows` adds the tables by node and by the files' own grouping, if they share one.
+    `rows_only` says that the lists of jobs will not be shown, so that they need no warning.
     """
     try:
         with closing(sqlite3.connect(":memory:")) as connection:
@@ -41,21 +47,24 @@ def open_merged_report(
             for schema in ("temp", "main"):  # SQLite sorts in as much memory as the main schema's cache has.
                 connection.execute(f"PRAGMA {schema}.cache_size = -{CACHE_KIB}")
             nodes = load_files(paths, store)
-            yield _report(store, nodes, _groupings(nodes, by, with_files_rows), job_limit)
+            warnings = [*checks.warnings(nodes), *(() if rows_only else checks.warnings_about_jobs(nodes))]
+            yield _report(store, nodes, _groupings(nodes, by, with_files_rows), job_limit, warnings)
     except sqlite3.Error as error:
         raise DvfsdError(f"cannot merge: {error}. Check the space for temporary files in $TMPDIR.") from error
     except ImpossibleFigure as place:
         raise InputError(f"these reports add up to an impossible figure for {place}.") from None
 
 
-def _report(store: ReportStore, nodes: Sequence[Node], groupings: list[By], job_limit: int | None) -> Report:
+def _report(
+    store: ReportStore, nodes: Sequence[Node], groupings: list[By], job_limit: int | None, warnings: list[str]
+) -> Report:
     reports = [node.report for node in nodes]
     if reports[0].job_id is not None and store.count_jobs()[0] != 1:
         raise checks.different_runs_error(nodes)
     rates, rate_warnings = _rates(nodes, store.total())
     subject = Subject(
         simulated=reports[0].simulated,
-        fleet=Fleet(len(nodes), _most_slowed_nodes(store, rates), [*checks.warnings(nodes), *rate_warnings]),
+        fleet=Fleet(len(nodes), _most_slowed_nodes(store, rates), [*warnings, *rate_warnings]),
         period=_period(reports),
         since=min((report.since for report in reports if report.since), default=None),
         until=max((report.until for report in reports if report.until), default=None),

@@ -222,6 +222,12 @@ def test_files_that_list_only_some_jobs_say_so(node):
         merged("--by", "job", *nodes)
 
 
+def test_a_csv_of_accounts_gets_no_warning_about_jobs(node):
+    nodes = [node(name, hour(MARCH, jobs=["7"]), ask="2026-03 --by account") for name in "ab"]
+    result = dvfsd("merge-reports", "--by", "account", "--csv", *nodes)
+    assert (result.exit_code, result.stderr) == (0, "")
+
+
 def test_the_prediction_from_before_the_period_stands_beside_the_saving(node):
     def rolled_out(name, likely):
         return node(name, hour("2026-02-01 10:00", observed(0.1, 0.3, likely=likely)), hour(MARCH))
