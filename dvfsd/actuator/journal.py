@@ -85,7 +85,7 @@ class Journal:
         self._undone.discard(path)
 
     def remove(self, entry: Entry) -> None:
-        """The card is as it was found, which stays true even if a read-only folder keeps the file."""
+        """Mark an entry as undone. If a read-only folder keeps its file, the entry is ignored from now on."""
         if self.has(entry) and not os.access(self.folder, os.W_OK):
             self._undone.add(self._path(entry))
             return
@@ -175,7 +175,10 @@ def _read(path: Path) -> Entry | None:
 
 
 def _could_be_set(position: Position | None, lever: Lever) -> bool:
-    """Any other position is damage, and must not make dvfsd's own setting pass for an administrator's."""
+    """Whether dvfsd could have written this position.
+
+    Any other position is damage, and must not make dvfsd's own setting pass for an administrator's.
+    """
     return position is None or (
         len(position) == (1 if lever is Lever.POWER_LIMIT else 2) and min(position) > 0
     )

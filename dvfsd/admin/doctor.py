@@ -43,10 +43,10 @@ from dvfsd.servers.owners import Owners
 from dvfsd.servers.reader import Reader
 from dvfsd.servers.records import Demand
 
-CARDS_S = 15.0
+CARDS_S = 15.0  # A card that has not answered in this time is reported as hung.
 OWN_PROCESS = Path("/proc/self")
 CAP_SYS_ADMIN = 21
-EVERY_UID = str(2**32 - 1)  # Only the first user namespace maps them all.
+EVERY_UID = str(2**32 - 1)  # Only the host's own user namespace maps this many uids.
 REFUSED = "none, because the driver refused the daemon a memory lock"
 
 # The reading that shows whether a counter works.
@@ -85,7 +85,7 @@ class GpuCheckup(Struct, frozen=True):
     sm_clock_range_mhz: tuple[int, int] | None = None
     memory_clock_range_mhz: tuple[int, int] | None = None  # None if it takes no memory lock.
     deep_idle: str | None = None  # In words, whether the card has it.
-    power_limit_watts: float | None = None  # As enforced.
+    power_limit_watts: float | None = None  # The limit that is enforced.
     power_profiles: tuple[str, ...] | None = None  # These two are None on a card that lacks them.
     power_smoothing: bool | None = None
     link_capacity_bytes_per_second: dict[Link, float] = {}
@@ -97,7 +97,7 @@ class Checkup(Struct, frozen=True):
     obstacles: tuple[str, ...]  # These keep dvfsd from controlling any GPU.
     warnings: tuple[str, ...]  # What would go wrong only in the service, or only on several nodes.
     daemon_running: bool
-    daemon_problems: tuple[str, ...]  # Its unit may hide from it what this process can see.
+    daemon_problems: tuple[str, ...]  # The daemon's sandbox may hide what this process can see.
     gpus: tuple[GpuCheckup, ...]
 
 

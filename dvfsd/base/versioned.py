@@ -12,7 +12,7 @@ class Unreadable(ValueError):
 
 
 class NewerFormat(Unreadable):
-    """A later release wrote them, so they may well be sound."""
+    """A later release wrote the bytes, so they may well be sound."""
 
     def __init__(self, found: int) -> None:
         super().__init__("a newer dvfsd wrote it")

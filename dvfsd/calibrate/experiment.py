@@ -13,7 +13,7 @@ from dvfsd.calibrate.rig import Rig
 from dvfsd.daemon.control.client import held
 from dvfsd.gpu.records import Card
 
-# Ctrl-Z is among them, since a suspended sweep would keep its cap for as long as it slept.
+# Ctrl-Z also stops an experiment, since a suspended sweep would keep its cap for as long as it slept.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
 
 
@@ -34,7 +34,7 @@ class Experiment:
 
     @contextmanager
     def borrow(self, cards: Sequence[Card], reason: str) -> Iterator[None]:
-        """Be these cards' only owner. A running daemon is asked, and a later one finds them claimed."""
+        """Become these cards' only owner. A running daemon lends them, and a later one finds them claimed."""
         uuids = [card.uuid for card in cards]
         with self.reserve(cards), ExitStack() as stack:
             self._borrowed.update(uuids)

@@ -47,5 +47,5 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
 
 
 def format_percent(share: float | None) -> str | None:
-    """Such as "4.2%". Adding zero keeps a tiny negative share from showing as -0.0%."""
+    """Format a share as in "4.2%". Adding zero keeps a tiny negative share from showing as -0.0%."""
     return None if share is None else f"{round(share, 3) + 0.0:.1%}"

@@ -11,7 +11,7 @@ from dvfsd.base.errors import DvfsdError
 from dvfsd.cli.app import Command, command_group
 from dvfsd.cli.output import standard_output
 
-# The commands under each heading of the help. Each has a module with a function or group of its name.
+# Under each heading of the help, each command is mapped to its module, which defines it under its own name.
 PURPOSES = {
     "Save energy": {"run": "run", "hold": "hold", "resume": "hold", "restore": "restore"},
     "See what it does": {

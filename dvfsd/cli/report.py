@@ -48,6 +48,7 @@ def report(
         span=choose_span(" ".join(period) if period else None, since, until, datetime.now(zone)),
         zone=zone,
         groupings=tuple(groupings),
+        # An argument that is not UTF-8 has surrogates, which SQLite would refuse.
         job_id=job and job.strip().encode(errors="replace").decode(),
         job_limit=output.job_limit,
     )

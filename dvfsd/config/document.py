@@ -15,9 +15,9 @@ from dvfsd.base.errors import AbsentError, InputError
 from dvfsd.base.text import printable
 from dvfsd.config.values import parse_boolean, parse_choice, parse_name, quoted, suggest
 
-MAX_BYTES = 128 * 1024  # Fifty times a long configuration, and still parsed in about a second.
+MAX_BYTES = 128 * 1024  # This is fifty times a long configuration, and is still parsed in about a second.
 MAX_DEPTH = 16  # The deepest key lies 5 levels down, and PyYAML recurses once for each level.
-MAX_VALUES = 20_000  # Counted with aliases expanded, which is what stops an alias bomb.
+MAX_VALUES = 20_000  # Values are counted with aliases expanded, which is what stops an alias bomb.
 
 _NULLS = ("", "~", "null")
 _QUOTE_HINT = "Indent with spaces, put a space after each colon, and quote text that starts with * or [."
@@ -25,7 +25,9 @@ _QUOTE_HINT = "Indent with spaces, put a space after each colon, and quote text 
 _Record = TypeVar("_Record", bound=msgspec.Struct)
 
 
-class _Misfit(Exception):
+class _NodeError(Exception):
+    """An error in the document, with the line and the key at which it lies."""
+
     def __init__(self, node: yaml.Node, key: str, cause: str) -> None:
         super().__init__(f"line {node.start_mark.line + 1}: {f'{key}: ' if key else ''}{cause}")
 
@@ -35,8 +37,8 @@ def read_document(path: Path, defaults: _Record) -> _Record:
     root, record = _compose(path), type(defaults)
     try:
         return record(**msgspec.structs.asdict(defaults) | (_fields(root, record, "") if root else {}))
-    except _Misfit as misfit:
-        raise InputError(printable(f"{path}, {misfit}")) from None
+    except _NodeError as node_error:
+        raise InputError(printable(f"{path}, {node_error}")) from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -69,7 +71,7 @@ class _BoundedLoader(yaml.BaseLoader):
         super().__init__(data)
         self._path = path
         self._values = 0
-        self._sizes: dict[str | None, int] = {}  # By anchor.
+        self._sizes: dict[str | None, int] = {}  # The number of values in each anchor's collection.
         # Each enclosing collection's anchor, and the count of values before it.
         self._opened: list[tuple[str | None, int]] = []
 
@@ -120,7 +122,7 @@ def _convert(node: yaml.Node, kind: Any, key: str) -> Any:
             return kind(**_fields(node, kind, key))
         return _parse(node, kind)
     except InputError as error:
-        raise _Misfit(node, key, str(error)) from None
+        raise _NodeError(node, key, str(error)) from None
 
 
 def _parse(node: yaml.Node, kind: Any) -> Any:
@@ -160,13 +162,13 @@ def _entries(node: yaml.Node, key_kind: Any, key: str) -> dict[Any, tuple[yaml.N
     if _is_null(node):  # What is left of a section whose lines are all commented out.
         return {}
     if not isinstance(node, yaml.MappingNode):
-        raise _Misfit(node, key, "this takes keys and values. Write each as `key: value`, with the space.")
+        raise _NodeError(node, key, "this takes keys and values. Write each as `key: value`, with the space.")
     entries: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
     for at, value in node.value:
         name = _convert(at, key_kind, key)
         if name in entries:
             first = entries[name][0].start_mark.line + 1
-            raise _Misfit(at, key, f"the key {quoted(at.value)} is repeated from line {first}. Keep one.")
+            raise _NodeError(at, key, f"the key {quoted(at.value)} is repeated from line {first}. Keep one.")
         entries[name] = at, value
     return entries
 
@@ -178,12 +180,12 @@ def _fields(node: yaml.Node, record: type[msgspec.Struct], key: str) -> dict[str
     # The format comes first, since a newer one explains any key that is unknown here.
     for name, (at, value) in sorted(entries.items(), key=lambda entry: entry[0] != "format"):
         if name not in known:
-            raise _Misfit(at, key, f"the key {quoted(at.value)} is unknown. {suggest(name, known)}")
+            raise _NodeError(at, key, f"the key {quoted(at.value)} is unknown. {suggest(name, known)}")
         inner_key = f"{key}.{name}" if key else name
         if known[name].required and _is_null(value):  # An empty `match:` would select every GPU.
-            raise _Misfit(value, inner_key, "this has no value. Give it one.")
+            raise _NodeError(value, inner_key, "this has no value. Give it one.")
         fields[name] = _convert(value, known[name].type, inner_key)
     for field in known.values():
         if field.required and field.name not in fields:
-            raise _Misfit(node, key, f"the key {field.name!r} is missing. Add it.")
+            raise _NodeError(node, key, f"the key {field.name!r} is missing. Add it.")
     return fields

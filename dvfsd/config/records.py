@@ -69,7 +69,7 @@ class EngineNames(Struct, frozen=True):
     """
 
     name: str
-    prefixes: tuple[str, ...] = ("",)  # Any of them goes before each name.
+    prefixes: tuple[str, ...] = ("",)  # On the page, each name may have any one of these prefixes.
     # A latency is a histogram or a summary, or two counters written as "time / count".
     time_per_token: tuple[str, ...] = ()
     time_to_first_token: tuple[str, ...] = ()
@@ -84,7 +84,7 @@ class EngineNames(Struct, frozen=True):
     digits: int | None = None  # The significant digits that it prints, if it rounds.
     sleeps: bool = False  # It can unload its model when idle, and a scrape would keep it awake.
     patience_s: float = 5.0  # For how long it may work with no new latency before it gets full speed.
-    caveat: str = ""  # When it records no latency, for the operator.
+    caveat: str = ""  # This tells the operator in which cases it records no latency.
     how_to_add_an_edge: str = "in the engine's settings, if it allows"
 
 
@@ -120,5 +120,5 @@ class Profile(Struct, frozen=True):
 
     name: str
     fixed_clocks_mhz: Mapping[WorkClass, int]  # A class that is absent runs at full speed.
-    min_clocks_mhz: Mapping[WorkClass, int]  # Every class.
-    curves: Mapping[WorkClass, tuple[CurvePoint, ...]]  # Every class, by ascending clock.
+    min_clocks_mhz: Mapping[WorkClass, int]  # Every class has an entry.
+    curves: Mapping[WorkClass, tuple[CurvePoint, ...]]  # Every class has one, by ascending clock.

@@ -19,7 +19,7 @@ def under_systemd() -> bool:
 
 
 def notify(assignment: str) -> None:
-    """Never waits. What a busy manager cannot take goes with the next message, such as the watchdog's."""
+    """Send a message without waiting. If systemd is too busy for it, it goes with the next message."""
     if not under_systemd():
         return
     address = os.environ["NOTIFY_SOCKET"]

@@ -9,15 +9,18 @@ import weakref
 
 from dvfsd.base.instant import Instant
 
-SYNC_CHECK_S = 60.0  # A clock drifts by milliseconds in that time, which is nothing beside a reference slot.
+# The kernel is asked this often whether the wall clock is synchronised. It drifts by milliseconds in that
+# time, which is too little to put a job's nodes out of step.
+SYNC_CHECK_S = 60.0
 _TIME_ERROR = 5  # What adjtimex(2) returns while the kernel holds the clock to be unsynchronised.
 _TIMEX_BYTES = 256  # Room for a struct timex. All zeros ask for no change.
 
 
 def next_tick_s(now_s: float, poll_s: float, wall_ahead_s: float = 0.0) -> float:
-    """Every worker polls at the same moments, so that the loop wakes once for all of them.
+    """The monotonic time of the next poll. `wall_ahead_s` is the wall clock minus the monotonic one.
 
-    They are moments of the wall clock, so that the nodes of a job see the same work and agree on a cap.
+    Every worker polls at the same moments, so that the loop wakes once for all of them. They are moments of
+    the wall clock, so that the nodes of a job see the same work and agree on a cap.
     """
     phase_s = wall_ahead_s % poll_s
     return (math.floor((now_s + phase_s) / poll_s) + 1) * poll_s - phase_s

@@ -27,6 +27,8 @@ from dvfsd.trace.playback import Moment, TraceGpu, play_trace
 
 
 class Observed(Struct, frozen=True):
+    """A trace as the sampler sees it, with remarks for the user on what it lacks."""
+
     cards: dict[str, Card]
     remarks: list[str]
     polls: Iterator[list[Observation]]  # In order of time, with one observation for each row.
@@ -34,10 +36,10 @@ class Observed(Struct, frozen=True):
 
 @contextmanager
 def observe_trace(file: Path) -> Iterator[Observed]:
-    """Check the whole file first, so that nothing is printed of a bad one.
+    """Turn a trace into observations. The whole file is checked first, so that a bad one prints nothing.
 
-    Each GPU's observations wait in a file with no name. Merging those puts them in order of time, in
-    little memory, however the GPUs' rows were interleaved.
+    Each GPU's observations wait in a temporary file. Merging those puts them in order of time, in little
+    memory, however the GPUs' rows were interleaved.
     """
     remarks: list[str] = []
     try:

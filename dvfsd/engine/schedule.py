@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from dvfsd.config.schema import Config, Schedule
 from dvfsd.config.values import DAYS
 
-LOOK_AHEAD_MINUTES = 24 * 60  # Keeps the search for an edge to a few milliseconds.
+LOOK_AHEAD_MINUTES = 24 * 60  # Looking only this far for the next change takes a few milliseconds.
 
 
 def window_at(config: Config, wall_s: float) -> Schedule | None:

@@ -55,7 +55,7 @@ class _Tracked:
     )  # Its processes on GPUs. Empty if they cannot be told from its job's.
     uuids: set[str] = field(default_factory=set)
     foreign_uuids: set[str] = field(default_factory=set)  # Those of them that have work, and not its job's.
-    vouched_for: bool = True
+    user_trusted: bool = True
     problem: str = ""  # What is wrong with its metrics page, if anything.
     due_s: float | None = None  # When its next scrape starts.
     # Its latest readings, back to when its page last had no figures.
@@ -73,7 +73,7 @@ class _Tracked:
     @property
     def suspect(self) -> bool:
         """Whoever is on its port would steer other people's work."""
-        return bool(self.foreign_uuids) and not self.vouched_for
+        return bool(self.foreign_uuids) and not self.user_trusted
 
     @property
     def has_room_to_wake(self) -> bool:
@@ -127,7 +127,7 @@ class Servers:
                 tracked.uuids.add(card.uuid)
                 if names and not own_ids:
                     tracked.foreign_uuids.add(card.uuid)
-                trusted = own_ids or tracked.vouched_for
+                trusted = own_ids or tracked.user_trusted
                 control = tracked.control if trusted else unmeasured(tracked.server)
                 serving = Serving(tracked.traffic, control.used)
                 shared = bool(tracked.family and pids - families)
@@ -155,13 +155,13 @@ class Servers:
             if tracked.due_s is None or url in waits_s:
                 tracked.due_s = now_s + waits_s.get(url, 0.0)
             elif now_s - tracked.due_s > SILENT_S and tracked.problem != STUCK:
-                heard.append(ServerReading(url, now_s, problem=STUCK, vouched_for=tracked.vouched_for))
+                heard.append(ServerReading(url, now_s, problem=STUCK, user_trusted=tracked.user_trusted))
         changed = False
         for reading in heard:
             tracked = self._tracked[reading.url]
-            before = (tracked.control.floor, tracked.job_id, tracked.vouched_for)
+            before = (tracked.control.floor, tracked.job_id, tracked.user_trusted)
             self._note(tracked, reading)
-            changed |= before != (tracked.control.floor, tracked.job_id, tracked.vouched_for)
+            changed |= before != (tracked.control.floor, tracked.job_id, tracked.user_trusted)
         return changed
 
     def demands(self, terms: Mapping[str, Terms]) -> dict[str, Demand]:
@@ -219,7 +219,7 @@ class Servers:
         paused = recent and reading.end_s - recent[-1].end_s > recent[-1].wait_s + SILENT_S
         if reading.listener:
             tracked.job_id, tracked.family = reading.listener.id, reading.family
-        tracked.vouched_for = reading.vouched_for
+        tracked.user_trusted = reading.user_trusted
         if reading.problem or paused:
             tracked.recent.clear()
             tracked.recent_j.clear()

@@ -20,8 +20,10 @@ from dvfsd.jobs.records import Job
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import Sampler
 
-RETRY_S = 2.0  # Soon enough for a failed undo, and seldom enough not to pester a sick driver.
-RECHECK_S = 1.0  # Orders that stand are applied again, which writes only if somebody else has stepped in.
+# A failed write is retried this often: soon enough for an undo, but without pestering a sick driver.
+RETRY_S = 2.0
+# Unchanged orders are applied again this often, which writes only if someone else has moved the lever.
+RECHECK_S = 1.0
 BORROWED = "another dvfsd command, such as `calibrate`, is changing its settings"
 
 
@@ -35,7 +37,7 @@ class GpuStep:
         clock_s: Callable[[], float],
         earlier: Condition,
     ) -> None:
-        """`earlier` carries the card's counts on from before a detach."""
+        """`earlier` is the condition before the driver was last closed. Its counts go on from there."""
         self.tried = HANDS_OFF  # The last orders that were carried out, or that failed.
         self.card = gpu.card
         self._identify = identify
@@ -87,7 +89,7 @@ class GpuStep:
         return observation
 
     def obey(self, orders: Orders, now_s: float) -> None:
-        """A failure raises nothing. It shows in `condition`, and the orders are tried again later."""
+        """Carry out the orders. A failure raises nothing: it shows in `condition`, and is retried later."""
         done = orders == self.tried and (
             now_s < self._retry_s or (orders.lever is None and not self._borrowed)
         )

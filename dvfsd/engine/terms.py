@@ -25,9 +25,9 @@ from dvfsd.jobs.request import Request
 from dvfsd.policy.choose import BUSY_CLASSES
 from dvfsd.policy.records import Serving, Terms
 
-# A job still running this close to its limit may be killed, and would lose more than dvfsd could save.
+# A job gets full speed in this last share of its time limit. Being killed would lose more than a cap saves.
 NEAR_LIMIT_SHARE = 0.1
-NEAR_LIMIT_MIN_S = 120.0  # Time to write a checkpoint, however short the limit.
+NEAR_LIMIT_MIN_S = 120.0  # The margin is at least this, which is the time to write a checkpoint.
 
 _Value = TypeVar("_Value")
 
@@ -45,10 +45,10 @@ class _Budget(NamedTuple):
 
 
 def resolve_terms(
-    base: Terms, config: Config, occupancy: Occupancy, now: Instant, window: Schedule | None = None
+    base: Terms, config: Config, occupancy: Occupancy, now: Instant, schedule: Schedule | None = None
 ) -> Terms:
     """Lay the jobs' terms over `base`, which has the card's configuration and the operator's hold."""
-    default = _Budget(base.slowdown_budget, base.slowdown_of).under([window] if window else [])
+    default = _Budget(base.slowdown_budget, base.slowdown_of).under([schedule] if schedule else [])
     budgets = [_budget(tenant, config.jobs, default) for tenant in occupancy.tenants] or [default]
     choices = [_choice(tenant, config.jobs) for tenant in occupancy.tenants]
     # A temporary hold ends by itself, or is no choice of anyone's. A standing one follows from a setting.
@@ -87,7 +87,7 @@ def resolve_terms(
 
 
 def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Sequence[Served]) -> Terms:
-    """Targets replace the budget only if all work on the GPU is under one. Otherwise both must be kept."""
+    """Add servers' latency targets. They replace the budget only if they cover all the work on the GPU."""
     if not served:
         return terms
     tightest = max(served, key=lambda each: (each.floor.ratio, each.serving.used))
@@ -130,13 +130,13 @@ def _has_other_work(config: Config, occupancy: Occupancy, served: Sequence[Serve
 
 
 def requested_servers(occupancies: Iterable[Occupancy], jobs: Jobs) -> list[Server]:
-    """Only a job that is on a GPU has its server scraped, so no other can make work for the daemon."""
+    """The servers that jobs ask to have scraped. Only a job on a GPU may make that work for the daemon."""
     servers = (_choice(tenant, jobs).server for each in occupancies for tenant in each.tenants)
     return list({(server.url, server.job_id): server for server in servers if server}.values())
 
 
 def _name(tenant: Tenant) -> str:
-    """Any user may read a reason, so it never has a pod's name."""
+    """What a reason calls the job. Any user may read a reason, so it never has a pod's name."""
     return "its pod" if tenant.job.kind is JobKind.POD else f"job {tenant.job.id}"
 
 

@@ -17,10 +17,10 @@ DOUBT_S = 4.0
 
 
 class UncappedClocks(Struct, frozen=True):
-    """A power limit moves the clock all the time, so this is a histogram."""
+    """The clocks at which the job has run with no cap. It is a histogram, since a power limit moves them."""
 
     boost_mhz: int  # What the card holds when nothing restrains it.
-    busy_s: Mapping[int, float] = {}  # At each clock.
+    busy_s: Mapping[int, float] = {}  # The busy time at each clock, which fades with age.
     seen_s: float = -math.inf
 
     @classmethod

@@ -10,7 +10,8 @@ from dvfsd.estimate.records import BaselineSource, Effect, Subject, Traffic
 from dvfsd.estimate.traffic import busy_share_at
 from dvfsd.sampler.records import Amounts, Observation
 
-CLOCK_STEP = 1.02  # Finer than the profile's curves are true.
+# The search for a baseline clock goes down by this factor, which is finer than a profile is accurate.
+CLOCK_STEP = 1.02
 # One poll is booked with at most this share of its busy time as delay. Any more is left for the next ones.
 MAX_DELAY_SHARE = 0.6
 # Polls that are older than this many when a window ends were no part of its work.
@@ -20,9 +21,9 @@ MAX_OPEN_POLLS = 8
 class Poll(NamedTuple):
     cap_mhz: int | None
     seconds: float
-    busy: float  # The share of it in which the job was busy.
-    job_slowdown: float  # That which the job's other GPUs cause, if it is more than this one's.
-    traffic: Traffic | None  # If it is an inference server's.
+    busy: float  # The share of those seconds in which the job was busy.
+    job_slowdown: float  # The slowdown that the job's other GPUs cause. It counts if it is above this one's.
+    traffic: Traffic | None  # How requests arrive, if the work is an inference server's.
 
 
 class Cost(NamedTuple):
@@ -34,14 +35,16 @@ class Cost(NamedTuple):
 
 
 class Effects:
-    """A poll is booked before its window ends, and so by the work of the window before.
+    """Books each poll's delay and saving, and corrects them later.
 
-    When its own window ends, the difference is known. It is booked a window later still, since the class of
-    new work is named about that late.
+    A poll is booked before its window ends, and so by the work of the window before. When its own window
+    ends, the difference is known. It is booked a window later still, since the class of new work is named
+    about that late.
     """
 
     def __init__(self) -> None:
         self._open: list[tuple[Poll, Cost]] = []  # Each with the cost that was assumed.
+        # The corrections that the last window found, and the earlier ones that are due to be booked.
         self._found = self._owed = Cost()
         self._missed_s = 0.0
 
@@ -75,7 +78,7 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
     capped, base, impact = curve.watts(poll.cap_mhz), curve.watts(curve.baseline_mhz), curve.at(poll.cap_mhz)
     slowdown = max(impact.slowdown, poll.job_slowdown)
     if curve.baseline_mhz and curve.baseline_mhz < (poll.cap_mhz or math.inf):
-        # A card that has cooled under a cap runs faster, and dearer, than its baseline for a while.
+        # A card that has cooled under a cap runs faster, and draws more, than its baseline for a while.
         faster = curve.model.time.slowdown(curve.baseline_mhz, poll.cap_mhz, curve.amounts).mean
         slowdown = min(max(faster, -1 / 2), 0.0)
     busy, work = poll.busy, poll.busy / (1 + slowdown)

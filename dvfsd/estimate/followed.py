@@ -16,14 +16,14 @@ from dvfsd.sampler.work import DIP_DEPTH
 WINDOWS = 12
 # A kind is followed only if it has this share of those windows. A rarer one may be a false reading.
 COMMON_SHARE = 0.3
-# With GPM, each pipe has a weight of its own, so only work with less than this share of the top rate is
-# apart.
+# With GPM, work is of another kind only if its rate is below this share of the followed kind's. That is lax,
+# since each pipe has a weight of its own.
 MIN_GPM_RATIO = 0.4
 
 
 class FollowedKind(Struct, frozen=True):
     top_rate: float = 0.0
-    rates: tuple[float, ...] = ()  # Of the latest references.
+    rates: tuple[float, ...] = ()  # The rates of the latest windows that ran with no cap.
 
     def with_reference(self, work: WorkDone) -> "FollowedKind":
         rate, ratio = _rate(work)
@@ -35,7 +35,10 @@ class FollowedKind(Struct, frozen=True):
         return FollowedKind(self.top_rate if same else top_rate, rates)
 
     def follows(self, work: WorkDone, stretch: float) -> bool:
-        """A cap cannot raise the rate, nor lower it by more than it stretches the clock."""
+        """Whether this window is of the followed kind.
+
+        A cap cannot raise the rate, nor lower it by more than it stretches the clock.
+        """
         rate, ratio = _rate(work)
         return (
             not (rate and self.top_rate)

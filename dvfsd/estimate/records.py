@@ -33,8 +33,8 @@ class BaselineSource(str, Enum):
 class Traffic(Enum):
     """How an inference server's requests come."""
 
-    REPLIES = "replies"  # Whatever the server's speed, and each is answered token by token.
-    PROMPTS = "prompts"  # Whatever its speed, and each ends with its first token, as on a prefill worker.
+    REPLIES = "replies"  # They come whatever the server's speed, and each is answered token by token.
+    PROMPTS = "prompts"  # They come whatever its speed, and end with their first token, as in prefill.
     CLOSED_LOOP = "closed_loop"  # Each client waits for its reply, so a slower server gets fewer of them.
 
     @property

@@ -12,11 +12,11 @@ from dvfsd.jobs.cgroups import job_in_cgroups
 from dvfsd.jobs.records import Job, JobKind
 
 PROC = Path("/proc")
-CACHED_PROCESSES = 4096  # 64 GPUs with 64 processes on each.
+CACHED_PROCESSES = 4096  # This is enough for 64 GPUs with 64 processes on each.
 # This is far deeper than any real process tree. It ends the walk of one that changes while it is read.
 MAX_ANCESTORS = 64
 
-# Names as the kernel keeps them, cut to 15 characters.
+# These patterns match process names as the kernel keeps them, cut to 15 characters.
 SHELLS = re.compile(r"(ba|da|a|z|k|mk|c|tc|fi)?sh")
 # Programs whose children have nothing to do with each other.
 MANAGERS = re.compile(
@@ -88,7 +88,10 @@ class Identifier:
         return lineage
 
     def _slurm_step(self, process: Process) -> Job | None:
-        """Where Slurm makes no cgroups, a step's supervisor has the job in its title. Only root's counts."""
+        """The job that a slurmstepd process has in its title, for a Slurm that makes no cgroups.
+
+        Any user can give a process that name, so only root's counts.
+        """
         if process.name != "slurmstepd" or "\nUid:\t0\t" not in self._read(process.pid, "status"):
             return None
         title = _STEP_TITLE.match(self._read(process.pid, "cmdline"))

@@ -27,7 +27,7 @@ class Allocation(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """Text that the job's scheduler does not give is empty."""
+    """One job, with what its user asks of dvfsd. Text that its scheduler does not give is empty."""
 
     job: Job
     choice: Choice = Choice()  # As its user wrote it. The operator's limits may change while the job runs.

@@ -22,9 +22,9 @@ class Watch(Struct, frozen=True):
     active_s: float  # When it was last seen doing anything, or could not be seen to be idle.
     trusted_s: float = -math.inf  # When its utilization could last be read and believed.
     busy_share: float = 0.0  # The busy share of the last whole window.
-    last_window_s: float = -math.inf  # When that ended.
+    last_window_s: float = -math.inf  # When the last whole window ended.
     class_seen_s: Mapping[WorkClass, float] = {}  # When each class last ended a window.
-    uncapped: Observation | None = None  # The last one with no setting in force.
+    uncapped: Observation | None = None  # The last observation with no setting in force.
     sees_starts: bool = False  # A job that appears now is new, not one that ran before the watch began.
     jobs: tuple[Job, ...] | None = None  # As last known.
 
@@ -34,7 +34,7 @@ class Watch(Struct, frozen=True):
 
     @property
     def classes(self) -> list[WorkClass]:
-        """Those of its recent work, or only `unknown` if none was named."""
+        """The classes of its recent work, or only `unknown` if none was named."""
         recent = (each for each, s in self.class_seen_s.items() if self.latest.end_s - s < CLASS_MEMORY_S)
         return [each for each in recent if each not in (WorkClass.IDLE, WorkClass.UNKNOWN)] or [
             WorkClass.UNKNOWN

@@ -11,7 +11,7 @@ from dvfsd.report.outlook import Observed, judge, outcome
 from dvfsd.report.records import Jobs, Report, Subject
 from dvfsd.report.store import ReportStore
 
-MOST_SLOWED = 5
+MOST_SLOWED = 5  # A report names this many of the most delayed jobs.
 JOBS_SHOWN = 25  # These fill a screen. JSON and CSV list every job.
 
 

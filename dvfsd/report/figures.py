@@ -216,7 +216,7 @@ def add_up(parts: Iterable[Sums]) -> Sums:
 
 
 def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
-    """A figure that is not known stays None. This runs for each of a million jobs, so it must be quick."""
+    """The row for these sums, with None for what is not known. It must be quick enough for a million jobs."""
     row = Row(key, label, sums.seconds, sums.busy_s, sums.capped_s)
     row.estimated_delay_seconds = sums.delay_s
     row.observed_busy_seconds = sums.observed_busy_s
@@ -248,7 +248,7 @@ def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
 
 
 def add_own_sums(row: Row, sums: Mapping[str, float], ratios: Mapping[str, tuple[str, str]]) -> None:
-    """`ratios` names the two sums behind each further field."""
+    """Set the sums that only this row's grouping has, and the ratios, each given as (part, whole)."""
     for name, value in sums.items():
         setattr(row, name, value)
     for name, (part, whole) in ratios.items():
@@ -304,7 +304,7 @@ def _add_energy(row: Row, sums: Sums, rates: Rates) -> None:
 
 
 def take_slowest_node(job: Row, nodes: Sequence[Sums]) -> None:
-    """A job's nodes wait for each other, so its slowdowns are those of the slowest and not their mean."""
+    """Give a job the slowdowns of its slowest node, not the mean, since its nodes wait for each other."""
     for measure in SlowdownOf:
         of_run_time = measure is SlowdownOf.RUN_TIME
         busy_s = [node.run_busy_s if of_run_time else node.busy_s - node.run_busy_s for node in nodes]

@@ -84,7 +84,7 @@ class HistoryReader:
         if job_id:
             self._choose_run(job_id)
         connection.create_function("period_label", 2, partial(period.label, zone=zone))
-        self._ask(f"CREATE TEMP TABLE hours AS {self._sums_by('hour', 'class_hours')}")
+        self._query(f"CREATE TEMP TABLE hours AS {self._sums_by('hour', 'class_hours')}")
 
     def load(self, groupings: Iterable[By], subject: Subject, total: Usage) -> ReportStore:
         """Copy these groupings' sums into a store. This ends the reading, so the daemon can write again."""
@@ -134,17 +134,19 @@ class HistoryReader:
         return _JOB_NAMES, jobs
 
     def simulated(self) -> bool:
-        return bool(self._ask("SELECT max(simulated) FROM gpus").fetchone()[0])
+        return bool(self._query("SELECT max(simulated) FROM gpus").fetchone()[0])
 
     def node(self) -> str:
         """The node's name when it last wrote, or an empty string if the history has none."""
         latest = "SELECT max(hour) FROM gpu_hours WHERE gpu = gpus.gpu"
-        found = self._ask(f"SELECT CAST(node AS TEXT) FROM gpus ORDER BY ({latest}) DESC LIMIT 1").fetchone()
+        found = self._query(
+            f"SELECT CAST(node AS TEXT) FROM gpus ORDER BY ({latest}) DESC LIMIT 1"
+        ).fetchone()
         return found[0] if found else ""
 
     def cluster(self) -> str | None:
         """The cluster of the latest job to name one, up to the end of the span."""
-        found = self._ask(
+        found = self._query(
             "SELECT CAST(cluster AS TEXT), max(start) FROM jobs WHERE cluster != '' AND first_hour < :until"
         )
         cluster: str | None = found.fetchone()[0]
@@ -152,14 +154,14 @@ class HistoryReader:
 
     def hours(self) -> dict[int, Sums]:
         """The sums of each hour that has figures, by its start."""
-        return {hour: checked_hour(hour, sums) for hour, *sums in self._ask("SELECT * FROM hours")}
+        return {hour: checked_hour(hour, sums) for hour, *sums in self._query("SELECT * FROM hours")}
 
     def before_span(self) -> Usage:
         """The sums of all of the node's earlier history."""
-        sums = self._ask(f"SELECT {_ADDED} FROM class_hours WHERE hour < :since").fetchone()
+        sums = self._query(f"SELECT {_ADDED} FROM class_hours WHERE hour < :since").fetchone()
         try:
             return checked_sums(sums, "hours", "earlier")
-        except ImpossibleFigure:  # These only add a comparison, which must not cost a sound span its report.
+        except ImpossibleFigure:  # They serve only a comparison, so damage there must not fail the report.
             return Usage()
 
     def observed_s(self) -> float:
@@ -168,27 +170,27 @@ class HistoryReader:
         Under `control`, a job that opted out is observed for a part of the time, but the whole hour counts.
         """
         watched = "CASE WHEN seconds > control_s THEN seconds - control_s ELSE seconds END"
-        found = self._ask(
+        found = self._query(
             f"SELECT total(longest_s) FROM (SELECT min(max({watched}), {HOUR_S}) AS longest_s "
             f"FROM gpu_hours WHERE {_IN_SPAN} AND observed_j > 0 GROUP BY hour)"
         )
         return float(found.fetchone()[0])
 
     def pod_name(self) -> str | None:
-        name: str | None = self._ask(f"SELECT {_POD_NAME.format(':job')}").fetchone()[0]
+        name: str | None = self._query(f"SELECT {_POD_NAME.format(':job')}").fetchone()[0]
         return name
 
     def job_meant(self) -> str | None:
         """The latest job with the launcher's pid or the pod's name that was given in place of an id."""
-        found = self._ask(
+        found = self._query(
             "SELECT job FROM jobs WHERE instr(job, 'pid-' || :asked || '-') = 1 "
             f"OR {_POD_NAME.format('jobs.job')} = :asked ORDER BY last_hour DESC LIMIT 1"
         ).fetchone()
         return found[0] if found else None
 
     def caps(self) -> tuple[Cap, ...]:
-        """These cover the job's whole life, whatever the span."""
-        rows = self._ask(
+        """The caps that the job had. They cover its whole life, whatever the span."""
+        rows = self._query(
             "SELECT cause, reason, lowest_mhz, highest_mhz, lowest_limit_w, seconds, delay_s "
             "FROM caps WHERE job = :job ORDER BY seconds DESC"
         )
@@ -206,7 +208,7 @@ class HistoryReader:
 
     def _starts(self, condition: str) -> dict[str, float]:
         """The start of each run in the span, the earliest first. With no prolog, it is the first hour."""
-        runs = self._ask(
+        runs = self._query(
             "SELECT CAST(job AS TEXT), CAST(coalesce(start, first_hour, 0) AS REAL) FROM jobs "
             f"WHERE {condition} AND {_RAN_IN_SPAN} ORDER BY 2"
         )
@@ -218,7 +220,7 @@ class HistoryReader:
         first = "SELECT substr(job, 1, instr(job, '@') - 1) FROM later"
         starts = self._starts(f"job IN (WITH later AS ({later}) SELECT job FROM later UNION {first})")
         counts = Counter(map(id_of, starts))
-        self._ask("CREATE TEMP TABLE run_names (run PRIMARY KEY, name)")
+        self._query("CREATE TEMP TABLE run_names (run PRIMARY KEY, name)")
         for key, start_wall_s in starts.items():
             name = run_name(id_of(key), start_wall_s) if counts[id_of(key)] > 1 else id_of(key)
             self._connection.execute("INSERT INTO run_names VALUES (?, ?)", (key, name))
@@ -227,7 +229,7 @@ class HistoryReader:
         source = f"{table} WHERE" if self._job_id is None else "usage WHERE job = :job AND"
         return f"SELECT {column}, {_ADDED} FROM {source} {_IN_SPAN} GROUP BY {column}"
 
-    def _ask(self, sql: str) -> sqlite3.Cursor:
+    def _query(self, sql: str) -> sqlite3.Cursor:
         return self._connection.execute(sql, self._parameters)
 
 

@@ -50,7 +50,7 @@ def find_history(config: Config, *, simulated: bool) -> Path:
 
 @contextmanager
 def open_report(path: Path, config: Config, question: Question) -> Iterator[Report]:
-    """The report's rows can be read until the block ends. The daemon can write again as soon as it begins."""
+    """Build a report, whose rows can be read until the block ends. The block does not hold up the daemon."""
     if question.job_id is not None and By.SERVER in question.groupings:
         raise InputError("servers' figures are not kept by job. Give either --job or --by server.")
     with reading(path, question.span, question.zone, question.job_id) as history:

@@ -54,7 +54,7 @@ class Outlook(Struct, frozen=True):
 class Outcome(Struct, frozen=True):
     """The prediction to set beside the saving of a period in which `control` was on."""
 
-    presumed_tuned_joules: Amount
+    presumed_tuned_joules: Amount  # Energy from an older history, which did not tell tuned from held time.
     observed_energy_joules: Amount | None = None  # In this period or, if it has none, before it.
     predicted_low_ratio: float | None = None
     predicted_likely_ratio: float | None = None
@@ -119,6 +119,7 @@ def _predicted_shares(sums: Usage) -> tuple[float, float, float]:
 
 
 def _verdict(low: float, likely: float, high: float, host: float) -> Verdict:
+    """Judge the predicted savings. `host` is the most that the host's longer runs could take back."""
     if low - host >= WORTHWHILE_SHARE:
         return Verdict.YES
     if likely - host >= WORTHWHILE_SHARE:

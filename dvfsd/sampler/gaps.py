@@ -7,7 +7,7 @@ from statistics import median_low
 MIN_GAP_S = 3.0
 # A log that was taken every 10 s is coarse, not all gaps. So a gap is also this many usual intervals long.
 MIN_GAP_POLLS = 3
-REMEMBERED_POLLS = 9
+REMEMBERED_POLLS = 9  # The usual interval is the median of this many.
 
 
 class GapDetector:

@@ -118,5 +118,5 @@ class Observation(Struct, frozen=True):
 
     @property
     def is_idle(self) -> bool:
-        """The class is smoothed, and so lags the start of new work. Utilization does not."""
+        """Whether it is idle right now. The class alone is smoothed, and so lags the start of new work."""
         return self.work_class is WorkClass.IDLE and self.busy_share == 0

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from dvfsd.gpu.records import Card, Gpm, Link, Traffic
 
-# Utilization trails the work by up to 0.4 s and samples only part of the time, so it and GPM may
-# differ honestly. One of them at zero for a whole window, with the other above this, is not honest.
-CLEARLY_BUSY_PCT = 60.0
-CLEARLY_MOVING_DATA_PCT = 10.0
+# Utilization trails the work by up to 0.4 s and samples only part of the time, so it and GPM may differ.
+# But if one is at zero for a whole window while the other shows this much, one of them is faulty.
+CONTRADICTING_BUSY_PCT = 60.0
+CONTRADICTING_MEMORY_PCT = 10.0  # This much utilization.memory contradicts a GPM reading of no DRAM traffic.
 # Below these, a counter shows only the driver's own housekeeping.
 NO_ACTIVITY_PCT = 0.01
 NO_TRAFFIC_SHARE = 0.002
@@ -66,15 +66,15 @@ def pipes_pct(gpm: Gpm) -> list[float]:
 
 
 def gpm_contradiction(gpm: Gpm, readings: Sequence[Reading], card: Card) -> str:
-    """Why the fine counters cannot be believed, if they cannot."""
+    """Why the fine counters, which are those of GPM, cannot be believed, if they cannot."""
     if gpm.graphics_pct is None:
         return ""
     no_dram = gpm.dram_pct is not None and gpm.dram_pct < NO_ACTIVITY_PCT
-    if no_dram and all((each.util_mem_pct or 0) >= CLEARLY_MOVING_DATA_PCT for each in readings):
+    if no_dram and all((each.util_mem_pct or 0) >= CONTRADICTING_MEMORY_PCT for each in readings):
         return "the fine counters show no memory traffic while utilization does"
     # A copy engine alone is busy with no graphics activity, but it moves data.
     copying = (link_share(gpm.links, card) or 0) >= NO_TRAFFIC_SHARE or (gpm.dram_pct or 0) >= 1
-    busy = all((each.util_gpu_pct or 0) >= CLEARLY_BUSY_PCT for each in readings)
+    busy = all((each.util_gpu_pct or 0) >= CONTRADICTING_BUSY_PCT for each in readings)
     if busy and gpm.graphics_pct < NO_ACTIVITY_PCT and not copying:
         return "the fine counters read zero on a busy GPU"
     return ""
@@ -84,7 +84,7 @@ def utilization_contradiction(gpm: Gpm | None, readings: Sequence[Reading]) -> s
     """Why a utilization of zero cannot be believed, if it cannot."""
     if any(each.util_gpu_pct != 0 for each in readings):
         return ""
-    if gpm and (gpm.graphics_pct or 0) >= CLEARLY_BUSY_PCT:
+    if gpm and (gpm.graphics_pct or 0) >= CONTRADICTING_BUSY_PCT:
         return "utilization reads zero while the fine counters show work"
     if all((each.power_share or 0) >= NEVER_IDLE_POWER_SHARE for each in readings):
         return "utilization reads zero while the GPU draws a busy card's power"

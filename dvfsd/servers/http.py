@@ -60,7 +60,7 @@ class HttpSource:
         self._server = server
         self._identify = identify
         self._owners = owners
-        self.vouched_for = True
+        self.user_trusted = True
         self._port: Port | None = Port()  # Behind the last connection. None if that left this node.
         self._withheld = ""  # Why the key may not be sent there.
         # The sockets that were last searched for, and when.
@@ -135,7 +135,7 @@ class HttpSource:
         peer = ip_address(peer_host)
         # A pod's address is its own, and another node's users cannot be seen from here.
         if self._server.job_id or not (peer.is_loopback or peer_host == own_host):
-            self._port, self.vouched_for, self._withheld = None, True, ""
+            self._port, self.user_trusted, self._withheld = None, True, ""
             return
         self._admit(port_behind(getattr(peer, "ipv4_mapped", None) or peer, connection.port, own_port))
 
@@ -143,11 +143,11 @@ class HttpSource:
         uids = port.listening_uids or port.accepting_uids
         if self._server.key_file:  # Root may listen for another user, who would be the one to read the key.
             uids |= port.accepting_uids
-        self.vouched_for, self._withheld = self._owners.vouch_for(self._server, uids), ""
+        self.user_trusted, self._withheld = self._owners.trusts(self._server, uids), ""
         self._port = port
         if self._server.key_file and not uids:
             self._withheld = f"{WITHHELD} nobody is seen to own its port. Give the container's own address."
-        elif self._server.key_file and not self.vouched_for:
+        elif self._server.key_file and not self.user_trusted:
             self._withheld = f"{WITHHELD} its port belongs to {names(uids)}. If that is right, set `user`."
 
     def _exchange(self, deadline_s: float) -> HTTPResponse:

@@ -9,12 +9,15 @@ from dvfsd.config.records import Server
 
 
 class Owners:
-    """It outlives a reload, which must not make a stranger the first user to be seen."""
+    """Remembers who first listened for each server.
+
+    It outlives a reload, or a stranger could become the first.
+    """
 
     def __init__(self) -> None:
         self._first: dict[str, Set[int]] = {}  # By url.
 
-    def vouch_for(self, server: Server, uids: Set[int]) -> bool:
+    def trusts(self, server: Server, uids: Set[int]) -> bool:
         """Whether the operator trusts these users. Raises if they have taken the port from another."""
         others = uids - {0, os.geteuid()}  # These two could read the key and set the clocks by themselves.
         if server.user:

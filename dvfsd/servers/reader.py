@@ -29,7 +29,7 @@ class NotLoadedError(DvfsdError):
 class Source(Protocol):
     """Every method raises DvfsdError with the cause and the fix."""
 
-    vouched_for: bool  # The operator trusts the user who answered last.
+    user_trusted: bool  # The operator trusts the user who answered last.
 
     def page(self) -> Generator[bytes, None, None]:
         """In pieces, since a page may be far longer than the part that is kept."""
@@ -71,7 +71,7 @@ class Reader:
             if not self._server.matched and not reading.problem:
                 reading = ServerReading(self._server.url, now_s, problem=str(error))
         family = self._source.family(demand.pids) if listener and not self._server.matched else frozenset()
-        return replace(reading, listener=listener, family=family, vouched_for=self._source.vouched_for)
+        return replace(reading, listener=listener, family=family, user_trusted=self._source.user_trusted)
 
     def _read(self, now_s: float, demand: Demand) -> ServerReading:
         self._fetch(now_s, demand)

@@ -7,7 +7,7 @@ from dvfsd.gpu.records import Link
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.work import Activity, blend
 
-# Makes idle power move by 0.1% between readings, as an H100's does.
+# This noise makes idle power move by 0.1% between readings, as an H100's does.
 IDLE_RIPPLE = 0.0002
 # A kernel that polls for a peer adds 17 W to an H100's 120 W.
 SPIN_INTENSITY = 0.025
@@ -63,6 +63,7 @@ class Kernel(Struct, frozen=True):
     ripple: float = 0.001
 
     def relative_time(self, clock_share: float) -> float:
+        """Its time at this share of the boost clock, relative to its time at the boost clock."""
         at_clock = (self.knee / clock_share) ** self.sharpness + 1
         return float((at_clock / (self.knee**self.sharpness + 1)) ** (1 / self.sharpness))
 

@@ -53,7 +53,7 @@ def chat(per_second: Callable[[float], float], seed: int, duration_s: float = ma
 
 
 class SimServer(Run):
-    """Its cards take each step together."""
+    """An inference server as a simulated job, whose cards take each step together."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class SimSource:
     Several servers on the node share the page, as the data-parallel engines of one.
     """
 
-    vouched_for = True
+    user_trusted = True
 
     def __init__(self, world: World, server: Server) -> None:
         self._world = world
@@ -167,7 +167,11 @@ def _slowest(points: Iterable[OperatingPoint]) -> float:
 
 
 def _in_turn(first: OperatingPoint, second: OperatingPoint, first_share: float) -> OperatingPoint:
-    """A power limit may give the two different clocks, and a pipe's activity is a share of all cycles."""
+    """The mean of two operating points that take turns, with `first_share` of the time in the first.
+
+    A power limit may give the two different clocks, so a pipe's activity is weighted by cycles and not by
+    time.
+    """
     sm_mhz = first.sm_mhz * first_share + second.sm_mhz * (1 - first_share)
     first_cycles = first.sm_mhz * first_share / sm_mhz
     tensor = first.activity.tensor * first_cycles + second.activity.tensor * (1 - first_cycles)

@@ -27,7 +27,7 @@ BOTH = {"time_per_token": TARGET_S, "time_to_first_token": 0.5}
 class Page:
     """Before each scrape, `script` adds half a second's work to the values."""
 
-    vouched_for = True
+    user_trusted = True
     edges_s = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, math.inf)
 
     def __init__(self, node, script):

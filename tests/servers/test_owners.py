@@ -61,7 +61,7 @@ def test_the_first_user_to_be_seen_is_read_but_never_sent_the_key(source):
         opened = source(url)
         with pytest.raises(DvfsdError, match=f"has not sent.*the user {OWNER}.*set `user`"):
             b"".join(opened.page())
-    assert (keys, opened.vouched_for) == ([None], False)
+    assert (keys, opened.user_trusted) == ([None], False)
     with (
         web_server(guarded, port=urlsplit(url).port, uid=STRANGER),
         pytest.raises(DvfsdError, match="passed"),

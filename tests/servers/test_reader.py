@@ -18,7 +18,7 @@ class Reader(module.Reader):
 
 
 class Source:
-    vouched_for = True
+    user_trusted = True
 
     def __init__(self, engine):
         self.render = engine.render

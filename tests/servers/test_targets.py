@@ -247,8 +247,8 @@ def test_a_job_on_a_gpu_adds_and_removes_its_own_target(start):
     assert (budgets(node), node.engine.servers) == ([0.05], ())
 
 
-def test_a_user_whom_nobody_vouches_for_steers_only_the_gpus_of_their_own_job(start, monkeypatch):
-    monkeypatch.setattr(SimSource, "vouched_for", False)
+def test_an_untrusted_user_steers_only_the_gpus_of_their_own_job(start, monkeypatch):
+    monkeypatch.setattr(SimSource, "user_trusted", False)
     node = start(ServerTarget(URL, time_per_token=0.05, match=(Match(index=0), Match(index=1))), cards=2)
     node.node.start([Step(KERNELS["stream"])], [1])
     node.run(40)

@@ -92,7 +92,7 @@ class _Trial(Meter):
 
 
 def stations_for(rig: Rig, gpus: Sequence[Gpu]) -> list[Station]:
-    """For the `peer` kernel, each GPU sends to the next, in a ring."""
+    """Give each GPU a runner. For the `peer` kernel, each GPU sends to the next, in a ring."""
     peers = [gpu.card for gpu in (*gpus[1:], gpus[0])] if len(gpus) > 1 else [None]
     return [Station(gpu, rig.runner(gpu.card, peer)) for gpu, peer in zip(gpus, peers, strict=True)]
 

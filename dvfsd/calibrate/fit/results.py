@@ -56,7 +56,10 @@ def rows_of_one_card(path: Path, rows: Sequence[SweepRow], wanted: str | None) -
 
 
 def match_card(card: Card) -> list[Match]:
-    """This card, and its model's other cards until they have their own. A simulation fits no real card."""
+    """The cards that the profile is for: this one, and others of its model until they have their own.
+
+    A simulated card's profile matches no real card.
+    """
     return [Match(uuid=card.uuid), *([] if card.simulated else [Match(name=glob.escape(card.name))])]
 
 
@@ -67,7 +70,7 @@ def match_sweep(rows: Sequence[SweepRow]) -> list[Match]:
 
 
 def check_writable(profile: Path) -> None:
-    """This is checked before a sweep, so that its minutes are not spent for nothing."""
+    """Raise an error if the profile cannot be written, before a sweep's minutes are spent for nothing."""
     try:
         if profile.suffix.lower() in (".csv", ".png") or (profile.exists() and not profile.is_file()):
             raise InputError(f"{profile} cannot be a profile. Give --output a file name that ends in .yaml.")

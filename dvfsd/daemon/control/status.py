@@ -24,7 +24,7 @@ from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
 from dvfsd.gpu.records import Lever
 from dvfsd.ledger.records import Totals
 
-LEAST_J = 1.0  # A share of less than this would show only rounding.
+LEAST_J = 1.0  # No saving is given for a smaller baseline, since it would show only rounding.
 RELOAD_REFUSED = "the last reload was refused, so the old configuration applies"
 
 
@@ -47,7 +47,7 @@ def node_status(
 
 
 def without_private(status: Status, snapshot: Snapshot) -> Status:
-    """The status for any user. A problem with a reload, the pods or a server can quote what is private."""
+    """The status that any user may see. Problems are made vague where they could quote what is private."""
     health = snapshot.health
     problems = (
         *_card_and_disk_problems(snapshot),
@@ -141,7 +141,7 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
 
 
 def _less_observed(totals: Totals) -> Totals:
-    """Or a week of observing would hide for days what `control` has saved since."""
+    """The totals without observed time, or a week of observing would hide what `control` has saved since."""
     return replace(
         totals,
         energy_j=totals.energy_j - totals.observed_j,

@@ -15,7 +15,7 @@ SOCKET_NAME = "control.sock"
 # The kernel queues callers before the daemon can see who they are, and any user can fill that queue. So the
 # daemon's owner has a second socket, which takes the same messages and which nobody else may open.
 OWNER_SOCKET_NAME = "owner.sock"
-# Whoever can open this third one may read what is private, so the kernel checks their groups as for a file.
+# Whoever can open the group's socket may read what is private. The kernel checks their groups, as for a file.
 GROUP_SOCKET_NAME = "group.sock"
 _CREDENTIALS = struct.Struct("iII")
 
@@ -52,7 +52,7 @@ def socket_address(path: Path) -> Iterator[str]:
 
 
 def read_line(connection: socket.socket, max_bytes: int, deadline_s: float) -> bytes:
-    """One deadline covers the whole line, so a peer gains nothing by sending it slowly."""
+    """Read one message. One deadline covers the whole line, so a peer gains nothing by sending it slowly."""
     line = b""
     while not line.endswith(b"\n"):
         if (left_s := deadline_s - time.monotonic()) <= 0:

@@ -18,7 +18,7 @@ def describe(index: int, handle: Handle) -> Card:
     default_mw = fact(nv.nvmlDeviceGetPowerManagementDefaultLimit, handle) or 0
     mig_mode, _pending = fact(nv.nvmlDeviceGetMigMode, handle) or (0, 0)
     shared = facts.sharing(bool(mig_mode), fact(nv.nvmlDeviceGetVirtualizationMode, handle))
-    # Listing its clocks has crashed a card's firmware, so one that can never be capped is not asked.
+    # Listing the clocks has crashed a card's firmware, so they are not listed for a card that takes no cap.
     memory_mhz = () if shared else fact(nv.nvmlDeviceGetSupportedMemoryClocks, handle) or ()
     clocks_mhz = _supported_clocks_mhz(handle, max(memory_mhz)) if memory_mhz else ()
     max_mhz = fact(nv.nvmlDeviceGetMaxClockInfo, handle, nv.NVML_CLOCK_SM) or None

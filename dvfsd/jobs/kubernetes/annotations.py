@@ -41,7 +41,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 def read_choice(
     annotations: Mapping[str, str], job_id: str, address: IPv4Address | IPv6Address | None, host_network: bool
 ) -> Choice:
-    """An annotation that cannot be used is left out with a warning, and the others still count.
+    """Parse a pod's annotations. One that cannot be used is left out with a warning, and the rest count.
 
     `address` is the pod's, once it has one. No annotation has a say in which host is scraped.
     """

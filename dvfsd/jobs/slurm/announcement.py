@@ -11,7 +11,7 @@ from dvfsd.jobs.slurm.comment import read_choice
 
 
 class Announcement(Struct, frozen=True):
-    """Text that this version of Slurm does not give is empty."""
+    """One job, as its prolog sees it. Text that this version of Slurm does not give is empty."""
 
     job_id: str
     announced_wall_s: float

@@ -8,7 +8,7 @@ from dvfsd.policy.tracked import Tracked
 
 # Between references, the cap is raised only when its slowdown is this far over the allowance.
 HYSTERESIS = 0.015
-# It is lowered only to save this further share of the energy.
+# Between references, a cap that fits is changed only to save this further share of the energy.
 MIN_GAIN = 0.0075
 # A window that is slowed this much more than is allowed begins a new phase, and the cap follows at once.
 HARD_PHASE = 0.08
@@ -16,7 +16,7 @@ HARD_PHASE = 0.08
 EASY_SHARE = 0.25
 # This many easy windows in a row begin a new phase too.
 EASY_WINDOWS = 2
-# So do this many in a row that no counter follows.
+# This many windows in a row whose work no counter shows also begin a new phase.
 OPAQUE_WINDOWS = 7
 
 
@@ -27,7 +27,11 @@ class Keeper:
         self._easy_windows = self._opaque_windows = 0
 
     def choice_mhz(self, gpu: Tracked, allowance: float, *, bounded: bool, sticky: bool) -> int | None:
-        """A `bounded` GPU may not go below the safe bound. A `sticky` one keeps a cap that is good enough."""
+        """The cap to keep, given the slowdown that the account allows now.
+
+        A `bounded` GPU may not go below the safe bound, which is the clock at which even work that follows
+        the clock in full keeps the budget. A `sticky` one keeps a cap that is good enough.
+        """
         curve, terms, budget, kept_mhz = gpu.estimator.curve, gpu.terms, self.account.budget, self.cap_mhz
         if not curve.model.has_work:
             return None

@@ -6,7 +6,7 @@ from itertools import pairwise, takewhile
 from dvfsd.policy.choose import floor_mhz, likely_slowdown, lower_slowdown
 from dvfsd.policy.tracked import Tracked
 
-# The most that one probe clock adds to the slowdown. A small budget has closer ones.
+# Each probe clock adds at most this much slowdown to the one above it, and at most four times the budget.
 PROBE_SPACING = 0.07
 # A clock is probed again while its slowdown may be lower than the likeliest by this share of the budget.
 MIN_DOUBT = 0.4
@@ -39,7 +39,7 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, probed_mhz
 
 
 def probe_clocks_mhz(gpu: Tracked, budget: float, spacing: float = 1.0) -> list[int]:
-    """From the top clock to the floor, and so the same on every node."""
+    """The clocks to probe, from the top down to the profile's minimum, and so the same on every node."""
     clocks, lowest_mhz = gpu.terms.card.clocks_mhz, floor_mhz(gpu.terms, gpu.watch.classes)
     candidates = [clocks[-1]]
     for mhz, next_mhz in pairwise((*reversed(clocks[:-1]), 0)):

@@ -96,6 +96,7 @@ def _worthwhile(
 def _ask(
     gpus: Mapping[str, CardPower], uuid: str, wanted_w: float, budgets: Iterable[PowerBudget], now_s: float
 ) -> CardPower:
+    """Request a limit for a card. A rise is left for later unless its budgets have room in the worst case."""
     gpu = gpus[uuid]
     if wanted_w == gpu.asked_w:
         return gpu
@@ -115,6 +116,7 @@ def _tightest(uuid: str, state: PowerState) -> tuple[PowerBudget, float]:
 
 
 def _with_limit(decision: Decision, gpu: CardPower, budget: PowerBudget, room_w: float) -> Decision:
+    """The decision with the card's power limit, and with the budget as its reason if that is what binds."""
     if gpu.asked_w == decision.setting.power_limit_w and room_w >= 0:
         return decision
     decision = replace(decision, setting=replace(decision.setting, power_limit_w=gpu.asked_w))

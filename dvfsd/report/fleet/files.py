@@ -45,7 +45,7 @@ def read_report(path: Path) -> NodeReport:
 
 
 def _decode(text: str) -> NodeReport:
-    """decode_versioned goes through the text twice, so it is asked only to say what is wrong with a file."""
+    """Decode a report. `decode_versioned` reads the text twice, so it only explains a file that fails."""
     try:
         return msgspec.json.decode(text, type=NodeReport)
     except (msgspec.DecodeError, RecursionError):
