@@ -183,6 +183,10 @@ class Actuator:
         lever = Lever.MEMORY_LOCK
         if lever in self._entries or lever in self.refusals or self.other_owner:
             return
+        if self.setting.cap_mhz is None:
+            # The SM clock may be under somebody's lock. Slow memory pulls that clock down, which would hide
+            # their lock from the check that keeps dvfsd from erasing it.
+            return
         if not self._card.is_full_memory_clock(self._controls.memory_clock_mhz()):
             return  # The low clock may be somebody's lock, which dvfsd's would erase.
         try:

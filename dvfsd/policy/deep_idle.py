@@ -69,7 +69,8 @@ class DeepIdle:
         lowest_mhz, top_mhz = card.memory_range_mhz
         slowdown = max(top_mhz / lowest_mhz, card.clocks_mhz[-1] / card.clocks_mhz[0]) - 1
         awake_w = [each.power_w for each in self._uncapped if each.power_w]
-        if self._was_asleep and awake_w and seen.power_w:
+        # Work that crawls draws less power but for far longer, so only an idle card saves anything.
+        if self._was_asleep and seen.busy_share == 0 and awake_w and seen.power_w:
             return Effect(slowdown, energy_ratio=seen.power_w / fmean(awake_w))
         return Effect(slowdown)
 

@@ -127,6 +127,12 @@ def test_a_lock_that_was_there_first_is_left_alone(gpu, actuator, theirs_mhz):
     assert not any("Memory" in call for call in calls(gpu))
 
 
+def test_a_card_under_somebody_elses_sm_lock_does_not_sleep(gpu, keep_asking):
+    gpu.lock_mhz = (1500, 1500)
+    keep_asking(8)
+    assert gpu.writes() == []
+
+
 def test_a_lock_that_replaces_ours_is_left_alone(gpu, actuator, keep_asking):
     keep_asking(2)
     gpu.memory_lock_mhz = 5001

@@ -2,10 +2,12 @@
 
 from operator import sub
 from random import Random
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import astuple, replace
 
+from dvfsd.base.errors import Fault, GpuError
 from dvfsd.config.records import Mode, PolicyName
 from dvfsd.config.schema import Config, GpuOverride, Match, ServerTarget
 from dvfsd.engine.holds import Hold
@@ -16,6 +18,7 @@ from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.server import URL, chat
 from dvfsd.sim.specs import H100, L40S
+from dvfsd.sim.world import SimControls
 from testbed.harness import control, held, tuned
 from testbed.serving import ServedNode
 
@@ -120,6 +123,19 @@ def test_work_has_its_clocks_back_within_half_a_second_and_is_billed_for_the_wai
     delay_s = node.node.finish_s(run) - arrival_s - 1.0
     assert 0 < delay_s < 0.5
     assert node.engine.ledger.job(run.job.id).totals.delay_s == pytest.approx(delay_s, abs=POLL_S)
+
+
+def test_work_that_a_failed_reset_leaves_crawling_is_booked_as_delay_and_not_as_a_saving(node_with):
+    node = node_with()
+    node.node.start([rest(WAIT_S + 6), Step(KERNELS["decode"])])
+    node.run(WAIT_S + 5)
+    with patch.object(SimControls, "unlock_memory", side_effect=GpuError(Fault.OTHER, "no reset")):
+        node.run(3)
+        before = totals_of(node)
+        node.run(10)
+    assert node.node.cards[0].memory_lock_mhz == 405
+    assert totals_of(node).delay_s - before.delay_s > 9
+    assert totals_of(node).saved_j == pytest.approx(before.saved_j)
 
 
 @pytest.mark.parametrize("power_scale", [0.8, 1.2])
