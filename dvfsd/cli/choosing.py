@@ -8,8 +8,8 @@ import typer
 
 from dvfsd.base.errors import DvfsdError, GpuError, InputError
 from dvfsd.gpu.protocol import Driver, Gpu
-from dvfsd.sim.nodes import DEFAULT_NODE
 
+DEFAULT_NODE = "dgx2"
 SIMULATED_NOTICE = "SIMULATED: these figures come from a model, not from a GPU."
 
 NodeArgument = Annotated[

@@ -15,9 +15,10 @@ from dvfsd.calibrate.command import Launch, run_command
 from dvfsd.calibrate.experiment import Experiment
 from dvfsd.calibrate.rig import Rig, Runner
 from dvfsd.calibrate.simulated import simulated_job, simulated_rig
+from dvfsd.cli.choosing import DEFAULT_NODE
 from dvfsd.drivers import open_driver
 from dvfsd.gpu.records import Card
-from dvfsd.sim.nodes import DEFAULT_NODE, NODES
+from dvfsd.sim.nodes import NODES
 from dvfsd.sim.world import SimNode
 
 

@@ -117,7 +117,6 @@ NODES = {
     ),
     "workstation": Layout((L40S,), (Queue((0,), ("local_model",)),)),
 }
-DEFAULT_NODE = "dgx2"
 
 
 def build_node(name: str, clock: Callable[[], float], seed: int = 0, *, empty: bool = False) -> SimNode:

@@ -28,6 +28,15 @@ def test_simulate_alone_tunes_the_demo_says_so_and_keeps_to_its_own_files(simula
     assert not (simulated.state_dir / "history.sqlite").exists()
 
 
+def test_a_real_node_never_loads_the_simulator(standin, tmp_path):
+    standin.add("h100", "memory")
+    with running_daemon(tmp_path, "mode: control\n", env={"PYTHONPROFILEIMPORTTIME": "1"}) as daemon:
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_up"))
+        assert daemon.stop() == 0
+    assert "dvfsd.engine" in daemon.log()
+    assert "dvfsd.sim" not in daemon.log()
+
+
 def test_the_json_status_keeps_its_shape(simulated):
     status = json.loads(simulated.cli("status", "--json").stdout)
     assert list(status) == [
