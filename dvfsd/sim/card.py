@@ -84,9 +84,6 @@ class SimCard:
     def set_limit(self, limit_w: float) -> None:
         self.limit_w = limit_w
 
-    def set_controller_limit(self, limit_w: float) -> None:
-        self.controller_limit_w = limit_w
-
     def enforce_settings(self) -> None:
         wanted_mhz = min(self.lock_mhz[1] if self.lock_mhz else self.application_mhz, self.spec.boost_mhz)
         self.ceiling_mhz = self.spec.clocks_mhz[max(bisect_right(self.spec.clocks_mhz, wanted_mhz) - 1, 0)]

@@ -247,21 +247,9 @@ class SimNode:
         with self.world.present():
             return self.world.start(steps, [self.cards[index] for index in indices], job)
 
-    def add_idle_process(self, index: int, job: Job) -> None:
-        """Have a job hold a context on the card for good, as a forgotten notebook does."""
-        with self.world.present():
-            self.world.jobs[pid := self.world.next_pid()] = job
-            self._gpus[index].readings.idle_pids += (pid,)
-
     def stop(self, run: Run) -> None:
         with self.world.present():
             self.world.stop(run)
-
-    def limit_from_controller(self, index: int, limit_w: float = math.inf) -> None:
-        """Enforce a power limit out of band, or lift it. The requested limit stays as it is."""
-        with self.world.present():
-            self.cards[index].set_controller_limit(limit_w)
-            self.world.enforce_settings(self.cards[index])
 
     def finish_s(self, run: Run) -> float | None:
         with self.world.present():

@@ -22,6 +22,7 @@ from dvfsd.sampler.sharing import PERIOD_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import H100
+from testbed.outsiders import add_idle_process
 from tests.support.sim import Bench
 
 A, B, BROWSER, XORG, MPS, A_HELPER = 101, 102, 103, 104, 105, 201
@@ -150,7 +151,7 @@ def test_a_game_beside_an_idle_job_pays_for_itself(gpu):
 
 def test_on_a_simulated_card_an_idle_notebook_pays_nothing_for_a_jobs_work():
     bench = Bench(H100)
-    bench.node.add_idle_process(0, Job("notebook", JobKind.PROCESS))
+    add_idle_process(bench.node, 0, Job("notebook", JobKind.PROCESS))
     bench.node.start([Step(KERNELS["stream"], 30)], job=Job("7", JobKind.SLURM))
     node = Node(bench.node, bench.node.identify, bench.now_s)
     while bench.node.world.runs():

@@ -13,10 +13,11 @@ from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.world import World
 from testbed.cards import RTX_2080_TI
 from testbed.harness import control, shipped_profiles
+from testbed.outsiders import limit_from_controller
 
 WORK_S, CHANGE_S = 100.0, 35.0
 SETTERS = {
-    "controller": lambda node, limit_w: node.limit_from_controller(0, limit_w),
+    "controller": lambda node, limit_w: limit_from_controller(node, 0, limit_w),
     "administrator": lambda node, limit_w: node.controls(0).set_power_limit(limit_w),
 }
 WHO = pytest.mark.parametrize("setter", SETTERS)

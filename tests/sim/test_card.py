@@ -11,6 +11,7 @@ from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import GTX_1080_TI, H100, V100
 from testbed.cards import P100
+from testbed.outsiders import limit_from_controller
 from tests.support.sim import Bench
 
 
@@ -104,10 +105,10 @@ def test_a_cap_lowers_an_idle_contexts_power_but_raises_an_empty_cards():
 def test_a_management_controller_enforces_a_limit_below_the_requested_one():
     bench = Bench(V100)
     bench.node.start([Step(KERNELS["fp32"])])
-    bench.node.limit_from_controller(0, 120)
+    limit_from_controller(bench.node, 0, 120)
     held = bench.read(after_s=2)
     assert (held.power_limit_w, held.requested_limit_w, held.event_reasons) == (120, V100.limit_w, POWER_CAP)
     assert bench.node.controls(0).power_limit_w() == V100.limit_w
-    bench.node.limit_from_controller(0)
+    limit_from_controller(bench.node, 0)
     free = bench.read(after_s=2)
     assert (free.power_limit_w, free.sm_mhz) == (V100.limit_w, 1530)

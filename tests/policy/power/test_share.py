@@ -23,6 +23,7 @@ from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import GTX_1080_TI, H100, V100
 from dvfsd.sim.world import World
 from testbed.harness import Host, Placement, control, play, shipped_profiles, steady
+from testbed.outsiders import limit_from_controller
 
 HUNGRY, LIGHT = Step(KERNELS["tensor"]), Step(KERNELS["host_transfer"])
 PAIR = PowerGroup("pair", 500, (Match(index=0), Match(index=1)))
@@ -88,10 +89,10 @@ def node(tmp_path):
 
 
 def test_watts_that_a_controller_withholds_are_not_given_away_as_it_may_return_them(node):
-    node.sim.limit_from_controller(0, 150)
+    limit_from_controller(node.sim, 0, 150)
     node.run(3 * PLAN_S)
     assert sum(node.limits_w) <= 1600
-    node.sim.limit_from_controller(0)
+    limit_from_controller(node.sim, 0)
     node.run(3 * PLAN_S)
     assert node.limits_w == [600, 600, 200, 200]
 
