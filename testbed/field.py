@@ -38,6 +38,15 @@ def log_lines(daemon, gpu, text=""):
     return [line for line in daemon.log().splitlines() if f"GPU {gpu.index}: " in line and text in line]
 
 
+def wait_for_up(daemon, *values):
+    """Wait for `dvfsd_gpu_up` of every card. On a busy machine, a scrape may be a second behind the cards."""
+
+    def served():
+        return {int(series.labels["gpu"]): series.value for series in daemon.metrics("dvfsd_gpu_up")}
+
+    daemon.wait_until(lambda: served() == dict(enumerate(values)))
+
+
 def wait_for_cap(daemon, work_class, *gpus):
     daemon.wait_until(lambda: all(cap_of(gpu) == CAPS_MHZ[work_class] for gpu in gpus))
 

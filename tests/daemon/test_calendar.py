@@ -113,8 +113,8 @@ def test_the_daemon_follows_windows_from_its_start_and_across_reloads(standin, t
 
     with running_daemon(tmp_path, base + always % 800) as daemon:
         daemon.wait_until(lambda: limits_w() == [600, 200])
+        daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_slowdown_budget_ratio", gpu="0") == 0.2)
         assert daemon.metric("dvfsd_node_info", schedule="always") == 1
-        assert daemon.metric("dvfsd_gpu_slowdown_budget_ratio", gpu="0") == 0.2
 
         daemon.reload(base + always % 300)
         daemon.wait_for_log("add up to 400 W")

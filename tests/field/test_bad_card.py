@@ -4,7 +4,17 @@ import pytest
 
 from dvfsd.daemon.workers.worker import SILENCE_S
 from testbed.daemon import running_daemon
-from testbed.field import CONTROL, FAULTS, capping, log_lines, metric, status, wait_for_age, wait_for_cap
+from testbed.field import (
+    CONTROL,
+    FAULTS,
+    capping,
+    log_lines,
+    metric,
+    status,
+    wait_for_age,
+    wait_for_cap,
+    wait_for_up,
+)
 from testbed.standin import Code
 from testbed.standin.state import DRIVERS
 
@@ -25,7 +35,7 @@ def test_the_rest_are_tuned_and_restored_and_the_bad_card_rejoins(standin, tmp_p
         bad.run("compute")
         bad.recover()
         wait_for_cap(daemon, "compute", bad)
-        assert metric(daemon, bad, "up") == 1
+        wait_for_up(daemon, *[1] * 8)
 
         FAULTS[fault](bad)
         daemon.stop()
@@ -42,11 +52,11 @@ def test_a_handle_that_fails_from_the_start_is_down_until_it_returns(standin, tm
     hung.hang()
     with running_daemon(tmp_path, CONTROL) as daemon:
         wait_for_cap(daemon, "memory", good)
-        assert [metric(daemon, gpu, "up") for gpu in (lost, hung, good)] == [0, 0, 1]
+        wait_for_up(daemon, 0, 0, 1)
         lost.recover()
         hung.recover()
         wait_for_cap(daemon, "memory", lost, hung)
-        assert [series.value for series in daemon.metrics("dvfsd_gpu_up")] == [1, 1, 1]
+        wait_for_up(daemon, 1, 1, 1)
 
 
 def test_a_setter_that_hangs_stops_no_other_card_and_is_undone(standin, tmp_path):

@@ -145,7 +145,7 @@ def test_with_no_driver_at_boot_the_daemon_waits_and_says_so(standin, tmp_path):
         assert "driver is not loaded" in daemon.status().problems[0]
         standin.fail_init(None)
         wait_for_cap(daemon, "memory", gpu)
-        assert daemon.metric("dvfsd_driver_up") == 1
+        daemon.wait_until(lambda: daemon.metric("dvfsd_driver_up") == 1)
 
 
 def test_device_nodes_that_a_unit_hides_are_named_by_the_log_and_by_doctor(standin, tmp_path):

@@ -2,7 +2,7 @@
 
 import threading
 
-from testbed.daemon import running_daemon
+from testbed.daemon import PATIENCE_S, running_daemon
 from testbed.pages import vllm, web_server
 
 
@@ -27,7 +27,7 @@ def test_a_server_that_hangs_costs_neither_the_loop_nor_another_servers_target(s
     answering.set()
 
     def fickle(request):
-        answering.wait(10)
+        answering.wait(PATIENCE_S)
         page(request)
 
     def unmeasured():
