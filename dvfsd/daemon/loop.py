@@ -37,7 +37,10 @@ T = TypeVar("T")
 # in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
 GRACE_S = 0.07
 ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
-PUBLISH_TIMEOUT_S = 0.04  # After this, a scrape makes do with the snapshot of a second or so ago.
+# After these times, a reader makes do with the snapshot of a second or so ago. A scrape must be quick, while
+# a command must show what the last command did, even on a node whose cores are all busy.
+SCRAPE_PATIENCE_S = 0.04
+COMMAND_PATIENCE_S = 1.0
 
 _NO_CONDITION_YET = Condition()
 
@@ -69,7 +72,7 @@ class Loop:
             self._snapshot = self.engine.snapshot(self._health())
         return self._snapshot
 
-    def latest(self) -> Snapshot:
+    def latest(self, patience_s: float = COMMAND_PATIENCE_S) -> Snapshot:
         """From another thread. A loop that has stalled must not leave its GPUs looking well."""
         if time.monotonic() - self._exchange.cycled_s > SILENCE_S:
             time.sleep(GRACE_S)  # If the whole process was stopped, the loop is waking just now too.
@@ -79,8 +82,11 @@ class Loop:
             return replace(old, gpus=gpus, health=replace(old.health, loop_lag_s=age_s, stalled=True))
         if self._snapshot.health.cycles != self._cycles:
             with suppress(DvfsdError):
-                self.ask(self.publish, PUBLISH_TIMEOUT_S)
+                self.ask(self.publish, patience_s)
         return self._snapshot
+
+    def latest_for_scrape(self) -> Snapshot:
+        return self.latest(SCRAPE_PATIENCE_S)
 
     def post(self, event: Callable[[], None]) -> None:
         """From any thread, have the loop run this between two cycles."""

@@ -45,7 +45,7 @@ class Services:
         self._read_config = read_config
         self._simulated = simulated
         self._listen = config.listen
-        self._metrics = MetricsServer(config.listen, loop.latest)
+        self._metrics = MetricsServer(config.listen, loop.latest_for_scrape)
         self._history = History(history_path(config, simulated=simulated), config.history_days)
         self._calendar = Calendar(
             config, partial(loop.post, loop.engine.invalidate), partial(loop.post, self._history.prune)
@@ -145,9 +145,9 @@ class Services:
         """The old server goes first, since the new address may overlap its own."""
         self._metrics.close()
         try:
-            self._metrics = MetricsServer(listen, self._loop.latest)
+            self._metrics = MetricsServer(listen, self._loop.latest_for_scrape)
         except Exception:
-            self._metrics = MetricsServer(self._metrics.address, self._loop.latest)
+            self._metrics = MetricsServer(self._metrics.address, self._loop.latest_for_scrape)
             raise
         self._listen = listen
         self.announce()

@@ -64,8 +64,8 @@ def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, 
         daemon.reload(CONTROL + "gpus: [{match: {name: H100}, mode: observe}]\n")
         daemon.wait_for_log('write name: "*H100*"')
         wait_for_caps(daemon, gpu)
+        daemon.wait_until(lambda: daemon.metrics("dvfsd_config_info")[0].labels != observing.labels)
         [controlling] = daemon.metrics("dvfsd_config_info")
-        assert controlling.labels != observing.labels
 
         busy_port = f"listen: 127.0.0.1:{taken.getsockname()[1]}\n"
         for bad, cause in [("mdoe: observe\n", "mdoe"), (busy_port, "already in use")]:
@@ -81,7 +81,8 @@ def test_reloads_change_mode_and_address_and_a_bad_one_changes_nothing(standin, 
         daemon.reload(busy_port)
         daemon.wait_until(lambda: gpu.lock_mhz is None)
         daemon.wait_until(lambda: daemon.address == busy_port.split()[1])
-        assert (daemon.metric("dvfsd_config_valid"), daemon.status().problems) == (1, ())
+        daemon.wait_until(lambda: daemon.metric("dvfsd_config_valid") == 1)
+        assert daemon.status().problems == ()
 
 
 def test_signals_during_a_slow_reload_share_one_more_and_do_not_pile_up(standin, tmp_path):
@@ -105,7 +106,7 @@ def test_signals_during_a_slow_reload_share_one_more_and_do_not_pile_up(standin,
         assert daemon.log().count("reloaded the configuration") in (3, 4)
 
 
-@pytest.mark.parametrize("place", ["background.load_profiles", "engine.resolve_terms"])
+@pytest.mark.parametrize("place", ["services.load_profiles", "engine.resolve_terms"])
 def test_the_units_reload_fails_when_it_is_refused_and_none_ends_the_daemon(
     standin, tmp_path, monkeypatch, place
 ):
@@ -113,7 +114,7 @@ def test_the_units_reload_fails_when_it_is_refused_and_none_ends_the_daemon(
     [command] = re.findall(r"^ExecReload=dvfsd (.*)", render_unit(["dvfsd"]), re.MULTILINE)
     program = f"""
 from dvfsd.cli.main import main
-from dvfsd.daemon import background
+from dvfsd.daemon import services
 from dvfsd.engine import engine
 def with_a_bug(*arguments, real={place}):
     return 1 / 0 if any(getattr(each, "currency", "") == "bug" for each in arguments) else real(*arguments)
@@ -160,7 +161,7 @@ def test_it_waits_for_a_driver_and_then_undoes_the_last_run_even_while_observing
     standin.fail_init(Code.DRIVER_NOT_LOADED)
     with running_daemon(tmp_path) as daemon:
         assert daemon.metric("dvfsd_driver_up") == 0
-        assert daemon.metric("dvfsd_pending_restores") == 1
+        daemon.wait_until(lambda: daemon.metric("dvfsd_pending_restores") == 1)
         daemon.wait_until(lambda: daemon.metric("dvfsd_loop_cycles_total") > 12)
         standin.fail_init(None)
         daemon.wait_until(lambda: gpu.lock_mhz is None and daemon.metric("dvfsd_gpu_up"))
@@ -204,11 +205,11 @@ def test_a_reload_that_a_slow_loop_adopts_late_is_not_reported_as_refused(standi
 import time
 from dvfsd.cli.main import main
 from dvfsd.daemon import loop
-from dvfsd.daemon import background
-def start_reload(self, real=background.Services.start_reload):
+from dvfsd.daemon import services
+def start_reload(self, real=services.Services.start_reload):
     real(self)
     time.sleep(loop.ASK_TIMEOUT_S + 1)
-background.Services.start_reload = start_reload
+services.Services.start_reload = start_reload
 main()
 """
     monkeypatch.setattr(support, "DVFSD", (sys.executable, "-c", program))
@@ -216,6 +217,25 @@ main()
         daemon.reload(CONTROL)
         daemon.wait_until(lambda: "configuration" in daemon.log())
         assert "reloaded the configuration" in daemon.log()
+
+
+def test_the_status_waits_for_a_slow_loop_that_a_scrape_would_not_wait_for(standin, tmp_path, monkeypatch):
+    standin.add("h100", "memory")
+    program = """
+import time
+from dvfsd.cli.main import main
+from dvfsd.daemon import loop
+def publish(self, real=loop.Loop.publish):
+    if self._snapshot.health.cycles != self._cycles:
+        time.sleep(2 * loop.SCRAPE_PATIENCE_S)
+    return real(self)
+loop.Loop.publish = publish
+main()
+"""
+    monkeypatch.setattr(support, "DVFSD", (sys.executable, "-c", program))
+    with running_daemon(tmp_path, CONTROL) as daemon:
+        wait_for_caps(daemon, *standin.gpus)
+        assert daemon.status().gpus[0].reason.startswith("Capped")
 
 
 @pytest.mark.parametrize("fault", ["raise RuntimeError('a bug')", "time.sleep(600)"])
