@@ -67,7 +67,7 @@ def test_a_hold_answers_at_full_speed_survives_a_kill_and_ends_with_resume(daemo
 def test_detach_closes_the_driver_across_a_restart_and_resume_enumerates_again(daemon, start, standin):
     daemon.request(HoldRequest(detach=True), Done)
     assert (capped(standin), standin.open_sessions) == ([], 0)
-    assert daemon.metric("dvfsd_gpu_clock_changes_total", gpu="0") == 2
+    daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_clock_changes_total", gpu="0") == 2)
     with pytest.raises(InputError, match="plain `dvfsd resume`"):
         daemon.request(ResumeRequest(gpus=("0",)), Done)
     standin.add("v100", "memory")
@@ -100,7 +100,8 @@ def test_bad_holds_are_refused_and_one_that_cannot_restore_says_so(daemon, stand
     standin.gpus[1].fail(Code.TIMEOUT, "ResetGpuLockedClocks")
     with pytest.raises(DvfsdError, match="in place, but full speed is not back yet on GPU 1"):
         daemon.request(HoldRequest(), Done)
-    assert (capped(standin), daemon.metric("dvfsd_pending_restores")) == ([1], 1)
+    assert capped(standin) == [1]
+    daemon.wait_until(lambda: daemon.metric("dvfsd_pending_restores") == 1)
     standin.gpus[1].recover()
     daemon.wait_until(lambda: capped(standin) == [])
 
