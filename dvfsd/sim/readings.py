@@ -38,8 +38,6 @@ class Readings:
         busy_pct, memory_pct = self._utilization_pct(now_s) if has(Counter.UTILIZATION) else (None, None)
         power_w, instant_w = self._power_w(now_s) if has(Counter.POWER) else (None, None)
         if glimpse := card.point.glimpse:
-            busy_pct = None if busy_pct is None else glimpse.util_gpu_pct
-            memory_pct = None if memory_pct is None else glimpse.util_mem_pct
             instant_w = instant_w and glimpse.power_w
         reasons = card.point.event_reasons | (glimpse.event_reasons if glimpse else 0)
         return Sample(
@@ -72,15 +70,22 @@ class Readings:
         spec = self._card.spec
         end_s = self._refreshed_s(now_s, spec.refresh_s)
         if end_s != self._utilization[0]:
-            mean = self._card.timeline.mean(end_s - spec.refresh_s, end_s)
-            noise = self._noise(mean.ripple, spec.refresh_s)
-            # A card that is always busy reads 100 however its work varies.
-            busy = mean.busy + min(mean.busy, 1 - mean.busy) * (noise - 1)
-            memory_pct = (
-                None if spec.memory_gain is None else _whole_pct(mean.dram * spec.memory_gain * noise)
-            )
+            if glimpse := self._card.point.glimpse:
+                # A real card samples only half of each refresh, which is one row of a recording.
+                busy, memory = glimpse.utilization(self._card.timeline.at(end_s - spec.refresh_s / 4))
+            else:
+                busy, memory = self._modelled_utilization(end_s)
+            memory_pct = None if spec.memory_gain is None else _whole_pct(memory)
             self._utilization = (end_s, _whole_pct(busy), memory_pct)
         return self._utilization[1:]
+
+    def _modelled_utilization(self, end_s: float) -> tuple[float, float]:
+        spec = self._card.spec
+        mean = self._card.timeline.mean(end_s - spec.refresh_s, end_s)
+        noise = self._noise(mean.ripple, spec.refresh_s)
+        # A card that is always busy reads 100 however its work varies.
+        busy = mean.busy + min(mean.busy, 1 - mean.busy) * (noise - 1)
+        return busy, mean.dram * (spec.memory_gain or 0.0) * noise
 
     def _power_w(self, now_s: float) -> tuple[float, float | None]:
         timeline = self._card.timeline

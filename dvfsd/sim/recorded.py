@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct, convert
 
 from dvfsd.sim.jobs import Step
-from dvfsd.sim.specs import CardSpec
+from dvfsd.sim.specs import H100, CardSpec
 from dvfsd.sim.work import Activity, Glimpse, Recorded
 
 FOLDER = Path(__file__).with_name("recordings")
@@ -27,8 +27,7 @@ OVERLAPPING = ("train_waiting_for_loader",)
 # SMs.
 OVERLAP_POWER = 4
 ROW_S = 0.1
-UTILIZATION_ROWS = 3  # A reading of utilization covers two rows, and is on average one row old.
-NEARLY_FULL_PCT = 90
+COPY_ROWS = 5  # Utilization after this many rows with no kernel is no lag, but a copy.
 PREFILL_PIPE_PCT = 75.0  # Work that keeps an arithmetic pipe this busy answers a cap as prefill does.
 
 Table = tuple[tuple[float, float, float], ...]  # Clock, time and power, by rising clock.
@@ -77,12 +76,25 @@ class Row(Struct, frozen=True):
     fp32_pct: float
 
 
+class Gains(Struct, frozen=True):
+    """What a recording's two utilizations read, over what GPM did.
+
+    The recorded readings lag, and a cap stretches the rows unevenly, so they cannot be played as they are.
+    They scatter just as single rows of GPM do, and so are made from those. On a real H100 whose kernels were
+    made up to three times longer, each gain stayed within 7% of its value on the whole card.
+    """
+
+    busy: float
+    memory: float
+
+
 @dataclass(frozen=True, eq=False)
 class RecordedWork(Recorded):
     """One row as a piece of work. Its bytes and operations are the same at any clock."""
 
     row: Row
-    earlier: tuple[Row, ...]
+    gains: Gains
+    copying: float  # The busy share, if a copy engine works alone, which GPM does not show.
     answer: Answer
     overlapping: str = ""  # The recording's name, if its idle time shrinks as its busy time grows.
     host_time: float = 1.0  # How long the host's part takes, over what was recorded.
@@ -110,26 +122,14 @@ class RecordedWork(Recorded):
 
     def glimpse(self, spec: CardSpec, sm_mhz: int, activity: Activity) -> Glimpse:
         row, held_mhz = self.row, min(sm_mhz, self.row.sm_mhz)
-        speed = activity.speed
-        behind_100_pct = row.dram_pct * (spec.memory_gain or 0) if row.util_mem_pct == 100 else 0
+        # Busy time that GPM does not show is a copy engine's, and does not grow under a cap.
+        busy_gain = 1 + (self.gains.busy - 1) / _ratios(row, self.answer, held_mhz)[0]
         return Glimpse(
             sm_mhz=held_mhz,
             event_reasons=row.event_reasons if held_mhz == row.sm_mhz else 0,
-            util_gpu_pct=round(self._utilization_pct(sm_mhz, speed)),
-            util_mem_pct=min(round(max(row.util_mem_pct, behind_100_pct) * speed), 100),
             power_w=row.power_instant_w * activity.power_w / row.power_w,
+            utilization=lambda then: (then.busy * busy_gain + self.copying, then.dram * self.gains.memory),
         )
-
-    def _utilization_pct(self, sm_mhz: int, speed: float) -> float:
-        """Scale its busy part, or near 100 its idle part, so that their sums over time stay true."""
-        if self.row.util_gpu_pct >= NEARLY_FULL_PCT:
-            return 100 - (100 - self.row.util_gpu_pct) * self._idle_ratio(sm_mhz) * speed
-        # It tells of the rows before this one, so it grows as their busy time does.
-        busy_pct = sum(row.graphics_pct for row in self.earlier)
-        grown_pct = sum(
-            r.graphics_pct * _ratios(r, self.answer, min(sm_mhz, r.sm_mhz))[0] for r in self.earlier
-        )
-        return min(self.row.util_gpu_pct * speed * (grown_pct / busy_pct if busy_pct else 1.0), 100)
 
     def _idle_ratio(self, sm_mhz: int) -> float:
         """The idle time at this clock, over what was recorded."""
@@ -183,13 +183,32 @@ def _rows(name: str) -> Sequence[Row]:
 
 
 @cache
+def _copying(name: str) -> Sequence[float]:
+    rows = _rows(name)
+    return [
+        row.util_gpu_pct / 100 if all(rows[i - back].graphics_pct < 1 for back in range(COPY_ROWS)) else 0.0
+        for i, row in enumerate(rows)
+    ]
+
+
+@cache
+def _gains(name: str) -> Gains:
+    rows = _rows(name)
+    busy_pct = sum(row.util_gpu_pct for row in rows) - 100 * sum(_copying(name))
+    busy = busy_pct / sum(row.graphics_pct for row in rows)
+    if any(
+        row.util_mem_pct == 100 for row in rows
+    ):  # The readings are clipped, so their sum says too little.
+        return Gains(busy, H100.memory_gain or 0.0)
+    return Gains(busy, sum(row.util_mem_pct for row in rows) / sum(row.dram_pct for row in rows))
+
+
+@cache
 def recording(name: str, answer: str = "blend", host_time: float = 1.0) -> Sequence[Step]:
     overlapping = name if name in OVERLAPPING else ""
-    rows = _rows(name)
-    earlier = (tuple(rows[i - back - 1] for back in range(UTILIZATION_ROWS)) for i in range(len(rows)))
     return [
-        Step(RecordedWork(row, before, ANSWERS[answer], overlapping, host_time), ROW_S)
-        for row, before in zip(rows, earlier, strict=True)
+        Step(RecordedWork(row, _gains(name), copying, ANSWERS[answer], overlapping, host_time), ROW_S)
+        for row, copying in zip(_rows(name), _copying(name), strict=True)
     ]
 
 

@@ -35,12 +35,18 @@ class Timeline:
         while self._intervals[1].start_s < now_s - self._memory_s:
             self._intervals.popleft()
 
-    def mark(self, time_s: float) -> Mark:
+    def _interval(self, time_s: float) -> _Interval:
         """The time must lie within the timeline's memory."""
-        start_s, activity, before = next(
-            (interval for interval in reversed(self._intervals) if interval.start_s <= time_s),
-            self._intervals[0],
-        )
+        for interval in reversed(self._intervals):
+            if interval.start_s <= time_s:
+                break
+        return interval
+
+    def at(self, time_s: float) -> Activity:
+        return self._interval(time_s).activity
+
+    def mark(self, time_s: float) -> Mark:
+        start_s, activity, before = self._interval(time_s)
         span_s = time_s - start_s
         return Mark(
             time_s, Activity(*[total + rate * span_s for total, rate in zip(before, activity, strict=True)])

@@ -1,7 +1,7 @@
 """The seam between a simulated card and what it runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from dvfsd.sim.specs import CardSpec
@@ -34,13 +34,13 @@ class Work(Hashable, Protocol):
 
 
 class Glimpse(NamedTuple):
-    """What a real card showed at one moment, with its own lag and noise."""
+    """What a real card showed at one moment, with its own noise."""
 
     sm_mhz: int
     event_reasons: int
-    util_gpu_pct: int
-    util_mem_pct: int
     power_w: float  # Instantaneous.
+    # From the activity that was last sampled to utilization.gpu and utilization.memory, as shares.
+    utilization: Callable[[Activity], tuple[float, float]]
 
 
 class Recorded(ABC):

@@ -252,12 +252,12 @@ class _UnderCap(Recorded):
 
     def glimpse(self, spec: CardSpec, sm_mhz: int, activity: Activity) -> Glimpse:
         reading = self.reading
+        memory_pct = reading.util_mem_pct * _ratios(self.path, self.name, sm_mhz)["util_mem_pct"]
         return Glimpse(
             sm_mhz=min(sm_mhz, reading.sm_mhz),
             event_reasons=reading.event_reasons if sm_mhz >= reading.sm_mhz else 0,
-            util_gpu_pct=round(reading.util_gpu_pct),
-            util_mem_pct=round(reading.util_mem_pct * _ratios(self.path, self.name, sm_mhz)["util_mem_pct"]),
             power_w=activity.power_w,
+            utilization=lambda _sampled: (reading.util_gpu_pct / 100, memory_pct / 100),
         )
 
 
