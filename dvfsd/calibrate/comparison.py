@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
+from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
-from dvfsd.estimate.compare import estimated_impact, has_enough_work
+from dvfsd.estimate.compare import fitted_curve, has_enough_work
 from dvfsd.gpu.records import Card, Lever
-from dvfsd.policy.choose import STANDARD_ERRORS
+from dvfsd.policy.choose import STANDARD_ERRORS, least_overlap
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
@@ -54,17 +56,20 @@ def compare_cap(
     measured: float,
     uncapped: Sequence[Observation],
     capped: Sequence[Observation],
-    slowed_share: float = 1.0,
+    capped_share: float = 1.0,
 ) -> Comparison:
-    """The estimator speaks of busy time, and a stopwatch of all the time.
+    """A stopwatch shows run time, so that is what is estimated, with whatever the job's host hides.
 
-    `slowed_share` turns one into the other: it is the share of the uncapped run that the cap could slow.
+    `capped_share` is the share of the timed run's work that was done under the cap.
     """
-    if (impact := estimated_impact(terms, uncapped, capped, cap_mhz)) is None:
+    curve = fitted_curve(replace(terms, slowdown_of=SlowdownOf.RUN_TIME), uncapped, capped, cap_mhz)
+    if curve is None:
         long_enough = has_enough_work(uncapped) and has_enough_work(capped)
         return Comparison(workload, cap_mhz, measured, remark=WORK_CHANGED if long_enough else TOO_SHORT)
-    upper = impact.slowdown + STANDARD_ERRORS * impact.error + impact.hidden
-    return Comparison(workload, cap_mhz, measured, slowed_share * impact.slowdown, slowed_share * upper)
+    impact, share = curve.at(cap_mhz), capped_share * busy_share(uncapped)
+    likeliest = impact.slowdown * (1 - impact.overlap)
+    upper = (impact.slowdown + STANDARD_ERRORS * impact.error + impact.hidden) * (1 - least_overlap(impact))
+    return Comparison(workload, cap_mhz, measured, share * likeliest, share * upper)
 
 
 def busy_share(run: Sequence[Observation]) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from dvfsd.estimate.curve import Impact
+from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.records import Subject
 from dvfsd.estimate.rows import MEMORY_S
@@ -23,9 +23,9 @@ def has_enough_work(run: Iterable[Observation]) -> bool:
     return len(_busy_windows(run)) >= MIN_WINDOWS
 
 
-def estimated_impact(
+def fitted_curve(
     subject: Subject, uncapped: Sequence[Observation], capped: Sequence[Observation], cap_mhz: int
-) -> Impact | None:
+) -> Curve | None:
     """The runs may have been made in either order, and any time apart.
 
     None if one had too little work, or if the estimator saw a change and dropped its references.
@@ -38,7 +38,7 @@ def estimated_impact(
             estimator.add(seen, work, in_force_mhz, job_busy_s=work.busy_s, attributable=True)
             now_s = seen.end_s
     estimator.refit()
-    return estimator.curve.at(cap_mhz) if estimator.model.has_reference else None
+    return estimator.curve if estimator.model.has_reference else None
 
 
 def _busy_windows(run: Iterable[Observation]) -> list[Window]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf, WorkClass
-from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.curve import Curve, Impact
 from dvfsd.gpu.records import Card
 from dvfsd.policy.records import Terms
 
@@ -22,6 +22,8 @@ TOLERANCE = 0.2
 MIN_SAVING = 0.005
 # Below a cap whose slowdown is this far over the allowance, none will fit it.
 WELL_PAST = 0.03
+# The first pass of the search takes one clock in this many.
+COARSE_STEPS = 4
 # Between the clocks that are considered on a card that lists none.
 NOMINAL_STEP_MHZ = 15
 
@@ -43,16 +45,30 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
         caps = [mhz for mhz in caps if curve.safe_bound(mhz) <= feasible.safe_bound]
     if feasible.only_lowest:
         return min(caps, default=None)
-    best, least_cost = None, 1 - MIN_SAVING
-    for cap_mhz in reversed(caps):
+
+    # A cap above the clocks that the card holds does nothing.
+    caps = caps[: bisect_left(caps, True, key=lambda mhz: curve.safe_bound(mhz) <= 0)][::-1]
+    # The curve is smooth, so a coarse pass from the top finds where to look closely.
+    costs = {}
+    for cap_mhz in (*caps[::COARSE_STEPS], *caps[-1:]):
+        costs[cap_mhz] = _cost(curve, terms, feasible, cap_mhz)
         if likely_slowdown(curve, cap_mhz) > feasible.allowance + WELL_PAST:
             break
-        fits = upper_slowdown(curve, cap_mhz, terms.slowdown_budget) <= feasible.allowance
-        if fits and curve.watts(cap_mhz).busy <= feasible.allotted_w:
-            cost = curve.energy_ratio(cap_mhz, terms.host_w)
-            if cost < least_cost and curve.safe_bound(cap_mhz) > 0:
-                best, least_cost = cap_mhz, cost
-    return best
+    if not costs:
+        return None
+    middle = caps.index(min(costs, key=costs.__getitem__))
+    near = caps[max(middle - COARSE_STEPS + 1, 0) : middle + COARSE_STEPS]
+    least_cost, best_mhz = min((_cost(curve, terms, feasible, mhz), mhz) for mhz in near)
+    return best_mhz if least_cost < 1 - MIN_SAVING else None
+
+
+def _cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int) -> float:
+    """The energy under this cap over that with none. It is infinite if the cap is not feasible."""
+    if upper_slowdown(curve, cap_mhz, terms.slowdown_budget) > feasible.allowance:
+        return math.inf
+    if curve.watts(cap_mhz).busy > feasible.allotted_w:
+        return math.inf
+    return curve.energy_ratio(cap_mhz, terms.host_w)
 
 
 def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:
@@ -74,7 +90,12 @@ def upper_slowdown(curve: Curve, cap_mhz: int | None, budget: float) -> float:
     margin = max(STANDARD_ERRORS * impact.error - TOLERANCE * budget / scale, 0.0) + impact.hidden
     # Doubt alone cannot make work slower than the clock, though a measurement can.
     busy = min(impact.slowdown + margin, max(impact.slowdown, impact.safe_bound))
-    return busy * scale * (1 - max(impact.overlap - STANDARD_ERRORS * impact.overlap_error, 0.0))
+    return busy * scale * (1 - least_overlap(impact))
+
+
+def least_overlap(impact: Impact) -> float:
+    """The lower estimate of the share of the extra busy time that the host hides."""
+    return max(impact.overlap - STANDARD_ERRORS * impact.overlap_error, 0.0)
 
 
 def busy_over_measured(curve: Curve) -> float:

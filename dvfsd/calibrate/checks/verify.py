@@ -140,8 +140,9 @@ def _compare_gpu(
     uncapped_busy_s = sum(
         seen.window_s * (seen.busy_share or 0.0) for seen in tuned if not seen.setting.cap_mhz
     )
-    slowed_share = max(busy_share(uncapped) - uncapped_busy_s / held.run.seconds, 0.0)
-    return compare_cap(terms, name, cap_mhz, measured, uncapped, capped, slowed_share)
+    all_busy_s = busy_share(uncapped) * held.run.seconds
+    capped_share = 1 - uncapped_busy_s / all_busy_s if all_busy_s > uncapped_busy_s else 0.0
+    return compare_cap(terms, name, cap_mhz, measured, uncapped, capped, capped_share)
 
 
 def _run(

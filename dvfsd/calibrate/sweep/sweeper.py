@@ -12,7 +12,7 @@ from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.ticks import ticks
 from dvfsd.calibrate.command import Launch
-from dvfsd.calibrate.comparison import Comparison, busy_share, compare_cap
+from dvfsd.calibrate.comparison import Comparison, compare_cap
 from dvfsd.calibrate.kernels.catalogue import IDLE, Kernel
 from dvfsd.calibrate.measuring import poll_until_end, polls
 from dvfsd.calibrate.meter import Meter
@@ -52,7 +52,6 @@ def compare_runs(terms: Terms, runs: Sequence[TimedRun]) -> list[Comparison]:
             run.time_s / uncapped.time_s - 1,
             uncapped.observations,
             run.observations,
-            busy_share(uncapped.observations),
         )
         for uncapped in runs
         if uncapped.cap_mhz is None
