@@ -32,8 +32,8 @@ WITH_SWEEPS = (
 # These take hours in all, or show what the method cannot do.
 LONG = (*WITHOUT_SWEEPS[-4:], *WITH_SWEEPS[3:])
 SECTIONS = {section.__name__: section for section in (*WITHOUT_SWEEPS, *WITH_SWEEPS)}
-# The law was tuned on seeds below 10.
-FIRST_SEED = 1000
+# The law was tuned on seeds below this.
+FIRST_SEED = 2000
 
 
 def _arguments() -> argparse.Namespace:

@@ -57,6 +57,8 @@ def _cases(study: Study, kind: str) -> list[Case]:
     function, arguments = {
         "real": (slowed.played_case, [(name, gpm, path) for (name, path), gpm in product(real[::2], both)]),
         "recorded": (_recorded, product(recorded.HEAVY, both, [SlowdownOf.BUSY_TIME], [recorded.JOB_S])),
+        "long": (_recorded, product(recorded.HEAVY, [True], [SlowdownOf.BUSY_TIME], [1800.0])),
+        "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
         "run time": (_recorded, product(OVERLAPPING, both, [SlowdownOf.RUN_TIME], [1800.0])),
         "caches": (run_program, product(caches[::3], both, [control()])),
         "phases": (

@@ -9,7 +9,7 @@ from dvfsd.estimate.response import Point, Response
 from dvfsd.estimate.rows import Row
 
 # The latest rows are tested in these numbers. A large change shows in a few, and a small one in more.
-ROW_COUNTS = (2, 8)
+ROW_COUNTS = (3, 8)
 # Rows do not fit if their summed residual is more than this many standard errors.
 MISFIT_ERRORS = 4.0
 # Their time must also be off by this share, since a smaller change does little harm.

@@ -37,11 +37,11 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, shares: Amounts, stretch:
     narrow_gain, wide_gain = narrow / (narrow + noise), wide / (wide + noise)
     gain = narrow_gain + chance * (wide_gain - narrow_gain)
     error = math.sqrt(gain * noise + chance * (1 - chance) * (seen * (wide_gain - narrow_gain)) ** 2)
-    # A wide gap has been seen only under Tensor Core work, so no other keeps a margin for one that is
-    # unproven.
-    error -= max(error - NARROW_SD, 0.0) * (1 - shares.tensor / cycles_share)
-    # Bad news is believed. Good news is not, since a copy beside the work keeps its pace, and caches shift.
-    return Normal(max(gain * seen, 0.0), error)
+    # A gap has been seen only under Tensor Core work, so no other keeps a margin for one that is unproven.
+    tensor_part = shares.tensor / cycles_share
+    error -= max(error - NARROW_SD, 0.0) * (1 - tensor_part)
+    # Bad news is believed. Good news is only up to a point, since a copy beside the work keeps its pace.
+    return Normal(max(gain * seen, -NARROW_SD * tensor_part), error)
 
 
 def _log_density(value: float, variance: float) -> float:

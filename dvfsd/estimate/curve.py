@@ -1,5 +1,6 @@
 """What each cap would do to one mix of work. Every policy, the prediction and the ledger read this curve."""
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class Watts(NamedTuple):
 class Impact(Struct, frozen=True):
     """Of one cap, against no cap."""
 
-    safe_bound: float = 0.0  # The slowdown of work that follows the clock in full.
+    safe_bound: float = 0.0  # The slowdown if the work follows the clock in full, less any slack that it has.
     slowdown: float = 0.0  # The likeliest extra busy time, as a share of the uncapped busy time.
     error: float = 0.0  # Its standard error.
     hidden: float = 0.0  # The most that may be lost beyond it, where no counter would show that.
@@ -124,7 +125,10 @@ class Curve:
         slowdown, error = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
         bound = self.safe_bound(cap_mhz)
         hidden = self._hidden_by_saturation(cap_mhz) + self._unseen_share * max(bound - slowdown, 0.0)
-        impact = Impact(bound, min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1), error, hidden)
+        # Slack is judged by bytes, and peers may run other kernels, so it counts only once it is tried.
+        tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
+        slowest = (model.expected.share if tried else 1.0) * (1 + bound) - 1
+        impact = Impact(slowest, min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1), error, hidden)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)

@@ -18,13 +18,13 @@ from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
 
 # A fit costs as much as twenty polls, so one that nobody asks for waits this long.
-REFIT_S = 30.0
+REFIT_S = 60.0
 # A young model waits only this share of its age. A simple fraction would tie with windows of whole seconds.
 REFIT_AGE_SHARE = 0.49
 # With no rows under a cap, a fit serves only the prediction, and waits this long.
 PREDICTION_REFIT_S = 120.0
 # The mix of work that a cap is chosen for is a mean with this time constant.
-MIX_S = 30.0
+MIX_S = 150.0
 # When a new phase begins, its first window counts as this many, so that one odd window does not undo it.
 PHASE_WINDOWS = 5
 # Work that follows a pause of this length is taken to be warming up for as long again.

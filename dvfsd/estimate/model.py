@@ -45,12 +45,13 @@ class Model:
 
     @cached_property
     def unexplained_slowdown(self) -> float:
-        """How much longer the work took than its caps explain, while another GPU may have set the pace."""
-        rows = [row for row in self.rows if row.is_busy and row.cap_mhz and not row.attributable]
-        own_s = sum(self.time.response.value(row.cap_mhz, row.amounts) for row in rows)
-        if own_s <= 0 or not self.has_reference:
-            return 0.0
-        return max(sum(row.busy_s for row in rows) / own_s - 1, 0.0)
+        """The delay that this GPU's own caps do not explain, as a share of all of its time under a cap."""
+        # A row that shows no power may have begun before the work did.
+        busy = [row for row in self.rows if row.is_busy and row.shows_power]
+        own_s = self.time.response.value
+        excess_s = sum(row.busy_s - own_s(row.cap_mhz, row.amounts) for row in busy if not row.attributable)
+        capped_s = sum(row.busy_s for row in busy if row.cap_mhz)
+        return max(excess_s / capped_s, 0.0) if capped_s and self.has_reference else 0.0
 
     @cached_property
     def busy_share(self) -> float:

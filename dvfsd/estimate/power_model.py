@@ -30,7 +30,10 @@ class PowerModel:
         shapes = expected.power_shapes(mix.amounts, mix.busy_s)
         # The weights are powers with no cap, while most rows were measured under one.
         shaped = list(zip(time.shares(mix.amounts), shapes, strict=True))
-        shaped_s = sum(row.busy_s * share * shape(row.cap_mhz) for row in rows for share, shape in shaped)
+        ratios = {
+            mhz: sum(share * shape(mhz) for share, shape in shaped) for mhz in {r.cap_mhz for r in rows}
+        }
+        shaped_s = sum(row.busy_s * ratios[row.cap_mhz] for row in rows)
         uncapped_w = busy_w * sum(row.busy_s for row in rows) / shaped_s if shaped_s else busy_w
         weights = [Normal(uncapped_w, WEIGHT_SD * uncapped_w)] * len(GROUPS)
         regressors = [

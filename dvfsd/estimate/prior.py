@@ -1,6 +1,5 @@
 """What a card's profile expects of a lower clock, before anything has been measured."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -27,6 +26,8 @@ _RatiosAt = Callable[[int | None], Ratios]
 
 def expected_ratios(profile: Profile, work_class: WorkClass, from_mhz: float, to_mhz: float) -> Ratios:
     """Each value at `to_mhz` over that at `from_mhz`."""
+    if to_mhz > from_mhz:
+        return Ratios(*(1 / ratio for ratio in expected_ratios(profile, work_class, to_mhz, from_mhz)))
     if not 0 < to_mhz < from_mhz:
         return Ratios(1.0, 1.0)
     before, after = (point_at(profile.curves[work_class], round(mhz)) for mhz in (from_mhz, to_mhz))
@@ -43,14 +44,14 @@ class Expected:
         self.card, self.clocks = card, clocks
         self.stretch = cache(clocks.stretch)
         self.safe_bound = cache(clocks.safe_bound)
-        self._profile, self._share = profile, share
+        self._profile, self.share = profile, share
         self._ratios = cache(self._class_ratios)
 
     def time_shapes(self, mix: Amounts, busy_s: float) -> list[Shape]:
         """In the order of `Amounts`. A GPU with a smaller share slows the job only past its slack."""
 
         def shape(ratios: _RatiosAt) -> Shape:
-            return lambda cap_mhz: max(self._share * ratios(cap_mhz).time, 1.0)
+            return lambda cap_mhz: max(self.share * ratios(cap_mhz).time, 1.0)
 
         return list(map(shape, self._by_amount(mix, busy_s)))
 
@@ -62,9 +63,9 @@ class Expected:
 
     def idle_power(self, cap_mhz: int | None) -> float:
         """No power limit binds an idle card, so it falls from the boost clock."""
-        return expected_ratios(
-            self._profile, WorkClass.IDLE, self.clocks.boost_mhz, cap_mhz or math.inf
-        ).power
+        boost_mhz = self.clocks.boost_mhz
+        held_mhz = min(cap_mhz or boost_mhz, boost_mhz)
+        return expected_ratios(self._profile, WorkClass.IDLE, boost_mhz, held_mhz).power
 
     def _by_amount(self, mix: Amounts, busy_s: float) -> list[_RatiosAt]:
         bandwidth = mix.dram / max(busy_s - mix.opaque, mix.dram) if mix.dram else 1.0

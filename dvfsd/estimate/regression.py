@@ -35,9 +35,9 @@ class Case(NamedTuple):
 
 class Fit(NamedTuple):
     weights: Vector
-    priors: Sequence[Normal]
     used: Sequence[int]  # The weights that some case bears on. The others are still as their priors say.
     covariance: Matrix  # Of the used weights.
+    unused_sds: Vector  # The prior's standard deviation for each of the others, and 0 for a used one.
     scatter: float  # The standard deviation of the noise in a case of size 1.
 
     def value(self, terms: Vector) -> float:
@@ -47,17 +47,17 @@ class Fit(NamedTuple):
         """The standard error of `value`."""
         seen = [terms[j] for j in self.used]
         variance = sum(term * dot(row, seen) for term, row in zip(seen, self.covariance, strict=True) if term)
-        unseen = (term * self.priors[j].sd for j, term in enumerate(terms) if term and j not in self.used)
-        return math.hypot(math.sqrt(max(variance, 0.0)), *unseen)
+        return math.hypot(math.sqrt(max(variance, 0.0)), *map(mul, terms, self.unused_sds))
 
 
 def dot(one: Vector, other: Vector) -> float:
-    return float(sum(map(mul, one, other)))
+    return sum(map(mul, one, other), 0.0)
 
 
 def regress(cases: Sequence[Case], priors: Sequence[Normal], assumed_scatter: float) -> Fit:
     """A first pass finds how much the cases scatter, and how alike neighbours err. A second one uses that."""
     used = [j for j, column in enumerate(zip(*(case.terms for case in cases), strict=True)) if any(column)]
+    unused_sds = [0.0 if j in used else prior.sd for j, prior in enumerate(priors)]
     isolated = _moments([case for case in cases if case.isolated], used)
     serial = _moments([case for case in cases if not case.isolated], used)
 
@@ -74,7 +74,7 @@ def regress(cases: Sequence[Case], priors: Sequence[Normal], assumed_scatter: fl
         weights = [prior.mean for prior in priors]
         for j, row in zip(used, covariance, strict=True):
             weights[j] = dot(row, evidence)
-        return Fit(weights, priors, used, covariance, scatter)
+        return Fit(weights, used, covariance, unused_sds, scatter)
 
     first = solved(assumed_scatter / FIRST_PASS_TRUST, 1.0)
     residuals = [(case.target - first.value(case.terms)) / math.sqrt(case.size) for case in cases]

@@ -8,9 +8,10 @@ the slope v, the bends u and the step are the job's departures from the profile,
 
 import math
 from collections.abc import Callable, Sequence
+from operator import mul
 from typing import NamedTuple
 
-from dvfsd.estimate.regression import Case, Normal, Vector, regress
+from dvfsd.estimate.regression import Case, Normal, Vector, dot, regress
 
 # The stretches at which a curve may bend. They lie closest where a usual budget ends.
 KNOTS = (0.06, 0.12, 0.19, 0.27, 0.36, 0.47, 0.6, 0.76, 0.95)
@@ -37,6 +38,15 @@ class Point(NamedTuple):
     value: float
 
 
+class _Basis(NamedTuple):
+    """The parts of the equation that depend only on the cap."""
+
+    shapes: Vector
+    slopes: Vector
+    bends: Vector
+    step: float
+
+
 class Response:
     def __init__(
         self,
@@ -48,9 +58,12 @@ class Response:
     ) -> None:
         """`step_sd` is the share by which the quantity may jump as soon as a cap binds."""
         self._regressors, self._stretch, self._step_sd = regressors, stretch, step_sd
-        self._groups = 1 + max(each.group for each in regressors)
         self._scales = [each.weight.mean * each.departure_scale for each in regressors]
-        self._bases: dict[int | None, tuple[float, Vector, Vector]] = {}
+        self._group_scales = [
+            [scale * (each.group == group) for each, scale in zip(regressors, self._scales, strict=True)]
+            for group in sorted({each.group for each in regressors})
+        ]
+        self._bases: dict[int | None, _Basis] = {}
         # Noise that grows with the amounts makes each cap's fitted total equal its measured total, so that
         # noise in the counters does not flatten the curve. References lie far apart, and capped rows do not.
         cases = [
@@ -61,7 +74,7 @@ class Response:
         priors = [
             *(each.weight for each in regressors),
             *[Normal(0.0, SLOPE_SD)] * len(regressors),
-            *[Normal(0.0, BEND_SD)] * (len(KNOTS) * self._groups),
+            *[Normal(0.0, BEND_SD)] * (len(KNOTS) * len(self._group_scales)),
             Normal(0.0, 1.0),
         ]
         self.fit = regress(cases, priors, assumed_scatter)
@@ -89,14 +102,21 @@ class Response:
     def _terms(self, cap_mhz: int | None, amounts: Vector) -> Vector:
         """What w, v, u and the step are multiplied by, in that order."""
         if cap_mhz not in self._bases:
-            x = self._stretch(cap_mhz)
-            hinges = [max(x - knot, 0.0) for knot in KNOTS]
-            self._bases[cap_mhz] = x, [each.shape(cap_mhz) for each in self._regressors], hinges
-        x, shapes, bends = self._bases[cap_mhz]
-        terms = [amount * shape for amount, shape in zip(amounts, shapes, strict=True)]
-        by_group = [0.0] * self._groups
-        for amount, scale, regressor in zip(amounts, self._scales, self._regressors, strict=True):
-            terms.append(amount * scale * x)
-            by_group[regressor.group] += amount * scale
-        terms += [scaled * bend for scaled in by_group for bend in bends]
-        return [*terms, self._step_sd * sum(by_group) if x else 0.0]
+            self._bases[cap_mhz] = self._basis(cap_mhz)
+        shapes, slopes, bends, step = self._bases[cap_mhz]
+        by_group = [dot(amounts, scales) for scales in self._group_scales]
+        return [
+            *map(mul, amounts, shapes),
+            *map(mul, amounts, slopes),
+            *[scaled * bend for scaled in by_group for bend in bends],
+            step * sum(by_group),
+        ]
+
+    def _basis(self, cap_mhz: int | None) -> _Basis:
+        x = self._stretch(cap_mhz)
+        return _Basis(
+            shapes=[each.shape(cap_mhz) for each in self._regressors],
+            slopes=[scale * x for scale in self._scales],
+            bends=[max(x - knot, 0.0) for knot in KNOTS],
+            step=self._step_sd if x else 0.0,
+        )

@@ -14,7 +14,7 @@ ROW_S = 1.5
 # Beyond this many rows, the oldest are merged, which keeps what they say of each cap but not of the mix.
 MAX_ROWS = 80
 # A merged row loses weight with this time constant, since a real job drifts.
-MEMORY_S = 900.0
+MEMORY_S = 1800.0
 
 
 class Row(Struct, frozen=True):

@@ -9,6 +9,7 @@ traffic, so two noisier fits check it: one on bytes alone, and one on floating-p
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from operator import mul
 
 from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, clock_gap
 from dvfsd.estimate.prior import Expected
@@ -44,6 +45,7 @@ class TimeModel:
             row.cap_mhz for row in self._rows if row.cap_mhz and expected.stretch(row.cap_mhz)
         }
         self.response = self._fit(lambda row: row.amounts, NARROW_SD)
+        self._seconds_per_unit = [max(weight, 0.0) for weight in self.response.weights]
         self._can_check = bool(self.measured_mhz) and any(row.is_reference for row in self._rows)
         self._gap, self._excess = cache(self._clock_gap), cache(self._flops_excess)
         self._by_all = cache(partial(self.response.growth, amounts=self.mix.amounts))
@@ -66,9 +68,7 @@ class TimeModel:
 
     def shares(self, amounts: Amounts) -> Amounts:
         """The share of the uncapped time that goes to each amount."""
-        times_s = [
-            max(weight, 0.0) * amount for weight, amount in zip(self.response.weights, amounts, strict=True)
-        ]
+        times_s = list(map(mul, self._seconds_per_unit, amounts))
         total_s = sum(times_s)
         return Amounts._make([each / total_s for each in times_s]) if total_s else Amounts(opaque=1.0)
 

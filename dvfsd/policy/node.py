@@ -11,7 +11,8 @@ from dvfsd.config.records import Mode, PolicyName, SlowdownOf
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.decide import decide_adaptive
 from dvfsd.policy.adaptive.law import Law
-from dvfsd.policy.adaptive.team import Team, job_busy_share
+from dvfsd.policy.adaptive.pace import Pace
+from dvfsd.policy.adaptive.team import Team
 from dvfsd.policy.deep_idle import expected_saving
 from dvfsd.policy.fixed import decide_fixed
 from dvfsd.policy.idle import decide_idle, is_held_idle, wake_debt_s
@@ -55,11 +56,13 @@ class Policy:
                 self._jobs[gpu.job][uuid] = gpu
         for gpus in self._jobs.values():
             _share_strictest_measure(gpus.values())
+        paces = {job: Pace(gpus.values()) for job, gpus in self._jobs.items()}
         estimates = []
         for seen in observations:
             gpu = self._gpus[seen.uuid]
             try:
-                estimates.append(Estimate() if gpu.failed else self._estimate(gpu, seen))
+                pace = paces.get(gpu.job) or Pace(())
+                estimates.append(Estimate() if gpu.failed else self._estimate(gpu, seen, pace))
             except Exception:
                 self._fail([gpu, *self._jobs.get(gpu.job, {}).values()])
                 estimates.append(Estimate())
@@ -86,20 +89,20 @@ class Policy:
         for gpu in gpus:
             gpu.failed = True
 
-    def _estimate(self, gpu: Tracked, seen: Observation) -> Estimate:
-        peers, law = self._jobs.get(gpu.job, {}).values(), self._laws.get(gpu.job)
+    def _estimate(self, gpu: Tracked, seen: Observation, pace: Pace) -> Estimate:
+        law = self._laws.get(gpu.job)
         law = law if law and law.team.tuned else None
-        cap_mhz, work = gpu.cap_in_force(seen), seen.work
+        team, cap_mhz, work = law.team if law else None, gpu.cap_in_force(seen), seen.work
         gpu.estimator.follow(gpu.terms)
         if work and seen.jobs != () and not seen.setting.memory_mhz:  # The model knows one memory clock.
             own_share = work.busy_s / work.seconds
-            job_busy_s = work.seconds * job_busy_share(gpu, own_share, peers if work.is_busy else ())
+            job_busy_s = work.seconds * pace.busy_share(gpu, own_share, team) if work.is_busy else work.busy_s
             attributable = law is None or law.is_attributable(seen, work.seconds)
             gpu.estimator.add(seen, work, cap_mhz, job_busy_s=job_busy_s, attributable=attributable)
-        busy_share, job_slowdown = job_busy_share(gpu, seen.busy_share or 0.0, peers), 0.0
+        busy_share, job_slowdown = pace.busy_share(gpu, seen.busy_share or 0.0, team), 0.0
         if law and seen.uuid in law.team.tuned:
             _charge(law, gpu, seen, cap_mhz, busy_share)
-            job_slowdown = law.team.slowdown_by_others(gpu, cap_mhz) if cap_mhz else 0.0
+            job_slowdown = pace.slowdown(gpu, cap_mhz) if cap_mhz else 0.0
         if effect := gpu.deep_idle.effect(seen, gpu.terms.card):
             return Estimate(effect, tuned=True, deep_idle=True)
         prediction = self._forecasters[seen.uuid].predict(gpu)
@@ -124,9 +127,8 @@ def _share_strictest_measure(gpus: Collection[Tracked]) -> None:
 def _charge(law: Law, gpu: Tracked, seen: Observation, cap_mhz: int | None, busy_share: float) -> None:
     """Enter one poll in the job's account."""
     busy_s, waking = busy_share * seen.window_s, cap_mhz is not None and law.cap_mhz(seen.uuid) is None
-    if (
-        waking and busy_share
-    ):  # Work that finds the idle cap may run for a refresh and a poll before it is seen.
+    # Work that finds the idle cap may run for a refresh and a poll before it is seen.
+    if waking and busy_share:
         busy_s = busy_share * SLOWEST_REFRESH_S + seen.window_s
     amounts = gpu.estimator.latest if seen.work and seen.work.busy_s else None
     law.keepers[seen.uuid].account.spend(cap_mhz, seen.window_s, busy_s, amounts)

@@ -17,8 +17,8 @@ from dvfsd.policy.tracked import Tracked
 
 # The range, to either side. Single jobs lie further out, but the mixed jobs of a node seldom do.
 RANGE = 1.4
-# The share of the best cap's saving that `control` makes. The rest goes to references and to margins.
-REALISED = 0.9
+# The share of the best cap's saving that `control` makes in an hour. References and margins take the rest.
+REALISED = 0.95
 
 
 class _AsIfMeasured(Curve):

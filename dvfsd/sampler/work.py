@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import mul
 
 from msgspec.structs import replace
 
@@ -27,8 +28,8 @@ DIP_DEPTH = 0.12
 STEADY_BUSY_PCT = 80
 # In a dip, compute-bound work still moves up to about this share of what memory-bound work does.
 RATE_IN_DIP = 0.5
-# Memory-bound work does some arithmetic too, so its polls keep a little weight in the arithmetic's clock.
-MEMORY_DISCOUNT = 0.8
+# A poll whose clock is this share below the window's highest has twice the weight in that clock.
+THROTTLE_DEPTH = 0.12
 
 
 def work_done(
@@ -111,14 +112,11 @@ def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: 
 def _arithmetic_clock_share(readings: Sequence[Reading]) -> float:
     """The clock at which the arithmetic was done, as a share of the top one.
 
-    A power limit lowers the clock just when arithmetic is heavy, so polls count less when memory is busy.
+    A power limit lowers the clock just when arithmetic is heavy, so a poll counts more the lower its clock.
     """
-    known = [each for each in readings if each.clock_share]
-    weights = [
-        max((each.util_gpu_pct or 0) - MEMORY_DISCOUNT * (each.util_mem_pct or 0), 1) for each in known
-    ]
-    total = sum((each.clock_share or 0.0) * weight for each, weight in zip(known, weights, strict=True))
-    return total / sum(weights) if known else 1.0
+    shares = [each.clock_share for each in readings if each.clock_share]
+    weights = [1 + ((1 - share / max(shares)) / THROTTLE_DEPTH) ** 2 for share in shares]
+    return sum(map(mul, shares, weights)) / sum(weights) if shares else 1.0
 
 
 def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:

@@ -16,6 +16,8 @@ from dvfsd.sampler.records import Amounts
 
 # A debt or a surplus is worked off in this much time.
 HORIZON_S = 40.0
+# An older job takes this share of its age, so that its cap stays steady, which saves more for the same delay.
+HORIZON_AGE_SHARE = 0.25
 # However large the surplus, the allowance is at most this many times the budget.
 MAX_ALLOWANCE = 1.5
 # Settled work carries over at most what this much time earns, so an easy hour does not pay for a slow one.
@@ -39,9 +41,7 @@ class Spent(Struct):
 class Account:
     def __init__(self, budget: float, estimator: Estimator) -> None:
         self.budget, self.slowdown_of = budget, estimator.subject.slowdown_of
-        self._settled_s = (
-            -self.budget * RESERVE_S
-        )  # The balance of the work that is no longer estimated afresh.
+        self._settled_s = -budget * RESERVE_S  # The balance of the work that is no longer estimated afresh.
         self._open: dict[int | None, Spent] = {}
         self._reviewed_s = 0.0  # The balance of the open work, as of the last review.
         self._unreviewed: dict[int | None, Spent] = {}
@@ -54,17 +54,22 @@ class Account:
         if amounts:
             spent.amounts = added(spent.amounts, amounts, 1.0)
 
-    def allowance(self, estimator: Estimator, horizon_s: float, *, pays_margin: bool) -> float:
-        """Review the account, and give the slowdown to aim for now."""
+    def allowance(self, estimator: Estimator, horizon_s: float, unexplained: float) -> float:
+        """Review the account, and give the slowdown to aim for now.
+
+        `unexplained` is a slowdown that the job suffers under every cap, beyond what that cap explains.
+        """
         self._settle(estimator)
         self._reviewed_s = 0.0
         for cap_mhz, spent in self._open.items():
             curve = estimator.curve_for(spent.amounts if any(spent.amounts) else estimator.latest)
             work_s = spent.busy_s / (1 + curve.at(cap_mhz).slowdown)
-            delay_s = work_s * self._charge(curve, cap_mhz, pays_margin) / busy_over_measured(curve)
+            delay_s = work_s * self._charge(curve, cap_mhz, unexplained) / busy_over_measured(curve)
             earning_s = spent.seconds - delay_s if self.slowdown_of is SlowdownOf.RUN_TIME else work_s
             self._reviewed_s += self.budget * earning_s - delay_s
         balance_s = self._settled_s + self._reviewed_s
+        age_s = sum(spent.seconds for spent in self._open.values())
+        horizon_s = max(horizon_s, HORIZON_AGE_SHARE * age_s)
         return min(max(self.budget + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
 
     def _settle(self, estimator: Estimator) -> None:
@@ -81,8 +86,6 @@ class Account:
                 self.spend(cap_mhz, kept * old.seconds, kept * old.busy_s, amounts)
         self._open, self._unreviewed = self._unreviewed, {}
 
-    def _charge(self, curve: Curve, cap_mhz: int | None, pays_margin: bool) -> float:
-        """The job pays for its delay, whichever of its GPUs caused it."""
-        by_others = curve.model.unexplained_slowdown * busy_over_measured(curve) if cap_mhz else 0.0
-        upper = upper_slowdown(curve, cap_mhz, self.budget) if pays_margin else 0.0
-        return max(upper, likely_slowdown(curve, cap_mhz) + by_others)
+    def _charge(self, curve: Curve, cap_mhz: int | None, unexplained: float) -> float:
+        by_others = unexplained * busy_over_measured(curve) if cap_mhz else 0.0
+        return max(upper_slowdown(curve, cap_mhz, self.budget), likely_slowdown(curve, cap_mhz) + by_others)

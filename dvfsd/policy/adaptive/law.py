@@ -13,14 +13,14 @@ from dvfsd.base.instant import Instant
 from dvfsd.policy.adaptive.account import UNLIMITED, Account
 from dvfsd.policy.adaptive.keep import Keeper
 from dvfsd.policy.adaptive.probes import next_probe_mhz
-from dvfsd.policy.adaptive.slots import STEP_S, slot_at
+from dvfsd.policy.adaptive.slots import MATURE_ROUNDS, RARE_ROUNDS, STEP_S, YOUNG_S, slot_at
 from dvfsd.policy.adaptive.team import Team, cheap_mhz, common_probe_mhz
 from dvfsd.policy.idle import IDLE_S
 from dvfsd.policy.reasons import BoundReason
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.records import Observation
 
-# A kept cap is reviewed this often.
+# A kept cap is reviewed this often, and as much more seldom as its references become.
 REVIEW_S = 5.0
 # A slot that is joined later than this is too short to measure in.
 LATE_S = 0.5
@@ -35,7 +35,7 @@ class Step(Enum):
 class Law:
     def __init__(self, now_s: float, team: Team) -> None:
         """A new job starts with a reference, as it does on its other nodes."""
-        self.team = team
+        self.team, self._began_s = team, now_s
         self.step = Step.REFERENCE
         self.budget = self.allowance = 0.0
         self.keepers: dict[str, Keeper] = {}
@@ -44,14 +44,14 @@ class Law:
         self._reference_end_s = self._until_s
         self._reference_changes: list[int] = []  # Each GPU's count of changes when that reference began.
         self._probes: Mapping[str, int] = {}  # Of the present step.
-        self._probed_mhz: dict[str, int] = {}  # Each GPU's last probe since the reference.
+        self._cheap_mhz: Mapping[str, int | None] = {}  # What the other GPUs hold meanwhile.
+        self._probed: set[str] = set()  # The GPUs that have had a probe since the reference.
         self._reviewed: object = None  # What the last review went by.
 
     def cap_mhz(self, uuid: str) -> int | None:
-        kept_mhz = self.keepers[uuid].cap_mhz
         if self.step is Step.PROBE:
-            return self._probes.get(uuid) or cheap_mhz(self.team.tuned[uuid], kept_mhz)
-        return kept_mhz if self.step is Step.KEEP else None
+            return self._probes.get(uuid) or self._cheap_mhz.get(uuid)
+        return self.keepers[uuid].cap_mhz if self.step is Step.KEEP else None
 
     def bound_reason(self, uuid: str) -> BoundReason | None:
         """Why this GPU may not go below the safe bound, if it may not."""
@@ -86,8 +86,8 @@ class Law:
             self._reference(now_s, joint=team.joint)
         elif not tuned:
             return
-        elif (into_slot_s := self._into_new_slot_s(now.wall_s)) is not None:
-            self._reference(now_s - into_slot_s, joint=True)
+        elif (into_slot_s := self._into_new_slot_s(now)) is not None:
+            self._reference(now_s - into_slot_s, joint=team.shares_round(self._slot))
         elif self.step is not Step.REFERENCE and (joined or self._lost_references()):
             self._reference(now_s, joint=team.joint and not team.spans_nodes)
         elif self._review_is_due(now_s):
@@ -102,13 +102,20 @@ class Law:
             if not account or (account.budget, account.slowdown_of) != (self.budget, gpu.terms.slowdown_of):
                 self.keepers[uuid] = Keeper(Account(self.budget, gpu.estimator))
 
-    def _into_new_slot_s(self, wall_s: float) -> float | None:
+    def _into_new_slot_s(self, now: Instant) -> float | None:
+        """How long ago a slot began, if one just has and the job takes a reference in it."""
         sync_key = min(gpu.terms.sync_key for gpu in self.team.tuned.values())
-        number, into_slot_s = slot_at(sync_key, wall_s, rarely=self.budget == UNLIMITED and self.team.joint)
-        if number == self._slot or not 0 <= into_slot_s < LATE_S:
+        number, into_slot_s = slot_at(sync_key, now.wall_s)
+        if number == self._slot or not 0 <= into_slot_s < LATE_S or number % self._rounds(now.monotonic_s):
             return None
         self._slot = number
         return into_slot_s
+
+    def _rounds(self, now_s: float) -> int:
+        """From one reference to the next. A job on several nodes probes only after one, so it takes all."""
+        if self.budget == UNLIMITED and self.team.joint:
+            return RARE_ROUNDS
+        return 1 if self.team.spans_nodes or now_s - self._began_s < YOUNG_S else MATURE_ROUNDS
 
     def _changes(self) -> list[int]:
         return [gpu.estimator.changes for gpu in self.team.tuned.values()]
@@ -125,7 +132,7 @@ class Law:
             self._since_s = start_s
         self.step, self.team.joint = Step.REFERENCE, joint and not self.team.clock_adrift
         self._until_s = self._reference_end_s = start_s + STEP_S
-        self._reference_changes, self._probes, self._probed_mhz = self._changes(), {}, {}
+        self._reference_changes, self._probes, self._probed = self._changes(), {}, set()
 
     def _inputs(self) -> object:
         return [gpu.terms for gpu in self.team.tuned.values()], self._changes(), self.team.clock_adrift
@@ -156,38 +163,39 @@ class Law:
         self._keep(sticky=not measured)
         wishes = {uuid: self._wish_mhz(uuid, start_s) for uuid in team.tuned if measured and team.joint}
         self._probes = team.probes_now(wishes)
-        self._probed_mhz |= self._probes
+        self._probed.update(self._probes)
+        others = team.tuned.keys() - self._probes if self._probes else ()
+        self._cheap_mhz = {uuid: cheap_mhz(team.tuned[uuid], self.keepers[uuid].cap_mhz) for uuid in others}
         self.step, self._reviewed = Step.PROBE if self._probes else Step.KEEP, self._inputs()
-        self._since_s, self._until_s = start_s, start_s + (STEP_S if self._probes else REVIEW_S)
+        self._since_s = start_s
+        self._until_s = start_s + (STEP_S if self._probes else REVIEW_S * self._rounds(now_s))
 
     def _keep(self, *, sticky: bool) -> None:
-        """The job answers to whichever of its GPUs' accounts is deepest in debt."""
         team, keepers = self.team, self.keepers
-        self.allowance = min(
-            keepers[uuid].account.allowance(
-                gpu.estimator, team.horizon_s, pays_margin=not team.is_timed_by_another(uuid)
-            )
-            for uuid, gpu in team.tuned.items()
-        )
-        choices = {
-            uuid: keepers[uuid].choice_mhz(
-                gpu, self.allowance, bounded=bool(self.bound_reason(uuid)), sticky=sticky
-            )
+        allowances = {
+            uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
             for uuid, gpu in team.tuned.items()
         }
+        self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
+        choices = {}
+        for uuid, gpu in team.tuned.items():
+            allowance = team.allowance_of(uuid, self.allowance, self.budget)
+            bounded = bool(self.bound_reason(uuid))
+            choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, bounded=bounded, sticky=sticky)
         for uuid, cap_mhz in team.shared_caps(choices).items():
             keepers[uuid].cap_mhz = cap_mhz
 
     def _wish_mhz(self, uuid: str, start_s: float) -> int | None:
         """The cap that this GPU would like to probe in the step that starts now."""
         gpu, kept_mhz = self.team.tuned[uuid], self.keepers[uuid].cap_mhz
-        if self.bound_reason(uuid):
+        # A GPU that idles while its peers work would keep them waiting for a probe that shows nothing.
+        if self.bound_reason(uuid) or gpu.watch.idle_s > self.team.idle_s + STEP_S:
             return None
         if self.team.spans_nodes:
             mhz = common_probe_mhz(
                 gpu, self.budget, kept_mhz, round((start_s - self._reference_end_s) / STEP_S)
             )
         else:
-            mhz = next_probe_mhz(gpu, self.budget, kept_mhz, self._probed_mhz.get(uuid))
+            mhz = next_probe_mhz(gpu, self.budget, kept_mhz, uuid in self._probed)
         affordable = self.allowance > self.budget / 2 or (mhz or 0) >= (kept_mhz or math.inf)
         return mhz if affordable else None

@@ -12,11 +12,11 @@ PROBE_SPACING = 0.07
 MIN_DOUBT = 0.4
 
 
-def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, probed_mhz: int | None) -> int | None:
+def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed: bool) -> int | None:
     """The next probe clock that has never been tried and might fit the budget.
 
     If there is none, a reference is followed by one more look at the lowest clock that is in doubt.
-    `probed_mhz` is the last probe since the reference.
+    `has_probed` says whether there has been a probe since that reference.
     """
     curve = gpu.estimator.curve
     candidates = [
@@ -25,17 +25,15 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, probed_mhz
         if mhz < (kept_mhz or math.inf) and curve.model.stretch(mhz)
     ]
     hopeful = list(takewhile(lambda mhz: lower_slowdown(curve, mhz) <= budget, candidates))
-    tried_mhz = min(*curve.model.measured_mhz, probed_mhz or math.inf, math.inf)
+    # A probe that met no work is repeated, or a pause would take the cap down to the floor.
+    tried_mhz = min(curve.model.measured_mhz, default=math.inf)
     if untried := [mhz for mhz in hopeful if mhz < tried_mhz]:
         return untried[0]
-    if kept_mhz is None and not probed_mhz:  # A few noisy seconds must not rule out every cap for good.
+    if kept_mhz is None and not has_probed:  # A few noisy seconds must not rule out every cap for good.
         return max(candidates, default=None)
     doubts = ((mhz, likely_slowdown(curve, mhz) - lower_slowdown(curve, mhz)) for mhz in hopeful)
-    return (
-        None
-        if probed_mhz
-        else min((mhz for mhz, doubt in doubts if doubt > MIN_DOUBT * budget), default=None)
-    )
+    in_doubt = (mhz for mhz, doubt in doubts if doubt > MIN_DOUBT * budget)
+    return None if has_probed else min(in_doubt, default=None)
 
 
 def probe_clocks_mhz(gpu: Tracked, budget: float, spacing: float = 1.0) -> list[int]:

@@ -10,7 +10,12 @@ from hashlib import blake2b
 STEP_S = 2.5  # Of a reference or a probe: two whole windows, though other nodes change a moment later.
 ROUND_S = 36.0  # Each round has one slot.
 JITTER_S = 33.0  # Keeps the slots from falling on the same part of a periodic job every time.
-RARE_ROUNDS = 8  # With no budget to hold, a reference only keeps the baseline true.
+# A job takes a reference in every round until it is this old. By then it has many, and needs few more.
+YOUNG_S = 300.0
+# After that, it takes one in every so many rounds.
+MATURE_ROUNDS = 3
+# With no budget to hold, a reference only keeps the baseline true. This is a multiple of the above.
+RARE_ROUNDS = 9
 
 
 @lru_cache(maxsize=1024)
@@ -19,12 +24,10 @@ def _share(text: str) -> float:
     return int.from_bytes(blake2b(text.encode(), digest_size=4).digest(), "big") / 2**32
 
 
-def slot_at(sync_key: str, wall_s: float, *, rarely: bool = False) -> tuple[int, float]:
+def slot_at(sync_key: str, wall_s: float) -> tuple[int, float]:
     """The number of this round, and the time since its slot began: negative if it has not.
 
     Each job has its own offset, so that a fleet does not step its power all at once.
     """
     number, into_round_s = divmod(wall_s - 3600 * _share(sync_key), ROUND_S)
-    if rarely and number % RARE_ROUNDS:
-        return int(number), -ROUND_S
     return int(number), into_round_s - JITTER_S * _share(f"{sync_key}/{number:.0f}")

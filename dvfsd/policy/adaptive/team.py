@@ -13,19 +13,18 @@ from dvfsd.base.instant import Instant
 from dvfsd.gpu.records import Card
 from dvfsd.policy.adaptive.account import HORIZON_S
 from dvfsd.policy.adaptive.probes import probe_clocks_mhz
-from dvfsd.policy.choose import likely_slowdown, lower_slowdown
+from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
+from dvfsd.policy.choose import Feasible, choose, lower_slowdown
 from dvfsd.policy.tracked import Tracked
 
 # Data-parallel peers do amounts of work that agree within this share. Unequal shares of a job do not.
 ALIKE = 0.06
 # While another GPU is probed, a GPU keeps a cap that costs less than this share of the budget.
 CHEAP = 0.4
-# A GPU is taken to wait for another only if that one is at least this busy.
-MIN_PACE_SETTER_SHARE = 0.8
 # Regular waits average out only over many seconds, so unequal shares begin with this much reference.
 UNEQUAL_REFERENCE_S = 8.0
 # Each node of a job has its own account. Working their differences off quickly would drive their caps apart.
-NODES_HORIZON_S = 60.0
+NODES_HORIZON_S = 200.0
 # Such a job passes every probe clock above its cap after each reference, so its probes are this much further
 # apart.
 NODES_PROBE_SPACING = 1.5
@@ -37,9 +36,10 @@ class Team:
     def __init__(self, gpus: Iterable[Tracked]) -> None:
         self.tuned: Mapping[str, Tracked] = {}
         self.untuned: Mapping[str, Tracked] = {}
+        self._saw_start = all(gpu.watch.sees_starts for gpu in gpus)
         # Whether the job's other nodes shared its latest reference. One that ran before the daemon did may be
         # capped on them.
-        self.joint = all(gpu.watch.sees_starts for gpu in gpus)
+        self.joint = self._saw_start
         self.spans_nodes = self.clock_adrift = False
         self.idle_s = 0.0  # For how long all of its GPUs have been.
         self._groups: list[list[str]] = []  # Of GPUs with equal shares, the largest share first.
@@ -55,6 +55,13 @@ class Team:
         self.joint &= not self.clock_adrift
         watches = (gpu.watch for gpu in (*tuned.values(), *untuned.values()))
         self.idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches)
+
+    def shares_round(self, number: int) -> bool:
+        """Whether any other nodes of the job are sure to take a reference in this round.
+
+        A job that ran before the daemon did is of unknown age, so they may be skipping rounds already.
+        """
+        return self._saw_start or self.spans_nodes or number % MATURE_ROUNDS == 0
 
     def regroup(self) -> None:
         loads = {uuid: _load(gpu) for uuid, gpu in self.tuned.items()}
@@ -84,6 +91,9 @@ class Team:
         """Whether some other GPU seems to have more to do."""
         smaller = bool(self._groups) and uuid not in self._groups[0]
         return smaller or self._untuned_pace_setter(self.tuned[uuid]) is not None
+
+    def is_known_to_set_pace(self, uuid: str) -> bool:
+        return bool(self._groups) and uuid in self.tuned and not self.may_wait(uuid)
 
     def _untuned_pace_setter(self, own: Tracked) -> Card | None:
         busy = (gpu for gpu in self.untuned.values() if gpu.watch.latest.is_busy)
@@ -140,17 +150,19 @@ class Team:
         free = [probes for probes in wanted if all(map(is_free, probes, probes.values()))]
         return {uuid: mhz for probes in free or wanted[-1:] for uuid, mhz in probes.items()}
 
-    def slowdown_by_others(self, own: Tracked, cap_mhz: int) -> float:
-        """The job's slowdown while this GPU has this cap, if another's cap is to blame for it."""
-        peers = (gpu for gpu in self.tuned.values() if gpu is not own and gpu.watch.latest.is_busy)
-        by_peers = (gpu.window_curve.at(gpu.watch.latest.setting.cap_mhz).slowdown for gpu in peers)
-        beyond_own = own.estimator.model.unexplained_slowdown if self.spans_nodes else 0.0
-        by_nodes = own.window_curve.at(cap_mhz).slowdown + beyond_own if beyond_own else 0.0
-        return max(by_nodes, *by_peers, 0.0)
+    @property
+    def pace_setters(self) -> list[str]:
+        """The GPUs with the most to do. They measure the job's delay best, so their accounts decide."""
+        return self._groups[0]
 
-    def is_timed_by_another(self, uuid: str) -> bool:
-        """Whether a GPU here with more to do measures the job's delay, and more precisely."""
-        return uuid not in self._groups[0]
+    def slowdown_by_others(self, gpu: Tracked) -> float:
+        """The job pays for its delay, whichever of its GPUs caused it."""
+        caps_differ = self.spans_nodes or len(self._groups) > 1
+        return gpu.estimator.model.unexplained_slowdown if caps_differ else 0.0
+
+    def allowance_of(self, uuid: str, allowance: float, budget: float) -> float:
+        """Another GPU may not spend their surplus, in case it is a process that they do not wait for."""
+        return allowance if uuid in self.pace_setters else min(allowance, budget)
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
@@ -162,12 +174,6 @@ class Team:
         if stretches[uuid] >= stretches[slowest] + ALIKE:
             return self.tuned[slowest].terms.card
         return self._untuned_pace_setter(own) if stretches[uuid] >= ALIKE else None
-
-
-def job_busy_share(own: Tracked, own_share: float, gpus: Iterable[Tracked]) -> float:
-    """The time that counts. A GPU that waits may take longer, as long as the job does not."""
-    busiest = max((gpu.watch.busy_share for gpu in gpus if gpu is not own), default=0.0)
-    return max(own_share, busiest) if own_share and busiest >= MIN_PACE_SETTER_SHARE else own_share
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
@@ -190,14 +196,11 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
 
 
 def cheap_mhz(gpu: Tracked, kept_mhz: int | None) -> int | None:
-    """The lowest cap that costs too little to disturb a probe, but none below that which the GPU may keep."""
+    """The best cap that costs too little to disturb a probe, but none below that which the GPU may keep."""
     curve = gpu.estimator.curve
-    free = [
-        mhz
-        for mhz in curve.model.measured_mhz
-        if likely_slowdown(curve, mhz) <= CHEAP * gpu.terms.slowdown_budget
-    ]
-    return max(min(free), kept_mhz) if free and kept_mhz else None
+    if not (kept_mhz and curve.model.measured_mhz):
+        return None
+    return choose(curve, gpu.terms, Feasible(kept_mhz, allowance=CHEAP * gpu.terms.slowdown_budget))
 
 
 def _load(gpu: Tracked) -> float:

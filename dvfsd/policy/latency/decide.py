@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dvfsd.base.instant import Instant
 from dvfsd.config.values import format_latency
 from dvfsd.gpu.records import FULL_SPEED, Setting
-from dvfsd.policy.adaptive.slots import STEP_S, slot_at
+from dvfsd.policy.adaptive.slots import RARE_ROUNDS, STEP_S, slot_at
 from dvfsd.policy.choose import Feasible, choose
 from dvfsd.policy.latency.energy import least_energy_mhz
 from dvfsd.policy.reasons import Cause
@@ -64,12 +64,9 @@ def _least_energy_mhz(gpus: Sequence[Tracked]) -> float:
 
 def _in_reference(server: str, gpus: Iterable[Tracked], wall_s: float) -> bool:
     """The slots follow from the wall clock, so all of a server's GPUs take them together."""
-
-    def in_slot(*, rarely: bool) -> bool:
-        return 0 <= slot_at(server, wall_s, rarely=rarely)[1] < STEP_S
-
+    number, into_slot_s = slot_at(server, wall_s)
     # Few polls are in a slot, and only those need to count the references.
-    return in_slot(rarely=False) and (in_slot(rarely=True) or any(map(_lacks_references, gpus)))
+    return 0 <= into_slot_s < STEP_S and (number % RARE_ROUNDS == 0 or any(map(_lacks_references, gpus)))
 
 
 def _lacks_references(gpu: Tracked) -> bool:

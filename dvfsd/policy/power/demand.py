@@ -4,8 +4,8 @@ import math
 
 from msgspec import Struct
 
-from dvfsd.config.curves import point_at
 from dvfsd.config.records import PolicyName, WorkClass
+from dvfsd.estimate.prior import expected_ratios
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
@@ -41,8 +41,8 @@ def demand_in(seen: Observation, terms: Terms) -> Demand:
     enough_mhz = terms.profile.fixed_clocks_mhz.get(seen.work_class)
     if not (seen.work_class in WAITING_CLASSES and enough_mhz and seen.sm_mhz):
         return Demand(unthrottled_w, unthrottled_w)
-    curve = terms.profile.curves[seen.work_class]
-    ratio = point_at(curve, enough_mhz).relative_power / point_at(curve, seen.sm_mhz).relative_power
+    # The work model has no rows above the card's present limit, so only its prior can say.
+    ratio = expected_ratios(terms.profile, seen.work_class, seen.sm_mhz, enough_mhz).power
     return Demand(min(seen.power_w * ratio * HEADROOM, unthrottled_w), unthrottled_w)
 
 

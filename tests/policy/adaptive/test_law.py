@@ -295,8 +295,9 @@ def test_a_tiny_budget_still_finds_the_caps_that_cost_nothing():
         (SIGNAL_FREE, MEMORY, MEMORY),
         (MEMORY, MEMORY, SIGNAL_FREE),
         (replace(MEMORY, clock_bound=1.0), MEMORY, MEMORY),
+        (MEMORY, replace(MIXED, clock_bound=1.0, dram_pct=30)),
     ],
-    ids=["no signal, first", "no signal, last", "alike at full speed"],
+    ids=["no signal, first", "no signal, last", "alike at full speed", "fewer bytes, but no slack"],
 )
 def test_a_clock_bound_gpu_is_not_outvoted_by_its_peers(works):
     node = started(*works).run(150)

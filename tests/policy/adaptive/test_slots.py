@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.support.policy import BUDGET, COARSE, MEMORY, MIXED, POINT, WALL_S, polls, safe_mhz, started
+from dvfsd.policy.adaptive.slots import ROUND_S, YOUNG_S
+from tests.support.policy import BUDGET, COARSE, MEMORY, MIXED, POINT, WALL_S, Node, polls, safe_mhz, started
 
 SETTLED_S = 60
 
@@ -63,3 +64,23 @@ def test_after_a_gap_in_its_readings_a_job_is_not_probed_outside_its_slot(gap):
     node.gpu.forget()
     below_safe = {cap_mhz for cap_mhz in node.run(12).gpu.caps if cap_mhz and cap_mhz < safe_mhz(COARSE)}
     assert below_safe <= set(undisturbed.gpu.caps)
+
+
+def test_an_old_job_takes_fewer_references_and_all_in_slots_that_a_young_one_takes_too():
+    old = started(MEMORY, wall_s=WALL_S - YOUNG_S).run(YOUNG_S + SETTLED_S)
+    young = started(MEMORY).run(SETTLED_S)
+    these, those = uncapped_polls(old, 220), uncapped_polls(young, 220)
+    assert 0 < len(these) < len(those) / 2
+    assert len(these & those) >= 0.8 * len(these)
+
+
+def test_a_daemon_that_starts_under_a_job_probes_only_after_slots_that_an_old_job_takes():
+    """The job's other nodes may be skipping the rest, and their caps would make any cap here look free."""
+    for wall_s in (WALL_S, WALL_S + ROUND_S, WALL_S + 2 * ROUND_S):
+        old = started(MEMORY, wall_s=wall_s - YOUNG_S - 3).run(YOUNG_S)
+        late = Node(COARSE, 1, wall_s=wall_s)
+        late.gpu.start(MEMORY)
+        first_shared = min(uncapped_polls(old, 150))
+        late.run(170)
+        below_safe = [poll for poll, mhz in enumerate(late.gpu.caps) if mhz and mhz < safe_mhz(COARSE)]
+        assert min(below_safe) > first_shared

@@ -1,0 +1,42 @@
+"""How fast a job on several GPUs goes. Each of its GPUs is booked with the job's delay, whoever caused it."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from dvfsd.policy.adaptive.team import Team
+from dvfsd.policy.tracked import Tracked
+from dvfsd.sampler.sampler import POLL_S
+
+# A GPU is taken to wait for another only if that one is at least this busy.
+MIN_PACE_SETTER_SHARE = 0.8
+
+
+class Pace:
+    """What the job's GPUs on this node show at one poll."""
+
+    def __init__(self, gpus: Collection[Tracked]) -> None:
+        self._gpus = gpus
+        self._busiest = max((gpu.watch for gpu in gpus), key=lambda watch: watch.busy_share, default=None)
+
+    def busy_share(self, own: Tracked, own_share: float, team: Team | None) -> float:
+        """The time that counts. A GPU that waits may take longer, as long as the job does not."""
+        busiest = self._busiest
+        if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
+            return own_share
+        # Equal GPUs with bursts of work differ too, if their windows do not cover the same time.
+        same_time = abs(busiest.last_window_s - own.watch.last_window_s) < POLL_S / 2
+        waits = same_time or (team and not team.is_known_to_set_pace(own.terms.card.uuid))
+        return max(own_share, busiest.busy_share) if waits else own_share
+
+    def slowdown(self, own: Tracked, cap_mhz: int) -> float:
+        """The job's slowdown while this GPU has this cap, or 0 if no other GPU can be to blame for it."""
+        beyond_own = own.estimator.model.unexplained_slowdown if own.terms.spans_nodes else 0.0
+        by_nodes = own.window_curve.at(cap_mhz).slowdown + beyond_own if beyond_own else 0.0
+        return max(by_nodes, self._slowest)
+
+    @cached_property
+    def _slowest(self) -> float:
+        busy = (gpu for gpu in self._gpus if gpu.watch.latest.is_busy and len(self._gpus) > 1)
+        return max(
+            (gpu.window_curve.at(gpu.watch.latest.setting.cap_mhz).slowdown for gpu in busy), default=0.0
+        )
