@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dvfsd.gpu.records import Card
 from dvfsd.sampler.records import Observation
 
-BUSY_SHARE = 0.8  # A card that is less busy than this may have its clock lowered by the driver.
+LOADED_BUSY_SHARE = 0.8  # A card that is less busy than this may have its clock lowered by the driver.
 CLOCK_TOLERANCE = 0.03  # Clocks within this share, which is a few steps, count as the same clock.
 NEAR_POWER_LIMIT = 0.9  # Above this share of its limit a card may throttle between two readings.
 CONFIRM_S = 5.0  # Some cards are reported to take 4 s to come down to a new lock under load.
@@ -149,7 +149,7 @@ def normal_mhz(card: Card, highest_mhz: int = 0) -> float:
 
 
 def _is_loaded(seen: Observation) -> bool:
-    return (seen.busy_share or 0.0) >= BUSY_SHARE
+    return (seen.busy_share or 0.0) >= LOADED_BUSY_SHARE
 
 
 def _may_be_throttled(seen: Observation) -> bool:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from dvfsd.actuator.journal import Journal
-from dvfsd.actuator.owner import BUSY_SHARE
+from dvfsd.actuator.owner import LOADED_BUSY_SHARE
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S
 from dvfsd.admin.card_notes import card_notes
 from dvfsd.admin.leftovers import unlisted_settings
@@ -142,7 +142,7 @@ def _read_card(driver: Driver, index: int) -> tuple[Card, Sample, tuple[str, ...
     unlisted = unlisted_settings(gpu, driver.controls(index))
     # dvfsd tunes below another owner's power limit or application clocks, but stands aside for a lock.
     # Under a light load, a card may have chosen its low clock itself.
-    loaded = (sample.util_gpu_pct or 0) >= 100 * BUSY_SHARE
+    loaded = (sample.util_gpu_pct or 0) >= 100 * LOADED_BUSY_SHARE
     lock = unlisted.pop(Lever.LOCKED_CLOCKS, None) if loaded else None
     return gpu.card, sample, (*card_notes(gpu, sample), *unlisted.values()), lock
 

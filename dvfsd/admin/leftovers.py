@@ -10,7 +10,7 @@ from functools import partial
 
 from dvfsd.actuator import levers
 from dvfsd.actuator.journal import Journal
-from dvfsd.actuator.owner import BUSY_SHARE, may_be_locked, normal_mhz
+from dvfsd.actuator.owner import LOADED_BUSY_SHARE, may_be_locked, normal_mhz
 from dvfsd.actuator.restore import CONNECT_DEADLINE_S, DEADLINE_S, Restored, reset_lever
 from dvfsd.base.deadline import each_in_time
 from dvfsd.base.errors import DvfsdError, GpuError, InputError
@@ -111,6 +111,8 @@ def _slow_memory_mhz(gpu: Gpu) -> int | None:
     for poll in range(STEADY_POLLS):
         time.sleep(POLL_S if poll else 0)
         sample = gpu.read({Counter.UTILIZATION, Counter.CLOCKS})
-        if (sample.util_gpu_pct or 0) < 100 * BUSY_SHARE or gpu.card.is_full_memory_clock(sample.mem_mhz):
+        if (sample.util_gpu_pct or 0) < 100 * LOADED_BUSY_SHARE or gpu.card.is_full_memory_clock(
+            sample.mem_mhz
+        ):
             return None
     return sample.mem_mhz

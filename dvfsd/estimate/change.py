@@ -12,11 +12,11 @@ from dvfsd.estimate.rows import Row
 ROW_COUNTS = (3, 8)
 # Rows do not fit if their summed residual is more than this many standard errors.
 MISFIT_ERRORS = 4.0
-# Their time must also be off by this share, since a smaller change does little harm.
+# The rows' busy time must be off by at least this share, since a smaller change does little harm.
 MIN_TIME_CHANGE = 0.04
-# Their energy must be off by this share, since power lags the work and follows temperature and data.
+# The rows' energy must be off by this share, since power lags the work and follows temperature and data.
 MIN_ENERGY_CHANGE = 0.15
-# Their progress must be off by this share, since the host's speed wanders.
+# The rows' progress must be off by this share, since the host's speed wanders.
 MIN_PROGRESS_CHANGE = 0.08
 # The model knows a cap whose stretch is at most this far beyond the largest that it was fitted to.
 KNOWN_REACH = 0.05

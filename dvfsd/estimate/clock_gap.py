@@ -14,9 +14,9 @@ from dvfsd.sampler.records import Amounts
 MAX_GAP = 0.24
 # The standard deviation of the gap's change under a cap, when the gap stays about the same.
 NARROW_SD = 0.01
-# The same when it does not. Power limits on an H100 and an H200 changed it by up to 9%.
+# The standard deviation when the gap really moves. Power limits on an H100 and an H200 moved it by up to 9%.
 WIDE_SD = 0.06
-# The prior probability of the second case.
+# The prior probability that a cap moves the gap by the wide amount.
 WIDE_CHANCE = 0.2
 
 
@@ -40,7 +40,7 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, shares: Amounts, stretch:
     # A gap has been seen only under Tensor Core work, so no other keeps a margin for one that is unproven.
     tensor_part = shares.tensor / cycles_share
     error -= max(error - NARROW_SD, 0.0) * (1 - tensor_part)
-    # Bad news is believed. Good news is only up to a point, since a copy beside the work keeps its pace.
+    # More slowdown is believed in full, but less barely, as a copy beside the work keeps its pace.
     return Normal(max(gain * seen, -NARROW_SD * tensor_part), error)
 
 

@@ -32,14 +32,14 @@ class Watts(NamedTuple):
 
 
 class Impact(Struct, frozen=True):
-    """Of one cap, against no cap."""
+    """What one cap does to the work's time, against no cap."""
 
     safe_bound: float = 0.0  # The slowdown if the work follows the clock in full, less any slack that it has.
     slowdown: float = 0.0  # The likeliest extra busy time, as a share of the uncapped busy time.
-    error: float = 0.0  # Its standard error.
-    hidden: float = 0.0  # The most that may be lost beyond it, where no counter would show that.
-    overlap: float = 0.0  # The share of the extra busy time that adds no run time,
-    overlap_error: float = 0.0  # and the standard error of that.
+    error: float = 0.0  # The standard error of `slowdown`.
+    hidden: float = 0.0  # The most that may be lost beyond `slowdown`, where no counter would show that.
+    overlap: float = 0.0  # The share of the extra busy time that adds no run time.
+    overlap_error: float = 0.0  # The standard error of `overlap`.
 
 
 class Curve:
@@ -63,14 +63,14 @@ class Curve:
 
     @cached_property
     def busy_share(self) -> float:
-        """Of the run time with no cap."""
+        """The share of the run time in which the GPU is busy with no cap."""
         if self.slowdown_of is SlowdownOf.BUSY_TIME:
             return self.model.progress.busy_share_in_turn
         return min(max(self.model.progress.busy_share, 0.01), 1.0)
 
     @cached_property
     def shares(self) -> Amounts:
-        """Of the uncapped time, for each amount."""
+        """The share of the uncapped time that goes to each amount."""
         return self.model.time.shares(self.amounts)
 
     @property
@@ -79,12 +79,12 @@ class Curve:
 
     @cached_property
     def saturated_share(self) -> float:
-        """Of this work's time, in which utilization.memory is stuck at 100 with no cap."""
+        """The share of this work's time in which utilization.memory is stuck at 100 with no cap."""
         return self.model.saturated_shares.get(None, 0.0) * self.shares.dram
 
     @cached_property
     def saturated_until(self) -> float:
-        """The largest stretch at which it has been seen to stay there."""
+        """The largest stretch at which utilization.memory has been seen to stay at 100."""
         shares = self.model.saturated_shares
         stuck = (cap_mhz for cap_mhz, share in shares.items() if share >= shares.get(None, 0.0) / 2)
         return max(map(self.model.stretch, stuck), default=0.0)
@@ -137,7 +137,7 @@ class Curve:
 
     @cached_property
     def _unseen_share(self) -> float:
-        """Of the time, where work that loads the card lightly may slow with no counter showing it."""
+        """The share of the time in which light work may slow with no counter showing it."""
         counted = self.amounts._replace(opaque=0.0)
         time_s = self.model.time.response.value(None, counted)
         if Counter.GPM not in self.model.expected.card.counters or time_s <= 0:

@@ -31,7 +31,7 @@ PHASE_WINDOWS = 5
 OPENING_S = 5.0
 # Two shares of a job that are this close give the same prior.
 SAME_SHARE = 0.03
-# What holds for this many windows in a row is no passing accident.
+# A new source of counters, or work too brief to measure, is believed after this many windows in a row.
 LASTING_WINDOWS = 3
 
 
@@ -39,9 +39,9 @@ class Estimator:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.changes = 0  # How often the baseline has changed, so that old estimates cannot be revised.
-        self.dropped_s = -math.inf  # When the rows last were.
+        self.dropped_s = -math.inf  # When the rows were last dropped.
         self.missed_s = 0.0  # The delay that the model had missed when the work changed.
-        self.latest = Amounts(opaque=1.0)  # Of the last busy window.
+        self.latest = Amounts(opaque=1.0)  # The amounts in the last busy window.
         self._mix = Amounts()
         self._rows: list[Row] = []
         self._clocks = UncappedClocks.of(subject.card)
@@ -50,7 +50,7 @@ class Estimator:
         self._dips_are_work, self._share = True, 1.0
         self._from_gpm = Counter.GPM in subject.card.counters
         self._faint_windows = self._odd_windows = 0
-        self._began_s = math.inf  # When the oldest busy row did.
+        self._began_s = math.inf  # When the oldest busy row began.
         self._fitted_s = self._busy_until_s = self._resumed_s = -math.inf
         self.model = Model(self._rows, Expected(subject.card, subject.profile, self._clocks))
         self.curve = self.curve_for(self.latest)  # For the recent mix.

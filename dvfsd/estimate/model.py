@@ -55,6 +55,6 @@ class Model:
 
     @cached_property
     def busy_share(self) -> float:
-        """Of all the time in the rows, pauses and capped time included."""
+        """The busy share of all the time in the rows, pauses and capped time included."""
         everything = total(self.rows)
         return everything.busy_s / (everything.seconds or 1.0)

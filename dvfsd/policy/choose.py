@@ -13,7 +13,7 @@ from dvfsd.policy.records import Terms
 
 BUSY_CLASSES = tuple(work_class for work_class in WorkClass if work_class is not WorkClass.IDLE)
 
-# The upper estimate lies this many standard errors above the likeliest one, which is a normal's 95th centile.
+# The upper estimate is the 95th percentile, which lies this many standard errors above the likeliest one.
 STANDARD_ERRORS = 1.65
 # Only the part of that margin beyond this share of the budget counts. So the likeliest slowdown keeps the
 # budget, and the upper estimate may pass it by this share.
@@ -24,7 +24,7 @@ MIN_SAVING = 0.005
 WELL_PAST = 0.03
 # The first pass of the search takes one clock in this many.
 COARSE_STEPS = 4
-# Between the clocks that are considered on a card that lists none.
+# On a card that lists no clocks, those that are considered lie this far apart.
 NOMINAL_STEP_MHZ = 15
 
 
@@ -32,8 +32,8 @@ class Feasible(Struct, frozen=True):
     """The clocks that may be chosen. No cap at all is always one of them."""
 
     lowest_mhz: float
-    allowance: float = math.inf  # For the upper estimate of the slowdown.
-    safe_bound: float = math.inf  # For the slowdown of work that follows the clock, whatever was measured.
+    allowance: float = math.inf  # The most that the upper estimate of the slowdown may be.
+    safe_bound: float = math.inf  # The most that a cap may slow work which follows the clock in full.
     allotted_w: float = math.inf  # A cap under which the work draws more does nothing.
     only_lowest: bool = False  # The clock is prescribed, so take the lowest that is feasible.
 
@@ -72,7 +72,7 @@ def _cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int) -> float
 
 
 def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:
-    """In the measure that the budget is of."""
+    """The likeliest slowdown under a cap, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
     return impact.slowdown * (1 - impact.overlap) * busy_over_measured(curve)
 

@@ -11,7 +11,7 @@ from dvfsd.sim.timeline import mean_between
 from dvfsd.sim.work import Activity
 
 # These follow what an H100 with driver 580 shows.
-POWER_REFRESH_S = 0.1  # Also the energy counter's.
+POWER_REFRESH_S = 0.1  # The power reading and the energy counter are updated this often.
 POWER_MEAN_S = 1.0
 POWER_RIPPLE_GAIN = 6.0  # Instantaneous power moves this many times as much as the counters do.
 RIPPLE_WINDOW_S = 0.2

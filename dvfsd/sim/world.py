@@ -17,7 +17,7 @@ from dvfsd.sim.jobs import Run, Step
 from dvfsd.sim.readings import Readings
 from dvfsd.sim.specs import CardSpec
 
-# From a setter's return until the card runs at the new clock. Assumed.
+# A card is assumed to reach a new clock this long after a setter returns.
 SETTING_DELAY_S = 0.03
 # Simulated pids go round within the range that Linux uses.
 PIDS = range(10_000, 4_000_000)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dvfsd.actuator import levers
 from dvfsd.actuator.actuator import Actuator, ForeignLock
 from dvfsd.actuator.journal import Journal
-from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE, may_be_locked, normal_mhz
+from dvfsd.actuator.owner import CLOCK_TOLERANCE, LOADED_BUSY_SHARE, may_be_locked, normal_mhz
 from dvfsd.base.errors import DvfsdError, GpuError
 from dvfsd.calibrate.checks.memory_lock import check_memory_lock
 from dvfsd.calibrate.experiment import Experiment, Interrupted
@@ -204,7 +204,7 @@ def _is_near(sm_mhz: int, wanted_mhz: int) -> bool:
 
 def _loaded_mhz(seen: Observation) -> int:
     """Zero unless the card is busy, since an idle one lowers its clock by itself."""
-    return (seen.sm_mhz or 0) if (seen.busy_share or 0) >= BUSY_SHARE else 0
+    return (seen.sm_mhz or 0) if (seen.busy_share or 0) >= LOADED_BUSY_SHARE else 0
 
 
 def _await_clock(rig: Rig, gpu: Gpu, pin_mhz: int, seconds: float, *, arrive: bool) -> bool:

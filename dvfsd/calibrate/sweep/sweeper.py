@@ -8,7 +8,7 @@ from statistics import fmean, median, median_low
 from msgspec import Struct
 
 from dvfsd.actuator.actuator import Actuator
-from dvfsd.actuator.owner import BUSY_SHARE, CLOCK_TOLERANCE
+from dvfsd.actuator.owner import CLOCK_TOLERANCE, LOADED_BUSY_SHARE
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.ticks import ticks
 from dvfsd.calibrate.command import Launch
@@ -163,7 +163,7 @@ class Sweeper:
             # sees only a loaded card, and never the poll that finds a job ended, whose utilization lags.
             yield
             seen = self._meter.observations[-1]
-            if (seen.busy_share or 0) >= BUSY_SHARE:
+            if (seen.busy_share or 0) >= LOADED_BUSY_SHARE:
                 self._actuator.watch(seen)
 
     def _cap(self, mhz: int) -> None:

@@ -20,7 +20,7 @@ from dvfsd.policy.reasons import BoundReason
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.records import Observation
 
-# A kept cap is reviewed this often, and as much more seldom as its references become.
+# A kept cap is reviewed after this long, times the number of rounds from one reference to the next.
 REVIEW_S = 5.0
 # A slot that is joined later than this is too short to measure in.
 LATE_S = 0.5
@@ -39,7 +39,7 @@ class Law:
         self.step = Step.REFERENCE
         self.budget = self.allowance = 0.0
         self.keepers: dict[str, Keeper] = {}
-        self._since_s, self._until_s = -math.inf, now_s + STEP_S  # Of the present step.
+        self._since_s, self._until_s = -math.inf, now_s + STEP_S  # The present step's start and end.
         self._slot = 0  # The last round in which it took a reference.
         self._reference_end_s = self._until_s
         self._reference_changes: list[int] = []  # Each GPU's count of changes when that reference began.
@@ -112,7 +112,10 @@ class Law:
         return into_slot_s
 
     def _rounds(self, now_s: float) -> int:
-        """From one reference to the next. A job on several nodes probes only after one, so it takes all."""
+        """The number of rounds from one reference to the next.
+
+        A job on several nodes probes only after a reference, so it takes one in every round.
+        """
         if self.budget == UNLIMITED and self.team.joint:
             return RARE_ROUNDS
         return 1 if self.team.spans_nodes or now_s - self._began_s < YOUNG_S else MATURE_ROUNDS
@@ -121,7 +124,10 @@ class Law:
         return [gpu.estimator.changes for gpu in self.team.tuned.values()]
 
     def _lost_references(self) -> bool:
-        """A job on several nodes waits for its slot, as the others would not share a reference sooner."""
+        """Whether a change in the work has cost a GPU its references, so that it needs a new one at once.
+
+        A job on several nodes waits for its slot, as the others would not share a reference sooner.
+        """
         if self.team.spans_nodes or self._changes() == self._reference_changes:
             return False
         return not all(gpu.estimator.model.has_reference for gpu in self.team.tuned.values())

@@ -7,14 +7,17 @@ cap is free. So every GPU of a job, on every node, lifts its cap in the same slo
 from functools import lru_cache
 from hashlib import blake2b
 
-STEP_S = 2.5  # Of a reference or a probe: two whole windows, though other nodes change a moment later.
-ROUND_S = 36.0  # Each round has one slot.
+# A reference or a probe lasts this long, which gives two whole windows even though other nodes change their
+# clocks a moment later.
+STEP_S = 2.5
+ROUND_S = 36.0  # The wall clock is divided into rounds of this length, each with one slot.
 JITTER_S = 33.0  # Keeps the slots from falling on the same part of a periodic job every time.
 # A job takes a reference in every round until it is this old. By then it has many, and needs few more.
 YOUNG_S = 300.0
-# After that, it takes one in every so many rounds.
+# An older job takes a reference once in this many rounds.
 MATURE_ROUNDS = 3
-# With no budget to hold, a reference only keeps the baseline true. This is a multiple of the above.
+# A job with no budget takes a reference once in this many rounds, only to keep its baseline true. This must
+# be a multiple of `MATURE_ROUNDS`.
 RARE_ROUNDS = 9
 
 

@@ -25,8 +25,8 @@ CHEAP = 0.4
 UNEQUAL_REFERENCE_S = 8.0
 # Each node of a job has its own account. Working their differences off quickly would drive their caps apart.
 NODES_HORIZON_S = 200.0
-# Such a job passes every probe clock above its cap after each reference, so its probes are this much further
-# apart.
+# A job on several nodes passes every probe clock above its cap after each reference, so its probe clocks are
+# this many times as far apart.
 NODES_PROBE_SPACING = 1.5
 
 
@@ -41,7 +41,7 @@ class Team:
         # capped on them.
         self.joint = self._saw_start
         self.spans_nodes = self.clock_adrift = False
-        self.idle_s = 0.0  # For how long all of its GPUs have been.
+        self.idle_s = 0.0  # For how long all of its GPUs have been idle.
         self._groups: list[list[str]] = []  # Of GPUs with equal shares, the largest share first.
 
     @property
@@ -105,13 +105,13 @@ class Team:
         return next(unequal, None)
 
     def sets_pace(self, uuid: str, *, probing: bool) -> bool:
-        """While another group is probed, that one may set it."""
+        """Whether this GPU sets the job's pace. While another group is probed, that group may set it."""
         if self.spans_nodes or not self._groups:
             return False
         return uuid in self._groups[0] and (len(self._groups) == 1 or not probing)
 
     def needs_more_reference(self) -> bool:
-        """A job on several nodes must keep to its slots."""
+        """Whether unequal shares need a longer reference. A job on several nodes must keep to its slots."""
         if self.spans_nodes or not self.joint or not any(map(self.may_wait, self.tuned)):
             return False
         return (

@@ -9,7 +9,7 @@ from dvfsd.estimate.prior import expected_ratios
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
-HEADROOM = 1.1  # Over a card's peak draw, so that noise does not throttle it.
+HEADROOM = 1.1  # A card wants this multiple of its peak draw, so that noise does not throttle it.
 WAITING_CLASSES = (WorkClass.MEMORY, WorkClass.COMMUNICATION)  # Past some clock, more watts buy no work.
 
 
