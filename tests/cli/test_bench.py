@@ -1,3 +1,4 @@
+import itertools
 import json
 import sys
 
@@ -114,3 +115,11 @@ def test_it_warns_that_a_daemon_may_cap_what_it_measures(standin, tmp_path, monk
 def test_bad_usage_is_explained(arguments, message):
     with pytest.raises(InputError, match=message):
         bench(*arguments)
+
+
+def test_a_pause_of_the_command_costs_only_its_readings(monkeypatch):
+    rig, naps = simulated_rig("h100"), itertools.count()
+    pausing = replace(rig, sleep=lambda seconds: rig.sleep(5.0 if next(naps) == 12 else seconds))
+    monkeypatch.setattr("dvfsd.cli.bench.build_rig", lambda name: pausing)
+    (result,) = bench("h100", "--gpu", "0", "--kernel", "tensor", "--duration", "10")["results"]
+    assert result["power_watts"] > 500

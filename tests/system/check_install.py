@@ -116,7 +116,7 @@ def test_an_ordinary_user_runs_the_simulated_node(source, age, folder, monkeypat
             )
             wait_until(capped, 2 * PATIENCE_S, log.read_text)
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as metrics:
-                assert b'profile="volta"' in metrics.read()
+                assert b'profile="hopper"' in metrics.read()
         finally:
             daemon.terminate()
     assert daemon.returncode == 0
