@@ -9,10 +9,11 @@ from benchmarks.savings.tables import Table
 from dvfsd.config.load import config_hash
 from dvfsd.config.records import SlowdownOf
 from dvfsd.config.values import format_budget
-from dvfsd.sim.recorded import ANSWERS, EVERYDAY
+from dvfsd.sim.recorded import ANSWERS
 from testbed.figures import TARGET_BUDGET, Row, counters
 from testbed.harness import control
 from testbed.scenarios.recorded import (
+    EVERYDAY,
     EVERYDAY_BATCH,
     EVERYDAY_SHARE,
     HEAVY,

@@ -89,6 +89,10 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
         rereading = max(busy * busy_share_at(share, 1 / (1 + slowdown), poll.traffic) / share - work, 0.0)
         reading_w = curve.model.power.busy_w(curve.baseline_mhz, Amounts(dram=1.0))
         baseline_w = work * base.busy + rereading * reading_w + (1 - work - rereading) * base.idle
+        if curve.shares.opaque and curve.model.has_reference:
+            # Prompts show only as opaque time, which a deep cap overstates. The references have the true mix.
+            usual_w = curve.model.power.busy_w(curve.baseline_mhz, curve.model.references.amounts)
+            baseline_w = (work + rereading) * usual_w + (1 - work - rereading) * base.idle
     saved_w = baseline_w - busy * capped.busy - (1 - busy) * capped.idle
     return Cost((busy - work) * poll.seconds, saved_w * poll.seconds)
 

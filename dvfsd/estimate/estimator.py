@@ -18,7 +18,7 @@ from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
 
 # A fit costs as much as twenty polls, so one that nobody asks for waits this long.
-REFIT_S = 60.0
+REFIT_S = 30.0
 # A young model waits only this share of its age. A simple fraction would tie with windows of whole seconds.
 REFIT_AGE_SHARE = 0.49
 # With no rows under a cap, a fit serves only the prediction, and waits this long.
@@ -32,7 +32,7 @@ OPENING_S = 5.0
 # Two shares of a job that are this close give the same prior.
 SAME_SHARE = 0.03
 # A new source of counters, or work too brief to measure, is believed after this many windows in a row.
-LASTING_WINDOWS = 3
+PERSISTENT_WINDOWS = 3
 
 
 class Estimator:
@@ -127,7 +127,7 @@ class Estimator:
     def _has_usual_source(self, work: WorkDone) -> bool:
         """GPM and utilization.memory count on different scales, so a model has rows from only one of them."""
         self._odd_windows = 0 if work.from_gpm == self._from_gpm else self._odd_windows + 1
-        if self._odd_windows >= LASTING_WINDOWS:
+        if self._odd_windows >= PERSISTENT_WINDOWS:
             self._from_gpm, self._odd_windows, self._followed = work.from_gpm, 0, FollowedKind()
             self._start_again()
         return not self._odd_windows
@@ -168,7 +168,7 @@ class Estimator:
     def _note_faint_work(self) -> None:
         """Work that is too brief to measure is opaque. A window or two of it are only the ends of a burst."""
         self._faint_windows += 1
-        if self._faint_windows == LASTING_WINDOWS:
+        if self._faint_windows == PERSISTENT_WINDOWS:
             self.latest = Amounts(opaque=1.0)
             self.begin_phase()
 
@@ -181,7 +181,8 @@ class Estimator:
             self.missed_s += max(change.busy_s, 0.0) if self._rows[-1].cap_mhz else 0.0
             self._start_again()
             return
-        # The work keeps its pace on the GPU, so the old rows lose only what no longer fits.
+        # The work keeps its pace on the GPU, so the old rows lose only what no longer fits. The change came
+        # at some time within the rows that show it, so only their later half is sure to be new.
         old, new = self._rows[: -change.rows // 2], self._rows[-change.rows // 2 :]
         if change.energy_j:
             old = [replace(row, shows_power=False) for row in old]

@@ -46,8 +46,12 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
     if feasible.only_lowest:
         return min(caps, default=None)
 
-    # A cap above the clocks that the card holds does nothing.
-    caps = caps[: bisect_left(caps, True, key=lambda mhz: curve.safe_bound(mhz) <= 0)][::-1]
+    def does_nothing(cap_mhz: int) -> bool:
+        """The card would stay below this cap anyway, by itself or for its power limit."""
+        limited = feasible.allotted_w < math.inf and curve.watts(cap_mhz).busy > feasible.allotted_w
+        return limited or curve.safe_bound(cap_mhz) <= 0
+
+    caps = caps[: bisect_left(caps, True, key=does_nothing)][::-1]
     # The curve is smooth, so a coarse pass from the top finds where to look closely.
     costs = {}
     for cap_mhz in (*caps[::COARSE_STEPS], *caps[-1:]):
@@ -63,10 +67,8 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
 
 
 def _cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int) -> float:
-    """The energy under this cap over that with none. It is infinite if the cap is not feasible."""
+    """The energy under this cap over that with none, or infinity if it does not fit the allowance."""
     if upper_slowdown(curve, cap_mhz, terms.slowdown_budget) > feasible.allowance:
-        return math.inf
-    if curve.watts(cap_mhz).busy > feasible.allotted_w:
         return math.inf
     return curve.energy_ratio(cap_mhz, terms.host_w)
 

@@ -19,8 +19,6 @@ from dvfsd.sim.work import Activity, Glimpse, Recorded
 
 FOLDER = Path(__file__).with_name("recordings")
 RECORDINGS = tuple(sorted(path.stem for path in FOLDER.glob("*.csv")))
-# These were not tuned to fill the card, and most leave it idle while their host works.
-EVERYDAY = ("host_and_gpu_in_turn", "serve_embeddings", "train_graph_net", "train_waiting_for_loader")
 # This job's host prepares the next batch while the GPU works. The other jobs' hosts and GPUs take turns.
 OVERLAPPING = ("train_waiting_for_loader",)
 # A cautious fit to the run times of jobs whose kernels were made longer on a real H100, by giving them fewer

@@ -19,7 +19,7 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import SPIN
-from dvfsd.sim.recorded import DECODE_32, EVERYDAY, RECORDINGS, ROW_S, looped, recording
+from dvfsd.sim.recorded import DECODE_32, RECORDINGS, ROW_S, looped, recording
 from dvfsd.sim.specs import H100
 from dvfsd.sim.work import Activity, Work
 from testbed.figures import POINT, TARGET_BUDGET, Figure, Row, at_least, at_most, counters, percent, points
@@ -29,10 +29,11 @@ from testbed.scenarios.teams import Cluster, hosts_of
 from testbed.sweeps import with_gpm
 
 JOB_S, HOUR_S = 360.0, 3600.0
+# These were not tuned to fill the card, and most leave it idle while their host works.
+EVERYDAY = ("host_and_gpu_in_turn", "serve_embeddings", "train_graph_net", "train_waiting_for_loader")
 HEAVY = tuple(name for name in RECORDINGS if name not in EVERYDAY)
-EVERYDAY_BATCH = tuple(
-    name for name in EVERYDAY if not name.startswith("serve")
-)  # A server's measure is busy time.
+# A server's measure is busy time.
+EVERYDAY_BATCH = tuple(name for name in EVERYDAY if not name.startswith("serve"))
 # With GPM and without.
 SHARE_OF_BEST = {JOB_S: {True: 0.88, False: 0.75}, HOUR_S: {True: 0.95, False: 0.85}}
 EVERYDAY_SHARE = {JOB_S: 0.75, HOUR_S: 0.88}  # With GPM, under a budget of run time.

@@ -22,7 +22,7 @@ from dvfsd.sampler.records import Observation
 
 # A kept cap is reviewed after this long, times the number of rounds from one reference to the next.
 REVIEW_S = 5.0
-# A slot that is joined later than this is too short to measure in.
+# A step may begin or end this late. A slot that is joined any later is too short to measure in.
 LATE_S = 0.5
 
 

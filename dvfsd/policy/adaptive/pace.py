@@ -25,7 +25,7 @@ class Pace:
             return own_share
         # Equal GPUs with bursts of work differ too, if their windows do not cover the same time.
         same_time = abs(busiest.last_window_s - own.watch.last_window_s) < POLL_S / 2
-        waits = same_time or (team and not team.is_known_to_set_pace(own.terms.card.uuid))
+        waits = same_time or (team and not team.is_among_equals(own.terms.card.uuid))
         return max(own_share, busiest.busy_share) if waits else own_share
 
     def slowdown(self, own: Tracked, cap_mhz: int) -> float:

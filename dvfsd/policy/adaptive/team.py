@@ -92,8 +92,9 @@ class Team:
         smaller = bool(self._groups) and uuid not in self._groups[0]
         return smaller or self._untuned_pace_setter(self.tuned[uuid]) is not None
 
-    def is_known_to_set_pace(self, uuid: str) -> bool:
-        return bool(self._groups) and uuid in self.tuned and not self.may_wait(uuid)
+    def is_among_equals(self, uuid: str) -> bool:
+        """Whether all of the job's GPUs here are known to have as much to do as this one."""
+        return len(self._groups) == 1 and uuid in self.tuned and not self.may_wait(uuid)
 
     def _untuned_pace_setter(self, own: Tracked) -> Card | None:
         busy = (gpu for gpu in self.untuned.values() if gpu.watch.latest.is_busy)

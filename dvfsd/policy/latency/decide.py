@@ -41,7 +41,7 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
         return lifted(Cause.NO_SAVING, " because no lower clock is expected to save energy")
     if cap_mhz is None:
         return lifted(Cause.NO_SAVING, f" because no lower clock is known to keep the target of {target}")
-    if _in_reference(terms.team, served, now.wall_s):
+    if _in_reference(terms.team, served, now):
         return lifted(Cause.REFERENCE, " for a few seconds, to measure what the cap saves")
     which = _which_clock(terms, floor_mhz, least_mhz)
     reason = f"Capped at {cap_mhz} MHz, {which} to keep the server's target of {target}."
@@ -62,9 +62,12 @@ def _least_energy_mhz(gpus: Sequence[Tracked]) -> float:
     return max(least_energy_mhz(gpu.estimator.curve, gpu.terms) or math.inf for gpu in working)
 
 
-def _in_reference(server: str, gpus: Iterable[Tracked], wall_s: float) -> bool:
+def _in_reference(server: str, gpus: Sequence[Tracked], now: Instant) -> bool:
     """The slots follow from the wall clock, so all of a server's GPUs take them together."""
-    number, into_slot_s = slot_at(server, wall_s)
+    # When the work has changed, the model has lost its baseline, and cannot wait for a slot.
+    if any(now.monotonic_s - gpu.estimator.dropped_s < STEP_S for gpu in gpus):
+        return True
+    number, into_slot_s = slot_at(server, now.wall_s)
     # Few polls are in a slot, and only those need to count the references.
     return 0 <= into_slot_s < STEP_S and (number % RARE_ROUNDS == 0 or any(map(_lacks_references, gpus)))
 
