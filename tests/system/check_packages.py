@@ -86,6 +86,7 @@ def test_both_packages_hold_the_files_that_install_service_writes(packages, unpa
             assert packaged.read_text() == (CHECKOUT / "systemd" / source).read_text()
         page = gzip.decompress((tree / "usr/share/man/man1/dvfsd.1.gz").read_bytes()).decode()
         assert f'"dvfsd {__version__}"' in page
+        assert (tree / "usr/share/doc/dvfsd/CHANGELOG.md").is_file()  # The manual's upgrade steps lead there.
 
 
 def test_the_packages_hold_no_path_of_the_machine_that_built_them(packages, unpacked):
