@@ -62,7 +62,7 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Measure each GPU with synthetic kernels. Changes no setting."""
-    load_config_or_defaults(config)
+    load_config_or_defaults(config, simulated=simulate)
     usual_s = SUSTAINED_SECONDS if sustained else SECONDS
     seconds = usual_s if duration is None else seconds_in(duration)
     intervals = SUSTAINED_INTERVALS if sustained else 1

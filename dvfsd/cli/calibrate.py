@@ -68,7 +68,7 @@ def calibrate(
     json: JsonOption = False,
 ) -> None:
     """Measure a GPU at a range of clocks, or read such a sweep, and write its profile."""
-    settings = load_config_or_defaults(config)
+    settings = load_config_or_defaults(config, simulated=simulate)
     if sweep:
         if command or kernel or clocks or simulate:
             raise InputError("--from measures nothing, so it takes no job, --kernel, --clocks or --simulate.")

@@ -41,7 +41,7 @@ def record(
     config: ConfigOption = None,
 ) -> None:
     """Write a trace of the GPUs' counters, for `dvfsd replay`. Changes no setting."""
-    load_config_or_defaults(config)
+    load_config_or_defaults(config, simulated=simulate)
     seconds = None if duration is None else seconds_in(duration)
     if simulate and node and str(file) in NODES:  # `record --simulate h100 FILE` has the two swapped.
         file, node = Path(node), str(file)

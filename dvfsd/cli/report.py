@@ -37,7 +37,7 @@ def report(
 ) -> None:
     """Show the energy used and saved, and who was slowed, by period, GPU, class, job or account."""
     output = Output(json, csv, html)
-    settings = load_config_or_defaults(config) if simulated else load_config(config)
+    settings = load_config_or_defaults(config, simulated=True) if simulated else load_config(config)
     zone = ZoneInfo(settings.timezone) if settings.timezone else None
     if html is None:
         groupings = [by or (By.PERIOD if job is None else By.GPU)]

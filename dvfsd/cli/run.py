@@ -31,6 +31,8 @@ from dvfsd.servers.http import HttpSource
 from dvfsd.servers.owners import Owners
 
 DEMO_NODE = "demo"  # The commands that measure default to a node whose cards are all alike.
+# On the service's own port, a simulation could neither run beside the service nor let it start again.
+SIMULATED_LISTEN = "127.0.0.1:19481"
 
 T = TypeVar("T")
 
@@ -76,7 +78,7 @@ def run(
         slowdown_of=_parsed("--slowdown-of", slowdown_of, partial(parse_choice, SlowdownOf)),
     )
     chosen, defaults = _simulated(name) if name else _real()
-    load = load_config_or_defaults if name else load_config
+    load = partial(load_config_or_defaults, simulated=True) if name else load_config
     with logging_to_stderr(), _retried_while_absent():
         restart = run_daemon(
             chosen,
@@ -99,7 +101,7 @@ def _simulated(name: str) -> tuple[Node, Config]:
 
     simulated = open_driver(name, seed=crc32(given_node_name().encode()))
     node = Node(simulated, simulated.identify, partial(SimSource, simulated.world), name)
-    return node, Config(mode=Mode.CONTROL, servers=default_servers(name))
+    return node, Config(mode=Mode.CONTROL, listen=SIMULATED_LISTEN, servers=default_servers(name))
 
 
 @contextmanager

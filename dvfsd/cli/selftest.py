@@ -25,7 +25,7 @@ def selftest(
     json: JsonOption = False,
 ) -> None:
     """Check that each empty GPU follows its lever, and put it back."""
-    settings = load_config_or_defaults(config)
+    settings = load_config_or_defaults(config, simulated=simulate)
     outcomes = []
     with (
         open_experiment(simulated_node(node, simulate)) as experiment,

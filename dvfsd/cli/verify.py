@@ -57,7 +57,8 @@ def verify(
     json: JsonOption = False,
 ) -> None:
     """Time a job with the daemon held and tuning, and compare that with what dvfsd claims."""
-    settings = load_config_or_defaults(config, Config(mode=Mode.CONTROL if simulate else Mode.OBSERVE))
+    defaults = Config(mode=Mode.CONTROL if simulate else Mode.OBSERVE)
+    settings = load_config_or_defaults(config, defaults, simulated=simulate)
     node, job = node_and_command(command, simulate)
     if not job:
         raise InputError("no job was given. Put it last, like `dvfsd verify -- ./job`.")
