@@ -1,4 +1,8 @@
-"""The test for a change in the work: do the latest rows still fit the model?"""
+"""The test for a change in the work: do the latest rows still fit the model?
+
+A row is a second or two of a job's work under one cap. A cap's stretch is the uncapped clock over the capped
+one, less 1.
+"""
 
 from collections.abc import Sequence
 from statistics import median_low
@@ -23,15 +27,19 @@ KNOWN_REACH = 0.05
 
 
 class Change(NamedTuple):
-    """Each figure is what the rows have beyond the model's, or 0 if they fit it."""
+    """A change in the work. Each figure is the rows' excess over the model's value, or 0 if they fit it."""
 
-    rows: int  # How many of the latest rows show it.
+    rows: int  # This many of the latest rows show the change.
     busy_s: float
     energy_j: float
     progress_s: float
 
 
 def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Change | None:
+    """Test the latest rows' busy time and energy against the model, and return any change that they show.
+
+    With `of_progress`, the work that is done in a second of run time is tested too.
+    """
     known = max((model.stretch(mhz) + KNOWN_REACH for mhz in model.measured_mhz), default=0.0)
     for count in ROW_COUNTS if model.has_work else ():
         latest = rows[-count:]
@@ -54,9 +62,10 @@ def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Chan
 
 
 def _misfit(response: Response, points: Sequence[Point], min_share: float) -> float:
+    """How far the points' sum lies above the fit, or 0 if that is within noise or under `min_share` of it."""
     residual = response.residual(points)
     if abs(residual.mean) <= max(MISFIT_ERRORS * residual.sd, min_share * sum(each.value for each in points)):
         return 0.0
-    # Most of the rows must share it, or it is a stall or a false reading.
+    # Most of the rows must share the residual, or it comes from a stall or a false reading.
     parts = ((each.value - response.value(each.cap_mhz, each.amounts)) / residual.mean for each in points)
     return residual.mean if median_low(parts) > 1 / (4 * len(points)) else 0.0

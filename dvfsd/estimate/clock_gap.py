@@ -12,16 +12,22 @@ from dvfsd.sampler.records import Amounts
 
 # A clock may run this share below the reported one, which is twice the most that has been seen.
 MAX_GAP = 0.24
-# The standard deviation of the gap's change under a cap, when the gap stays about the same.
+# A cap that leaves the gap about the same changes it with this standard deviation.
 NARROW_SD = 0.01
-# The standard deviation when the gap really moves. Power limits on an H100 and an H200 moved it by up to 9%.
+# A cap that really moves the gap changes it with this standard deviation. Power limits on an H100 and an H200
+# moved it by up to 9%.
 WIDE_SD = 0.06
-# The prior probability that a cap moves the gap by the wide amount.
+# This is the prior probability that a cap moves the gap by the wide amount.
 WIDE_CHANCE = 0.2
 
 
 def clock_gap(by_all: Normal, by_bytes: Normal | None, shares: Amounts, stretch: float) -> Normal:
-    """The posterior mean and standard deviation. `shares` are those of the time that goes to each amount."""
+    """The posterior mean and standard deviation of the change that a cap makes to the gap.
+
+    `by_all` is the slowdown that all of the counters give, and `by_bytes` is that which bytes alone give, if
+    it is known. `shares` are the shares of the time that go to each kind of work. `stretch` is the share by
+    which the cap lengthens a cycle.
+    """
     cycles_share = shares.cycles
     if not stretch or cycles_share < NARROW_SD:
         return Normal(0.0, 0.0)
@@ -37,10 +43,11 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, shares: Amounts, stretch:
     narrow_gain, wide_gain = narrow / (narrow + noise), wide / (wide + noise)
     gain = narrow_gain + chance * (wide_gain - narrow_gain)
     error = math.sqrt(gain * noise + chance * (1 - chance) * (seen * (wide_gain - narrow_gain)) ** 2)
-    # A gap has been seen only under Tensor Core work, so no other keeps a margin for one that is unproven.
+    # A gap has been seen only under Tensor Core work, so the error of other work is cut to the narrow one.
     tensor_part = shares.tensor / cycles_share
     error -= max(error - NARROW_SD, 0.0) * (1 - tensor_part)
-    # More slowdown is believed in full, but less barely, as a copy beside the work keeps its pace.
+    # Bytes that show more slowdown are believed in full. Bytes that show less are hardly believed, since a
+    # copy that runs beside the work keeps its pace under any cap.
     return Normal(max(gain * seen, -NARROW_SD * tensor_part), error)
 
 

@@ -11,7 +11,8 @@ from dvfsd.estimate.records import Subject
 from dvfsd.estimate.rows import MEMORY_S
 from dvfsd.sampler.records import Observation, WorkDone
 
-# A window lasts a second and the first is not trusted, so fewer would leave the estimate to the profile.
+# A run needs this many busy windows. A window lasts a second and the first is not trusted, so fewer would
+# leave the estimate to the profile.
 MIN_WINDOWS = 3
 # A longer run is thinned to this length, or the estimator would forget the first run during the second.
 LONGEST_RUN_S = MEMORY_S / 3
@@ -26,9 +27,10 @@ def has_enough_work(run: Iterable[Observation]) -> bool:
 def fitted_curve(
     subject: Subject, uncapped: Sequence[Observation], capped: Sequence[Observation], cap_mhz: int
 ) -> Curve | None:
-    """The runs may have been made in either order, and any time apart.
+    """Fit the estimator to a run with no cap and a run under `cap_mhz`, and return its curve.
 
-    None if one had too little work, or if the estimator saw a change and dropped its references.
+    The runs may have been made in either order, and any time apart. The result is None if one had too little
+    work, or if the estimator saw a change and dropped what it had measured with no cap.
     """
     if not (has_enough_work(uncapped) and has_enough_work(capped)):
         return None

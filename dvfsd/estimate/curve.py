@@ -1,4 +1,9 @@
-"""What each cap would do to one mix of work. Every policy, the prediction and the ledger read this curve."""
+"""What each cap would do to one mix of work. Every policy, the prediction and the ledger read this curve.
+
+The mix is given as amounts: the bytes and cycles that the counters show. Busy time that no counter explains
+is opaque. A cap's stretch is the uncapped clock over the capped one, less 1. In this file, "hidden" means
+slowdown that no counter shows, and "overlap" means delay that the host's own work covers.
+"""
 
 import math
 from functools import cached_property
@@ -15,10 +20,12 @@ from dvfsd.estimate.throttles import Heat
 from dvfsd.gpu.records import Counter
 from dvfsd.sampler.records import Amounts
 
-# utilization.memory reads 100 from about 78% of peak bandwidth, while streaming kernels reach 92%.
+# Work can slow by this share while utilization.memory stays at 100. That counter reads 100 from about 78% of
+# peak bandwidth, while streaming kernels reach 92%.
 HIDDEN_SLOWDOWN = 92 / 78 - 1
-# How fast that loss shrinks above the lowest cap that still reads 100. It is an assumption: a roofline loses
-# nothing until its knee, a mix of kernels loses in a line (a power of 1), and streaming programs lie between.
+# The slowdown that a saturated counter conceals grows with this power of the stretch, up to the lowest cap
+# that still reads 100. It is an assumption: a roofline loses nothing until its knee, a mix of kernels loses
+# in a line (a power of 1), and streaming programs lie between.
 KNEE_POWER = 3.0
 # Work whose amounts add up to less than this share of its time spends most of that where no counter looks.
 FULL_LOAD = 0.5
@@ -37,12 +44,14 @@ class Impact(Struct, frozen=True):
     safe_bound: float = 0.0  # The slowdown if the work follows the clock in full, less any slack that it has.
     slowdown: float = 0.0  # The likeliest extra busy time, as a share of the uncapped busy time.
     error: float = 0.0  # The standard error of `slowdown`.
-    hidden: float = 0.0  # The most that may be lost beyond `slowdown`, where no counter would show that.
+    hidden: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
     overlap: float = 0.0  # The share of the extra busy time that adds no run time.
     overlap_error: float = 0.0  # The standard error of `overlap`.
 
 
 class Curve:
+    """A model's predictions of time, power and energy for one mix of work, cached for each cap."""
+
     def __init__(
         self, model: Model, amounts: Amounts, slowdown_of: SlowdownOf, heat: Heat | None = None
     ) -> None:
@@ -53,9 +62,10 @@ class Curve:
 
     @cached_property
     def baseline_mhz(self) -> int | None:
-        """The cap that heat would impose if dvfsd did not.
+        """The cap that heat would impose if dvfsd did not, or None if heat would impose none.
 
-        A card cools under a cap. It then runs a reference faster than it could keep up.
+        The baseline is taken at this clock. A card cools under a cap, and so when the cap is lifted for a
+        moment it runs faster than it could keep up.
         """
         if self.heat and self.watts(None).busy > self.heat.power_w:
             return self.heat.sm_mhz
@@ -91,10 +101,12 @@ class Curve:
 
     @property
     def source(self) -> BaselineSource:
+        """Whether the curve rests on measurements both with and without a cap, or only on the profile."""
         measured = self.model.has_reference and self.model.measured_mhz
         return BaselineSource.REFERENCE if measured else BaselineSource.PROFILE
 
     def safe_bound(self, cap_mhz: int | None) -> float:
+        """The most that a cap can slow any work, against the baseline."""
         return (1 + self.model.expected.safe_bound(cap_mhz)) / (1 + self.model.stretch(self.baseline_mhz)) - 1
 
     def at(self, cap_mhz: int | None) -> Impact:
@@ -125,14 +137,15 @@ class Curve:
         slowdown, error = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
         bound = self.safe_bound(cap_mhz)
         hidden = self._hidden_by_saturation(cap_mhz) + self._unseen_share * max(bound - slowdown, 0.0)
-        # Slack is judged by bytes, and peers may run other kernels, so it counts only once it is tried.
+        # A GPU that waits for its peers has slack, and can slow down without slowing the job. Slack is judged
+        # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
         slowest = (model.expected.share if tried else 1.0) * (1 + bound) - 1
         impact = Impact(slowest, min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1), error, hidden)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)
-        most = min((1 / self.busy_share - 1) / slowdown, 1.0)  # No more can be hidden than the idle time.
+        most = min((1 / self.busy_share - 1) / slowdown, 1.0)  # The overlap cannot exceed the idle time.
         return replace(impact, overlap=min(max(overlap, 0.0), most), overlap_error=min(error, most))
 
     @cached_property
@@ -145,7 +158,10 @@ class Curve:
         return (1 - self.shares.opaque) * max(1 - sum(counted) / time_s / FULL_LOAD, 0.0)
 
     def _hidden_by_saturation(self, cap_mhz: int | None) -> float:
-        """At the lowest cap where the memory counter is still stuck at 100, all that it hides may be lost."""
+        """The slowdown that may pass unseen under this cap because utilization.memory is stuck at 100.
+
+        It is largest at the lowest cap at which the counter still reads 100, and shrinks above that cap.
+        """
         if not self.saturated_share:
             return 0.0
         edge = self.saturated_until

@@ -49,14 +49,20 @@ class Effects:
         self._missed_s = 0.0
 
     def close_window(self, curve: Curve, missed_s: float) -> None:
-        """`missed_s` is all the delay so far that the estimator found only when the work changed."""
+        """Work out the polls' costs again by the window that has just ended, and note the corrections.
+
+        `missed_s` is all the delay so far that the estimator found only when the work changed.
+        """
         self._owed, self._found = self._owed.plus(self._found), Cost(missed_s - self._missed_s)
         for poll, assumed in self._open:
             self._found = self._found.plus(_cost(curve, poll)).plus(assumed, -1)
         self._open, self._missed_s = [], missed_s
 
     def of(self, curve: Curve, poll: Poll, used_j: float) -> Effect:
-        """The saving is the model's, and not a difference from this poll's energy, since power lags work."""
+        """The effect to book for one poll, with as much of the earlier corrections as fits in it.
+
+        The saving is the model's, and not a difference from this poll's energy, since power lags work.
+        """
         cost = _cost(curve, poll)
         busy_s = poll.busy * poll.seconds
         if cost.delay_s < 0:  # The ledger's sums only grow, so time that was gained comes off later delay.
@@ -74,7 +80,7 @@ class Effects:
 
 
 def _cost(curve: Curve, poll: Poll) -> Cost:
-    """Set a poll against the same work with no cap."""
+    """The delay and the saving of one poll, against the same work with no cap."""
     capped, base, impact = curve.watts(poll.cap_mhz), curve.watts(curve.baseline_mhz), curve.at(poll.cap_mhz)
     slowdown = max(impact.slowdown, poll.job_slowdown)
     if curve.baseline_mhz and curve.baseline_mhz < (poll.cap_mhz or math.inf):
@@ -84,13 +90,15 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
     busy, work = poll.busy, poll.busy / (1 + slowdown)
     baseline_w = work * base.busy + (1 - busy + impact.overlap * (busy - work)) * base.idle
     if poll.traffic and poll.traffic.keeps_pace:
-        # With no cap it would not rest for all of the time gained, but take more steps with smaller batches.
+        # With no cap a server would not rest for all of the time gained. It would take more steps with
+        # smaller batches, and read the model's weights again in each.
         share = curve.model.busy_share or 1.0
         rereading = max(busy * busy_share_at(share, 1 / (1 + slowdown), poll.traffic) / share - work, 0.0)
         reading_w = curve.model.power.busy_w(curve.baseline_mhz, Amounts(dram=1.0))
         baseline_w = work * base.busy + rereading * reading_w + (1 - work - rereading) * base.idle
         if curve.shares.opaque and curve.model.has_reference:
-            # Prompts show only as opaque time, which a deep cap overstates. The references have the true mix.
+            # Prompts show only as time that no counter explains, which a deep cap overstates. The windows
+            # that ran with no cap have the true mix.
             usual_w = curve.model.power.busy_w(curve.baseline_mhz, curve.model.references.amounts)
             baseline_w = (work + rereading) * usual_w + (1 - work - rereading) * base.idle
     saved_w = baseline_w - busy * capped.busy - (1 - busy) * capped.idle

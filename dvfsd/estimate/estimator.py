@@ -1,4 +1,9 @@
-"""Follows one job on one GPU: gathers its rows, drops them when the work changes, and refits the model."""
+"""Follows one job on one GPU: gathers its rows, drops them when the work changes, and refits the model.
+
+A window is about a second of readings, and a row is a sum of windows under one cap. A reference is a busy row
+with no cap. Amounts are the bytes and cycles of work that the counters show, and busy time that no counter
+explains is opaque.
+"""
 
 import math
 
@@ -19,9 +24,10 @@ from dvfsd.sampler.records import Amounts, Observation, WorkDone
 
 # A fit costs as much as twenty polls, so one that nobody asks for waits this long.
 REFIT_S = 30.0
-# A young model waits only this share of its age. A simple fraction would tie with windows of whole seconds.
+# A young model is refitted after this share of its age. It is not exactly a half, which would tie with
+# windows of whole seconds.
 REFIT_AGE_SHARE = 0.49
-# With no rows under a cap, a fit serves only the prediction, and waits this long.
+# A model with no rows under a cap is refitted this often, since it serves only to predict a saving.
 PREDICTION_REFIT_S = 120.0
 # The mix of work that a cap is chosen for is a mean with this time constant.
 MIX_S = 150.0
@@ -29,7 +35,7 @@ MIX_S = 150.0
 PHASE_WINDOWS = 5
 # Work that follows a pause of this length is taken to be warming up for as long again.
 OPENING_S = 5.0
-# Two shares of a job that are this close give the same prior.
+# The model is not refitted when this GPU's share of its job moves by less than this.
 SAME_SHARE = 0.03
 # A new source of counters, or work too brief to measure, is believed after this many windows in a row.
 PERSISTENT_WINDOWS = 3
@@ -40,7 +46,7 @@ class Estimator:
         self.subject = subject
         self.changes = 0  # How often the baseline has changed, so that old estimates cannot be revised.
         self.dropped_s = -math.inf  # When the rows were last dropped.
-        self.missed_s = 0.0  # The delay that the model had missed when the work changed.
+        self.missed_s = 0.0  # The total delay that came to light only when a change in the work was found.
         self.latest = Amounts(opaque=1.0)  # The amounts in the last busy window.
         self._mix = Amounts()
         self._rows: list[Row] = []
@@ -53,12 +59,13 @@ class Estimator:
         self._began_s = math.inf  # When the oldest busy row began.
         self._fitted_s = self._busy_until_s = self._resumed_s = -math.inf
         self.model = Model(self._rows, Expected(subject.card, subject.profile, self._clocks))
-        self.curve = self.curve_for(self.latest)  # For the recent mix.
+        self.curve = self.curve_for(self.latest)  # This curve is for the recent mix of work.
 
     def curve_for(self, amounts: Amounts) -> Curve:
         return Curve(self.model, amounts, self.subject.slowdown_of, self._throttles.heat)
 
     def follow(self, subject: Subject) -> None:
+        """Take up the GPU's settings, and refit if its profile or its budget's measure has changed."""
         before, self.subject = self.subject, subject
         if (subject.profile, subject.slowdown_of) != (before.profile, before.slowdown_of):
             self.refit()
@@ -76,8 +83,12 @@ class Estimator:
         self.curve = self.curve_for(self._mix)
 
     def note_share(self, share: float, *, waits: bool) -> None:
-        """For a job on several GPUs: this one's part of the work, over that of the busiest."""
-        # A GPU's waits for its peers look like dips of utilization.memory, but shrink under a cap.
+        """Note this GPU's share of a job on several GPUs: its work over that of the busiest one.
+
+        `waits` says that it seems to wait for another GPU.
+        """
+        # A dip of utilization.memory usually counts as work that follows the clock. A GPU's waits for its
+        # peers look like such dips but shrink under a cap, so the dips of a GPU that waits are left out.
         drops_dips = waits and self._dips_are_work and Counter.GPM not in self.subject.card.counters
         if drops_dips:
             self._dips_are_work, self._mix = False, Amounts()
@@ -89,7 +100,11 @@ class Estimator:
     def add(
         self, seen: Observation, work: WorkDone, cap_mhz: int | None, *, job_busy_s: float, attributable: bool
     ) -> None:
-        """Take in a window. `job_busy_s` is above the GPU's own busy time if it waited for another GPU."""
+        """Take in a window, and refit the model if that is due.
+
+        `job_busy_s` is above the GPU's own busy time if it waited for another GPU. `attributable` says that
+        no other GPU's cap can have set the pace.
+        """
         now_s = seen.end_s
         if not self._has_usual_source(work):
             return
@@ -125,7 +140,10 @@ class Estimator:
             self.refit()
 
     def _has_usual_source(self, work: WorkDone) -> bool:
-        """GPM and utilization.memory count on different scales, so a model has rows from only one of them."""
+        """Whether the window comes from the same counters as the rows. If others persist, start again.
+
+        GPM and utilization.memory count on different scales, so a model has rows from only one of them.
+        """
         self._odd_windows = 0 if work.from_gpm == self._from_gpm else self._odd_windows + 1
         if self._odd_windows >= PERSISTENT_WINDOWS:
             self._from_gpm, self._odd_windows, self._followed = work.from_gpm, 0, FollowedKind()
@@ -133,6 +151,7 @@ class Estimator:
         return not self._odd_windows
 
     def _note_throttles(self, seen: Observation, work: WorkDone, cap_mhz: int | None) -> int | None:
+        """Note the card's power limit and heat, and return the lower of dvfsd's cap and the heat's."""
         throttles, heat = self._throttles, self._throttles.heat
         stands_for_cap = seen.setting.power_limit_w and self.subject.lever is Lever.POWER_LIMIT
         drawn_w = self.model.references.energy_j / (self.model.references.seconds or 1.0)
@@ -145,7 +164,7 @@ class Estimator:
         return cap_mhz
 
     def _as_modelled(self, work: WorkDone, cap_mhz: int | None, *, is_reference: bool) -> WorkDone:
-        """A window is wholly opaque if it is of another kind than the model follows."""
+        """The window as the model takes it: wholly opaque, unless it is of the kind that is modelled."""
         if not self._dips_are_work:
             return replace(work, amounts=work.bytes_only)
         if is_reference:
@@ -166,13 +185,17 @@ class Estimator:
             self._clocks = self._clocks.with_window(work, now_s, self.subject.card)
 
     def _note_faint_work(self) -> None:
-        """Work that is too brief to measure is opaque. A window or two of it are only the ends of a burst."""
+        """Count a window whose work is too brief to measure. Several in a row begin a phase of opaque work.
+
+        One or two such windows are only the ends of a burst.
+        """
         self._faint_windows += 1
         if self._faint_windows == PERSISTENT_WINDOWS:
             self.latest = Amounts(opaque=1.0)
             self.begin_phase()
 
     def _drop_outdated_rows(self) -> None:
+        """If the work has changed, drop all of the rows, or only their power or progress if the rest fits."""
         of_progress = self.subject.slowdown_of is SlowdownOf.RUN_TIME
         if not (change := find_change(self.model, self._rows, of_progress=of_progress)):
             return

@@ -11,7 +11,11 @@ from dvfsd.estimate.time_model import TimeModel
 
 
 class Model:
-    """With no rows under a cap, it gives back its prior, which is the profile. That is the prediction."""
+    """The three fits to a job's rows, each of which is a sum of its readings under one cap.
+
+    With no rows under a cap, the model gives back its prior, which is the card's profile. That is how a
+    saving is predicted for work that is only observed.
+    """
 
     def __init__(self, rows: Sequence[Row], expected: Expected) -> None:
         self.rows, self.expected = rows, expected
@@ -31,6 +35,7 @@ class Model:
 
     @cached_property
     def references(self) -> Row:
+        """The sum of the busy rows in which none of the job's GPUs had a cap."""
         return total(row for row in self.rows if row.is_reference)
 
     @cached_property

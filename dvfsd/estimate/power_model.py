@@ -1,4 +1,8 @@
-"""The power that a job draws under each cap: its energy, fitted to the idle time and each amount's."""
+"""The power that a job draws under each cap.
+
+Energy is regressed on the idle time and on the busy time that goes to each amount. An amount is one kind of
+work that the counters show, such as DRAM traffic or Tensor Core cycles.
+"""
 
 from collections.abc import Sequence
 

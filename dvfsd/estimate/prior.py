@@ -10,7 +10,8 @@ from dvfsd.estimate.clocks import UncappedClocks
 from dvfsd.gpu.records import Card
 from dvfsd.sampler.records import Amounts
 
-# Shares of the peak bandwidth. Matrix products move up to the first, and streaming kernels from the second.
+# Matrix products use up to the first of these shares of the peak bandwidth, and streaming kernels use at
+# least the second.
 COMPUTE_BANDWIDTH, MEMORY_BANDWIDTH = 0.2, 0.78
 
 Shape = Callable[[int | None], float]  # A quantity under a cap, over the same with none.
@@ -25,7 +26,7 @@ _RatiosAt = Callable[[int | None], Ratios]
 
 
 def expected_ratios(profile: Profile, work_class: WorkClass, from_mhz: float, to_mhz: float) -> Ratios:
-    """Each value at `to_mhz` over that at `from_mhz`."""
+    """The power and the time that the profile expects at `to_mhz`, each over that at `from_mhz`."""
     if to_mhz > from_mhz:
         return Ratios(*(1 / ratio for ratio in expected_ratios(profile, work_class, to_mhz, from_mhz)))
     if not 0 < to_mhz < from_mhz:
@@ -48,7 +49,10 @@ class Expected:
         self._ratios = cache(self._class_ratios)
 
     def time_shapes(self, mix: Amounts, busy_s: float) -> list[Shape]:
-        """In the order of `Amounts`. A GPU with a smaller share slows the job only past its slack."""
+        """For each field of `Amounts` in turn, how its time is expected to grow under a cap.
+
+        A GPU with a smaller share of the job slows the job only once it takes longer than the busiest GPU.
+        """
 
         def shape(ratios: _RatiosAt) -> Shape:
             return lambda cap_mhz: max(self.share * ratios(cap_mhz).time, 1.0)
@@ -62,12 +66,20 @@ class Expected:
         return list(map(shape, self._by_amount(mix, busy_s)))
 
     def idle_power(self, cap_mhz: int | None) -> float:
-        """No power limit binds an idle card, so it falls from the boost clock."""
+        """The idle power under a cap, over that with none.
+
+        No power limit binds an idle card, so with no cap it is taken to hold the boost clock.
+        """
         boost_mhz = self.clocks.boost_mhz
         held_mhz = min(cap_mhz or boost_mhz, boost_mhz)
         return expected_ratios(self._profile, WorkClass.IDLE, boost_mhz, held_mhz).power
 
     def _by_amount(self, mix: Amounts, busy_s: float) -> list[_RatiosAt]:
+        """For each field of `Amounts` in turn, its expected power and time as a function of the cap.
+
+        DRAM traffic blends the memory curve with the compute curve, by how much bandwidth the work uses. The
+        time of opaque work, which no counter explains, follows the clock in full.
+        """
         bandwidth = mix.dram / max(busy_s - mix.opaque, mix.dram) if mix.dram else 1.0
         memory_bound = min(
             max((bandwidth - COMPUTE_BANDWIDTH) / (MEMORY_BANDWIDTH - COMPUTE_BANDWIDTH), 0), 1

@@ -1,7 +1,7 @@
-"""The work that a job does in a second of run time under each cap, which shows what its host hides.
+"""The work that a job does in a second of run time under each cap, which shows how much delay reaches it.
 
 The prior is that the host and the GPU take turns, so that all extra busy time is extra run time. That is the
-most that a cap can cost. Where they overlap, the work in a second falls less.
+most that a cap can cost. Where the host works while the GPU does, the work in a second falls less.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,8 @@ class ProgressModel:
         def in_turn(cap_mhz: int | None) -> float:
             return 1 / (1 + share * self._time.mix_growth(cap_mhz))
 
-        # No more than the extra busy time can be hidden, so a job that is seldom busy departs little.
+        # The host can overlap no more than the extra busy time, so a job that is seldom busy departs little
+        # from the prior.
         seconds = Regressor(Normal(share, share), in_turn, departure_scale=share)
         points = [self.point(row) for row in self._rows if row.attributable and row.shows_progress]
         return Response([seconds], self._expected.stretch, points, ASSUMED_SCATTER * share)

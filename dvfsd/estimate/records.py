@@ -49,4 +49,5 @@ class Effect(Struct, frozen=True):
     slowdown: float = 0.0  # Extra busy time, as a share of the uncapped time.
     energy_ratio: float = 1.0  # Energy used, over what the same work would have cost.
     source: BaselineSource = BaselineSource.REFERENCE
-    overlap: float = 0.0  # The share of the extra busy time that the host hides, so that it adds no run time.
+    # The share of the extra busy time that overlaps the host's work, and so adds no run time.
+    overlap: float = 0.0

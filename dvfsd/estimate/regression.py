@@ -29,15 +29,15 @@ class Case(NamedTuple):
 
     terms: Vector
     target: float
-    size: float  # The variance of the noise is in proportion to it.
+    size: float  # The variance of the case's noise is in proportion to this.
     isolated: bool  # It lies far in time from the others of its kind, so its noise is independent of theirs.
 
 
 class Fit(NamedTuple):
     weights: Vector
     used: Sequence[int]  # The weights that some case bears on. The others are still as their priors say.
-    covariance: Matrix  # Of the used weights.
-    unused_sds: Vector  # The prior's standard deviation for each of the others, and 0 for a used one.
+    covariance: Matrix  # The covariance of the used weights.
+    unused_sds: Vector  # The prior's standard deviation for each unused weight, and 0 for a used one.
     scatter: float  # The standard deviation of the noise in a case of size 1.
 
     def value(self, terms: Vector) -> float:
@@ -55,7 +55,11 @@ def dot(one: Vector, other: Vector) -> float:
 
 
 def regress(cases: Sequence[Case], priors: Sequence[Normal], assumed_scatter: float) -> Fit:
-    """A first pass finds how much the cases scatter, and how alike neighbours err. A second one uses that."""
+    """Fit the weights to the cases, in two passes.
+
+    The first pass finds how much the cases scatter, and how autocorrelated their residuals are. The second
+    weighs the cases by those two figures.
+    """
     used = [j for j, column in enumerate(zip(*(case.terms for case in cases), strict=True)) if any(column)]
     unused_sds = [0.0 if j in used else prior.sd for j, prior in enumerate(priors)]
     isolated = _moments([case for case in cases if case.isolated], used)
@@ -105,7 +109,7 @@ def _autocorrelation_factor(residuals: Vector) -> float:
 
 
 def _inverse(matrix: Matrix) -> Matrix:
-    """Gauss-Jordan elimination in place. The priors make the matrix positive definite, so no pivot is 0."""
+    """Invert a matrix by Gauss-Jordan elimination. The priors make it positive definite, so no pivot is 0."""
     rows = [list(row) for row in matrix]
     for i in range(len(rows)):
         scale, rows[i][i] = 1 / rows[i][i], 1.0

@@ -22,7 +22,7 @@ BEND_SD = 0.25
 
 
 class Regressor(NamedTuple):
-    """One of the amounts."""
+    """One of the amounts a in the equation, with its prior and its shape."""
 
     weight: Normal  # The prior of w.
     shape: Callable[[int | None], float]
@@ -48,6 +48,8 @@ class _Basis(NamedTuple):
 
 
 class Response:
+    """The equation above, fitted to some measurements."""
+
     def __init__(
         self,
         regressors: Sequence[Regressor],
@@ -65,7 +67,8 @@ class Response:
         ]
         self._bases: dict[int | None, _Basis] = {}
         # Noise that grows with the amounts makes each cap's fitted total equal its measured total, so that
-        # noise in the counters does not flatten the curve. References lie far apart, and capped rows do not.
+        # noise in the counters does not flatten the curve. Points with no cap lie far apart in time, and so
+        # count as independent, while capped ones follow each other.
         cases = [
             Case(self._terms(cap_mhz, amounts), value, size=sum(amounts), isolated=cap_mhz is None)
             for cap_mhz, amounts, value in points

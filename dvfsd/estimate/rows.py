@@ -1,4 +1,7 @@
-"""The rows of the regression: what a job did under each cap, in bounded memory."""
+"""The rows of the regression: what a job did under each cap, in bounded memory.
+
+A window is about a second of one GPU's readings. A row adds up windows that ran under the same cap.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,9 +12,11 @@ from msgspec.structs import replace
 
 from dvfsd.sampler.records import BUSY_SHARE, Amounts
 
-# A row takes windows until it is this long, which is the two that a reference or a probe gives.
+# A row takes windows until it is this long. That makes two windows, which is what one brief measurement with
+# no cap, or at a trial clock, gives.
 ROW_S = 1.5
-# Beyond this many rows, the oldest are merged, which keeps what they say of each cap but not of the mix.
+# Beyond this many rows, the oldest are merged. That keeps what they say of each cap, but loses how the mix of
+# work varied between them.
 MAX_ROWS = 80
 # A merged row loses weight with this time constant, since a real job drifts.
 MEMORY_S = 1800.0
@@ -28,10 +33,10 @@ class Row(Struct, frozen=True):
     energy_j: float = 0.0
     amounts: Amounts = Amounts()
     bytes_only: Amounts = Amounts()
-    saturated_s: float = 0.0
-    rounding_s: float = 0.0
+    saturated_s: float = 0.0  # The busy time in which utilization.memory was stuck at 100.
+    rounding_s: float = 0.0  # The error in busy time that comes from counters in whole percents.
     flops: float = 0.0
-    # These are false for work that is no fair sample of the job as it is now, in that respect.
+    # These two are False if the row's power, or its progress, is no fair sample of the job as it is now.
     shows_power: bool = True
     shows_progress: bool = True
 
@@ -41,11 +46,12 @@ class Row(Struct, frozen=True):
 
     @property
     def is_reference(self) -> bool:
+        """Whether the row shows the work with no cap on this GPU, or on one that it waits for."""
         return self.cap_mhz is None and self.attributable and self.is_busy
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Rows with one key may be added up."""
+        """What two rows must have in common to be added up."""
         return self.cap_mhz, self.attributable, self.is_busy, self.shows_power, self.shows_progress
 
     def plus(self, other: "Row", weight: float = 1.0) -> "Row":
@@ -71,6 +77,7 @@ def total(rows: Iterable[Row]) -> Row:
 
 
 def with_window(rows: Sequence[Row], window: Row) -> list[Row]:
+    """The rows with one more window, and without those that have grown too old."""
     if rows and rows[-1].key == window.key and rows[-1].seconds < ROW_S:
         return [*rows[:-1], window.plus(rows[-1])]
     kept = [*(row for row in rows if window.end_s - row.end_s < MEMORY_S), window]

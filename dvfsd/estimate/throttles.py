@@ -27,12 +27,15 @@ class Heat(Struct, frozen=True):
 class Throttles:
     def __init__(self) -> None:
         self.heat: Heat | None = None
-        self.bound_by_power = False  # Whether the power limit held some reference back.
+        self.bound_by_power = False  # Whether the power limit has held the work back while it had no cap.
         self._limit_w: float | None = None
         self._hot = False
 
     def limit_outdates(self, limit_w: float | None, drawn_w: float) -> bool:
-        """Whether this is a new power limit that would have changed references which drew this much."""
+        """Note the power limit, and say whether it has moved so as to outdate the measurements with no cap.
+
+        `drawn_w` is the power that the work drew in those measurements.
+        """
         before_w = self._limit_w
         if not limit_w or (before_w and math.isclose(before_w, limit_w, rel_tol=SAME_LIMIT)):
             return False

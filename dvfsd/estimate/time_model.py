@@ -4,6 +4,9 @@ The main fit is on all of the amounts. It is precise, but trusts both the report
 traffic, so two noisier fits check it: one on bytes alone, and one on floating-point operations alone.
 
     slowdown = the main fit's growth + the cycles' share of the time x the clock gap + the operations' excess
+
+The amounts are the kinds of work that the counters show: bytes to DRAM and over links, and cycles. The clock
+gap is the difference between the reported clock and the one that runs.
 """
 
 import math
@@ -20,7 +23,7 @@ from dvfsd.gpu.records import Counter
 from dvfsd.sampler.records import Amounts
 
 BYTES, CYCLES = range(2)
-GROUPS = (BYTES, BYTES, CYCLES, CYCLES, CYCLES)  # That of each field of Amounts.
+GROUPS = (BYTES, BYTES, CYCLES, CYCLES, CYCLES)  # Each field of Amounts counts either bytes or cycles.
 
 # The relative noise in one second's busy time, until the rows show otherwise.
 ASSUMED_SCATTER = 0.015
@@ -30,9 +33,10 @@ WEIGHT_SD = 0.4
 UTILIZATION_SD = 0.06
 # Floating-point operations check the main fit if they keep their pipes busy for this share of the time.
 MIN_FLOPS_SHARE = 0.005
-# Their rate must also stay within this factor of its mean in every row, or the job has phases without them.
+# The rate of floating-point operations must stay within this factor of its mean in every row. Otherwise the
+# job has phases without them, and they are no check.
 FLOPS_RANGE = 1.6
-# Only the slowdown that they show by more than this many standard errors counts.
+# Floating-point operations add only the slowdown that they show by more than this many standard errors.
 FLOPS_ERRORS = 2.0
 
 
@@ -86,7 +90,11 @@ class TimeModel:
         return Point(row.cap_mhz, row.amounts, row.busy_s)
 
     def _fit(self, amounts_of: Callable[[Row], Amounts], step_sd: float) -> Response:
-        """Amounts are seconds at the card's peak rate, so the prior gives all that are counted one weight."""
+        """Regress the rows' busy time on these amounts.
+
+        Amounts are seconds at the card's peak rate, so the prior gives the same weight to all that a counter
+        shows.
+        """
         expected, mix, busy_s = self._expected, amounts_of(self.mix), self.mix.busy_s
         mean_mhz = expected.clocks.mean_mhz or 1
         per_cycle, counted = (expected.card.max_sm_mhz or mean_mhz) / mean_mhz, sum(mix) - mix.opaque
@@ -109,7 +117,10 @@ class TimeModel:
         return self._fit(lambda row: row.bytes_only, WIDE_SD)
 
     def _flops_excess(self, from_mhz: int | None, to_mhz: int | None) -> float:
-        """A slower L2 cache can change the traffic to DRAM, while the operations stay the same."""
+        """The slowdown that floating-point operations clearly show beyond the main fit's.
+
+        A slower L2 cache can change the traffic to DRAM, while the operations stay the same.
+        """
         if not self._by_flops:
             return 0.0
         by_flops = self._by_flops.growth(from_mhz, to_mhz, [1.0])

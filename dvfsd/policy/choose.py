@@ -15,12 +15,12 @@ BUSY_CLASSES = tuple(work_class for work_class in WorkClass if work_class is not
 
 # The upper estimate is the 95th percentile, which lies this many standard errors above the likeliest one.
 STANDARD_ERRORS = 1.65
-# Only the part of that margin beyond this share of the budget counts. So the likeliest slowdown keeps the
-# budget, and the upper estimate may pass it by this share.
+# The margin between the likeliest and the upper estimate counts only beyond this share of the budget. So the
+# likeliest slowdown keeps the budget, and the upper estimate may pass it by this share.
 TOLERANCE = 0.2
-# A smaller saving is within the noise of the power readings.
+# A cap must save this share of the energy, since less is within the noise of the power readings.
 MIN_SAVING = 0.005
-# Below a cap whose slowdown is this far over the allowance, none will fit it.
+# The search stops at a cap whose slowdown is this far over the allowance, since no lower one will fit.
 WELL_PAST = 0.03
 # The first pass of the search takes one clock in this many.
 COARSE_STEPS = 4
@@ -34,11 +34,13 @@ class Feasible(Struct, frozen=True):
     lowest_mhz: float
     allowance: float = math.inf  # The most that the upper estimate of the slowdown may be.
     safe_bound: float = math.inf  # The most that a cap may slow work which follows the clock in full.
-    allotted_w: float = math.inf  # A cap under which the work draws more does nothing.
+    # The card's power limit. A cap under which the work would draw more does nothing.
+    allotted_w: float = math.inf
     only_lowest: bool = False  # The clock is prescribed, so take the lowest that is feasible.
 
 
 def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
+    """The feasible cap of least energy, or None if no cap is feasible or saves enough."""
     clocks = _clocks_mhz(terms.card)
     caps = clocks[bisect_left(clocks, feasible.lowest_mhz) : -1]
     if feasible.safe_bound < math.inf:
@@ -47,7 +49,7 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
         return min(caps, default=None)
 
     def does_nothing(cap_mhz: int) -> bool:
-        """The card would stay below this cap anyway, by itself or for its power limit."""
+        """Whether the card would stay below this cap anyway, by itself or for its power limit."""
         limited = feasible.allotted_w < math.inf and curve.watts(cap_mhz).busy > feasible.allotted_w
         return limited or curve.safe_bound(cap_mhz) <= 0
 
@@ -80,7 +82,7 @@ def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:
 
 
 def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
-    """The least that a cap may well cost, in the measure that the budget is of."""
+    """The lower estimate of a cap's slowdown, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
     overlap = min(impact.overlap + STANDARD_ERRORS * impact.overlap_error, 1.0)
     return (impact.slowdown - STANDARD_ERRORS * impact.error) * (1 - overlap) * busy_over_measured(curve)
@@ -96,7 +98,7 @@ def upper_slowdown(curve: Curve, cap_mhz: int | None, budget: float) -> float:
 
 
 def least_overlap(impact: Impact) -> float:
-    """The lower estimate of the share of the extra busy time that the host hides."""
+    """The lower estimate of the share of the extra busy time that overlaps the host's own work."""
     return max(impact.overlap - STANDARD_ERRORS * impact.overlap_error, 0.0)
 
 
@@ -106,7 +108,7 @@ def busy_over_measured(curve: Curve) -> float:
 
 
 def floor_mhz(terms: Terms, classes: Iterable[WorkClass]) -> int:
-    """The lowest cap for work of these classes, which is the highest of their floors."""
+    """The lowest cap for work of these classes, which is the highest of the profile's minimums for them."""
     return max(terms.profile.min_clocks_mhz[each] for each in classes)
 
 

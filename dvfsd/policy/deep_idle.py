@@ -16,15 +16,18 @@ from dvfsd.policy.records import Decision, Terms
 from dvfsd.policy.watch import Watch
 from dvfsd.sampler.records import Observation
 
-# Work shows in utilization within 0.2 s, and is polled within 0.2 s more. The rest is for the two resets.
+# A card leaves deep idle within this time. Work shows in utilization within 0.2 s, and is polled within 0.2 s
+# more. The rest is for resetting the two locks.
 WAKE_S = 0.5
 # The idle power is the mean of this many readings.
 IDLE_READINGS = 5
-# Time for the card to settle with no cap and to give those readings, even when it is polled slowly.
+# The cap is lifted this long before deep idle. That lets the card settle and give its idle power, even when
+# it is polled slowly.
 MEASURE_S = 4.0
-# A forecast assumes this wait where none is configured.
+# Where `deep_idle_after` is not set, a forecast assumes that it is this long.
 USUAL_WAIT_S = 300.0
-# A loaded, idle L40S fell from 105 W to 35 W (Lei et al., arXiv 2604.04745). No other figure is known.
+# A forecast assumes that deep idle saves this share of the power. An idle L40S with a model loaded fell from
+# 105 W to 35 W (Lei et al., arXiv 2604.04745). No other figure is known.
 EXPECTED_SAVING = 1 - 35 / 105
 
 _MEASURING = Decision(
@@ -36,7 +39,8 @@ class DeepIdle:
     """What is remembered for one job on one GPU."""
 
     def __init__(self) -> None:
-        self._uncapped: deque[Observation] = deque(maxlen=IDLE_READINGS)  # The latest of the idle card.
+        # These are the latest observations of the idle card with no cap.
+        self._uncapped: deque[Observation] = deque(maxlen=IDLE_READINGS)
         self._was_asleep = False
 
     def note(self, seen: Observation) -> None:
@@ -44,7 +48,10 @@ class DeepIdle:
             self._uncapped.append(seen)
 
     def decide(self, terms: Terms, watch: Watch) -> Decision | None:
-        """None leaves the GPU to the other policies. The caller has ruled out holds and other obstacles."""
+        """The decision to measure or to sleep, or None to leave the GPU to the other policies.
+
+        The caller has ruled out holds and other obstacles.
+        """
         wait_s = terms.deep_idle_after_s
         if watch.idle_s < wait_s - MEASURE_S or not (asleep := _lowest_clocks(terms, watch.latest)):
             return None
@@ -83,7 +90,10 @@ def expected_saving(terms: Terms, watch: Watch) -> float:
 
 
 def _lowest_clocks(terms: Terms, latest: Observation) -> Setting | None:
-    """None if this GPU may not sleep. A card that drives a display never counts as idle."""
+    """The setting for deep idle, or None if this GPU may not sleep.
+
+    A display needs no check here, since a card that drives one never counts as idle.
+    """
     card = terms.card
     if terms.deep_idle_barred or terms.lever is not Lever.LOCKED_CLOCKS or not card.memory_range_mhz:
         return None

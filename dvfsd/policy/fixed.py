@@ -17,6 +17,10 @@ DWELL_S = 2.6
 
 
 def fixed_cap_mhz(gpu: Tracked, terms: Terms) -> int | None:
+    """The profile's fixed clock for the present class of work, as a cap, or None for full speed.
+
+    For latency-sensitive work it is raised until no work could be slowed by more than the budget.
+    """
     wanted_mhz = terms.profile.fixed_clocks_mhz.get(gpu.watch.latest.work_class, math.inf)
     safe_bound = terms.slowdown_budget if terms.latency_sensitive else math.inf
     return choose(gpu.estimator.curve, terms, Feasible(wanted_mhz, safe_bound=safe_bound, only_lowest=True))
@@ -44,8 +48,8 @@ def decide_fixed(gpu: Tracked) -> Decision:
         return Decision(FULL_SPEED, f"At full speed because the GPU {doing}.", cause="fixed")
     if uncapped is None or latest.end_s - max(watch.class_since_s, gpu.estimator.dropped_s) < DWELL_S:
         return Decision(FULL_SPEED, "At full speed until the class of the work settles.", cause="fixed")
-    # What the work did under another limit says nothing of it now. And a lower limit of dvfsd's own would
-    # hide the controller's being lifted.
+    # What the work drew under another power limit says nothing of it now. And under a management controller's
+    # limit dvfsd sets no lower one, since it could not then see the controller's being lifted.
     if limit_moved(uncapped, latest) or (controller_limit_w(latest) and terms.lever is Lever.POWER_LIMIT):
         reason = "Not capped, because something else has set or lifted a power limit."
         return Decision(FULL_SPEED, reason, cause="fixed")

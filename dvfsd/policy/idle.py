@@ -7,9 +7,10 @@ from dvfsd.policy.records import Decision, Terms
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.records import Observation
 
-IDLE_S = 10.0  # Longer than the pauses inside a running job.
-# Work that arrives under the cap is slowed until the next poll. Until the job has earned that back, the
-# wait grows by this much for each second of debt, so that rare short requests are not slowed every time.
+IDLE_S = 10.0  # A GPU is capped after it has been idle this long, which outlasts the pauses in a running job.
+# The wait for the idle cap grows by this many seconds for each second of debt. The debt is the delay of work
+# that arrived under the cap, until the job has earned it back. So rare short requests are not slowed every
+# time.
 WAIT_PER_DEBT = 1000.0
 
 
@@ -18,7 +19,7 @@ def is_held_idle(gpu: Tracked) -> bool:
 
 
 def idle_cap_mhz(gpu: Tracked, terms: Terms, debt_s: float = 0.0) -> int | None:
-    """None unless the GPU has been idle for long enough, and a cap would lower its clock."""
+    """The cap for an idle GPU, or None unless it has idled long enough and a cap would lower its clock."""
     watch, profile = gpu.watch, terms.profile
     if not watch.latest.jobs or watch.idle_s < IDLE_S + WAIT_PER_DEBT * debt_s:
         return None
@@ -31,7 +32,11 @@ def idle_cap_mhz(gpu: Tracked, terms: Terms, debt_s: float = 0.0) -> int | None:
 
 
 def wake_debt_s(debt_s: float, terms: Terms, seen: Observation, *, waking: bool) -> float:
-    """The debt after one more poll. Under the idle cap the work's own clock is unknown, so take the top."""
+    """The delay that the idle cap has caused and the budget has not yet covered, after one more poll.
+
+    `waking` says that the poll ran under the idle cap. The clock that the work would have had is then
+    unknown, so the top clock is assumed.
+    """
     busy_s, cap_mhz = (seen.busy_share or 0.0) * seen.window_s, seen.setting.cap_mhz
     if waking and busy_s:
         busy_s += seen.window_s  # Utilization lags, so the work may have run for one more poll than it shows.

@@ -32,13 +32,16 @@ _OBSERVED = Decision(FULL_SPEED, "Left as it is, because the mode is observe.", 
 
 
 class Policy:
-    """A fault in here costs one job its caps, and never the daemon, which must live to restore the others."""
+    """Estimates and decides for all of the node's GPUs, job by job.
+
+    A fault in here costs one job its caps, and never the daemon, which must live to restore the others.
+    """
 
     def __init__(self) -> None:
         self.errors = 0
         self._gpus: dict[str, Tracked] = {}
         self._jobs: dict[str, dict[str, Tracked]] = {}
-        self._laws: dict[str, Law] = {}  # By job.
+        self._laws: dict[str, Law] = {}  # The adaptive policy's control law for each job.
         self._forecasters: dict[str, Forecaster] = defaultdict(Forecaster)
 
     def observe(self, terms: Mapping[str, Terms], observations: Sequence[Observation]) -> list[Estimate]:
@@ -118,7 +121,7 @@ class Policy:
 
 
 def _share_strictest_measure(gpus: Collection[Tracked]) -> None:
-    """A job's GPUs slow each other, so if one is held to busy time, all are."""
+    """Hold all of a job's GPUs to a budget of busy time if any one is, since they slow each other."""
     if len({gpu.terms.slowdown_of for gpu in gpus}) > 1:
         for gpu in gpus:
             gpu.terms = replace(gpu.terms, slowdown_of=SlowdownOf.BUSY_TIME)
@@ -136,7 +139,10 @@ def _charge(law: Law, gpu: Tracked, seen: Observation, cap_mhz: int | None, busy
 
 
 def _decide_job(law: Law | None, gpus: Mapping[str, Tracked], now: Instant) -> dict[str, Decision]:
-    """An empty GPU has no law, and always meets an obstacle."""
+    """Decide for each GPU of one job.
+
+    `law` is None for an empty GPU, which needs none, since `_decide_alone` always leaves it uncapped.
+    """
     decisions = {
         uuid: decision for uuid, gpu in gpus.items() if (decision := _decide_alone(gpu, gpus.values(), now))
     }

@@ -6,7 +6,9 @@ from dvfsd.policy.records import Decision, Terms
 from dvfsd.policy.watch import Watch
 from dvfsd.sampler.records import Observation
 
-UNTRUSTED_S = 0.5  # A reading or two may be lost or absurd, and cost nothing but themselves.
+# A cap is lifted after this long with no believable utilization, so that a reading or two may be lost or
+# absurd.
+UNTRUSTED_S = 0.5
 SILENT = Decision(FULL_SPEED, "Not capped, because it gives no readings.", cause="no_data")
 FAILED = Decision(
     FULL_SPEED, "Not capped, because the policy failed on this job. See the log.", cause="error"
@@ -15,11 +17,16 @@ EMPTY = Decision(FULL_SPEED, "Not capped, because no process uses the GPU.", cau
 
 
 def _uncapped(cause: str, clause: str) -> Decision:
-    """It does not say "full speed", as the obstacle may be someone else's lock, or hide the clock."""
+    """A decision to set no cap.
+
+    Its reason does not say "full speed", as the obstacle may be someone else's lock, or may make the clock
+    unreadable.
+    """
     return Decision(FULL_SPEED, f"Not capped: {clause.rstrip('.')}.", cause=cause)
 
 
 def obstacle(terms: Terms, watch: Watch) -> Decision | None:
+    """The decision to leave a GPU uncapped, if its settings or its readings rule a cap out."""
     latest = watch.latest
     if barred := _by_terms(terms):
         return barred

@@ -1,4 +1,4 @@
-"""What `control` might save on a GPU that is only observed: the choice that it would make, on the prior."""
+"""What `control` might save on a GPU that is only observed, going by the cap that its profile suggests."""
 
 import math
 from collections.abc import Mapping
@@ -15,14 +15,16 @@ from dvfsd.policy.obstacles import obstacle
 from dvfsd.policy.records import Prediction, Terms
 from dvfsd.policy.tracked import Tracked
 
-# The range, to either side. Single jobs lie further out, but the mixed jobs of a node seldom do.
+# The predicted range reaches this factor to either side of the likely saving. Single jobs lie further out,
+# but the mixed jobs of a node seldom do.
 RANGE = 1.4
-# The share of the best cap's saving that `control` makes in an hour. References and margins take the rest.
+# In an hour, `control` makes this share of the best cap's saving. The rest goes to its safety margins, and to
+# the moments in which it lifts the cap to measure the work.
 REALISED = 0.95
 
 
 class _AsIfMeasured(Curve):
-    """The curve as `control` would come to know it, down to the floor, if the profile were right."""
+    """The curve that `control` would measure, down to the profile's minimum, if the profile is right."""
 
     def __init__(self, curve: Curve, slowdown_of: SlowdownOf, lowest_mhz: int) -> None:
         super().__init__(curve.model, curve.amounts, slowdown_of, curve.heat)
@@ -33,14 +35,14 @@ class _AsIfMeasured(Curve):
 
 
 class Forecaster:
-    """For one GPU. It chooses again only when the curve or the terms have changed."""
+    """Predicts one GPU's saving. It chooses a cap again only when the curve or the terms have changed."""
 
     def __init__(self) -> None:
         self._inputs: tuple[Curve, Terms] | None = None
         self._savings: Mapping[SlowdownOf, float] = {}
 
     def predict(self, gpu: Tracked) -> Prediction | None:
-        """Only a GPU that is left alone by the operator's choice gets a prediction."""
+        """The predicted saving, or None unless the GPU is only observed or its job is opted out."""
         terms, latest, curve = gpu.terms, gpu.watch.latest, gpu.estimator.curve
         if terms.untuned_by_choice:
             terms = replace(terms, hold="")
@@ -63,7 +65,10 @@ class Forecaster:
 
 
 def _saving_in_any_measure(gpu: Tracked, terms: Terms) -> float | None:
-    """None if a budget would decide the cap."""
+    """The saving where it is the same under a budget of busy time and one of run time.
+
+    It is None if the budget would decide the cap, since the measure then matters.
+    """
     latest, curve = gpu.watch.latest, gpu.estimator.curve
     if obstacle(terms, gpu.watch) or not latest.sm_mhz:
         return 0.0

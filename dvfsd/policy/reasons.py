@@ -14,7 +14,7 @@ class Cause(str, Enum):
 
 
 class BoundReason(str, Enum):
-    """Why a GPU may not go below the safe bound."""
+    """Why a GPU may not go below the safe bound: the lowest cap at which any work keeps the budget."""
 
     LATENCY_SENSITIVE = "a GPU of the job is latency-sensitive"
     CLOCK_ADRIFT = "the job spans nodes and this node's clock is not synchronised"

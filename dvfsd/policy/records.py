@@ -34,7 +34,7 @@ class ClockFloor(Struct, frozen=True):
 
     ratio: float  # A share of the card's top clock, so 1 is full speed.
     cause: FloorCause
-    latency: Latency  # The one with the least room.
+    latency: Latency  # The latency that is nearest to its target.
     target_s: float
     percent: float | None = None  # None if that target is for the mean.
 

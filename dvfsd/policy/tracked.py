@@ -36,11 +36,11 @@ class Tracked:
 
     @property
     def job(self) -> str:
-        """Work that has no known job stands alone."""
+        """The key of the GPU's job. Work that has no known job stands alone, under the GPU's UUID."""
         return self.terms.team or self.terms.card.uuid
 
     def note(self, seen: Observation) -> None:
-        """A new job inherits nothing."""
+        """Take in one observation. If it shows a new job, forget all that was learned of the last one."""
         before, self.watch = self.watch, watched(self.watch, seen, self.terms.lever)
         if self.watch.job_since_s != before.job_since_s:
             self._estimator, self._effects, self.wake_debt_s, self.failed = None, Effects(), 0.0, False
@@ -49,7 +49,7 @@ class Tracked:
 
     @property
     def window_curve(self) -> Curve:
-        """For the work of the last busy window."""
+        """What each cap would do to the work of the last busy window."""
         curve, estimator = self._window_curve, self.estimator
         if not curve or curve.model is not estimator.model or curve.amounts is not estimator.latest:
             curve = self._window_curve = estimator.curve_for(estimator.latest)
@@ -68,7 +68,10 @@ class Tracked:
         return None if below else cap_mhz
 
     def effect(self, seen: Observation, job_busy_share: float, job_slowdown: float) -> Effect:
-        """`job_slowdown` is that which the job's other GPUs cause."""
+        """What the setting in force did to this poll's time and energy.
+
+        `job_slowdown` is the slowdown that the job's other GPUs cause.
+        """
         if self.terms.mode is Mode.OBSERVE and seen.setting == FULL_SPEED:
             return Effect()
         curve, cap_mhz = self.window_curve, self.cap_in_force(seen)

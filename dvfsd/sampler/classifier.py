@@ -10,19 +10,21 @@ from dvfsd.sampler.records import UTILIZATION_PER_BANDWIDTH
 from dvfsd.sampler.rules import VOLTAGE_FLOOR_CLOCK, Evidence, judge
 from dvfsd.sampler.windows import NEVER_IDLE_POWER_SHARE, Reading, mean, pipes_pct
 
-# Longer than a training step's ups and downs. With the wait, a new class is still named within 3 s.
-# Neither is a whole number of polls, so that jitter cannot add or drop one.
+# Counters are smoothed over the first of these times, which is longer than a training step's ups and downs. A
+# new class must then last for the second, and so is still named within 3 s. Neither is a whole number of
+# polls, so that jitter cannot add or drop one.
 SMOOTHING_S = 1.55
 CONFIRM_S = 0.45
-# A short burst on a link proves little, so its traffic is never spread over less of the time than this.
+# Link traffic is divided by the busy share, but never by less than this, since a short burst proves little.
 LINK_MIN_BUSY = 0.5
-# What an idle card shows of housekeeping, on its links, its memory or its engines.
+# An idle card's housekeeping keeps its links, its memory and its engines below this share of their peak.
 IDLE_ACTIVITY = 0.02
-# An idle context's share of the power limit on data-centre cards, until this card shows its own.
+# An idle context is taken to draw this share of the power limit, as on data-centre cards, until this card
+# shows its own.
 ASSUMED_IDLE_POWER = 0.2
 # Power rises this long before utilization does, so a later reading may already be that of new work.
 UTILIZATION_LAG_S = 0.45
-# Evidence may fall this much further than the clock did, and still be taken for the same work.
+# A counter that falls with the clock may fall by this further factor, and still be taken for the same work.
 FALL_MARGIN = 0.8
 
 
@@ -31,7 +33,8 @@ class Classifier:
         self._class = WorkClass.UNKNOWN
         self._readings: deque[Reading] = deque()
         self._idle_power = ASSUMED_IDLE_POWER
-        self._reference: Evidence | None = None  # This work, at the highest clock at which it was seen.
+        # The evidence of the present work, at the highest clock at which it was seen.
+        self._reference: Evidence | None = None
         self._candidate = self._class
         self._candidate_since_s = 0.0
 

@@ -4,9 +4,10 @@ from collections import deque
 
 # The counter moves in steps of 100 ms. Spreading a correction keeps that step out of any one window.
 CORRECTION_S = 2.0
-# Allows for those steps when judging whether the card could have used what the counter says.
+# This much time is added for the counter's steps, when judging whether the card could have used what the
+# counter says.
 COUNTER_SLACK_S = 0.5
-MEAN_POWER_S = 1.0  # What the card's mean covers.
+MEAN_POWER_S = 1.0  # The card's own mean power covers this long.
 # The counter and integrated power agree within 1% on an H100, even on bursty work.
 # Further apart than this, one of them is wrong. Power is then used, as it is what the limit acts on.
 DISAGREEMENT = 0.2
@@ -23,11 +24,11 @@ class EnergyMeter:
         self._ceiling_w = ceiling_w
         self._last_power_w: float | None = None
         self._recent: deque[tuple[float, float]] = deque(maxlen=16)  # Seconds and watts, the latest first.
-        self._origin_j: float | None = None
+        self._origin_j: float | None = None  # The origin is the counter's last reading.
         self._since_origin_s = 0.0
-        self._integrated_j = 0.0  # Since the origin.
+        self._integrated_j = 0.0  # The power integrated since the origin.
         self._owed_j = 0.0  # Counted by the card and not yet reported. It may be negative.
-        self._power_unbroken = True  # Since the origin.
+        self._power_unbroken = True  # Whether power has been read without a break since the origin.
         self._compared_j = (0.0, 0.0)  # Counted and integrated, in about the last minute.
 
     def add(
@@ -66,7 +67,10 @@ class EnergyMeter:
         return used_j
 
     def _missed_w(self, mean_w: float) -> float:
-        """Instantaneous readings are timely, but only the card's mean covers the time between them."""
+        """The power that the last second's instantaneous readings missed, going by the card's own mean.
+
+        Instantaneous readings are timely, but only that mean covers the time between them.
+        """
         left_s, seen_j = MEAN_POWER_S, 0.0
         for window_s, power_w in self._recent:
             seen_j += power_w * min(window_s, left_s)

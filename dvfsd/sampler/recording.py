@@ -11,7 +11,7 @@ from dvfsd.sampler.sampler import POLL_S
 from dvfsd.trace.columns import trace_row
 
 Rows = list[dict[str, object]]
-Caps = Mapping[str | None, int | None]  # In MHz, by UUID.
+Caps = Mapping[str | None, int | None]  # Each GPU's cap in MHz, by UUID.
 
 
 def poll_rows(
@@ -23,7 +23,7 @@ def poll_rows(
 ) -> Iterator[Rows]:
     """A row for each GPU at each poll. While `ask_caps` has no answer, its last one stands."""
     caps: Caps = {}
-    # A thread for each GPU, since its PCIe counters block for 42 ms.
+    # Each GPU gets a thread, since its PCIe counters block for 42 ms.
     with ThreadPoolExecutor(len(gpus)) as pool:
         # The first poll is at once, so the last is one period before the end.
         for t_s in ticks(now_s, sleep, POLL_S, seconds - POLL_S):
@@ -34,7 +34,7 @@ def poll_rows(
 
 
 def _read(gpu: Gpu) -> Sample:
-    """A GPU that is gone leaves empty cells, and costs the others nothing."""
+    """Read all of a GPU's counters. A GPU that is gone gives an empty sample, so that the others carry on."""
     try:
         return gpu.read(gpu.card.counters - {Counter.PROCESS_USE})  # A trace names no process.
     except GpuError:

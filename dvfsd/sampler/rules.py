@@ -4,22 +4,26 @@ from msgspec import Struct
 
 from dvfsd.config.records import WorkClass
 
-# Work that keeps memory busy for most of its time is waiting for memory most of its time.
+# Work is memory-bound from this share of the peak bandwidth, since it then waits for memory most of the time.
 MEMORY_BOUND = 0.5
-# A transfer to one peer may use only two of six NVLinks, and protocols take their cut of those.
+# Work is communication from this share of a link's capacity. It is low, since a transfer to one peer may use
+# only two of six NVLinks, and protocols take their cut of those.
 LINK_BOUND = 0.2
-# Feeding a transfer or polling a flag leaves the arithmetic pipes all but empty.
+# A pipe that is this busy shows real arithmetic. Feeding a transfer or polling a flag leaves the pipes all
+# but empty.
 PIPES_WORKING = 0.15
-# Collectives and spin-waits occupy at most a quarter of the SMs; real kernels fill the card.
+# Real kernels fill more than this share of the SMs. Collectives and spin-waits occupy at most a quarter.
 SMS_WORKING = 0.35
-# Power, from 0 for an idle context to 1 at the limit. Spinning adds about 0.03, and transfers up to 0.3.
+# The load is the power on a scale from 0 for an idle context to 1 at the limit. Work is compute from the
+# first of these loads, and is too heavy to be communication from the second. Spinning adds about 0.03, and
+# transfers up to 0.3.
 LOAD_WORKING = 0.1
 LOAD_HEAVY = 0.35
-# Power falls about as fast as the clock down to here, where the voltage reaches its floor.
+# Power falls about as fast as the clock down to this share of the top clock, where the voltage stops falling.
 VOLTAGE_FLOOR_CLOCK = 0.6
-# Below this, whole percents are too coarse to divide by the busy time.
+# Below this busy share, counters in whole percents are too coarse to divide by the busy time.
 BARELY_BUSY = 0.1
-# The class in force keeps its place until the evidence is this much short of the threshold.
+# The present class stays until its evidence falls below this share of the threshold.
 HYSTERESIS = 0.85
 
 
@@ -40,6 +44,8 @@ class Evidence(Struct, frozen=True):
 
 
 def judge(evidence: Evidence, idle_power: float, present: WorkClass) -> WorkClass:
+    """The class that the evidence points to. The `present` class has its thresholds eased."""
+
     def ease(*favoured: WorkClass) -> float:
         return HYSTERESIS if present in favoured else 1.0
 

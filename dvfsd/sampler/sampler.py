@@ -27,11 +27,13 @@ SLOW_POLL_S = 0.5  # The longest gap at which a new class is still named within 
 EVERY_POLL = frozenset({Counter.UTILIZATION, Counter.CLOCKS, Counter.POWER, Counter.EVENT_REASONS})
 # Each reading of these ends one window and begins the next.
 WINDOWED = frozenset({Counter.GPM, Counter.NVLINK, Counter.PCIE, Counter.TEMPERATURE})
-WINDOW_S = 1.0  # GPM and PCIe cost 2 to 4 ms of CPU a reading.
-QUIET_WINDOW_S = 2.6  # An idle GPU has less to tell, as has steady work that is only observed.
+WINDOW_S = 1.0  # A window lasts this long, since GPM and PCIe cost 2 to 4 ms of CPU a reading.
+# A window lasts this long on an idle GPU, and on steady work that is only observed, since those have less to
+# tell.
+QUIET_WINDOW_S = 2.6
 MIN_WINDOW_S = 0.1  # Over a shorter time, GPM reports success with zeros.
 PERIODS_S = {
-    Counter.PROCESSES: 0.8,  # So that a new job is seen within a second.
+    Counter.PROCESSES: 0.8,  # At this period, a new job is seen within a second.
     Counter.POWER_LIMIT: 3.0,
     Counter.MEDIA: 5.0,  # It is read only at zero utilization, when it decides whether the GPU is idle.
     Counter.ENERGY: 10.0,  # It costs 4 to 7 ms of CPU, but at 30 s bursty work is out by over 1%.
@@ -50,8 +52,10 @@ MEAN_POWER_SETTLE_S = CLOCK_DELAY_S + 1.1
 INSTANT_POWER_ARCHITECTURES = frozenset({"kepler", "maxwell", "pascal", "volta", "turing"})
 INSTANT_POWER_NAMES = re.compile(r"\bA(100|800|30)X?\b")  # The GA100 chip, unlike the rest of Ampere.
 
-CONTRADICTING_POLLS = 5  # Fewer can all fall into the gaps of bursty work.
-PCIE_READINGS = 3  # Each sees only 20 ms, so the class goes by their median.
+# Counters must contradict each other for this many polls, since fewer can all fall into the gaps of bursty
+# work.
+CONTRADICTING_POLLS = 5
+PCIE_READINGS = 3  # The class goes by the median of this many PCIe readings, since each sees only 20 ms.
 MAX_PID = 2**22  # Linux allows no more.
 # "Reliability" (0x400) is left out: that is the voltage at which a healthy card stops boosting.
 THROTTLE_BITS = {
@@ -191,7 +195,10 @@ class Sampler:
         return length_s >= (QUIET_WINDOW_S if quiet else WINDOW_S) - POLL_S / 2
 
     def _is_quiet(self) -> bool:
-        """New work ends this, and with it a long window. A node that probes is never polled slowly."""
+        """Whether long windows will do: the GPU is idle, or its work is steady and polled slowly.
+
+        New work ends this, and with it a long window. A node that tries out clocks is never polled slowly.
+        """
         if self._class is WorkClass.IDLE:
             return True
         recent = self._recent

@@ -1,4 +1,9 @@
-"""How much work a window's counters show, in amounts that are the same at any clock."""
+"""How much work a window's counters show, in amounts that are the same at any clock.
+
+A window is about a second of readings. Its amounts are bytes and cycles, in seconds at the card's peak rate,
+and busy time that no counter explains is opaque. Cards with GPM (NVML's fine counters) show each pipe and the
+DRAM. Other cards show only utilization.memory.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +19,14 @@ from dvfsd.sampler.windows import Reading, mean, pipes_pct
 
 # DRAM traffic below this share of the peak may be that of a kernel which only polls, or of a copy beside it.
 MIN_DRAM_SHARE = 0.02
-# Below this share of the busy time, one count of utilization.memory is a whole 5% budget.
+# utilization.memory is used only from this share of the busy time. Below it, one whole percent of the counter
+# is as much as a 5% budget.
 MIN_MEMORY_SHARE = 0.2
 # Work whose amounts add up to less than this share of its busy time may be a kernel that only polls.
 MIN_SIGNAL_SHARE = 0.05
 # A link that is this busy moves enough bytes for utilization.memory to show the transfer, and not the work.
 BUSY_LINK_SHARE = 0.2
-# The standard error of the difference between two readings in whole percents.
+# This is the standard error of the difference between two readings in whole percents.
 ROUNDING_PCT = 0.4
 # Steady work keeps utilization.memory within this share of its highest rate. A lower reading is a dip.
 DIP_DEPTH = 0.12
@@ -68,6 +74,7 @@ def work_done(
 
 
 def _or_opaque(amounts: Amounts, busy_s: float, clock_share: float) -> Amounts:
+    """These amounts or, if they are too small to show the work's progress, all of its busy time as opaque."""
     return amounts if sum(amounts) > MIN_SIGNAL_SHARE * busy_s else Amounts(opaque=busy_s * clock_share)
 
 
@@ -86,7 +93,11 @@ def _with_gpm(work: WorkDone, gpm: Gpm, clock_share: float) -> WorkDone:
 
 
 def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: float) -> WorkDone:
-    """utilization.memory dips when other work, such as a server's prefill, breaks into memory-bound work."""
+    """Fill in the window's amounts from utilization.memory.
+
+    That counter dips when other work, such as a server's prefill, breaks into memory-bound work. The time in
+    such dips counts as opaque.
+    """
     polls = [(each.util_gpu_pct, each.util_mem_pct or 0.0) for each in readings if each.util_gpu_pct]
     busy_pct, memory_pct = sum(busy for busy, _ in polls), sum(memory for _, memory in polls)
     if not polls or memory_pct < MIN_MEMORY_SHARE * busy_pct:
@@ -121,7 +132,8 @@ def _arithmetic_clock_share(readings: Sequence[Reading]) -> float:
 
 def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     """From each poll's two utilizations: the rate outside the dips, and the dips' share of the time."""
-    # A poll that is only partly busy shows more than one at which the counter is stuck, but of the same work.
+    # A partly busy poll can show more memory use for its busy time than one whose counter is stuck at 100.
+    # The work is the same, so its rate is cut to the stuck one's.
     most = max((memory / busy for busy, memory in polls if memory == 100), default=math.inf)
     polls = [(busy, min(memory, most * busy)) for busy, memory in polls]
     busiest = max(busy for busy, _ in polls)

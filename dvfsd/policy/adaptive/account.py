@@ -1,6 +1,8 @@
-"""The account, a token bucket: work earns budget x its time, and each cap pays its upper estimate of delay.
+"""A job's account of delay, which is a token bucket.
 
-Recent work is estimated afresh at each review, so that a better model corrects what was paid before.
+Work earns the budget times its own time, and each cap is charged the upper estimate of its delay. Recent work
+is open: it is estimated afresh at each review, so that a better model corrects what was charged before. Older
+work is settled, and its balance no longer changes.
 """
 
 import math
@@ -16,17 +18,19 @@ from dvfsd.sampler.records import Amounts
 
 # A debt or a surplus is worked off in this much time.
 HORIZON_S = 40.0
-# An older job takes this share of its age, so that its cap stays steady, which saves more for the same delay.
+# An older job works its balance off in this share of its age. That keeps its cap steady, which saves more for
+# the same delay.
 HORIZON_AGE_SHARE = 0.25
 # However large the surplus, the allowance is at most this many times the budget.
 MAX_ALLOWANCE = 1.5
 # Settled work carries over at most what this much time earns, so an easy hour does not pay for a slow one.
 DEPTH_S = 400.0
-# What this much time earns is held back, so that a job which ends at any moment has kept its budget.
+# The account holds back what this much time earns, so that a job which ends at any moment has kept its
+# budget.
 RESERVE_S = 12.0
-# A cap whose open time has faded below this is dropped.
+# Open work is forgotten once less than this much of it is left under a cap.
 NEGLIGIBLE_S = 0.01
-# Stands in for an infinite budget, so that the balance stays a number.
+# This stands in for an infinite budget, so that the balance stays a number.
 UNLIMITED = 100.0
 
 
@@ -48,6 +52,7 @@ class Account:
         self._changes, self._missed_s = estimator.changes, estimator.missed_s
 
     def spend(self, cap_mhz: int | None, seconds: float, busy_s: float, amounts: Amounts | None) -> None:
+        """Record time under a cap, which the next review will charge for."""
         spent = self._unreviewed.setdefault(cap_mhz, Spent())
         spent.seconds += seconds
         spent.busy_s += busy_s
@@ -73,7 +78,10 @@ class Account:
         return min(max(self.budget + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
 
     def _settle(self, estimator: Estimator) -> None:
-        """Old work is settled as fast as the model forgets it, and at once after a change."""
+        """Move a part of the open work's balance into the settled one, and open the work that is new.
+
+        Work is settled as fast as the model forgets it, and all at once after a change in the work.
+        """
         kept = math.exp(-sum(spent.seconds for spent in self._unreviewed.values()) / MEMORY_S)
         if estimator.changes != self._changes:
             kept = 0.0
@@ -87,5 +95,10 @@ class Account:
         self._open, self._unreviewed = self._unreviewed, {}
 
     def _charge(self, curve: Curve, cap_mhz: int | None, unexplained: float) -> float:
+        """The slowdown that a cap is charged.
+
+        That is its upper estimate or, if that is more, its likeliest one plus the slowdown that other GPUs
+        cause.
+        """
         by_others = unexplained * busy_over_measured(curve) if cap_mhz else 0.0
         return max(upper_slowdown(curve, cap_mhz, self.budget), likely_slowdown(curve, cap_mhz) + by_others)

@@ -1,4 +1,4 @@
-"""The law's cap for one GPU, as a decision with its reason."""
+"""The adaptive policy's cap for one GPU, as a decision with its reason. `law.py` chooses that cap."""
 
 from dvfsd.estimate.records import BaselineSource
 from dvfsd.gpu.records import FULL_SPEED, Setting
@@ -9,7 +9,7 @@ from dvfsd.policy.obstacles import SILENT
 from dvfsd.policy.reasons import Cause
 from dvfsd.policy.records import Decision
 
-# With no window for this long, a counter that the law needs is gone.
+# If no window of work has been measured for this long, a counter that the policy needs is gone.
 UNMEASURED_S = 6.0
 
 
@@ -38,6 +38,7 @@ _UNCAPPED = {
 
 
 def _why_capped(law: Law, uuid: str, cap_mhz: int) -> tuple[Cause, str]:
+    """The cause of a cap, and the clause that follows "Capped at N MHz" in its reason."""
     if law.step is Step.PROBE:
         return Cause.PROBE, " for a few seconds, while the job measures what a lower clock costs"
     curve = law.team.tuned[uuid].estimator.curve

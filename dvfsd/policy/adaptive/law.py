@@ -3,6 +3,10 @@
 1. Reference: lift the cap for a moment, when the job starts, when its work changes, and in its slots.
 2. Probe: after a reference, try lower clocks that might fit the budget.
 3. Keep the cap of least energy whose upper estimate of slowdown fits what the account allows.
+
+The wall clock is divided into rounds, each with one slot in which all of a job's nodes can take a reference
+together (`slots.py`). The account is a token bucket of delay (`account.py`). The safe bound is the lowest cap
+at which even work that follows the clock in full keeps the budget.
 """
 
 import math
@@ -34,7 +38,7 @@ class Step(Enum):
 
 class Law:
     def __init__(self, now_s: float, team: Team) -> None:
-        """A new job starts with a reference, as it does on its other nodes."""
+        """Start a new job with a reference, as its other nodes do."""
         self.team, self._began_s = team, now_s
         self.step = Step.REFERENCE
         self.budget = self.allowance = 0.0
@@ -43,10 +47,10 @@ class Law:
         self._slot = 0  # The last round in which it took a reference.
         self._reference_end_s = self._until_s
         self._reference_changes: list[int] = []  # Each GPU's count of changes when that reference began.
-        self._probes: Mapping[str, int] = {}  # Of the present step.
-        self._cheap_mhz: Mapping[str, int | None] = {}  # What the other GPUs hold meanwhile.
+        self._probes: Mapping[str, int] = {}  # The cap that each probed GPU has in the present step.
+        self._cheap_mhz: Mapping[str, int | None] = {}  # The caps of the GPUs that are not being probed.
         self._probed: set[str] = set()  # The GPUs that have had a probe since the reference.
-        self._reviewed: object = None  # What the last review went by.
+        self._reviewed: object = None  # The value of `_inputs` at the last review.
 
     def cap_mhz(self, uuid: str) -> int | None:
         if self.step is Step.PROBE:
@@ -75,11 +79,16 @@ class Law:
         )
 
     def advance(self, tuned: Mapping[str, Tracked], untuned: Mapping[str, Tracked], now: Instant) -> None:
+        """Take in the job's GPUs at this poll, and begin the next step if one is due.
+
+        The law sets the caps of the `tuned` GPUs. The `untuned` ones only show how fast the job goes.
+        """
         team, now_s = self.team, now.monotonic_s
         joined = bool(tuned.keys() - team.tuned.keys())
         team.follow(tuned, untuned, now)
         self._open_accounts()
-        # A long pause is seen with no cap before the idle cap is due. The job's nodes all end it at once.
+        # In a long pause the cap is lifted before the idle cap is due, to measure the idle card. The
+        # reference is joint, since the pause ends on all of the job's nodes at once.
         if team.idle_s >= IDLE_S - STEP_S:
             self._reference(now_s, joint=True)
         elif team.idle_s and self.step is Step.REFERENCE and self._reviewed is None:  # No work has come yet.
@@ -94,7 +103,7 @@ class Law:
             self._review(now_s)
 
     def _open_accounts(self) -> None:
-        """A new budget, or a new measure, opens a new account."""
+        """Open an account for each GPU that has none, or whose budget or measure of slowdown has changed."""
         tuned = self.team.tuned
         self.budget = min((UNLIMITED, *(gpu.terms.slowdown_budget for gpu in tuned.values())))
         for uuid, gpu in tuned.items():
@@ -141,9 +150,11 @@ class Law:
         self._reference_changes, self._probes, self._probed = self._changes(), {}, set()
 
     def _inputs(self) -> object:
+        """The things whose change calls for a review at once."""
         return [gpu.terms for gpu in self.team.tuned.values()], self._changes(), self.team.clock_adrift
 
     def _review_is_due(self, now_s: float) -> bool:
+        """Whether the step has run out or its inputs have changed. This also begins any new phase of work."""
         due = now_s >= self._until_s or (self.step is not Step.REFERENCE and self._inputs() != self._reviewed)
         for uuid, gpu in self.team.tuned.items():
             work = gpu.watch.latest.work
@@ -177,6 +188,10 @@ class Law:
         self._until_s = start_s + (STEP_S if self._probes else REVIEW_S * self._rounds(now_s))
 
     def _keep(self, *, sticky: bool) -> None:
+        """Review the accounts, and choose the cap that each GPU keeps.
+
+        A `sticky` cap stays if good enough.
+        """
         team, keepers = self.team, self.keepers
         allowances = {
             uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))

@@ -19,7 +19,10 @@ class Pace:
         self._busiest = max((gpu.watch for gpu in gpus), key=lambda watch: watch.busy_share, default=None)
 
     def busy_share(self, own: Tracked, own_share: float, team: Team | None) -> float:
-        """The time that counts. A GPU that waits may take longer, as long as the job does not."""
+        """The busy share to book for a GPU: its own or, if it waits for a busier GPU, that one's.
+
+        A GPU that waits may take longer, as long as the job does not.
+        """
         busiest = self._busiest
         if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
             return own_share
@@ -36,6 +39,7 @@ class Pace:
 
     @cached_property
     def _slowest(self) -> float:
+        """The largest slowdown that any busy GPU's cap causes, or 0 if the job has only one GPU here."""
         busy = (gpu for gpu in self._gpus if gpu.watch.latest.is_busy and len(self._gpus) > 1)
         return max(
             (gpu.window_curve.at(gpu.watch.latest.setting.cap_mhz).slowdown for gpu in busy), default=0.0

@@ -25,7 +25,7 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed
         if mhz < (kept_mhz or math.inf) and curve.model.stretch(mhz)
     ]
     hopeful = list(takewhile(lambda mhz: lower_slowdown(curve, mhz) <= budget, candidates))
-    # A probe that met no work is repeated, or a pause would take the cap down to the floor.
+    # A probe that met no work is repeated, or a pause would take the cap down to the profile's lowest clock.
     tried_mhz = min(curve.model.measured_mhz, default=math.inf)
     if untried := [mhz for mhz in hopeful if mhz < tried_mhz]:
         return untried[0]

@@ -1,4 +1,4 @@
-"""When a job takes its references.
+"""When a job takes its references, which are the moments in which it runs with no cap to be measured.
 
 A GPU that measures its reference while a peer is still capped sees no speed-up, and concludes that its own
 cap is free. So every GPU of a job, on every node, lifts its cap in the same slots of the wall clock.
@@ -11,13 +11,15 @@ from hashlib import blake2b
 # clocks a moment later.
 STEP_S = 2.5
 ROUND_S = 36.0  # The wall clock is divided into rounds of this length, each with one slot.
-JITTER_S = 33.0  # Keeps the slots from falling on the same part of a periodic job every time.
+# A slot begins up to this far into its round, so that it does not fall on the same part of a periodic job
+# every time.
+JITTER_S = 33.0
 # A job takes a reference in every round until it is this old. By then it has many, and needs few more.
 YOUNG_S = 300.0
 # An older job takes a reference once in this many rounds.
 MATURE_ROUNDS = 3
-# A job with no budget takes a reference once in this many rounds, only to keep its baseline true. This must
-# be a multiple of `MATURE_ROUNDS`.
+# A job with an unlimited budget takes a reference once in this many rounds, only to keep its baseline true.
+# This must be a multiple of `MATURE_ROUNDS`.
 RARE_ROUNDS = 9
 
 

@@ -3,6 +3,9 @@
 A GPU that is slowed by another's cap would take that slowdown for its own. So a window is *attributable*, and
 teaches the model, only if no other cap can be to blame: in a reference that all GPUs share, in the GPU's own
 probe, or while it has the largest share of a job that is on this node alone.
+
+A reference is a moment with no cap, and a probe is a moment at a trial clock. A GPU's share is how much of
+the job's work it does, and GPUs of one model with equal shares form a group.
 """
 
 import math
@@ -21,9 +24,11 @@ from dvfsd.policy.tracked import Tracked
 ALIKE = 0.06
 # While another GPU is probed, a GPU keeps a cap that costs less than this share of the budget.
 CHEAP = 0.4
-# Regular waits average out only over many seconds, so unequal shares begin with this much reference.
+# A job whose GPUs have unequal shares begins with this much reference, since their waits average out only
+# over many seconds.
 UNEQUAL_REFERENCE_S = 8.0
-# Each node of a job has its own account. Working their differences off quickly would drive their caps apart.
+# A job on several nodes works off a debt or a surplus of delay in this much time. Each node has its own
+# account, and working their differences off quickly would drive their caps apart.
 NODES_HORIZON_S = 200.0
 # A job on several nodes passes every probe clock above its cap after each reference, so its probe clocks are
 # this many times as far apart.
@@ -37,12 +42,12 @@ class Team:
         self.tuned: Mapping[str, Tracked] = {}
         self.untuned: Mapping[str, Tracked] = {}
         self._saw_start = all(gpu.watch.sees_starts for gpu in gpus)
-        # Whether the job's other nodes shared its latest reference. One that ran before the daemon did may be
-        # capped on them.
+        # This says whether the job's other nodes shared its latest reference. A job that began before the
+        # daemon did may still be capped on them.
         self.joint = self._saw_start
         self.spans_nodes = self.clock_adrift = False
         self.idle_s = 0.0  # For how long all of its GPUs have been idle.
-        self._groups: list[list[str]] = []  # Of GPUs with equal shares, the largest share first.
+        self._groups: list[list[str]] = []  # The UUIDs in each group, with the largest share first.
 
     @property
     def horizon_s(self) -> float:
@@ -64,6 +69,7 @@ class Team:
         return self._saw_start or self.spans_nodes or number % MATURE_ROUNDS == 0
 
     def regroup(self) -> None:
+        """Sort the GPUs into groups by their shares, and tell each GPU's estimator its share."""
         loads = {uuid: _load(gpu) for uuid, gpu in self.tuned.items()}
         self._groups = []
         for uuid in sorted(loads, key=lambda each: -loads[each]):
@@ -97,6 +103,7 @@ class Team:
         return len(self._groups) == 1 and uuid in self.tuned and not self.may_wait(uuid)
 
     def _untuned_pace_setter(self, own: Tracked) -> Card | None:
+        """A busy, untuned GPU of the job that is of another model or has more to do than this one."""
         busy = (gpu for gpu in self.untuned.values() if gpu.watch.latest.is_busy)
         unequal = (
             gpu.terms.card
@@ -122,7 +129,10 @@ class Team:
         )
 
     def shared_caps(self, choices_mhz: Mapping[str, int | None]) -> dict[str, int | None]:
-        """The lowest cap in a group would set its pace, so all take the median of their choices."""
+        """Give every GPU in a group the median of their choices, since the lowest cap would set its pace.
+
+        If any of them chose no cap, none gets one.
+        """
         shared: dict[str, int | None] = {}
         for group in self._groups:
             chosen = [mhz for uuid in group if (mhz := choices_mhz[uuid])]
@@ -157,12 +167,18 @@ class Team:
         return self._groups[0]
 
     def slowdown_by_others(self, gpu: Tracked) -> float:
-        """The job pays for its delay, whichever of its GPUs caused it."""
+        """The slowdown that this GPU's own caps do not explain, if other GPUs may have other caps.
+
+        The job pays for its delay, whichever of its GPUs caused it.
+        """
         caps_differ = self.spans_nodes or len(self._groups) > 1
         return gpu.estimator.model.unexplained_slowdown if caps_differ else 0.0
 
     def allowance_of(self, uuid: str, allowance: float, budget: float) -> float:
-        """Another GPU may not spend their surplus, in case it is a process that they do not wait for."""
+        """The slowdown that one GPU may aim for. Only those that set the pace may spend a surplus.
+
+        Any other GPU is held to the budget, in case it runs a process that the job does not wait for.
+        """
         return allowance if uuid in self.pace_setters else min(allowance, budget)
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
@@ -178,11 +194,11 @@ class Team:
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
-    """A job on several nodes learns only from probes, so it goes down the probe clocks after every reference.
+    """The clock that a job on several nodes probes in this step, or None once it has finished probing.
 
-    `step` counts the steps since then and names the probe clock, so that all nodes are on the same one. A
-    node stops at the first probe clock below its cap, unless the next has never been tried and might fit the
-    budget.
+    Such a job learns only from probes, so it goes down the probe clocks after every reference. `step` counts
+    the steps since then and names the probe clock, so that all nodes are on the same one. A node stops at the
+    first probe clock below its cap, unless the next has never been tried and might fit the budget.
     """
     clocks_mhz, curve = probe_clocks_mhz(gpu, budget, NODES_PROBE_SPACING), gpu.estimator.curve
     if step >= len(clocks_mhz):

@@ -1,4 +1,8 @@
-"""The decision for a GPU under a latency target, with its sentence."""
+"""The decision for a GPU under a latency target, with its sentence.
+
+The floor here is the lowest clock that keeps the server's targets. A reference is a few seconds with no cap,
+which measure what the cap saves.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,7 +22,7 @@ ENOUGH_REFERENCE_S = 8.0
 
 
 def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now: Instant) -> Decision:
-    """The higher of two clocks: the lowest that keeps the targets, and the one of least energy."""
+    """Cap a server's GPU at the lowest clock that keeps its targets, or that of least energy if higher."""
     terms, served = gpu.terms, [peer for peer in peers if peer.terms.clock_floor]
     floor_mhz, least_mhz = floor.ratio * terms.card.clocks_mhz[-1], _least_energy_mhz(served or [gpu])
     feasible = Feasible(max(floor_mhz, least_mhz), safe_bound=terms.slowdown_budget, only_lowest=True)
@@ -57,13 +61,19 @@ def _which_clock(terms: Terms, floor_mhz: float, least_mhz: float) -> str:
 
 
 def _least_energy_mhz(gpus: Sequence[Tracked]) -> float:
-    """A server's GPUs wait for each other, so all take the highest of their clocks."""
+    """The highest of the GPUs' clocks of least energy, since a server's GPUs wait for each other.
+
+    It is infinite if no cap saves energy on one of them.
+    """
     working = [gpu for gpu in gpus if gpu.estimator.model.has_work] or gpus
     return max(least_energy_mhz(gpu.estimator.curve, gpu.terms) or math.inf for gpu in working)
 
 
 def _in_reference(server: str, gpus: Sequence[Tracked], now: Instant) -> bool:
-    """The slots follow from the wall clock, so all of a server's GPUs take them together."""
+    """Whether the server is to run with no cap just now, to be measured.
+
+    The slots for that follow from the wall clock, so all of a server's GPUs take them together.
+    """
     # When the work has changed, the model has lost its baseline, and cannot wait for a slot.
     if any(now.monotonic_s - gpu.estimator.dropped_s < STEP_S for gpu in gpus):
         return True

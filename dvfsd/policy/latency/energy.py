@@ -19,7 +19,10 @@ ELASTICITY = 2.0
 
 
 class _ServerCurve(Curve):
-    """A server's latency is measured, so doubt about its slowdown rules out no clock."""
+    """What each cap does to a server's time and energy, with no margin for doubt about its slowdown.
+
+    A server's latency is measured, so such doubt rules out no clock.
+    """
 
     def __init__(self, curve: Curve, traffic: Traffic) -> None:
         super().__init__(curve.model, curve.amounts, curve.slowdown_of, curve.heat)
@@ -30,7 +33,11 @@ class _ServerCurve(Curve):
         return replace(super().at(cap_mhz), error=0.0, hidden=0.0)
 
     def energy_ratio(self, cap_mhz: int | None, host_w: float = 0.0) -> float:
-        """Requests that come when they come take no longer over all, and so cost the host nothing more."""
+        """The energy under a cap, over that with none.
+
+        If requests arrive whatever the server's speed, they take no longer over all. The ratio is then that
+        of the GPU's mean power, and the host costs nothing more.
+        """
         if not self.traffic.keeps_pace:
             return super().energy_ratio(cap_mhz, host_w)
         return self._mean_w(cap_mhz) / self._mean_w(self.baseline_mhz)
@@ -47,16 +54,20 @@ class _ServerCurve(Curve):
         return busy * busy_w + (1 - busy) * idle_w
 
 
-_CURVES: WeakKeyDictionary[Curve, _ServerCurve] = WeakKeyDictionary()  # Each lasts until the next fit.
+# Each cached curve lasts until the model is next fitted.
+_CURVES: WeakKeyDictionary[Curve, _ServerCurve] = WeakKeyDictionary()
 
 
 def least_energy_mhz(curve: Curve, terms: Terms) -> int | None:
-    """Below this clock a slower card only loses. None if no cap saves anything."""
+    """The cap at which the server uses the least energy, or None if no cap saves anything."""
     return _for_server(curve, terms).best_mhz(terms, Feasible(_lowest_mhz(terms)))
 
 
 def forecast_saving(curve: Curve, terms: Terms, used: float) -> float:
-    """What the targets would save on a server that uses this share of them at full speed."""
+    """The share of its energy that tuning to its targets would save a server.
+
+    `used` is its latency at full speed, as a share of its tightest target.
+    """
     allowance = math.pow(used, -1 / ELASTICITY) - 1
     safe_bound = terms.slowdown_budget if terms.latency_sensitive else math.inf
     served = _for_server(curve, terms)

@@ -7,13 +7,15 @@ from dvfsd.config.records import Latency
 from dvfsd.estimate.records import Traffic
 from dvfsd.servers.records import ServerReading
 
-# Where requests arrive at random, the variance of the number that are open is at least their mean. Clients
-# that wait for their replies hold that number still. Below this share of the random variance, they do.
+# Clients are taken to wait for their replies if the number of open requests has less than this share of the
+# variance that random arrivals would give it. That variance is at least the number's mean, while clients that
+# wait hold the number still.
 CLOSED_DISPERSION = 0.25
-LEAST_READINGS = 10  # Fewer may be alike by chance.
+LEAST_READINGS = 10  # That judgement needs this many readings, since fewer may be alike by chance.
 
 
 def traffic_of(minute: Sequence[ServerReading]) -> Traffic:
+    """Tell from a minute's readings whether clients wait for replies, and if not, what they ask for."""
     timed = Counter[Latency]()
     for reading in minute:
         for (latency, _), timing in reading.timings.items():
@@ -24,7 +26,10 @@ def traffic_of(minute: Sequence[ServerReading]) -> Traffic:
 
 
 def _is_still(minute: Sequence[ServerReading], arrivals: int) -> bool:
-    """`arrivals` is 0 for an engine that does not count them."""
+    """Whether the number of open requests varies too little for them to be arriving at random.
+
+    `arrivals` is 0 for an engine that does not count them.
+    """
     counts = [reading.running + sum(reading.queues.values()) for reading in minute]
     mean = sum(counts) / len(counts)
     variance = sum((count - mean) ** 2 for count in counts) / len(counts)

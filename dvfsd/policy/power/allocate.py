@@ -36,7 +36,10 @@ def allocate(constraints: Constraints, demands: Mapping[str, Demand]) -> dict[st
 
 
 def _fill(plan_w: dict[str, float], constraints: Constraints, goals_w: Mapping[str, float]) -> None:
-    """Give each grain to the card that has the smallest share of its limit as found."""
+    """Raise the plan towards these goals, a few watts at a time, while the budgets have room.
+
+    Each piece goes to the card whose planned limit is the smallest share of the most that it can be given.
+    """
     room_w = {budget: room_in_w(budget, plan_w) for budget in constraints.budgets}
     queue = sorted(
         (plan_w[uuid] / most_w, uuid) for uuid, (_, most_w) in constraints.ranges_w.items() if most_w

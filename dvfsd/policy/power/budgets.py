@@ -27,7 +27,10 @@ def power_budgets(
 
 
 def _board_name(card: Card, cards: Collection[Card]) -> str:
-    """Separate cards behind one PCIe switch have the same board id."""
+    """A name for the card's board, or its UUID where the board id is missing or misleading.
+
+    Separate cards behind one PCIe switch have the same board id.
+    """
     ambiguous = card.alone_on_board and sum(other.board == card.board for other in cards) > 1
     return card.uuid if ambiguous or not card.board else card.board
 

@@ -10,7 +10,8 @@ from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
 HEADROOM = 1.1  # A card wants this multiple of its peak draw, so that noise does not throttle it.
-WAITING_CLASSES = (WorkClass.MEMORY, WorkClass.COMMUNICATION)  # Past some clock, more watts buy no work.
+# Past some clock, more watts make work of these classes no faster.
+WAITING_CLASSES = (WorkClass.MEMORY, WorkClass.COMMUNICATION)
 
 
 class Demand(Struct, frozen=True):
@@ -31,8 +32,9 @@ UNBOUNDED = Demand(math.inf, math.inf)
 def demand_in(seen: Observation, terms: Terms) -> Demand:
     """The demand that one observation shows, which may be none."""
     throttled = "power" in (seen.throttles or ())
-    # A limit that followed the draw under an adaptive cap would throttle the next reference. The policy
-    # would then cap from that lower clock, and start afresh each time that the limit moved.
+    # The draw under an adaptive cap is ignored. A limit that followed it would throttle the card when the
+    # policy next lifts the cap to measure the work. The policy would then cap from that lower clock, and
+    # start afresh each time that the limit moved.
     if not seen.settled or (_under_adaptive_cap(seen, terms) and not throttled):
         return NO_DEMAND
     if seen.power_w is None:
@@ -41,7 +43,8 @@ def demand_in(seen: Observation, terms: Terms) -> Demand:
     enough_mhz = terms.profile.fixed_clocks_mhz.get(seen.work_class)
     if not (seen.work_class in WAITING_CLASSES and enough_mhz and seen.sm_mhz):
         return Demand(unthrottled_w, unthrottled_w)
-    # The work model has no rows above the card's present limit, so only its prior can say.
+    # Nothing has been measured above the card's present limit, so only the profile can say what the work
+    # would draw there.
     ratio = expected_ratios(terms.profile, seen.work_class, seen.sm_mhz, enough_mhz).power
     return Demand(min(seen.power_w * ratio * HEADROOM, unthrottled_w), unthrottled_w)
 

@@ -26,7 +26,8 @@ class CardPower(Struct, frozen=True):
     found_w: float  # The limit as found: the most that it may be given.
     upper_bound_w: float  # The most that its limit may be, now or when a write in flight lands.
     seen_s: float
-    sampled: bool = False  # Until then, `found_w` is a guess and `seen_s` is when the wait began.
+    # Until the card has been sampled, `found_w` is a guess and `seen_s` is when the wait began.
+    sampled: bool = False
     asked_w: float = math.inf
     asked_s: float = -math.inf
     demand: Demand = UNBOUNDED  # Its greatest demand in the last whole period that showed one.
@@ -65,6 +66,7 @@ def unseen(card: Card, now_s: float) -> CardPower:
 
 
 def observed(gpu: CardPower, seen: Observation, terms: Terms) -> CardPower:
+    """Bring what is known of a card's limit and demand up to date with one observation."""
     ours_w = seen.setting.power_limit_w
     untouched = ours_w is None and (seen.settled or not gpu.sampled)
     # A management controller may lift its lower limit at any moment, so only the requested one is counted on.
