@@ -35,6 +35,7 @@ def open_driver(
     """
     if simulated is None:
         return NvmlDriver()
-    from dvfsd.sim.nodes import build_node  # Late, so that restoring a real card never needs the simulator.
+    # This is imported late, so that restoring a real card never needs the simulator.
+    from dvfsd.sim.nodes import build_node
 
     return build_node(simulated, clock, seed, empty=empty)

@@ -1,4 +1,9 @@
-"""The only code that imposes a setting on a GPU: the journal first, then the driver."""
+"""The only code that imposes a setting on a GPU: the journal first, then the driver.
+
+A lever is one of the driver's controls, such as locked clocks or the power limit, and its position is the
+value that it has. A claim is a lock on a file, which makes this the only process that changes the card. A
+card is asleep while it is in deep idle, with its memory and SM clocks locked at their lowest.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -28,7 +33,7 @@ class ForeignLock(DvfsdError):
 
 
 class Actuator:
-    """One card's settings. One thread uses it, though any thread may close it."""
+    """Sets and undoes one card's settings. One thread uses it, though any thread may close it."""
 
     def __init__(self, card: Card, controls: Controls, journal: Journal, lever: Lever) -> None:
         self.clock_changes = 0
@@ -38,7 +43,8 @@ class Actuator:
         self._controls = controls
         self._journal = journal
         self._lever = lever
-        self._entries: dict[Lever, Entry] = {}  # Kept here too, so that an undo works with no journal.
+        # The journal's entries are kept here too, so that an undo works even if their files are gone.
+        self._entries: dict[Lever, Entry] = {}
         self._failed_undos: set[Lever] = set()
         self._owner = Owner()
         self._sleep = Sleep()
@@ -76,15 +82,16 @@ class Actuator:
 
     @property
     def must_wake(self) -> bool:
-        """Work has come to a card in deep idle. The next `apply` wakes it, whatever setting it is given."""
+        """Whether work has come to a card in deep idle. The next `apply` wakes it, whatever it is given."""
         return self.may_be_asleep and not self._sleep.is_allowed
 
     def watch(self, observation: Observation) -> None:
+        """Take in an observation, to notice another owner of the clock, or work on a card in deep idle."""
         self._owner = watch(self._owner, self._card, observation)
         self._sleep = watch_sleep(self._sleep, self._card, observation)
 
     def switch(self, card: Card, lever: Lever) -> None:
-        """From the next `apply`, go by this account of the card and this lever. A power limit stays put."""
+        """Use this description of the card and this lever from the next `apply`. A power limit stays."""
         self._card, self._lever = card, lever
 
     def apply(self, setting: Setting) -> None:
@@ -105,7 +112,10 @@ class Actuator:
                 self.close()
 
     def mend_journal(self) -> None:
-        """Put back what somebody has deleted. Failing that, lift the settings, which a crash would strand."""
+        """Write the claim and the entries again, if somebody has deleted their files.
+
+        If that fails, lift the settings, since nothing could undo them after a crash.
+        """
         uuid = self._card.uuid
         with self._call():
             try:
@@ -141,6 +151,7 @@ class Actuator:
 
     @contextmanager
     def _call(self) -> Iterator[None]:
+        """Hold the lock for one call, and afterwards finish any `close` that came in the meantime."""
         try:
             with self._in_flight:
                 yield
@@ -179,7 +190,10 @@ class Actuator:
             self._undo(Lever.MEMORY_LOCK)
 
     def _lock_memory(self, memory_mhz: int) -> None:
-        """A card that refuses this lock is tuned as before, so the refusal is recorded and not raised."""
+        """Lock the memory clock for deep idle, unless that could erase or mask somebody else's lock.
+
+        A card that refuses this lock is tuned as before, so the refusal is recorded and not raised.
+        """
         lever = Lever.MEMORY_LOCK
         if lever in self._entries or lever in self.refusals or self.other_owner:
             return
@@ -212,7 +226,8 @@ class Actuator:
             if cap_mhz is not None:
                 raise DvfsdError(f"GPU {self._card.index} has no lever for its clock. See `dvfsd doctor`.")
             return
-        # Only a lock needs this care: the other levers can be read, to see whose they are.
+        # A lock that may not be dvfsd's is neither moved nor reset. Only a lock needs this care, since the
+        # other levers can be read to see whose they are.
         if self._lever is Lever.LOCKED_CLOCKS and self._owner.lock is Lock.UNSURE and not self._closed:
             return
         if self._owner.problem or (self._owner.suspect and self._lever not in self._entries):
@@ -226,6 +241,7 @@ class Actuator:
             raise
 
     def _steer(self, lever: Lever, ceiling: float | None) -> None:
+        """Move a lever to its highest position under a ceiling in MHz or watts. With None, undo it."""
         if ceiling is None:
             self._undo(lever)
             return
@@ -233,7 +249,7 @@ class Actuator:
             raise DvfsdError(self.refusals[lever])
         position = levers.read(self._controls, lever)
         if lever in self._entries and not levers.is_ours(self._entries[lever], position):
-            self._forget(lever)  # Whoever moved it has chosen what "as found" now means.
+            self._forget(lever)  # Somebody else has moved it, so their position is now the one to go back to.
         entry = self._entries.get(lever) or Entry(self._card.uuid, lever, found=position)
         target = levers.choose(self._card, lever, ceiling, entry.found)
         if target == entry.found:
@@ -244,6 +260,7 @@ class Actuator:
             self._move(replace(entry, applied=position) if moved else entry, target)
 
     def _move(self, entry: Entry, target: Position) -> None:
+        """Journal a new position, write it to the driver, and check that the driver took it."""
         lever = entry.lever
         if lever is Lever.LOCKED_CLOCKS:
             self._require_own_lock()
@@ -308,7 +325,7 @@ class Actuator:
             return
         self._claim = self._journal.claim(self._card.uuid)
         try:
-            # Otherwise a dead process's setting would be taken for the card's own.
+            # First undo what a dead process left, or its setting would be taken for the card's own.
             undo_entries(self._journal, self._card.uuid, self._controls)
         except DvfsdError:
             self._release_claim()
@@ -321,7 +338,7 @@ class Actuator:
 
 
 def _do_all(*steps: Callable[[], None]) -> None:
-    """In order, and each even if an earlier one has raised."""
+    """Run the steps in order, each of them even if an earlier one has raised."""
     with ExitStack() as stack:
         for step in reversed(steps):
             stack.callback(step)

@@ -38,7 +38,7 @@ def try_lock(path: Path) -> BinaryIO | None:
 
 
 def still_locks(file: BinaryIO, path: Path) -> bool:
-    """A lock on a file that has been deleted keeps nobody out."""
+    """Whether the locked file is still at this path, since a lock on a deleted file keeps nobody out."""
     return is_still(path, os.fstat(file.fileno()))
 
 

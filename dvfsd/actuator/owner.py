@@ -46,7 +46,8 @@ class Owner(Struct, frozen=True):
 
     problem: str = ""  # A clause, once another owner is confirmed.
     lock: Lock = Lock.OURS
-    suspect: bool = False  # Slow with no cap: a new cap might replace a lock that is not yet confirmed.
+    # The card is slow with no cap, so a new cap might replace a lock that is not yet confirmed.
+    suspect: bool = False
     sign: Sign = Sign.NOTHING
     sign_for_s: float = 0.0
     back_off_until_s: float = 0.0

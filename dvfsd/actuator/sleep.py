@@ -12,17 +12,18 @@ from dvfsd.gpu.records import Card, Counter
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import PERIODS_S
 
-# The policy waits longer than this, so only a decision from before the last work is ever refused.
+# Deep idle is refused to a card that has been idle for less than this. The policy waits longer, so only a
+# decision from before the last work is ever refused.
 MIN_IDLE_S = 5.0
-# A display that is plugged in may raise the memory clock over dvfsd's lock. By this time the display has
-# been seen, and the card woken.
+# dvfsd's memory lock counts as replaced once the memory has run at another low clock for this long. A display
+# that is plugged in may raise that clock too, but by this time it has been seen, and the card woken.
 REPLACED_AFTER_S = PERIODS_S[Counter.MEDIA] + 2.0
 
 
 class Sleep(Struct, frozen=True):
-    idle_s: float = math.inf  # Since the last reading that was not idle, if there has been one.
+    idle_s: float = math.inf  # The time since the last reading that was not idle, if there was one.
     lock_took: bool = False  # The memory has been seen at the clock of dvfsd's present lock.
-    moved_s: float = 0.0  # For how long it has since been above that clock, and yet below full speed.
+    moved_s: float = 0.0  # For how long the memory has since run above that lock, but below full speed.
 
     @property
     def is_allowed(self) -> bool:
@@ -30,7 +31,10 @@ class Sleep(Struct, frozen=True):
 
     @property
     def lock_is_replaced(self) -> bool:
-        """On any weaker sign the lock is reset, since a low memory clock must never be left behind."""
+        """Whether somebody else's memory lock has clearly replaced dvfsd's, which is then not reset.
+
+        On any weaker sign the lock is reset, since a low memory clock must never be left behind.
+        """
         return self.moved_s >= REPLACED_AFTER_S
 
 

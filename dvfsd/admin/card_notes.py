@@ -15,7 +15,9 @@ from dvfsd.sampler.energy import DISAGREEMENT, disagreement
 DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
 LAPTOP_NAMES = re.compile(r"Laptop|Mobile|Max-Q Design")
 
-COMPARE_POLL_S = 0.5  # The energy counter moves five times in this, enough to show that it is about right.
+# The energy counter is polled this often. It moves five times in between, which is enough to show that it is
+# about right.
+COMPARE_POLL_S = 0.5
 COMPARE_POLLS = 4  # A disagreement must last this many polls, so that the counter's steps cannot explain it.
 STEADY_SPREAD = 1.1  # If power varies by more than this factor, a few readings do not give its mean.
 
@@ -37,7 +39,7 @@ def card_notes(gpu: Gpu, sample: Sample) -> Iterator[str]:
 
 
 def _counter_ratio(gpu: Gpu) -> float | None:
-    """The energy counter over the power reading, if the two clearly disagree."""
+    """The energy counter's rate divided by the power reading, or None unless the two clearly disagree."""
     readings: list[tuple[float, float, float]] = []
     while len(readings) <= COMPARE_POLLS:
         time.sleep(COMPARE_POLL_S if readings else 0)

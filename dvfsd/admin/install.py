@@ -40,7 +40,10 @@ def is_packaged() -> bool:
 
 
 def own_command() -> list[str]:
-    """This very installation. -I keeps the working directory and PYTHONPATH off root's import path."""
+    """The command that runs this very installation.
+
+    -I keeps the working directory and PYTHONPATH off root's import path.
+    """
     return [PACKAGE_COMMAND] if is_packaged() else [sys.executable, "-I", "-m", "dvfsd"]
 
 
@@ -65,7 +68,10 @@ def check_fit_for_root(paths: Iterable[Path], fix: str = _BETTER_PLACE) -> None:
 
 
 def configuration(root: Path, config_file: Path | None) -> Config:
-    """An image has a configuration of its own, whatever the machine that builds it has."""
+    """Load the given configuration, or else the one under `root`, or else the defaults.
+
+    An image has a configuration of its own, whatever the machine that builds it has.
+    """
     own = under(root, CONFIG_FILE)
     return load_config(config_file or own) if config_file or own.exists() else DEFAULTS
 
@@ -125,7 +131,7 @@ def write_files(
 
 
 def remove_files(root: Path, paths: Iterable[Path]) -> list[Path]:
-    """Returns those that were there."""
+    """Remove these files under `root`, and return those that were there."""
     present = [file for path in paths if (file := under(root, path)).exists()]
     for file in present:
         try:
@@ -169,7 +175,10 @@ def _shipped_text(name: str) -> str:
 
 
 def _mount_units(paths: Iterable[Path]) -> list[str]:
-    """Named as by `systemd-escape --path`, for every directory at which these paths could be mounted."""
+    """The mount unit of every directory at which these paths could be mounted.
+
+    Each is named as by `systemd-escape --path`.
+    """
     places = {os.fsencode(os.path.normpath(part)).strip(b"/") for path in paths for part in along(path)}
     escaped = (
         re.sub(rb"^\.|[^\w:./]", lambda odd: rb"\x%02x" % odd[0][0], place) for place in places if place
@@ -189,6 +198,9 @@ def _unit_word(word: str) -> str:
 
 
 def _replace(file: Path, text: str, mode: int) -> Path:
-    """In one step, since Slurm may run a script at any moment and drains the node if half is there."""
+    """Write a file in one step.
+
+    Slurm may run a script at any moment, and drains the node if only half of it is there.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
     return replace_file(file, text.encode(), mode)

@@ -26,7 +26,10 @@ def profile_dir_problem(config: Config) -> str:
 
 
 def state_dir_warning(config: Config) -> str:
-    """Only a warning, since a node without a disk may have a directory of its own on a server."""
+    """A warning if state_dir is on a network file system, or else an empty string.
+
+    It is no error, since a node without a disk may have a directory of its own on a server.
+    """
     if (kind := _file_system(config.state_dir)).removeprefix("fuse.") not in NETWORK_FILE_SYSTEMS:
         return ""
     return (

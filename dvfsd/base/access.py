@@ -54,14 +54,17 @@ def how_to_get_access() -> str:
 
 
 def _group_id() -> int | None:
-    """None where the group is absent, as in a container."""
+    """The id of the group, or None where it is absent, as in a container."""
     with suppress(KeyError):
         return grp.getgrnam(GROUP).gr_gid
     return None
 
 
 def _give_to_group(path: Path, present_id: int) -> bool:
-    """Returns whether it is now the group's. An ordinary user's files are that user's alone."""
+    """Give a file to the group, and return whether it is now the group's.
+
+    Only root does so. An ordinary user's files are that user's alone.
+    """
     if os.geteuid() != 0 or (group_id := _group_id()) is None:
         return False
     try:

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 def each_in_time(calls: Sequence[Callable[[], T]], limit_s: float) -> list[T | DvfsdError]:
-    """Make all the calls at once, each on a thread that is left behind if it hangs."""
+    """Make all the calls at once, and return the result or the error of each.
+
+    Each runs on a thread of its own, which is left behind if it has not returned within the limit.
+    """
     hung = DvfsdError(f"the driver did not answer in {limit_s:g} s. Look for an Xid in `dmesg`.")
     outcomes: list[T | DvfsdError] = [hung] * len(calls)
 

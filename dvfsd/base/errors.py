@@ -20,7 +20,7 @@ class AbsentError(InputError):
 
 
 def reportable(error: Exception) -> DvfsdError:
-    """For a thread that must hand its failure on, whether or not anybody expected it."""
+    """Turn any exception into a DvfsdError, for a thread that must hand its failure on."""
     if isinstance(error, DvfsdError):
         return error
     return DvfsdError(f"dvfsd failed with {error!r}. Please report this.")

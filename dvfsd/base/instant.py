@@ -1,4 +1,4 @@
-"""The time, as everything that has no clock of its own is told it."""
+"""The present time, as it is passed to code that reads no clock of its own."""
 
 from msgspec import Struct
 

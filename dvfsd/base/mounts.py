@@ -10,7 +10,10 @@ FSTAB = Path("/etc/fstab")
 
 
 def require_mounted(path: Path) -> None:
-    """Until its mount comes, a path looks empty, and what is written to it will be hidden."""
+    """Raise AbsentError if the path lies under a mount in /etc/fstab that has not come yet.
+
+    Until its mount comes, a path looks empty, and the mount will cover whatever is written to it.
+    """
     real = Path(os.path.realpath(path))
     for point in _mount_points():
         # No other mount point is touched, since a dead server's would hang.
@@ -21,7 +24,7 @@ def require_mounted(path: Path) -> None:
 
 
 def _mount_points() -> list[str]:
-    """Without bind mounts, which `ismount` cannot see within one file system."""
+    """The mount points in /etc/fstab, but for bind mounts, which `ismount` cannot always see."""
     try:
         lines = os.fsdecode(FSTAB.read_bytes()).splitlines()
     except OSError:

@@ -148,7 +148,7 @@ def read_table(
 
 @contextmanager
 def _rereadable(path: Path, most_bytes: int) -> Iterator[IO[bytes]]:
-    """A table is read twice, first for its decimal mark, so a pipe is copied to a file."""
+    """Open a file so that it can be read twice, first for its decimal mark. A pipe is copied to a file."""
     with path.open("rb") as file:
         if path.is_file():
             yield file

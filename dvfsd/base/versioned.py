@@ -24,7 +24,10 @@ class Versioned(msgspec.Struct, frozen=True):
 
 
 def decode_versioned(data: bytes | str, shape: type[T], newest_format: int) -> T:
-    """The format is read first, since a newer one may have any shape and must not pass for damage."""
+    """Decode JSON of this shape, or raise Unreadable or NewerFormat.
+
+    The format is read first, since a newer one may have any shape and must not pass for damage.
+    """
     try:
         found = msgspec.json.decode(data, type=Versioned).format
         if found <= newest_format:

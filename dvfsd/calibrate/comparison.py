@@ -1,4 +1,4 @@
-"""The estimator beside a stopwatch. `calibrate`, `verify` and the benchmarks score it by these records."""
+"""Comparing the estimated slowdown with a stopwatch's, for `calibrate`, `verify` and the benchmarks."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -21,7 +21,7 @@ WORK_CHANGED = "the estimator took the work to have changed, and dropped what it
 
 
 class Comparison(Struct, frozen=True):
-    """One cap's slowdown. With no estimate, the remark says why."""
+    """One cap's slowdown, as measured and as estimated. With no estimate, the remark says why."""
 
     workload: str
     cap_mhz: int
@@ -32,7 +32,7 @@ class Comparison(Struct, frozen=True):
 
 
 class Accuracy(Struct, frozen=True):
-    """Of the comparisons that have an estimate."""
+    """How close the estimates came to the stopwatch, over the comparisons that have an estimate."""
 
     compared: int
     covered: int  # Those whose upper estimate is at least the measured slowdown.
@@ -45,7 +45,7 @@ class Accuracy(Struct, frozen=True):
 
 
 def terms_on_file(card: Card, config: Config) -> Terms:
-    """So that the estimator starts from the profile that the daemon would give it."""
+    """The card's terms, with the profile that the daemon would give it, for the estimator to start from."""
     return Terms(card, load_profiles(config).for_card(card, for_card(config, card)), Lever.LOCKED_CLOCKS)
 
 
@@ -58,9 +58,11 @@ def compare_cap(
     capped: Sequence[Observation],
     capped_share: float = 1.0,
 ) -> Comparison:
-    """A stopwatch shows run time, so that is what is estimated, with whatever the job's host hides.
+    """Estimate a cap's slowdown from the observations of two runs, and set it beside the measured one.
 
-    `capped_share` is the share of the timed run's work that was done under the cap.
+    A stopwatch shows run time, so the estimate leaves out the delay that overlaps the host's work. The upper
+    estimate adds the slowdown that no counter would show. `capped_share` is the share of the timed run's work
+    that was done under the cap.
     """
     curve = fitted_curve(replace(terms, slowdown_of=SlowdownOf.RUN_TIME), uncapped, capped, cap_mhz)
     if curve is None:
@@ -83,7 +85,7 @@ def busy_share(run: Sequence[Observation]) -> float:
 
 
 def accuracy(comparisons: Iterable[Comparison]) -> Accuracy | None:
-    """None if nothing was estimated."""
+    """Sum up the estimates' errors, or return None if nothing was estimated."""
     errors, covered = [], 0
     for each in comparisons:
         if each.likeliest_ratio is not None and each.upper_ratio is not None:

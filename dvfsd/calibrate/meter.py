@@ -15,7 +15,7 @@ MIN_RUN_S = 1.0  # In a shorter run, one step of the energy counter is more than
 
 
 def _each_process(pid: int) -> Job:
-    """A meter only counts who uses its GPU, so each process is a job of its own."""
+    """Make each process a job of its own, since a meter only counts who uses its GPU."""
     return Job(str(pid), JobKind.PROCESS)
 
 
@@ -38,7 +38,7 @@ class Meter:
         self._start = self._read_counter(when_fresh)
 
     def energy_j(self, end_s: float) -> float:
-        """From the start until a moment just past, such as the end of a job."""
+        """The energy used from the start until a moment just past, such as the end of a job."""
         if (seconds := end_s - self._start[0]) < MIN_RUN_S:
             raise DvfsdError(f"the job ended after {seconds:.1f} s, too soon to measure. Give it more work.")
         last_w = next((seen.power_w for seen in reversed(self.observations) if seen.power_w), 0.0)
@@ -47,7 +47,7 @@ class Meter:
         return power_w * (now_s - self._start[0]) - last_w * (now_s - end_s)
 
     def power_w(self, *, when_fresh: bool = False) -> float:
-        """The mean since the start."""
+        """The mean power since the start."""
         (start_s, start_j), (end_s, end_j) = self._start, self._read_counter(when_fresh)
         if start_j is not None and end_j is not None:
             counted_w = (end_j - start_j) / (end_s - start_s)

@@ -5,7 +5,7 @@ from dvfsd.gpu.records import Counter
 
 
 def occupant(gpu: Gpu) -> str:
-    """A clause on why the GPU cannot be taken for empty, or nothing if it can."""
+    """A clause on why the GPU cannot be taken for empty, or an empty string if it can."""
     sample = gpu.read({Counter.PROCESSES, Counter.UTILIZATION, Counter.MEDIA})
     if sample.pids:
         return f"it is in use by process {', '.join(map(str, sample.pids))}"

@@ -26,10 +26,10 @@ class Runner(Protocol):
         """Build the kernel, check its result and set it running. Raises DvfsdError."""
 
     def tally(self) -> Tally:
-        """Raises DvfsdError if the kernel has failed since it started."""
+        """The work finished so far. Raises DvfsdError if the kernel has failed since it started."""
 
     def stop(self) -> None:
-        """Safe to repeat."""
+        """Stop the kernel. It is safe to call this again."""
 
 
 class RunnerFactory(Protocol):

@@ -36,7 +36,7 @@ def second_reader(node: SimNode, card: Card) -> SimGpu:
 
 
 def simulated_job(node: SimNode, command: Sequence[str]) -> Launch:
-    """In place of a program, the command names simulated work, and perhaps its seconds."""
+    """A launcher for a simulated job. The command names a kind of work, and perhaps its seconds."""
     work, *more = command
     if work not in models.KERNELS or len(more) > 1:
         raise InputError(

@@ -1,1 +1,1 @@
-"""Arguments and printing."""
+"""The command line: each command's arguments, and what it prints."""

@@ -32,7 +32,10 @@ def doctor(config: ConfigOption = None, json: JsonOption = False) -> None:
 
 
 def _works_as_configured(checkup: Checkup) -> bool:
-    """An obstacle is no failure on a GPU that is meant to be observed or, as under MIG, can only be."""
+    """Whether every GPU is up, the daemon has no problem, and nothing blocks a GPU that is to be tuned.
+
+    An obstacle is no failure on a GPU that is meant to be observed or, as under MIG, can only be.
+    """
     tuned = (gpu for gpu in checkup.gpus if gpu.mode is Mode.CONTROL and gpu.levers)
     blocked = (gpu.obstacles or checkup.obstacles for gpu in tuned)
     return all(gpu.up for gpu in checkup.gpus) and not any(blocked) and not checkup.daemon_problems

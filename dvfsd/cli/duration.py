@@ -13,7 +13,7 @@ def parse_duration(text: str) -> float:
 
 
 def seconds_in(text: str) -> float:
-    """Seconds, or a time with units as `hold --for` takes it."""
+    """Parse `--duration`, which is a number of seconds or a time with units, such as 5m."""
     try:
         seconds = float(text) if not text.strip()[-1:].isalpha() else parse_duration(text)
     except (ValueError, InputError):

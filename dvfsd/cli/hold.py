@@ -146,11 +146,15 @@ def _leave_hold(message: HoldRequest, simulated: bool) -> str:
 
 
 def _undo_leftovers() -> None:
-    """A dead daemon's cap would slow the command, and undoing it later would erase the command's own lock."""
+    """Run `dvfsd restore` if a dead daemon has left settings behind.
+
+    Its cap would slow the command, and undoing that later would erase the command's own lock.
+    """
     try:
         if not Journal(runtime_dir()).orphans():
             return
-        # In a process of its own, since this one cannot become the command while a call to the driver hangs.
+        # The restore runs in a process of its own, since this one cannot become the command while a call to
+        # the driver hangs.
         process = subprocess.Popen(
             [sys.executable, "-m", "dvfsd", "restore"],
             cwd="/",  # Python imports from its working directory, which others may be able to write.
@@ -182,7 +186,10 @@ def _exec(command: list[str]) -> NoReturn:
 
 
 def _names(gpus: list[str] | None, job: str | None) -> tuple[str, ...]:
-    """An empty name, as from a shell variable that is not set, must not come to mean every GPU."""
+    """The GPUs that the arguments name, one by one.
+
+    An empty name, as from a shell variable that is not set, must not come to mean every GPU.
+    """
     if gpus and job:
         raise InputError("give either GPUs or --job, not both.")
     if job == "":

@@ -28,11 +28,14 @@ class Output(Struct, frozen=True):
 
     @property
     def job_limit(self) -> int | None:
-        """People are shown only the largest jobs, and programs get them all."""
+        """The most jobs to list. People are shown only the largest, and programs get them all."""
         return None if self.json or self.csv else JOBS_SHOWN
 
     def give(self, report: Report) -> None:
-        """Jinja2 and rich are slow to import, so each is imported only for the form that needs it."""
+        """Print or write the report in the chosen form.
+
+        Jinja2 and rich are slow to import, so each is imported only for the form that needs it.
+        """
         if self.json:
             write_json(report, sys.stdout)
         elif self.csv:
@@ -60,7 +63,10 @@ def _write_page(path: Path, page: str) -> None:
 
 
 def _is_another_kind_of_file(path: Path) -> bool:
-    """`merge-reports --html *.json` would otherwise overwrite the first node's report."""
+    """Whether the path holds something that is not a page, and so must not be overwritten.
+
+    `merge-reports --html *.json` would otherwise overwrite the first node's report.
+    """
     if path.suffix.casefold() in (".html", ".htm") or not path.is_file():
         return False
     with path.open("rb") as file:

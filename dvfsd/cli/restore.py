@@ -47,7 +47,8 @@ def restore(
         raise DvfsdError(f"only root can undo the journal in {SYSTEM_RUNTIME_DIR}. Run `sudo dvfsd restore`.")
     journal = Journal(directory)
     if reset:
-        from dvfsd.admin.leftovers import reset_cards  # Late, so that undoing a crash needs little code.
+        # This is imported late, so that undoing a crash needs little code.
+        from dvfsd.admin.leftovers import reset_cards
 
         result = reset_cards(open_driver(), journal, reset, gpus or ())
     else:

@@ -23,7 +23,10 @@ from dvfsd.sim.world import SimNode
 
 
 def node_and_command(words: Sequence[str], simulate: bool) -> tuple[str | None, Sequence[str]]:
-    """The parser cannot tell the node after --simulate from the first word of a job."""
+    """Split the words into the simulated node's name, which is None for a real node, and the job.
+
+    The parser cannot tell the node after --simulate from the first word of a job.
+    """
     if simulate and words and words[0] in NODES:
         return words[0], words[1:]
     return DEFAULT_NODE if simulate else None, words

@@ -29,7 +29,7 @@ PROMPT_LINES = 1  # The shell's next prompt must not push the title off the scre
 
 
 def render(node: Status, screen: terminal_size | None = None) -> str:
-    """With no screen to fit, as in a pipe, nothing is wrapped or left out."""
+    """The status as text that fits the screen. With no screen, as in a pipe, nothing is wrapped or cut."""
     table, explained_below = _table(node.gpus, screen)
     # These are always shown, even if the screen must scroll.
     notices = [
@@ -99,7 +99,7 @@ def _wrapped(paragraphs: Iterable[str], screen: terminal_size | None) -> list[st
 
 
 def _named(indices: Iterable[int]) -> str:
-    """Such as "GPU 0-3, 7"."""
+    """Name some GPUs by their indices, as in "GPU 0-3, 7"."""
     runs = groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
     spans = ([index for _, index in run] for _, run in runs)
     return "GPU " + ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
@@ -142,7 +142,7 @@ def _legend(node: Status) -> str:
 
 
 def _budgets(gpus: Sequence[GpuStatus]) -> str:
-    """Such as "Budget: 5% of busy time (GPU 0-2), 10% of run time (GPU 3)"."""
+    """The line on budgets, such as "Budget: 5% of busy time (GPU 0-2), 10% of run time (GPU 3)"."""
     sharing: dict[str, list[int]] = {}
     for gpu in gpus:
         if gpu.slowdown_of and not gpu.slowdown_budget_replaced:
@@ -186,7 +186,7 @@ def _forecasts(gpus: Iterable[GpuStatus]) -> list[str]:
 
 
 def _other_slowdowns(gpus: Iterable[GpuStatus]) -> list[str]:
-    """A line for each measure that was in force earlier, with the range over its GPUs."""
+    """Lines on the slowdown of earlier work whose budget was in the other measure, busy time or run time."""
     slowdowns: dict[str, dict[int, float]] = {}
     for gpu in gpus:
         if gpu.slowdown_of and gpu.other_slowdown_ratio:
@@ -217,7 +217,7 @@ def _server(server: ServerStatus) -> str:
 
 
 def _percentile(status: PercentileStatus) -> str:
-    """Such as "0.4% over 500ms to first token (target p99 500ms)"."""
+    """How a percentile target fares, as in "0.4% over 500ms to first token (target p99 500ms)"."""
     target = f"target p{status.percentile:g} {format_latency(status.target_seconds)}"
     if status.late_ratio is None or status.edge_seconds is None:
         return f"no recent time {status.latency.words} ({target})"
@@ -227,7 +227,7 @@ def _percentile(status: PercentileStatus) -> str:
 
 
 def _latency(status: LatencyStatus) -> str:
-    """Such as "12ms per token (target 25ms, 52% room)"."""
+    """A mean latency and its target, as in "12ms per token (target 25ms, 52% room)"."""
     mean_s, target_s = status.mean_seconds, status.target_seconds
     mean = "unknown time" if mean_s is None else format_latency(float(f"{mean_s:.3g}"))
     notes = [f"target {format_latency(target_s)}"] if target_s else []

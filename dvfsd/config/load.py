@@ -48,7 +48,10 @@ def load_config(path: Path | None, defaults: Config = DEFAULTS) -> Config:
 
 
 def _is_closed(file: Path) -> bool:
-    """To an ordinary user. Root must never take a file that it cannot read for one that is private."""
+    """Whether this is an ordinary user who may not read the file.
+
+    Root must never take a file that it cannot read for one that is private.
+    """
     return os.geteuid() != 0 and os.access(file, os.F_OK) and not os.access(file, os.R_OK)
 
 
@@ -59,7 +62,7 @@ def as_document(config: Config) -> dict[str, Any]:
 
 
 def config_hash(config: Config) -> str:
-    """The same for any two files that mean the same."""
+    """A short hash that is the same for any two files that mean the same."""
     return hashlib.sha256(msgspec.json.encode(as_document(config), order="sorted")).hexdigest()[:HASH_DIGITS]
 
 

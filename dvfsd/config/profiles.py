@@ -173,7 +173,10 @@ def _specificity(match: Match) -> list[bool]:
 
 
 def _scale(file: ProfileFile, top_mhz: int) -> float:
-    """Cards with one chip share their best clocks. Another chip is taken to differ as its top clock does."""
+    """The factor by which a profile's clocks are scaled for a card with this top clock.
+
+    Cards with one chip share their best clocks. Another chip is taken to differ as its top clock does.
+    """
     if not file.top_clocks_mhz:
         return 1.0
     return top_mhz / min(max(top_mhz, min(file.top_clocks_mhz)), max(file.top_clocks_mhz))

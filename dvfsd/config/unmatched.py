@@ -11,7 +11,10 @@ from dvfsd.gpu.records import Card
 
 
 def unmatched(config: Config, cards: Collection[Card]) -> dict[str, bool]:
-    """A sentence on each, and whether it looks like a slip: a name that is only part of a card's."""
+    """A sentence on each match that selects no GPU, mapped to whether it looks like a mistake.
+
+    It looks like one if its name is only a part of a card's name.
+    """
     places = [(f"gpus[{number}]", override.match) for number, override in enumerate(config.gpus)]
     places += [
         (f"power group '{group.name}'", match) for group in config.power_groups for match in group.match

@@ -72,7 +72,10 @@ def duration_s(text: str) -> float | None:
 
 
 def parse_wait(text: str) -> float:
-    """In seconds, and infinite for "off". A tool that rewrites YAML may turn that word into "false"."""
+    """Parse a wait into seconds, which are infinite for "off".
+
+    A tool that rewrites YAML may turn that word into "false", so that counts too.
+    """
     if _BOOLEANS.get(text.strip().lower()) is False:
         return math.inf
     if (seconds := duration_s(text)) is None:
@@ -91,7 +94,7 @@ def format_wait(seconds: float) -> str:
 
 
 def parse_latency(text: str) -> float:
-    """In seconds. A bare number is refused, since 25 could be meant in either unit."""
+    """Parse a latency into seconds. A bare number is refused, since 25 could be meant in either unit."""
     found = re.fullmatch(rf"({_NUMBER})\s*(ms|s)", text.strip().lower())
     if not found:
         raise InputError(f"{quoted(text)} is not a latency. Write it with its unit, like 25ms or 1.5s.")
@@ -224,7 +227,7 @@ def parse_listen(text: str) -> str:
 
 
 def parse_url(text: str) -> str:
-    """Of a page of metrics. It is logged and served as a label, so it may carry no secret."""
+    """Parse the url of a page of metrics. It is logged and shown, so it may carry no secret."""
     text, mark, query = text.partition("?")
     for_router = re.fullmatch(r"model=[\w.:/%+~-]{1,200}(&autoload=(false|0))?", query, re.A)
     if re.search("[@#]", text) or (mark and not for_router):

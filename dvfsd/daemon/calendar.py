@@ -1,4 +1,4 @@
-"""The work that goes by the calendar, all of which APScheduler times: windows' edges, and daily pruning."""
+"""The work that goes by the calendar: the starts and ends of schedules, and the history's daily pruning."""
 
 import logging
 import time
@@ -26,7 +26,10 @@ class _Edges(BaseTrigger):  # type: ignore[misc]  # APScheduler has no type anno
 
 
 class Calendar:
-    """Calls `on_edge` when the window may have changed, and `daily` once a day, on APScheduler's thread."""
+    """Calls `on_edge` when the schedule in force may have changed, and `daily` once a day.
+
+    APScheduler times both, and calls them on its own thread.
+    """
 
     def __init__(self, config: Config, on_edge: Callable[[], None], daily: Callable[[], None]) -> None:
         logging.getLogger("apscheduler").setLevel(logging.WARNING)
@@ -42,14 +45,20 @@ class Calendar:
         self.follow(config)
 
     def follow(self, config: Config) -> None:
-        """The first call of `on_edge` comes at once, in case an edge fell while this was being arranged."""
+        """Go by this configuration's schedules from now on.
+
+        The first call of `on_edge` comes at once, in case a schedule began or ended in the meantime.
+        """
         now = _moment(time.time())
         self._scheduler.add_job(
             self._on_edge, _Edges(config), id="edge", replace_existing=True, next_run_time=now
         )
 
     def check(self, now: Instant) -> None:
-        """APScheduler would sleep through a step of the clock or a suspend, so either runs every job now."""
+        """Run every job now if the clock has been set or the node suspended.
+
+        APScheduler would sleep through either.
+        """
         before_s, self._offset_s = self._offset_s, now.wall_s - now.monotonic_s
         if abs(self._offset_s - before_s) > STEP_S:
             for job in self._scheduler.get_jobs():

@@ -17,12 +17,12 @@ LEFT_FOLDER = "left-holds"  # It has a folder for each command that found no dae
 
 
 def uuids_by_name(cards: Collection[Card]) -> dict[str, str]:
-    """A GPU is named by its index, or by its UUID in lower case."""
+    """Map each name of a GPU, which is its index or its UUID in lower case, to its UUID."""
     return {name: card.uuid for card in cards for name in (str(card.index), card.uuid.casefold())}
 
 
 def resolved(hold: Hold, cards: Collection[Card]) -> Hold:
-    """Until its card has answered, a hold keeps the name that was typed in place of a UUID."""
+    """The hold with its GPU named by UUID. Until that card has answered, it keeps the name as typed."""
     return replace(hold, uuid=uuids_by_name(cards).get((hold.uuid or "").casefold(), hold.uuid))
 
 

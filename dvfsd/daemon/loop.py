@@ -33,8 +33,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# How long a cycle waits for a slow poll; PCIe throughput blocks for 42 ms. New work may take 200 ms to show
-# in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within 0.5 s.
+# A cycle waits this long for a slow poll, since reading PCIe throughput blocks for 42 ms. New work may take
+# 200 ms to show in utilization and 200 ms more to be polled, so with this an idle cap is still lifted within
+# 0.5 s.
 GRACE_S = 0.07
 ASK_TIMEOUT_S = 3.0  # The loop answers at once, unless it has stalled.
 # After these times, a reader makes do with the snapshot of a second or so ago. A scrape must be quick, while
@@ -62,18 +63,24 @@ class Loop:
         self._events: deque[Callable[[], None]] = deque()
         self._cards: dict[str, Card] = {}
         self._snapshot = Snapshot(self.now.wall_s, health=self._noted)
-        self._detached = False  # As of the last cycle, so that a snapshot agrees with itself.
+        self._detached = False  # This is as of the last cycle, so that a snapshot agrees with itself.
         self._lag_s = 0.0
         self._cycles = 0
 
     def publish(self) -> Snapshot:
-        """On the loop's thread. Most cycles have no reader, so a snapshot is built only when asked for."""
+        """On the loop's thread, return a snapshot of the last cycle.
+
+        Most cycles have no reader, so a snapshot is built only when it is asked for.
+        """
         if self._snapshot.health.cycles != self._cycles:
             self._snapshot = self.engine.snapshot(self._health())
         return self._snapshot
 
     def latest(self, patience_s: float = COMMAND_PATIENCE_S) -> Snapshot:
-        """From another thread. A loop that has stalled must not leave its GPUs looking well."""
+        """From another thread, return the newest snapshot that can be had in this time.
+
+        If the loop has stalled, its GPUs are marked as down, so that they do not go on looking well.
+        """
         if time.monotonic() - self._exchange.cycled_s > SILENCE_S:
             time.sleep(GRACE_S)  # If the whole process was stopped, the loop is waking just now too.
         if (age_s := time.monotonic() - self._exchange.cycled_s) > SILENCE_S:
@@ -115,7 +122,7 @@ class Loop:
         return answer
 
     def change(self, action: Callable[[], T], timeout_s: float | None = ASK_TIMEOUT_S) -> T:
-        """As `ask`, and the workers have the orders that follow from it by the time this returns."""
+        """Do as `ask` does, and then run a cycle, so that the workers have their new orders on return."""
 
         def act_and_cycle() -> T:
             result = action()
@@ -126,7 +133,7 @@ class Loop:
         return self.ask(act_and_cycle, timeout_s)
 
     def start(self) -> None:
-        """Until this is called nothing is set, since the daemon's start may yet be refused."""
+        """Begin giving orders. Until then nothing is set, since the daemon's start may yet be refused."""
         self._started = True
 
     def adopt(self, config: Config, profiles: ProfileSource, digest: str) -> None:

@@ -64,7 +64,10 @@ class Services:
         log.info("serving metrics at %s", self._metrics.url)
 
     def do_chores(self) -> None:
-        """On the loop's thread, so that the watchdog is fed only while the loop turns."""
+        """About once a second, log changes, feed systemd's watchdog and pass the ledger on to the history.
+
+        This runs on the loop's thread, so that the watchdog is fed only while the loop turns.
+        """
         loop, now_s = self._loop, self._loop.now.monotonic_s
         if now_s < self._chores_due_s:
             return
@@ -88,11 +91,14 @@ class Services:
         return self._history.job(job, run, HISTORY_READ_S)
 
     def start_reload(self) -> None:
-        """Never waits. However many calls come during one reload, one more follows it."""
+        """Ask for a reload without waiting. However many calls come during one reload, one more follows."""
         self._reload_due.set()
 
     def reload(self) -> None:
-        """On any thread but the loop's. Any failure is a DvfsdError, and the daemon runs on."""
+        """Read the configuration again and apply it, on any thread but the loop's.
+
+        Any failure is a DvfsdError, and the daemon runs on.
+        """
         with self._reloading:
             notify("RELOADING=1")
             try:
@@ -142,7 +148,7 @@ class Services:
         log.info("reloaded the configuration (%s)", digest)
 
     def _move_metrics(self, listen: str) -> None:
-        """The old server goes first, since the new address may overlap its own."""
+        """Serve the metrics at a new address. The old server goes first, since the two may overlap."""
         self._metrics.close()
         try:
             self._metrics = MetricsServer(listen, self._loop.latest_for_scrape)

@@ -13,14 +13,18 @@ CHECK_S = 1.0
 
 
 class Terminal:
-    """Ancestors count, since `sudo` gives its command a second terminal, which can outlive the person's."""
+    """Watches this process and its ancestors for the loss of their controlling terminal.
+
+    Ancestors count, since `sudo` gives its command a second terminal, which can outlive the person's.
+    """
 
     def __init__(self) -> None:
         self._attached = {pid for pid, attached in _ancestry() if attached}
         self._due_s = 0.0
 
     def has_gone(self, now_s: float) -> bool:
-        if os.getpid() not in self._attached or now_s < self._due_s:  # It has none after `setsid`.
+        # After `setsid` there is no terminal to lose.
+        if os.getpid() not in self._attached or now_s < self._due_s:
             return False
         self._due_s = now_s + CHECK_S
         return any(pid in self._attached and not attached for pid, attached in _ancestry())

@@ -94,7 +94,7 @@ class Engine:
 
     @property
     def servers(self) -> tuple[Server, ...]:
-        """Those whose readings it wants."""
+        """The inference servers whose readings the engine wants."""
         return self._servers.wanted
 
     @property
@@ -104,7 +104,11 @@ class Engine:
 
     @property
     def poll_s(self) -> float:
-        """The fast poll times references and sees new work. Under a latency target, scrapes set the pace."""
+        """The time between polls, which is short unless every tuned GPU is under a latency target.
+
+        Fast polls are needed to time brief measurements, to keep a power budget and to see new work in deep
+        idle. Under a latency target, the server's scrapes set the pace.
+        """
         tuned = (terms for terms in self.terms.values() if terms.mode is Mode.CONTROL)
         calm = self.terms and not self.budgeted and all(terms.clock_floor for terms in tuned)
         asleep = any(decision.setting.memory_mhz for decision in self._decisions.values())

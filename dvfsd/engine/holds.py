@@ -22,16 +22,18 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Hold(Struct, frozen=True):
-    """It covers one GPU, one job, or with neither the whole node."""
+    """A demand for full speed on one GPU, for one job, or with neither of those on the whole node."""
 
     uuid: str | None = None
     job_id: str | None = None
     reason: str = ""
-    until_s: float | None = None  # The monotonic clock runs on across a restart, and nobody steps it.
-    detach: bool = False
-    owner_pid: int | None = None  # None for the operator's.
-    lend: bool = False
-    owner_start_tick: int | None = None  # A saved hold outlasts its owner, whose pid may go to another.
+    # It ends at this time on the monotonic clock, which runs on across a restart and is never set.
+    until_s: float | None = None
+    detach: bool = False  # The daemon also closes the driver.
+    owner_pid: int | None = None  # The hold ends with this process. It is None for the operator's hold.
+    lend: bool = False  # The owner changes the GPU's settings itself, and the daemon leaves them alone.
+    # The owner's start time tells it from a later process that gets its pid.
+    owner_start_tick: int | None = None
 
     def covers(self, uuid: str, job_ids: Collection[str] = ()) -> bool:
         return self.job_id in job_ids if self.job_id else self.uuid in (None, uuid)
@@ -67,7 +69,7 @@ def start_tick_of(pid: int | None) -> int | None:
 
 
 def _has_exited(pid: int, start_tick: int | None) -> bool:
-    """A process that has exited stays in /proc, as a zombie, until its parent waits for it."""
+    """Whether the process has gone, is a zombie, or has left its pid to a later process."""
     try:
         stat = read_stat(pid)
     except OSError as error:
@@ -83,7 +85,7 @@ class _Stored(Versioned, frozen=True):
 def without_gpus(
     holds: tuple[Hold, ...], owner_pid: int | None, uuids: Collection[str], node: Collection[str]
 ) -> tuple[Hold, ...]:
-    """Lift one owner's holds on some GPUs. One on the whole node stays on its other GPUs."""
+    """Lift one owner's holds on some GPUs. A hold on the whole node stays on its other GPUs."""
     kept: list[Hold] = []
     for hold in holds:
         if hold.owner_pid != owner_pid or hold.job_id or hold.detach:

@@ -1,4 +1,4 @@
-"""What each GPU's step is told to do, as a result of the engine's decisions."""
+"""What is to be done to each GPU, as a result of the engine's decisions."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ class Orders(Struct, frozen=True):
     lever: Lever | None = None  # None leaves the GPU alone, as when it is only observed or has been lent.
     setting: Setting = FULL_SPEED
     budgeted: bool = False  # Whether a power budget counts on its power limit.
-    reloads: int = 0  # A reload of the configuration gives a refused lever another try.
+    reloads: int = 0  # The count of reloads so far. Each gives a lever that was refused another try.
 
     def unwatched(self) -> "Orders":
         """What is left of these orders while the loop has stalled: full speed, within any power budget."""

@@ -1,4 +1,7 @@
-"""The inference servers on the node: which GPUs each one has, and how it has done lately."""
+"""!The inference servers on the node: which GPUs each one has, and how it has done lately.
+
+A server's floor is the lowest clock that keeps its latency targets.
+"""
 
 import math
 from collections import defaultdict, deque
@@ -24,12 +27,16 @@ from dvfsd.sampler.records import Observation
 from dvfsd.servers.records import STEPS_LABEL, Demand, Labels, ServerReading, Timing
 
 RECENT_S = 60.0  # A target is for the mean over a minute.
-SILENT_S = 5.0  # A scrape gives up sooner, so this one is stuck where it has no time limit, as in DNS.
+# A scrape that takes this long is stuck where it has no time limit, as in DNS, since it would otherwise have
+# given up.
+SILENT_S = 5.0
 STUCK = f"no scrape of it has ended for {SILENT_S:g} s. Check that its host's name resolves."
 BUSY_S = 1.0  # A GPU counts as busy for this long after it was seen to be, which spans a slow poll.
 # A server's pattern of traffic is judged this often, since each judgement goes through a minute of readings.
 TRAFFIC_S = 5.0
-IDLE_S = 3.0  # Longer than a slow scrape's wait, so that the last request's figures are read first.
+# A server is idle once its GPUs have had no work for this long. That outlasts a slow scrape's wait, so that
+# the last request's figures are read first.
+IDLE_S = 3.0
 
 
 class Served(Struct, frozen=True):
@@ -72,12 +79,15 @@ class _Tracked:
 
     @property
     def suspect(self) -> bool:
-        """Whoever is on its port would steer other people's work."""
+        """Whether an untrusted user is on its port, and so would steer other people's work."""
         return bool(self.foreign_uuids) and not self.user_trusted
 
     @property
     def has_room_to_wake(self) -> bool:
-        """The whole delay may fall on one request or one token, and its GPUs may wake one after another."""
+        """Whether its targets would be kept by a request that met its GPUs in deep idle.
+
+        The whole delay may fall on one request or one token, and its GPUs may wake one after another.
+        """
         delay_s = WAKE_S * len(self.uuids)
         return not self.problem and all(
             self.last_means_s.get(latency, math.inf) + delay_s <= target_s
@@ -101,7 +111,10 @@ class Servers:
         self._now_s = -math.inf
 
     def follow(self, config: Config, requested: Sequence[Server]) -> None:
-        """The operator's entry for a url outranks a job's. An unchanged one keeps what is known of it."""
+        """Track the configured servers, and those that jobs ask for.
+
+        The operator's entry for a url outranks a job's. An unchanged one keeps what is known of it.
+        """
         entries = [(entry.server, entry.match) for entry in servers_here(config)]
         before, self._tracked = self._tracked, {}
         for server, match in entries + [(each, ()) for each in requested]:
@@ -145,7 +158,7 @@ class Servers:
             tracked.foreign_uuids.discard(uuid)
 
     def take(self, readings: Sequence[ServerReading], seen: Sequence[Observation], now_s: float) -> bool:
-        """Returns whether anything that `place` says has changed."""
+        """Take in new scrapes and observations, and return whether anything that `place` says has changed."""
         self._now_s = now_s
         for observation in seen:
             self._observe(observation)
@@ -165,7 +178,7 @@ class Servers:
         return changed
 
     def demands(self, terms: Mapping[str, Terms]) -> dict[str, Demand]:
-        """By url."""
+        """What each server's reader needs to know of its GPUs, by url."""
         active: dict[str, set[str]] = defaultdict(set)  # By GPU, the servers whose pages show work.
         for url, tracked in self._tracked.items():
             for uuid in tracked.uuids if self._now_s - tracked.active_s < SILENT_S else ():
@@ -262,7 +275,10 @@ def _problem(tracked: _Tracked) -> str:
 
 
 def _means_s(readings: Sequence[ServerReading]) -> dict[Latency, float]:
-    """Of the worst stream. A time that was taken from steps is rough, so the engine's own comes first."""
+    """Each latency's mean over these readings, in the model, engine or priority where it is worst.
+
+    A time that was taken from a count of steps is rough, so the engine's own comes first.
+    """
     totals: dict[tuple[Latency, Labels], Timing] = defaultdict(Timing)
     for reading in readings:
         for stream, timing in reading.timings.items():

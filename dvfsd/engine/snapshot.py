@@ -45,7 +45,8 @@ class ServerSnapshot(Struct, frozen=True):
     engine: str = ""
     models: tuple[str, ...] = ()
     uuids: tuple[str, ...] = ()
-    floor: ClockFloor | None = None  # None while it has no GPU.
+    # The lowest clock that keeps its latency targets, or None while it has no GPU.
+    floor: ClockFloor | None = None
     waiting: float | None = None
     means_s: Mapping[Latency, float] = {}  # These two are over the last minute. A mean is the worst stream's.
     token_j: float | None = None

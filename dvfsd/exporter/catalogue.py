@@ -41,7 +41,7 @@ def _hertz(mhz: int | None) -> float | None:
 
 
 def _if_metered(totals: Totals, joules: float) -> float | None:
-    """No GPU runs on nothing, so zero joules means that there has been no reading."""
+    """These joules, or None if there has been no reading of energy. No GPU runs on zero joules."""
     return joules if totals.energy_j > 0 else None
 
 
@@ -84,7 +84,7 @@ def _predicted_by_measure(gpu: GpuSnapshot) -> Series:
 
 
 def _if_run_time(totals: Totals, measure: SlowdownOf, seconds: float) -> float | None:
-    """A node that never has a budget of run time is spared these series."""
+    """These seconds, or None to leave the series out where there has never been a budget of run time."""
     return seconds if totals.run_s or measure is SlowdownOf.RUN_TIME else None
 
 
@@ -101,7 +101,7 @@ def _link_rates(seen: Observation) -> Series:
 
 
 def _job_info(job: JobSnapshot) -> Series:
-    """A pod's name is private, and its UID is the key by which kube-state-metrics gives it."""
+    """A job's labels. A pod's name is private, so it gets its UID, by which kube-state-metrics names it."""
     uid = job.job.id.removeprefix("pod-") if job.job.kind is JobKind.POD else ""
     return [({"kind": job.job.kind.value, "slowdown_of": job.slowdown_of.value, "uid": uid}, 1)]
 
@@ -257,7 +257,7 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
     ),
 )
 
-# Served only while the GPU is up: a stale reading is no reading.
+# These are served only while the GPU is up, since a stale reading would mislead.
 READING_METRICS: tuple[Metric[Observation], ...] = (
     Metric("dvfsd_gpu_power_watts", "Measured power.", lambda seen: seen.power_w),
     Metric(

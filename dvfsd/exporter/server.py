@@ -22,7 +22,7 @@ from dvfsd.exporter.metrics import render
 
 # A newcomer displaces the oldest client, so those who only hold a connection cannot keep a scraper out.
 MAX_CLIENTS = 64
-# Prometheus gives up after 10 s by default.
+# A client is dropped after this long, which is when Prometheus gives up by default.
 CLIENT_DEADLINE_S = 10.0
 # A scrape's request is some 300 bytes; this leaves room for a browser's cookies and a proxy's token.
 MAX_REQUEST_BYTES = 16384

@@ -60,7 +60,7 @@ class RunningTuner:
 
 
 class SteppedTuner:
-    """Tunes its GPUs whenever a call of `sleep` lets time pass."""
+    """The daemon's engine in simulated time. It tunes its GPUs whenever `sleep` lets time pass."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Timing a job with the daemon held and tuning, to set beside what the daemon claims."""
+"""Timing a job at full speed (held) and under the daemon's caps (tuned), to check what the daemon claims."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,8 @@ from dvfsd.ledger.records import Totals
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
-PAUSE_S = 2.0  # Between runs, so that the daemon sees one job end and has booked it before the next.
+# Runs are this far apart, so that the daemon sees one job end and has booked it before the next.
+PAUSE_S = 2.0
 SEVERAL_CAPS = "the cap changed with the class of the work, and the stopwatch cannot tell the caps apart"
 
 
@@ -33,19 +34,20 @@ class Tuner(Protocol):
     def held(self, uuids: Sequence[str]) -> AbstractContextManager[object]: ...
 
     def fixed_settings(self) -> Mapping[str, Setting]:
-        """By UUID, the cap of each GPU whose clock the fixed policy has chosen."""
+        """The cap of each GPU whose clock the fixed policy has chosen, by UUID."""
 
     def totals(self) -> Mapping[str, Totals]:
-        """By UUID, since it started."""
+        """Each GPU's totals since the daemon started, by UUID."""
 
 
 class Run(Struct, frozen=True):
     tuned: bool
     seconds: float
-    energy_joules: float  # From the cards themselves.
+    energy_joules: float  # This is read from the cards, and not from the daemon.
     claimed_saved_joules: float
-    claimed_delay_seconds: float  # On the GPU that was delayed most, since the job waits for that one.
-    uuids: tuple[str, ...]  # Of the GPUs that the job used.
+    # This is of the GPU that was delayed most, since the job waits for that one.
+    claimed_delay_seconds: float
+    uuids: tuple[str, ...]  # These are the GPUs that the job used.
 
 
 class ObservedRun(Struct, frozen=True):
@@ -68,7 +70,7 @@ class Estimate(Struct, frozen=True):
 
 
 class RunSummary(Struct, frozen=True):
-    """Either the held runs or the tuned ones."""
+    """The time and the energy of either the held runs or the tuned ones."""
 
     seconds: Spread
     energy_joules: Spread
@@ -84,7 +86,7 @@ class Outcome(Struct, frozen=True):
 def alternate(
     rig: Rig, tuner: Tuner, launch: Launch, gpus: Sequence[Gpu], visible: Sequence[Card], pairs: int
 ) -> Iterator[ObservedRun]:
-    """A held run to warm the caches, which the caller drops, then held and tuned runs by turns."""
+    """Run the job once to warm the caches, and then held and tuned by turns. The caller drops the first."""
     for tuned in (False, *(False, True) * pairs):
         with nullcontext() if tuned else tuner.held([gpu.card.uuid for gpu in gpus]):
             watched = _run(rig, tuner, launch, gpus, visible, tuned)
@@ -110,7 +112,7 @@ def compare(runs: Sequence[Run]) -> Outcome:
 def compare_fixed_caps(
     terms: Mapping[str, Terms], name: str, runs: Sequence[ObservedRun]
 ) -> list[Comparison]:
-    """Each tuned run that had a fixed cap, against the held run before it. `terms` are by UUID."""
+    """Compare each tuned run that had a fixed cap with the held run before it. `terms` are by UUID."""
     found = []
     for held, tuned in zip(runs[::2], runs[1::2], strict=True):
         measured = tuned.run.seconds / held.run.seconds - 1

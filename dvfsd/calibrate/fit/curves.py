@@ -20,7 +20,8 @@ COMPUTE_BOUND = 0.6  # Work counts as compute if at least this share of its time
 MEMORY_BOUND = 0.25  # Work may count as memory if at most this share of its time follows the clock.
 MEMORY_TRAFFIC = 0.5  # Work that uses less than this share of peak bandwidth is not waiting for memory.
 FLAT_ENERGY = 0.0025  # A lower clock that saves less than this share is not worth its slowdown.
-FIXED_SLOWDOWN = 0.05  # The fixed policy's clock slows a typical workload by this, the default budget.
+# The fixed policy's clock slows a typical workload by this share, which is the default budget.
+FIXED_SLOWDOWN = 0.05
 KNEE_SLOPE = 0.5  # Idle power has levelled off where it falls less than half as steeply as on average.
 
 
@@ -28,7 +29,7 @@ class ClassFit(Struct, frozen=True):
     curve: Curve
     min_mhz: int
     fixed_mhz: int | None  # None for full speed.
-    workloads: int = 0  # How many were measured.
+    workloads: int = 0  # The number of workloads that were measured.
 
 
 class Fit(Struct, frozen=True):
@@ -85,7 +86,10 @@ def saving(point: CurvePoint) -> float:
 
 
 def pool(curves: Sequence[Curve]) -> Curve:
-    """The typical curve. Each step down averages the workloads that span it, so their ranges may differ."""
+    """Combine several workloads' curves into a typical one.
+
+    Each step down in clock averages the workloads that span it, so their ranges may differ.
+    """
     clocks = sorted({point.sm_mhz for curve in curves for point in curve}, reverse=True)
     points = [CurvePoint(clocks[0], 1.0, 1.0)]
     for high_mhz, low_mhz in pairwise(clocks):
@@ -114,7 +118,10 @@ def _within_measured(pooled: Curve, curves: Sequence[Curve]) -> Curve:
 
 
 def _classes(runs: Sequence[SweepRow], curve: Curve) -> list[WorkClass]:
-    """Work with no evidence may well be clock-bound, so `unknown` learns from `compute` too."""
+    """The classes whose curves this workload counts towards, with its own class first.
+
+    Work of unknown class may well follow the clock, so `unknown` learns from `compute` too.
+    """
     declared, slash, _ = runs[0].workload.lower().partition("/")
     known = slash and declared in {work_class.value for work_class in WorkClass}
     work_class = WorkClass(declared) if known else _class_from_behaviour(runs, curve)
@@ -145,6 +152,9 @@ def _fixed_mhz(curve: Curve, min_mhz: int) -> int | None:
 
 
 def _knee_mhz(curve: Curve) -> int:
-    """Below the knee the voltage is at its floor, and a lower cap would only slow the start of new work."""
+    """The clock at which idle power levels off.
+
+    Below it the voltage has stopped falling, and a lower cap would only slow the start of new work.
+    """
     slope = KNEE_SLOPE * (1 - curve[0].relative_power) / (curve[-1].sm_mhz - curve[0].sm_mhz)
     return min(reversed(curve), key=lambda point: point.relative_power - slope * point.sm_mhz).sm_mhz

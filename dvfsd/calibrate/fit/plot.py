@@ -1,4 +1,4 @@
-"""A picture of a fit. It needs matplotlib, which is an extra."""
+"""A picture of a fit. It needs matplotlib, which is an optional dependency."""
 
 import io
 
@@ -9,7 +9,7 @@ from dvfsd.calibrate.fit.curves import Fit, saving
 from dvfsd.config.curves import point_at
 from dvfsd.config.records import WorkClass
 
-# Okabe and Ito's palette, which most colour-blind readers can tell apart.
+# These are from Okabe and Ito's palette, which most colour-blind readers can tell apart.
 COLOURS = {
     WorkClass.COMPUTE: "#D55E00",
     WorkClass.MEMORY: "#0072B2",

@@ -116,7 +116,7 @@ class CudaRunner:
 
 
 def cuda_device(card: Card) -> int:
-    """CUDA numbers GPUs in another order than NVML does, and may be shown only some of them."""
+    """CUDA's number for a card. CUDA orders GPUs unlike NVML, and may be shown only some of them."""
     for device in range(runtime.getDeviceCount()):
         if _pci_address(runtime.deviceGetPCIBusId(device)) == _pci_address(card.pci_bus_id):
             return device

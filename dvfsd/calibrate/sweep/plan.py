@@ -17,8 +17,10 @@ from dvfsd.calibrate.sweep.sweeper import Sweeper, TimedRun, kernel_seconds, swe
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Lever
 
-KERNEL_CLOCKS = 20  # Steps of 3% of the top clock, which find the least energy to within a point.
-COMMAND_CLOCKS = 8  # Each costs a whole run.
+# Kernels are swept at this many clocks. That makes steps of 3% of the top clock, which find the least energy
+# to within a percentage point.
+KERNEL_CLOCKS = 20
+COMMAND_CLOCKS = 8  # A job is swept at only this many clocks, since each costs a whole run.
 # The ladder kernels are left out, since they lie between stream and fp32. So is gpu-to-host, which behaves
 # as host-to-gpu does.
 DEFAULT_KERNELS = ("fp16", "fp32", "fp64", "tensor", "stream", "host-to-gpu", "peer", "idle")
@@ -45,7 +47,7 @@ def plan_job(gpu: Gpu, launch: Launch, name: str, clocks: int | None) -> Plan:
 
 
 def plan_kernels(rig: Rig, gpu: Gpu, node: Iterable[Gpu], names: Sequence[str], clocks: int | None) -> Plan:
-    """With no names, those of the default kernels that the card can run."""
+    """Plan a sweep of the named kernels or, with no names, of the default ones that the card can run."""
     wanted = kernels_named(names or DEFAULT_KERNELS, (*KERNELS, IDLE))
     peer = next((other for other in node if other.card.uuid != gpu.card.uuid and not occupant(other)), None)
     runner = rig.runner(gpu.card, peer.card if peer else None)
@@ -67,7 +69,10 @@ def plan_kernels(rig: Rig, gpu: Gpu, node: Iterable[Gpu], names: Sequence[str], 
 def carry_out(
     experiment: Experiment, plan: Plan, lever: Lever, on_row: Callable[[SweepRow], None]
 ) -> list[TimedRun]:
-    """Rows go to a callback, since a generator that its caller dropped would leave the cap in place."""
+    """Run the sweep, give each row to `on_row`, and return the timed runs.
+
+    Rows go to a callback, since a generator that its caller dropped would leave the cap in place.
+    """
     card, gpus = plan.gpu.card, [plan.gpu, *plan.peers]
     for gpu in gpus:
         _check_empty(gpu)  # The operator may have taken a long time to confirm.

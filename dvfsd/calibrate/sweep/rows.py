@@ -101,7 +101,7 @@ def _read_row(row: Row, time_column: str) -> SweepRow | DroppedRun:
 
 
 def _positive(row: Row, column: str) -> float | None:
-    """Scripts write 0 or -1 for a run that failed."""
+    """A cell's value, or None unless it is positive, since scripts write 0 or -1 for a run that failed."""
     value = row.number(column)
     if value is None or value <= 0:
         return None

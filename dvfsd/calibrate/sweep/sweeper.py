@@ -27,10 +27,14 @@ from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S
 
 LOWEST_SHARE = 0.43  # A sweep starts at this share of the top clock, below any measured least energy.
-WARM_UP_S = 5.0  # This is also long enough for the actuator to notice another owner of the clock.
+# A kernel warms up for this long, which also lets the actuator notice another owner of the clock.
+WARM_UP_S = 5.0
 SETTLE_S = 0.6  # In this time the clock follows a new cap, and the batch that spans the change ends.
-MEASURE_S = 3.2  # This gives the estimator three whole windows under each cap.
-VACATE_S = 10.0  # A process stays on the card's list while the driver tears its context down.
+# Each clock is measured for this long, which gives the estimator three whole seconds of readings.
+MEASURE_S = 3.2
+# The card has this long to empty between runs, since a process stays on its list while the driver tears its
+# context down.
+VACATE_S = 10.0
 MIN_BUSY_SHARE = 0.05  # A command that keeps the GPU less busy than this did not work on it.
 WORK_UNIT = 1e12  # A kernel's time is given for this many operations or bytes.
 
@@ -43,7 +47,7 @@ class TimedRun(Struct, frozen=True):
 
 
 def compare_runs(terms: Terms, runs: Sequence[TimedRun]) -> list[Comparison]:
-    """Each capped run against its workload's run with no cap."""
+    """Compare each capped run with its workload's run with no cap."""
     return [
         compare_cap(
             terms,
@@ -102,7 +106,10 @@ class Sweeper:
                 runner.stop()
 
     def over_command(self, launch: Launch, name: str) -> Iterator[SweepRow]:
-        """One run warms the caches and shows the class, which a cap would blur. Then one at each clock."""
+        """Run a command once at each clock, and yield a row for each of those runs.
+
+        One run with no cap comes first. It warms the caches and shows the class, which a cap would blur.
+        """
         self._run_command(launch)
         classes = Counter(seen.work_class for seen in self._meter.observations if seen.busy_share)
         del classes[WorkClass.IDLE]
@@ -145,7 +152,7 @@ class Sweeper:
                 )
 
     def _run_command(self, launch: Launch) -> tuple[float, float]:
-        """Returns the run's seconds and joules."""
+        """Run the command once, lift the cap, and return the run's seconds and joules."""
         self._meter.poll(self._actuator.setting)
         self._meter.start()
         start_s = self._rig.now_s()
@@ -154,7 +161,8 @@ class Sweeper:
                 end_s = poll_until_end(self._polls(), ended)
                 return end_s - start_s, self._meter.energy_j(end_s)
             finally:
-                self._actuator.apply(FULL_SPEED)  # Before waiting for a job that may be slow to stop.
+                # Lift the cap before waiting for a job that may be slow to stop.
+                self._actuator.apply(FULL_SPEED)
 
     def _polls(self, seconds: float = math.inf) -> Iterator[None]:
         """Measure, and have the actuator look out for another owner of the clock."""
@@ -170,7 +178,7 @@ class Sweeper:
         self._actuator.apply(self._setting_for(mhz))
 
     def _setting_for(self, mhz: int) -> Setting:
-        """The top clock is measured with no cap, since that is what a saving is counted against."""
+        """The setting for one clock. The top clock gets no cap, since savings are counted against that."""
         return Setting(cap_mhz=mhz) if mhz < self._clocks_mhz[-1] else FULL_SPEED
 
     def _keep_run(self, workload: str, mhz: int, time_s: float) -> None:

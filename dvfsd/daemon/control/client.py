@@ -30,7 +30,8 @@ from dvfsd.daemon.control.wire import (
     socket_address,
 )
 
-TIMEOUT_S = 10.0  # Longer than the daemon waits for a GPU, so that its own account of a delay arrives.
+# This is longer than the daemon waits for a GPU, so that its own account of a delay arrives.
+TIMEOUT_S = 10.0
 MAX_REPLY_BYTES = 1 << 20  # The status of 64 GPUs takes about 50 KiB.
 
 
@@ -79,10 +80,11 @@ def request_at(
 def held(
     uuids: Iterable[str], reason: str, *, lend: bool = False, simulated: bool | None = None
 ) -> Iterator[bool]:
-    """Keep these GPUs at full speed, apart from the operator's holds. Yields whether a daemon runs.
+    """Keep these GPUs at full speed for the length of the block, and yield whether a daemon runs.
 
-    With `lend`, the daemon also leaves their settings and journal entries to this process, and afterwards
-    undoes whatever is still journalled. The hold ends with this process, however that ends.
+    The hold belongs to this process, and leaves the operator's holds as they are. It ends with this process,
+    however that ends. With `lend`, the daemon also leaves the GPUs' settings and journal entries to this
+    process, and afterwards undoes whatever is still journalled.
     """
     gpus = tuple(uuids)
     try:

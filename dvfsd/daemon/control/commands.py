@@ -45,8 +45,8 @@ from dvfsd.ledger.records import JobSnapshot
 
 log = logging.getLogger(__name__)
 
-HOLD_WAIT_S = 5.0  # Longer than it takes to notice a hung card.
-EPILOG_WAIT_S = 1.0  # An epilog has 2 s in all.
+HOLD_WAIT_S = 5.0  # A hold waits this long for full speed, which is enough to notice a hung card.
+EPILOG_WAIT_S = 1.0  # The end of a job waits this long for full speed, since an epilog has 2 s in all.
 CHECK_S = 0.02
 
 
@@ -81,7 +81,7 @@ class Commands:
                 shutil.rmtree(place, ignore_errors=True)
 
     def save_state(self) -> None:
-        """On the loop's thread, write them all again."""
+        """On the loop's thread, write the files of the holds and of the running jobs again."""
         if problem := self._save_holds():
             raise DvfsdError(problem)
         for announcement in [] if self._simulated else self._running_jobs():
@@ -182,6 +182,7 @@ class Commands:
         return Resumed(others and f"other holds remain, on {others}. See `dvfsd status`.", kept != before)
 
     def _save_holds(self) -> str:
+        """Write the holds to their file. Return a warning if that fails, or else an empty string."""
         try:
             with self._saving:
                 save_holds(self._directory, self._loop.holds)
@@ -222,8 +223,9 @@ class Commands:
             return loop.engine.ledger.job(job_id), loop.engine.config
 
         job, config = loop.ask(account)
-        # Asking the history also writes to it, so no later crash can cost it a part of this job. It has more
-        # than the ledger if an earlier daemon booked a part, and less only if it was moved or lost since.
+        # Asking the history also writes to it, so no later crash can cost it a part of this job. The history
+        # has more than the ledger if an earlier daemon booked a part, and less only if its file was moved or
+        # lost since.
         stored = self._services.stored_job(Job(job_id, JobKind.SLURM), request.run if request else None)
         if stored and (job is None or stored.totals.seconds > job.totals.seconds):
             job = stored
@@ -249,7 +251,7 @@ class Commands:
         return uuids
 
     def _wait_for_full_speed(self, uuids: Collection[str], timeout_s: float) -> str:
-        """Say which of these GPUs, if any, kept a setting for all of this time."""
+        """Wait for these GPUs to reach full speed. Return a sentence on any that did not, or else ""."""
         late = set(uuids)
 
         def all_arrived() -> bool:

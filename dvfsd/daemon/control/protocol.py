@@ -26,7 +26,7 @@ class StatusRequest(Command, frozen=True, tag="status"):
 
 
 class HoldRequest(Command, frozen=True, tag="hold"):
-    """With neither GPUs nor a job, it covers the node."""
+    """Asks for full speed on some GPUs or for a job. With neither, it covers the whole node."""
 
     gpus: tuple[str, ...] = ()  # Indices or UUIDs.
     job_id: str | None = None
@@ -52,7 +52,10 @@ class JobEndRequest(Command, frozen=True, tag="job_end"):
 
 
 class RecordLostRequest(Command, frozen=True, tag="record_lost"):
-    """From an epilog that could not store its job's record, and whose own log the next one overwrites."""
+    """Says that an epilog could not store its job's record.
+
+    The daemon logs that, since the next epilog overwrites this one's own log.
+    """
 
     job_id: str
     why: str
@@ -85,7 +88,7 @@ class JobEnded(Struct, frozen=True):
     job: JobSnapshot | None  # None if no daemon saw it on a GPU.
     simulated: bool
     daemon_start_wall_s: float
-    state_dir: str  # The one in force, which the file may no longer give.
+    state_dir: str  # The daemon's state_dir, which the configuration file may no longer give.
     warning: str = ""  # Names any GPU that was not seen to reach full speed in time.
 
 
@@ -101,7 +104,11 @@ class PodStatus(Struct, frozen=True):
 
 
 class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
-    """Sums cover the time since the daemon started, and ratios the part of it in their mode."""
+    """One GPU's status.
+
+    Its sums cover the time since the daemon started. A saving or a slowdown covers the part of that time in
+    mode control, and a prediction covers the part that was only observed.
+    """
 
     index: int
     up: bool
@@ -126,15 +133,17 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     cause: str | None = None  # The reason in a word or two.
     pods: tuple[PodStatus, ...] = ()
     slowdown_budget_ratio: float | None = None  # None when it is unlimited.
-    slowdown_of: SlowdownOf | None = None  # Of that budget, the slowdown and the predicted range.
-    other_slowdown_ratio: float | None = None  # Of earlier work that was slowed under the other measure.
-    hidden_delay_seconds: float | None = None  # The part of delay_seconds that added no run time.
+    slowdown_of: SlowdownOf | None = None  # The measure of the budget, the slowdown and the prediction.
+    # The slowdown of earlier work whose budget was in the other measure.
+    other_slowdown_ratio: float | None = None
+    # The part of delay_seconds that overlapped the host's work, and so added no run time.
+    hidden_delay_seconds: float | None = None
     predicted_busy_time_saving_ratio: float | None = None
     predicted_run_time_saving_ratio: float | None = None
-    slowdown_budget_ignored: bool = False  # By policy fixed.
-    slowdown_budget_replaced: bool = False  # By a latency target.
-    run_time_overridden: bool = False  # By latency_sensitive.
-    memory_lock_refused: bool = False  # By the driver, so the card has no deep idle.
+    slowdown_budget_ignored: bool = False  # The fixed policy ignores the budget.
+    slowdown_budget_replaced: bool = False  # A latency target takes the budget's place.
+    run_time_overridden: bool = False  # latency_sensitive overrides a budget of run time.
+    memory_lock_refused: bool = False  # The driver refused a memory lock, so the card has no deep idle.
 
 
 class HoldStatus(Struct, frozen=True):
@@ -143,12 +152,12 @@ class HoldStatus(Struct, frozen=True):
     reason: str
     remaining_seconds: float | None
     detach: bool
-    owner_pid: int | None  # Of the command that holds it. None for the operator.
+    owner_pid: int | None  # The pid of the command that has the hold, or None for the operator.
 
 
 class LatencyStatus(Struct, frozen=True):
     latency: Latency
-    mean_seconds: float | None  # Over the last minute.
+    mean_seconds: float | None  # The mean over the last minute.
     target_seconds: float | None
 
 
@@ -159,19 +168,19 @@ class PercentileStatus(Struct, frozen=True):
     # These three are None with no requests in the last minute.
     edge_seconds: float | None  # The bucket edge that stands for the target.
     late_ratio: float | None
-    window_count: int | None  # Of requests, or of tokens.
+    window_count: int | None  # The number of requests or tokens that `late_ratio` is a share of.
     advice: str | None
 
 
 class ServerStatus(Struct, frozen=True):
     url: str
-    up: bool  # Its targets apply.
+    up: bool  # It can be measured and its GPUs are known, so its targets apply.
     engine: str | None
     gpus: tuple[int, ...]
     latencies: tuple[LatencyStatus, ...]
     joules_per_token: float | None
     percentiles: tuple[PercentileStatus, ...] = ()
-    name: str = ""  # As in the metrics.
+    name: str = ""  # The name that it has in dvfsd's metrics.
 
 
 class Status(Struct, frozen=True):

@@ -16,19 +16,20 @@ from dvfsd.gpu.protocol import Driver
 from dvfsd.jobs.records import Job
 
 ROUND_S = 2.0  # How often a missing driver is tried, and the journal is checked for leftovers.
-# A healthy worker stops in milliseconds, so most of this is patience with a busy node.
+# A worker has this long to stop. A healthy one takes milliseconds, so most of this is for a busy node.
 WORKER_STOP_S = 2.0
-RESCUE_S = 1.0
+RESCUE_S = 1.0  # A write to a card whose worker hangs is given this long.
 
 
 class WorkerPool:
     def __init__(
         self, driver: Driver, identify: Callable[[int], Job | None], journal: Journal, exchange: Exchange
     ) -> None:
-        self.workers: tuple[Worker, ...] = ()  # By index.
+        self.workers: tuple[Worker, ...] = ()  # They are in the order of their GPUs' indices.
         self.problem = ""  # Why the driver will not open.
         self.detached = False
-        self.library_replaced = False  # Only a new process can load the new one.
+        # A driver upgrade has replaced NVML, and only a new process can load the new one.
+        self.library_replaced = False
         self.journal = journal
         self.exchange = exchange
         self._driver = driver
@@ -55,8 +56,9 @@ class WorkerPool:
 
     def _keep(self) -> None:
         while not self._stopping:
-            with suppress(DvfsdError):  # An actuator meets the same fault, and reports it.
-                # A card that is undone during one look seems orphaned, so a second must agree.
+            with suppress(DvfsdError):  # If the journal cannot be read, an actuator reports that.
+                # An orphan is a card with journal entries that no live process answers for. A card that is
+                # undone during one look seems to be one, so a second look must agree.
                 self.exchange.note_orphans(self.journal.orphans() and self.journal.orphans())
             self._wake_silent_cards()
             if self._detach:
@@ -66,7 +68,10 @@ class WorkerPool:
             self._bell.wait(ROUND_S)
 
     def _wake_silent_cards(self) -> None:
-        """A worker that hangs in a read cannot see work come to its card, which would crawl in deep idle."""
+        """End deep idle on each card that gives no readings.
+
+        A worker that hangs in a read cannot see work come to its card, and that work would crawl.
+        """
         now_s = time.monotonic()
         steps = [worker.step for worker in self.workers if worker.step and worker.trouble(now_s)]
         each_in_time([step.wake for step in steps if step.setting.memory_mhz], RESCUE_S)
@@ -90,14 +95,18 @@ class WorkerPool:
         return worker
 
     def _let_go(self) -> None:
-        """Closing the driver under a call that is in flight could crash the process, so wait for all."""
+        """Stop the workers and close the driver, for `dvfsd hold --detach`.
+
+        Closing it under a call that is in flight could crash the process, so it stays open until all have
+        stopped.
+        """
         if not self.detached and not self._stop_workers():
             with suppress(GpuError):  # A driver that will not close has already dropped this process.
                 self._driver.close()
             self.workers, self.problem, self.detached = (), "", True
 
     def _stop_workers(self) -> list[Worker]:
-        """Return those that did not stop in time."""
+        """Tell every worker to stop, and return those that did not do so in time."""
         workers = self.workers
         for worker in workers:
             worker.stop()
@@ -106,6 +115,9 @@ class WorkerPool:
 
 
 def _library_replaced() -> bool:
-    """pynvml never unloads NVML, so after an upgrade this process still maps the file that was removed."""
+    """Whether a driver upgrade has replaced the NVML library that this process has loaded.
+
+    pynvml never unloads NVML, so after an upgrade this process still maps the file that was removed.
+    """
     mappings = Path("/proc/self/maps").read_bytes().splitlines()
     return any(b"/libnvidia-ml.so" in line and line.endswith(b" (deleted)") for line in mappings)

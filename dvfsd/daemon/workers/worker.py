@@ -114,7 +114,10 @@ class Worker:
         exchange.note_condition(uuid, step.condition)
 
     def _step_for(self, gpu: Gpu) -> GpuStep:
-        """The step is kept when its card is opened again, so that a failed read lifts no power limit."""
+        """The object that polls this card and carries out its orders.
+
+        It is kept when the same card is opened again, so that a failed read lifts no power limit.
+        """
         if self.step and self.step.card.uuid == gpu.card.uuid:
             self.step.reopen(gpu)
             return self.step
@@ -131,7 +134,7 @@ class Worker:
 
 
 def _is_usable(card: Card, observation: Observation) -> bool:
-    """A card must report its utilization. One that lacks that counter, as under MIG, needs any reading."""
+    """Whether the observation has a utilization or, on a card without one (as under MIG), any reading."""
     if Counter.UTILIZATION in card.counters:
         return observation.busy_share is not None
     return (observation.power_w, observation.sm_mhz, observation.temp_c) != (None, None, None)
