@@ -1,4 +1,4 @@
-"""!The inference servers on the node: which GPUs each one has, and how it has done lately.
+"""The inference servers on the node: which GPUs each one has, and how it has done lately.
 
 A server's floor is the lowest clock that keeps its latency targets.
 """

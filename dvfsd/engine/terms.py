@@ -91,7 +91,7 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
     if not served:
         return terms
     tightest = max(served, key=lambda each: (each.floor.ratio, each.serving.used))
-    # A server's run time hides what its requests lose, so even a budget is of busy time.
+    # A server's run time does not show what its requests lose, so even a budget is of busy time.
     terms = replace(terms, slowdown_of=SlowdownOf.BUSY_TIME, serving=tightest.serving)
     if not all(each.has_room_to_wake for each in served):
         terms = replace(terms, deep_idle_barred=True)

@@ -59,9 +59,9 @@ class Driver(Protocol):
     def open(self, index: int) -> Gpu: ...
 
     def uuid(self, index: int) -> str:
-        """Who a GPU is, with none of the other questions that opening it asks."""
+        """A GPU's UUID, with none of the other questions that opening it asks."""
 
     def controls(self, index: int) -> Controls: ...
 
     def close(self) -> None:
-        """Let go of the driver. What was opened is void; `connect` starts again."""
+        """Close the driver. The GPUs that were opened can no longer be used, until they are opened again."""

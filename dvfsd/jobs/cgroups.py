@@ -4,12 +4,13 @@ import re
 
 from dvfsd.jobs.records import Job, JobKind
 
-# A container of root's that is a node itself, as in kind, k3d and minikube. A user's is in user.slice.
+# This matches a container that root started and that is itself a node, as in kind, k3d and minikube. A user's
+# container lies in user.slice, and does not match.
 _NODE_CONTAINER = (
     r"/docker/[0-9a-f]{64}|/libpod_parent/libpod-[0-9a-f]{64}"
     r"|/(?:system|machine)\.slice/(?:docker|libpod|nerdctl)-[0-9a-f]{64}\.scope(?:/container)?"
 )
-# The groups between the root and a pod. Only root can create a group in any of them.
+# This matches the groups between the root and a pod. Only root can create a group in any of them.
 _ABOVE_POD = (
     r"(?:/\.\.)*"  # From inside a container, a path climbs to the nearest group that holds both.
     rf"(?:{_NODE_CONTAINER}){{0,2}}"  # Under cgroup v1, kind repeats the container's path inside it.

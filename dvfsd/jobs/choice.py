@@ -8,7 +8,7 @@ from dvfsd.config.schema import Jobs
 
 
 class Choice(Struct, frozen=True):
-    tune: bool | None = None  # None: the user has not chosen.
+    tune: bool | None = None  # This is None if the user has not chosen.
     slowdown_budget: float | None = None
     slowdown_of: SlowdownOf | None = None
     latency_sensitive: bool = False
@@ -17,6 +17,7 @@ class Choice(Struct, frozen=True):
 
 
 def grant(asked: Choice, allowed: Jobs) -> Choice:
+    """The part of a user's choice that the operator allows, with a warning for each thing that was cut."""
     choice, warnings = asked, list(asked.warnings)
     tuned_unasked = not allowed.opt_in or any(rule.tune for rule in allowed.rules)
     if asked.tune is False and tuned_unasked and not allowed.allow_opt_out:

@@ -16,7 +16,8 @@ from dvfsd.jobs.slurm.gres import certain_part
 # A node runs fewer jobs than this at once, so only jobs whose epilog never came are pushed out.
 MAX_JOBS = 512
 OVERDUE_S = 600.0  # Slurm has killed a job by this long after its limit, unless the limit was extended.
-VACATED_S = 5.0  # Full speed for the rest of the epilog, whose health checks expect it.
+# A GPU keeps full speed for this long after its job ends, since the epilog's health checks expect that.
+VACATED_S = 5.0
 
 
 class Tenant(Struct, frozen=True):
@@ -41,7 +42,8 @@ class JobRegistry:
         self._ended_wall_s: dict[str, float] = {}  # Oldest first.
         self._pods: Mapping[str, Request] | None = None
         self._cards: dict[str, Card] = {}
-        self._holders: defaultdict[str, list[Job]] = defaultdict(list)  # Given each GPU, oldest first.
+        # The jobs that were given each GPU, oldest first.
+        self._holders: defaultdict[str, list[Job]] = defaultdict(list)
         self._presence: defaultdict[str, Presence] = defaultdict(Presence)
         self._vacated_s: dict[str, float] = {}
 
@@ -121,7 +123,10 @@ class JobRegistry:
         return Tenant(job, request, job.kind is JobKind.POD and self._pods is not None and request is None)
 
     def _names(self, job: Job, uuid: str) -> Sequence[Job]:
-        """A job's own name is better evidence than an allocation, which may be shared or stale."""
+        """The jobs to book a process's work to: its own, or else the Slurm jobs that were given its GPU.
+
+        A job's own name is better evidence than an allocation, which may be shared or stale.
+        """
         holders = self._holders[uuid]
         if job.kind is JobKind.PROCESS:
             return holders or [job]
@@ -140,7 +145,10 @@ class JobRegistry:
         del holders[:first]
 
     def _meet(self, card: Card) -> None:
-        """Slurm may number GPUs by their places among the others, so one card can move every allocation."""
+        """Take in a new or changed card, and work out again which jobs were given each GPU.
+
+        Slurm may number GPUs by their places among the others, so one card can move every allocation.
+        """
         self._cards[card.uuid] = card
         self._holders.clear()
         for request in self._announced.values():

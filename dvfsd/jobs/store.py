@@ -1,6 +1,7 @@
-"""Announcements as files in the runtime directory, which outlive the daemon but not a reboot.
+"""What Slurm's prologs have announced, as files that outlive the daemon but not a reboot.
 
-The prolog and epilog keep these themselves, so a choice made while the daemon is down still counts.
+The prolog and epilog keep these files in the runtime directory themselves, so a choice made while the daemon
+is down still counts.
 """
 
 import logging
@@ -40,7 +41,7 @@ def save_announcement(announcement: Announcement) -> None:
 
 
 def is_current(announcement: Announcement) -> bool:
-    """False once the job's epilog has begun."""
+    """Whether the job's file still holds this announcement, which it does not once the epilog has begun."""
     return _load(_file(announcement.job_id)) == announcement
 
 
@@ -55,13 +56,13 @@ def take_announcement(job_id: str) -> Announcement | None:
 
 
 def load_announcements() -> list[Announcement]:
-    """Oldest first. A file that cannot be used is logged and left as it is."""
+    """Every saved announcement, oldest first. A file that cannot be used is logged and left as it is."""
     found = filter(None, map(_load, (paths.runtime_dir() / "jobs").glob("*.json")))
     return sorted(found, key=lambda announcement: announcement.announced_wall_s)
 
 
 def restrict_job_files() -> None:
-    """Earlier releases left the announcements open to all, and the prolog's and epilog's logs too."""
+    """Make the announcements, and the prolog's and epilog's logs, private. Earlier releases did not."""
     directory = paths.runtime_dir()
     access.restrict(*directory.glob("jobs/*"), directory / "prolog.log", directory / "epilog.log")
 

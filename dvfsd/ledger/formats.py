@@ -40,7 +40,8 @@ class Conversion(Struct, frozen=True):
 
 Addition = NewTable | NewColumn | Conversion
 
-# `usage` holds everything. The other three are its sums, kept so that a year's report need not read it.
+# The table `usage` has a row for each job, hour, GPU and class. The other three are its sums, kept so that a
+# year's report need not read it.
 SUM_TABLES = ("usage", "class_hours", "gpu_hours", "jobs")
 
 _FIRST_SUMS = (
@@ -50,7 +51,8 @@ _FIRST_SUMS = (
 )  # fmt: skip
 _SUMS = ", ".join(f"{name} REAL NOT NULL" for name in _FIRST_SUMS)
 
-# From format 3, `server_hours` has the same sums for the GPUs of each inference server, and its answers.
+# From format 3, `server_hours` has the same sums for the GPUs of each inference server, and also counts that
+# server's tokens and requests.
 _WITH_SERVERS = (*SUM_TABLES, "server_hours")
 _FIRST_SERVER_SUMS = (
     *_FIRST_SUMS, "predicted_likely_j", "tuned_j", "presumed_tuned_j", "tuned_busy_s", "control_s", "gap_s",
@@ -58,7 +60,7 @@ _FIRST_SERVER_SUMS = (
 )  # fmt: skip
 _SERVER_SUMS = ", ".join(f"{name} REAL NOT NULL" for name in _FIRST_SERVER_SUMS)
 
-# What each format added. The entry of a format that has been released never changes.
+# This lists what each format added. The entry of a format that has been released never changes.
 ADDITIONS: dict[int, tuple[Addition, ...]] = {
     1: (
         NewTable(
@@ -127,7 +129,7 @@ class DamagedError(DvfsdError):
 
 
 def format_of(connection: sqlite3.Connection, path: Path) -> int:
-    """Raises for a file that this version must not read or write."""
+    """The file's format. Raises an error for a file that this version must not read or write."""
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT:
@@ -162,7 +164,10 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
 
 
 def view_as_latest(connection: sqlite3.Connection, version: int) -> None:
-    """Show this connection the latest format without writing the file: temporary names hide stored ones."""
+    """Show this connection the latest format without writing the file.
+
+    It gets temporary views, which SQLite prefers to stored tables of the same names.
+    """
     sources: dict[str, str] = {}  # For each table that changes, where its rows come from.
     columns: dict[str, dict[str, str]] = {}  # For each of those tables, each column's value as SQL.
 
@@ -213,7 +218,10 @@ def _apply(connection: sqlite3.Connection, additions: list[Addition]) -> None:
 
 
 def _check_columns(connection: sqlite3.Connection, version: int) -> None:
-    """SQLite's integrity check passes a file in which a flipped bit has renamed a column."""
+    """Raise DamagedError if a table lacks a column that its format has.
+
+    SQLite's integrity check passes a file in which a flipped bit has renamed a column.
+    """
     for table, columns in _tables_of(version).items():
         if not columns <= _columns(connection, table):
             raise DamagedError(f"its table {table} lacks some of dvfsd's columns")
@@ -228,5 +236,5 @@ def _tables_of(version: int) -> dict[str, set[tuple[object, ...]]]:
 
 
 def _columns(connection: sqlite3.Connection, table: str) -> set[tuple[object, ...]]:
-    """In hexadecimal, since a damaged name need not be text."""
+    """Each column's name, type and place in the key. Names are in hexadecimal, as damage may spoil text."""
     return set(connection.execute("SELECT hex(name), hex(type), pk FROM pragma_table_info(?)", [table]))

@@ -18,7 +18,6 @@ from dvfsd.ledger.entries import Backlog, Entry
 from dvfsd.ledger.history_file import HistoryFile
 from dvfsd.ledger.records import HistoryLosses, JobSnapshot
 
-# Half of the minute that a crash may lose, which leaves time for a slow disk.
 # The daemon submits entries this often. A crash may lose a minute, and half of that is left for a slow disk.
 FLUSH_S = 30.0
 HUNG_S = 120.0  # A write that takes this long has hung. Migrating and checking a year's file takes seconds.

@@ -20,7 +20,8 @@ from dvfsd.ledger import formats, job_record, store
 from dvfsd.ledger.entries import Entry
 from dvfsd.ledger.records import HistoryLosses, JobSnapshot
 
-# In SQLite's file header, the byte that says how the file may be written, and its highest valid value.
+# The byte at this offset in SQLite's file header says how the file may be written. A value above the maximum
+# is damage.
 WRITE_VERSION_OFFSET = 18
 MAX_WRITE_VERSION = 2
 
@@ -28,13 +29,14 @@ log = logging.getLogger(__name__)
 
 
 class HistoryFile:
-    """Each method waits for the disk, and may raise a DvfsdError that names the cause and the fix."""
+    """A history file. Each method waits for the disk, and may raise a DvfsdError with the cause and fix."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.losses = HistoryLosses()
-        self._written_j: defaultdict[int, float] = defaultdict(float)  # By this process, for each hour.
-        self._left = (0, 0.0)  # The file's mark after the last write.
+        # The energy that this process has written for each hour.
+        self._written_j: defaultdict[int, float] = defaultdict(float)
+        self._left = (0, 0.0)  # What `_mark` gave after the last write.
 
     def add(self, entries: Collection[Entry], *, check: bool) -> None:
         """Add all of the entries or none. With `check`, permissions and every page are checked first."""
@@ -74,7 +76,10 @@ class HistoryFile:
             log.warning("%s", error)
 
     def _restrict(self) -> None:
-        """Earlier releases left these open to all. The patterns also cover damaged and rotated files."""
+        """Make the history and the jobs' records private, since earlier releases left them open to all.
+
+        The patterns also cover damaged and rotated files.
+        """
         for name in (self.path.name, job_record.FILE_NAME):
             access.restrict(*filter(Path.is_file, self.path.parent.glob(f"{name}*")))
 
@@ -87,15 +92,22 @@ class HistoryFile:
                 self._left = self._mark(connection)
 
     def _mark(self, connection: sqlite3.Connection) -> tuple[int, float]:
+        """What tells this file from another: its inode, and its energy for the last hour that was written."""
         return self.path.stat().st_ino, store.energy_in(connection, max(self._written_j, default=0))
 
     def _is_another(self, connection: sqlite3.Connection) -> bool:
-        """As when a mount has covered the file. A copy differs only in inode, and an edit only in energy."""
+        """Whether this is not the file that was last written, as when a mount has covered that one.
+
+        Both parts of the mark must differ, since a copy differs only in inode, and an edit only in energy.
+        """
         return all(map(operator.ne, self._mark(connection), self._left))
 
     @contextmanager
     def _open(self, *, check: bool = False) -> Iterator[sqlite3.Connection]:
-        """Opening the file each time follows a directory that was removed, remounted or repaired."""
+        """Open the file, creating or migrating it if need be, and note the loss if it has been replaced.
+
+        It is opened afresh each time, so as to follow a directory that was removed, remounted or repaired.
+        """
         require_mounted(self.path)
         _create(self.path)
         with closing(sqlite3.connect(self.path)) as connection:
@@ -124,7 +136,10 @@ class HistoryFile:
 
 
 def _create(path: Path) -> None:
-    """Whatever the daemon's umask is, the folder is open to all, since it also holds profiles."""
+    """Create the folder and the private file, if they are missing.
+
+    Whatever the daemon's umask is, the folder is open to all, since it also holds profiles.
+    """
     if not path.parent.exists():
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o755)
@@ -133,7 +148,10 @@ def _create(path: Path) -> None:
 
 
 def _header_forbids_writes(error: Exception, path: Path) -> bool:
-    """SQLite reports this damage as it does a read-only disk, and its integrity check passes the file."""
+    """Whether a write failed because of damage to the file's header.
+
+    SQLite reports this damage as it does a read-only disk, and its integrity check passes the file.
+    """
     if str(error) != "attempt to write a readonly database":
         return False
     with path.open("rb") as file:

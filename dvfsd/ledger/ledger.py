@@ -22,7 +22,7 @@ HOUR_S = 3600
 # A job stays listed for two slow scrapes after its end, so that its last joules are collected.
 JOB_LINGER_S = 120.0
 MAX_JOBS = 4096  # Jobs that are no longer listed are forgotten when there are more than this in all.
-ROUNDING_S = 1e-6  # Windows this close together meet.
+ROUNDING_S = 1e-6  # Two windows that are this close together have no gap between them.
 
 # The fields of Totals, in their order. Tuples add several times faster than records do.
 _Sums = tuple[float, ...]
@@ -53,7 +53,8 @@ class _Segment(Struct):
 
 class _JobAccount(Struct, frozen=True):
     job: Job
-    # Kept apart, since adding GPUs' sums in another order could make a counter fall by a rounding error.
+    # Each GPU's sums are kept apart, since adding them in another order could make a counter fall by a
+    # rounding error.
     sums_by_gpu: dict[str, _Sums]
     slowdown_budget: float
     slowdown_of: SlowdownOf
@@ -96,7 +97,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self._open: dict[str, _Segment] = {}
-        self._unsplit: defaultdict[str, list[_Segment]] = defaultdict(list)  # Booked, but not to jobs.
+        # These segments are booked to their GPU, but not yet to its jobs.
+        self._unsplit: defaultdict[str, list[_Segment]] = defaultdict(list)
         self._use: dict[str, Mapping[Job, float]] = {}  # Each GPU's latest reading of its jobs' use.
         self._end_s: dict[str, float] = {}  # The end of each GPU's latest observation.
         self._run_times: defaultdict[str, _RunTime] = defaultdict(_RunTime)
@@ -231,7 +233,10 @@ class Ledger:
 
 
 def _gap_before(observation: Observation, unseen_s: float, terms: Terms, hour_wall_s: int) -> _Segment:
-    """Nothing is known of a gap but its length, and the energy that the card's counter may show for it."""
+    """The segment for the time with no readings before this observation.
+
+    Nothing is known of a gap but its length, and the energy that the card's counter may show for it.
+    """
     gap = observation.gap or Gap(unseen_s, 0.0)
     energy_j = _positive(gap.energy_j)
     sums = astuple(Totals(gap_s=max(gap.seconds, unseen_s), energy_j=energy_j, baseline_j=energy_j))

@@ -85,7 +85,7 @@ def _runs_of(connection: sqlite3.Connection, job_id: str) -> list[_Stored]:
 
 
 def _continues(stored: _Stored, run: Run | None, wall_s: float) -> bool:
-    """Where the stored run or the present one was not announced."""
+    """Whether the present run may be the stored one, where one of the two was not announced by a prolog."""
     if run:
         # Its processes were seen before its prolog was heard, or by a dvfsd that kept no starts.
         return stored.start_wall_s is None and stored.first_hour_wall_s + HOUR_S > run.start_wall_s

@@ -71,7 +71,10 @@ _ADD_CAP = """
 
 
 def is_damage(error: Exception) -> bool:
-    """sqlite3 raises its base class for a corrupt file, and subclasses for a full disk and the rest."""
+    """Whether the error means that the file is damaged.
+
+    sqlite3 raises its base class for a corrupt file, and subclasses for a full disk and the rest.
+    """
     corrupt = type(error) is sqlite3.DatabaseError or str(error) == "unsupported file format"
     return corrupt or isinstance(error, DamagedError)
 
@@ -132,7 +135,7 @@ def expiry_wall_s(connection: sqlite3.Connection, days: int, now_wall_s: float) 
 
 
 def prune(connection: sqlite3.Connection, before_wall_s: float) -> float:
-    """Return the energy of the hours that were dropped."""
+    """Drop the hours and the jobs from before this time, and return the energy of those hours."""
     with connection:
         pruned = connection.execute("SELECT total(energy_j) FROM class_hours WHERE hour < ?", [before_wall_s])
         pruned_j: float = pruned.fetchone()[0]

@@ -188,7 +188,10 @@ def _outlook_answer(report: Report, outlook: Outlook) -> Iterator[str]:
 
 
 def _run_time_forecast(total: Row) -> Iterator[str]:
-    """The history does not say which measure is set now, so these sentences must hold for either."""
+    """The sentences that set the predicted saving with a budget of busy time beside that with run time.
+
+    The history does not say which of the two is set now, so the sentences must hold for either.
+    """
     if not (compared_j := total.compared_energy_joules):
         return
     busy_time, run_time = (

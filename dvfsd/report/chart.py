@@ -46,7 +46,11 @@ class Chart(Struct, frozen=True):
 
 
 def bar_chart(title: str, labels: Sequence[str], bars: Sequence[Bar]) -> Chart:
-    """Each label names a slot. Bars of different origins stand side by side in it, and never stack."""
+    """Lay out a chart that has one slot for each label.
+
+    Bars of different origins (measured, estimated or predicted) stand side by side in a slot, and never
+    stack.
+    """
     ticks = _ticks([0.0, *(end for bar in bars for end in (bar.low, bar.high))])
     origins = sorted({bar.origin for bar in bars})
     slots = len(labels)

@@ -33,7 +33,7 @@ def write_json(report: Report, output: TextIO) -> None:
 
 
 def write_csv(report: Report, output: TextIO) -> None:
-    """One line for each row and none for the total, so that a column can be summed."""
+    """Write one line for each row and none for the total, so that a column can be summed."""
     ((by, rows),) = report.tables.items()
     source = "simulated" if report.simulated else "real"
     figures = (*_FIGURES, *GROUPINGS[by].own_sums, *GROUPINGS[by].own_ratios)

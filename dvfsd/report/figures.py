@@ -83,7 +83,8 @@ class Row(Struct, gc=False):
     estimated_other_slowdown_ratio: float | None = None
     estimated_other_tuned_slowdown_ratio: float | None = None
     other_slowdown_budget_ratio: Amount | None = None
-    # These six cover only the work whose budget was of run time.
+    # These six cover only the work whose budget was of run time. Hidden delay is that which overlapped the
+    # host's work, and so added no run time.
     run_time_seconds: Amount = 0.0
     tuned_run_time_seconds: Amount = 0.0
     run_time_busy_seconds: Amount = 0.0

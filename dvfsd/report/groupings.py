@@ -42,7 +42,8 @@ class Grouping(Struct, frozen=True):
     order: Order
     # Sums that only this grouping's rows have. Each is a field of Row, and a column of its query.
     own_sums: tuple[str, ...] = ()
-    own_ratios: Mapping[str, tuple[str, str]] = {}  # Further fields of Row, each one such sum over another.
+    # Each of these fields of Row is one of `own_sums` divided by another.
+    own_ratios: Mapping[str, tuple[str, str]] = {}
     # A label that means something only on its own node gets the node's name before it in a merged report.
     local_labels: bool = False
 

@@ -107,7 +107,7 @@ def _fitting_unit(hours: Collection[int]) -> By:
 
 
 def _moment(wall_s: float, zone: tzinfo | None) -> datetime | None:
-    """None stands for an open end."""
+    """The time as a date in this zone, or None for the open end of a period."""
     if not -math.inf < wall_s < period.LAST_WALL_S:
         return None
     return datetime.fromtimestamp(max(wall_s, 0.0), zone).astimezone(zone)

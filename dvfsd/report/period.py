@@ -28,7 +28,7 @@ _MOST_DAYS_IN = {"day": 1, "week": 7, "month": 31, "year": 366}
 
 
 class Span(Struct, frozen=True):
-    """An hour of history belongs to the span in which it begins, so adjoining spans count it once."""
+    """A span of time. An hour of history belongs to the span in which it begins, and so counts only once."""
 
     since_wall_s: float = -math.inf
     until_wall_s: float = math.inf

@@ -15,7 +15,7 @@ class Cap(Struct, frozen=True):
     """All of a job's time that had one cause, either capped or at full speed."""
 
     cause: str
-    reason: str  # The sentence that held longest.
+    reason: str  # Of the reasons given for this cause, the one that was in force longest.
     lowest_cap_mhz: int | None
     highest_cap_mhz: int | None
     lowest_power_limit_watts: float | None

@@ -31,10 +31,12 @@ BUDGET_TOLERANCE = 0.01
 # A node's year of jobs fits in this much memory, so its report needs no room on disk.
 CACHE_KIB = 64 * 1024
 
-# The columns that say what a row is. An empty label stands for the key, and only a job has the last two.
+# These columns say what a row is. An empty label stands for the key, and only a job has the last two.
 _NAMES = "key, label, cluster, start"
 
-# For each measure, as in Totals.slowdown_in: the work's busy time, its time, its delay and the delay allowed.
+# This has one entry for the work with a budget of busy time, and one for that with a budget of run time, as
+# in Totals.slowdown_in. Each gives the SQL for the work's busy time, its time, its delay and the delay
+# allowed.
 _MEASURES = (
     (
         "busy_s - run_busy_s",
@@ -66,7 +68,7 @@ def added(columns: Iterable[str]) -> str:
 
 
 class ReportStore:
-    """Rows with the same key are added up when they are read.
+    """The tables of one report. Rows with the same key are added up when they are read.
 
     Jobs are too many for that, so their table has one row for each run. `join_jobs` makes it so for a fleet.
     """
@@ -100,7 +102,7 @@ class ReportStore:
         )
 
     def jobs_with_a_shared_key(self) -> Iterator[JobPart]:
-        """Sorted by key, and then in the order of loading."""
+        """The jobs' rows whose key another row has too, sorted by key and then in the order of loading."""
         parts = self._connection.execute(
             "SELECT rowid, node, key, cluster, start FROM by_job "
             "WHERE key IN (SELECT key FROM by_job GROUP BY key HAVING count(*) > 1) ORDER BY key, rowid"

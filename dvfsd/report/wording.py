@@ -83,7 +83,7 @@ def heading(report: Report) -> str:
 
 
 def budget(share: float | None) -> str:
-    """A job has no budget under a latency target, or when its budget is `unlimited`."""
+    """A budget as text. A job has none under a latency target, or when its budget is `unlimited`."""
     return "none" if share is None else percent(share)
 
 
@@ -110,7 +110,7 @@ def _tuned_slowdown(measure: SlowdownOf) -> Column:
 
 
 def _overall_slowdown(measure: SlowdownOf) -> Column:
-    """The budget is a mean over all work, so only the slowdown of all work can be held against it."""
+    """The column with the slowdown of all work and its budget, which is a mean over all work too."""
 
     def cell(row: Row) -> str:
         ratios = row.ratios(measure)
@@ -144,7 +144,7 @@ _SERVER_COLUMNS = (
 
 
 def columns(report: Report, rows: Sequence[Row], by: By | None = None) -> list[Column]:
-    """Savings show only if something was capped, and predictions only if something was observed."""
+    """A table's columns. Savings show only if something was capped, and predictions only if observed."""
     chosen = [_USED]
     if by is By.SERVER:
         chosen += [*_SERVER_COLUMNS, *([_SAVED, _SAVING] if report.total.capped_seconds else [])]
@@ -157,7 +157,7 @@ def columns(report: Report, rows: Sequence[Row], by: By | None = None) -> list[C
 
 
 def job_delay_columns(jobs: Sequence[Row]) -> list[Column]:
-    """A job's budget is for its whole run, so these columns cover all of the run, tuned or not."""
+    """The columns for the most delayed jobs. Like a budget, they cover all of a run, tuned or not."""
     return [
         _ADDED,
         *map(_overall_slowdown, _measures(jobs)),

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from dvfsd.config.records import EngineNames
 
-# vLLM and SGLang both once used the second name.
+# The time per token goes by the first of these names. vLLM and SGLang both once used the second.
 _PER_TOKEN = ("inter_token_latency_seconds", "time_per_output_token_seconds")
 _FIRST_TOKEN = ("time_to_first_token_seconds",)
 

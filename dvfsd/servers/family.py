@@ -8,7 +8,10 @@ from dvfsd.jobs.identify import MAX_ANCESTORS, PROC, RANK_LAUNCHERS, read_stat
 
 
 def family_among(pids: Set[int], listener_pid: int, proc: Path = PROC) -> frozenset[int]:
-    """The listener and all that it started. If it is one rank of several, the other ranks count too."""
+    """Those of the pids that are the listening process, or were started by it.
+
+    If it is one rank of several, the other ranks count too.
+    """
     head_pid = listener_pid
     with suppress(OSError):
         parent_pid = read_stat(listener_pid, proc).parent_pid

@@ -45,7 +45,10 @@ UNSEEN = (
 
 
 class HttpSource:
-    """It keeps its connection if the server will, since making one costs more than reading a page."""
+    """A server's page over HTTP.
+
+    The connection is kept if it can be, as making one costs more than a page.
+    """
 
     def __init__(self, server: Server, identify: Callable[[int], Job | None], owners: Owners) -> None:
         url = urlsplit(server.url)
@@ -61,7 +64,8 @@ class HttpSource:
         self._identify = identify
         self._owners = owners
         self.user_trusted = True
-        self._port: Port | None = Port()  # Behind the last connection. None if that left this node.
+        # What is behind the last connection, or None if that left this node.
+        self._port: Port | None = Port()
         self._withheld = ""  # Why the key may not be sent there.
         # The sockets that were last searched for, and when.
         self._search: tuple[frozenset[str], float] = (frozenset(), -math.inf)
@@ -126,7 +130,7 @@ class HttpSource:
         return self._exchange(deadline_s)
 
     def _connect(self) -> None:
-        """Nothing is sent until it is known who has answered."""
+        """Connect, and find out who has answered before anything is sent."""
         connection = self._connection
         connection.close()
         self._port, self._job = Port(), None
@@ -159,7 +163,7 @@ class HttpSource:
 
 
 def _decoded(response: HTTPResponse) -> Iterator[bytes]:
-    """dvfsd asks for no compression, but some servers and proxies compress all the same."""
+    """The body in pieces, unpacked if need be. dvfsd asks for no compression, but some servers use it."""
     chunks = iter(partial(response.read1, CHUNK_BYTES), b"")
     first = next(chunks, b"")
     encoding = response.headers.get("Content-Encoding", "identity").strip().lower()
@@ -213,7 +217,7 @@ class _LimitedSocket(io.RawIOBase):
 
 
 def _read_key(file: Path) -> str:
-    """Read for each scrape, so that a key can be replaced with no reload."""
+    """Read the API key. This is done for each scrape, so that a key can be replaced with no reload."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_KEY_BYTES + 1)
@@ -229,7 +233,10 @@ def _read_key(file: Path) -> str:
 
 
 def _failure(error: Exception) -> str:
-    """Only the system's own words are passed on: a server's reply could repeat the key."""
+    """A sentence on a failed scrape.
+
+    It quotes only the system, since a server's reply could repeat the key.
+    """
     if isinstance(error, zlib.error):
         return "its page is compressed, and cannot be unpacked. Turn compression off for this path."
     if isinstance(error, OSError):
@@ -238,7 +245,10 @@ def _failure(error: Exception) -> str:
 
 
 def _refusal(response: HTTPResponse) -> DvfsdError:
-    """llama.cpp's router refuses with one status, and tells its reasons apart only in words."""
+    """The error for a status other than OK.
+
+    llama.cpp's router refuses with one status, and tells its reasons apart only in words.
+    """
     said = response.read1(CHUNK_BYTES) if response.status == HTTPStatus.BAD_REQUEST else b""
     if b"model is not loaded" in said:
         return NotLoadedError()

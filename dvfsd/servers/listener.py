@@ -29,7 +29,10 @@ class Port(NamedTuple):
 
 
 def port_behind(address: Address, port: int, own_port: int) -> Port:
-    """Call it once connected: a listener may have gone by then, but the socket that it accepted has not."""
+    """The sockets and the users behind a port that this process has just connected to from `own_port`.
+
+    A listener may have gone by then, but the socket that it accepted has not.
+    """
     exact, wildcard, accepting = {}, {}, set()
     for table in ("net/tcp", "net/tcp6"):
         with suppress(FileNotFoundError), (PROC / table).open() as rows:  # A kernel may lack IPv6.
@@ -48,13 +51,13 @@ def port_behind(address: Address, port: int, own_port: int) -> Port:
 
 
 def holding_pid(inodes: Set[str]) -> int | None:
-    """None if no process holds one of these sockets, or its open files cannot be read."""
+    """The first process that holds one of these sockets, or None if none can be seen to."""
     pids = sorted(int(entry.name) for entry in PROC.iterdir() if entry.name.isdigit()) if inodes else []
     return next((pid for pid in pids if not inodes.isdisjoint(_sockets_of(pid))), None)
 
 
 def _address(digits: str) -> Address:
-    """The kernel prints an address as 32-bit words in the machine's own byte order."""
+    """Parse an address in /proc/net/tcp, which has 32-bit words in the machine's own byte order."""
     words = (int(digits[start : start + 8], 16) for start in range(0, len(digits), 8))
     address = ip_address(b"".join(struct.pack("=I", word) for word in words))
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
@@ -83,6 +86,6 @@ def _details(fdinfo: Path) -> dict[str, str]:
 
 @cache
 def _mount_of_sockets() -> str:
-    """A file elsewhere may have the same inode number as a socket."""
+    """The id of the mount that sockets are on. A file elsewhere may have a socket's inode number."""
     with socket.socket(socket.AF_UNIX) as own:
         return _details(PROC / f"self/fdinfo/{own.fileno()}").get("mnt_id", "")

@@ -163,7 +163,10 @@ class _Names:
         return histograms
 
     def _values(self, found: _Found, selectors: Sequence[_Selector], repeating: Set[str]) -> Values:
-        """Some versions serve a figure under two names, so the first selector that finds it counts."""
+        """One figure's value for each set of labels.
+
+        Some versions serve a figure under two names, so the first selector that finds it counts.
+        """
         values: dict[Labels, float] = {}
         for selector in reversed(selectors):
             own: dict[Labels, float] = {}
@@ -188,7 +191,7 @@ def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _parse_series(text: bytes) -> tuple[str, Labels]:
-    """As in PromQL, a label with no value is no label."""
+    """A series' name and labels. As in PromQL, a label with no value is no label."""
     (family,) = text_string_to_metric_families(text.decode(errors="replace") + " 0\n")
     (sample,) = family.samples
     return sample.name, frozenset(pair for pair in sample.labels.items() if pair[1])

@@ -15,8 +15,12 @@ from dvfsd.servers.page import PageParser, Section
 from dvfsd.servers.records import Demand, ServerReading
 from dvfsd.servers.silence import Watchdog
 
-SCRAPE_S = 0.5  # A growing queue takes two scrapes to see, and must lift the cap within 2 s.
-SLOW_SCRAPE_S = 2.0  # While there is no cap to lift: the server is only observed, or cannot be read.
+# A server is scraped this often, since a growing queue takes two scrapes to see, and must lift the cap within
+# 2 s.
+SCRAPE_S = 0.5
+# It is scraped this often while there is no cap to lift, as when the server is only observed or cannot be
+# read.
+SLOW_SCRAPE_S = 2.0
 LEAD_S = 0.1  # A scrape starts this long before a slow poll, so that it is in time for that cycle.
 WARM_UP_S = 10.0  # A new server's first requests compile kernels and fill caches, and say little of the rest.
 KNOCK_S = 5.0  # A server that is left to sleep is checked this often, to see that it is still there.
@@ -32,7 +36,7 @@ class Source(Protocol):
     user_trusted: bool  # The operator trusts the user who answered last.
 
     def page(self) -> Generator[bytes, None, None]:
-        """In pieces, since a page may be far longer than the part that is kept."""
+        """The page of metrics, in pieces, since it may be far longer than the part that is kept."""
 
     def knock(self) -> None:
         """Connect, and ask for nothing."""

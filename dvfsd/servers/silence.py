@@ -1,4 +1,7 @@
-"""Whether a server at work is also measured. A busy GPU with no fresh latencies is not an idle one."""
+"""Noticing that an inference server works while its metrics show nothing new.
+
+Such a server must not be taken for an idle one, since its latency is then unknown.
+"""
 
 from collections.abc import Mapping, Sequence, Set
 
@@ -8,20 +11,28 @@ from dvfsd.servers.meter import FIRST_TOKEN, PER_TOKEN, Change, rounding
 from dvfsd.servers.page import Section
 from dvfsd.servers.records import Labels, overlap
 
-FIRST_TOKEN_PATIENCE_S = 120.0  # Long replies keep a server at work with no new request to time.
+# A server may work this long with no new time to first token, since long replies keep it at work with no new
+# request to time.
+FIRST_TOKEN_PATIENCE_S = 120.0
 MAX_STEP_S = 2.5  # A gauge shows one moment, so a long wait between scrapes counts for no more than this.
-FADING = 0.1  # Silence fades at this pace while there is no work, so that short bursts of it add up.
-ANY_REQUEST: Labels = frozenset()  # It overlaps every series.
+# Each second with no work takes this much off the silent time. That is slow, so that short bursts of
+# unmeasured work add up.
+FADING = 0.1
+ANY_REQUEST: Labels = frozenset()  # This empty set of labels stands for the requests of every series.
 USE_A_BUDGET = "remove all of its targets, so that a slowdown budget applies"
 
 
 class _Silence:
-    """For each running series, how long it has worked since one kind of evidence last came."""
+    """For each series with running requests, how long it has worked since one kind of metric last moved."""
 
     def __init__(self) -> None:
         self._seconds: dict[Labels, float] = {}
 
     def too_long(self, working: Set[Labels], heard: Set[Labels], seconds: float, patience_s: float) -> bool:
+        """Take in one scrape, and say whether any series has worked for over `patience_s` unmeasured.
+
+        `working` are the series that have work, and `heard` are those whose metric has moved.
+        """
         before, self._seconds = self._seconds, {}
         for labels in working | before.keys():
             step_s = min(seconds, MAX_STEP_S) if labels in working else -FADING * seconds
@@ -36,9 +47,10 @@ class Watchdog:
 
     def __init__(self, targets_s: Mapping[Latency, float]) -> None:
         self._targets_s = targets_s
-        self._silences = {latency: _Silence() for latency in (None, *targets_s)}  # None: of every counter.
+        # The key None is for the silence of all of the counters together.
+        self._silences = {latency: _Silence() for latency in (None, *targets_s)}
         self.excused: Latency | None = (
-            None  # A target that this worker has no part in, beside one that it has.
+            None  # With both targets set, the one that a prefill or decode worker has no part in.
         )
 
     def cause(self, section: Section, change: Change, seconds: float, busy: bool) -> str:
@@ -67,6 +79,7 @@ class Watchdog:
         return causes[0] if causes else ""
 
     def _excuse(self, section: Section, change: Change) -> Latency | None:
+        """The latency that this server cannot be expected to measure, if it only decodes or only prefills."""
         firsts, laters = _count(section, FIRST_TOKEN), _count(section, PER_TOKEN)
         if laters and not firsts:
             shown = any(each is FIRST_TOKEN for each, _ in section.timings)
@@ -87,7 +100,7 @@ def _count(section: Section, latency: Latency) -> float:
 
 
 def _check_series(section: Section, needed: Sequence[Latency]) -> None:
-    """What one page can show, with no wait."""
+    """Raise an error if this one page is enough to show that a needed latency is not measured."""
     engine = section.engine
     for latency in needed:
         if not getattr(engine, latency.value):
@@ -111,7 +124,10 @@ def _sentence(section: Section, latency: Latency | None, limit_s: float, needed:
 
 
 def _advice(section: Section, latency: Latency, needed: Sequence[Latency]) -> str:
-    """It never sends the operator to a target that the page does not measure either."""
+    """What the operator can do about a latency that is not measured.
+
+    It never suggests a target that the page does not measure either.
+    """
     other = PER_TOKEN if latency is FIRST_TOKEN else FIRST_TOKEN
     if not _count(section, other):
         fix = USE_A_BUDGET

@@ -33,7 +33,7 @@ class Batching(Struct, frozen=True):
     clients: int | None = None
 
     def step_work_s(self, batch: int, prompt_tokens: int) -> tuple[float, float]:
-        """A step's decode work and its prefill work. A long prompt hides the reading of the weights."""
+        """A step's decode work and its prefill work. A long prompt overlaps the reading of the weights."""
         prefill_s = prompt_tokens * self.prompt_token_s
         return math.hypot(self.weights_s, prefill_s) - prefill_s + batch * self.request_s, prefill_s
 

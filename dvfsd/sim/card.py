@@ -12,7 +12,7 @@ from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.timeline import Timeline
 from dvfsd.sim.work import Activity, Glimpse, Recorded, Work, blend
 
-# NVML's event reasons.
+# These are NVML's bits for the reasons why a clock is held down.
 GPU_IDLE = 0x1
 POWER_CAP = 0x4
 THERMAL_SLOWDOWN = 0x20
@@ -22,14 +22,14 @@ SLOWDOWN_C = 83.0
 # A card that is held at the slowdown temperature settles a little below it, as clocks come in steps.
 HOT_C = SLOWDOWN_C - 1.0
 HEAT_LAG_S = 20.0
-# The longest window that a reading looks back over, apart from utilization's.
+# A card remembers this much of its past, which is the most that any reading but utilization looks back over.
 MEMORY_S = 1.5
 
 
 class Truth(Struct, frozen=True):
-    """Since the card was made. No reading shows these exactly."""
+    """What a card has really done since it was made. No reading shows these sums exactly."""
 
-    work_s: float  # In seconds at the boost clock.
+    work_s: float  # The work done, in the seconds that it takes at the boost clock.
     busy_s: float
     energy_j: float
 
@@ -48,7 +48,7 @@ class SimCard:
         self.lock_mhz: tuple[int, int] | None = None
         self.memory_lock_mhz: int | None = None
         self.application_mhz = spec.boost_mhz
-        self.limit_w = spec.limit_w  # As requested.
+        self.limit_w = spec.limit_w  # This is the limit that was requested.
         self.controller_limit_w = math.inf  # What the node's management controller allows.
         self.pids: tuple[int, ...] = ()
         self.ceiling_mhz = spec.boost_mhz  # These three follow the settings after a delay.
@@ -72,7 +72,7 @@ class SimCard:
         self.pids = pids
 
     def set_lock(self, lock_mhz: tuple[int, int] | None) -> None:
-        """Like the four settings below, the lock takes effect only at `enforce_settings`."""
+        """Lock the SM clock. Like every other setting, this takes effect only at `enforce_settings`."""
         self.lock_mhz = lock_mhz
 
     def set_memory_lock(self, mem_mhz: int | None) -> None:
@@ -93,7 +93,8 @@ class SimCard:
 
     def empty_point(self) -> OperatingPoint:
         if self.lock_mhz:
-            # The worst that has been reported: a lock keeps an empty card out of its resting state.
+            # A lock keeps an empty card out of its resting state. That is the worst that has been reported of
+            # real cards.
             return OperatingPoint(self.ceiling_mhz, GPU_IDLE, self._activity(IDLE, self.ceiling_mhz))
         resting_w = self.spec.power.empty_w - self.spec.power.memory_w
         resting = Activity(power_w=resting_w * self.spec.power_scale, ripple=IDLE_RIPPLE)
@@ -141,7 +142,10 @@ class SimCard:
         return activity._replace(power_w=activity.power_w * self.spec.power_scale)
 
     def _with_slow_memory(self, activity: Activity, sm_mhz: int) -> Activity:
-        """Bandwidth follows the memory clock. Work that needs more stalls, and stays as busy as it was."""
+        """The activity under a memory lock.
+
+        Bandwidth follows the memory clock. Work that needs more stalls, and stays as busy as it was.
+        """
         spec, bandwidth = self.spec, self._memory_ceiling_mhz / self.spec.mem_mhz
         if activity.dram > bandwidth:
             stalled = IDLE.at(spec, sm_mhz)._replace(busy=activity.busy, graphics=activity.graphics)

@@ -19,15 +19,17 @@ from dvfsd.sim.server import URL, ServedModel, SimServer, chat
 from dvfsd.sim.specs import A100, GTX_1080_TI, H100, L40S, RTX_8000, TITAN_V, V100, CardSpec
 from dvfsd.sim.world import SimNode, World
 
-JOB_S = (180.0, 600.0)
+JOB_S = (180.0, 600.0)  # A job's length is drawn from this range.
 GAP_S = (5.0, 30.0)  # The cards stand empty between jobs.
-DGX2_POWER_SPREAD = 0.23  # Between its hungriest and its most frugal card.
-REQUEST = (Step(KERNELS["tensor"], 0.15), Step(KERNELS["decode"], 0.45))  # Prefill, then decoding.
+DGX2_POWER_SPREAD = 0.23  # The DGX-2's hungriest card draws this share more than its most frugal one.
+# A request is prefill, and then decoding.
+REQUEST = (Step(KERNELS["tensor"], 0.15), Step(KERNELS["decode"], 0.45))
 SERVER_TARGET = ServerTarget(
     URL, time_per_token={"mean": 0.015, "p99": 0.075}, time_to_first_token={"mean": 0.2, "p95": 0.5}
 )
-SERVER_DAY_S = 600.0  # Its load rises and falls in this time.
-QUESTION = (Step(KERNELS["tensor"], 0.5), Step(KERNELS["decode"], 12.0))  # To a model on a workstation.
+SERVER_DAY_S = 600.0  # The server's load rises and falls once in this time.
+# This is one question to a model on a workstation.
+QUESTION = (Step(KERNELS["tensor"], 0.5), Step(KERNELS["decode"], 12.0))
 QUESTIONS_PER_HOUR = 4
 WEEK_S = 7 * 24 * 3600.0
 
@@ -46,7 +48,7 @@ class Layout(Struct, frozen=True):
 
 
 def _varied(spec: CardSpec, cards: int, spread: float) -> tuple[CardSpec, ...]:
-    """Cards of one model, from the most frugal to the hungriest, in an order that looks like none."""
+    """Cards of one model whose power differs by up to `spread`, in a shuffled order."""
     ranks = [index * 7 % cards for index in range(cards)]
     return tuple(replace(spec, power_scale=(1 + spread) ** (rank / (cards - 1) - 0.5)) for rank in ranks)
 

@@ -16,9 +16,10 @@ POWER_MEAN_S = 1.0
 POWER_RIPPLE_GAIN = 6.0  # Instantaneous power moves this many times as much as the counters do.
 RIPPLE_WINDOW_S = 0.2
 PCIE_WINDOW_S = 0.02
-SHORTEST_GPM_WINDOW_S = 0.02  # Over less, the driver answers with nothing of use.
-THROTTLED_CLOCK_RIPPLE = 0.027  # The card hunts around the clock that its limit allows.
-LINK_CHATTER_BYTES_S = 1e6  # What a link carries when nothing uses it.
+SHORTEST_GPM_WINDOW_S = 0.02  # Over a shorter window, the driver answers with nothing of use.
+# A throttled clock varies by this share, as the card hunts around the clock that its limit allows.
+THROTTLED_CLOCK_RIPPLE = 0.027
+LINK_CHATTER_BYTES_S = 1e6  # A link carries this much when nothing uses it.
 
 
 class Readings:
@@ -71,7 +72,8 @@ class Readings:
         end_s = self._refreshed_s(now_s, spec.refresh_s)
         if end_s != self._utilization[0]:
             if glimpse := self._card.point.glimpse:
-                # A real card samples only half of each refresh, which is one row of a recording.
+                # A glimpse has the readings of a recorded job. A real card samples only half of each refresh
+                # period, which is one row of a recording.
                 busy, memory = glimpse.utilization(self._card.timeline.at(end_s - spec.refresh_s / 4))
             else:
                 busy, memory = self._modelled_utilization(end_s)

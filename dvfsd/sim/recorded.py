@@ -21,21 +21,25 @@ FOLDER = Path(__file__).with_name("recordings")
 RECORDINGS = tuple(sorted(path.stem for path in FOLDER.glob("*.csv")))
 # This job's host prepares the next batch while the GPU works. The other jobs' hosts and GPUs take turns.
 OVERLAPPING = ("train_waiting_for_loader",)
-# A cautious fit to the run times of jobs whose kernels were made longer on a real H100, by giving them fewer
+# Where the host overlaps the GPU, their times combine as a norm with this power, as in `_idle_ratio`. It is a
+# cautious fit to the run times of jobs whose kernels were made longer on a real H100, by giving them fewer
 # SMs.
 OVERLAP_POWER = 4
 ROW_S = 0.1
-COPY_ROWS = 5  # Utilization after this many rows with no kernel is no lag, but a copy.
+# Utilization that lasts through this many rows with no kernel comes from a copy, and not from the counter's
+# lag.
+COPY_ROWS = 5
 PREFILL_PIPE_PCT = 75.0  # Work that keeps an arithmetic pipe this busy answers a cap as prefill does.
 
-Table = tuple[tuple[float, float, float], ...]  # Clock, time and power, by rising clock.
+Table = tuple[tuple[float, float, float], ...]  # Each entry is a clock, a time and a power, by rising clock.
 
-# Rounded from the sweeps of vLLM on an H100 by nrcrews/tokens-per-watt. Prefill meets the power limit,
-# so its clocks are shares of the one that it holds with no cap.
+# These three are rounded from the sweeps of vLLM on an H100 by nrcrews/tokens-per-watt: prefill, and decoding
+# in batches of 32 and of 1. Prefill meets the power limit, so its clocks are shares of the one that it holds
+# with no cap.
 PREFILL = ((0.42, 2.27, 0.39), (0.75, 1.32, 0.59), (0.83, 1.19, 0.7), (0.9, 1.11, 0.79), (1.0, 1.0, 1.0))
 DECODE_32 = ((825, 1.32, 0.51), (1290, 1.085, 0.66), (1500, 1.04, 0.79), (1820, 1.004, 0.92), (1980, 1, 1))
 DECODE_1 = ((350, 1.73, 0.46), (1140, 1.17, 0.62), (1425, 1.05, 0.79), (1830, 1.006, 0.95), (1980, 1, 1))
-# Invented: a roofline, which loses nothing down to its knee and then follows the clock.
+# This table is invented. It is a roofline, which loses nothing down to its knee and then follows the clock.
 KNEE = ((800, 2.0, 0.4), (1200, 1.333, 0.58), (1400, 1.143, 0.7), (1600, 1.0, 0.83), (1980, 1, 1))
 
 
@@ -43,7 +47,7 @@ class Answer(Struct, frozen=True):
     """How busy time and busy power follow a cap: a blend of prefill and decode, by the row's arithmetic."""
 
     decode: Table
-    follows_clock: bool = False  # All of the busy time does, whatever the counters look like.
+    follows_clock: bool = False  # If so, all of the busy time follows the clock, whatever the counters show.
     gap: float = 0.0  # Under a cap, full Tensor Core work runs this share below the clock that is reported.
 
 
@@ -57,7 +61,7 @@ ANSWERS = {
 
 
 class Row(Struct, frozen=True):
-    """A tenth of a second. The first two and the instantaneous power are what NVML said at its start."""
+    """A tenth of a second of a recording. The utilizations and the instant power are as at its start."""
 
     util_gpu_pct: float
     util_mem_pct: float
@@ -75,11 +79,11 @@ class Row(Struct, frozen=True):
 
 
 class Gains(Struct, frozen=True):
-    """What a recording's two utilizations read, over what GPM did.
+    """The factors from what GPM, NVML's fine counters, showed in a recording to its two utilizations.
 
-    The recorded readings lag, and a cap stretches the rows unevenly, so they cannot be played as they are.
-    They scatter just as single rows of GPM do, and so are made from those. On a real H100 whose kernels were
-    made up to three times longer, each gain stayed within 7% of its value on the whole card.
+    The recorded utilizations lag, and a cap stretches the rows unevenly, so they cannot be played as they
+    are. They scatter just as single rows of GPM do, and so are made from those. On a real H100 whose kernels
+    were made up to three times longer, each factor stayed within 7% of its value on the whole card.
     """
 
     busy: float
@@ -211,6 +215,6 @@ def recording(name: str, answer: str = "blend", host_time: float = 1.0) -> Seque
 
 
 def looped(steps: Sequence[Step], duration_s: float, start_share: float = 0.0) -> Iterator[Step]:
-    """A recording over and over, from some way into it, for as long as takes `duration_s` with no cap."""
+    """A recording over and over, from `start_share` of the way in, for `duration_s` of work with no cap."""
     start = int(start_share * len(steps))
     return islice(cycle(steps), start, start + round(duration_s / ROW_S))

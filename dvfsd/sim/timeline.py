@@ -36,7 +36,7 @@ class Timeline:
             self._intervals.popleft()
 
     def _interval(self, time_s: float) -> _Interval:
-        """The time must lie within the timeline's memory."""
+        """The interval that holds this time, which must lie within the timeline's memory."""
         for interval in reversed(self._intervals):
             if interval.start_s <= time_s:
                 break

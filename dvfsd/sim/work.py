@@ -1,4 +1,4 @@
-"""The seam between a simulated card and what it runs."""
+"""The interface between a simulated card and what it runs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -10,14 +10,14 @@ from dvfsd.sim.specs import CardSpec
 class Activity(NamedTuple):
     """What a card is doing, as rates. All but power and link traffic are shares from 0 to 1."""
 
-    speed: float = 0.0  # Of the work's speed at the boost clock.
+    speed: float = 0.0  # The speed as a share of that at the boost clock.
     power_w: float = 0.0
     busy: float = 0.0
     graphics: float = 0.0  # Below `busy` when a copy engine works alone.
     sm: float = 0.0
     occupancy: float = 0.0
-    dram: float = 0.0  # Of peak bandwidth.
-    integer: float = 0.0  # This and the other pipes: of the cycles at the present clock.
+    dram: float = 0.0  # The share of the peak bandwidth.
+    integer: float = 0.0  # This and the other pipes are shares of the cycles at the present clock.
     tensor: float = 0.0
     fp64: float = 0.0
     fp32: float = 0.0
@@ -38,13 +38,13 @@ class Glimpse(NamedTuple):
 
     sm_mhz: int
     event_reasons: int
-    power_w: float  # Instantaneous.
-    # From the activity that was last sampled to utilization.gpu and utilization.memory, as shares.
+    power_w: float  # The instantaneous power.
+    # This turns the activity that was last sampled into utilization.gpu and utilization.memory, as shares.
     utilization: Callable[[Activity], tuple[float, float]]
 
 
 class Recorded(ABC):
-    """Work that brings its own readings, and that the card's default power limit has slowed already."""
+    """Work that was recorded on a real card. It has its own readings, and its power limit is allowed for."""
 
     @abstractmethod
     def glimpse(self, spec: CardSpec, sm_mhz: int, activity: Activity) -> Glimpse:

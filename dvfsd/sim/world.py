@@ -24,7 +24,10 @@ PIDS = range(10_000, 4_000_000)
 
 
 class World:
-    """Nothing runs in the background: each call first plays the events that the clock has passed."""
+    """The simulated nodes and their jobs.
+
+    Nothing runs in the background: each call first plays the events that the clock has passed.
+    """
 
     def __init__(self, clock: Callable[[], float], seed: int = 0) -> None:
         self.random = Random(seed)
@@ -36,7 +39,8 @@ class World:
         self._order = count()
         self._started = count()
         self._runs: dict[SimCard, Run] = {}
-        self._due: dict[Run, int] = {}  # The one event that is not out of date.
+        # The number of each run's latest event. Its earlier events are ignored.
+        self._due: dict[Run, int] = {}
         self._sequels: dict[Run, Callable[[], None]] = {}
 
     def add_node(self, specs: Sequence[CardSpec]) -> "SimNode":
@@ -71,7 +75,7 @@ class World:
     def launch(
         self, run_of: Callable[[Job], Run], job: Job | None = None, then: Callable[[], None] | None = None
     ) -> Run:
-        """As `start`, for a job that is no series of steps."""
+        """Start a job as `start` does, but from a function that makes its Run, and not from steps."""
         pid = self.next_pid()
         run = run_of(job or Job(f"pid-{pid}", JobKind.PROCESS))
         if any(card in self._runs for card in run.cards):
@@ -256,7 +260,7 @@ class SimNode:
             return run.finish_s
 
     def remaining_s(self, run: Run) -> float:
-        """Until the job's present step ends, if no clock changes."""
+        """The time until the job's present step ends, if no clock changes."""
         with self.world.present() as now_s:
             return run.step_ends_s - now_s if run.finish_s is None else 0.0
 

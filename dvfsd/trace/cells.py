@@ -26,7 +26,7 @@ class Cells(Struct, frozen=True):
 
 
 def number(column: str, unit: float = 1, digits: int | None = None) -> Cells:
-    """`unit` is the column's unit in terms of the record's: 1000 for kilobytes that are held as bytes."""
+    """A column with a number. `unit` is its unit in the record's terms: 1000 for kilobytes held as bytes."""
 
     def read(row: Row) -> float | None:
         value = row.number(column)
@@ -44,7 +44,10 @@ def thousandths(column: str) -> Cells:
 
 
 def energy_counter(column: str) -> Cells:
-    """A spreadsheet rounds a long count to 1.23457E+11. Such a cell is skipped, and power is integrated."""
+    """A column with the energy counter, in millijoules.
+
+    A spreadsheet rounds a long count to 1.23457E+11. Such a cell is skipped, and power is integrated.
+    """
     exact = thousandths(column)
     return Cells(
         (column,), exact.write, lambda row: None if "e+" in row.text(column).lower() else exact.read(row)
@@ -87,7 +90,7 @@ def text(column: str) -> Cells:
 
 
 def process_count(column: str) -> Cells:
-    """A trace only counts the processes, so they are read back with made-up ids."""
+    """A column with the number of processes, which are read back with made-up ids."""
     whole = integer(column)
 
     def read(row: Row) -> tuple[int, ...] | None:
@@ -98,7 +101,7 @@ def process_count(column: str) -> Cells:
 
 
 def traffic(pattern: str, unit: float, digits: int | None = None) -> Cells:
-    """The pattern gives both columns' names, with {} in place of tx and rx."""
+    """Two columns with a link's traffic. The pattern gives their names, with {} in place of tx and rx."""
     sent, received = (number(pattern.format(direction), unit, digits) for direction in ("tx", "rx"))
 
     def read(row: Row) -> Traffic | None:

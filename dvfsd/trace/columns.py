@@ -57,7 +57,7 @@ CAP = cells.clock("cap_mhz")
 
 
 def trace_columns(cards: Sequence[Card]) -> list[str]:
-    """A counter that none of the cards has gets no column."""
+    """The columns of a trace of these cards. A counter that none of them has gets no column."""
     readings = [
         part
         for counter, fields in COUNTER_FIELDS.items()

@@ -62,13 +62,13 @@ _TRACE_COLUMNS = {column: position for position, column in enumerate(FIELDS)}
 
 
 def _is_header(names: Sequence[str]) -> bool:
-    """A log may begin with the command that made it, which names the fields too but is no header."""
+    """Whether these are a log's headings, and not the command that made it, which names the fields too."""
     known = {name for field in NUMBERS.values() for name in field.names if "." in name} | {"timestamp"}
     return any(name.partition("_[")[0] in known for name in names) and "--query" not in "".join(names)
 
 
 def _is_message(cells: Sequence[str]) -> bool:
-    """nvidia-smi prints the driver's errors among its rows."""
+    """Whether a row is one of the driver's errors, which nvidia-smi prints among its readings."""
     return not any(_TIME_OR_NUMBER.fullmatch(cell.strip()) for cell in cells)
 
 
@@ -183,7 +183,7 @@ def _find(field: Field, columns: Mapping[str, int]) -> tuple[str, int] | None:
 
 
 def _seconds(row: Row) -> float:
-    """The log names no time zone, and only differences matter."""
+    """A row's timestamp in seconds. It is read as UTC, since only differences matter."""
     text = row.text("timestamp")
     if match := _TIMESTAMP.fullmatch(text):
         year, month, day, hour, minute = map(int, match.groups()[:5])

@@ -42,7 +42,10 @@ def translated(action: str) -> Iterator[None]:
 
 
 def raise_if_gone(handle: Handle, error: Any) -> None:
-    """A healthy card can refuse one counter as a dead one refuses all, so a second call decides."""
+    """Raise the error if it means that the card or the driver is gone.
+
+    A healthy card can refuse one counter as a dead one refuses all, so a second call decides.
+    """
     if error.value in UNREACHABLE:
         try:
             nv.nvmlDeviceGetClockInfo(handle, nv.NVML_CLOCK_SM)
@@ -66,7 +69,10 @@ def field_values(handle: Handle, *field_ids: int | tuple[int, int]) -> list[floa
 
 
 def fact(query: Callable[..., T], handle: Handle, *arguments: object) -> T | None:
-    """None if the card will not say. A passing failure fails the whole opening, which is tried again."""
+    """Ask the card one thing, and return None if it will not say.
+
+    A transient failure is raised. That fails the whole opening of the card, which is then tried again.
+    """
     try:
         return query(handle, *arguments)
     except UnicodeDecodeError:  # pynvml decodes whatever bytes the driver left in a name's buffer.
@@ -79,7 +85,7 @@ def fact(query: Callable[..., T], handle: Handle, *arguments: object) -> T | Non
 
 
 def supported(handle: Handle, query: Callable[[], object]) -> bool:
-    """Only a plain "not supported" rules a counter out. After any other failure it will be tried again."""
+    """Whether the card has this query. Only "not supported" rules it out, as other failures may pass."""
     try:
         query()
     except nv.NVMLError as error:
@@ -93,6 +99,6 @@ def usable(handle: Handle, *queries: Callable[[Handle], Any]) -> list[Callable[[
 
 
 def first_usable(handle: Handle, *queries: Callable[[Handle], Any]) -> Callable[[], Any] | None:
-    """One reading may have several getters, of which each driver has some. Give the best first."""
+    """The first of these getters that the driver has, bound to the card. Give the best first."""
     bound = (partial(query, handle) for query in queries)
     return next((query for query in bound if supported(handle, query)), None)

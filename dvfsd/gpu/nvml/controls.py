@@ -20,7 +20,10 @@ class NvmlControls:
             nv.nvmlDeviceResetGpuLockedClocks(handle)
 
     def clock_range_mhz(self) -> tuple[int, int] | None:
-        """NVIDIA does not say whether this follows a lock, so a full range is no proof that there is none."""
+        """The lowest and highest SM clock at which the card may run just now, if the driver says.
+
+        NVIDIA does not say whether this follows a lock, so a full range is no proof that there is none.
+        """
         with self._calling("read the clock range of") as handle:
             text = fact(nv.nvmlDeviceGetCurrentClockFreqs, handle) or ""
         ends = dict(re.findall(r"\bnvclock(min|max)=(\d{1,5})\b", text))
@@ -53,7 +56,7 @@ class NvmlControls:
                 nv.nvmlDeviceSetApplicationsClocks(handle, mem_mhz, sm_mhz)
 
     def power_limit_w(self) -> float:
-        """As requested, since that is what a write replaces. The enforced limit may be lower."""
+        """The requested power limit, which is what a write replaces. The enforced limit may be lower."""
         with self._calling("read the power limit of") as handle:
             return float(nv.nvmlDeviceGetPowerManagementLimit(handle) / 1000)
 

@@ -82,14 +82,17 @@ def lockable_memory_mhz(architecture: int | None, listed_mhz: Sequence[int]) -> 
 
 
 def boost_mhz(architecture: int | None, customer_boost_mhz: int | None, max_mhz: int | None) -> int | None:
-    """From Volta, a busy card that has a customer boost clock rises to it. Before, boosting was optional."""
+    """The clock that a busy card is known to hold when nothing restrains it, or None.
+
+    From Volta, a busy card that has a customer boost clock rises to it. Before, boosting was optional.
+    """
     if not customer_boost_mhz or (architecture or 0) < VOLTA:
         return None
     return min(customer_boost_mhz, max_mhz or customer_boost_mhz)
 
 
 def pcie_capacity_bytes_s(generation: int | None, width: int | None) -> float:
-    """Zero when unknown."""
+    """What a PCIe link carries in each direction, or zero if that is unknown."""
     return PCIE_LANE_BYTES_S.get(generation or 0, 0.0) * (width or 0)
 
 

@@ -18,7 +18,7 @@ from dvfsd.gpu.nvml.calls import Handle, first_usable
 Listing = Callable[[], Any]
 
 PROC = Path("/proc")
-NAME_LENGTH = 15  # The kernel cuts a process's name to this, and so are the names below.
+NAME_LENGTH = 15  # The kernel cuts a process's name to this length, so the names below are cut too.
 MPS_SERVER = "nvidia-cuda-mps"
 SERVICES = frozenset({MPS_SERVER, "nv-hostengine", "nvidia-persiste"})
 DISPLAY_SERVERS = frozenset(
@@ -28,9 +28,11 @@ DISPLAY_SERVERS = frozenset(
         *("sway", "Hyprland", "weston"),
     }
 )
-# A server of any other name holds a few MiB on each card that it does not draw on. One frame takes more.
+# A graphics process counts as drawing only if it holds this much memory, which one frame exceeds. A display
+# server that is not listed above holds a few MiB on each card that it does not draw on.
 LEAST_GRAPHICS_BYTES = 32 * 2**20
-# A use is a mean in whole percents, in which brief work after a long pause would round to nothing.
+# A process's utilization is read over at most this long. It is a mean in whole percents, in which brief work
+# after a long pause would round to nothing.
 LONGEST_USE_S = 3.0
 NO_SAMPLES = (nv.NVML_ERROR_NOT_FOUND, nv.NVML_SUCCESS)  # pynvml raises even the second as an error.
 
@@ -104,7 +106,10 @@ class UseReader:
 
 
 def use_pct(handle: Handle, seconds: float = LONGEST_USE_S) -> dict[int, float]:
-    """By pid, over this many of the last seconds. The driver stamps its samples by the wall clock."""
+    """Each process's mean utilization over the last few seconds, by pid.
+
+    The driver stamps its samples by the wall clock.
+    """
     try:
         samples = nv.nvmlDeviceGetProcessUtilization(handle, round((time.time() - seconds) * 1e6))
     except nv.NVMLError as error:
@@ -123,7 +128,10 @@ def _look_up(pid: int) -> _Process:
 
 
 def _is_genuine(folder: Path) -> bool:
-    """It belongs to a user who could stop dvfsd anyway, or it runs such a server that root installed."""
+    """Whether a process with a server's name can be trusted to be one.
+
+    It can if its user could stop dvfsd anyway, or if it runs such a server's program that root installed.
+    """
     if folder.stat().st_uid in (0, os.geteuid()):
         return True
     with suppress(OSError):  # Another user's program shows only with CAP_SYS_PTRACE.

@@ -13,7 +13,7 @@ from dvfsd.gpu.nvml.power_features import PowerFeaturesReader
 from dvfsd.gpu.nvml.processes import UseReader, process_reader, use_pct
 from dvfsd.gpu.records import Card, Counter, Link, Sample, Traffic
 
-Reader = Callable[[], Mapping[str, Any]]  # Gives some of a Sample's fields, by name.
+Reader = Callable[[], Mapping[str, Any]]  # A reader gives some of a Sample's fields, by name.
 Getter = Callable[[Handle], Any]
 
 
@@ -64,7 +64,8 @@ def _pcie(handle: Handle) -> Traffic:
     return Traffic(tx_kb_s * 1e3, rx_kb_s * 1e3)
 
 
-# By a Sample's field, its counter and its getters. A card is read by the first getter that its driver has.
+# This gives the counter and the getters for each field of a Sample. A card is read by the first getter that
+# its driver has.
 GETTERS: dict[str, tuple[Counter, list[Getter]]] = {
     "sm_mhz": (Counter.CLOCKS, [lambda handle: nv.nvmlDeviceGetClockInfo(handle, nv.NVML_CLOCK_SM)]),
     "mem_mhz": (Counter.CLOCKS, [lambda handle: nv.nvmlDeviceGetClockInfo(handle, nv.NVML_CLOCK_MEM)]),
@@ -90,7 +91,8 @@ GETTERS: dict[str, tuple[Counter, list[Getter]]] = {
 
 def _single_readers(handle: Handle, card: Card) -> Iterator[tuple[Counter, Reader]]:
     for field, (counter, getters) in GETTERS.items():
-        # A Grace Hopper module's energy counter includes its CPU, so power is integrated.
+        # A Grace Hopper module's energy counter includes its CPU, so it is left out, and the power reading is
+        # integrated instead.
         if counter is Counter.ENERGY and Link.C2C in card.link_capacity_bytes_s:
             continue
         if getter := first_usable(handle, *getters):

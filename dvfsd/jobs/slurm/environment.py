@@ -14,9 +14,9 @@ from dvfsd.jobs.slurm import gres
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.jobs.slurm.comment import directives
 
-SQUEUE_TIMEOUT_S = 15.0  # Slurm allows a busy controller 10 s.
+SQUEUE_TIMEOUT_S = 15.0  # squeue gets this long, since Slurm itself allows a busy controller 10 s.
 SQUEUE_FORMAT = "%A %e %D %q %a"
-MAX_LIMIT_S = 364 * 86400  # Slurm ends a job with no limit a year after its start.
+MAX_LIMIT_S = 364 * 86400  # A longer limit counts as none, since Slurm gives an unlimited job a year.
 
 _NUMBER = re.compile(r"[0-9]{1,12}")
 

@@ -19,7 +19,10 @@ _INCLUDE = re.compile(r"^\s*include\s+(\S+)", re.I | re.M)
 
 
 def allocation(numbers: Sequence[int], gres_conf: Path, node: str) -> Allocation:
-    """With no gres.conf, or none of this node's GPUs in it, number N is /dev/nvidiaN."""
+    """The devices that these GRES numbers stand for on this node.
+
+    With no gres.conf, or none of this node's GPUs in it, number N is /dev/nvidiaN.
+    """
     lines = [line for line in _lines(gres_conf) if node in expand(line.get("nodename", node))]
     gpus = [line for line in lines if line.get("name", "").lower() == "gpu"]
     if any("multiplefiles" in line for line in gpus):

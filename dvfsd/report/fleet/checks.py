@@ -72,7 +72,7 @@ def warnings_about_jobs(nodes: Sequence[Node]) -> Iterator[str]:
 
 
 def distinct_names(nodes: Sequence[Node]) -> list[str]:
-    """A name that two clusters both have is given as CLUSTER:NAME."""
+    """Each node's name. One that two clusters both have is given as CLUSTER:NAME."""
     counts = Counter(node.name for node in nodes)
     return [f"{node.report.cluster}:{node.name}" if counts[node.name] > 1 else node.name for node in nodes]
 

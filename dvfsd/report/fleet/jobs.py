@@ -14,7 +14,7 @@ _PROCESS_PREFIX = "pid-"  # Only an id that begins like this means another job o
 
 
 class _Run(Struct, eq=False):
-    """A node with no prolog knows neither the cluster nor the start."""
+    """One run of a job, with the nodes' rows for it. A node with no prolog knows no cluster or start."""
 
     cluster: str | None
     start_wall_s: float | None
@@ -91,7 +91,7 @@ def _fits(vague: _Run, other: _Run) -> bool:
 
 
 def _name(job_id: str, run: _Run, runs: Sequence[_Run]) -> str:
-    """CLUSTER:ID@START, with only as much of that as it takes to tell the job's runs apart."""
+    """Name a run CLUSTER:ID@START, with only as much of that as it takes to tell the job's runs apart."""
     in_its_cluster = sum(other.cluster == run.cluster for other in runs)
     name = f"{run.cluster}:{job_id}" if run.cluster and in_its_cluster < len(runs) else job_id
     return run_name(name, run.start_wall_s) if run.start_wall_s and in_its_cluster > 1 else name

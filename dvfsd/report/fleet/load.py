@@ -53,7 +53,10 @@ def _load_file(path: Path, number: int, store: ReportStore) -> Node:
 
 
 def _keep_unnamed_apart(servers: Sequence[Row], node: str) -> None:
-    """Servers of one name are added up, but a default name says only where a node's list has it."""
+    """Put the node's name before each server's default name, so that those are not added up.
+
+    Servers of one name are added up, but a default name says only where a node's list has the server.
+    """
     for row in servers:
         if re.fullmatch(r"server-\d+", row.key):
             row.key = row.label = f"{node}:{row.key}"
@@ -66,7 +69,7 @@ def _jobs_of(report: NodeReport) -> list[Row]:
 
 
 def _insert(store: ReportStore, by: By, rows: Sequence[Row], **same_in_all: float) -> None:
-    """A column that has nothing in any of these rows is left at its default, which is much quicker."""
+    """Load rows into the store. A column that is empty in all of them is left out, which is much quicker."""
     columns, fields = {"key": "?", "label": "?"}, ["key", "label"]
     own_sums = {name: name for name in GROUPINGS[by].own_sums}
     for column, field in (_FIELD_OF_RUN | FIELD_OF_SUM | own_sums).items():

@@ -36,10 +36,10 @@ def open_merged_report(
     with_files_rows: bool = False,
     rows_only: bool = False,
 ) -> Iterator[Report]:
-    """The report's rows can be read until the block ends.
+    """Merge these files into one report, whose rows can be read until the block ends.
 
-    `with_files_rows` adds the tables by node and by the files' own grouping, if they share one.
-    `rows_only` says that the lists of jobs will not be shown, so that they need no warning.
+    `with_files_rows` adds the tables by node and by the files' own grouping, if they share one. `rows_only`
+    says that the lists of jobs will not be shown, so that they need no warning.
     """
     try:
         with closing(sqlite3.connect(":memory:")) as connection:
@@ -95,7 +95,7 @@ def _most_slowed_nodes(store: ReportStore, rates: Rates) -> list[Row]:
 
 
 def _period(reports: Sequence[NodeReport]) -> Period:
-    """The nodes' periods differ by an hour at most, and the earliest holds all of the figures."""
+    """The fleet's period, which is the earliest of the nodes'. They differ by an hour at most."""
     periods = (report.period for report in reports if report.period)
     return min(periods, key=lambda period: period.since.timestamp() if period.since else 0, default=Period())
 

@@ -14,7 +14,7 @@ from dvfsd.report.records import Cap, Jobs, Period
 
 
 class NodeReport(Struct):
-    """The fields are those of Report. A file may lack the ones that have a default."""
+    """One node's report, with the fields of Report. A file may lack the ones that have a default."""
 
     format: Annotated[int, Meta(ge=1, le=FORMAT)]
     simulated: bool
@@ -36,7 +36,7 @@ class NodeReport(Struct):
 
     @property
     def lists_jobs(self) -> bool:
-        """Any other report has only its few most delayed jobs."""
+        """Whether the report has all of its jobs. Any other report has only its few most delayed ones."""
         return self.by is By.JOB or self.job_id is not None
 
 

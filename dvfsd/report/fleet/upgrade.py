@@ -29,7 +29,10 @@ def bring_up_to_date(report: NodeReport) -> None:
 
 
 def _split_tuned_from_observed(report: NodeReport, rows: Sequence[Row]) -> None:
-    """The first release gave only the energy that was observed. All the rest is presumed to be tuned."""
+    """Divide each row's energy and busy time into a tuned part and an observed part.
+
+    The first release gave only the energy that was observed. All the rest is presumed to be tuned.
+    """
     total = report.total
     for row in (total, *rows):
         energy_j, observed_j = row.energy_joules or 0.0, row.observed_energy_joules or 0.0
@@ -81,5 +84,5 @@ def _outcome_with_sums(outcome: Outcome) -> Outcome:
 
 
 def _likely(low: float | None, likely: float | None, high: float | None) -> float:
-    """The first release predicted only a range, whose middle stands in for the likely figure."""
+    """The likely saving. The first release predicted only a range, whose middle then stands in for it."""
     return ((low or 0.0) + (high or 0.0)) / 2 if likely is None else likely
