@@ -55,7 +55,10 @@ def _root(
 
 
 def build_app(first_argument: str = "") -> typer.Typer:
-    """Import only the command that was named, which keeps the daemon small and a Slurm prolog quick."""
+    """Build the command line.
+
+    If a command is named, only that one is imported, which keeps the daemon small and a Slurm prolog quick.
+    """
     named = first_argument in COMMANDS
     app = command_group(
         "Save energy on NVIDIA GPUs by lowering clocks within a slowdown budget.", by_purpose=not named

@@ -1,4 +1,4 @@
-"""How many of a server's requests and tokens kept its targets."""
+"""How many of a server's requests and tokens kept its latency targets. The ledger calls those its answers."""
 
 from collections.abc import Set
 

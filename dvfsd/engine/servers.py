@@ -54,14 +54,15 @@ class Served(Struct, frozen=True):
 class _Tracked:
     server: Server
     match: Sequence[Match]
-    job_id: str  # Its own, or that of the last process found on its port.
+    job_id: str  # The job that asked for it, or else that of the last process found on its port.
     control: Control
     peer_ids: Sequence[str] = ()  # Every job that asked for this page, as a leader and its workers do.
     family: frozenset[int] = (
         frozenset()
     )  # Its processes on GPUs. Empty if they cannot be told from its job's.
     uuids: set[str] = field(default_factory=set)
-    foreign_uuids: set[str] = field(default_factory=set)  # Those of them that have work, and not its job's.
+    # The GPUs in `uuids` that have work, none of which is its job's.
+    foreign_uuids: set[str] = field(default_factory=set)
     user_trusted: bool = True
     problem: str = ""  # What is wrong with its metrics page, if anything.
     due_s: float | None = None  # When its next scrape starts.
@@ -126,7 +127,10 @@ class Servers:
         self.wanted = tuple(tracked.server for tracked in self._tracked.values())
 
     def place(self, card: Card, names: Mapping[str, str]) -> list[Served]:
-        """The servers on a GPU. `names` maps every id that its jobs go by to the one in the registry."""
+        """Work out which servers are on a GPU.
+
+        `names` maps every id that the GPU's jobs go by to the one in the registry.
+        """
         self._cards[card.uuid] = card
         served, pids = [], self._pids.get(card.uuid, frozenset())
         families = frozenset().union(*(tracked.family for tracked in self._tracked.values()))
@@ -148,7 +152,8 @@ class Servers:
                 served += [
                     Served(url, job_id, control.floor, serving, shared, room) for job_id in own_ids or [""]
                 ]
-        # A router's model that is not loaded must not hold back one that is.
+        # llama.cpp's router has a page for each model. One that is not loaded must not keep the GPU at full
+        # speed while another is.
         return [each for each in served if not self._tracked[each.url].unloaded] or served
 
     def forget(self, uuid: str) -> None:

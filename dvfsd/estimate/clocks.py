@@ -28,6 +28,10 @@ class UncappedClocks(Struct, frozen=True):
         return cls(card.boost_sm_mhz or top_clock_mhz(card) or 0)
 
     def with_window(self, work: WorkDone, end_s: float, card: Card) -> "UncappedClocks":
+        """Add about a second of work with no cap.
+
+        A lightly loaded card counts as at its boost clock at least.
+        """
         loaded = work.throttles or work.power_w >= LOADED_POWER_SHARE * (card.default_power_limit_w or 0)
         fading = math.exp((self.seen_s - end_s) / MEMORY_S)
         busy_s = {mhz: fading * seconds for mhz, seconds in self.busy_s.items()}

@@ -1,4 +1,8 @@
-"""What the setting in force did to one poll's work, for the ledger."""
+"""What the setting in force did to one poll's work, for the ledger.
+
+A poll is one reading of a GPU, several times a second. A window is about a second of polls, which is the
+least that shows what the work was. The baseline is the same work with no cap.
+"""
 
 import math
 from typing import NamedTuple

@@ -3,6 +3,9 @@
 A kernel that waits on latency moves few bytes in much time, so its weights are several times those of one
 that streams. The model follows the common kind that loads the card most. The rest is opaque, and so follows
 the clock.
+
+Weights are the seconds that the model gives each byte or cycle. A window is about a second of readings, and
+its rate is the work that the counters show in a busy second. Opaque work is that which no counter explains.
 """
 
 import math
@@ -26,6 +29,7 @@ class FollowedKind(Struct, frozen=True):
     rates: tuple[float, ...] = ()  # The rates of the latest windows that ran with no cap.
 
     def with_reference(self, work: WorkDone) -> "FollowedKind":
+        """Take in a window that ran with no cap, and choose again which kind of work to follow."""
         rate, ratio = _rate(work)
         if not rate:
             return self

@@ -26,8 +26,9 @@ _LAYOUTS = (
     # From Slurm 25.11, CgroupSlice may name any slice. Only root makes slices above the first service.
     # From Slurm 26.05 the name is the job's opaque SLUID, which only its prolog can tie to its number.
     (JobKind.SLURM, r"(?:/[^/\n]+\.slice)+/(?:[^/]+_)?slurmstepd\.scope/(?:job_(\d+)|(s[0-9A-Za-z]{13}))"),
-    # "podUID" under the kubelet's cgroupfs driver, and "kubepods-QOS-podUID.slice" under its systemd driver.
-    # A runtime with the other driver takes that name as it stands, and may add ":RUNTIME:CONTAINER" to it.
+    # A pod's group is "podUID" under the kubelet's cgroupfs driver, and "kubepods-QOS-podUID.slice" under its
+    # systemd driver. A runtime with the other driver takes that name as it stands, and may add
+    # ":RUNTIME:CONTAINER" to it.
     (
         JobKind.POD,
         rf"{_ABOVE_POD}/(?:[\w-]*kubepods-(?:[a-z]+-)?)?pod([0-9a-f_-]{{32,36}})(?:\.slice[^/\n]*)?",

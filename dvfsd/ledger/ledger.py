@@ -1,4 +1,8 @@
-"""Sums of energy, baseline and delay by GPU, class and job. No I/O and no clock of its own."""
+"""Sums of energy, baseline and delay by GPU, class and job. No I/O and no clock of its own.
+
+The baseline is the energy that the same work would have used with no cap. A window here is the time between
+two polls of one GPU.
+"""
 
 import math
 from collections import OrderedDict, defaultdict

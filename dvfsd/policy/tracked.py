@@ -1,4 +1,8 @@
-"""All that the policy knows of one GPU, and what it concludes of each poll."""
+"""All that the policy knows of one GPU, and what it concludes of each poll.
+
+A poll is one reading of the GPU, and a window is about a second of polls. The baseline is the same work with
+no cap.
+"""
 
 import math
 
@@ -90,7 +94,7 @@ class Tracked:
             # It was already idle when it last had no cap, so the saving is no more than its power has fallen.
             fallen = max(effect.energy_ratio, seen.power_w / before.power_w)
             return replace(effect, energy_ratio=min(fallen, 1.0))
-        # A cap hides what the limit does, so the last poll without one says whether the limit binds.
+        # Under a cap the power limit may not bind, so the last poll without a cap says whether it would.
         limited = seen if seen.setting.cap_mhz is None else self.watch.uncapped
         budgeted = seen.setting.power_limit_w and seen.is_busy and not self._limits_for_clock(seen)
         if budgeted and limited and "power" in (limited.throttles or ()) and not controller_limit_w(limited):

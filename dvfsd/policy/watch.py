@@ -48,6 +48,7 @@ def _imposed(observation: Observation, lever: Lever) -> bool:
 
 
 def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watch:
+    """What is remembered of a GPU after one more observation. `watch` is None for the first."""
     now_s = observation.end_s
     watch = watch or Watch(observation, now_s, now_s, now_s, now_s)
     sees_starts = watch.sees_starts or observation.jobs == () or now_s - watch.first_seen_s > SILENT_S

@@ -1,4 +1,8 @@
-"""A steady class from noisy counters: smoothing, the effect of a cap, and a short wait before a change."""
+"""Naming a GPU's class of work, such as compute or memory, steadily from noisy counters.
+
+The counters are smoothed into evidence, the effect of a cap is taken out of that, and `rules.py` judges it. A
+new class must last a moment before it is named. GPM is the set of fine counters on Hopper and later cards.
+"""
 
 from collections import deque
 
@@ -76,10 +80,12 @@ class Classifier:
         )
 
     def _learn_idle_power(self) -> None:
+        """Note what this card draws when it is idle, as a share of its limit and scaled to the top clock."""
         reading = self._readings[0]
         if self._readings[-1].at_s - reading.at_s < UTILIZATION_LAG_S:
             return
-        # Only a context holds the clock up on an idle card, and that is the state that a stuck kernel mimics.
+        # Only an idle card with a high clock is learned from, since it then holds a context. A kernel that
+        # only spins draws about as much, and must not pass for work.
         clock = reading.clock_share or 0
         if reading.power_share and not reading.capped and clock >= VOLTAGE_FLOOR_CLOCK:
             self._idle_power = min(reading.power_share / clock, NEVER_IDLE_POWER_SHARE)

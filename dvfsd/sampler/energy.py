@@ -55,7 +55,10 @@ class EnergyMeter:
         return integrated_j + correction_j
 
     def cross_gap(self, gap_s: float, counter_j: float | None) -> float:
-        """What the counter shows to have been used in a gap. Power read afterwards says nothing of that."""
+        """The energy that the counter shows for a gap between polls, or 0 if it cannot tell.
+
+        Power that is read afterwards says nothing of the gap.
+        """
         used_j = 0.0
         if counter_j is not None and self._origin_j is not None and self.counter_ratio is None:
             counted_j = counter_j - self._origin_j
@@ -80,6 +83,10 @@ class EnergyMeter:
         return 0.0
 
     def _reconcile(self, counter_j: float) -> None:
+        """Take in a reading of the counter.
+
+        If it is believable, owe later windows its excess over the integral.
+        """
         if self._origin_j is None:
             self.from_counter = True
         else:

@@ -1,4 +1,8 @@
-"""From one GPU's counters to observations, reading each counter no more often than it is worth."""
+"""From one GPU's counters to observations, reading each counter no more often than it is worth.
+
+Cheap counters are read at every poll. Costly ones, such as GPM (the fine counters of Hopper and later cards),
+are read once in a window of about a second.
+"""
 
 import math
 import re
@@ -190,7 +194,8 @@ class Sampler:
         spans_change = self._window_start_s < self._changed_s + CLOCK_DELAY_S <= now_s
         if spans_change:
             return length_s > MIN_WINDOW_S
-        # A brief setting, such as a reference, must get whole windows even if the GPU is idle.
+        # A brief setting, as when the policy lifts a cap to measure the work, must get whole windows even if
+        # the GPU is idle.
         quiet = now_s - self._changed_s > QUIET_WINDOW_S and self._is_quiet()
         return length_s >= (QUIET_WINDOW_S if quiet else WINDOW_S) - POLL_S / 2
 

@@ -1,4 +1,8 @@
-"""What the costly counters say about the second or so between two of their readings."""
+"""What the costly counters say about the second or so between two of their readings.
+
+The costly counters are the links' traffic and GPM, which is NVML's set of fine counters on Hopper and later
+cards. GPM's "graphics" is the share of the time in which any kernel runs.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,9 +17,11 @@ CONTRADICTING_MEMORY_PCT = 10.0  # This much utilization.memory contradicts a GP
 # Below these, a counter shows only the driver's own housekeeping.
 NO_ACTIVITY_PCT = 0.01
 NO_TRAFFIC_SHARE = 0.002
-# Even a 70 W card that holds a context idles at under half of its power limit.
+# A card that draws this share of its power limit is not idle. Even a 70 W card that holds a context idles at
+# under half of it.
 NEVER_IDLE_POWER_SHARE = 0.6
-STEADY_PCT, STEADY_POWER = 8.0, 0.2  # The utilizations and the power of steady work stay within these.
+# In steady work, each utilization varies by at most this many points, and the power by at most this share.
+STEADY_PCT, STEADY_POWER = 8.0, 0.2
 
 
 class Reading(Struct, frozen=True):

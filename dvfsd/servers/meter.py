@@ -1,4 +1,9 @@
-"""From one engine's counters to the latencies since the last scrape, whatever that engine's habits."""
+"""From one engine's counters to the latencies since the last scrape, whatever that engine's habits.
+
+An engine is an inference server's software, such as vLLM, and a section is its part of a page of metrics. A
+stream is the requests with one set of labels. In a step, the engine gives every running request a token. An
+edge is the upper bound of a histogram's bucket.
+"""
 
 import math
 from collections import defaultdict
@@ -73,6 +78,7 @@ class Meter:
         return Change(timings, tokens, dict(self._lateness(last)), lag_s)
 
     def _lateness(self, last: Section) -> Iterator[tuple[tuple[Percentile, Labels], Lateness]]:
+        """For each percentile target and stream, count the new requests or tokens above each edge."""
         section = self._last
         for target, ((latency, labels), buckets) in product(self._percentiles, section.buckets.items()):
             if latency is not target.latency:
@@ -88,6 +94,7 @@ class Meter:
                 yield (target, labels), Lateness(count, over, edge_s / scale)
 
     def _new_timings(self, section: Section) -> dict[tuple[Latency, Labels], Timing]:
+        """Each latency's change since it was last reported, once that outweighs the engine's rounding."""
         digits, timings = section.engine.digits, {}
         self._used = {key: self._used.get(key, Timing()) for key in section.timings}
         for key, now in section.timings.items():
@@ -126,6 +133,7 @@ def _tokens_per_step(section: Section, labels: Labels) -> float:
 
 
 def _edge_within(target: Percentile, buckets: Mapping[float, float], scale: float, section: Section) -> float:
+    """The highest bucket edge that is within the target. `scale` is the number of tokens in a step."""
     engine, name = section.engine, target.latency.value
     if math.inf not in buckets or len(buckets) == 1:
         raise DvfsdError(

@@ -1,4 +1,8 @@
-"""From a server's page of metrics to the few series that dvfsd needs."""
+"""From a server's page of metrics to the few series that dvfsd needs.
+
+An engine is an inference server's software, such as vLLM. A stream is the requests with one set of labels,
+such as those for one model.
+"""
 
 import re
 from collections import defaultdict

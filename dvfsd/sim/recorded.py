@@ -1,6 +1,8 @@
 """Whole jobs that were recorded on a real H100 with no cap, played on a simulated card.
 
 The counters are the recording's. How the job answers a cap is a model: see docs/how-it-works/simulator.md.
+
+GPM is NVML's set of fine counters, which show the activity of each pipe and of the DRAM.
 """
 
 import csv

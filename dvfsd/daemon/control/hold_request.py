@@ -1,4 +1,7 @@
-"""From a request to its holds, for the daemon and for a command that finds no daemon to ask."""
+"""Checking a request to hold GPUs at full speed, and turning it into holds.
+
+The daemon uses this, and so does a command that finds no daemon to ask.
+"""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ from dvfsd.daemon.control.protocol import HoldRequest
 from dvfsd.engine.holds import Hold, start_tick_of
 
 MAX_HOLD_DAYS = 365  # A longer hold is taken for a wrong unit. A hold with no duration lasts for ever.
-MAX_REASON_CHARS = 200  # A reason is repeated in each GPU's line of the status.
+MAX_REASON_CHARS = 200  # A reason is limited to this length, since each GPU's line of the status repeats it.
 
 
 def check_hold(request: HoldRequest) -> None:

@@ -1,4 +1,7 @@
-"""What the loop and the workers share. Each access is one atomic step, so neither waits for a lock."""
+"""What the loop and the workers share. Each access is one atomic step, so neither waits for a lock.
+
+Each worker polls one GPU. A tick is a moment at which all of them poll, and the loop's bell wakes it.
+"""
 
 import time
 from collections import deque

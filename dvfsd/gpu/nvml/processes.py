@@ -42,6 +42,7 @@ class _Process(NamedTuple):
     genuine: bool = False  # Whether it is known to be the server that its name says.
 
     def is_server(self, draws: bool) -> bool:
+        """Whether it only serves others. A display server counts only if it is on the graphics list."""
         return self.genuine and (draws or self.name not in DISPLAY_SERVERS)
 
 
@@ -85,7 +86,8 @@ class ProcessReader:
             if pid not in servers and (used is None or used >= LEAST_GRAPHICS_BYTES)
         }
         return {
-            # A desktop's many windows must not share the energy of the one job beside them.
+            # Graphics processes are listed only if nothing computes, so that a desktop's many windows are not
+            # charged for the energy of a job beside them.
             "pids": tuple(sorted(computing or drawing)),
             # With nothing computing, whatever keeps a display server's card busy is graphics.
             "graphics": bool(drawing or (graphics_bytes and not computing)),
@@ -94,6 +96,8 @@ class ProcessReader:
 
 
 class UseReader:
+    """Reads each process's mean utilization since the last call."""
+
     def __init__(self, handle: Handle, processes: ProcessReader) -> None:
         self._handle, self._processes = handle, processes
         self._read_s = time.monotonic()

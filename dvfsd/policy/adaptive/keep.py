@@ -1,4 +1,9 @@
-"""The cap that one GPU keeps between references and probes."""
+"""The cap that one GPU keeps between references and probes.
+
+A reference is a moment with no cap, and a probe is a moment at a trial clock. The allowance is the slowdown
+that the job's account lets it aim for now. A window is about a second of readings, and a phase is a stretch
+of one kind of work.
+"""
 
 import math
 

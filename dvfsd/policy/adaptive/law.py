@@ -46,7 +46,8 @@ class Law:
         self._since_s, self._until_s = -math.inf, now_s + STEP_S  # The present step's start and end.
         self._slot = 0  # The last round in which it took a reference.
         self._reference_end_s = self._until_s
-        self._reference_changes: list[int] = []  # Each GPU's count of changes when that reference began.
+        # How many changes of work each GPU had seen when that reference began.
+        self._reference_changes: list[int] = []
         self._probes: Mapping[str, int] = {}  # The cap that each probed GPU has in the present step.
         self._cheap_mhz: Mapping[str, int | None] = {}  # The caps of the GPUs that are not being probed.
         self._probed: set[str] = set()  # The GPUs that have had a probe since the reference.
@@ -66,7 +67,8 @@ class Law:
         curve = self.team.tuned[uuid].estimator.curve
         if not curve.model.has_reference:
             return BoundReason.NO_REFERENCE
-        # The idle time of a GPU that waits is a signal in itself.
+        # Work is opaque if no counter shows its progress. On a GPU that waits for another, the idle time
+        # still shows whether a cap delays the job.
         return BoundReason.NO_SIGNAL if curve.is_opaque and not self.team.may_wait(uuid) else None
 
     def is_attributable(self, seen: Observation, seconds: float) -> bool:
@@ -190,7 +192,7 @@ class Law:
     def _keep(self, *, sticky: bool) -> None:
         """Review the accounts, and choose the cap that each GPU keeps.
 
-        A `sticky` cap stays if good enough.
+        With `sticky`, a GPU stays at its present cap if that is good enough.
         """
         team, keepers = self.team, self.keepers
         allowances = {
@@ -218,5 +220,6 @@ class Law:
             )
         else:
             mhz = next_probe_mhz(gpu, self.budget, kept_mhz, uuid in self._probed)
+        # A job that is deep in debt may not probe below the cap that it keeps.
         affordable = self.allowance > self.budget / 2 or (mhz or 0) >= (kept_mhz or math.inf)
         return mhz if affordable else None

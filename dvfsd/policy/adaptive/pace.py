@@ -32,7 +32,10 @@ class Pace:
         return max(own_share, busiest.busy_share) if waits else own_share
 
     def slowdown(self, own: Tracked, cap_mhz: int) -> float:
-        """The job's slowdown while this GPU has this cap, or 0 if no other GPU can be to blame for it."""
+        """The job's slowdown while this GPU has this cap, or 0 if no other GPU can be to blame for it.
+
+        It is the larger of what the job's other nodes seem to cause, and what its slowest GPU here causes.
+        """
         beyond_own = own.estimator.model.unexplained_slowdown if own.terms.spans_nodes else 0.0
         by_nodes = own.window_curve.at(cap_mhz).slowdown + beyond_own if beyond_own else 0.0
         return max(by_nodes, self._slowest)

@@ -1,4 +1,7 @@
-"""Probes: after a reference, a moment at each of a few clocks, to learn what lies below the cap."""
+"""Probes: after a reference, a moment at each of a few clocks, to learn what lies below the cap.
+
+A reference is a moment with no cap, against which the probes are measured.
+"""
 
 import math
 from itertools import pairwise, takewhile

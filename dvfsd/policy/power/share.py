@@ -47,6 +47,7 @@ def share_power(
     decisions: Mapping[str, Decision],
     now: Instant,
 ) -> tuple[PowerState, dict[str, Decision]]:
+    """Take in one cycle, and return the new state and the decisions with their power limits added."""
     if not budgets:
         return PowerState(), dict(decisions)
     now_s = now.monotonic_s

@@ -1,4 +1,8 @@
-"""Loading nodes' files into the store. They are read one at a time, so memory holds only one file's rows."""
+"""Loading nodes' files into the store. They are read one at a time, so memory holds only one file's rows.
+
+The store is the set of temporary SQLite tables that a report is built from. An allowance is the delay that a
+slowdown budget allowed.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,6 +26,7 @@ _IF_NULL = {**dict.fromkeys(ALLOWANCES, "9e999"), **dict.fromkeys(_FIELD_OF_RUN,
 
 
 def load_files(paths: Sequence[Path], store: ReportStore) -> list[Node]:
+    """Load each file, check that they can be added up, join each job's parts, and add a row for each node."""
     nodes = [_load_file(path, number, store) for number, path in enumerate(paths)]
     checks.require_addable(nodes)
     store.join_jobs(name_runs(store.jobs_with_a_shared_key()))
@@ -45,7 +50,7 @@ def _load_file(path: Path, number: int, store: ReportStore) -> Node:
         _insert(store, report.by, report.rows, node=number)
     jobs = _jobs_of(report)
     for row in jobs:
-        if row.label == row.key:  # The label then follows the key, which may change.
+        if row.label == row.key:  # An empty label stands for the key, which the next line may change.
             row.label = ""
         use_fleet_wide_id(row, name, report.cluster)
     _insert(store, By.JOB, jobs, node=number)
@@ -63,6 +68,7 @@ def _keep_unnamed_apart(servers: Sequence[Row], node: str) -> None:
 
 
 def _jobs_of(report: NodeReport) -> list[Row]:
+    """The jobs' rows in a report: its one job, or all of its jobs, or else only its most delayed ones."""
     if report.job_id is not None:
         return [replace(report.total, key=report.job_id, label=report.pod or "")]
     return report.rows if report.lists_jobs else report.jobs.most_slowed
