@@ -27,13 +27,13 @@ def command_group(help: str, *, by_purpose: bool = False) -> typer.Typer:
 
 
 def without_type(term: str) -> str:
-    """typer's help follows an argument with its Python type, such as `<str>`, which tells a user nothing."""
+    """Strip the Python type, such as `<str>`, that typer's help puts after an argument."""
     return re.sub(r" <[^|]*>$", "", term)
 
 
 class Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
-        """A group has only flags, which the rich help would mark as taking a `<bool>`."""
+        """The group's flags with no metavar, as the rich help would mark each as taking a `<bool>`."""
         flags = super().get_params(ctx)
         for flag in flags:
             flag.metavar = ""
@@ -51,6 +51,6 @@ class Command(TyperCommand):
                     formatter.write_dl(rows)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """typer drops `--` from the arguments, but `hold` needs it to tell its GPUs from its command."""
+        """Keep the words after `--`, since typer drops that, and `hold` needs it to find its command."""
         ctx.meta[AFTER_DASHES] = args[args.index("--") + 1 :] if "--" in args else None
         return super().parse_args(ctx, args)

@@ -14,7 +14,7 @@ class Allocation(Struct, frozen=True):
 
     uuids: tuple[str, ...] = ()
     minor_numbers: tuple[int, ...] = ()  # The N of /dev/nvidiaN.
-    positions: tuple[int, ...] = ()  # In NVML's order, among the cards that Slurm manages.
+    positions: tuple[int, ...] = ()  # Their places in NVML's order, among the cards that Slurm manages.
     among_minor_numbers: tuple[int, ...] = ()  # The cards that Slurm manages, if that is not all of them.
 
     def includes(self, card: Card, cards: Iterable[Card]) -> bool:
@@ -33,7 +33,7 @@ class Request(Struct, frozen=True):
     choice: Choice = Choice()  # As its user wrote it. The operator's limits may change while the job runs.
     gpus: Allocation = Allocation()  # Empty when only its processes show where it runs.
     alias: str = ""  # The name of its cgroup, where that is not its id.
-    group: str = ""  # The same, on every node, for all the jobs that run as one.
+    group: str = ""  # A name that all the jobs which run as one share, on every node.
     spans_nodes: bool = False
     run: Run | None = None  # A pod needs none, since its id is never used again.
     start_wall_s: float = 0.0  # When its prolog ran here.

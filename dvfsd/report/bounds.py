@@ -26,7 +26,7 @@ _Hour = Annotated[int, Meta(ge=0, le=int(LAST_WALL_S))]
 
 
 class ImpossibleFigure(Exception):
-    """Its message says where the figure is."""
+    """A figure is out of its possible range. The message says where it is."""
 
 
 def checked(value: object, kind: type[T], place: str) -> T:

@@ -21,7 +21,7 @@ SMOOTHING_S = 1.55
 CONFIRM_S = 0.45
 # Link traffic is divided by the busy share, but never by less than this, since a short burst proves little.
 LINK_MIN_BUSY = 0.5
-# An idle card's housekeeping keeps its links, its memory and its engines below this share of their peak.
+# An idle card's housekeeping keeps its links and its engines below this share of their peak.
 IDLE_ACTIVITY = 0.02
 # An idle context is taken to draw this share of the power limit, as on data-centre cards, until this card
 # shows its own.

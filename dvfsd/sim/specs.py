@@ -13,13 +13,13 @@ _PCIE_3 = 15.75e9  # Sixteen lanes of PCIe 3.0 carry this many bytes a second in
 
 
 class PowerModel(Struct, frozen=True):
-    """Voltage stays at its floor up to `knee_mhz`, then rises in a line with the clock."""
+    """What a card draws. Voltage is at its lowest up to `knee_mhz`, then rises in a line with the clock."""
 
     knee_mhz: float
     floor_voltage: float  # As a share of the voltage at the boost clock.
-    empty_w: float
+    empty_w: float  # What it draws with no process.
     idle_w: float  # With a context, at the boost clock.
-    core_w: float  # Added by work of intensity 1 at the boost clock.
+    core_w: float  # What the SMs add at the boost clock. Each kernel draws a multiple of this, its intensity.
     dram_w: float  # Added by traffic at peak bandwidth.
     memory_w: float = 0.0  # The part of `empty_w` that goes when the memory drops to its lowest clock.
 
@@ -44,7 +44,7 @@ class CardSpec(Struct, frozen=True):
     refresh_s: float = 0.2  # The time between updates of the utilization counters.
     memory_gain: float | None = 1.28  # utilization.memory divided by the share of peak bandwidth.
     averages_power: bool = False  # Power is a 1 s mean, with the instantaneous value beside it.
-    power_scale: float = 1.0  # Sets one card apart from others of its model.
+    power_scale: float = 1.0  # This factor on its power sets one card apart from others of its model.
     # At its default power limit, the card is this much warmer than the inlet air.
     full_load_rise_c: float = 40.0
 

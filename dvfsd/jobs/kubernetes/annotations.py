@@ -13,7 +13,7 @@ from dvfsd.config.records import Latency, Server, SlowdownOf
 from dvfsd.jobs.choice import Choice
 
 PREFIX = "dvfsd/"
-MAX_VALUE_CHARS = 200  # Kubernetes allows 256 KiB.
+MAX_VALUE_CHARS = 200  # A longer value is ignored. Kubernetes itself allows 256 KiB.
 MAX_WARNINGS = 3  # A pod may have thousands of annotations, and its line in the log must stay short.
 
 _TARGETS = {latency.value.replace("_", "-"): latency for latency in Latency}
@@ -21,7 +21,7 @@ _PORT, _PATH = "metrics-port", "metrics-path"
 
 
 def _parse_path(text: str) -> str:
-    """The leading slash keeps the path from becoming a part of the url's host or port."""
+    """Check a url's path. The leading slash keeps it from becoming a part of the host or port."""
     if not re.fullmatch(r"/[\w./-]*", text, re.A):
         raise InputError(f"{values.quoted(text)} is not a path. Write it like /metrics.")
     return text

@@ -72,7 +72,7 @@ class PodWatch:
         return self._own.problem or next((leader.problem for leader, _ in followed if leader.problem), "")
 
     def close(self) -> None:
-        """Does not wait, so the listener may yet be called."""
+        """End the watch without waiting, so the listener may yet be called."""
         self._event_loop.call_soon_threadsafe(self._task.cancel)
 
     def _run(self) -> None:

@@ -7,8 +7,8 @@ cap is free. So every GPU of a job, on every node, lifts its cap in the same slo
 from functools import lru_cache
 from hashlib import blake2b
 
-# A reference or a probe lasts this long, which gives two whole windows even though other nodes change their
-# clocks a moment later.
+# A reference lasts this long, and so does a probe of a trial clock. That gives two whole seconds of readings,
+# even though other nodes change their clocks a moment later.
 STEP_S = 2.5
 ROUND_S = 36.0  # The wall clock is divided into rounds of this length, each with one slot.
 # A slot begins up to this far into its round, so that it does not fall on the same part of a periodic job

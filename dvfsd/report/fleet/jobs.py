@@ -10,7 +10,8 @@ from dvfsd.ledger.runs import SAME_START_S, run_name, split_name
 from dvfsd.report.figures import Row
 from dvfsd.report.store import JobPart
 
-_PROCESS_PREFIX = "pid-"  # Only an id that begins like this means another job on another node.
+# An id that begins like this names a process, and so means another job on another node.
+_PROCESS_PREFIX = "pid-"
 
 
 class _Run(Struct, eq=False):
