@@ -205,7 +205,7 @@ class Estimator:
             self._start_again()
             return
         # The work keeps its pace on the GPU, so the old rows lose only what no longer fits. The change came
-        # at some time within the rows that show it, so only their later half is sure to be new.
+        # at some time within the rows that show it, so the later half of them, rounded up, count as new.
         old, new = self._rows[: -change.rows // 2], self._rows[-change.rows // 2 :]
         if change.energy_j:
             old = [replace(row, shows_power=False) for row in old]
