@@ -21,10 +21,6 @@ RANGE = 1.4
 # In an hour, `control` makes this share of the best cap's saving. The rest goes to its safety margins, and to
 # the moments in which it lifts the cap to measure the work.
 REALISED = 0.95
-# A model with less work than this is refitted often, and each choice costs more than a fit.
-YOUNG_MODEL_S = 100.0
-# So a cap is chosen for such a model only when its work has grown by this factor.
-GROWTH = 5.0
 
 
 class _AsIfMeasured(Curve):
@@ -52,7 +48,7 @@ class Forecaster:
             terms = replace(terms, hold="")
         elif terms.mode is not Mode.OBSERVE:
             return None
-        if (unbudgeted := _saving_in_any_measure(gpu, terms)) is None and self._is_stale(curve, terms):
+        if (unbudgeted := _saving_in_any_measure(gpu, terms)) is None and self._inputs != (curve, terms):
             self._inputs = curve, terms
             self._savings = {each: _adaptive_saving(gpu, terms, each) for each in SlowdownOf}
         savings = self._savings if unbudgeted is None else dict.fromkeys(SlowdownOf, max(unbudgeted, 0.0))
@@ -66,13 +62,6 @@ class Forecaster:
             busy_time_share=savings[SlowdownOf.BUSY_TIME],
             run_time_share=savings[SlowdownOf.RUN_TIME],
         )
-
-    def _is_stale(self, curve: Curve, terms: Terms) -> bool:
-        if not self._inputs or self._inputs[1] != terms:
-            return True
-        before = self._inputs[0]
-        before_s, now_s = before.model.time.mix.seconds, curve.model.time.mix.seconds
-        return curve is not before and not before_s < now_s < min(GROWTH * before_s, YOUNG_MODEL_S)
 
 
 def _saving_in_any_measure(gpu: Tracked, terms: Terms) -> float | None:
