@@ -8,8 +8,8 @@ def pids_running(*last_words):
     """As a driver would give them: a process in a nested pid namespace has its pid in this one."""
     ending = "".join(f"{word}\0" for word in last_words).encode()
     pids = []
-    for cmdline in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            if cmdline.read_bytes().endswith(ending):
-                pids.append(int(cmdline.parent.name))
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # A process may end at any moment.
+            if (folder / "cmdline").read_bytes().endswith(ending):
+                pids.append(int(folder.name))
     return pids
