@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -36,6 +37,8 @@ JOB_S = 300.0  # At full speed.
 POLL_JITTER_S = 0.004  # A real thread wakes late.
 # Far longer than any job lasts, even at the lowest clock.
 FOREVER_S = 1e6
+# A real node keeps its journal in memory too. On a disk, each change of cap would wait for a write.
+IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 Script = Callable[[Callable[[], float]], Iterable[Step]]  # From a clock to a job's steps.
 
@@ -190,7 +193,7 @@ def play(hosts: Sequence[Host], placements: Sequence[Placement], seed: str) -> l
     wall_s = random.uniform(1.7e9, 1.9e9)
     clock = _Clock(min(0.0, *(host.starts_s for host in hosts)) - 2)
     world = World(clock, random.getrandbits(64))
-    with TemporaryDirectory() as runtime_dir:
+    with TemporaryDirectory(dir=IN_MEMORY) as runtime_dir:
         daemons = [
             _Daemon(host, world.add_node(host.specs), wall_s, random.uniform(1e3, 1e6), Path(runtime_dir))
             for host in hosts

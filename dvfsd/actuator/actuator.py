@@ -7,7 +7,7 @@ card is asleep while it is in deep idle, with its memory and SM clocks locked at
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
@@ -337,8 +337,10 @@ class Actuator:
             self._claim = None
 
 
-def _do_all(*steps: Callable[[], None]) -> None:
+def _do_all(first: Callable[[], None], *others: Callable[[], None]) -> None:
     """Run the steps in order, each of them even if an earlier one has raised."""
-    with ExitStack() as stack:
-        for step in reversed(steps):
-            stack.callback(step)
+    try:
+        first()
+    finally:
+        if others:
+            _do_all(*others)

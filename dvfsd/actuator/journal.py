@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote
@@ -135,11 +136,10 @@ class Journal:
         raise CardBusy(f"another dvfsd command is {activity}. Try again when that has ended.")
 
     def _claim_path(self, uuid: str) -> Path:
-        return self._claims / quote(uuid, safe="")
+        return _file_in(self._claims, uuid)
 
     def _path(self, entry: Entry) -> Path:
-        fields = [quote(entry.uuid, safe=""), entry.lever.value, *map(str, entry.found)]
-        return self.folder / f"{'@'.join(fields)}.json"
+        return _file_in(self.folder, entry.uuid, entry.lever.value, *entry.found, suffix=".json")
 
     @contextmanager
     def _failing_to(self, verb: str) -> Iterator[None]:
@@ -150,6 +150,11 @@ class Journal:
                 f"cannot {verb} the journal in {self.folder}: {error.strerror}. "
                 "Check that directory's owner, permissions and free space."
             ) from error
+
+
+@lru_cache(maxsize=256)  # Each file is looked for every second, and building its path costs more than that.
+def _file_in(folder: Path, *fields: str | int, suffix: str = "") -> Path:
+    return folder / ("@".join(quote(str(field), safe="") for field in fields) + suffix)
 
 
 def _read(path: Path) -> Entry | None:

@@ -31,7 +31,6 @@ ROUNDING_S = 1e-6  # Two windows that are this close together have no gap betwee
 # The fields of Totals, in their order. Tuples add several times faster than records do.
 _Sums = tuple[float, ...]
 _NOTHING: _Sums = (0.0,) * len(Totals.__struct_fields__)
-_NO_PREDICTION = Prediction(0.0, 0.0, 0.0, signal_share=1.0)
 _NO_SERVERS: Mapping[str, Answers] = {}
 _NOT_SEEN = Decision(FULL_SPEED, "There were no readings.", cause="gap")
 
@@ -254,47 +253,64 @@ def _window_sums(observation: Observation, estimate: Estimate, terms: Terms, run
     busy_s = seconds * _share(observation.busy_share or 0.0)
     energy_j = _positive(observation.energy_j or 0.0)
     capped = observation.setting != FULL_SPEED or estimate.deep_idle
+    tuned, effect = capped or estimate.tuned, estimate.effect
     # A window with no cap saves nothing, but it can lose: a card that cooled under a cap runs faster than
     # its baseline for a while.
-    effect = estimate.effect if capped else Effect(energy_ratio=max(estimate.effect.energy_ratio, 1.0))
-    slowdown = _positive(effect.slowdown)
-    delay_s = busy_s * slowdown / (1 + slowdown)
-    tuned = capped or estimate.tuned
-    observed = estimate.prediction is not None and not tuned
-    prediction = estimate.prediction if observed and estimate.prediction else _NO_PREDICTION
-    of_run_time = terms.slowdown_of is SlowdownOf.RUN_TIME
-    run_s, tuned_run_s = run_time.take(observation, tuned, delay_s > 0) if of_run_time else (0.0, 0.0)
-    hidden_delay_s = delay_s * _share(effect.overlap) if of_run_time else 0.0
+    energy_ratio = effect.energy_ratio if capped else max(effect.energy_ratio, 1.0)
     totals = Totals(
         seconds=seconds,
         busy_s=busy_s,
-        delay_s=delay_s,
-        capped_s=seconds if capped else 0.0,
         energy_j=energy_j,
-        baseline_j=energy_j / (_positive(effect.energy_ratio) or 1.0),
-        observed_j=energy_j if observed else 0.0,
-        observed_busy_s=busy_s if observed else 0.0,
+        baseline_j=energy_j / (_positive(energy_ratio) or 1.0),
+        control_s=seconds if terms.mode is Mode.CONTROL else 0.0,
+        tuned_j=energy_j if tuned else 0.0,
+        tuned_busy_s=busy_s if tuned else 0.0,
+    )
+    if capped:
+        totals = _with_delay(totals, effect, terms)
+    elif estimate.prediction and not tuned:
+        totals = _with_prediction(totals, estimate.prediction, estimate)
+    if terms.slowdown_of is SlowdownOf.RUN_TIME:
+        totals = _with_run_time(totals, effect, *run_time.take(observation, tuned, totals.delay_s > 0))
+    return astuple(totals)
+
+
+def _with_delay(window: Totals, effect: Effect, terms: Terms) -> Totals:
+    slowdown = _positive(effect.slowdown)
+    delay_s = window.busy_s * slowdown / (1 + slowdown)
+    host_delay_j = terms.host_w * delay_s * (1 - _share(effect.overlap))
+    return replace(window, capped_s=window.seconds, delay_s=delay_s, host_delay_j=host_delay_j)
+
+
+def _with_prediction(window: Totals, prediction: Prediction, estimate: Estimate) -> Totals:
+    energy_j, busy_s = window.energy_j, window.busy_s
+    return replace(
+        window,
+        observed_j=energy_j,
+        observed_busy_s=busy_s,
         predicted_low_j=energy_j * _share(prediction.low_share),
         predicted_likely_j=energy_j * _share(prediction.likely_share),
         predicted_high_j=energy_j * _share(prediction.high_share),
         no_signal_s=busy_s * (1 - _share(prediction.signal_share)),
-        tuned_j=energy_j if tuned else 0.0,
-        tuned_busy_s=busy_s if tuned else 0.0,
-        control_s=seconds if terms.mode is Mode.CONTROL else 0.0,
-        host_delay_j=terms.host_w * delay_s * (1 - _share(effect.overlap)),
-        run_s=run_s,
-        tuned_run_s=tuned_run_s,
-        run_delay_s=delay_s - hidden_delay_s if of_run_time else 0.0,
-        hidden_delay_s=hidden_delay_s,
-        run_busy_s=busy_s if of_run_time else 0.0,
-        tuned_run_busy_s=busy_s if of_run_time and tuned else 0.0,
-        compared_j=energy_j if observed else 0.0,
+        compared_j=energy_j,
         predicted_busy_time_j=energy_j * _share(prediction.busy_time_share),
         predicted_run_time_j=energy_j * _share(prediction.run_time_share),
-        held_idle_j=energy_j if observed and estimate.held_idle else 0.0,
-        predicted_deep_idle_j=energy_j * _share(estimate.deep_idle_share) if observed else 0.0,
+        held_idle_j=energy_j if estimate.held_idle else 0.0,
+        predicted_deep_idle_j=energy_j * _share(estimate.deep_idle_share),
     )
-    return astuple(totals)
+
+
+def _with_run_time(window: Totals, effect: Effect, run_s: float, tuned_run_s: float) -> Totals:
+    hidden_delay_s = window.delay_s * _share(effect.overlap)
+    return replace(
+        window,
+        run_s=run_s,
+        tuned_run_s=tuned_run_s,
+        run_delay_s=window.delay_s - hidden_delay_s,
+        hidden_delay_s=hidden_delay_s,
+        run_busy_s=window.busy_s,
+        tuned_run_busy_s=window.tuned_busy_s,
+    )
 
 
 def _positive(value: float) -> float:

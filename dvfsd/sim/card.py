@@ -2,9 +2,9 @@
 
 import math
 from bisect import bisect_right
-from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.gpu.records import Card
 from dvfsd.sim.kernels import IDLE, IDLE_RIPPLE
@@ -34,7 +34,7 @@ class Truth(Struct, frozen=True):
     energy_j: float
 
 
-class OperatingPoint(NamedTuple):
+class OperatingPoint(Struct, frozen=True):
     sm_mhz: int
     event_reasons: int
     activity: Activity
@@ -106,7 +106,7 @@ class SimCard:
         if key not in self._points:
             point = self._find_point(*key)
             if isinstance(work, Recorded):
-                point = point._replace(glimpse=work.glimpse(self.spec, point.sm_mhz, point.activity))
+                point = replace(point, glimpse=work.glimpse(self.spec, point.sm_mhz, point.activity))
             self._points[key] = point
         return self._points[key]
 
@@ -139,7 +139,8 @@ class SimCard:
         activity = work.at(self.spec, sm_mhz)
         if self._memory_ceiling_mhz < self.spec.mem_mhz:
             activity = self._with_slow_memory(activity, sm_mhz)
-        return activity._replace(power_w=activity.power_w * self.spec.power_scale)
+        scale = self.spec.power_scale
+        return activity if scale == 1 else activity._replace(power_w=activity.power_w * scale)
 
     def _with_slow_memory(self, activity: Activity, sm_mhz: int) -> Activity:
         """The activity under a memory lock.

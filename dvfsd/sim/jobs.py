@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.jobs.records import Job
 from dvfsd.sim.card import SimCard
@@ -102,6 +103,6 @@ class Run:
                 card.run(card.point_for(step.waiting, now_s), now_s)
             elif speed < own_speed:
                 waiting = card.point_for(step.waiting, now_s).activity
-                card.run(point._replace(activity=blend(point.activity, waiting, speed / own_speed)), now_s)
+                card.run(replace(point, activity=blend(point.activity, waiting, speed / own_speed)), now_s)
             else:
                 card.run(point, now_s)

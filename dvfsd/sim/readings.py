@@ -92,12 +92,12 @@ class Readings:
     def _power_w(self, now_s: float) -> tuple[float, float | None]:
         timeline = self._card.timeline
         end_s = self._refreshed_s(now_s, POWER_REFRESH_S)
-        latest = timeline.mean(end_s - POWER_REFRESH_S, end_s)
-        instant_w = round(latest.power_w * self._noise(latest.ripple * POWER_RIPPLE_GAIN), 3)
+        latest_w, ripple = timeline.mean_power(end_s - POWER_REFRESH_S, end_s)
+        instant_w = round(latest_w * self._noise(ripple * POWER_RIPPLE_GAIN), 3)
         if not self._card.spec.averages_power:
             return instant_w, None
-        mean = timeline.mean(end_s - POWER_MEAN_S, end_s)
-        return round(mean.power_w * self._noise(mean.ripple, POWER_MEAN_S), 3), instant_w
+        mean_w, ripple = timeline.mean_power(end_s - POWER_MEAN_S, end_s)
+        return round(mean_w * self._noise(ripple, POWER_MEAN_S), 3), instant_w
 
     def _energy_j(self, now_s: float) -> float:
         used_j = self._card.timeline.mark(self._refreshed_s(now_s, POWER_REFRESH_S)).totals.power_w

@@ -108,8 +108,9 @@ class RecordedWork(Recorded):
         time_ratio, energy_ratio, real_mhz = _ratios(row, self.answer, held_mhz)
         busy, idle_ratio = row.graphics_pct / 100, self._idle_ratio(sm_mhz)
         speed = 1 / ((1 - busy) * idle_ratio + busy * time_ratio)
-        idle_j = min((1 - busy) * spec.idle_w(row.sm_mhz), row.power_w)
-        energy_j = idle_j * idle_ratio * spec.idle_w(held_mhz) / spec.idle_w(row.sm_mhz)
+        recorded_idle_w = spec.idle_w(row.sm_mhz)
+        idle_j = min((1 - busy) * recorded_idle_w, row.power_w)
+        energy_j = idle_j * idle_ratio * spec.idle_w(held_mhz) / recorded_idle_w
         per_cycle = speed * row.sm_mhz / real_mhz / 100
         return Activity(
             speed=speed,
@@ -156,9 +157,8 @@ def _ratios(row: Row, answer: Answer, held_mhz: int) -> tuple[float, float, floa
     pipe_pct = max(row.int_pct, row.tensor_pct, row.fp64_pct, row.fp32_pct)
     share = min(100 * pipe_pct / busy_pct / PREFILL_PIPE_PCT, 1.0)
     prefill_time, prefill_power = _looked_up(PREFILL, real_mhz / row.sm_mhz)
-    (time, power), (time_before, power_before) = (
-        _looked_up(answer.decode, f) for f in (real_mhz, row.sm_mhz)
-    )
+    time, power = _looked_up(answer.decode, real_mhz)
+    time_before, power_before = _looked_up(answer.decode, row.sm_mhz)
     time, power = time / time_before, power / power_before
     time_ratio = share * prefill_time + (1 - share) * time
     energy_ratio = share * prefill_time * prefill_power + (1 - share) * time * power

@@ -1,15 +1,27 @@
 """A card's recent past, as intervals of constant activity, so that steady work costs nothing to advance."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from dvfsd.sim.work import Activity
 
+_POWER, _RIPPLE = map(Activity._fields.index, ("power_w", "ripple"))
 
-class _Interval(NamedTuple):
+
+class _Interval(Struct, frozen=True, gc=False):
     start_s: float
     activity: Activity
-    before: Activity  # The integral of every rate up to the start.
+    before: Sequence[float]  # The integral of every rate up to the start, in the order of Activity's fields.
+
+    def totals(self, time_s: float) -> list[float]:
+        span_s = time_s - self.start_s
+        return [total + rate * span_s for total, rate in zip(self.before, self.activity, strict=False)]
+
+    def total(self, rate: int, time_s: float) -> float:
+        return self.before[rate] + self.activity[rate] * (time_s - self.start_s)
 
 
 class Mark(NamedTuple):
@@ -24,14 +36,11 @@ class Timeline:
         self._intervals = deque([_Interval(start_s, activity, Activity())])
         self._memory_s = memory_s
 
-    @property
-    def present(self) -> Activity:
-        return self._intervals[-1].activity
-
     def switch(self, now_s: float, activity: Activity) -> None:
-        if activity == self.present:
+        latest = self._intervals[-1]
+        if activity == latest.activity:
             return
-        self._intervals.append(_Interval(now_s, activity, self.mark(now_s).totals))
+        self._intervals.append(_Interval(now_s, activity, latest.totals(now_s)))
         while self._intervals[1].start_s < now_s - self._memory_s:
             self._intervals.popleft()
 
@@ -46,17 +55,23 @@ class Timeline:
         return self._interval(time_s).activity
 
     def mark(self, time_s: float) -> Mark:
-        start_s, activity, before = self._interval(time_s)
-        span_s = time_s - start_s
-        return Mark(
-            time_s, Activity(*[total + rate * span_s for total, rate in zip(before, activity, strict=True)])
-        )
+        return Mark(time_s, Activity._make(self._interval(time_s).totals(time_s)))
 
     def mean(self, start_s: float, end_s: float) -> Activity:
         latest = self._intervals[-1]
         if latest.start_s <= start_s:
             return latest.activity
         return mean_between(self.mark(start_s), self.mark(end_s))
+
+    def mean_power(self, start_s: float, end_s: float) -> tuple[float, float]:
+        """The watts and the ripple of `mean`, which are all that each poll's power readings need."""
+        first, last, span_s = self._interval(start_s), self._interval(end_s), end_s - start_s
+        if first is self._intervals[-1]:
+            return first.activity.power_w, first.activity.ripple
+        return (
+            (last.total(_POWER, end_s) - first.total(_POWER, start_s)) / span_s,
+            (last.total(_RIPPLE, end_s) - first.total(_RIPPLE, start_s)) / span_s,
+        )
 
 
 def mean_between(first: Mark, last: Mark) -> Activity:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 from dvfsd.sim.specs import CardSpec
 
 
@@ -33,7 +35,7 @@ class Work(Hashable, Protocol):
         """What a card of this model does while it runs the work at this clock."""
 
 
-class Glimpse(NamedTuple):
+class Glimpse(Struct, frozen=True):
     """What a real card showed at one moment, with its own noise."""
 
     sm_mhz: int
