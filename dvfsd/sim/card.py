@@ -2,9 +2,9 @@
 
 import math
 from bisect import bisect_right
+from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dvfsd.gpu.records import Card
 from dvfsd.sim.kernels import IDLE, IDLE_RIPPLE
@@ -34,7 +34,7 @@ class Truth(Struct, frozen=True):
     energy_j: float
 
 
-class OperatingPoint(Struct, frozen=True):
+class OperatingPoint(NamedTuple):
     sm_mhz: int
     event_reasons: int
     activity: Activity
@@ -106,7 +106,7 @@ class SimCard:
         if key not in self._points:
             point = self._find_point(*key)
             if isinstance(work, Recorded):
-                point = replace(point, glimpse=work.glimpse(self.spec, point.sm_mhz, point.activity))
+                point = point._replace(glimpse=work.glimpse(self.spec, point.sm_mhz, point.activity))
             self._points[key] = point
         return self._points[key]
 

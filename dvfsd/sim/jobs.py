@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dvfsd.jobs.records import Job
 from dvfsd.sim.card import SimCard
@@ -103,6 +102,6 @@ class Run:
                 card.run(card.point_for(step.waiting, now_s), now_s)
             elif speed < own_speed:
                 waiting = card.point_for(step.waiting, now_s).activity
-                card.run(replace(point, activity=blend(point.activity, waiting, speed / own_speed)), now_s)
+                card.run(point._replace(activity=blend(point.activity, waiting, speed / own_speed)), now_s)
             else:
                 card.run(point, now_s)
