@@ -38,6 +38,8 @@ def leave_holds(directory: Path, holds: tuple[Hold, ...], now_s: float) -> None:
 def left_holds(directory: Path) -> dict[Path, tuple[Hold, ...]]:
     """The holds that commands have left, by folder. A folder that has no file yet is skipped."""
     found: dict[Path, tuple[Hold, ...]] = {}
+    if not os.access(f"{directory}/{LEFT_FOLDER}", os.F_OK):  # It is asked each second, and seldom there.
+        return found
     folder = directory / LEFT_FOLDER
     with suppress(OSError):
         # The runtime directory may be open to all, and only the daemon's own user may hold a GPU.

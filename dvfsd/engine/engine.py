@@ -65,6 +65,8 @@ class _Gpu:
     found: tuple[Job, ...] = ()
     estimate: Estimate = field(default_factory=Estimate)  # The estimate for its latest observation.
     in_force: Decision = _PENDING  # The latest decision whose setting was seen on the card.
+    # What `resolve_terms` was last given, and its result. It is a pure function, and they seldom change.
+    resolved: tuple[object, Terms] | None = None
 
 
 class Engine:
@@ -100,7 +102,7 @@ class Engine:
     @property
     def server_demands(self) -> dict[str, Demand]:
         """What each server's reader needs to know of its GPUs, by url."""
-        return self._servers.demands(self.terms)
+        return self._servers.demands(self.terms) if self._servers.wanted else {}
 
     @property
     def poll_s(self) -> float:
@@ -109,10 +111,11 @@ class Engine:
         Fast polls are needed to time brief measurements, to keep a power budget and to see new work in deep
         idle. Under a latency target, the server's scrapes set the pace.
         """
-        tuned = (terms for terms in self.terms.values() if terms.mode is Mode.CONTROL)
-        calm = self.terms and not self.budgeted and all(terms.clock_floor for terms in tuned)
+        for terms in self.terms.values():
+            if terms.mode is Mode.CONTROL and not terms.clock_floor:
+                return POLL_S
         asleep = any(decision.setting.memory_mhz for decision in self._decisions.values())
-        return SLOW_POLL_S if calm and not asleep else POLL_S
+        return POLL_S if not self.terms or asleep or (self.power_budgets and self.budgeted) else SLOW_POLL_S
 
     @property
     def budgeted(self) -> set[str]:
@@ -252,10 +255,10 @@ class Engine:
         if (requested := requested_servers(occupancies.values(), self.config.jobs)) != self._job_servers:
             self._job_servers = requested
             self._servers.follow(self.config, requested)
-        self.terms = {uuid: self._terms_of(uuid, occupancy, now) for uuid, occupancy in occupancies.items()}
+        self.terms = {uuid: self._terms_of(uuid, occupancy) for uuid, occupancy in occupancies.items()}
         self._terms_due_s = now.monotonic_s + TERMS_LIFETIME_S
 
-    def _terms_of(self, uuid: str, occupancy: Occupancy, now: Instant) -> Terms:
+    def _terms_of(self, uuid: str, occupancy: Occupancy) -> Terms:
         gpu = self._gpus[uuid]
         job_ids = [job.id for job in occupancy.jobs]
         gpu.allocated_to = tuple(tenant.job for tenant in occupancy.tenants if tenant.request)
@@ -269,7 +272,10 @@ class Engine:
             )
         if Lever.MEMORY_LOCK in gpu.condition.refused:
             terms = replace(terms, deep_idle_barred=True)
-        terms = resolve_terms(terms, self.config, occupancy, now, self._window)
+        inputs = terms, self.config, occupancy, self._window
+        if gpu.resolved is None or gpu.resolved[0] != inputs:
+            gpu.resolved = inputs, resolve_terms(*inputs)
+        terms = gpu.resolved[1]
         # A server's listener is known by its process, which the registry may book to the GPU's Slurm job.
         renamed = {job.id: job_ids[0] for job in gpu.found} if len(job_ids) == 1 else {}
         served = self._servers.place(terms.card, renamed | {job_id: job_id for job_id in job_ids})

@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from dvfsd.base.instant import Instant
 from dvfsd.config.matching import for_card
 from dvfsd.config.records import Mode, PolicyName, Profile, Server, SlowdownOf
 from dvfsd.config.schema import Config, JobRule, Jobs, Schedule
@@ -24,10 +23,6 @@ from dvfsd.jobs.registry import Occupancy, Tenant
 from dvfsd.jobs.request import Request
 from dvfsd.policy.choose import BUSY_CLASSES
 from dvfsd.policy.records import Serving, Terms
-
-# A job gets full speed in this last share of its time limit. Being killed would lose more than a cap saves.
-NEAR_LIMIT_SHARE = 0.1
-NEAR_LIMIT_MIN_S = 120.0  # The margin is at least this, which is the time to write a checkpoint.
 
 _Value = TypeVar("_Value")
 
@@ -45,7 +40,7 @@ class _Budget(NamedTuple):
 
 
 def resolve_terms(
-    base: Terms, config: Config, occupancy: Occupancy, now: Instant, schedule: Schedule | None = None
+    base: Terms, config: Config, occupancy: Occupancy, schedule: Schedule | None = None
 ) -> Terms:
     """Lay the jobs' terms over `base`, which has the card's configuration and the operator's hold."""
     default = _Budget(base.slowdown_budget, base.slowdown_of).under([schedule] if schedule else [])
@@ -55,7 +50,7 @@ def resolve_terms(
     temporary = [
         base.hold,
         "its job has just ended" if occupancy.just_vacated else "",
-        *(_temporary_hold(tenant, now) for tenant in occupancy.tenants),
+        *(_temporary_hold(tenant) for tenant in occupancy.tenants),
     ]
     standing = [
         "tuning is opt-in, and no job is here" if config.jobs.opt_in and not occupancy.tenants else "",
@@ -183,19 +178,12 @@ def _standing_hold(tenant: Tenant, jobs: Jobs) -> str:
     return f"{_name(tenant)} has not opted in" if jobs.opt_in else ""
 
 
-def _temporary_hold(tenant: Tenant, now: Instant) -> str:
+def _temporary_hold(tenant: Tenant) -> str:
     if tenant.awaited:  # It may turn out to have opted out.
         return f"job {tenant.job.id} is not known from the Kubernetes API yet"
-    if tenant.request and _near_limit(tenant.request, now):
+    if tenant.near_limit:
         return f"job {tenant.job.id} is near its time limit"
     return ""
-
-
-def _near_limit(job: Request, now: Instant) -> bool:
-    if job.end_wall_s is None:
-        return False
-    margin_s = max(NEAR_LIMIT_SHARE * (job.end_wall_s - job.start_wall_s), NEAR_LIMIT_MIN_S)
-    return now.wall_s >= job.end_wall_s - margin_s
 
 
 def _cluster_wide_id(tenant: Tenant | None) -> str:

@@ -1,5 +1,6 @@
 """From a pid to its job: the Slurm job or pod that holds it, else the command that launched it."""
 
+import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -27,6 +28,7 @@ MANAGERS = re.compile(
 RANK_LAUNCHERS = re.compile(
     r"mpirun|mpiexec.*|orterun|orted|prterun|prted|hydra_pmi_proxy|torchrun|pt_elastic|deepspeed|accelerate"
 )
+STAT_BYTES = 4096  # A stat file is one line of some 50 numbers and a short name.
 _STEP_TITLE = re.compile(r"slurmstepd: \[(\d+)\.", re.A)
 
 
@@ -47,8 +49,14 @@ class Stat(Struct, frozen=True):
 
 
 def read_stat(pid: int, proc: Path = PROC) -> Stat:
+    # This is read each second for every process on a GPU, and a file object would double the system calls.
+    descriptor = os.open(f"{proc}/{pid}/stat", os.O_RDONLY)
+    try:
+        line = os.read(descriptor, STAT_BYTES)
+    finally:
+        os.close(descriptor)
     # A process chooses its own name, which may hold spaces and brackets.
-    head, _, tail = (proc / f"{pid}/stat").read_bytes().decode(errors="replace").rpartition(")")
+    head, _, tail = line.decode(errors="replace").rpartition(")")
     fields = tail.split()
     return Stat(head.partition("(")[2], fields[0] == "Z", int(fields[1]), int(fields[19]), fields[4] != "0")
 

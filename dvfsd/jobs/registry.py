@@ -18,12 +18,16 @@ MAX_JOBS = 512
 OVERDUE_S = 600.0  # Slurm has killed a job by this long after its limit, unless the limit was extended.
 # A GPU keeps full speed for this long after its job ends, since the epilog's health checks expect that.
 VACATED_S = 5.0
+# A job gets full speed in this last share of its time limit. Being killed would lose more than a cap saves.
+NEAR_LIMIT_SHARE = 0.1
+NEAR_LIMIT_MIN_S = 120.0  # The margin is at least this, which is the time to write a checkpoint.
 
 
 class Tenant(Struct, frozen=True):
     job: Job
     request: Request | None = None
     awaited: bool = False  # Its scheduler will say what it asks for, and has not yet.
+    near_limit: bool = False  # Its time limit is so near that it must not be slowed.
 
 
 class Occupancy(Struct, frozen=True):
@@ -113,14 +117,15 @@ class JobRegistry:
         """The jobs with a process on the GPU, or else those that were given it."""
         presence = self._presence[uuid]
         jobs = presence.jobs or self._holders[uuid]
-        tenants = {job: self._tenant(job) for job in jobs}
+        tenants = {job: self._tenant(job, now) for job in jobs}
         lead = tenants[presence.lead or jobs[-1]] if jobs else None
         just_vacated = uuid in self._vacated_s and now.monotonic_s - self._vacated_s[uuid] < VACATED_S
         return Occupancy(tuple(tenants.values()), lead, just_vacated)
 
-    def _tenant(self, job: Job) -> Tenant:
-        request = self.request(job.id)
-        return Tenant(job, request, job.kind is JobKind.POD and self._pods is not None and request is None)
+    def _tenant(self, job: Job, now: Instant) -> Tenant:
+        if request := self.request(job.id):
+            return Tenant(job, request, near_limit=is_near_limit(request, now))
+        return Tenant(job, awaited=job.kind is JobKind.POD and self._pods is not None)
 
     def _names(self, job: Job, uuid: str) -> Sequence[Job]:
         """The jobs to book a process's work to: its own, or else the Slurm jobs that were given its GPU.
@@ -164,6 +169,13 @@ class JobRegistry:
         if self._announced.pop(job_id, None):
             for holders in self._holders.values():
                 holders[:] = [holder for holder in holders if holder.id != job_id]
+
+
+def is_near_limit(job: Request, now: Instant) -> bool:
+    if job.end_wall_s is None:
+        return False
+    margin_s = max(NEAR_LIMIT_SHARE * (job.end_wall_s - job.start_wall_s), NEAR_LIMIT_MIN_S)
+    return now.wall_s >= job.end_wall_s - margin_s
 
 
 def _slurm(job_id: str) -> Job:

@@ -112,15 +112,16 @@ class HistoryFile:
         _create(self.path)
         with closing(sqlite3.connect(self.path)) as connection:
             connection.text_factory = store.lenient_text
-            empty = formats.format_of(connection, self.path) == formats.EMPTY
-            if self._written_j and (empty or self._is_another(connection)):
+            version = formats.format_of(connection, self.path)
+            if self._written_j and (version == formats.EMPTY or self._is_another(connection)):
                 lost_j = math.fsum(self._written_j.values())
                 log.error("%s is gone or replaced, with the %.0f J that this daemon added", self.path, lost_j)
                 self.losses += HistoryLosses(lost_j=lost_j)
                 self._written_j.clear()
             if check:
                 store.check_pages(connection)
-            formats.migrate(connection, self.path)
+            if version != formats.FORMAT:
+                formats.migrate(connection, self.path)
             yield connection
 
     @contextmanager

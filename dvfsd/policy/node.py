@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # By NVML's documentation, utilization may have a new value as seldom as this.
 SLOWEST_REFRESH_S = 1.0
 _OBSERVED = Decision(FULL_SPEED, "Left as it is, because the mode is observe.", cause="observe")
+_ALONE = Pace(())  # The pace of a job that has no other GPU here.
 
 
 class Policy:
@@ -57,14 +58,16 @@ class Policy:
         for uuid, gpu in self._gpus.items():
             if gpu.terms.team or gpu.watch.latest.jobs != ():
                 self._jobs[gpu.job][uuid] = gpu
-        for gpus in self._jobs.values():
-            _share_strictest_measure(gpus.values())
-        paces = {job: Pace(gpus.values()) for job, gpus in self._jobs.items()}
+        paces = {}
+        for job, gpus in self._jobs.items():
+            if len(gpus) > 1:
+                _share_strictest_measure(gpus.values())
+                paces[job] = Pace(gpus.values())
         estimates = []
         for seen in observations:
             gpu = self._gpus[seen.uuid]
             try:
-                pace = paces.get(gpu.job) or Pace(())
+                pace = paces.get(gpu.job, _ALONE)
                 estimates.append(Estimate() if gpu.failed else self._estimate(gpu, seen, pace))
             except Exception:
                 self._fail([gpu, *self._jobs.get(gpu.job, {}).values()])
@@ -146,7 +149,8 @@ def _decide_job(law: Law | None, gpus: Mapping[str, Tracked], now: Instant) -> d
     decisions = {
         uuid: decision for uuid, gpu in gpus.items() if (decision := _decide_alone(gpu, gpus.values(), now))
     }
-    if law:
+    # The law of a job that has only ever been observed has nothing to follow.
+    if law and (law.keepers or any(gpu.terms.mode is not Mode.OBSERVE for gpu in gpus.values())):
         tuned = {uuid: gpu for uuid, gpu in gpus.items() if uuid not in decisions}
         law.advance(tuned, {uuid: gpus[uuid] for uuid in decisions}, now)
         decisions |= {uuid: decide_adaptive(law, uuid) for uuid in tuned}

@@ -1,7 +1,6 @@
 """What `control` might save on a GPU that is only observed, going by the cap that its profile suggests."""
 
 import math
-from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -39,7 +38,7 @@ class Forecaster:
 
     def __init__(self) -> None:
         self._inputs: tuple[Curve, Terms] | None = None
-        self._savings: Mapping[SlowdownOf, float] = {}
+        self._savings = (0.0, 0.0)  # Under a budget of busy time, and under one of run time.
 
     def predict(self, gpu: Tracked) -> Prediction | None:
         """The predicted saving, or None unless the GPU is only observed or its job is opted out."""
@@ -48,19 +47,22 @@ class Forecaster:
             terms = replace(terms, hold="")
         elif terms.mode is not Mode.OBSERVE:
             return None
-        if (unbudgeted := _saving_in_any_measure(gpu, terms)) is None and self._inputs != (curve, terms):
-            self._inputs = curve, terms
-            self._savings = {each: _adaptive_saving(gpu, terms, each) for each in SlowdownOf}
-        savings = self._savings if unbudgeted is None else dict.fromkeys(SlowdownOf, max(unbudgeted, 0.0))
-        saving, trusted = savings[terms.slowdown_of], not latest.doubt and latest.busy_share is not None
+        if (unbudgeted := _saving_in_any_measure(gpu, terms)) is not None:
+            by_busy_time = by_run_time = max(unbudgeted, 0.0)
+        else:
+            if self._inputs != (curve, terms):
+                self._inputs, self._savings = (curve, terms), _adaptive_savings(gpu, terms)
+            by_busy_time, by_run_time = self._savings
+        saving = by_run_time if terms.slowdown_of is SlowdownOf.RUN_TIME else by_busy_time
+        trusted = not latest.doubt and latest.busy_share is not None
         return Prediction(
             low_share=saving / RANGE,
             likely_share=saving,
             high_share=min(saving * RANGE, 1.0),
             signal_share=1 - curve.shares.opaque if trusted else 0.0,
             scatter=curve.model.time.scatter if curve.shares.opaque < 1 else None,
-            busy_time_share=savings[SlowdownOf.BUSY_TIME],
-            run_time_share=savings[SlowdownOf.RUN_TIME],
+            busy_time_share=by_busy_time,
+            run_time_share=by_run_time,
         )
 
 
@@ -83,9 +85,15 @@ def _saving_in_any_measure(gpu: Tracked, terms: Terms) -> float | None:
     return None if curve.model.has_work else 0.0
 
 
+def _adaptive_savings(gpu: Tracked, terms: Terms) -> tuple[float, float]:
+    """The saving under a budget of busy time, and that under one of run time."""
+    by_busy_time = _adaptive_saving(gpu, terms, SlowdownOf.BUSY_TIME)
+    if terms.latency_sensitive:  # Such work is always held to its busy time.
+        return by_busy_time, by_busy_time
+    return by_busy_time, _adaptive_saving(gpu, terms, SlowdownOf.RUN_TIME)
+
+
 def _adaptive_saving(gpu: Tracked, terms: Terms, slowdown_of: SlowdownOf) -> float:
-    if terms.latency_sensitive:
-        slowdown_of = SlowdownOf.BUSY_TIME
     budget, lowest_mhz = terms.slowdown_budget, floor_mhz(terms, gpu.watch.classes)
     curve = _AsIfMeasured(gpu.estimator.curve, slowdown_of, lowest_mhz)
     cap_mhz = choose(

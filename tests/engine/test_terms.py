@@ -7,7 +7,7 @@ from dvfsd.engine.terms import resolve_terms
 from dvfsd.gpu.records import Lever
 from dvfsd.jobs.kubernetes.pods import pod_request
 from dvfsd.jobs.records import Job, JobKind
-from dvfsd.jobs.registry import Occupancy, Tenant
+from dvfsd.jobs.registry import Occupancy, Tenant, is_near_limit
 from dvfsd.policy.records import Terms
 from tests.support.jobs import CARDS, START_WALL_S, at, pod_document, process, requested, slurm
 
@@ -26,8 +26,12 @@ def job(job_id="7", **details):
 def terms(*tenants, base=BASE, seconds=0, schedule=None, **jobs):
     window = Schedule("now", slowdown_budget=schedule)
     config = Config(sync_group="rack", jobs=Jobs(rules=RULES, **jobs))
+    tenants = tuple(
+        replace(each, near_limit=is_near_limit(each.request, at(seconds))) if each.request else each
+        for each in tenants
+    )
     occupancy = Occupancy(tenants, tenants[0] if tenants else None)
-    return resolve_terms(base, config, occupancy, at(seconds), window)
+    return resolve_terms(base, config, occupancy, window)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,7 @@ def test_a_job_near_its_time_limit_is_held(limit_s, from_s):
 
 
 def test_a_gpu_is_held_just_after_its_job_ends():
-    assert "ended" in resolve_terms(BASE, Config(), Occupancy(just_vacated=True), at(0)).hold
+    assert "ended" in resolve_terms(BASE, Config(), Occupancy(just_vacated=True)).hold
 
 
 @pytest.mark.parametrize(
@@ -127,7 +131,7 @@ STEPS = (JobRule(partition="pilot", tune=True), JobRule(partition="bench", tune=
 def test_a_rule_opts_a_partition_in_or_out_and_leaves_the_budget_to_later_rules(details, jobs, hold):
     tenant = job(account="physics", qos="low", **details)
     config = Config(jobs=Jobs(rules=STEPS, **jobs))
-    found = resolve_terms(replace(BASE, mode=Mode.CONTROL), config, Occupancy((tenant,), tenant), at(0))
+    found = resolve_terms(replace(BASE, mode=Mode.CONTROL), config, Occupancy((tenant,), tenant))
     assert (found.hold, found.untuned_by_choice) == (hold, bool(hold))
     assert found.slowdown_budget == (0.15 if details["partition"] == "gpu" else 0.2)
 
@@ -156,7 +160,7 @@ def pod(*details, **parts):
 )
 def test_rules_select_pods_by_namespace_and_labels(tenant, budget):
     rules = (JobRule(0.2, namespace="team", labels={"tier": "batch"}), JobRule(0.1, namespace="team"))
-    found = resolve_terms(BASE, Config(jobs=Jobs(rules=rules)), Occupancy((tenant,), tenant), at(0))
+    found = resolve_terms(BASE, Config(jobs=Jobs(rules=rules)), Occupancy((tenant,), tenant))
     assert found.slowdown_budget == budget
 
 
@@ -194,5 +198,5 @@ BUSY, RUN = SlowdownOf.BUSY_TIME, SlowdownOf.RUN_TIME
 def test_the_measure_follows_the_budgets_order_but_never_hides_latency(tenants, card, scheduled, expected):
     rules = (JobRule(qos="notebook", slowdown_of=BUSY), JobRule(0.5, qos="scavenger"))
     base, window = replace(BASE, slowdown_of=card), Schedule("now", slowdown_of=scheduled)
-    found = resolve_terms(base, Config(jobs=Jobs(rules=rules)), Occupancy(tuple(tenants)), at(0), window)
+    found = resolve_terms(base, Config(jobs=Jobs(rules=rules)), Occupancy(tuple(tenants)), window)
     assert (found.slowdown_budget, found.slowdown_of) == expected

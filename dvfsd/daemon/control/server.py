@@ -42,17 +42,17 @@ class ControlSockets:
 
     def __init__(self, directory: Path, handle: Handler) -> None:
         self._directory = directory
+        self._modes = {directory / name: mode for name, mode in MODES.items()}
         self._handle = handle
         self._listeners: dict[Path, tuple[socket.socket, os.stat_result]] = {}
 
     def serve(self) -> bool:
         """Create each socket that is not there, or no longer. Returns whether any was missing."""
-        modes = {self._directory / name: mode for name, mode in MODES.items()}
-        missing = [path for path in modes if not self._is_ours(path)]
+        missing = [path for path in self._modes if not self._is_ours(path)]
         for path in missing:
             self._close(path)
             try:
-                self._listen(path, modes[path])
+                self._listen(path, self._modes[path])
             except OSError as error:
                 raise DvfsdError(
                     f"cannot create {path}: {error.strerror}. Make {self._directory} writable."

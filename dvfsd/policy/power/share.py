@@ -74,12 +74,13 @@ def share_power(
             state = replace(state, constraints=constraints, plan_w=plan_w)
 
     shared = dict(decisions)
+    rooms_w = {budget: room_in_w(budget, state.plan_w) for budget in state.constraints.budgets}
     for uuid in (uuid for uuid in gpus if can_limit(terms[uuid])):
         if gpus[uuid].sampled and responds(gpus[uuid], now_s):
             wanted_w = min(state.plan_w[uuid], _own_limit_w(decisions[uuid]))
             gpus[uuid] = _ask(gpus, uuid, wanted_w, budgets, now_s)
         if gpus[uuid].asked_w < math.inf:
-            shared[uuid] = _with_limit(decisions[uuid], gpus[uuid], *_tightest(uuid, state))
+            shared[uuid] = _with_limit(decisions[uuid], gpus[uuid], *_tightest(uuid, rooms_w))
     return replace(state, gpus=gpus), shared
 
 
@@ -109,10 +110,10 @@ def _ask(
     return asking if fits else gpu
 
 
-def _tightest(uuid: str, state: PowerState) -> tuple[PowerBudget, float]:
+def _tightest(uuid: str, rooms_w: Mapping[PowerBudget, float]) -> tuple[PowerBudget, float]:
     """The card's budget with the least room, and that room. Of those that are full, the smallest."""
-    rooms_w = {b: room_in_w(b, state.plan_w) for b in state.constraints.budgets if uuid in b.uuids}
-    budget = min(rooms_w, key=lambda budget: (rooms_w[budget] // GRAIN_W, len(budget.uuids)))
+    own = (budget for budget in rooms_w if uuid in budget.uuids)
+    budget = min(own, key=lambda budget: (rooms_w[budget] // GRAIN_W, len(budget.uuids)))
     return budget, rooms_w[budget]
 
 
