@@ -15,6 +15,9 @@ from dvfsd.sampler.records import Amounts
 
 # The relative noise in one second's energy, until the rows show otherwise.
 ASSUMED_SCATTER = 0.015
+# The power and the counters are read over times that differ by about this much. Where the power swings, as
+# when work starts or stops, that puts some of a window's energy into its neighbour.
+SKEW_S = 0.1
 # How much the power in one amount's time may differ from the job's mean, as a share.
 WEIGHT_SD = 0.3
 # How much the power may jump as soon as a cap binds, since a card then leaves its power limit.
@@ -44,8 +47,9 @@ class PowerModel:
             *map(Regressor, weights, shapes, GROUPS),
             Regressor(idle, expected.idle_power, group=max(GROUPS) + 1),
         ]
+        self._scatter_j = ASSUMED_SCATTER * busy_w
         points = [self.point(row) for row in rows if row.shows_power]
-        self.response = Response(regressors, expected.stretch, points, ASSUMED_SCATTER * busy_w, STEP_SD)
+        self.response = Response(regressors, expected.stretch, points, self._scatter_j, STEP_SD)
 
     def busy_w(self, cap_mhz: int | None, amounts: Amounts) -> float:
         return max(self.response.value(cap_mhz, [*self._time.shares(amounts), 0.0]), 1.0)
@@ -55,4 +59,5 @@ class PowerModel:
 
     def point(self, row: Row) -> Point:
         busy_s = [row.busy_s * share for share in self._time.shares(row.amounts)]
-        return Point(row.cap_mhz, [*busy_s, max(row.seconds - row.busy_s, 0.0)], row.energy_j)
+        blur_s = row.swing_w2 * (SKEW_S / self._scatter_j) ** 2
+        return Point(row.cap_mhz, [*busy_s, max(row.seconds - row.busy_s, 0.0)], row.energy_j, blur_s)

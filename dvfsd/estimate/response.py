@@ -36,6 +36,12 @@ class Point(NamedTuple):
     cap_mhz: int | None
     amounts: Vector
     value: float
+    blur: float = 0.0  # The measurement is as noisy as if its amounts were this much larger.
+
+    @property
+    def size(self) -> float:
+        """The variance of its noise is in proportion to this."""
+        return sum(self.amounts) + self.blur
 
 
 class _Basis(NamedTuple):
@@ -70,9 +76,9 @@ class Response:
         # noise in the counters does not flatten the curve. Points with no cap lie far apart in time, and so
         # count as independent, while capped ones follow each other.
         cases = [
-            Case(self._terms(cap_mhz, amounts), value, size=sum(amounts), isolated=cap_mhz is None)
-            for cap_mhz, amounts, value in points
-            if any(amounts)
+            Case(self._terms(each.cap_mhz, each.amounts), each.value, each.size, isolated=not each.cap_mhz)
+            for each in points
+            if any(each.amounts)
         ]
         priors = [
             *(each.weight for each in regressors),
@@ -98,7 +104,7 @@ class Response:
     def residual(self, points: Sequence[Point]) -> Normal:
         """How far these points together lie above the fit."""
         terms = [sum(each) for each in zip(*(self._terms(p.cap_mhz, p.amounts) for p in points), strict=True)]
-        noise = self.fit.scatter * math.sqrt(sum(sum(each.amounts) for each in points))
+        noise = self.fit.scatter * math.sqrt(sum(each.size for each in points))
         excess = sum(each.value for each in points) - self.fit.value(terms)
         return Normal(excess, math.hypot(noise, self.fit.error(terms)))
 

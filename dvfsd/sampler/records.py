@@ -50,6 +50,7 @@ class WorkDone(Struct, frozen=True):
     busy_cycles: float  # All of the busy time, as an amount.
     amounts: Amounts
     bytes_only: Amounts  # The same work without its cycles, unless it moved too few bytes to measure it by.
+    swing_w: float = 0.0  # The highest power at a poll less the lowest.
     from_gpm: bool = False
     flops: float = 0.0  # The part of the arithmetic that is floating-point, and so is never polling.
     # These describe utilization.memory, where there is no GPM.

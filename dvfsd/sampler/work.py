@@ -15,7 +15,7 @@ from dvfsd.config.records import WorkClass
 from dvfsd.gpu.records import Gpm
 from dvfsd.sampler.energy import MEAN_POWER_S
 from dvfsd.sampler.records import UTILIZATION_PER_BANDWIDTH, Amounts, WorkDone
-from dvfsd.sampler.windows import Reading, mean, pipes_pct
+from dvfsd.sampler.windows import Reading, mean
 
 # DRAM traffic below this share of the peak may be that of a kernel which only polls, or of a copy beside it.
 MIN_DRAM_SHARE = 0.02
@@ -63,11 +63,20 @@ def work_done(
     busy_s, clock_share = busy_pct / 100 * seconds, _arithmetic_clock_share(working)
     throttles = frozenset().union(*(each.throttles or () for each in readings))
     unseen = _or_opaque(Amounts(link=link), busy_s, clock_share)
+    powers_w = [each.power_w for each in readings if each.power_w] or [power_w]
     work = WorkDone(
-        seconds, busy_s, power_w * seconds, clocks_mhz, throttles, busy_s * clock_share, unseen, unseen
+        seconds=seconds,
+        busy_s=busy_s,
+        energy_j=power_w * seconds,
+        clocks_mhz=clocks_mhz,
+        throttles=throttles,
+        busy_cycles=busy_s * clock_share,
+        amounts=unseen,
+        bytes_only=unseen,
+        swing_w=max(powers_w) - min(powers_w),
     )
     if gpm and gpm.graphics_pct is not None:
-        return _with_gpm(work, gpm, clock_share)
+        return _with_gpm(work, gpm, clock_share, mean(each.clock_share for each in working) or 1.0)
     if link_share >= BUSY_LINK_SHARE and work_class not in (WorkClass.MEMORY, WorkClass.COMMUNICATION):
         return work
     return _with_utilization(work, settled, clock_share)
@@ -78,17 +87,22 @@ def _or_opaque(amounts: Amounts, busy_s: float, clock_share: float) -> Amounts:
     return amounts if sum(amounts) > MIN_SIGNAL_SHARE * busy_s else Amounts(opaque=busy_s * clock_share)
 
 
-def _with_gpm(work: WorkDone, gpm: Gpm, clock_share: float) -> WorkDone:
+def _with_gpm(work: WorkDone, gpm: Gpm, clock_share: float, mean_clock_share: float) -> WorkDone:
+    """Fill in the window's amounts from GPM.
+
+    The integer pipe works out addresses for every kind of kernel, so its cycles pass at the mean clock.
+    """
     dram, per_pct = (gpm.dram_pct or 0.0) / 100 * work.seconds, clock_share * work.seconds / 100
     moved = Amounts(dram, work.amounts.link)
-    tensor = (gpm.tensor_pct or 0.0) * per_pct
-    amounts = moved._replace(tensor=tensor, arithmetic=sum(pipes_pct(gpm)) * per_pct - tensor)
+    flops = sum(pipe or 0.0 for pipe in (gpm.fp16_pct, gpm.fp32_pct, gpm.fp64_pct)) * per_pct
+    integer = (gpm.int_pct or 0.0) / 100 * mean_clock_share * work.seconds
+    amounts = moved._replace(tensor=(gpm.tensor_pct or 0.0) * per_pct, arithmetic=flops + integer)
     return replace(
         work,
         amounts=_or_opaque(amounts, work.busy_s, clock_share),
         bytes_only=moved if dram >= MIN_DRAM_SHARE * work.busy_s else work.bytes_only,
         from_gpm=True,
-        flops=sum(pipe or 0.0 for pipe in (gpm.fp16_pct, gpm.fp32_pct, gpm.fp64_pct)) * per_pct,
+        flops=flops,
     )
 
 
