@@ -4,6 +4,7 @@ from math import inf
 from typing import NamedTuple
 from unittest import mock
 
+from dvfsd.estimate.clock_gap import Gap
 from dvfsd.estimate.regression import Normal
 
 NOTHING = Normal(0.0, 0.0)
@@ -17,7 +18,7 @@ class Mechanism(NamedTuple):
 
 
 MECHANISMS = {
-    "bytes check cycles": Mechanism("real", ESTIMATE + "time_model.TimeModel._clock_gap", lambda *_: NOTHING),
+    "bytes check cycles": Mechanism("real", ESTIMATE + "time_model.TimeModel._clock_gap", lambda *_: Gap()),
     "weak first pass": Mechanism("real", ESTIMATE + "regression.FIRST_PASS_TRUST", 1.0),
     "autocorrelation": Mechanism("recorded", ESTIMATE + "regression.MAX_AUTOCORRELATION", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "keep.HYSTERESIS", 0.0),

@@ -12,7 +12,6 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
 from dvfsd.estimate.compare import fitted_curve, has_enough_work
 from dvfsd.gpu.records import Card, Lever
-from dvfsd.policy.choose import STANDARD_ERRORS, least_overlap
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
@@ -70,7 +69,7 @@ def compare_cap(
         return Comparison(workload, cap_mhz, measured, remark=WORK_CHANGED if long_enough else TOO_SHORT)
     impact, share = curve.at(cap_mhz), capped_share * busy_share(uncapped)
     likeliest = impact.slowdown * (1 - impact.overlap)
-    upper = (impact.slowdown + STANDARD_ERRORS * impact.error + impact.hidden) * (1 - least_overlap(impact))
+    upper = (impact.slowdown + impact.margin + impact.hidden) * (1 - impact.least_overlap)
     return Comparison(workload, cap_mhz, measured, share * likeliest, share * upper)
 
 

@@ -2,53 +2,78 @@
 
 Under Tensor Core work an H100 runs up to 12% below the clock that it reports, by an amount that changes with
 the load. Cycles are then overcounted, and the slowdown that they give is too low. Bytes need no clock, so the
-difference between the two slowdowns measures the gap. Its prior is a mixture of two normal distributions.
+difference between the two slowdowns measures the gap.
+
+    likeliest gap = that difference, shrunk towards 0 by a prior that is a mixture of two normal distributions
+    largest gap   = the gap that such a load has been seen to open, or less if the bytes rule that out
 """
 
 import math
+from typing import NamedTuple
 
-from dvfsd.estimate.regression import Normal
-from dvfsd.sampler.records import Amounts
+from dvfsd.estimate.regression import STANDARD_ERRORS, Normal
 
 # A clock may run this share below the reported one, which is twice the most that has been seen.
 MAX_GAP = 0.24
 # A cap that leaves the gap about the same changes it with this standard deviation.
 NARROW_SD = 0.01
-# A cap that really moves the gap changes it with this standard deviation. Power limits on an H100 and an H200
-# moved it by up to 9%.
+# A cap that really moves the gap changes it with this standard deviation.
 WIDE_SD = 0.06
 # This is the prior probability that a cap moves the gap by the wide amount.
 WIDE_CHANCE = 0.2
+# Power limits on an H100 and an H200 moved the gap by up to this much. Nobody knows whether a lock does.
+SEEN_GAP = 0.09
+# They did so once the Tensor Cores did about this share of their peak work. Less is assumed to move it less.
+SEEN_GAP_LOAD = 0.4
 
 
-def clock_gap(by_all: Normal, by_bytes: Normal | None, shares: Amounts, stretch: float) -> Normal:
-    """The posterior mean and standard deviation of the change that a cap makes to the gap.
+class Cycles(NamedTuple):
+    """The part of a job's work that is counted in cycles."""
 
-    `by_all` is the slowdown that all of the counters give, and `by_bytes` is that which bytes alone give, if
-    it is known. `shares` are the shares of the time that go to each kind of work. `stretch` is the share by
-    which the cap lengthens a cycle.
+    share: float  # Its share of the busy time.
+    tensor_part: float  # The part of that share which may be Tensor Core work.
+    tensor_load: float  # That work as a share of the most that the card could do in the busy time.
+
+
+class Gap(NamedTuple):
+    """The change that a cap makes to the gap."""
+
+    mean: float = 0.0
+    sd: float = 0.0
+    unresolved: float = 0.0  # How far the largest change that is still plausible lies above the mean.
+
+
+def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
+    """Estimate a cap's change to the gap from the slowdown that all counters give, and that which bytes give.
+
+    `by_bytes` is None if the job moves too few bytes, or has not yet run both with and without a cap.
     """
-    cycles_share = shares.cycles
-    if not stretch or cycles_share < NARROW_SD:
-        return Normal(0.0, 0.0)
+    if cycles.share < NARROW_SD:
+        return Gap()
     if by_bytes is None:
-        return Normal(0.0, NARROW_SD)
-    seen = (by_bytes.mean - by_all.mean) / cycles_share
+        return Gap(sd=NARROW_SD)
+    seen = (by_bytes.mean - by_all.mean) / cycles.share
     # As in Hausman's test, this is the variance of the difference between a noisy and an efficient estimate.
-    noise = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12) / cycles_share**2
+    noise = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12) / cycles.share**2
+    gain = _shrinkage(seen, noise)
+    # Bytes that show more slowdown are believed in full. Bytes that show less are hardly believed, since a
+    # copy that runs beside the work keeps its pace under any cap.
+    mean = max(gain * seen, -NARROW_SD * cycles.tensor_part)
+    # A gap has been seen only under Tensor Core work, so the error of other work is cut to the narrow one.
+    sd = math.sqrt(gain * noise)
+    sd -= max(sd - NARROW_SD, 0.0) * (1 - cycles.tensor_part)
+    plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
+    largest = min(seen + STANDARD_ERRORS * math.sqrt(noise), plausible)
+    return Gap(mean, sd, max(largest - mean, 0.0))
+
+
+def _shrinkage(seen: float, noise: float) -> float:
+    """The posterior mean as a share of what was seen, which is larger the likelier the wide prior is."""
     narrow, wide = NARROW_SD**2, WIDE_SD**2
     log_odds = math.log(WIDE_CHANCE / (1 - WIDE_CHANCE))
     log_odds += _log_density(seen, wide + noise) - _log_density(seen, narrow + noise)
     chance = (1 + math.tanh(log_odds / 2)) / 2
-    narrow_gain, wide_gain = narrow / (narrow + noise), wide / (wide + noise)
-    gain = narrow_gain + chance * (wide_gain - narrow_gain)
-    error = math.sqrt(gain * noise + chance * (1 - chance) * (seen * (wide_gain - narrow_gain)) ** 2)
-    # A gap has been seen only under Tensor Core work, so the error of other work is cut to the narrow one.
-    tensor_part = shares.tensor / cycles_share
-    error -= max(error - NARROW_SD, 0.0) * (1 - tensor_part)
-    # Bytes that show more slowdown are believed in full. Bytes that show less are hardly believed, since a
-    # copy that runs beside the work keeps its pace under any cap.
-    return Normal(max(gain * seen, -NARROW_SD * tensor_part), error)
+    return (1 - chance) * narrow / (narrow + noise) + chance * wide / (wide + noise)
 
 
 def _log_density(value: float, variance: float) -> float:

@@ -16,6 +16,7 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.clock_gap import MAX_GAP
 from dvfsd.estimate.model import Model
 from dvfsd.estimate.records import BaselineSource
+from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.estimate.throttles import Heat
 from dvfsd.gpu.records import Counter
 from dvfsd.sampler.records import Amounts
@@ -47,6 +48,16 @@ class Impact(Struct, frozen=True):
     hidden: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
     overlap: float = 0.0  # The share of the extra busy time that adds no run time.
     overlap_error: float = 0.0  # The standard error of `overlap`.
+    gap: float = 0.0  # The slowdown beyond `slowdown` if the true clock is as low as is still plausible.
+
+    @property
+    def margin(self) -> float:
+        """How far the upper estimate of the slowdown that counters can show lies above the likeliest."""
+        return max(STANDARD_ERRORS * self.error, self.gap)
+
+    @property
+    def least_overlap(self) -> float:
+        return max(self.overlap - STANDARD_ERRORS * self.overlap_error, 0.0)
 
 
 class Curve:
@@ -141,7 +152,9 @@ class Curve:
         # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
         slowest = (model.expected.share if tried else 1.0) * (1 + bound) - 1
-        impact = Impact(slowest, min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1), error, hidden)
+        likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
+        gap = model.time.unresolved_gap(self.baseline_mhz, cap_mhz, self.amounts)
+        impact = Impact(slowest, likeliest, error, hidden, gap=gap)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)

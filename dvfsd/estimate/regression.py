@@ -11,6 +11,8 @@ from typing import NamedTuple
 Vector = Sequence[float]
 Matrix = Sequence[Vector]
 
+# An upper estimate is the 95th percentile, which lies this many standard errors above the likeliest one.
+STANDARD_ERRORS = 1.65
 # Residuals that are more alike than this show a change in the work, which is no noise.
 MAX_AUTOCORRELATION = 0.8
 # The first pass trusts the cases this many times too much, so that a wrong prior is not mistaken for noise.

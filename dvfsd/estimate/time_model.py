@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from operator import mul
 
-from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, clock_gap
+from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap
 from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point, Regressor, Response
@@ -66,6 +66,10 @@ class TimeModel:
             math.hypot(growth.sd, cycles_share * gap.sd, (1 - cycles_share) * counter_sd),
         )
 
+    def unresolved_gap(self, from_mhz: int | None, to_mhz: int | None, amounts: Amounts) -> float:
+        """The further slowdown that a clock gap may cause, since the bytes cannot yet rule it out."""
+        return self.shares(amounts).cycles * self._gap(from_mhz, to_mhz).unresolved
+
     def mix_growth(self, cap_mhz: int | None) -> float:
         """The main fit's slowdown of the job's mean work."""
         return self._by_all(None, cap_mhz).mean
@@ -105,12 +109,21 @@ class TimeModel:
         scatter = ASSUMED_SCATTER * math.sqrt(busy_s / sum(mix) if any(mix) else 1.0)
         return Response(regressors, expected.stretch, points, scatter, step_sd)
 
-    def _clock_gap(self, from_mhz: int | None, to_mhz: int | None) -> Normal:
-        mix, stretch = self.mix, self._expected.stretch
-        by_all, by_bytes = self._by_all(from_mhz, to_mhz), None
+    def _clock_gap(self, from_mhz: int | None, to_mhz: int | None) -> Gap:
+        mix, by_bytes = self.mix, None
+        if self._expected.stretch(to_mhz) == self._expected.stretch(from_mhz):
+            return Gap()
         if self._can_check and mix.bytes_only != mix.amounts:
             by_bytes = self._by_bytes.growth(from_mhz, to_mhz, mix.bytes_only)
-        return clock_gap(by_all, by_bytes, self.shares(mix.amounts), abs(stretch(to_mhz) - stretch(from_mhz)))
+        return clock_gap(self._by_all(from_mhz, to_mhz), by_bytes, self._cycles)
+
+    @cached_property
+    def _cycles(self) -> Cycles:
+        """Without GPM, Tensor Core work shows only as opaque time, so any of that may be such work."""
+        amounts, shares = self.mix.amounts, self.shares(self.mix.amounts)
+        has_gpm = Counter.GPM in self._expected.card.counters
+        tensor, share = (amounts.tensor, shares.tensor) if has_gpm else (amounts.opaque, shares.opaque)
+        return Cycles(shares.cycles, share / (shares.cycles or 1.0), tensor / (self.mix.busy_s or 1.0))
 
     @cached_property
     def _by_bytes(self) -> Response:

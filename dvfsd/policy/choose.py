@@ -7,14 +7,13 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf, WorkClass
-from dvfsd.estimate.curve import Curve, Impact
+from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.gpu.records import Card
 from dvfsd.policy.records import Terms
 
 BUSY_CLASSES = tuple(work_class for work_class in WorkClass if work_class is not WorkClass.IDLE)
 
-# The upper estimate is the 95th percentile, which lies this many standard errors above the likeliest one.
-STANDARD_ERRORS = 1.65
 # The margin between the likeliest and the upper estimate counts only beyond this share of the budget. So the
 # likeliest slowdown keeps the budget, and the upper estimate may pass it by this share.
 TOLERANCE = 0.2
@@ -91,15 +90,10 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
 def upper_slowdown(curve: Curve, cap_mhz: int | None, budget: float) -> float:
     """What a cap is charged: the upper estimate less the tolerance, in the measure that the budget is of."""
     impact, scale = curve.at(cap_mhz), busy_over_measured(curve)
-    margin = max(STANDARD_ERRORS * impact.error - TOLERANCE * budget / scale, 0.0) + impact.hidden
+    margin = max(impact.margin - TOLERANCE * budget / scale, 0.0) + impact.hidden
     # Doubt alone cannot make work slower than the clock, though a measurement can.
     busy = min(impact.slowdown + margin, max(impact.slowdown, impact.safe_bound))
-    return busy * scale * (1 - least_overlap(impact))
-
-
-def least_overlap(impact: Impact) -> float:
-    """The lower estimate of the share of the extra busy time that overlaps the host's own work."""
-    return max(impact.overlap - STANDARD_ERRORS * impact.overlap_error, 0.0)
+    return busy * scale * (1 - impact.least_overlap)
 
 
 def busy_over_measured(curve: Curve) -> float:
