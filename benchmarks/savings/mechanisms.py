@@ -36,7 +36,7 @@ MECHANISMS = {
     "test for change": Mechanism("changes", ESTIMATE + "change.ROW_COUNTS", ()),
     "heat": Mechanism("throttled", ESTIMATE + "throttles.MIN_HOT_BUSY_SHARE", inf),
     "overlap": Mechanism("run time", ESTIMATE + "progress_model.ProgressModel.overlap", lambda *_: NOTHING),
-    "longer references": Mechanism("slack", LAW + "team.UNEQUAL_REFERENCE_S", 0.0),
+    "longer references": Mechanism("slack", LAW + "team.UNEQUAL_WINDOWS", 0),
     "cheap caps": Mechanism("slack", LAW + "team.CHEAP", -inf),
     "slack as a prior": Mechanism("slack", ESTIMATE + "estimator.SAME_SHARE", inf),
 }

@@ -89,12 +89,16 @@ class Estimator:
         """
         # A dip of utilization.memory usually counts as work that follows the clock. A GPU's waits for its
         # peers look like such dips but shrink under a cap, so the dips of a GPU that waits are left out.
-        drops_dips = waits and self._dips_are_work and Counter.GPM not in self.subject.card.counters
-        if drops_dips:
-            self._dips_are_work, self._mix = False, Amounts()
-            self._rows = [replace(row, amounts=row.bytes_only) for row in self._rows]
-        if drops_dips or abs(share - self._share) > SAME_SHARE:
-            self._share = share
+        dips_were_work = self._dips_are_work
+        self._dips_are_work = not waits or Counter.GPM in self.subject.card.counters
+        moved = abs(share - self._share) > SAME_SHARE
+        self._share = share if moved else self._share
+        if self._dips_are_work and not dips_were_work:
+            self._start_again()
+        elif dips_were_work and not self._dips_are_work:
+            self._rows, self._mix = [replace(row, amounts=row.bytes_only) for row in self._rows], Amounts()
+            self.refit()
+        elif moved:
             self.refit()
 
     def add(

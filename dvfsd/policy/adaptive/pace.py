@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from functools import cached_property
 
+from dvfsd.gpu.records import Counter
 from dvfsd.policy.adaptive.team import Team
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.sampler import POLL_S
@@ -26,9 +27,10 @@ class Pace:
         busiest = self._busiest
         if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
             return own_share
-        # Equal GPUs with bursts of work differ too, if their windows do not cover the same time.
+        # Equal GPUs with bursts of work differ too, unless GPM has timed them both over the same window.
         same_time = abs(busiest.last_window_s - own.watch.last_window_s) < POLL_S / 2
-        waits = same_time or (team and not team.is_among_equals(own.terms.card.uuid))
+        is_exact = same_time and Counter.GPM in own.terms.card.counters
+        waits = is_exact or not (team and team.is_among_equals(own.terms.card.uuid)) and (same_time or team)
         return max(own_share, busiest.busy_share) if waits else own_share
 
     def slowdown(self, own: Tracked, cap_mhz: int) -> float:

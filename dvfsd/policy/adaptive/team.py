@@ -15,18 +15,17 @@ from statistics import median_high
 from dvfsd.base.instant import Instant
 from dvfsd.gpu.records import Card
 from dvfsd.policy.adaptive.account import HORIZON_S
+from dvfsd.policy.adaptive.loads import ALIKE, Loads
 from dvfsd.policy.adaptive.probes import probe_clocks_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.choose import Feasible, choose, lower_slowdown
 from dvfsd.policy.tracked import Tracked
 
-# Data-parallel peers do amounts of work that agree within this share. Unequal shares of a job do not.
-ALIKE = 0.06
 # While another GPU is probed, a GPU keeps a cap that costs less than this share of the budget.
 CHEAP = 0.4
-# A job whose GPUs have unequal shares begins with this much reference, since their waits average out only
-# over many seconds.
-UNEQUAL_REFERENCE_S = 8.0
+# A job whose GPUs seem to have unequal shares begins with this many windows of reference, since their waits
+# average out only over many seconds.
+UNEQUAL_WINDOWS = 8
 # A job on several nodes works off a debt or a surplus of delay in this much time. Each node has its own
 # account, and working their differences off quickly would drive their caps apart.
 NODES_HORIZON_S = 200.0
@@ -47,6 +46,7 @@ class Team:
         self.joint = self._saw_start
         self.spans_nodes = self.clock_adrift = False
         self.idle_s = 0.0  # For how long all of its GPUs have been idle.
+        self._loads = Loads()
         self._groups: list[list[str]] = []  # The UUIDs in each group, with the largest share first.
 
     @property
@@ -58,6 +58,8 @@ class Team:
         self.spans_nodes = any(gpu.terms.spans_nodes for gpu in tuned.values())
         self.clock_adrift = self.spans_nodes and not now.wall_synchronised
         self.joint &= not self.clock_adrift
+        if len(tuned) + len(untuned) > 1:
+            self._loads.note(tuned, untuned)
         watches = (gpu.watch for gpu in (*tuned.values(), *untuned.values()))
         self.idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches)
 
@@ -70,15 +72,14 @@ class Team:
 
     def regroup(self) -> None:
         """Sort the GPUs into groups by their shares, and tell each GPU's estimator its share."""
-        loads = {uuid: _load(gpu) for uuid, gpu in self.tuned.items()}
+        loads = {uuid: self._loads.of(uuid) for uuid in self.tuned}
         self._groups = []
         for uuid in sorted(loads, key=lambda each: -loads[each]):
             name = self.tuned[uuid].terms.card.name
             alike = (
                 group
                 for group in self._groups
-                if self.tuned[group[0]].terms.card.name == name
-                and loads[uuid] >= (1 - ALIKE) * loads[group[0]]
+                if self.tuned[group[0]].terms.card.name == name and not self._loads.is_below(uuid, group[0])
             )
             if group := next(alike, None):
                 group.append(uuid)
@@ -96,19 +97,19 @@ class Team:
     def may_wait(self, uuid: str) -> bool:
         """Whether some other GPU seems to have more to do."""
         smaller = bool(self._groups) and uuid not in self._groups[0]
-        return smaller or self._untuned_pace_setter(self.tuned[uuid]) is not None
+        return smaller or self._untuned_pace_setter(uuid) is not None
 
     def is_among_equals(self, uuid: str) -> bool:
         """Whether all of the job's GPUs here are known to have as much to do as this one."""
         return len(self._groups) == 1 and uuid in self.tuned and not self.may_wait(uuid)
 
-    def _untuned_pace_setter(self, own: Tracked) -> Card | None:
+    def _untuned_pace_setter(self, uuid: str) -> Card | None:
         """A busy, untuned GPU of the job that is of another model or has more to do than this one."""
-        busy = (gpu for gpu in self.untuned.values() if gpu.watch.latest.is_busy)
+        name = self.tuned[uuid].terms.card.name
         unequal = (
             gpu.terms.card
-            for gpu in busy
-            if gpu.terms.card.name != own.terms.card.name or _load(own) < (1 - ALIKE) * _load(gpu)
+            for other, gpu in self.untuned.items()
+            if gpu.watch.latest.is_busy and (gpu.terms.card.name != name or self._loads.is_below(uuid, other))
         )
         return next(unequal, None)
 
@@ -120,13 +121,10 @@ class Team:
 
     def needs_more_reference(self) -> bool:
         """Whether unequal shares need a longer reference. A job on several nodes must keep to its slots."""
-        if self.spans_nodes or not self.joint or not any(map(self.may_wait, self.tuned)):
+        if self.spans_nodes or not self.joint or not 0 < self._loads.windows < UNEQUAL_WINDOWS:
             return False
-        return (
-            0
-            < max(gpu.estimator.model.references.seconds for gpu in self.tuned.values())
-            < UNEQUAL_REFERENCE_S
-        )
+        busiest = max((*self.tuned, *self.untuned), key=self._loads.of)
+        return any(self.may_wait(uuid) or self._loads.seems_below(uuid, busiest) for uuid in self.tuned)
 
     def shared_caps(self, choices_mhz: Mapping[str, int | None]) -> dict[str, int | None]:
         """Give every GPU in a group the median of their choices, since the lowest cap would set its pace.
@@ -152,11 +150,10 @@ class Team:
                 wanted.append(dict.fromkeys(group, max(wishes)))
         if len(wanted) < 2:
             return wanted[0] if wanted else {}
-        most_load = _load(self.tuned[self._groups[0][0]]) * (1 + ALIKE / 2)
+        most_load = self._loads.of(self._groups[0][0]) * (1 + ALIKE / 2)
 
         def is_free(uuid: str, cap_mhz: int) -> bool:
-            gpu = self.tuned[uuid]
-            return _load(gpu) * (1 + gpu.estimator.model.stretch(cap_mhz)) <= most_load
+            return self._loads.of(uuid) * (1 + self.tuned[uuid].estimator.model.stretch(cap_mhz)) <= most_load
 
         free = [probes for probes in wanted if all(map(is_free, probes, probes.values()))]
         return {uuid: mhz for probes in free or wanted[-1:] for uuid, mhz in probes.items()}
@@ -187,10 +184,10 @@ class Team:
         One that spins while it waits looks busy. Its slack shows as a cap that the slowest could not bear.
         """
         stretches = {peer: gpu.estimator.model.stretch(caps_mhz[peer]) for peer, gpu in self.tuned.items()}
-        slowest, own = min(stretches, key=stretches.__getitem__), self.tuned[uuid]
+        slowest = min(stretches, key=stretches.__getitem__)
         if stretches[uuid] >= stretches[slowest] + ALIKE:
             return self.tuned[slowest].terms.card
-        return self._untuned_pace_setter(own) if stretches[uuid] >= ALIKE else None
+        return self._untuned_pace_setter(uuid) if stretches[uuid] >= ALIKE else None
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
@@ -218,10 +215,3 @@ def cheap_mhz(gpu: Tracked, kept_mhz: int | None) -> int | None:
     if not (kept_mhz and curve.model.measured_mhz):
         return None
     return choose(curve, gpu.terms, Feasible(kept_mhz, allowance=CHEAP * gpu.terms.slowdown_budget))
-
-
-def _load(gpu: Tracked) -> float:
-    """The work that the GPU does in a second of the job's time with no cap."""
-    model = gpu.estimator.model
-    references = model.references if model.has_reference else model.time.mix
-    return sum(references.bytes_only) / references.busy_s if references.busy_s else 0.0

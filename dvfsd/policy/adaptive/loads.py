@@ -1,0 +1,61 @@
+"""How much of a job's work each of its GPUs does, and whether a difference between two is more than noise.
+
+A GPU's load is the work that its counters show in a second. Loads are compared over the same windows of about
+a second, so that the job's own phases cancel. What is left is that each card samples at its own moments.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from statistics import fmean
+
+from dvfsd.policy.tracked import Tracked
+
+# Data-parallel peers do amounts of work that agree within this share. Unequal shares of a job do not.
+ALIKE = 0.06
+# One load is clearly below another only by this many standard errors.
+CLEAR_ERRORS = 3.0
+# This many windows are remembered, so that a job which divides its work anew is followed.
+WINDOWS = 30
+# The scatter of the difference between two loads counts one more window, which is off by this share. A few
+# windows may agree by chance.
+ASSUMED_SCATTER = 0.1
+
+
+class Loads:
+    def __init__(self) -> None:
+        self._windows: deque[Mapping[str, float]] = deque(maxlen=WINDOWS)  # Each has the loads by UUID.
+        self._latest: dict[str, float] = {}
+        self._caps_mhz: dict[str, int | None] = {}  # The tuned GPUs that have ended the present window.
+
+    @property
+    def windows(self) -> int:
+        return len(self._windows)
+
+    def note(self, tuned: Mapping[str, Tracked], untuned: Mapping[str, Tracked]) -> None:
+        """Take in one poll. A window counts only if all had one cap, since spinning follows the clock."""
+        for uuid, gpu in (*tuned.items(), *untuned.items()):
+            if work := gpu.watch.latest.work:
+                self._latest[uuid] = sum(work.bytes_only) / work.seconds
+                if uuid in tuned:
+                    self._caps_mhz[uuid] = gpu.watch.latest.setting.cap_mhz
+        if tuned and self._caps_mhz.keys() >= tuned.keys():
+            caps_mhz = {*self._caps_mhz.values(), *([None] if untuned else [])}
+            if len(caps_mhz) == 1 and any(self._latest[uuid] for uuid in tuned):
+                self._windows.append(dict(self._latest))
+            self._caps_mhz = {}
+
+    def of(self, uuid: str) -> float:
+        return fmean([window[uuid] for window in self._windows if uuid in window] or [0.0])
+
+    def seems_below(self, uuid: str, other: str) -> bool:
+        return self.of(uuid) < (1 - ALIKE) * self.of(other)
+
+    def is_below(self, uuid: str, other: str) -> bool:
+        """Whether one GPU clearly does less than another, by a paired test."""
+        gaps = [window[other] - window[uuid] for window in self._windows if uuid in window and other in window]
+        if not (gaps and self.seems_below(uuid, other)):
+            return False
+        mean = fmean(gaps)
+        squares = (ASSUMED_SCATTER * self.of(other)) ** 2 + sum((gap - mean) ** 2 for gap in gaps)
+        return mean > CLEAR_ERRORS * math.sqrt(squares) / len(gaps)
