@@ -12,6 +12,7 @@ at which even work that follows the clock in full keeps the budget.
 import math
 from collections.abc import Mapping
 from enum import Enum, auto
+from statistics import fmean
 
 from dvfsd.base.instant import Instant
 from dvfsd.policy.adaptive.account import UNLIMITED, Account
@@ -195,11 +196,11 @@ class Law:
         With `sticky`, a GPU stays at its present cap if that is good enough.
         """
         team, keepers = self.team, self.keepers
-        allowances = {
-            uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
+        self.allowance = fmean(
+            keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
             for uuid, gpu in team.tuned.items()
-        }
-        self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
+            if uuid in team.pace_setters
+        )
         choices = {}
         for uuid, gpu in team.tuned.items():
             allowance = team.allowance_of(uuid, self.allowance, self.budget)

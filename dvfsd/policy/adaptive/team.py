@@ -47,6 +47,7 @@ class Team:
         self.spans_nodes = self.clock_adrift = False
         self.idle_s = 0.0  # For how long all of its GPUs have been idle.
         self._loads = Loads()
+        self._in_doubt = False  # Their shares seem unequal, but have not been watched for long enough.
         self._groups: list[list[str]] = []  # The UUIDs in each group, with the largest share first.
 
     @property
@@ -93,6 +94,10 @@ class Team:
             gpu.estimator.note_share(
                 loads[uuid] / loads[first] if comparable else 1.0, waits=self.may_wait(uuid)
             )
+        busiest = max((*self.tuned, *self.untuned), key=self._loads.of)
+        self._in_doubt = 0 < self._loads.windows < UNEQUAL_WINDOWS and any(
+            self.may_wait(uuid) or self._loads.seems_below(uuid, busiest) for uuid in self.tuned
+        )
 
     def may_wait(self, uuid: str) -> bool:
         """Whether some other GPU seems to have more to do."""
@@ -101,7 +106,7 @@ class Team:
 
     def is_among_equals(self, uuid: str) -> bool:
         """Whether all of the job's GPUs here are known to have as much to do as this one."""
-        return len(self._groups) == 1 and uuid in self.tuned and not self.may_wait(uuid)
+        return len(self._groups) == 1 and uuid in self.tuned and not (self._in_doubt or self.may_wait(uuid))
 
     def _untuned_pace_setter(self, uuid: str) -> Card | None:
         """A busy, untuned GPU of the job that is of another model or has more to do than this one."""
@@ -121,10 +126,7 @@ class Team:
 
     def needs_more_reference(self) -> bool:
         """Whether unequal shares need a longer reference. A job on several nodes must keep to its slots."""
-        if self.spans_nodes or not self.joint or not 0 < self._loads.windows < UNEQUAL_WINDOWS:
-            return False
-        busiest = max((*self.tuned, *self.untuned), key=self._loads.of)
-        return any(self.may_wait(uuid) or self._loads.seems_below(uuid, busiest) for uuid in self.tuned)
+        return self._in_doubt and self.joint and not self.spans_nodes
 
     def shared_caps(self, choices_mhz: Mapping[str, int | None]) -> dict[str, int | None]:
         """Give every GPU in a group the median of their choices, since the lowest cap would set its pace.
