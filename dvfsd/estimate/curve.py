@@ -44,16 +44,11 @@ class Impact(Struct, frozen=True):
 
     safe_bound: float = 0.0  # The slowdown if the work follows the clock in full, less any slack that it has.
     slowdown: float = 0.0  # The likeliest extra busy time, as a share of the uncapped busy time.
-    error: float = 0.0  # The standard error of `slowdown`.
+    error: float = 0.0  # The part of its standard error that more time under the cap would shrink.
+    margin: float = 0.0  # How far the upper estimate of what the counters show lies above `slowdown`.
     hidden: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
     overlap: float = 0.0  # The share of the extra busy time that adds no run time.
     overlap_error: float = 0.0  # The standard error of `overlap`.
-    gap: float = 0.0  # The slowdown beyond `slowdown` if the true clock is as low as is still plausible.
-
-    @property
-    def margin(self) -> float:
-        """How far the upper estimate of the slowdown that counters can show lies above the likeliest."""
-        return max(STANDARD_ERRORS * self.error, self.gap)
 
     @property
     def least_overlap(self) -> float:
@@ -145,7 +140,7 @@ class Curve:
         model = self.model
         if model.stretch(cap_mhz) <= model.stretch(self.baseline_mhz):
             return Impact(max(self.safe_bound(cap_mhz), 0.0))
-        slowdown, error = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
+        slowdown, error, margin = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
         bound = self.safe_bound(cap_mhz)
         hidden = self._hidden_by_saturation(cap_mhz) + self._unseen_share * max(bound - slowdown, 0.0)
         # A GPU that waits for its peers has slack, and can slow down without slowing the job. Slack is judged
@@ -153,8 +148,7 @@ class Curve:
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
         slowest = (model.expected.share if tried else 1.0) * (1 + bound) - 1
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
-        gap = model.time.unresolved_gap(self.baseline_mhz, cap_mhz, self.amounts)
-        impact = Impact(slowest, likeliest, error, hidden, gap=gap)
+        impact = Impact(slowest, likeliest, error, margin, hidden)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)

@@ -13,10 +13,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from operator import mul
+from typing import NamedTuple
 
 from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap
 from dvfsd.estimate.prior import Expected
-from dvfsd.estimate.regression import Normal
+from dvfsd.estimate.regression import STANDARD_ERRORS, Normal
 from dvfsd.estimate.response import Point, Regressor, Response
 from dvfsd.estimate.rows import Row, total
 from dvfsd.gpu.records import Counter
@@ -40,6 +41,12 @@ FLOPS_RANGE = 1.6
 FLOPS_ERRORS = 2.0
 
 
+class Slowdown(NamedTuple):
+    mean: float
+    error: float  # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
+    margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
+
+
 class TimeModel:
     def __init__(self, rows: Sequence[Row], expected: Expected) -> None:
         self._expected = expected
@@ -54,21 +61,19 @@ class TimeModel:
         self._gap, self._excess = cache(self._clock_gap), cache(self._flops_excess)
         self._by_all = cache(partial(self.response.growth, amounts=self.mix.amounts))
 
-    def slowdown(self, from_mhz: int | None, to_mhz: int | None, amounts: Amounts) -> Normal:
+    def slowdown(self, from_mhz: int | None, to_mhz: int | None, amounts: Amounts) -> Slowdown:
         """The extra busy time that this work takes under one cap, as a share of its time under another."""
         growth, gap = self.response.growth(from_mhz, to_mhz, amounts), self._gap(from_mhz, to_mhz)
         cycles_share = self.shares(amounts).cycles
         counter_sd = self.mix.rounding_s / (self.mix.busy_s or 1.0)
         if Counter.GPM not in self._expected.card.counters:
             counter_sd = math.hypot(counter_sd, UTILIZATION_SD * growth.mean)
-        return Normal(
-            growth.mean + cycles_share * gap.mean + self._excess(from_mhz, to_mhz),
-            math.hypot(growth.sd, cycles_share * gap.sd, (1 - cycles_share) * counter_sd),
+        whole_sd = math.hypot(growth.sd, cycles_share * gap.sd, (1 - cycles_share) * counter_sd)
+        return Slowdown(
+            mean=growth.mean + cycles_share * gap.mean + self._excess(from_mhz, to_mhz),
+            error=growth.sd,
+            margin=max(STANDARD_ERRORS * whole_sd, cycles_share * gap.unresolved),
         )
-
-    def unresolved_gap(self, from_mhz: int | None, to_mhz: int | None, amounts: Amounts) -> float:
-        """The further slowdown that a clock gap may cause, since the bytes cannot yet rule it out."""
-        return self.shares(amounts).cycles * self._gap(from_mhz, to_mhz).unresolved
 
     def mix_growth(self, cap_mhz: int | None) -> float:
         """The main fit's slowdown of the job's mean work."""

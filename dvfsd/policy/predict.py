@@ -30,7 +30,7 @@ class _AsIfMeasured(Curve):
         self.saturated_until = curve.model.stretch(lowest_mhz)
 
     def at(self, cap_mhz: int | None) -> Impact:
-        return replace(super().at(cap_mhz), error=0.0)
+        return replace(super().at(cap_mhz), margin=0.0)
 
 
 class Forecaster:

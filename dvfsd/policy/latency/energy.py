@@ -30,7 +30,7 @@ class _ServerCurve(Curve):
         self._choices: dict[tuple[Feasible, float], int | None] = {}
 
     def at(self, cap_mhz: int | None) -> Impact:
-        return replace(super().at(cap_mhz), error=0.0, hidden=0.0)
+        return replace(super().at(cap_mhz), margin=0.0, hidden=0.0)
 
     def energy_ratio(self, cap_mhz: int | None, host_w: float = 0.0) -> float:
         """The energy under a cap, over that with none.
