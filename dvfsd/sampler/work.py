@@ -22,6 +22,9 @@ MIN_DRAM_SHARE = 0.02
 # utilization.memory is used only from this share of the busy time. Below it, one whole percent of the counter
 # is as much as a 5% budget.
 MIN_MEMORY_SHARE = 0.2
+# A lower clock lowers that limit with it, down to this share of it. Otherwise work that is just above the limit
+# would vanish from the counter whenever a cap slowed it, and only the readings with little slowdown would stay.
+KEPT_SHARE = 0.8
 # Work whose amounts add up to less than this share of its busy time may be a kernel that only polls.
 MIN_SIGNAL_SHARE = 0.05
 # A link that is this busy moves enough bytes for utilization.memory to show the transfer, and not the work.
@@ -114,7 +117,7 @@ def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: 
     """
     polls = [(each.util_gpu_pct, each.util_mem_pct or 0.0) for each in readings if each.util_gpu_pct]
     busy_pct, memory_pct = sum(busy for busy, _ in polls), sum(memory for _, memory in polls)
-    if not polls or memory_pct < MIN_MEMORY_SHARE * busy_pct:
+    if not polls or memory_pct < MIN_MEMORY_SHARE * max(clock_share, KEPT_SHARE) * busy_pct:
         return work
     levels, link = [memory for _, memory in polls], work.amounts.link
     dithers = max(levels) - min(levels) > 1 or min(levels) == 100
