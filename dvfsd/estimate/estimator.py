@@ -22,13 +22,13 @@ from dvfsd.estimate.throttles import Throttles
 from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
 
-# A fit costs as much as twenty polls, so one that nobody asks for waits this long.
-REFIT_S = 30.0
-# A young model is refitted after this share of its age. It is not exactly a half, which would tie with
-# windows of whole seconds.
-REFIT_AGE_SHARE = 0.49
-# A model with no rows under a cap is refitted this often, since it serves only to predict a saving.
-PREDICTION_REFIT_S = 120.0
+# A fit costs as much as twenty polls, so one that nobody asks for waits for this share of the model's age, or
+# for this long at most. The share is not exactly a half, which would tie with windows of whole seconds.
+REFIT_AGE_SHARE, REFIT_S = 0.49, 30.0
+# A model with no rows under a cap serves only to predict a saving, so it waits this much longer.
+PREDICTION_AGE_SHARE, PREDICTION_REFIT_S = 0.74, 120.0
+# Such a model is tested for a change in the work only this often, and any other at the end of every row.
+PREDICTION_TEST_S = 15.0
 # The mix of work that a cap is chosen for is a mean with this time constant.
 MIX_S = 150.0
 # When a new phase begins, its first window counts as this many, so that one odd window does not undo it.
@@ -57,7 +57,7 @@ class Estimator:
         self._from_gpm = Counter.GPM in subject.card.counters
         self._faint_windows = self._odd_windows = 0
         self._began_s = math.inf  # When the oldest busy row began.
-        self._fitted_s = self._busy_until_s = self._resumed_s = -math.inf
+        self._fitted_s = self._tested_s = self._busy_until_s = self._resumed_s = -math.inf
         self.model = Model(self._rows, Expected(subject.card, subject.profile, self._clocks))
         self.curve = self.curve_for(self.latest)  # This curve is for the recent mix of work.
 
@@ -136,11 +136,14 @@ class Estimator:
             rounding_s=work.rounding * work.busy_s,
         )
         self._rows = with_window(self._rows, window)
-        if self._rows[-1].seconds >= ROW_S:
+        only_predicts = not (cap_mhz or self.model.measured_mhz)
+        if self._rows[-1].seconds >= ROW_S and now_s - self._tested_s >= only_predicts * PREDICTION_TEST_S:
+            self._tested_s = now_s
             self._drop_outdated_rows()
-        longest_s = REFIT_S if cap_mhz or self.model.measured_mhz else PREDICTION_REFIT_S
-        wait_s = min(REFIT_AGE_SHARE * (now_s - self._began_s), longest_s)
-        due = work.is_busy and now_s - self._fitted_s >= wait_s
+        share, longest_s = (
+            (PREDICTION_AGE_SHARE, PREDICTION_REFIT_S) if only_predicts else (REFIT_AGE_SHARE, REFIT_S)
+        )
+        due = work.is_busy and now_s - self._fitted_s >= min(share * (now_s - self._began_s), longest_s)
         if due or not (work.is_busy or any(row.key == window.key for row in self.model.rows)):
             self.refit()
 

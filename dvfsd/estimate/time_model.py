@@ -11,7 +11,7 @@ gap is the difference between the reported clock and the one that runs.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from operator import mul
 from typing import NamedTuple
 
@@ -43,7 +43,9 @@ FLOPS_ERRORS = 2.0
 
 class Slowdown(NamedTuple):
     mean: float
-    error: float  # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
+    error: (
+        float  # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
+    )
     margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
 
 
@@ -59,9 +61,10 @@ class TimeModel:
         self._seconds_per_unit = [max(weight, 0.0) for weight in self.response.weights]
         self._can_check = bool(self.measured_mhz) and any(row.is_reference for row in self._rows)
         self._gap, self._excess = cache(self._clock_gap), cache(self._flops_excess)
+        self.slowdown, self.shares = lru_cache(self._slowdown), lru_cache(self._shares)
         self._by_all = cache(partial(self.response.growth, amounts=self.mix.amounts))
 
-    def slowdown(self, from_mhz: int | None, to_mhz: int | None, amounts: Amounts) -> Slowdown:
+    def _slowdown(self, from_mhz: int | None, to_mhz: int | None, amounts: Amounts) -> Slowdown:
         """The extra busy time that this work takes under one cap, as a share of its time under another."""
         growth, gap = self.response.growth(from_mhz, to_mhz, amounts), self._gap(from_mhz, to_mhz)
         cycles_share = self.shares(amounts).cycles
@@ -79,7 +82,7 @@ class TimeModel:
         """The main fit's slowdown of the job's mean work."""
         return self._by_all(None, cap_mhz).mean
 
-    def shares(self, amounts: Amounts) -> Amounts:
+    def _shares(self, amounts: Amounts) -> Amounts:
         """The share of the uncapped time that goes to each amount."""
         times_s = list(map(mul, self._seconds_per_unit, amounts))
         total_s = sum(times_s)

@@ -22,8 +22,8 @@ MIN_DRAM_SHARE = 0.02
 # utilization.memory is used only from this share of the busy time. Below it, one whole percent of the counter
 # is as much as a 5% budget.
 MIN_MEMORY_SHARE = 0.2
-# A lower clock lowers that limit with it, down to this share of it. Otherwise work that is just above the limit
-# would vanish from the counter whenever a cap slowed it, and only the readings with little slowdown would stay.
+# That limit falls with the clock, down to this share of it. Otherwise work that is just above the limit would
+# vanish from the counter whenever a cap slowed it, and only the readings with little slowdown would stay.
 KEPT_SHARE = 0.8
 # Work whose amounts add up to less than this share of its busy time may be a kernel that only polls.
 MIN_SIGNAL_SHARE = 0.05

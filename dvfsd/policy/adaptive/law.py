@@ -12,7 +12,6 @@ at which even work that follows the clock in full keeps the budget.
 import math
 from collections.abc import Mapping
 from enum import Enum, auto
-from statistics import fmean
 
 from dvfsd.base.instant import Instant
 from dvfsd.policy.adaptive.account import UNLIMITED, Account
@@ -61,7 +60,7 @@ class Law:
 
     def bound_reason(self, uuid: str) -> BoundReason | None:
         """Why this GPU may not go below the safe bound, if it may not."""
-        if any(gpu.terms.latency_sensitive for gpu in self.team.tuned.values()):
+        if self.team.latency_sensitive:
             return BoundReason.LATENCY_SENSITIVE
         if self.team.clock_adrift:
             return BoundReason.CLOCK_ADRIFT
@@ -196,7 +195,7 @@ class Law:
         With `sticky`, a GPU stays at its present cap if that is good enough.
         """
         team, keepers = self.team, self.keepers
-        self.allowance = fmean(
+        self.allowance = min(
             keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
             for uuid, gpu in team.tuned.items()
             if uuid in team.pace_setters

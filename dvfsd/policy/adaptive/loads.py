@@ -53,7 +53,9 @@ class Loads:
 
     def is_below(self, uuid: str, other: str) -> bool:
         """Whether one GPU clearly does less than another, by a paired test."""
-        gaps = [window[other] - window[uuid] for window in self._windows if uuid in window and other in window]
+        gaps = [
+            window[other] - window[uuid] for window in self._windows if uuid in window and other in window
+        ]
         if not (gaps and self.seems_below(uuid, other)):
             return False
         mean = fmean(gaps)

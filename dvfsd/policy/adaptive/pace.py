@@ -27,10 +27,12 @@ class Pace:
         busiest = self._busiest
         if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
             return own_share
-        # Equal GPUs with bursts of work differ too, unless GPM has timed them both over the same window.
         same_time = abs(busiest.last_window_s - own.watch.last_window_s) < POLL_S / 2
-        is_exact = same_time and Counter.GPM in own.terms.card.counters
-        waits = is_exact or not (team and team.is_among_equals(own.terms.card.uuid)) and (same_time or team)
+        if team and team.is_among_equals(own.terms.card.uuid):
+            # Equal GPUs with bursts of work differ by chance, unless GPM has timed both over the same window.
+            waits = same_time and Counter.GPM in own.terms.card.counters
+        else:
+            waits = same_time or team is not None
         return max(own_share, busiest.busy_share) if waits else own_share
 
     def slowdown(self, own: Tracked, cap_mhz: int) -> float:

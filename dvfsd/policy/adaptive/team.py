@@ -44,7 +44,7 @@ class Team:
         # This says whether the job's other nodes shared its latest reference. A job that began before the
         # daemon did may still be capped on them.
         self.joint = self._saw_start
-        self.spans_nodes = self.clock_adrift = False
+        self.spans_nodes = self.clock_adrift = self.latency_sensitive = False
         self.idle_s = 0.0  # For how long all of its GPUs have been idle.
         self._loads = Loads()
         self._in_doubt = False  # Their shares seem unequal, but have not been watched for long enough.
@@ -57,6 +57,7 @@ class Team:
     def follow(self, tuned: Mapping[str, Tracked], untuned: Mapping[str, Tracked], now: Instant) -> None:
         self.tuned, self.untuned = tuned, untuned
         self.spans_nodes = any(gpu.terms.spans_nodes for gpu in tuned.values())
+        self.latency_sensitive = any(gpu.terms.latency_sensitive for gpu in tuned.values())
         self.clock_adrift = self.spans_nodes and not now.wall_synchronised
         self.joint &= not self.clock_adrift
         if len(tuned) + len(untuned) > 1:
