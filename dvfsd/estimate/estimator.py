@@ -179,7 +179,9 @@ class Estimator:
             before, self._followed = self._followed, self._followed.with_reference(work)
             if before.top_rate not in (0, self._followed.top_rate):
                 self._start_again()
-        if self._followed.follows(work, self.model.stretch(cap_mhz)):
+        stretch = self.model.stretch(cap_mhz)
+        self._followed = self._followed.with_window(work, stretch)
+        if self._followed.follows(work, stretch):
             return work
         opaque = Amounts(opaque=work.busy_cycles)
         return replace(work, amounts=opaque, bytes_only=opaque, rounding=0.0, saturated_share=0.0)

@@ -11,6 +11,7 @@ its rate is the work that the counters show in a busy second. Opaque work is tha
 import math
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.sampler.records import WorkDone
 from dvfsd.sampler.work import DIP_DEPTH
@@ -22,11 +23,15 @@ COMMON_SHARE = 0.3
 # With GPM, work is of another kind only if its rate is below this share of the followed kind's. That is lax,
 # since each pipe has a weight of its own.
 MIN_GPM_RATIO = 0.4
+# Once this share of the recent windows are of another kind, the job has phases. A window that holds a little
+# of the other kind would then pass for a slowdown, so rates must agree as closely as they do without GPM.
+PHASED_SHARE = 0.1
 
 
 class FollowedKind(Struct, frozen=True):
     top_rate: float = 0.0
     rates: tuple[float, ...] = ()  # The rates of the latest windows that ran with no cap.
+    other_share: float = 0.0  # The share of the recent windows that were plainly of another kind.
 
     def with_reference(self, work: WorkDone) -> "FollowedKind":
         """Take in a window that ran with no cap, and choose again which kind of work to follow."""
@@ -36,18 +41,27 @@ class FollowedKind(Struct, frozen=True):
         rates = (*self.rates, rate)[-WINDOWS:]
         top_rate = sorted(rates)[-max(round(COMMON_SHARE * len(rates)), 2) :][0]
         same = math.isclose(top_rate, self.top_rate, rel_tol=1 - ratio)
-        return FollowedKind(self.top_rate if same else top_rate, rates)
+        return replace(self, top_rate=self.top_rate if same else top_rate, rates=rates)
+
+    def with_window(self, work: WorkDone, stretch: float) -> "FollowedKind":
+        """Take in any busy window, to learn how common other kinds are."""
+        is_other = not self._is_near(*_rate(work), stretch)
+        return replace(self, other_share=self.other_share + (is_other - self.other_share) / (2 * WINDOWS))
 
     def follows(self, work: WorkDone, stretch: float) -> bool:
-        """Whether this window is of the followed kind.
-
-        A cap cannot raise the rate, nor lower it by more than it stretches the clock.
-        """
+        """Whether this window is of the followed kind."""
         rate, ratio = _rate(work)
+        is_diluted = self.other_share > PHASED_SHARE and 0 < rate < self._least_rate(1 - DIP_DEPTH, stretch)
+        return self._is_near(rate, ratio, stretch) and not is_diluted
+
+    def _is_near(self, rate: float, ratio: float, stretch: float) -> bool:
         return (
-            not (rate and self.top_rate)
-            or self.top_rate * ratio / (1 + stretch) <= rate <= self.top_rate / ratio
+            not (rate and self.top_rate) or self._least_rate(ratio, stretch) <= rate <= self.top_rate / ratio
         )
+
+    def _least_rate(self, ratio: float, stretch: float) -> float:
+        """A cap cannot raise the rate, nor lower it by more than it stretches the clock."""
+        return self.top_rate * ratio / (1 + stretch)
 
 
 def _rate(work: WorkDone) -> tuple[float, float]:

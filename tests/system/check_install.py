@@ -131,7 +131,7 @@ def test_an_ordinary_user_runs_the_simulated_node(source, age, folder, monkeypat
 
 
 def test_help_holds_on_the_oldest_typer_allowed(tmp_path):
-    [oldest] = re.findall(r'"typer>=([\d.]+)"', (CHECKOUT / "pyproject.toml").read_text())
+    [oldest] = re.findall(r'"typer>=([\d.]+)', (CHECKOUT / "pyproject.toml").read_text())
     run(sys.executable, "-m", "pip", "install", "--target", tmp_path, f"typer=={oldest}")
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     assert run(sys.executable, "-c", "import typer; print(typer.__version__)", env=env).startswith(oldest)

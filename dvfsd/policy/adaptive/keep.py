@@ -56,11 +56,11 @@ class Keeper:
 
     def sees_new_phase(self, gpu: Tracked, allowance: float) -> bool:
         """Whether the window that just ended answers the cap quite unlike the mix that it was chosen for."""
-        latest, usual = (
-            likely_slowdown(each, self.cap_mhz) for each in (gpu.window_curve, gpu.estimator.curve)
-        )
-        budget = self.account.budget
-        easy = latest < EASY_SHARE * usual and usual > EASY_SHARE * budget
+        curves, budget = (gpu.window_curve, gpu.estimator.curve), self.account.budget
+        latest, usual = (likely_slowdown(each, self.cap_mhz) for each in curves)
+        # A saturated counter shows no slowdown, which does not make a window easy.
+        hidden, usual_hidden = (each.at(self.cap_mhz).hidden for each in curves)
+        easy = latest + hidden < EASY_SHARE * (usual + usual_hidden) and usual > EASY_SHARE * budget
         self._easy_windows = self._easy_windows + 1 if easy else 0
         # A deep cap costs a second of delay when its phase ends, which a job that is deep in debt cannot pay.
         eased = self._easy_windows >= EASY_WINDOWS and allowance > budget / 2
