@@ -23,8 +23,9 @@ WIDE_SD = 0.06
 WIDE_CHANCE = 0.2
 # Power limits on an H100 and an H200 moved the gap by up to this much. Nobody knows whether a lock does.
 SEEN_GAP = 0.09
-# They did so once the Tensor Cores did about this share of their peak work. Less is assumed to move it less.
-SEEN_GAP_LOAD = 0.4
+# They did so on jobs whose Tensor Cores were active for this share of the time or more. A lighter load is
+# assumed to move it less, in proportion.
+SEEN_GAP_LOAD = 0.5
 
 
 class Cycles(NamedTuple):
@@ -32,7 +33,7 @@ class Cycles(NamedTuple):
 
     share: float  # Its share of the busy time.
     tensor_part: float  # The part of that share which may be Tensor Core work.
-    tensor_load: float  # That work as a share of the most that the card could do in the busy time.
+    tensor_load: float  # The share of the busy time in which the Tensor Cores may be active.
 
 
 class Gap(NamedTuple):

@@ -9,6 +9,9 @@ from dvfsd.estimate.progress_model import ProgressModel
 from dvfsd.estimate.rows import Row, total
 from dvfsd.estimate.time_model import TimeModel
 
+# A counter is known to have come unstuck under a cap only after this much time of DRAM traffic.
+MIN_DRAM_S = 0.9
+
 
 class Model:
     """The three fits to a job's rows, each of which is a sum of its readings under one cap.
@@ -40,11 +43,15 @@ class Model:
 
     @cached_property
     def saturated_shares(self) -> dict[int | None, float]:
-        """Under each cap, the share of the DRAM's time in which utilization.memory was stuck at 100."""
+        """Under each cap, the share of the DRAM's time in which utilization.memory was stuck at 100.
+
+        A cap is left out if it has met too little DRAM traffic to tell.
+        """
         shares = {}
         for cap_mhz in {row.cap_mhz for row in self.rows} if self.time.mix.saturated_s else ():
             under_cap = total(row for row in self.rows if row.cap_mhz == cap_mhz)
-            if dram_s := under_cap.busy_s * self.time.shares(under_cap.amounts).dram:
+            dram_s = under_cap.busy_s * self.time.shares(under_cap.amounts).dram
+            if dram_s >= MIN_DRAM_S or (dram_s and under_cap.saturated_s):
                 shares[cap_mhz] = min(under_cap.saturated_s / dram_s, 1.0)
         return shares
 

@@ -45,6 +45,8 @@ class Expected:
         self.card, self.clocks = card, clocks
         self.stretch = cache(clocks.stretch)
         self.safe_bound = cache(clocks.safe_bound)
+        # The seconds that cycles take with no cap, for each second that they would take at the top clock.
+        self.per_cycle = (card.max_sm_mhz or clocks.mean_mhz or 1) / (clocks.mean_mhz or 1)
         self._profile, self.share = profile, share
         self._ratios = cache(self._class_ratios)
 

@@ -108,8 +108,7 @@ class TimeModel:
         shows.
         """
         expected, mix, busy_s = self._expected, amounts_of(self.mix), self.mix.busy_s
-        mean_mhz = expected.clocks.mean_mhz or 1
-        per_cycle, counted = (expected.card.max_sm_mhz or mean_mhz) / mean_mhz, sum(mix) - mix.opaque
+        per_cycle, counted = expected.per_cycle, sum(mix) - mix.opaque
         per_unit = max((busy_s - per_cycle * mix.opaque) / counted, 1 / 2) if counted else 1.0
         weights = [*[Normal(per_unit, WEIGHT_SD * per_unit)] * (len(mix) - 1), Normal(per_cycle, per_cycle)]
         regressors = list(map(Regressor, weights, expected.time_shapes(mix, busy_s), GROUPS))
@@ -128,10 +127,13 @@ class TimeModel:
     @cached_property
     def _cycles(self) -> Cycles:
         """Without GPM, Tensor Core work shows only as opaque time, so any of that may be such work."""
-        amounts, shares = self.mix.amounts, self.shares(self.mix.amounts)
-        has_gpm = Counter.GPM in self._expected.card.counters
-        tensor, share = (amounts.tensor, shares.tensor) if has_gpm else (amounts.opaque, shares.opaque)
-        return Cycles(shares.cycles, share / (shares.cycles or 1.0), tensor / (self.mix.busy_s or 1.0))
+        shares = self.shares(self.mix.amounts)
+        if Counter.GPM not in self._expected.card.counters:
+            return Cycles(shares.cycles, 1.0, shares.opaque)
+        active_s = self.mix.amounts.tensor * self._expected.per_cycle
+        return Cycles(
+            shares.cycles, shares.tensor / (shares.cycles or 1.0), active_s / (self.mix.busy_s or 1.0)
+        )
 
     @cached_property
     def _by_bytes(self) -> Response:

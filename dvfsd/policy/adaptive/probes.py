@@ -32,11 +32,15 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed
     tried_mhz = min(curve.model.measured_mhz, default=math.inf)
     if untried := [mhz for mhz in hopeful if mhz < tried_mhz]:
         return untried[0]
-    if kept_mhz is None and not has_probed:  # A few noisy seconds must not rule out every cap for good.
+    if has_probed:
+        return None
+    if kept_mhz is None:  # A few noisy seconds must not rule out every cap for good.
         return max(candidates, default=None)
+    # How much a saturated counter hides depends on where it comes unstuck, which a probe may have missed.
+    if curve.saturated_share and (missed := set(hopeful) - curve.model.saturated_shares.keys()):
+        return max(missed)
     doubts = ((mhz, likely_slowdown(curve, mhz) - lower_slowdown(curve, mhz)) for mhz in hopeful)
-    in_doubt = (mhz for mhz, doubt in doubts if doubt > MIN_DOUBT * budget)
-    return None if has_probed else min(in_doubt, default=None)
+    return min((mhz for mhz, doubt in doubts if doubt > MIN_DOUBT * budget), default=None)
 
 
 def probe_clocks_mhz(gpu: Tracked, budget: float, spacing: float = 1.0) -> list[int]:
