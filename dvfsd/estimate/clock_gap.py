@@ -25,7 +25,7 @@ WIDE_CHANCE = 0.2
 SEEN_GAP = 0.09
 # They did so on jobs whose Tensor Cores were active for this share of the time or more. A lighter load is
 # assumed to move it less, in proportion.
-SEEN_GAP_LOAD = 0.5
+SEEN_GAP_LOAD = 0.43
 
 
 class Cycles(NamedTuple):

@@ -52,7 +52,7 @@ class WorkDone(Struct, frozen=True):
     bytes_only: Amounts  # The same work without its cycles, unless it moved too few bytes to measure it by.
     from_gpm: bool = False
     flops: float = 0.0  # The part of the arithmetic that is floating-point, and so is never polling.
-    swing_w: float = 0.0  # The highest power at a poll less the lowest.
+    swing_w: float = 0.0  # How far the power moved between its polls, beyond the ripple of steady work.
     # These describe utilization.memory, where there is no GPM.
     steady_rate: float | None = None  # The DRAM amount in a busy second, outside the counter's dips.
     rounding: float = 0.0  # The relative error of a reading that rests on one whole percent.

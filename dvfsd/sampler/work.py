@@ -37,6 +37,8 @@ DIP_DEPTH = 0.12
 STEADY_BUSY_PCT = 80
 # In a dip, compute-bound work still moves up to about this share of what memory-bound work does.
 RATE_IN_DIP = 0.5
+# The instantaneous power of steady work varies by up to this factor, as a card hunts around its power limit.
+POWER_RIPPLE = 1.5
 # A poll whose clock is this share below the window's highest has twice the weight in that clock.
 THROTTLE_DEPTH = 0.12
 
@@ -76,7 +78,7 @@ def work_done(
         busy_cycles=busy_s * clock_share,
         amounts=unseen,
         bytes_only=unseen,
-        swing_w=max(powers_w) - min(powers_w),
+        swing_w=max(max(powers_w) - POWER_RIPPLE * min(powers_w), 0.0),
     )
     if gpm and gpm.graphics_pct is not None:
         return _with_gpm(work, gpm, clock_share, mean(each.clock_share for each in working) or 1.0)
