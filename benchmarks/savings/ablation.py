@@ -1,7 +1,7 @@
 """What each mechanism of the law earns: a few cases with all of them, and then without that one."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -27,6 +27,11 @@ from testbed.scenarios.steady import Score
 from testbed.sweeps import with_gpm
 
 Case = Callable[[int], Row | Score]  # From a seed.
+SEEDS = 3
+LONG_S = 1800.0
+# The mix of work in these jobs varies too much for a few references to show the true clock.
+VARIED = ("batch_inference", "rl_rollout_and_update", "solver_time_steps")
+FAINT = ("sortingNetworks", "matrixMul", "convolutionTexture")  # Their utilization.memory is near 20%.
 COLUMNS = {
     "Saving": ("Saving", "Job's saving"),
     "Slowdown": ("Slowdown", "Extra busy time"),
@@ -34,9 +39,16 @@ COLUMNS = {
 }
 
 
-def _recorded(name: str, gpm: bool, slowdown_of: SlowdownOf, duration_s: float, seed: int) -> Score:
-    job = recorded.Played(name, seed=seed, duration_s=duration_s, slowdown_of=slowdown_of)
-    return recorded.run_recorded(job, gpm, control())
+def _recorded(job: recorded.Played, gpm: bool, seed: int) -> Score:
+    return recorded.run_recorded(replace(job, seed=seed), gpm, control())
+
+
+def _jobs(names: Iterable[str], **how: object) -> list[recorded.Played]:
+    return [recorded.Played(name, **how) for name in names]
+
+
+def _on_a_node(job: recorded.Played, seed: int) -> Score:
+    return recorded.run_synchronous(replace(job, seed=seed), False, teams.Cluster(1, 4))
 
 
 def _changed(gpm: bool, seed: int) -> Score:
@@ -53,17 +65,22 @@ def _changed(gpm: bool, seed: int) -> Score:
 def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [study.program(f"hkbu-dcgm/{name}") for name in PHASE_PAIRS[1]]
     caches = [each for suite in study.suites for each in suite.programs if "cachebench:" in each.name]
+    faint = [each for each in study.headline.programs if each.name.endswith(FAINT)]
     real = [*((name, path) for path in (slowed.H100_FILE, H200_FILE) for name in slowed.jobs_in(path))]
     function, arguments = {
         "real": (slowed.played_case, [(name, gpm, path) for (name, path), gpm in product(real[::2], both)]),
-        "recorded": (_recorded, product(recorded.HEAVY, both, [SlowdownOf.BUSY_TIME], [recorded.JOB_S])),
-        "long": (_recorded, product(recorded.HEAVY, [True], [SlowdownOf.BUSY_TIME], [1800.0])),
+        "recorded": (_recorded, product(_jobs(recorded.HEAVY), both)),
+        "slow lock": (_recorded, product(_jobs(VARIED, answer="slow lock"), both)),
+        "bursts": (_recorded, product(_jobs(["serve_chat_light", "serve_embeddings"]), [False])),
+        "long": (_recorded, product(_jobs(recorded.HEAVY[::2], duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
-        "run time": (_recorded, product(OVERLAPPING, both, [SlowdownOf.RUN_TIME], [1800.0])),
+        "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
+        "teams": (_on_a_node, product(_jobs(["serve_chat_light", "solver_time_steps"]))),
+        "faint": (run_program, product(faint, [False], [control()])),
         "caches": (run_program, product(caches[::3], both, [control()])),
         "phases": (
             dynamics.phases_case,
-            product([""], [with_gpm(pair[0].spec, e) for e in both], [pair], (8.0, 25.0, 40.0)),
+            product([""], [with_gpm(pair[0].spec, e) for e in both], [pair], (4.0, 8.0, 25.0)),
         ),
         "changes": (_changed, product(both)),
         "throttled": (dynamics.throttled_case, product(dynamics.THROTTLED)),
@@ -75,10 +92,10 @@ def _cases(study: Study, kind: str) -> list[Case]:
     return [partial(function, *each) for each in arguments]
 
 
-def _run(case: Case, mechanism: str, seed: int) -> tuple[float, float, float, float]:
+def _run(case: Case, mechanism: str, offset: int, seed: int) -> tuple[float, float, float, float]:
     """The saving, the slowdown, the error of the reported saving, and the clock changes a minute."""
     with without(mechanism) if mechanism else nullcontext():
-        result = case(seed)
+        result = case(seed + offset)
     if isinstance(result, Score):
         changes = len(result.outcome.cards[0].caps) * 60 / result.outcome.time_s
         return result.saving, result.slowdown, result.reporting_error, changes
@@ -107,5 +124,6 @@ def ablation(study: Study) -> Iterator[Table]:
     chosen = [name for name in MECHANISMS if study.wants(name)]
     for kind in dict.fromkeys(MECHANISMS[name].cases for name in chosen):
         names = ["", *(name for name in chosen if MECHANISMS[name].cases == kind)]
-        rows = [_row(kind, name, study.map(_run, product(_cases(study, kind), [name]))) for name in names]
+        cases = _cases(study, kind)
+        rows = [_row(kind, name, study.map(_run, product(cases, [name], range(SEEDS)))) for name in names]
         yield Table(f"Mechanisms switched off: {kind}", "Simulated, as in the other sections.", rows)

@@ -19,6 +19,10 @@ class Mechanism(NamedTuple):
 
 MECHANISMS = {
     "bytes check cycles": Mechanism("real", ESTIMATE + "time_model.TimeModel._clock_gap", lambda *_: Gap()),
+    "unresolved gap": Mechanism("slow lock", ESTIMATE + "clock_gap.SEEN_GAP", 0.0),
+    "power swings": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
+    "limit follows clock": Mechanism("faint", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
+    "paired test": Mechanism("teams", LAW + "loads.CLEAR_ERRORS", 0.0),
     "weak first pass": Mechanism("real", ESTIMATE + "regression.FIRST_PASS_TRUST", 1.0),
     "autocorrelation": Mechanism("recorded", ESTIMATE + "regression.MAX_AUTOCORRELATION", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "keep.HYSTERESIS", 0.0),
@@ -30,6 +34,7 @@ MECHANISMS = {
     "light load": Mechanism("caches", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
     "kinds": Mechanism("phases", ESTIMATE + "followed.FollowedKind.follows", lambda *_: True),
+    "mixed windows": Mechanism("phases", ESTIMATE + "followed.PHASED_SHARE", inf),
     "hard phases": Mechanism("phases", LAW + "keep.HARD_PHASE", inf),
     "easy phases": Mechanism("phases", LAW + "keep.EASY_WINDOWS", inf),
     "throttled polls": Mechanism("requests", "dvfsd.sampler.work.THROTTLE_DEPTH", inf),
