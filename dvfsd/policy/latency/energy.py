@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from dvfsd.config.curves import top_clock_mhz
-from dvfsd.estimate.curve import Curve, Impact
+from dvfsd.config.records import Profile
+from dvfsd.estimate.curve import Curve, Impact, Watts
 from dvfsd.estimate.records import Traffic
 from dvfsd.estimate.traffic import busy_share_at
 from dvfsd.policy.choose import BUSY_CLASSES, Feasible, choose, floor_mhz
@@ -16,6 +17,9 @@ from dvfsd.policy.records import Terms
 # A slower card both serves a request later and keeps it waiting longer, so the forecast takes latency to
 # grow with this power of the work's time.
 ELASTICITY = 2.0
+# A cap may lie this share below the lowest clock whose power is known. It is then measured in its turn, so
+# the search goes on down for as long as each step saves energy.
+UNTRIED_SHARE = 0.2
 
 
 class _ServerCurve(Curve):
@@ -24,13 +28,22 @@ class _ServerCurve(Curve):
     A server's latency is measured, so such doubt rules out no clock.
     """
 
-    def __init__(self, curve: Curve, traffic: Traffic) -> None:
+    def __init__(self, curve: Curve, traffic: Traffic, profile: Profile) -> None:
         super().__init__(curve.model, curve.amounts, curve.slowdown_of, curve.heat)
         self.traffic = traffic
+        profiled_mhz = max(profile.curves[each][0].sm_mhz for each in BUSY_CLASSES)
+        self.known_mhz = min([profiled_mhz, *curve.model.measured_mhz])  # Power is known down to this clock.
         self._choices: dict[tuple[Feasible, float], int | None] = {}
 
     def at(self, cap_mhz: int | None) -> Impact:
         return replace(super().at(cap_mhz), margin=0.0, hidden=0.0)
+
+    def watts(self, cap_mhz: int | None) -> Watts:
+        """Below what is known the voltage has stopped falling, so the power of work follows the clock."""
+        if cap_mhz is None or cap_mhz >= self.known_mhz:
+            return super().watts(cap_mhz)
+        busy_w, idle_w = super().watts(self.known_mhz)
+        return Watts(idle_w + (busy_w - idle_w) * cap_mhz / self.known_mhz, idle_w)
 
     def energy_ratio(self, cap_mhz: int | None, host_w: float = 0.0) -> float:
         """The energy under a cap, over that with none.
@@ -60,7 +73,8 @@ _CURVES: WeakKeyDictionary[Curve, _ServerCurve] = WeakKeyDictionary()
 
 def least_energy_mhz(curve: Curve, terms: Terms) -> int | None:
     """The cap at which the server uses the least energy, or None if no cap saves anything."""
-    return _for_server(curve, terms).best_mhz(terms, Feasible(_lowest_mhz(terms)))
+    served = _for_server(curve, terms)
+    return served.best_mhz(terms, Feasible(_lowest_mhz(served, terms)))
 
 
 def forecast_saving(curve: Curve, terms: Terms, used: float) -> float:
@@ -71,16 +85,17 @@ def forecast_saving(curve: Curve, terms: Terms, used: float) -> float:
     allowance = math.pow(used, -1 / ELASTICITY) - 1
     safe_bound = terms.slowdown_budget if terms.latency_sensitive else math.inf
     served = _for_server(curve, terms)
-    cap_mhz = served.best_mhz(terms, Feasible(_lowest_mhz(terms), allowance, safe_bound))
+    cap_mhz = served.best_mhz(terms, Feasible(_lowest_mhz(served, terms), allowance, safe_bound))
     return 1 - served.energy_ratio(cap_mhz)
 
 
-def _lowest_mhz(terms: Terms) -> float:
-    return max(floor_mhz(terms, BUSY_CLASSES), LOWEST_LEVEL * (top_clock_mhz(terms.card) or 0))
+def _lowest_mhz(curve: _ServerCurve, terms: Terms) -> float:
+    lowest_level_mhz = LOWEST_LEVEL * (top_clock_mhz(terms.card) or 0)
+    return max(floor_mhz(terms, BUSY_CLASSES), lowest_level_mhz, (1 - UNTRIED_SHARE) * curve.known_mhz)
 
 
 def _for_server(curve: Curve, terms: Terms) -> _ServerCurve:
     traffic = terms.serving.traffic if terms.serving else Traffic.CLOSED_LOOP
     if curve not in _CURVES or _CURVES[curve].traffic is not traffic:
-        _CURVES[curve] = _ServerCurve(curve, traffic)
+        _CURVES[curve] = _ServerCurve(curve, traffic, terms.profile)
     return _CURVES[curve]

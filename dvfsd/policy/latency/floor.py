@@ -6,10 +6,10 @@ the last minute's readings, and the worst one decides.
 1. The level, a share of the top clock, sinks in step with the room between the minute's mean and the limit,
    but only while every target has a fresh measurement.
 2. Latency above the aim, which later requests have not made up for, is an overrun. It raises the floor above
-   the level, and so does a queue that would not drain in time (`queues.py`). A whole minute above the limit
-   means full speed.
-3. The level drifts up towards the floor, so it settles where overruns are small and rare.
-4. A percentile target has a level of its own, in `tails.py`. The floor is the highest of them all.
+   the level. A whole minute above the limit means full speed.
+3. The level drifts up towards that floor, so it settles where overruns are small and rare.
+4. Queues (`queues.py`) and percentile targets (`tails.py`) have levels of their own. The floor is the highest
+   of them all.
 """
 
 import math
@@ -21,7 +21,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.config.records import Latency, Server
-from dvfsd.policy.latency.queues import needed_ratio, standing
+from dvfsd.policy.latency.queues import needed_ratio, next_level, standing
 from dvfsd.policy.latency.tails import Key, Tail, advance_tails
 from dvfsd.policy.records import ClockFloor, FloorCause
 from dvfsd.servers.records import Labels, ServerReading, Timing
@@ -33,13 +33,15 @@ SINK_PER_S = 0.03  # The level sinks this fast at zero latency, and more slowly 
 RISE_S = 7.0  # The level follows the floor upwards with this time constant.
 # The level stays above this share of the top clock. Voltage has stopped falling well before that, and a burst
 # that met a lower clock would take too long.
-LOWEST_LEVEL = 0.3
+LOWEST_LEVEL = 0.2
 FRESH_S = 5.0  # One measurement lets the level sink for this long.
 # Where a request is timed only when it ends, the level sinks by no more than this share of its room in the
 # length of a request. Any faster, and it would pass the target before a measurement could say so.
 SINK_PER_LAG = 0.2
+# Latencies under a cap are evidence for a level this share of the top clock below it, and for none lower.
+REACH = 0.15
 STEPS = 25  # The floor is rounded up to one of this many equal steps of the top clock.
-DWELL_S = 5.0  # The floor stays this long before it falls, so that not every scrape writes the clock.
+DWELL_S = 2.0  # The floor stays this long before it falls, so that not every scrape writes the clock.
 MISSED_S = 5.0  # After this long at full speed, a missed target is no longer the cap's doing.
 
 
@@ -53,6 +55,7 @@ class Control(Struct, frozen=True):
     level: float = 1.0
     moved_s: float = -math.inf  # When the floor took its present height.
     queued: frozenset[Labels] = frozenset()  # The queues that have grown, and have not emptied since.
+    queue_level: float = 0.0
     tails: Mapping[Key, Tail] = {}
     # The share of the tightest target that is used, in whole steps. It is 1 unless there is known to be room.
     used: float = 1.0
@@ -79,12 +82,12 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     tails = advance_tails(control.tails, latest, cap_ratio)
     if before.cause is FloorCause.UNMEASURED:
         return Control(replace(before, cause=FloorCause.TARGET), moved_s=latest.end_s, tails=tails)
-    shares = _shares(minute, server.targets_s)
+    shares = _shares(minute, server.targets_s) if server.targets_s else {}
     used, overrun = (max(each) for each in zip((0.0, 0.0), *shares.values(), strict=True))
     queued = standing(minute, control.queued)
-    for_queues = needed_ratio(minute, queued, server.strictest_s.get(Latency.TIME_TO_FIRST_TOKEN), cap_ratio)
-    urgent = used > LIMIT or for_queues == 1
-    wanted = 1.0 if urgent else min(max(level + GAIN * overrun, for_queues), 1.0)
+    for_queues = needed_ratio(minute, queued, server.strictest_s.get(Latency.TIME_TO_FIRST_TOKEN), tails)
+    for_means = 1.0 if used > LIMIT else min(level + GAIN * overrun, 1.0)
+    wanted = max(for_means, for_queues, control.queue_level)
 
     floor = replace(before, ratio=wanted, cause=FloorCause.QUEUE if for_queues == 1 else FloorCause.TARGET)
     if worst := max(shares, key=shares.__getitem__, default=None):
@@ -97,16 +100,19 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
         ratio = max(ratio, before.ratio)
 
     seconds = latest.end_s - minute[-2].end_s
-    level += (wanted - level) * min(seconds / RISE_S, 1.0)
-    in_force = cap_ratio <= ratio + 0.5 / STEPS  # Under a hold, good latencies say nothing of the floor.
-    if in_force and not urgent:
-        level -= _sink_per_s(minute, server.strictest_s, level) * (1 - used / LIMIT) * min(seconds, FRESH_S)
+    level += (for_means - level) * min(seconds / RISE_S, 1.0)
+    # Under a hold, good latencies say nothing of the floor.
+    in_force = cap_ratio <= ratio + (REACH if cap_ratio < 1 else 0.0)
+    sink_per_s = _sink_per_s(minute, server.strictest_s, level) if in_force else 0.0
+    if used <= LIMIT and for_queues < 1:
+        level -= sink_per_s * (1 - used / LIMIT) * min(seconds, FRESH_S)
+    queue_level = next_level(control.queue_level, for_queues, seconds, fresh=sink_per_s > 0)
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
     most_used = max([used / AIM, for_queues, *(tail.used for tail in tails.values())])
     most_used = math.ceil(min(most_used or 1.0, 1.0) * STEPS) / STEPS
     slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
     level = max(level, LOWEST_LEVEL)
-    return Control(replace(floor, ratio=ratio), level, moved_s, queued, tails, most_used, slow)
+    return Control(replace(floor, ratio=ratio), level, moved_s, queued, queue_level, tails, most_used, slow)
 
 
 def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:

@@ -5,8 +5,10 @@ Each stream has a window and an account for each such target. For a time per tok
 1. The account earns the allowed share of every request, and pays for each late one. While it is overdrawn
    the server has full speed, so that the share holds over the whole run.
 2. The fuller the account, the larger the share of late requests that is aimed at.
-3. The window's histogram gives the latency that this share of requests exceeds. The level is the window's
-   mean cap, corrected by how far that latency lies from the target's edge.
+3. The level is the cap under which the window's requests ran, corrected by how far the late ones among them
+   lie from that aim. Where hardly any are late, the histogram's lower edges show how much room there is.
+
+An allowance is the number of requests that may be late in a full window. The account is measured in those.
 """
 
 import math
@@ -15,25 +17,37 @@ from heapq import nlargest
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dvfsd.config.records import Percentile
 from dvfsd.policy.records import TailSnapshot
 from dvfsd.servers.records import Labels, Lateness, ServerReading
 
-WINDOW_S = 60.0  # The window is no shorter than this.
+# Late requests come in clusters, minutes apart. A shorter window would forget each one before the next, and
+# the clock would swing between too low and too high.
+WINDOW_S = 300.0
 # The window grows until it allows this many late requests. With fewer, their share is only chance.
 WINDOW_LATE = 5.0
-# With an empty account, this part of the allowed share of late requests is aimed at. Late requests come in
-# clusters, so the rest builds up credit for those.
+AGE_SHARE = 1 / 3  # A young stream's window is this share of its age, so that its level is found quickly.
+# A stream's first requests meet cold caches and a backlog. The account pays for those of this many seconds,
+# but the window does not keep them.
+OPENING_S = 5.0
+# The share of late requests is taken to fall with this power of the clock, so that 12% more clock halves it.
+# Tails are mostly steeper than that, and a step that goes too far is taken back as the window fills.
+STEEPNESS = 6.0
+# With an empty account, this part of the allowed share of late requests is aimed at. The rest builds up
+# credit for the next cluster.
 AIM = 0.5
-AIM_PER_CREDIT = 0.25  # Each window's allowance in the account adds this to the aim.
-# An empty bucket is taken to hold half a request, and no less than this share of those that may be late.
-LEAST_SHARE = 0.1
-# The account holds at most this many windows' allowances, so that a quiet day does not pay for a bad hour.
-MAX_CREDIT = 5.0
-# The account owes at most this many windows' allowances, so that a bad hour does not cost a day at full
-# speed.
-MAX_DEBT = 2.0
+AIM_PER_ALLOWANCE = 0.5  # Each allowance in the account adds this to the aim.
+LEAST_AIM = 0.25  # A debt lowers the aim no further, since a lower one would hardly repay it sooner.
+LEAST_SHARE = 0.1  # An empty bucket is taken to hold this share of the late requests that are aimed at.
+# The account may owe this many allowances before the cap is lifted, so that one early cluster does not cost
+# minutes at full speed.
+OVERDRAFT = 0.25
+MAX_CREDIT = (
+    2.0  # The account holds at most this many allowances, so a quiet day does not pay for a bad hour.
+)
+MAX_DEBT = 1.0  # It owes at most this many allowances, so that a bad hour does not cost a day at full speed.
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -47,21 +61,34 @@ class Tail(Struct, frozen=True):
     request is late if it took longer than that.
     """
 
+    began_s: float
     heard_s: float
     window: Lateness = Lateness()  # Older requests fade from it.
-    cap_ratio: float = 1.0  # The mean over the window's requests.
-    used: float = 1.0  # The latency at the percentile that is aimed at, as a share of the target's edge.
+    span_s: float = 0.0  # The time in which the window's requests came. It fades as they do.
+    cap_ratio: float = 1.0  # The one cap that would have made as many of the window's requests late.
     credit: float = 0.0  # How many late requests the account could still pay for.
     uncapped_credit: float = 0.0  # The balance since the last cap was lifted, but never above 0.
-    missed: bool = False  # Full speed does not keep the target either.
+    allowance: float = WINDOW_LATE
+    used: float = 1.0  # The clock at which the aim would be met, as a share of `cap_ratio`.
+
+    @property
+    def aim(self) -> float:
+        """The part of the allowed share of late requests that is aimed at."""
+        return max(AIM + AIM_PER_ALLOWANCE * self.credit / self.allowance, LEAST_AIM)
+
+    @property
+    def overdrawn(self) -> bool:
+        return self.credit < -OVERDRAFT * self.allowance
+
+    @property
+    def missed(self) -> bool:
+        """Whether full speed does not keep the target either."""
+        return self.overdrawn and self.uncapped_credit < -OVERDRAFT * self.allowance
 
     @property
     def level(self) -> float:
-        """The lowest clock that keeps the target, as a share of the top clock.
-
-        Latency is taken to follow the clock. Where it does not, the next window corrects what is left.
-        """
-        return 1.0 if self.credit < 0 else min(self.cap_ratio * self.used, 1.0)
+        """The lowest clock that keeps the target, as a share of the top clock."""
+        return 1.0 if self.overdrawn else min(self.cap_ratio * self.used, 1.0)
 
 
 def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float) -> Mapping[Key, Tail]:
@@ -70,37 +97,57 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
         return tails
     kept = {key: tail for key, tail in tails.items() if reading.end_s - tail.heard_s < FORGOTTEN_S}
     for key, new in reading.lateness.items():
-        tail = tails.get(key) or Tail(reading.end_s - reading.wait_s)
-        kept[key] = _advance(tail, key[0].allowed_share, new, reading, cap_ratio)
+        share = key[0].allowed_share
+        tail = _with_window(
+            tails.get(key) or Tail(reading.end_s, reading.end_s), share, new, reading, cap_ratio
+        )
+        tail = _with_account(tail, share, new, capped=cap_ratio < 1)
+        kept[key] = replace(tail, used=_used(tail, share))
     if len(kept) <= MAX_TAILS:
         return kept
     return dict(nlargest(MAX_TAILS, kept.items(), key=lambda item: (item[1].heard_s, item[1].level)))
 
 
-def _advance(
+def _with_window(
     tail: Tail, allowed_share: float, new: Lateness, reading: ServerReading, cap_ratio: float
 ) -> Tail:
-    least_count, old = WINDOW_LATE / allowed_share, tail.window
-    # Where requests are timed only when they end, a change of clock takes as long as they do to show.
-    window_s = max(WINDOW_S, 2 * reading.lag_s)
-    kept = 1 - min((reading.end_s - tail.heard_s) / window_s, new.count / least_count, 1.0)
-    if old.over.keys() != new.over.keys():  # The edges have changed.
+    old, age_s, seconds = tail.window, reading.end_s - tail.began_s, reading.end_s - tail.heard_s
+    if age_s < OPENING_S or old.over.keys() != new.over.keys():  # Other edges cannot be added to these.
         kept = 0.0
+    else:
+        # Where requests are timed only when they end, a change of clock takes as long as they do to show.
+        window_s = max(min(AGE_SHARE * age_s, WINDOW_S), 2 * reading.lag_s)
+        kept = 1 - min(seconds / window_s, allowed_share * new.count / WINDOW_LATE, 1.0)
     over = {edge: kept * old.over.get(edge, 0.0) + count for edge, count in new.over.items()}
     window = Lateness(kept * old.count + new.count, over, new.edge_s)
-    earned, allowance = allowed_share * new.count - new.late, allowed_share * max(window.count, least_count)
-    credit = min(max(tail.credit + earned, -MAX_DEBT * allowance), MAX_CREDIT * allowance)
-    uncapped = min(max(tail.uncapped_credit + earned, -MAX_DEBT * allowance), 0.0) if cap_ratio == 1 else 0.0
-    aim = AIM + AIM_PER_CREDIT * max(credit, 0.0) / allowance
-    return Tail(
-        heard_s=reading.end_s,
-        window=window,
-        cap_ratio=tail.cap_ratio + (cap_ratio - tail.cap_ratio) * new.count / window.count,
-        used=_exceeded_by(aim * allowed_share * window.count, window),
-        credit=credit,
-        uncapped_credit=uncapped,
-        missed=credit < 0 and uncapped < -allowance,
-    )
+    # Most late requests come under the lowest caps, so a while at full speed hardly raises this mean.
+    weight = new.count / window.count
+    risk = (1 - weight) * math.pow(tail.cap_ratio, -STEEPNESS) + weight * math.pow(cap_ratio, -STEEPNESS)
+    span_s, mean_ratio = kept * tail.span_s + seconds, math.pow(risk, -1 / STEEPNESS)
+    return replace(tail, heard_s=reading.end_s, window=window, span_s=span_s, cap_ratio=mean_ratio)
+
+
+def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, capped: bool) -> Tail:
+    per_second = tail.window.count / max(tail.span_s, OPENING_S)
+    allowance = max(allowed_share * per_second * WINDOW_S, WINDOW_LATE)
+    earned, least = allowed_share * new.count - new.late, -MAX_DEBT * allowance
+    credit = min(max(tail.credit + earned, least), MAX_CREDIT * allowance)
+    uncapped = 0.0 if capped else min(max(tail.uncapped_credit + earned, least), 0.0)
+    return replace(tail, credit=credit, uncapped_credit=uncapped, allowance=allowance)
+
+
+def _used(tail: Tail, allowed_share: float) -> float:
+    """The clock at which the aim would be met, as a share of the cap under which the window's requests ran.
+
+    The histogram gives one answer, if latency follows the clock. That overshoots where a queue has made a
+    few requests very late, so the count of late requests gives another, and the smaller step is taken.
+    """
+    window = tail.window
+    if allowed_share * window.count < 1:  # So few requests prove nothing, even if all were in time.
+        return math.inf
+    aimed = tail.aim * allowed_share * window.count
+    by_latency, by_count = _exceeded_by(aimed, window), math.pow(window.late / aimed, 1 / STEEPNESS)
+    return min(by_latency, by_count) if window.late > aimed else max(by_latency, by_count)
 
 
 def _exceeded_by(count: float, window: Lateness) -> float:
@@ -108,7 +155,7 @@ def _exceeded_by(count: float, window: Lateness) -> float:
 
     Between two edges the tail is taken to be a power law. It is infinite if the window cannot show it.
     """
-    least = max(0.5, LEAST_SHARE * count)
+    least = LEAST_SHARE * count
     points = [(edge, max(over, least)) for edge, over in window.over.items()]
     # Without a point below the lowest edge, a target on that edge would never show any room.
     points.insert(0, (points[0][0] / 2, max(window.count, 2 * count, 1.0)))
