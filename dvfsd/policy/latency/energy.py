@@ -62,7 +62,9 @@ class _ServerCurve(Curve):
         return self._choices[key]
 
     def _mean_w(self, cap_mhz: int | None) -> float:
-        busy = busy_share_at(self.busy_share, 1 + self.at(cap_mhz).slowdown, self.traffic)
+        # The curve's own busy share leaves out long pauses, and the model's counts the time that caps added.
+        uncapped = min(self.busy_share, self.model.busy_share or 1.0)
+        busy = busy_share_at(uncapped, 1 + self.at(cap_mhz).slowdown, self.traffic)
         busy_w, idle_w = self.watts(cap_mhz)
         return busy * busy_w + (1 - busy) * idle_w
 

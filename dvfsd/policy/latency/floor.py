@@ -109,7 +109,7 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     queue_level = next_level(control.queue_level, for_queues, seconds, fresh=sink_per_s > 0)
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
     most_used = max([used / AIM, for_queues, *(tail.used for tail in tails.values())])
-    most_used = math.ceil(min(most_used or 1.0, 1.0) * STEPS) / STEPS
+    most_used = math.ceil(min(most_used or control.used, 1.0) * STEPS) / STEPS
     slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
     level = max(level, LOWEST_LEVEL)
     return Control(replace(floor, ratio=ratio), level, moved_s, queued, queue_level, tails, most_used, slow)
