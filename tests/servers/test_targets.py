@@ -16,6 +16,7 @@ from dvfsd.engine.holds import Hold
 from dvfsd.jobs.choice import Choice
 from dvfsd.jobs.records import Job, JobKind
 from dvfsd.jobs.request import Request
+from dvfsd.policy.latency.energy import UNTRIED_SHARE
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 from dvfsd.servers.records import ServerReading
 from dvfsd.sim.jobs import Step
@@ -311,6 +312,19 @@ def test_latency_sensitive_holds_beside_a_target(start):
     capped = [each for each in decisions if each.setting.cap_mhz]
     assert min(each.setting.cap_mhz for each in capped) >= H100.boost_mhz / 1.05 - 15
     assert "latency-sensitive" in capped[0].reason
+
+
+def test_replies_are_tried_below_the_profiles_lowest_clock_a_step_at_a_time(start):
+    node = start(ServerTarget(URL, time_per_token=1.0, time_to_first_token=20.0), per_second=lambda _: 1.0)
+    node.run(1)
+    (terms,) = node.engine.terms.values()
+    lowest_mhz = profiled_mhz = max(curve[0].sm_mhz for curve in terms.profile.curves.values())
+    for _ in range(180):
+        node.run(1)
+        cap_mhz = node.caps_mhz[0] or math.inf
+        assert cap_mhz >= (1 - UNTRIED_SHARE) * lowest_mhz
+        lowest_mhz = min(lowest_mhz, cap_mhz)
+    assert lowest_mhz < (1 - UNTRIED_SHARE) * profiled_mhz
 
 
 def prompts(per_second):

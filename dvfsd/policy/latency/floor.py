@@ -8,8 +8,9 @@ the last minute's readings, and the worst one decides.
 2. Latency above the aim, which later requests have not made up for, is an overrun. It raises the floor above
    the level. A whole minute above the limit means full speed.
 3. The level drifts up towards that floor, so it settles where overruns are small and rare.
-4. Queues (`queues.py`) and percentile targets (`tails.py`) have levels of their own. The floor is the highest
-   of them all.
+4. Queues (`queues.py`) and percentile targets (`tails.py`) ask for floors of their own, and the highest wins.
+5. A burst is a queue or a large overrun. What bursts needed is remembered for minutes, and the floor stays
+   above that, since the next one will come sooner than a scrape can show it.
 """
 
 import math
@@ -21,7 +22,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.config.records import Latency, Server
-from dvfsd.policy.latency.queues import needed_ratio, next_level, standing
+from dvfsd.policy.latency.queues import needed_ratio, standing
 from dvfsd.policy.latency.tails import Key, Tail, advance_tails
 from dvfsd.policy.records import ClockFloor, FloorCause
 from dvfsd.servers.records import Labels, ServerReading, Timing
@@ -31,8 +32,11 @@ AIM = 0.9  # Latency above this share of its target raises the floor, well befor
 GAIN = 4.0  # An overrun of 1% of the latency that the minute allows adds this many percent of the top clock.
 SINK_PER_S = 0.03  # The level sinks this fast at zero latency, and more slowly as latency nears `LIMIT`.
 RISE_S = 7.0  # The level follows the floor upwards with this time constant.
-# The level stays above this share of the top clock. Voltage has stopped falling well before that, and a burst
-# that met a lower clock would take too long.
+BURST_OVERRUN = 0.05  # A smaller overrun is only the level finding its place.
+# The memory of bursts rises towards what they need with the first of these time constants, and fades with the
+# second. A server that often has them then runs evenly, which costs less than to crawl and race in turn.
+BURST_RISE_S, BURST_FADE_S = 30.0, 300.0
+# The level stays above this share of the top clock, since a burst that met a lower clock would take too long.
 LOWEST_LEVEL = 0.2
 FRESH_S = 5.0  # One measurement lets the level sink for this long.
 # Where a request is timed only when it ends, the level sinks by no more than this share of its room in the
@@ -55,7 +59,7 @@ class Control(Struct, frozen=True):
     level: float = 1.0
     moved_s: float = -math.inf  # When the floor took its present height.
     queued: frozenset[Labels] = frozenset()  # The queues that have grown, and have not emptied since.
-    queue_level: float = 0.0
+    burst_level: float = 0.0  # What recent bursts have needed.
     tails: Mapping[Key, Tail] = {}
     # The share of the tightest target that is used, in whole steps. It is 1 unless there is known to be room.
     used: float = 1.0
@@ -87,7 +91,7 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     queued = standing(minute, control.queued)
     for_queues = needed_ratio(minute, queued, server.strictest_s.get(Latency.TIME_TO_FIRST_TOKEN), tails)
     for_means = 1.0 if used > LIMIT else min(level + GAIN * overrun, 1.0)
-    wanted = max(for_means, for_queues, control.queue_level)
+    wanted = max(for_means, for_queues, control.burst_level)
 
     floor = replace(before, ratio=wanted, cause=FloorCause.QUEUE if for_queues == 1 else FloorCause.TARGET)
     if worst := max(shares, key=shares.__getitem__, default=None):
@@ -106,13 +110,20 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     sink_per_s = _sink_per_s(minute, server.strictest_s, level) if in_force else 0.0
     if used <= LIMIT and for_queues < 1:
         level -= sink_per_s * (1 - used / LIMIT) * min(seconds, FRESH_S)
-    queue_level = next_level(control.queue_level, for_queues, seconds, fresh=sink_per_s > 0)
+    for_burst = max(for_queues, for_means if overrun > BURST_OVERRUN else 0.0)
+    burst_level = _remembered(control.burst_level, for_burst, seconds, fresh=sink_per_s > 0)
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
     most_used = max([used / AIM, for_queues, *(tail.used for tail in tails.values())])
     most_used = math.ceil(min(most_used or control.used, 1.0) * STEPS) / STEPS
     slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
     level = max(level, LOWEST_LEVEL)
-    return Control(replace(floor, ratio=ratio), level, moved_s, queued, queue_level, tails, most_used, slow)
+    return Control(replace(floor, ratio=ratio), level, moved_s, queued, burst_level, tails, most_used, slow)
+
+
+def _remembered(burst_level: float, needed: float, seconds: float, *, fresh: bool) -> float:
+    """The memory of bursts after these seconds. Like the level, it sinks only on fresh measurements."""
+    burst_level += max(needed - burst_level, 0.0) * min(seconds / BURST_RISE_S, 1.0)
+    return burst_level * math.exp(-seconds / BURST_FADE_S) if fresh else burst_level
 
 
 def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:

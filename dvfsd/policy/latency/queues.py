@@ -13,12 +13,6 @@ from dvfsd.servers.records import Labels, ServerReading, overlap
 
 LONG_QUEUE = 4  # Fewer requests wait for a moment at any load, so they count only if their number grows.
 PACE_S = 3.0  # The pace at which requests leave a queue is a mean over this long.
-# Under a target for the mean, a wait of this share of that for the first token means full speed. The rest is
-# for reading the prompt, and for a burst on top.
-WAIT_SHARE = 0.5
-# The queues' level rises towards what they need with the first of these time constants, and fades with the
-# second. A server that queues often then runs evenly, which takes less energy than to crawl and race in turn.
-RISE_S, FADE_S = 30.0, 300.0
 
 
 def standing(minute: Sequence[ServerReading], before: Set[Labels]) -> frozenset[Labels]:
@@ -33,7 +27,7 @@ def standing(minute: Sequence[ServerReading], before: Set[Labels]) -> frozenset[
 def needed_ratio(
     minute: Sequence[ServerReading], queues: Set[Labels], target_s: float | None, tails: Mapping[Key, Tail]
 ) -> float:
-    """The share of the top clock that these queues need. It is the share of the allowed wait that they take.
+    """The share of the top clock that these queues need, which rises to 1 as their wait reaches its limit.
 
     With no target for the first token no wait is known to be acceptable, so any queue means full speed.
     """
@@ -44,23 +38,18 @@ def needed_ratio(
     return min(max(_wait_s(minute, each) / _wait_share(each, tails) for each in queues) / target_s, 1.0)
 
 
-def next_level(level: float, needed: float, seconds: float, *, fresh: bool) -> float:
-    """The level that recent queues leave behind. It fades only while latencies are measured."""
-    level += max(needed - level, 0.0) * min(seconds / RISE_S, 1.0)
-    return level * math.exp(-seconds / FADE_S) if fresh else level
-
-
 def _wait_share(labels: Labels, tails: Mapping[Key, Tail]) -> float:
     """The share of the target for the first token that a request may wait.
 
-    Under a percentile target it follows the aim, so the fuller the account, the longer the wait.
+    A mean leaves room for some to wait all of it. Under a percentile target the share follows the aim, so a
+    fuller account bears a longer wait.
     """
     aims = (
         min(tail.aim, 1.0)
         for (target, stream), tail in tails.items()
         if target.latency is Latency.TIME_TO_FIRST_TOKEN and overlap(labels, stream)
     )
-    return min(aims, default=WAIT_SHARE)
+    return min(aims, default=1.0)
 
 
 def _grows(minute: Sequence[ServerReading], labels: Labels) -> bool:

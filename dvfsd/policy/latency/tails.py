@@ -29,8 +29,7 @@ WINDOW_S = 300.0
 # The window grows until it allows this many late requests. With fewer, their share is only chance.
 WINDOW_LATE = 5.0
 AGE_SHARE = 1 / 3  # A young stream's window is this share of its age, so that its level is found quickly.
-# A stream's first requests meet cold caches and a backlog. The account pays for those of this many seconds,
-# but the window does not keep them.
+# A stream's first requests meet cold caches and a backlog, so those of this many seconds are not judged.
 OPENING_S = 5.0
 # The share of late requests is taken to fall with this power of the clock, so that 12% more clock halves it.
 # Tails are mostly steeper than that, and a step that goes too far is taken back as the window fills.
@@ -101,7 +100,8 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
         tail = _with_window(
             tails.get(key) or Tail(reading.end_s, reading.end_s), share, new, reading, cap_ratio
         )
-        tail = _with_account(tail, share, new, capped=cap_ratio < 1)
+        if reading.end_s - tail.began_s >= OPENING_S:
+            tail = _with_account(tail, share, new, capped=cap_ratio < 1)
         kept[key] = replace(tail, used=_used(tail, share))
     if len(kept) <= MAX_TAILS:
         return kept

@@ -1,0 +1,90 @@
+"""A server's floor, from readings that are made to order."""
+
+from collections import deque
+
+import pytest
+
+from dvfsd.config.records import Latency
+from dvfsd.config.schema import ServerTarget
+from dvfsd.policy.latency.floor import LOWEST_LEVEL, advance, unmeasured
+from dvfsd.servers.reader import SCRAPE_S
+from dvfsd.servers.records import Lateness, ServerReading, Timing
+
+FIRST_TOKEN = Latency.TIME_TO_FIRST_TOKEN
+EDGES_S = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
+STREAM, OTHER = (frozenset({("engine", name)}) for name in "01")
+
+
+class Driven:
+    """A server with a target of 1 s to the first token, whose cap is always its floor."""
+
+    def __init__(self, target):
+        self.server = ServerTarget("http://localhost/metrics", time_to_first_token=target).server
+        self.control, self.minute, self.now_s = unmeasured(self.server), deque(maxlen=120), 0.0
+
+    @property
+    def ratio(self):
+        return self.control.floor.ratio
+
+    def run(self, seconds, took_s, count=5, waiting=0):
+        """In each scrape, every stream in `took_s` has `count` requests that took that long."""
+        for _ in range(round(seconds / SCRAPE_S)):
+            self.now_s += SCRAPE_S
+            timings = {(FIRST_TOKEN, each): Timing(count * s, count) for each, s in took_s.items()}
+            lateness = {
+                (target, each): Lateness(count, {edge: count * (s > edge) for edge in EDGES_S}, 1.0)
+                for target in self.server.percentiles
+                for each, s in took_s.items()
+            }
+            queues = {STREAM: waiting}
+            self.minute.append(
+                ServerReading("", self.now_s, queues=queues, timings=timings, lateness=lateness)
+            )
+            self.control = advance(self.control, self.server, self.minute, self.ratio)
+
+
+def test_a_quiet_hour_does_not_hide_one_stream_that_turns_late():
+    server = Driven({"p99": 1.0})
+    server.run(3600, {STREAM: 0.05, OTHER: 0.05})
+    assert server.ratio == LOWEST_LEVEL
+    server.run(10, {STREAM: 0.05, OTHER: 2.0})
+    assert server.ratio == 1
+
+
+def test_a_cluster_that_the_account_can_pay_for_raises_the_floor_but_does_not_lift_the_cap():
+    server = Driven({"p99": 1.0})
+    server.run(900, {STREAM: 0.05})
+    server.run(SCRAPE_S, {STREAM: 8.0}, count=50)
+    assert LOWEST_LEVEL < server.ratio < 0.5
+
+
+@pytest.mark.parametrize(("slow_s", "ratio"), [(2, LOWEST_LEVEL), (10, 1)])
+def test_only_the_first_seconds_of_a_stream_pass_for_a_warm_up(slow_s, ratio):
+    server = Driven({"p99": 1.0})
+    server.run(slow_s, {STREAM: 8.0})
+    server.run(40, {STREAM: 0.05})
+    assert server.ratio == ratio
+
+
+def test_a_longer_queue_asks_for_a_higher_floor_and_holds_it_there():
+    ratios = []
+    for waiting in (4, 7, 12):  # Ten requests leave the queue in a second.
+        server = Driven(1.0)
+        server.run(120, {STREAM: 0.05})
+        server.run(10, {STREAM: 0.05}, waiting=waiting)
+        ratios.append(server.ratio)
+    assert LOWEST_LEVEL < ratios[0] < ratios[1] < ratios[2] == 1
+
+
+@pytest.mark.parametrize("target", [1.0, {"p99": 1.0}])
+def test_a_burst_is_remembered_until_fresh_latencies_outweigh_it(target):
+    server = Driven(target)
+    server.run(120, {STREAM: 0.05})
+    server.run(30, {STREAM: 0.05}, waiting=20)
+    server.run(10, {STREAM: 0.05})
+    remembered = server.ratio
+    assert 0.5 < remembered < 1
+    server.run(600, {})
+    assert server.ratio >= remembered - 0.05
+    server.run(600, {STREAM: 0.05})
+    assert server.ratio == LOWEST_LEVEL
