@@ -35,7 +35,7 @@ RISE_S = 7.0  # The level follows the floor upwards with this time constant.
 BURST_OVERRUN = 0.05  # A smaller overrun is only the level finding its place.
 # The memory of bursts rises towards what they need with the first of these time constants, and fades with the
 # second. A server that often has them then runs evenly, which costs less than to crawl and race in turn.
-BURST_RISE_S, BURST_FADE_S = 30.0, 300.0
+BURST_RISE_S, BURST_FADE_S = 10.0, 300.0
 # The level stays above this share of the top clock, since a burst that met a lower clock would take too long.
 LOWEST_LEVEL = 0.2
 FRESH_S = 5.0  # One measurement lets the level sink for this long.

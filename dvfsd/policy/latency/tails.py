@@ -46,7 +46,7 @@ OVERDRAFT = 0.25
 MAX_CREDIT = (
     2.0  # The account holds at most this many allowances, so a quiet day does not pay for a bad hour.
 )
-MAX_DEBT = 1.0  # It owes at most this many allowances, so that a bad hour does not cost a day at full speed.
+MAX_DEBT = 2.0  # It owes at most this many allowances, so that a bad hour does not cost a day at full speed.
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -130,9 +130,10 @@ def _with_window(
 def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, capped: bool) -> Tail:
     per_second = tail.window.count / max(tail.span_s, OPENING_S)
     allowance = max(allowed_share * per_second * WINDOW_S, WINDOW_LATE)
-    earned, least = allowed_share * new.count - new.late, -MAX_DEBT * allowance
-    credit = min(max(tail.credit + earned, least), MAX_CREDIT * allowance)
-    uncapped = 0.0 if capped else min(max(tail.uncapped_credit + earned, least), 0.0)
+    earned = allowed_share * new.count - new.late
+    credit = min(max(tail.credit + earned, -MAX_DEBT * allowance), MAX_CREDIT * allowance)
+    # This balance only tells whether full speed misses the target, so it owes little and soon recovers.
+    uncapped = 0.0 if capped else min(max(tail.uncapped_credit + earned, -2 * OVERDRAFT * allowance), 0.0)
     return replace(tail, credit=credit, uncapped_credit=uncapped, allowance=allowance)
 
 
