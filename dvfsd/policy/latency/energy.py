@@ -32,18 +32,24 @@ class _ServerCurve(Curve):
         super().__init__(curve.model, curve.amounts, curve.slowdown_of, curve.heat)
         self.traffic = traffic
         profiled_mhz = max(profile.curves[each][0].sm_mhz for each in BUSY_CLASSES)
-        self.known_mhz = min([profiled_mhz, *curve.model.measured_mhz])  # Power is known down to this clock.
+        self._edge_mhz = min(curve.model.measured_mhz, default=profiled_mhz)
+        self.known_mhz = min(self._edge_mhz, profiled_mhz)  # The lowest clock that is measured or profiled.
         self._choices: dict[tuple[Feasible, float], int | None] = {}
 
     def at(self, cap_mhz: int | None) -> Impact:
         return replace(super().at(cap_mhz), margin=0.0, hidden=0.0)
 
     def watts(self, cap_mhz: int | None) -> Watts:
-        """Below what is known the voltage has stopped falling, so the power of work follows the clock."""
-        if cap_mhz is None or cap_mhz >= self.known_mhz:
-            return super().watts(cap_mhz)
-        busy_w, idle_w = super().watts(self.known_mhz)
-        return Watts(idle_w + (busy_w - idle_w) * cap_mhz / self.known_mhz, idle_w)
+        """Below the clocks that were measured, the power of work falls at least in step with the clock.
+
+        The fit is rough there. If it wrongly promised nothing, no lower clock would be tried to correct it.
+        """
+        fitted = super().watts(cap_mhz)
+        if cap_mhz is None or cap_mhz >= self._edge_mhz:
+            return fitted
+        busy_w, idle_w = super().watts(self._edge_mhz)
+        in_step_w = idle_w + (busy_w - idle_w) * cap_mhz / self._edge_mhz
+        return Watts(min(fitted.busy, in_step_w), min(fitted.idle, idle_w))
 
     def energy_ratio(self, cap_mhz: int | None, host_w: float = 0.0) -> float:
         """The energy under a cap, over that with none.

@@ -43,9 +43,8 @@ LEAST_SHARE = 0.1  # An empty bucket is taken to hold this share of the late req
 # The account may owe this many allowances before the cap is lifted, so that one early cluster does not cost
 # minutes at full speed.
 OVERDRAFT = 0.25
-MAX_CREDIT = (
-    2.0  # The account holds at most this many allowances, so a quiet day does not pay for a bad hour.
-)
+# The account holds at most this many allowances, so that a quiet day does not pay for a bad hour.
+MAX_CREDIT = 2.0
 MAX_DEBT = 2.0  # It owes at most this many allowances, so that a bad hour does not cost a day at full speed.
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
