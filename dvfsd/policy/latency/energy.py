@@ -32,8 +32,10 @@ class _ServerCurve(Curve):
         super().__init__(curve.model, curve.amounts, curve.slowdown_of, curve.heat)
         self.traffic = traffic
         profiled_mhz = max(profile.curves[each][0].sm_mhz for each in BUSY_CLASSES)
-        self._edge_mhz = min(curve.model.measured_mhz, default=profiled_mhz)
-        self.known_mhz = min(self._edge_mhz, profiled_mhz)  # The lowest clock that is measured or profiled.
+        measured_mhz = min(curve.model.measured_mhz, default=profiled_mhz)
+        self.known_mhz = min(measured_mhz, profiled_mhz)  # The lowest clock that is measured or profiled.
+        # Clients that wait lose throughput to a clock that is tried in vain, so for them the fit is believed.
+        self._edge_mhz = measured_mhz if traffic.keeps_pace else self.known_mhz
         self._choices: dict[tuple[Feasible, float], int | None] = {}
 
     def at(self, cap_mhz: int | None) -> Impact:

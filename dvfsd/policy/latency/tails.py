@@ -19,7 +19,7 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.config.records import Percentile
+from dvfsd.config.records import Latency, Percentile
 from dvfsd.policy.records import TailSnapshot
 from dvfsd.servers.records import Labels, Lateness, ServerReading
 
@@ -38,6 +38,10 @@ STEEPNESS = 6.0
 # credit for the next cluster.
 AIM = 0.5
 AIM_PER_ALLOWANCE = 0.5  # Each allowance in the account adds this to the aim.
+# For a time per token, each allowance adds this instead. Long prompts make some steps late at any clock, and
+# the aim must pass their share before any cap is set.
+TOKEN_AIM_PER_ALLOWANCE = 1.25
+MOST_AIM = 1.5  # Even a full account is spent no faster than this.
 LEAST_AIM = 0.25  # A debt lowers the aim no further, since a lower one would hardly repay it sooner.
 LEAST_SHARE = 0.1  # An empty bucket is taken to hold this share of the late requests that are aimed at.
 # The account may owe this many allowances before the cap is lifted, so that one early cluster does not cost
@@ -72,7 +76,7 @@ class Tail(Struct, frozen=True):
     @property
     def aim(self) -> float:
         """The part of the allowed share of late requests that is aimed at."""
-        return max(AIM + AIM_PER_ALLOWANCE * self.credit / self.allowance, LEAST_AIM)
+        return min(max(AIM + AIM_PER_ALLOWANCE * self.credit / self.allowance, LEAST_AIM), MOST_AIM)
 
     @property
     def overdrawn(self) -> bool:
@@ -101,7 +105,7 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
         )
         if reading.end_s - tail.began_s >= OPENING_S:
             tail = _with_account(tail, share, new, capped=cap_ratio < 1)
-        kept[key] = replace(tail, used=_used(tail, share))
+        kept[key] = replace(tail, used=_used(tail, key[0]))
     if len(kept) <= MAX_TAILS:
         return kept
     return dict(nlargest(MAX_TAILS, kept.items(), key=lambda item: (item[1].heard_s, item[1].level)))
@@ -136,16 +140,21 @@ def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, capped: bo
     return replace(tail, credit=credit, uncapped_credit=uncapped, allowance=allowance)
 
 
-def _used(tail: Tail, allowed_share: float) -> float:
+def _used(tail: Tail, target: Percentile) -> float:
     """The clock at which the aim would be met, as a share of the cap under which the window's requests ran.
 
-    The histogram gives one answer, if latency follows the clock. That overshoots where a queue has made a
-    few requests very late, so the count of late requests gives another, and the smaller step is taken.
+    The histogram gives the answer if latency follows the clock, as a step's time does. That overshoots where
+    a queue has made a few first tokens very late. For those, the count of late requests gives a second
+    answer, and the smaller step is taken.
     """
     window = tail.window
-    if allowed_share * window.count < 1:  # So few requests prove nothing, even if all were in time.
+    if (allowed := target.allowed_share * window.count) < 1:  # So few prove nothing, even if none was late.
         return math.inf
-    aimed = tail.aim * allowed_share * window.count
+    if target.latency is Latency.TIME_PER_TOKEN:
+        # The credit is set against the window as it is, so that a young stream soon has a high enough aim.
+        aim = min(AIM + TOKEN_AIM_PER_ALLOWANCE * tail.credit / allowed, MOST_AIM)
+        return _exceeded_by(max(aim, tail.aim) * allowed, window)
+    aimed = tail.aim * allowed
     by_latency, by_count = _exceeded_by(aimed, window), math.pow(window.late / aimed, 1 / STEEPNESS)
     return min(by_latency, by_count) if window.late > aimed else max(by_latency, by_count)
 
