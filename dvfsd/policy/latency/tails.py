@@ -43,6 +43,9 @@ AIM_PER_ALLOWANCE = 0.5  # Each allowance in the account adds this to the aim.
 TOKEN_AIM_PER_ALLOWANCE = 1.25
 MOST_AIM = 1.5  # Even a full account is spent no faster than this.
 LEAST_AIM = 0.25  # A debt lowers the aim no further, since a lower one would hardly repay it sooner.
+# The forecast takes this aim, which is midway between an empty account's and the most that can be kept up. An
+# observed server never spends its credit, so its own aim would promise too much.
+USUAL_AIM = 0.75
 LEAST_SHARE = 0.1  # An empty bucket is taken to hold this share of the late requests that are aimed at.
 # The account may owe this many allowances before the cap is lifted, so that one early cluster does not cost
 # minutes at full speed.
@@ -71,7 +74,8 @@ class Tail(Struct, frozen=True):
     credit: float = 0.0  # How many late requests the account could still pay for.
     uncapped_credit: float = 0.0  # The balance since the last cap was lifted, but never above 0.
     allowance: float = WINDOW_LATE
-    used: float = 1.0  # The clock at which the aim would be met, as a share of `cap_ratio`.
+    correction: float = 1.0  # The clock at which the aim would be met, as a share of `cap_ratio`.
+    used: float = 1.0  # The same for the usual aim.
 
     @property
     def aim(self) -> float:
@@ -90,7 +94,7 @@ class Tail(Struct, frozen=True):
     @property
     def level(self) -> float:
         """The lowest clock that keeps the target, as a share of the top clock."""
-        return 1.0 if self.overdrawn else min(self.cap_ratio * self.used, 1.0)
+        return 1.0 if self.overdrawn else min(self.cap_ratio * self.correction, 1.0)
 
 
 def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float) -> Mapping[Key, Tail]:
@@ -105,7 +109,8 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
         )
         if reading.end_s - tail.began_s >= OPENING_S:
             tail = _with_account(tail, share, new, capped=cap_ratio < 1)
-        kept[key] = replace(tail, used=_used(tail, key[0]))
+        correction, used = (_correction(tail.window, key[0], aim) for aim in (_aim(tail, key[0]), USUAL_AIM))
+        kept[key] = replace(tail, correction=correction, used=used)
     if len(kept) <= MAX_TAILS:
         return kept
     return dict(nlargest(MAX_TAILS, kept.items(), key=lambda item: (item[1].heard_s, item[1].level)))
@@ -140,23 +145,28 @@ def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, capped: bo
     return replace(tail, credit=credit, uncapped_credit=uncapped, allowance=allowance)
 
 
-def _used(tail: Tail, target: Percentile) -> float:
-    """The clock at which the aim would be met, as a share of the cap under which the window's requests ran.
+def _aim(tail: Tail, target: Percentile) -> float:
+    """For a time per token, credit is set against the window as it is, so a young stream soon aims high."""
+    if target.latency is not Latency.TIME_PER_TOKEN:
+        return tail.aim
+    allowances = tail.credit / (target.allowed_share * tail.window.count)
+    return max(tail.aim, min(AIM + TOKEN_AIM_PER_ALLOWANCE * allowances, MOST_AIM))
 
-    The histogram gives the answer if latency follows the clock, as a step's time does. That overshoots where
-    a queue has made a few first tokens very late. For those, the count of late requests gives a second
-    answer, and the smaller step is taken.
+
+def _correction(window: Lateness, target: Percentile, aim: float) -> float:
+    """The clock at which an aim would be met, as a share of the cap under which the window's requests ran.
+
+    The histogram gives one answer, if latency follows the clock. That overshoots where a few requests were
+    very late, so the count of late requests gives another, and the smaller step is taken. No queue delays a
+    step, so the room under a time per token is read from the histogram alone.
     """
-    window = tail.window
     if (allowed := target.allowed_share * window.count) < 1:  # So few prove nothing, even if none was late.
         return math.inf
-    if target.latency is Latency.TIME_PER_TOKEN:
-        # The credit is set against the window as it is, so that a young stream soon has a high enough aim.
-        aim = min(AIM + TOKEN_AIM_PER_ALLOWANCE * tail.credit / allowed, MOST_AIM)
-        return _exceeded_by(max(aim, tail.aim) * allowed, window)
-    aimed = tail.aim * allowed
+    aimed = aim * allowed
     by_latency, by_count = _exceeded_by(aimed, window), math.pow(window.late / aimed, 1 / STEEPNESS)
-    return min(by_latency, by_count) if window.late > aimed else max(by_latency, by_count)
+    if window.late > aimed:
+        return min(by_latency, by_count)
+    return by_latency if target.latency is Latency.TIME_PER_TOKEN else max(by_latency, by_count)
 
 
 def _exceeded_by(count: float, window: Lateness) -> float:
