@@ -69,7 +69,7 @@ def compare_cap(
         return Comparison(workload, cap_mhz, measured, remark=WORK_CHANGED if long_enough else TOO_SHORT)
     impact, share = curve.at(cap_mhz), capped_share * busy_share(uncapped)
     likeliest = impact.slowdown * (1 - impact.overlap)
-    upper = (impact.slowdown + impact.margin + impact.hidden) * (1 - impact.least_overlap)
+    upper = curve.upper(cap_mhz) * (1 - impact.least_overlap)
     return Comparison(workload, cap_mhz, measured, share * likeliest, share * upper)
 
 

@@ -66,6 +66,7 @@ def _misfit(response: Response, points: Sequence[Point], min_share: float) -> fl
     residual = response.residual(points)
     if abs(residual.mean) <= max(MISFIT_ERRORS * residual.sd, min_share * sum(each.value for each in points)):
         return 0.0
-    # Most of the rows must share the residual, or it comes from a stall or a false reading.
+    # Most of the rows must share the residual, or it comes from a stall or a false reading. So the median
+    # row must have a quarter of an even part of it.
     parts = ((each.value - response.value(each.cap_mhz, each.amounts)) / residual.mean for each in points)
     return residual.mean if median_low(parts) > 1 / (4 * len(points)) else 0.0

@@ -47,23 +47,22 @@ class Gap(NamedTuple):
 def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
     """Estimate a cap's change to the gap from the slowdown that all counters give, and that which bytes give.
 
-    `by_bytes` is None if the job moves too few bytes, or has not yet run both with and without a cap.
+    `by_bytes` is None if the job moves too few bytes, which then rule nothing out.
     """
     if cycles.share < NARROW_SD:
         return Gap()
+    plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
     if by_bytes is None:
-        return Gap(sd=NARROW_SD)
+        return Gap(0.0, NARROW_SD, plausible)
     seen = (by_bytes.mean - by_all.mean) / cycles.share
     # As in Hausman's test, this is the variance of the difference between a noisy and an efficient estimate.
     noise = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12) / cycles.share**2
     gain = _shrinkage(seen, noise)
-    # Bytes that show more slowdown are believed in full. Bytes that show less are hardly believed, since a
-    # copy that runs beside the work keeps its pace under any cap.
+    # Bytes that show less slowdown are hardly believed, since a copy beside the work keeps its pace.
     mean = max(gain * seen, -NARROW_SD * cycles.tensor_part)
     # A gap has been seen only under Tensor Core work, so the error of other work is cut to the narrow one.
     sd = math.sqrt(gain * noise)
     sd -= max(sd - NARROW_SD, 0.0) * (1 - cycles.tensor_part)
-    plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
     largest = min(seen + STANDARD_ERRORS * math.sqrt(noise), plausible)
     return Gap(mean, sd, max(largest - mean, 0.0))
 

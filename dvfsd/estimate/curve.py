@@ -18,7 +18,6 @@ from dvfsd.estimate.model import Model
 from dvfsd.estimate.records import BaselineSource
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.estimate.throttles import Heat
-from dvfsd.gpu.records import Counter
 from dvfsd.sampler.records import Amounts
 
 # Work can slow by this share while utilization.memory stays at 100. That counter reads 100 from about 78% of
@@ -30,6 +29,8 @@ HIDDEN_SLOWDOWN = 92 / 78 - 1
 KNEE_POWER = 3.0
 # Work whose amounts add up to less than this share of its time spends most of that where no counter looks.
 FULL_LOAD = 0.5
+# The bound that the clock sets on a slowdown may be this much too low, since it rests on the reported clock.
+CLOCK_DOUBT = 0.01
 # Work of which more than this share is opaque shows nothing of its progress.
 OPAQUE_SHARE = 0.9
 
@@ -42,7 +43,7 @@ class Watts(NamedTuple):
 class Impact(Struct, frozen=True):
     """What one cap does to the work's time, against no cap."""
 
-    safe_bound: float = 0.0  # The slowdown if the work follows the clock in full, less any slack that it has.
+    worst: float = 0.0  # The slowdown if the work follows the true clock in full, less any slack that it has.
     slowdown: float = 0.0  # The likeliest extra busy time, as a share of the uncapped busy time.
     error: float = 0.0  # The part of its standard error that more time under the cap would shrink.
     margin: float = 0.0  # How far the upper estimate of what the counters show lies above `slowdown`.
@@ -120,6 +121,17 @@ class Curve:
             self._impacts[cap_mhz] = self._impact(cap_mhz)
         return self._impacts[cap_mhz]
 
+    def upper(self, cap_mhz: int | None, tolerance: float = 0.0) -> float:
+        """The upper estimate of a cap's slowdown, with this much of the margin left out.
+
+        Doubt alone cannot make work much slower than the clock, though a measurement can. Opaque work has
+        only the clock to go by.
+        """
+        impact = self.at(cap_mhz)
+        doubt = max(impact.margin - tolerance, 0.0) + impact.hidden
+        past_worst = 0.0 if self.is_opaque else max(CLOCK_DOUBT - tolerance, 0.0)
+        return min(impact.slowdown + doubt, max(impact.slowdown, impact.worst) + past_worst)
+
     def watts(self, cap_mhz: int | None) -> Watts:
         if cap_mhz not in self._watts:
             self._watts[cap_mhz] = Watts(
@@ -140,13 +152,13 @@ class Curve:
         model = self.model
         if model.stretch(cap_mhz) <= model.stretch(self.baseline_mhz):
             return Impact(max(self.safe_bound(cap_mhz), 0.0))
-        slowdown, error, margin = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
+        slowdown, error, margin, gap = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
         bound = self.safe_bound(cap_mhz)
         hidden = self._hidden_by_saturation(cap_mhz) + self._unseen_share * max(bound - slowdown, 0.0)
         # A GPU that waits for its peers has slack, and can slow down without slowing the job. Slack is judged
         # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
-        slowest = (model.expected.share if tried else 1.0) * (1 + bound) - 1
+        slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + gap
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
         impact = Impact(slowest, likeliest, error, margin, hidden)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
@@ -160,7 +172,7 @@ class Curve:
         """The share of the time in which light work may slow with no counter showing it."""
         counted = self.amounts._replace(opaque=0.0)
         time_s = self.model.time.response.value(None, counted)
-        if Counter.GPM not in self.model.expected.card.counters or time_s <= 0:
+        if not self.model.expected.has_gpm or time_s <= 0:
             return 0.0
         return (1 - self.shares.opaque) * max(1 - sum(counted) / time_s / FULL_LOAD, 0.0)
 

@@ -53,12 +53,12 @@ class Estimator:
         self._clocks = UncappedClocks.of(subject.card)
         self._throttles = Throttles()
         self._followed = FollowedKind()
-        self._dips_are_work, self._share = True, 1.0
+        self._dips_are_work, self._load_ratio = True, 1.0
         self._from_gpm = Counter.GPM in subject.card.counters
         self._faint_windows = self._odd_windows = 0
         self._began_s = math.inf  # When the oldest busy row began.
         self._fitted_s = self._tested_s = self._busy_until_s = self._resumed_s = -math.inf
-        self.model = Model(self._rows, Expected(subject.card, subject.profile, self._clocks))
+        self.model = self._fitted()
         self.curve = self.curve_for(self.latest)  # This curve is for the recent mix of work.
 
     def curve_for(self, amounts: Amounts) -> Curve:
@@ -71,28 +71,28 @@ class Estimator:
             self.refit()
 
     def refit(self) -> None:
-        self.model = Model(
-            self._rows, Expected(self.subject.card, self.subject.profile, self._clocks, self._share)
-        )
+        self.model = self._fitted()
         self._fitted_s = self._rows[-1].end_s if self._rows else -math.inf
         self.curve = self.curve_for(self._mix if any(self._mix) else self.latest)
+
+    def _fitted(self) -> Model:
+        card, profile = self.subject.card, self.subject.profile
+        expected = Expected(card, profile, self._clocks, has_gpm=self._from_gpm, load_ratio=self._load_ratio)
+        return Model(self._rows, expected)
 
     def begin_phase(self) -> None:
         """Forget the recent mix in favour of the last window's."""
         self._mix = added(Amounts(), self.latest, PHASE_WINDOWS)
         self.curve = self.curve_for(self._mix)
 
-    def note_share(self, share: float, *, waits: bool) -> None:
-        """Note this GPU's share of a job on several GPUs: its work over that of the busiest one.
-
-        `waits` says that it seems to wait for another GPU.
-        """
+    def note_load(self, load_ratio: float, *, waits: bool) -> None:
+        """Note this GPU's work over that of its job's busiest GPU, and whether it seems to wait."""
         # A dip of utilization.memory usually counts as work that follows the clock. A GPU's waits for its
         # peers look like such dips but shrink under a cap, so the dips of a GPU that waits are left out.
         dips_were_work = self._dips_are_work
-        self._dips_are_work = not waits or Counter.GPM in self.subject.card.counters
-        moved = abs(share - self._share) > SAME_SHARE
-        self._share = share if moved else self._share
+        self._dips_are_work = not waits or self._from_gpm
+        moved = abs(load_ratio - self._load_ratio) > SAME_SHARE
+        self._load_ratio = load_ratio if moved else self._load_ratio
         if self._dips_are_work and not dips_were_work:
             self._start_again()
         elif dips_were_work and not self._dips_are_work:
@@ -137,7 +137,8 @@ class Estimator:
         )
         self._rows = with_window(self._rows, window)
         only_predicts = not (cap_mhz or self.model.measured_mhz)
-        if self._rows[-1].seconds >= ROW_S and now_s - self._tested_s >= only_predicts * PREDICTION_TEST_S:
+        tested_lately = only_predicts and now_s - self._tested_s < PREDICTION_TEST_S
+        if self._rows[-1].seconds >= ROW_S and not tested_lately:
             self._tested_s = now_s
             self._drop_outdated_rows()
         share, longest_s = (

@@ -24,7 +24,7 @@ COMMON_SHARE = 0.3
 # since each pipe has a weight of its own.
 MIN_GPM_RATIO = 0.4
 # Once this share of the recent windows are of another kind, the job has phases. A window that holds a little
-# of the other kind would then pass for a slowdown, so rates must agree as closely as they do without GPM.
+# of the other kind would then pass for a slowdown, so its rate must be close to the kind's latest ones.
 PHASED_SHARE = 0.1
 
 
@@ -51,17 +51,17 @@ class FollowedKind(Struct, frozen=True):
     def follows(self, work: WorkDone, stretch: float) -> bool:
         """Whether this window is of the followed kind."""
         rate, ratio = _rate(work)
-        is_diluted = self.other_share > PHASED_SHARE and 0 < rate < self._least_rate(1 - DIP_DEPTH, stretch)
-        return self._is_near(rate, ratio, stretch) and not is_diluted
+        if not self._is_near(rate, ratio, stretch):
+            return False
+        if self.other_share <= PHASED_SHARE or not rate:
+            return True
+        latest = [each for each in self.rates if self._is_near(each, ratio, 0.0)][-WINDOWS // 3 :]
+        return rate >= max(latest, default=0.0) * (1 - DIP_DEPTH) / (1 + stretch)
 
     def _is_near(self, rate: float, ratio: float, stretch: float) -> bool:
-        return (
-            not (rate and self.top_rate) or self._least_rate(ratio, stretch) <= rate <= self.top_rate / ratio
-        )
-
-    def _least_rate(self, ratio: float, stretch: float) -> float:
         """A cap cannot raise the rate, nor lower it by more than it stretches the clock."""
-        return self.top_rate * ratio / (1 + stretch)
+        top_rate = self.top_rate
+        return not (rate and top_rate) or top_rate * ratio / (1 + stretch) <= rate <= top_rate / ratio
 
 
 def _rate(work: WorkDone) -> tuple[float, float]:

@@ -56,16 +56,6 @@ class Model:
         return shares
 
     @cached_property
-    def unexplained_slowdown(self) -> float:
-        """The delay that this GPU's own caps do not explain, as a share of all of its time under a cap."""
-        # A row that shows no power may have begun before the work did.
-        busy = [row for row in self.rows if row.is_busy and row.shows_power]
-        own_s = self.time.response.value
-        excess_s = sum(row.busy_s - own_s(row.cap_mhz, row.amounts) for row in busy if not row.attributable)
-        capped_s = sum(row.busy_s for row in busy if row.cap_mhz)
-        return max(excess_s / capped_s, 0.0) if capped_s and self.has_reference else 0.0
-
-    @cached_property
     def busy_share(self) -> float:
         """The busy share of all the time in the rows, pauses and capped time included."""
         everything = total(self.rows)

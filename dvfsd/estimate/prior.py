@@ -40,14 +40,16 @@ def expected_ratios(profile: Profile, work_class: WorkClass, from_mhz: float, to
 class Expected:
     """The profile's curves, as they apply to each amount of one job's work."""
 
-    def __init__(self, card: Card, profile: Profile, clocks: UncappedClocks, share: float = 1.0) -> None:
-        """`share` is this GPU's part of the job, over that of the GPU which it waits for."""
-        self.card, self.clocks = card, clocks
+    def __init__(
+        self, card: Card, profile: Profile, clocks: UncappedClocks, *, has_gpm: bool, load_ratio: float
+    ) -> None:
+        """`load_ratio` is this GPU's part of the job, over that of the GPU which it waits for."""
+        self.card, self.clocks, self.has_gpm = card, clocks, has_gpm
         self.stretch = cache(clocks.stretch)
         self.safe_bound = cache(clocks.safe_bound)
         # The seconds that cycles take with no cap, for each second that they would take at the top clock.
         self.per_cycle = (card.max_sm_mhz or clocks.mean_mhz or 1) / (clocks.mean_mhz or 1)
-        self._profile, self.share = profile, share
+        self._profile, self.load_ratio = profile, load_ratio
         self._ratios = cache(self._class_ratios)
 
     def time_shapes(self, mix: Amounts, busy_s: float) -> list[Shape]:
@@ -57,7 +59,7 @@ class Expected:
         """
 
         def shape(ratios: _RatiosAt) -> Shape:
-            return lambda cap_mhz: max(self.share * ratios(cap_mhz).time, 1.0)
+            return lambda cap_mhz: max(self.load_ratio * ratios(cap_mhz).time, 1.0)
 
         return list(map(shape, self._by_amount(mix, busy_s)))
 

@@ -20,7 +20,6 @@ from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import STANDARD_ERRORS, Normal
 from dvfsd.estimate.response import Point, Regressor, Response
 from dvfsd.estimate.rows import Row, total
-from dvfsd.gpu.records import Counter
 from dvfsd.sampler.records import Amounts
 
 BYTES, CYCLES = range(2)
@@ -47,6 +46,7 @@ class Slowdown(NamedTuple):
         float  # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
     )
     margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
+    gap: float  # What a clock gap that is still plausible would add to the mean.
 
 
 class TimeModel:
@@ -69,13 +69,14 @@ class TimeModel:
         growth, gap = self.response.growth(from_mhz, to_mhz, amounts), self._gap(from_mhz, to_mhz)
         cycles_share = self.shares(amounts).cycles
         counter_sd = self.mix.rounding_s / (self.mix.busy_s or 1.0)
-        if Counter.GPM not in self._expected.card.counters:
+        if not self._expected.has_gpm:
             counter_sd = math.hypot(counter_sd, UTILIZATION_SD * growth.mean)
         whole_sd = math.hypot(growth.sd, cycles_share * gap.sd, (1 - cycles_share) * counter_sd)
         return Slowdown(
             mean=growth.mean + cycles_share * gap.mean + self._excess(from_mhz, to_mhz),
             error=growth.sd,
             margin=max(STANDARD_ERRORS * whole_sd, cycles_share * gap.unresolved),
+            gap=cycles_share * gap.unresolved,
         )
 
     def mix_growth(self, cap_mhz: int | None) -> float:
@@ -117,18 +118,20 @@ class TimeModel:
         return Response(regressors, expected.stretch, points, scatter, step_sd)
 
     def _clock_gap(self, from_mhz: int | None, to_mhz: int | None) -> Gap:
-        mix, by_bytes = self.mix, None
+        mix, has_bytes = self.mix, self.mix.bytes_only != self.mix.amounts
         if self._expected.stretch(to_mhz) == self._expected.stretch(from_mhz):
             return Gap()
-        if self._can_check and mix.bytes_only != mix.amounts:
-            by_bytes = self._by_bytes.growth(from_mhz, to_mhz, mix.bytes_only)
+        # Bytes must first have had their chance. Without GPM, work that shows none gets the safe bound.
+        if not (self._can_check and (has_bytes or self._expected.has_gpm)):
+            return Gap(sd=NARROW_SD)
+        by_bytes = self._by_bytes.growth(from_mhz, to_mhz, mix.bytes_only) if has_bytes else None
         return clock_gap(self._by_all(from_mhz, to_mhz), by_bytes, self._cycles)
 
     @cached_property
     def _cycles(self) -> Cycles:
         """Without GPM, Tensor Core work shows only as opaque time, so any of that may be such work."""
         shares = self.shares(self.mix.amounts)
-        if Counter.GPM not in self._expected.card.counters:
+        if not self._expected.has_gpm:
             return Cycles(shares.cycles, 1.0, shares.opaque)
         active_s = self.mix.amounts.tensor * self._expected.per_cycle
         return Cycles(

@@ -77,26 +77,23 @@ def _cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int) -> float
 def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The likeliest slowdown under a cap, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
-    return impact.slowdown * (1 - impact.overlap) * busy_over_measured(curve)
+    return impact.slowdown * (1 - impact.overlap) * busy_share_of_measure(curve)
 
 
 def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The lower estimate of a cap's slowdown, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
     overlap = min(impact.overlap + STANDARD_ERRORS * impact.overlap_error, 1.0)
-    return (impact.slowdown - STANDARD_ERRORS * impact.error) * (1 - overlap) * busy_over_measured(curve)
+    return (impact.slowdown - STANDARD_ERRORS * impact.error) * (1 - overlap) * busy_share_of_measure(curve)
 
 
 def upper_slowdown(curve: Curve, cap_mhz: int | None, budget: float) -> float:
     """What a cap is charged: the upper estimate less the tolerance, in the measure that the budget is of."""
-    impact, scale = curve.at(cap_mhz), busy_over_measured(curve)
-    margin = max(impact.margin - TOLERANCE * budget / scale, 0.0) + impact.hidden
-    # Doubt alone cannot make work slower than the clock, though a measurement can.
-    busy = min(impact.slowdown + margin, max(impact.slowdown, impact.safe_bound))
-    return busy * scale * (1 - impact.least_overlap)
+    scale = busy_share_of_measure(curve)
+    return curve.upper(cap_mhz, TOLERANCE * budget / scale) * scale * (1 - curve.at(cap_mhz).least_overlap)
 
 
-def busy_over_measured(curve: Curve) -> float:
+def busy_share_of_measure(curve: Curve) -> float:
     """The uncapped busy time, as a share of the time that the budget is of."""
     return curve.busy_share if curve.slowdown_of is SlowdownOf.RUN_TIME else 1.0
 

@@ -13,7 +13,7 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MEMORY_S, added
-from dvfsd.policy.choose import busy_over_measured, likely_slowdown, upper_slowdown
+from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, upper_slowdown
 from dvfsd.sampler.records import Amounts
 
 # A debt or a surplus is worked off in this much time.
@@ -49,7 +49,7 @@ class Account:
         self._open: dict[int | None, Spent] = {}
         self._reviewed_s = 0.0  # The balance of the open work, as of the last review.
         self._unreviewed: dict[int | None, Spent] = {}
-        self._changes, self._missed_s = estimator.changes, estimator.missed_s
+        self._estimator, self._changes, self._missed_s = estimator, estimator.changes, estimator.missed_s
 
     def spend(self, cap_mhz: int | None, seconds: float, busy_s: float, amounts: Amounts | None) -> None:
         """Record time under a cap, which the next review will charge for."""
@@ -69,7 +69,7 @@ class Account:
         for cap_mhz, spent in self._open.items():
             curve = estimator.curve_for(spent.amounts if any(spent.amounts) else estimator.latest)
             work_s = spent.busy_s / (1 + curve.at(cap_mhz).slowdown)
-            delay_s = work_s * self._charge(curve, cap_mhz, unexplained) / busy_over_measured(curve)
+            delay_s = work_s * self._charge(curve, cap_mhz, unexplained) / busy_share_of_measure(curve)
             earning_s = spent.seconds - delay_s if self.slowdown_of is SlowdownOf.RUN_TIME else work_s
             self._reviewed_s += self.budget * earning_s - delay_s
         balance_s = self._settled_s + self._reviewed_s
@@ -80,14 +80,18 @@ class Account:
     def _settle(self, estimator: Estimator) -> None:
         """Move a part of the open work's balance into the settled one, and open the work that is new.
 
-        Work is settled as fast as the model forgets it, and all at once after a change in the work.
+        Work is settled as fast as the model forgets it, and all at once after a change in the work. A job's
+        next process has an estimator of its own, which is such a change.
         """
+        is_same = estimator is self._estimator
         kept = math.exp(-sum(spent.seconds for spent in self._unreviewed.values()) / MEMORY_S)
-        if estimator.changes != self._changes:
+        if not is_same or estimator.changes != self._changes:
             kept = 0.0
-        self._settled_s += (1 - kept) * self._reviewed_s - (estimator.missed_s - self._missed_s)
-        self._settled_s = min(self._settled_s, self.budget * DEPTH_S)
-        self._changes, self._missed_s = estimator.changes, estimator.missed_s
+        missed_s = estimator.missed_s - (self._missed_s if is_same else 0.0)
+        self._settled_s = min(
+            self._settled_s + (1 - kept) * self._reviewed_s - missed_s, self.budget * DEPTH_S
+        )
+        self._estimator, self._changes, self._missed_s = estimator, estimator.changes, estimator.missed_s
         for cap_mhz, old in self._open.items():
             if kept * old.seconds > NEGLIGIBLE_S:
                 amounts = added(Amounts(), old.amounts, kept)
@@ -100,5 +104,5 @@ class Account:
         That is its upper estimate or, if that is more, its likeliest one plus the slowdown that other GPUs
         cause.
         """
-        by_others = unexplained * busy_over_measured(curve) if cap_mhz else 0.0
+        by_others = unexplained * busy_share_of_measure(curve) if cap_mhz else 0.0
         return max(upper_slowdown(curve, cap_mhz, self.budget), likely_slowdown(curve, cap_mhz) + by_others)

@@ -15,7 +15,7 @@ from dvfsd.policy.tracked import Tracked
 ALIKE = 0.06
 # One load is clearly below another only by this many standard errors.
 CLEAR_ERRORS = 3.0
-# This many windows are remembered, so that a job which divides its work anew is followed.
+# This many windows are remembered.
 WINDOWS = 30
 # The scatter of the difference between two loads counts one more window, which is off by this share. A few
 # windows may agree by chance.
@@ -25,6 +25,7 @@ ASSUMED_SCATTER = 0.1
 class Loads:
     def __init__(self) -> None:
         self._windows: deque[Mapping[str, float]] = deque(maxlen=WINDOWS)  # Each has the loads by UUID.
+        self._dropped_s = -math.inf  # When one of the GPUs' estimators last started again.
         self._latest: dict[str, float] = {}
         self._caps_mhz: dict[str, int | None] = {}  # The tuned GPUs that have ended the present window.
 
@@ -34,6 +35,11 @@ class Loads:
 
     def note(self, tuned: Mapping[str, Tracked], untuned: Mapping[str, Tracked]) -> None:
         """Take in one poll. A window counts only if all had one cap, since spinning follows the clock."""
+        # Work that has changed may be divided anew.
+        dropped_s = max((gpu.estimator.dropped_s for gpu in tuned.values()), default=-math.inf)
+        if dropped_s > self._dropped_s:
+            self._dropped_s = dropped_s
+            self._windows.clear()
         for uuid, gpu in (*tuned.items(), *untuned.items()):
             if work := gpu.watch.latest.work:
                 self._latest[uuid] = sum(work.bytes_only) / work.seconds

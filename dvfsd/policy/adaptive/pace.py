@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from dvfsd.gpu.records import Counter
+from dvfsd.policy.adaptive.blame import unexplained_slowdown
 from dvfsd.policy.adaptive.team import Team
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.sampler import POLL_S
@@ -30,7 +30,7 @@ class Pace:
         same_time = abs(busiest.last_window_s - own.watch.last_window_s) < POLL_S / 2
         if team and team.is_among_equals(own.terms.card.uuid):
             # Equal GPUs with bursts of work differ by chance, unless GPM has timed both over the same window.
-            waits = same_time and Counter.GPM in own.terms.card.counters
+            waits = same_time and own.estimator.model.expected.has_gpm
         else:
             waits = same_time or team is not None
         return max(own_share, busiest.busy_share) if waits else own_share
@@ -40,7 +40,7 @@ class Pace:
 
         It is the larger of what the job's other nodes seem to cause, and what its slowest GPU here causes.
         """
-        beyond_own = own.estimator.model.unexplained_slowdown if own.terms.spans_nodes else 0.0
+        beyond_own = unexplained_slowdown(own.estimator.model) if own.terms.spans_nodes else 0.0
         by_nodes = own.window_curve.at(cap_mhz).slowdown + beyond_own if beyond_own else 0.0
         return max(by_nodes, self._slowest)
 

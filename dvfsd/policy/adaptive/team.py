@@ -15,6 +15,7 @@ from statistics import median_high
 from dvfsd.base.instant import Instant
 from dvfsd.gpu.records import Card
 from dvfsd.policy.adaptive.account import HORIZON_S
+from dvfsd.policy.adaptive.blame import unexplained_slowdown
 from dvfsd.policy.adaptive.loads import ALIKE, Loads
 from dvfsd.policy.adaptive.probes import probe_clocks_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
@@ -74,31 +75,30 @@ class Team:
 
     def regroup(self) -> None:
         """Sort the GPUs into groups by their shares, and tell each GPU's estimator its share."""
-        loads = {uuid: self._loads.of(uuid) for uuid in self.tuned}
+        loads, known = self._loads, {uuid for group in self._groups for uuid in group}
+        busiest = max((*self.tuned, *self.untuned), key=loads.of)
+        seems_unequal = any(self.may_wait(uuid) or loads.seems_below(uuid, busiest) for uuid in self.tuned)
+        self._in_doubt = seems_unequal and 0 < loads.windows < UNEQUAL_WINDOWS
+        if loads.windows < UNEQUAL_WINDOWS and known == self.tuned.keys():
+            return
         self._groups = []
-        for uuid in sorted(loads, key=lambda each: -loads[each]):
-            name = self.tuned[uuid].terms.card.name
-            alike = (
-                group
-                for group in self._groups
-                if self.tuned[group[0]].terms.card.name == name and not self._loads.is_below(uuid, group[0])
-            )
-            if group := next(alike, None):
+        for uuid in sorted(self.tuned, key=loads.of, reverse=True):
+            if group := next((each for each in self._groups if self._is_like(uuid, each[0])), None):
                 group.append(uuid)
             else:
                 self._groups.append([uuid])
         first = self._groups[0][0]
         for uuid, gpu in self.tuned.items():
-            comparable = (
-                uuid not in self._groups[0] and gpu.terms.card.name == self.tuned[first].terms.card.name
-            )
-            gpu.estimator.note_share(
-                loads[uuid] / loads[first] if comparable else 1.0, waits=self.may_wait(uuid)
-            )
-        busiest = max((*self.tuned, *self.untuned), key=self._loads.of)
-        self._in_doubt = 0 < self._loads.windows < UNEQUAL_WINDOWS and any(
-            self.may_wait(uuid) or self._loads.seems_below(uuid, busiest) for uuid in self.tuned
-        )
+            comparable = uuid not in self._groups[0] and self._is_same_model(uuid, first)
+            load_ratio = loads.of(uuid) / loads.of(first) if comparable else 1.0
+            gpu.estimator.note_load(load_ratio, waits=self.may_wait(uuid))
+
+    def _is_like(self, uuid: str, busier: str) -> bool:
+        return self._is_same_model(uuid, busier) and not self._loads.is_below(uuid, busier)
+
+    def _is_same_model(self, uuid: str, other: str) -> bool:
+        other_gpu = self.tuned.get(other) or self.untuned[other]
+        return self.tuned[uuid].terms.card.name == other_gpu.terms.card.name
 
     def may_wait(self, uuid: str) -> bool:
         """Whether some other GPU seems to have more to do."""
@@ -111,13 +111,10 @@ class Team:
 
     def _untuned_pace_setter(self, uuid: str) -> Card | None:
         """A busy, untuned GPU of the job that is of another model or has more to do than this one."""
-        name = self.tuned[uuid].terms.card.name
-        unequal = (
-            gpu.terms.card
-            for other, gpu in self.untuned.items()
-            if gpu.watch.latest.is_busy and (gpu.terms.card.name != name or self._loads.is_below(uuid, other))
+        working = (other for other in self.untuned if self._loads.of(other))
+        return next(
+            (self.untuned[each].terms.card for each in working if not self._is_like(uuid, each)), None
         )
-        return next(unequal, None)
 
     def sets_pace(self, uuid: str, *, probing: bool) -> bool:
         """Whether this GPU sets the job's pace. While another group is probed, that group may set it."""
@@ -172,7 +169,7 @@ class Team:
         The job pays for its delay, whichever of its GPUs caused it.
         """
         caps_differ = self.spans_nodes or len(self._groups) > 1
-        return gpu.estimator.model.unexplained_slowdown if caps_differ else 0.0
+        return unexplained_slowdown(gpu.estimator.model) if caps_differ else 0.0
 
     def allowance_of(self, uuid: str, allowance: float, budget: float) -> float:
         """The slowdown that one GPU may aim for. Only those that set the pace may spend a surplus.
