@@ -37,6 +37,8 @@ PHASE_WINDOWS = 5
 OPENING_S = 5.0
 # The model is not refitted when this GPU's share of its job moves by less than this.
 SAME_SHARE = 0.03
+# A share that moves by more than this outdates what was measured under caps.
+NEW_SHARE = 0.15
 # A new source of counters, or work too brief to measure, is believed after this many windows in a row.
 PERSISTENT_WINDOWS = 3
 
@@ -91,14 +93,14 @@ class Estimator:
         # peers look like such dips but shrink under a cap, so the dips of a GPU that waits are left out.
         dips_were_work = self._dips_are_work
         self._dips_are_work = not waits or self._from_gpm
-        moved = abs(load_ratio - self._load_ratio) > SAME_SHARE
-        self._load_ratio = load_ratio if moved else self._load_ratio
-        if self._dips_are_work and not dips_were_work:
+        moved = abs(load_ratio - self._load_ratio)
+        self._load_ratio = load_ratio if moved > SAME_SHARE else self._load_ratio
+        if (self._dips_are_work and not dips_were_work) or (moved > NEW_SHARE and self.model.measured_mhz):
             self._start_again()
         elif dips_were_work and not self._dips_are_work:
             self._rows, self._mix = [replace(row, amounts=row.bytes_only) for row in self._rows], Amounts()
             self.refit()
-        elif moved:
+        elif moved > SAME_SHARE:
             self.refit()
 
     def add(

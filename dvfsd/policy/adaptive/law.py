@@ -195,11 +195,12 @@ class Law:
         With `sticky`, a GPU stays at its present cap if that is good enough.
         """
         team, keepers = self.team, self.keepers
-        self.allowance = min(
-            keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
+        # Every account is reviewed, so that its work is charged by the model of its own time.
+        allowances = {
+            uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
             for uuid, gpu in team.tuned.items()
-            if uuid in team.pace_setters
-        )
+        }
+        self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
         choices = {}
         for uuid, gpu in team.tuned.items():
             allowance = team.allowance_of(uuid, self.allowance, self.budget)
