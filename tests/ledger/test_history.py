@@ -191,11 +191,12 @@ def drop_a_table(path):
 
 
 def rename_a_column(path):
-    path.write_bytes(path.read_bytes().replace(b"baseline_j", b"baseline_k", 1))
+    """SQLite may leave stale copies of the schema in the file, so every copy is changed."""
+    path.write_bytes(path.read_bytes().replace(b"baseline_j", b"baseline_k"))
 
 
 def make_a_column_s_name_no_text(path):
-    path.write_bytes(path.read_bytes().replace(b"baseline_j", b"baseline_\xea", 1))
+    path.write_bytes(path.read_bytes().replace(b"baseline_j", b"baseline_\xea"))
 
 
 def forbid_writes_in_the_header(path):
