@@ -4,8 +4,10 @@ from itertools import count
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from dvfsd.config.records import WorkClass
+from dvfsd.estimate.clock_gap import SEEN_GAP
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MAX_ROWS
 from dvfsd.gpu.records import FULL_SPEED
@@ -15,6 +17,7 @@ from testbed.scenarios.slowed import terms_for
 
 TOP_MHZ, CAP_MHZ = 1980, 1800
 STRETCH = TOP_MHZ / CAP_MHZ - 1
+BUSY_W, IDLE_W = 500.0, 120.0
 
 
 class Job:
@@ -42,10 +45,19 @@ class Job:
                 Amounts(dram),
                 from_gpm,
             )
-            end_s = float(next(self.seconds))
-            seen = Observation("GPU", end_s - 1, end_s, FULL_SPEED, WorkClass.COMPUTE)
-            self.estimator.add(seen, work, cap_mhz, job_busy_s=1.0, attributable=True)
+            self.add(work, cap_mhz)
         return self
+
+    def stream(self, dram, cap_mhz=None, busy_s=1.0, energy_j=BUSY_W, swing_w=0.0):
+        """One window of work that only moves bytes, at this share of the peak rate while it is busy."""
+        mhz, moved = cap_mhz or TOP_MHZ, Amounts(dram * busy_s * self.random.gauss(1, 0.003))
+        work = WorkDone(1.0, busy_s, energy_j, (mhz,), frozenset(), busy_s * mhz / TOP_MHZ, moved, moved)
+        self.add(replace(work, from_gpm=True, swing_w=swing_w), cap_mhz)
+
+    def add(self, work, cap_mhz):
+        end_s = float(next(self.seconds))
+        seen = Observation("GPU", end_s - 1, end_s, FULL_SPEED, WorkClass.COMPUTE)
+        self.estimator.add(seen, work, cap_mhz, job_busy_s=work.busy_s, attributable=True)
 
     def impact(self, cap_mhz=CAP_MHZ):
         self.estimator.refit()
@@ -56,6 +68,17 @@ class Job:
 def test_bytes_correct_a_clock_that_is_reported_too_high(gap):
     impact = Job().run(10).run(20, CAP_MHZ, gap=gap).impact()
     assert impact.slowdown == pytest.approx(((1 + STRETCH) / (1 - gap) - 1) / 2, abs=0.007)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_clock_gap_stays_in_the_margin_until_steady_bytes_rule_it_out(seed):
+    job = Job(seed)
+    for _ in range(2):
+        for windows, cap_mhz in ((3, None), (5, CAP_MHZ)):
+            job.run(windows, cap_mhz, lambda: job.random.uniform(0.2, 0.9))
+    # Half of the time goes to Tensor Cores, so the largest gap would add half of itself to the slowdown.
+    assert job.impact().margin > SEEN_GAP / 4
+    assert Job(seed).run(10).run(40, CAP_MHZ).impact().margin < SEEN_GAP / 10
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -95,3 +118,39 @@ def test_a_long_job_keeps_its_references_in_bounded_memory():
     assert job.impact().slowdown == pytest.approx(STRETCH / 2, abs=0.005)
     assert job.estimator.model.has_reference
     assert len(job.estimator.model.rows) <= MAX_ROWS
+
+
+def test_windows_in_which_work_starts_or_stops_do_not_spoil_the_baseline_power():
+    job, swing_w = Job(), BUSY_W - IDLE_W
+    for _ in range(4):
+        # Power lags the counters, so a burst's first window shows too little and its last too much.
+        job.stream(0.6, busy_s=0.6, energy_j=IDLE_W + 0.2 * swing_w, swing_w=swing_w)
+        for _ in range(3):
+            job.stream(0.6)
+        job.stream(0.6, busy_s=0.4, energy_j=IDLE_W + 0.5 * swing_w, swing_w=swing_w)
+        for _ in range(2):
+            job.stream(0.0, busy_s=0.0, energy_j=IDLE_W)
+    job.estimator.refit()
+    assert job.estimator.curve.watts(None) == pytest.approx((BUSY_W, IDLE_W), rel=0.015)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_windows_that_mix_two_kinds_of_work_are_no_slowdown(seed):
+    job, heavy, light = Job(seed), 0.6, 0.1
+    for dram in ([heavy] * 4 + [light] * 2) * 3:
+        job.stream(dram)
+    # The cap slows neither kind, but now the phases end within windows.
+    for _ in range(10):
+        for dram in (*[heavy] * 3, job.random.uniform(0.3, 0.45), light, job.random.uniform(0.3, 0.45)):
+            job.stream(dram, CAP_MHZ)
+    job.estimator.refit()
+    assert job.estimator.curve_for(Amounts(dram=heavy)).upper(CAP_MHZ) < 0.02
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_heavier_opening_does_not_make_the_later_work_of_a_job_with_phases_opaque(seed):
+    job = Job(seed)
+    for dram in [0.9] * 4 + ([0.55] * 8 + [0.1] * 3) * 6 + [0.55] * 8:
+        job.stream(dram)
+    # Only the light phases are opaque, and they have 3 windows in 11.
+    assert job.estimator.curve.shares.opaque < 1 / 3

@@ -1,19 +1,25 @@
 """The sampler, policy, actuator and ledger in a closed loop with one simulated GPU."""
 
 import math
+from random import Random
+from statistics import fmean
 
 import pytest
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.config.records import Mode, WorkClass
+from dvfsd.sampler.records import UTILIZATION_PER_BANDWIDTH
+from dvfsd.sampler.work import MIN_MEMORY_SHARE
 from dvfsd.sim.jobs import Step
-from dvfsd.sim.kernels import KERNELS
+from dvfsd.sim.kernels import KERNELS, Kernel
 from dvfsd.sim.specs import H100, V100
 from testbed.cards import P100
-from testbed.figures import misses
+from testbed.figures import POINT, misses
 from testbed.harness import control, held, safe_mhz, tuned
 from testbed.harness import steady as steady_job
 from testbed.scenarios import dynamics, steady
+from tests.support.policy import Work
 
 BUDGET = 0.05
 CARDS = pytest.mark.parametrize("spec", [H100, V100], ids=["with GPM", "without"])
@@ -75,20 +81,31 @@ def test_a_servers_busy_time_stays_within_budget(spec, latency_sensitive):
     assert misses([dynamics.serving_case(spec, 0.6, latency_sensitive, 0)]) == []
 
 
-@pytest.mark.parametrize(
-    "spec", [H100, V100, replace(V100, refresh_s=1.0)], ids=["GPM", "without", "slow refresh"]
-)
+@CARDS
 def test_an_idle_context_is_capped_and_promptly_released(spec):
     assert misses([dynamics.idle_case(spec, 0)]) == []
 
 
 def test_work_that_ran_under_the_idle_cap_before_utilization_showed_it_is_paid_for():
-    assert misses([dynamics.idle_case(replace(V100, refresh_s=1.0), 1)]) == []
+    """How long it ran unseen depends on where in a refresh it arrived, so this takes many arrivals."""
+    assert misses([dynamics.idle_case(replace(V100, refresh_s=1.0), seed) for seed in range(8)]) == []
 
 
 @pytest.mark.parametrize("name", dynamics.THROTTLED)
 def test_a_throttled_card_is_judged_against_the_clock_that_it_holds(name):
     assert misses([dynamics.throttled_case(name, 0)]) == []
+
+
+@pytest.mark.parametrize("name", [name for name in dynamics.THROTTLED if "limit" in name])
+@pytest.mark.parametrize("job_s", [10, 30])
+def test_a_jobs_first_seconds_under_a_power_limit_are_reported_truly(name, job_s):
+    spec, kernel = dynamics.THROTTLED[name]
+    script = steady_job(KERNELS[kernel], job_s)
+    uncapped = held([spec], script)
+    for seed in range(3):
+        run = tuned([spec], script, control(), str(seed))
+        assert run.reported_saving == pytest.approx(run.saving(uncapped), abs=POINT)
+        assert run.cards[0].reported.slowdown == pytest.approx(run.slowdown(uncapped), abs=POINT)
 
 
 def test_the_energy_of_a_hot_cards_sprints_is_taken_off_its_saving():
@@ -112,5 +129,52 @@ def test_the_slowdown_and_the_saving_of_short_phases_are_reported_truly(spec, ph
 
 @pytest.mark.parametrize("spec", [H100, V100], ids=["with GPM", "without"])
 def test_each_class_is_booked_with_its_own_slowdown(spec):
-    by_class = phased(spec, 8.0, 0)[1].cards[0].by_class
+    kernels = {WorkClass.MEMORY: KERNELS["stream"], WorkClass.COMPUTE: KERNELS["fp32"]}
+    phase_s, slowdowns = 8.0, {work_class: [] for work_class in kernels}
+
+    def script(now):
+        for work_class, kernel in [*kernels.items()] * 19:
+            began_s = now()
+            yield Step(kernel, phase_s)
+            slowdowns[work_class].append((now() - began_s) / phase_s - 1)
+
+    by_class = tuned([spec], script, control(), "0").cards[0].by_class
+    for work_class, true in slowdowns.items():
+        assert by_class[work_class].slowdown == pytest.approx(fmean(true), abs=1.5 * POINT)
     assert by_class[WorkClass.COMPUTE].slowdown > 2 * by_class[WorkClass.MEMORY].slowdown
+
+
+class BelowItsClock(Struct, frozen=True):
+    """Work that under any cap runs 9% below the clock which the card reports."""
+
+    kernel: Kernel
+
+    def at(self, spec, sm_mhz):
+        return self.kernel.at(spec, sm_mhz if sm_mhz >= spec.boost_mhz else 0.91 * sm_mhz)
+
+
+def test_a_clock_gap_that_uneven_bytes_cannot_rule_out_is_held_against_the_budget():
+    def slowdown(seed):
+        random, steps = Random(seed), []
+        for _ in range(20):
+            tensor = replace(KERNELS["tensor"], intensity=0.6, dram=random.uniform(0.05, 0.4))
+            steps += [Step(work, random.uniform(1, 8)) for work in (BelowItsClock(tensor), KERNELS["stream"])]
+        run = tuned([H100], lambda _now: steps, control(), str(seed))
+        return run.slowdown(held([H100], lambda _now: steps))
+
+    # The margin is a 95th percentile, so an odd job may end just over it.
+    *others, worst = slowdowns = sorted(map(slowdown, range(6)))
+    assert max(others) <= BUDGET + POINT
+    assert worst <= BUDGET + 2 * POINT
+    assert fmean(slowdowns) <= BUDGET + POINT / 2
+
+
+@pytest.mark.parametrize("clock_bound", [0.5, 1.0])
+@pytest.mark.parametrize("seed", range(3))
+def test_work_that_utilization_barely_shows_is_not_probed_far_past_its_budget(clock_bound, seed):
+    dram_pct = 1.01 * 100 * MIN_MEMORY_SHARE / UTILIZATION_PER_BANDWIDTH
+    script = steady_job(Work(0.8, clock_bound, dram_pct=dram_pct, pipe_pct=40), 60)
+    uncapped, run = held([V100], script), tuned([V100], script, control(), str(seed))
+    lowest_mhz = min(cap_mhz for _, cap_mhz in run.cards[0].caps if cap_mhz)
+    assert held([V100], script, [lowest_mhz]).slowdown(uncapped) <= 4 * BUDGET
+    assert run.slowdown(uncapped) <= BUDGET + POINT

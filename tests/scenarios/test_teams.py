@@ -1,10 +1,15 @@
 """The same closed loop for jobs that span cards and nodes, and for nodes whose cards differ."""
 
-import pytest
+from random import Random
 
-from dvfsd.sim.kernels import KERNELS
+import pytest
+from msgspec.structs import replace
+
+from dvfsd.sim.jobs import Step
+from dvfsd.sim.kernels import IDLE, KERNELS
 from dvfsd.sim.specs import H100, V100
-from testbed.figures import misses
+from testbed.figures import POINT, TARGET_BUDGET, misses
+from testbed.harness import control, held, safe_mhz, tuned
 from testbed.scenarios import teams
 
 TWO_CARDS, V100_STAGES, H100_STAGES = teams.SLACK
@@ -47,8 +52,49 @@ def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown(name):
 
 
 def test_stages_that_spin_do_not_give_up_their_slack_for_the_pace_setters_delay():
-    row = teams.slack_case(H100_STAGES, "training", "spinning", True, 0)
-    assert float(row["Least share"].text.rstrip("%")) >= 60  # Short of the benchmark's aim of 70.
+    assert misses([teams.slack_case(H100_STAGES, "training", "spinning", True, 0)]) == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_equal_gpus_share_every_cap_though_each_samples_their_bursts_at_its_own_moments(seed):
+    random, specs = Random(seed), [replace(V100, refresh_s=1.0)] * 4
+    longest_s = {KERNELS["decode"]: 0.8, KERNELS["tensor"]: 0.3, IDLE: 1.0}
+    steps = [Step(work, random.uniform(0.1, most_s)) for _ in range(45) for work, most_s in longest_s.items()]
+    run = tuned(specs, lambda _now: steps, control(), str(seed))
+    assert len({card.caps for card in run.cards}) == 1
+    assert run.saving(held(specs, lambda _now: steps)) > POINT
+
+
+@pytest.mark.parametrize(
+    ("spec", "waiting"),
+    [
+        (H100, "idle"),
+        (H100, "spinning"),
+        (V100, "idle"),
+        pytest.param(
+            V100,
+            "spinning",
+            marks=pytest.mark.xfail(
+                reason="Without GPM, a swap between GPUs that spin is missed.", strict=True
+            ),
+        ),
+    ],
+    ids=lambda value: getattr(value, "architecture", str(value)),
+)
+def test_a_job_whose_gpus_swap_their_shares_keeps_its_budget_and_goes_on_saving(spec, waiting):
+    def script(_now):
+        parts = ((60, (1.0, 0.6)), (200, (0.6, 1.0)))
+        return [Step(KERNELS["training"], *part, teams.WAYS_OF_WAITING[waiting]) for part in parts]
+
+    specs = [spec] * 2
+    uncapped, run = held(specs, script), tuned(specs, script, control(), "0")
+    assert run.slowdown(uncapped) <= TARGET_BUDGET + POINT
+    assert run.saving(uncapped) > held(specs, script, [safe_mhz(spec, TARGET_BUDGET)] * 2).saving(uncapped)
+    # The first GPU has the slack for most of the job, so it should save the most.
+    first, second = (
+        one.energy_j / other.energy_j for one, other in zip(run.cards, uncapped.cards, strict=True)
+    )
+    assert first < second
 
 
 @pytest.mark.parametrize(

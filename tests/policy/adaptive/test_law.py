@@ -9,6 +9,9 @@ from dvfsd.config.records import PolicyName, SlowdownOf, WorkClass
 from dvfsd.engine.holds import Hold
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.gpu.records import FULL_SPEED
+from dvfsd.jobs.request import Allocation
+from dvfsd.jobs.slurm.announcement import Announcement
+from dvfsd.policy.adaptive.account import MAX_ALLOWANCE
 from dvfsd.policy.adaptive.slots import slot_at
 from tests.support.policy import (
     BUDGET,
@@ -506,3 +509,22 @@ def test_a_fault_in_the_policy_costs_one_job_its_caps_and_is_logged_and_counted(
     assert node.engine.snapshot().health.policy_errors == caplog.text.count("The policy failed") == 1
     node.gpu.start(MEMORY, pid=3)
     node.run_until_capped(safe_mhz(COARSE))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(MEMORY, COMPUTE), (replace(MEMORY, dram_pct=30), MEMORY)],
+    ids=["another class", "more bytes"],
+)
+def test_a_jobs_next_process_is_not_charged_again_for_the_work_of_the_last(first, second):
+    node = Node(FINE).run(3)
+    announcement = Announcement("1", node.wall_s, Allocation(uuids=(FINE.uuid,)), node_count=1)
+    node.engine.registry.start(announcement.request())
+    node.engine.invalidate()
+    node.gpu.start(first)
+    node.run(150).gpu.vacate()
+    node.run(3).gpu.forget()
+    node.gpu.start(second)
+    # The first process left a surplus, so the second has at least the room that a new job would have.
+    assert node.run(40).gpu.saving > 0.9 * started(second, card=FINE).run(40).gpu.saving > 0
+    assert node.gpu.slowdown <= MAX_ALLOWANCE * BUDGET
