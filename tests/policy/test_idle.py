@@ -81,6 +81,18 @@ def test_rare_short_requests_pay_for_their_wake_ups_from_the_budget():
     assert node.gpu.slowdown <= BUDGET + POINT
 
 
+@pytest.mark.parametrize("unseen_s", [0.4, 0.6, 0.8])
+def test_work_that_ran_under_the_idle_cap_before_utilization_showed_it_is_paid_for(unseen_s):
+    node = started(IDLE)
+    for _ in range(8):
+        assert node.run(30).gpu.decision.cause == "idle"
+        node.gpu.start(COMPUTE)
+        node.gpu.distort = lambda sample: replace(sample, util_gpu_pct=0, util_mem_pct=0)
+        node.run(unseen_s).gpu.distort = lambda sample: sample
+        node.run(8).gpu.start(IDLE)
+    assert node.gpu.slowdown <= BUDGET + POINT
+
+
 def test_the_idle_saving_is_no_more_than_the_power_really_fell():
     node = started(IDLE)
     node.gpu.distort = lambda sample: replace(sample, power_w=54, power_instant_w=54)
