@@ -14,6 +14,7 @@ from dvfsd.calibrate.fit.curves import saving
 from dvfsd.calibrate.kernels.catalogue import IDLE
 from dvfsd.calibrate.simulated import SIMULATED_AS, simulated_rig
 from dvfsd.calibrate.sweep.rows import read_sweep
+from dvfsd.calibrate.sweep.sweeper import sweep_clocks
 from dvfsd.config.curves import point_at
 from dvfsd.config.load import load_config
 from dvfsd.config.matching import for_card
@@ -359,3 +360,10 @@ def test_a_daemon_picks_the_profile_up_on_reload(tmp_path, monkeypatch):
         name = Path(dvfsd("calibrate", "--simulate", "mixed-a100", *options).json["profile"]).stem
         daemon.reload("")
         daemon.wait_until(lambda: daemon.metric("dvfsd_gpu_info", gpu="0", profile=name))
+
+
+@pytest.mark.parametrize("seconds", [2, 3, 10])
+def test_the_idle_clock_after_a_job_does_not_lower_the_clock_that_it_is_filed_under(calibrate, seconds):
+    report = calibrate("--simulate", "h100", "--yes", "--json", "--clocks", 4, "--", "decode", seconds).json
+    card = build_node("h100", lambda: 0.0, empty=True).cards[0].card
+    assert [row.sm_mhz for row in read_sweep(Path(report["sweep"]))] == sweep_clocks(card, 4)

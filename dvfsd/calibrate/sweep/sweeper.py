@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from statistics import fmean, median, median_low
 
 from msgspec import Struct
@@ -187,7 +188,13 @@ class Sweeper:
 
     def _row(self, workload: str, mhz: int, time_s: float, power_w: float) -> SweepRow:
         settled = [seen for seen in self._meter.observations if seen.settled]
-        busy_mhz = [seen.sm_mhz for seen in settled if seen.sm_mhz and seen.busy_share]
+        # Utilization lags, so the poll that finds the work ended shows a busy card at its idle clock. A clock
+        # counts as a busy one only if the next poll finds the card busy too.
+        busy_mhz = [
+            seen.sm_mhz
+            for seen, following in pairwise(settled)
+            if seen.sm_mhz and seen.busy_share and following.busy_share
+        ]
         # A card that waits for a job to start has a low clock, whether or not the cap holds.
         held_mhz = busy_mhz or [seen.sm_mhz for seen in settled if seen.sm_mhz]
         if self._actuator.other_owner:
