@@ -8,7 +8,7 @@ from dvfsd.report.figures import JUDGED_BUSY_S, Row
 from dvfsd.report.outlook import ENOUGH_HOURS, PROVISIONAL_BUSY_S, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
 from dvfsd.report.records import Report
 from dvfsd.report.store import BUDGET_TOLERANCE
-from dvfsd.report.wording import duration, kwh, percent, worth_of
+from dvfsd.report.wording import duration, kwh, percent, which_work, worth_of
 
 BASELINE = (
     "The baseline is the energy that the same work would have used had dvfsd left the clocks alone. "
@@ -56,7 +56,7 @@ def _more_time(total: Row) -> str:
     text = f"{percent(total.ratios(main).tuned_slowdown or 0.0)} more {main.words}"
     for measure in others:
         share = percent(total.ratios(measure).tuned_slowdown)
-        text += f" (or {share} more {measure.words}, where the budget was of {measure.words})"
+        text += f" (or {share} more {measure.words}, for the work {which_work(total, measure)})"
     return text
 
 
@@ -73,8 +73,9 @@ def question(report: Report) -> tuple[str, list[str]] | None:
 
 def jobs_sentence(report: Report) -> str:
     return (
-        f"{report.jobs.over_budget:,} of {report.jobs.count:,} jobs exceeded their budget by more than "
-        f"{BUDGET_TOLERANCE * 100:g} point. Those busy for under {JUDGED_BUSY_S:g} s are not judged."
+        f"Jobs that ran: {report.jobs.count:,}. Over a budget by more than {BUDGET_TOLERANCE * 100:g} point: "
+        f"{report.jobs.over_budget:,}. A job is not judged if it had no budget, as under a latency target, "
+        f"or was busy for under {JUDGED_BUSY_S:g} s."
     )
 
 

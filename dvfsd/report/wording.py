@@ -204,11 +204,19 @@ def _saving_headlines(report: Report) -> list[Headline]:
     ]
 
 
+def which_work(total: Row, measure: SlowdownOf) -> str:
+    """The words that follow "work" to name the part of it whose slowdown is in this measure."""
+    if total.ratios(measure).budget is None:  # Some of it had a latency target or an unlimited budget.
+        return f"counted in {measure.words}, some or all of it with no budget"
+    return f"with a budget of {measure.words}"
+
+
 def _slowdown_headline(report: Report, measure: SlowdownOf) -> Headline:
     total = report.total
     ratios, work = total.ratios(measure), report.total_sums.slowdown_in(measure)
     tuned, overall = percent(ratios.tuned_slowdown), percent(ratios.slowdown)
-    scope = f" with a budget of {measure.words}" if len(total.measures) > 1 else ""
+    # Work in the other measure is no part of this figure, even if it was only observed.
+    scope = "" if total.ratios(measure.other).slowdown is None else f" {which_work(total, measure)}"
     whose = f"of all work{scope}" if tuned == overall else f"of the tuned work{scope}, {overall} overall"
     detail = f"{whose}: {duration(work.delay_s)} added to {duration(work.uncapped_s)}"
     return Headline(_slowdown_words(measure).capitalize(), Origin.ESTIMATED, tuned, detail)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 
 import pytest
@@ -158,3 +159,18 @@ def test_the_energy_of_gpus_that_were_held_idle_is_reported_and_merged(node, tmp
     for text in (report(), invoke("merge-reports", tmp_path / "a.json")):
         assert "50.0% of the observed energy, went to GPUs that a process held idle" in " ".join(text.split())
         assert words in " ".join(text.split())
+
+
+def test_work_under_a_latency_target_is_not_said_to_have_a_budget(node):
+    served = hour(
+        MARCH, capped_with(Effect(0.3, 0.8)), terms(slowdown_budget=math.inf), jobs=["chat"], busy_share=0.2
+    )
+    text = " ".join(node(LIGHT, served)("--by", "job").split())
+    assert "budget of busy time" not in text
+    assert text.count("work counted in busy time, some or all of it with no budget") == 2
+    assert "Jobs that ran: 2. Over a budget by more than 1 point: 0." in text
+
+
+def test_a_slowdown_names_its_work_when_the_rest_was_observed_in_the_other_measure(node):
+    before = hour("2026-03-01 09:00", forecast(0.1, 0.25), terms(1), jobs=["earlier"])
+    assert "of all work with a budget of run time: 100.0 s added to 58 min" in node(before, LIGHT)()
