@@ -36,7 +36,7 @@ from dvfsd.cli.rig import launcher, node_and_command, open_experiment
 from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import config_hash
 from dvfsd.config.matching import for_card
-from dvfsd.config.records import Mode
+from dvfsd.config.records import Mode, PolicyName
 from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget
 from dvfsd.gpu.protocol import Gpu
@@ -92,7 +92,8 @@ def verify(
         for each in used
         if each in occupied
     ]
-    if result.held.seconds.mean < SHORT_RUN_S:
+    adaptive = any(for_card(settings, card).policy is PolicyName.ADAPTIVE for card in cards)
+    if adaptive and result.held.seconds.mean < SHORT_RUN_S:
         notes.append(
             f"A job that runs for over {SHORT_RUN_S:.0f} s gives the adaptive policy time to settle."
         )
@@ -140,8 +141,9 @@ def _heading(command: Sequence[str], cards: Sequence[Card], config: Config) -> I
     for card in cards:
         settings = for_card(config, card)
         budget = f"{format_budget(settings.slowdown_budget)} of {settings.slowdown_of.words}"
-        terms = f"policy {settings.policy.value}, budget {budget}"
-        yield printable(f"GPU {card.index}: {card.name}, {terms}")
+        ignored = settings.policy is PolicyName.FIXED and not settings.latency_sensitive
+        terms = "which ignores the budget" if ignored else f"budget {budget}"
+        yield printable(f"GPU {card.index}: {card.name}, policy {settings.policy.value}, {terms}")
 
 
 def _table(result: Outcome) -> str:

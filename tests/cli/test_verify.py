@@ -147,3 +147,11 @@ def test_with_a_running_daemon_only_tuned_runs_are_capped(standin, standin_libra
         assert [run["claimed_saved_joules"] > 1 for run in report["runs"]] == [False, True, False, True]
         assert [write.args[1] for write in gpu.writes() if write.args] == [1200, 1200]
         assert [each["cap_mhz"] for each in report["comparisons"]] == [1200, 1200]
+
+
+@pytest.mark.parametrize("policy", ["fixed", "adaptive"])
+def test_only_the_adaptive_policy_is_given_a_budget_and_time_to_settle(tmp_path, policy):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"mode: control\npolicy: {policy}\nstate_dir: {tmp_path}")
+    said = dvfsd("verify", "--simulate", "--config", config, "--runs", 2, "--", "stream", 5).out
+    assert ("budget 5%" in said, "time to settle" in said) == (policy == "adaptive",) * 2
