@@ -11,7 +11,7 @@ from os import terminal_size
 from dvfsd.base.access import GROUP
 from dvfsd.base.text import printable
 from dvfsd.cli.common import format_percent, format_table
-from dvfsd.config.records import WorkClass
+from dvfsd.config.records import Mode, WorkClass
 from dvfsd.config.values import format_budget, format_latency
 from dvfsd.daemon.control.protocol import (
     GpuStatus,
@@ -42,7 +42,7 @@ def render(node: Status, screen: terminal_size | None = None) -> str:
     details = [
         *_reasons(gpu for gpu in explained_below if not gpu.up),
         *_holds(node),
-        *(_server(server) for server in node.servers if server.up),
+        *(line for server in node.servers if server.up for line in _server(server)),
         *_forecasts(node.gpus),
         *_other_slowdowns(node.gpus),
         *_reasons(gpu for gpu in explained_below if gpu.up),
@@ -159,9 +159,13 @@ def _budgets(gpus: Sequence[GpuStatus]) -> str:
 
 def _budget_caveats(gpus: Sequence[GpuStatus]) -> list[str]:
     """A line for each setting that overrides the budget on some GPUs."""
+    replaced = [gpu for gpu in gpus if gpu.slowdown_budget_replaced]
     caveats = {
         "a latency target takes the place of the budget, and SLOWER is of busy time": [
-            gpu.index for gpu in gpus if gpu.slowdown_budget_replaced
+            gpu.index for gpu in replaced if gpu.mode is not Mode.OBSERVE
+        ],
+        "a latency target takes the place of the budget in the prediction": [
+            gpu.index for gpu in replaced if gpu.mode is Mode.OBSERVE
         ],
         "`policy: fixed` ignores the budget": [gpu.index for gpu in gpus if gpu.slowdown_budget_ignored],
         "`latency_sensitive` overrides `slowdown_of: run_time`": [
@@ -173,16 +177,34 @@ def _budget_caveats(gpus: Sequence[GpuStatus]) -> list[str]:
 
 def _forecasts(gpus: Iterable[GpuStatus]) -> list[str]:
     observed = [gpu for gpu in gpus if gpu.predicted_run_time_saving_ratio is not None and gpu.energy_joules]
-    if not observed:
-        return []
-    used_j = [gpu.energy_joules or 0.0 for gpu in observed]
+    served = [gpu for gpu in observed if gpu.slowdown_budget_replaced]
+    budgeted = [gpu for gpu in observed if not gpu.slowdown_budget_replaced]
+    lines = []
+    if served:
+        saving, _ = _mean_forecasts(served)
+        where = _named(gpu.index for gpu in served)
+        lines.append(f"Predicted saving on {where}: {saving} under a latency target.")
+    if budgeted:
+        busy_time, run_time = _mean_forecasts(budgeted)
+        where = f" on {_named(gpu.index for gpu in budgeted)}" if served else ""
+        lines.append(
+            f"Predicted saving{where}: {busy_time} with a budget of busy time, "
+            f"{run_time} with one of run time."
+        )
+    return lines
+
+
+def _mean_forecasts(gpus: Sequence[GpuStatus]) -> tuple[str, str]:
+    """The likely saving under a budget of busy time and under one of run time, weighted by energy."""
+    used_j = [gpu.energy_joules or 0.0 for gpu in gpus]
 
     def mean(shares: Iterable[float | None]) -> str:
         return f"{sum(map(mul, (share or 0.0 for share in shares), used_j)) / sum(used_j):.0%}"
 
-    busy_time = mean(gpu.predicted_busy_time_saving_ratio for gpu in observed)
-    run_time = mean(gpu.predicted_run_time_saving_ratio for gpu in observed)
-    return [f"Predicted saving: {busy_time} with a budget of busy time, {run_time} with one of run time."]
+    return (
+        mean(gpu.predicted_busy_time_saving_ratio for gpu in gpus),
+        mean(gpu.predicted_run_time_saving_ratio for gpu in gpus),
+    )
 
 
 def _other_slowdowns(gpus: Iterable[GpuStatus]) -> list[str]:
@@ -207,13 +229,14 @@ def _pods(gpus: Iterable[GpuStatus]) -> list[str]:
     return [f"Pod {name}: {_named(its_own)}." for name, its_own in indices.items()]
 
 
-def _server(server: ServerStatus) -> str:
+def _server(server: ServerStatus) -> list[str]:
+    """A line of the server's figures, and then any advice, which its targets share."""
     figures = [_latency(each) for each in server.latencies] + list(map(_percentile, server.percentiles))
     if server.joules_per_token is not None:
         figures.append(f"{server.joules_per_token:.3g} J per token")
     about = ", ".join([server.engine or "not loaded", *([_named(server.gpus)] if server.gpus else [])])
-    advice = "".join(f" {each.advice}" for each in server.percentiles if each.advice)
-    return f"Server {server.url} ({about}): {', '.join(figures)}.{advice}"
+    advice = dict.fromkeys(each.advice for each in server.percentiles if each.advice)
+    return [f"Server {server.url} ({about}): {', '.join(figures)}.", *advice]
 
 
 def _percentile(status: PercentileStatus) -> str:
@@ -221,9 +244,10 @@ def _percentile(status: PercentileStatus) -> str:
     target = f"target p{status.percentile:g} {format_latency(status.target_seconds)}"
     if status.late_ratio is None or status.edge_seconds is None:
         return f"no recent time {status.latency.words} ({target})"
-    missed = ", missed" if 100 * status.late_ratio > 100 - status.percentile else ""
+    # One window cannot show that a target is missed. The controller judges that, and a GPU's reason says it.
+    over = ", exceeded lately" if 100 * status.late_ratio > 100 - status.percentile else ""
     edge = format_latency(float(f"{status.edge_seconds:.3g}"))
-    return f"{round(100 * status.late_ratio, 3):.3g}% over {edge} {status.latency.words} ({target}{missed})"
+    return f"{round(100 * status.late_ratio, 3):.3g}% over {edge} {status.latency.words} ({target}{over})"
 
 
 def _latency(status: LatencyStatus) -> str:

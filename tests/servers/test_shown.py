@@ -6,11 +6,12 @@ from typer.testing import CliRunner
 
 from dvfsd.cli import status_text
 from dvfsd.cli.main import build_app
-from dvfsd.config.records import Latency
+from dvfsd.config.records import Latency, Percentile
 from dvfsd.config.schema import ServerTarget
 from dvfsd.daemon.control.status import node_status
 from dvfsd.exporter.metrics import render
 from dvfsd.jobs.records import Job, JobKind
+from dvfsd.policy.records import TailSnapshot
 from dvfsd.sim.server import MODEL_NAME, URL, chat
 from dvfsd.sim.specs import H100
 from testbed.daemon import series_in
@@ -75,3 +76,20 @@ def test_a_pods_metrics_have_the_uid_that_kubernetes_knows_it_by():
     snapshot, uid = full_snapshot(), "0f6a1c9e-5b1d-4a7e-9c3f-2d8e7b6a5c4d"
     jobs = (replace(snapshot.jobs[0], job=Job(f"pod-{uid}", JobKind.POD)),)
     assert series_in(render(replace(snapshot, jobs=jobs)).decode(), "dvfsd_job_info", uid=uid)
+
+
+def test_a_recent_window_over_a_percentile_is_not_called_a_miss():
+    ((target, tail),) = full_snapshot().servers[0].tails.items()
+    shown = status(tails={target: replace(tail, late_share=0.02)})
+    assert "2% over 5s to first token (target p99 5s, exceeded lately)" in shown
+    assert "missed" not in shown
+
+
+def test_targets_between_edges_share_one_line_of_advice():
+    tails = {
+        Percentile(Latency.TIME_TO_FIRST_TOKEN, 99, 0.4): TailSnapshot(0.0, 500, 0.25),
+        Percentile(Latency.TIME_PER_TOKEN, 95, 0.04): TailSnapshot(0.0, 500, 0.025),
+    }
+    shown = status(server=replace(full_snapshot().servers[0].server, percentiles=tuple(tails)), tails=tails)
+    assert shown.count("Add an edge") == 1
+    assert "\n400ms to first token and 40ms per token each lie between two bucket edges" in shown

@@ -129,7 +129,7 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         slowdown_budget_ratio=gpu.terms.slowdown_budget if gpu.terms.slowdown_budget < math.inf else None,
         slowdown_of=measure,
         slowdown_budget_ignored=gpu.terms.policy is PolicyName.FIXED and not gpu.terms.latency_sensitive,
-        slowdown_budget_replaced=gpu.terms.serving is not None and gpu.terms.slowdown_budget == math.inf,
+        slowdown_budget_replaced=_target_replaces_budget(gpu),
         run_time_overridden=gpu.terms.run_time_asked and gpu.terms.latency_sensitive,
         memory_lock_refused=Lever.MEMORY_LOCK in gpu.refused,
         other_slowdown_ratio=controlled.slowdown_in(measure.other).ratio or None,
@@ -138,6 +138,13 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         predicted_run_time_saving_ratio=totals.predicted_run_time_j / compared_j if compared_j else None,
         predicted_saving_ratio=_predicted(totals) if gpu.terms.mode is Mode.OBSERVE else None,
     )
+
+
+def _target_replaces_budget(gpu: GpuSnapshot) -> bool:
+    """An observed GPU keeps its budget in its terms, but its prediction goes by the latency target."""
+    terms = gpu.terms
+    predicted_by_target = terms.mode is Mode.OBSERVE and not terms.latency_sensitive
+    return terms.serving is not None and (predicted_by_target or terms.slowdown_budget == math.inf)
 
 
 def _less_observed(totals: Totals) -> Totals:
@@ -182,13 +189,27 @@ def _percentile_status(target: Percentile, server: ServerSnapshot) -> Percentile
     named = target.latency, target.percent, target.seconds
     if (tail := server.tails.get(target)) is None:
         return PercentileStatus(*named, None, None, None, None)
-    advice = None
-    if (edge_s := float(f"{tail.edge_s:.6g}")) < target.seconds:
-        advice = (
-            f"{format_latency(target.seconds)} lies between two bucket edges, so the lower one counts. "
-            f"Add an edge there {server.how_to_add_an_edge}."
-        )
+    edge_s = _edge_s(target, server)
+    advice = _edge_advice(server) if edge_s < target.seconds else None
     return PercentileStatus(*named, edge_s, tail.late_share, round(tail.count), advice)
+
+
+def _edge_s(target: Percentile, server: ServerSnapshot) -> float:
+    """The bucket edge that stands for a target, rounded so that one on the target compares equal to it."""
+    return float(f"{server.tails[target].edge_s:.6g}")
+
+
+def _edge_advice(server: ServerSnapshot) -> str:
+    """One piece of advice for all of the server's targets that lie between two bucket edges."""
+    between = dict.fromkeys(
+        f"{format_latency(target.seconds)} {target.latency.words}"
+        for target in server.server.percentiles
+        if target in server.tails and _edge_s(target, server) < target.seconds
+    )
+    return (
+        f"{' and '.join(between)} {'lies' if len(between) == 1 else 'each lie'} between two bucket edges, "
+        f"so the lower one counts. Add an edge there {server.how_to_add_an_edge}."
+    )
 
 
 def _problems(snapshot: Snapshot, reload_problem: str) -> tuple[str, ...]:

@@ -48,7 +48,9 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
     if _in_reference(terms.team, served, now):
         return lifted(Cause.REFERENCE, " for a few seconds, to measure what the cap saves")
     which = _which_clock(terms, floor_mhz, least_mhz)
-    reason = f"Capped at {cap_mhz} MHz, {which} to keep the server's target of {target}."
+    # A percentile is kept by an account, so a recent window may be over it while the cap stays.
+    span = " in the long run" if floor.percent else ""
+    reason = f"Capped at {cap_mhz} MHz, {which} to keep the server's target of {target}{span}."
     return Decision(Setting(cap_mhz), reason, cause=floor.cause.value)
 
 

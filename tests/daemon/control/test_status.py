@@ -75,3 +75,15 @@ def test_it_says_where_policy_fixed_ignores_the_budget():
     text = shown(*(GpuSnapshot(each, True) for each in [*fixed, terms(3)]))
     assert "GPU 0-1: `policy: fixed` ignores the budget." in text
     assert "ignores" not in shown(GpuSnapshot(terms(), True))
+
+
+def test_observing_a_server_credits_its_prediction_to_the_target_and_not_to_a_budget():
+    def observed(gpu_terms, saved_j):
+        predicted = {"predicted_busy_time_j": saved_j, "predicted_run_time_j": saved_j}
+        return GpuSnapshot(gpu_terms, True, totals=Totals(energy_j=100, compared_j=100, **predicted))
+
+    text = shown(observed(terms(0, serving=Serving(Traffic.REPLIES, 0.5)), 30), observed(terms(1), 8))
+    assert "Budget: 5% of busy time (GPU 1)." in text
+    assert "GPU 0: a latency target takes the place of the budget in the prediction." in text
+    assert "Predicted saving on GPU 0: 30% under a latency target." in text
+    assert "Predicted saving on GPU 1: 8% with a budget of busy time" in text
