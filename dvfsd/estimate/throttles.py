@@ -1,6 +1,7 @@
 """What the card's own limits do to its baseline: a power limit that moves, and heat."""
 
 import math
+from collections import deque
 from statistics import fmean
 
 from msgspec import Struct
@@ -12,8 +13,8 @@ from dvfsd.sampler.records import WorkDone
 SAME_LIMIT = 0.03
 # Only a window that is this busy shows what a hot card can sustain.
 MIN_HOT_BUSY_SHARE = 0.8
-# The weight of each new window in what the card is taken to sustain.
-HEAT_SMOOTHING = 0.25
+# What the card sustains is a mean over between these numbers of hot windows, since its clock hunts.
+MIN_HOT_WINDOWS, MAX_HOT_WINDOWS = 4, 12
 
 
 class Heat(Struct, frozen=True):
@@ -30,6 +31,7 @@ class Throttles:
         self.bound_by_power = False  # Whether the power limit has held the work back while it had no cap.
         self._limit_w: float | None = None
         self._hot = False
+        self._hot_windows: deque[tuple[int, float]] = deque(maxlen=MAX_HOT_WINDOWS)  # A clock and a power.
 
     def limit_outdates(self, limit_w: float | None, drawn_w: float) -> bool:
         """Note the power limit, and say whether it has moved so as to outdate the measurements with no cap.
@@ -46,6 +48,7 @@ class Throttles:
         """Take in a window. Heat is a cap that the card imposes, so this gives the lower of the two."""
         if self.heat and end_s - self.heat.seen_s > MEMORY_S:  # The cooling may have improved.
             self.heat = None
+            self._hot_windows.clear()
         was_hot, self._hot = self._hot, "thermal" in work.throttles
         held_mhz = round(fmean(work.clocks_mhz))
         if not self._hot or held_mhz >= (cap_mhz or math.inf):
@@ -53,10 +56,8 @@ class Throttles:
             return cap_mhz
         # The window in which the heat begins to bind ran faster for part of its time.
         if was_hot and work.busy_s >= MIN_HOT_BUSY_SHARE * work.seconds:
-            old = self.heat or Heat(held_mhz, work.power_w, end_s)
-            self.heat = Heat(
-                round(old.sm_mhz + HEAT_SMOOTHING * (held_mhz - old.sm_mhz)),
-                old.power_w + HEAT_SMOOTHING * (work.power_w - old.power_w),
-                end_s,
-            )
+            self._hot_windows.append((held_mhz, work.power_w))
+            if len(self._hot_windows) >= MIN_HOT_WINDOWS:
+                sm_mhz, power_w = map(fmean, zip(*self._hot_windows, strict=True))
+                self.heat = Heat(round(sm_mhz), power_w, end_s)
         return held_mhz

@@ -34,11 +34,11 @@ def idle_cap_mhz(gpu: Tracked, terms: Terms, debt_s: float = 0.0) -> int | None:
 def wake_debt_s(debt_s: float, terms: Terms, seen: Observation, *, waking: bool) -> float:
     """The delay that the idle cap has caused and the budget has not yet covered, after one more poll.
 
-    `waking` says that the poll ran under the idle cap. The clock that the work would have had is then
+    `waking` says that the poll found work under the idle cap. The clock that the work would have had is then
     unknown, so the top clock is assumed.
     """
     busy_s, cap_mhz = (seen.busy_share or 0.0) * seen.window_s, seen.setting.cap_mhz
-    if waking and busy_s:
+    if waking:
         busy_s += seen.window_s  # Utilization lags, so the work may have run for one more poll than it shows.
     work_s = busy_s * cap_mhz / terms.card.clocks_mhz[-1] if waking and cap_mhz else busy_s
     return max(0.0, debt_s + busy_s - work_s - min(terms.slowdown_budget, 1.0) * work_s)

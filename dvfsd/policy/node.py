@@ -134,11 +134,11 @@ def _charge(law: Law, gpu: Tracked, seen: Observation, cap_mhz: int | None, busy
     """Enter one poll in the job's account."""
     busy_s, waking = busy_share * seen.window_s, cap_mhz is not None and law.cap_mhz(seen.uuid) is None
     # Work that finds the idle cap may run for a refresh and a poll before it is seen.
-    if waking and busy_share:
+    if waking and not gpu.watch.idle_s:
         busy_s = busy_share * SLOWEST_REFRESH_S + seen.window_s
     amounts = gpu.estimator.latest if seen.work and seen.work.busy_s else None
     law.keepers[seen.uuid].account.spend(cap_mhz, seen.window_s, busy_s, amounts)
-    gpu.wake_debt_s = wake_debt_s(gpu.wake_debt_s, gpu.terms, seen, waking=waking)
+    gpu.wake_debt_s = wake_debt_s(gpu.wake_debt_s, gpu.terms, seen, waking=waking and not gpu.watch.idle_s)
 
 
 def _decide_job(law: Law | None, gpus: Mapping[str, Tracked], now: Instant) -> dict[str, Decision]:

@@ -12,6 +12,7 @@ from dvfsd.sampler.records import Observation
 
 SILENT_S = 2.0  # A GPU's latest reading is too old to act on after this, and its worker is likely stuck.
 CLASS_MEMORY_S = 300.0  # A class of work that was seen this recently may come back at any moment.
+POWER_LEAP = 1.3  # From one poll to the next, an idle card's power rises by far less than this factor.
 
 
 class Watch(Struct, frozen=True):
@@ -47,6 +48,13 @@ def _imposed(observation: Observation, lever: Lever) -> bool:
     return setting.cap_mhz is not None or (lever is Lever.POWER_LIMIT and setting.power_limit_w is not None)
 
 
+def _power_leapt(watch: Watch, observation: Observation) -> bool:
+    """Whether new work shows in the power of a capped card. Its utilization may lag by a second."""
+    before = watch.latest
+    is_same_cap = before.settled and observation.setting == before.setting and before.setting.cap_mhz
+    return bool(is_same_cap and before.power_w and (observation.power_w or 0) > POWER_LEAP * before.power_w)
+
+
 def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watch:
     """What is remembered of a GPU after one more observation. `watch` is None for the first."""
     now_s = observation.end_s
@@ -60,7 +68,7 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
         first_seen_s=watch.first_seen_s,
         job_since_s=watch.job_since_s,
         class_since_s=watch.class_since_s if observation.work_class is watch.latest.work_class else now_s,
-        active_s=watch.active_s if observation.is_idle else now_s,
+        active_s=watch.active_s if observation.is_idle and not _power_leapt(watch, observation) else now_s,
         trusted_s=watch.trusted_s if observation.doubt or observation.busy_share is None else now_s,
         busy_share=work.busy_s / work.seconds if (work := observation.work) else watch.busy_share,
         last_window_s=now_s if work else watch.last_window_s,

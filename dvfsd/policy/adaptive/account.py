@@ -62,7 +62,7 @@ class Account:
     def allowance(self, estimator: Estimator, horizon_s: float, unexplained: float) -> float:
         """Review the account, and give the slowdown to aim for now.
 
-        `unexplained` is a slowdown that the job suffers under every cap, beyond what that cap explains.
+        `unexplained` is a slowdown that all of the work suffers, beyond what this GPU's caps explain.
         """
         self._settle(estimator)
         self._reviewed_s = 0.0
@@ -104,5 +104,5 @@ class Account:
         That is its upper estimate or, if that is more, its likeliest one plus the slowdown that other GPUs
         cause.
         """
-        by_others = unexplained * busy_share_of_measure(curve) if cap_mhz else 0.0
+        by_others = unexplained * busy_share_of_measure(curve)
         return max(upper_slowdown(curve, cap_mhz, self.budget), likely_slowdown(curve, cap_mhz) + by_others)
