@@ -49,9 +49,10 @@ def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Chan
         )
         if len(rows) <= count or not testable:
             break
-        busy_s = progress_s = 0.0
-        if all(row.attributable for row in latest):
-            busy_s = _misfit(model.time.response, list(map(model.time.point, latest)), MIN_TIME_CHANGE)
+        progress_s = 0.0
+        busy_s = _misfit(model.time.response, list(map(model.time.point, latest)), MIN_TIME_CHANGE)
+        if not all(row.attributable for row in latest):  # Another GPU's cap can only make the work slower.
+            busy_s = min(busy_s, 0.0)
         if of_progress and all(row.shows_progress for row in latest):
             points = list(map(model.progress.point, latest))
             progress_s = _misfit(model.progress.response, points, MIN_PROGRESS_CHANGE)

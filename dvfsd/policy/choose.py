@@ -84,7 +84,9 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The lower estimate of a cap's slowdown, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
     overlap = min(impact.overlap + STANDARD_ERRORS * impact.overlap_error, 1.0)
-    return (impact.slowdown - STANDARD_ERRORS * impact.error) * (1 - overlap) * busy_share_of_measure(curve)
+    # One noisy probe may show more than the clock can cost, and should then be made again.
+    lowest = min(impact.slowdown - STANDARD_ERRORS * impact.error, impact.worst)
+    return lowest * (1 - overlap) * busy_share_of_measure(curve)
 
 
 def upper_slowdown(curve: Curve, cap_mhz: int | None, budget: float) -> float:

@@ -65,20 +65,8 @@ def test_equal_gpus_share_every_cap_though_each_samples_their_bursts_at_its_own_
     assert any(cap_mhz for _, cap_mhz in run.cards[0].caps)
 
 
-@pytest.mark.parametrize(
-    ("spec", "waiting"),
-    [
-        (H100, "idle"),
-        (H100, "spinning"),
-        (V100, "idle"),
-        pytest.param(
-            V100,
-            "spinning",
-            marks=pytest.mark.xfail(reason="Without GPM, a swap between GPUs that spin is often missed."),
-        ),
-    ],
-    ids=lambda value: getattr(value, "architecture", str(value)),
-)
+@pytest.mark.parametrize("waiting", teams.WAYS_OF_WAITING)
+@pytest.mark.parametrize("spec", [H100, V100], ids=lambda spec: spec.architecture)
 def test_a_job_whose_gpus_swap_their_shares_keeps_its_budget_and_goes_on_saving(spec, waiting):
     def script(_now):
         parts = ((60, (1.0, 0.6)), (200, (0.6, 1.0)))

@@ -24,6 +24,9 @@ from dvfsd.policy.tracked import Tracked
 
 # While another GPU is probed, a GPU keeps a cap that costs less than this share of the budget.
 CHEAP = 0.4
+# GPUs with unequal shares are charged this share of the budget for the delay that they cause each other while
+# their caps change, when no window measures it.
+UNSEEN_DELAY = 0.04
 # A job whose GPUs seem to have unequal shares begins with this many windows of reference, since their waits
 # average out only over many seconds.
 UNEQUAL_WINDOWS = 8
@@ -168,8 +171,11 @@ class Team:
 
         The job pays for its delay, whichever of its GPUs caused it.
         """
-        caps_differ = self.spans_nodes or len(self._groups) > 1
-        return unexplained_slowdown(gpu.estimator.model) if caps_differ else 0.0
+        if len(self._groups) > 1:
+            return unexplained_slowdown(gpu.estimator.model) + UNSEEN_DELAY * min(
+                gpu.terms.slowdown_budget, 1
+            )
+        return unexplained_slowdown(gpu.estimator.model) if self.spans_nodes else 0.0
 
     def allowance_of(self, uuid: str, allowance: float, budget: float) -> float:
         """The slowdown that one GPU may aim for. Only those that set the pace may spend a surplus.
