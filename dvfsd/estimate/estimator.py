@@ -55,7 +55,7 @@ class Estimator:
         self._clocks = UncappedClocks.of(subject.card)
         self._throttles = Throttles()
         self._followed = FollowedKind()
-        self._dips_are_work, self._load_ratio = True, 1.0
+        self._waits, self._load_ratio = False, 1.0
         self._from_gpm = Counter.GPM in subject.card.counters
         self._faint_windows = self._odd_windows = 0
         self._began_s = math.inf  # When the oldest busy row began.
@@ -89,16 +89,14 @@ class Estimator:
 
     def note_load(self, load_ratio: float, *, waits: bool) -> None:
         """Note this GPU's work over that of its job's busiest GPU, and whether it seems to wait."""
-        # A dip of utilization.memory usually counts as work that follows the clock. A GPU's waits for its
-        # peers look like such dips but shrink under a cap, so the dips of a GPU that waits are left out.
-        dips_were_work = self._dips_are_work
-        self._dips_are_work = not waits or self._from_gpm
+        waited, self._waits = self._waits, waits
         moved = abs(load_ratio - self._load_ratio)
         self._load_ratio = load_ratio if moved > SAME_SHARE else self._load_ratio
-        if (self._dips_are_work and not dips_were_work) or (moved > NEW_SHARE and self.model.measured_mhz):
+        # What was measured under caps, or with the waits left out, does not hold in another part of the job.
+        if (waits != waited or moved > NEW_SHARE) and (waited or self.model.measured_mhz):
             self._start_again()
-        elif dips_were_work and not self._dips_are_work:
-            self._rows, self._mix = [replace(row, amounts=row.bytes_only) for row in self._rows], Amounts()
+        elif waits and not waited:
+            self._rows, self._mix = [replace(r, amounts=self._less_waits(r)) for r in self._rows], Amounts()
             self.refit()
         elif moved > SAME_SHARE:
             self.refit()
@@ -176,8 +174,10 @@ class Estimator:
 
     def _as_modelled(self, work: WorkDone, cap_mhz: int | None, *, is_reference: bool) -> WorkDone:
         """The window as the model takes it: wholly opaque, unless it is of the kind that is modelled."""
-        if not self._dips_are_work:
-            return replace(work, amounts=work.bytes_only)
+        if self._waits:
+            work = replace(work, amounts=self._less_waits(work))
+            if not self._from_gpm:
+                return work
         if is_reference:
             before, self._followed = self._followed, self._followed.with_reference(work)
             if before.top_rate not in (0, self._followed.top_rate):
@@ -188,6 +188,16 @@ class Estimator:
             return work
         opaque = Amounts(opaque=work.busy_cycles)
         return replace(work, amounts=opaque, bytes_only=opaque, rounding=0.0, saturated_share=0.0)
+
+    def _less_waits(self, work: Row | WorkDone) -> Amounts:
+        """The amounts of a GPU that waits for its peers, without those that its waits may have added.
+
+        Spinning shows as integer cycles with GPM, and without it as a dip of utilization.memory. Both would
+        pass for work, though they shrink under a cap.
+        """
+        if not self._from_gpm:
+            return work.bytes_only
+        return work.amounts._replace(arithmetic=min(work.flops, work.amounts.arithmetic))
 
     def _note_work(self, work: WorkDone, cap_mhz: int | None, now_s: float) -> None:
         if now_s - self._busy_until_s > OPENING_S:

@@ -68,10 +68,10 @@ def test_a_servers_row_has_what_it_truly_delivered_and_only_its_own_gpus(served)
     saved_j = sum(node.engine.ledger.totals(card.uuid).saved_j for card in node.engine.cards[:2])
     assert row["estimated_saved_joules"] == pytest.approx(saved_j) and saved_j > 0
     for latency, noun in zip(Latency, ("tokens", "requests"), strict=True):
-        share = counts[latency, "timely"] / counts[latency]
-        unscraped = 1 - row[f"judged_{noun}"] / counts[latency]  # Those of the run's last moments.
-        assert 0 <= unscraped < 0.03 and share < 0.995
-        assert row[f"timely_{noun}_ratio"] == pytest.approx(share, abs=unscraped / 2)
+        late, judged = counts[latency] - counts[latency, "timely"], row[f"judged_{noun}"]
+        unscraped = counts[latency] - judged  # Those of the run's last moments, of which any may be late.
+        assert 0 <= unscraped < 0.03 * counts[latency] and late > 0.005 * counts[latency]
+        assert late - unscraped <= round((1 - row[f"timely_{noun}_ratio"]) * judged) <= late
 
 
 def test_every_form_of_the_report_has_the_servers_figures(served, tmp_path):

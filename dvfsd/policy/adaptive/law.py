@@ -235,7 +235,9 @@ class Law:
                 gpu, self.budget, kept_mhz, round((start_s - self._reference_end_s) / STEP_S)
             )
         else:
-            mhz = next_probe_mhz(gpu, self.budget, kept_mhz, uuid in self._probed)
+            # A GPU that waits starts at the top, which costs nothing and gives it a cap while others probe.
+            is_new = self.team.may_wait(uuid) and not gpu.estimator.model.measured_mhz
+            mhz = next_probe_mhz(gpu, self.budget, None if is_new else kept_mhz, uuid in self._probed)
         # A job that is deep in debt may not probe below the cap that it keeps.
         affordable = self.allowance > self.budget / 2 or (mhz or 0) >= (kept_mhz or math.inf)
         return mhz if affordable else None

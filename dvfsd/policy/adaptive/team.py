@@ -28,7 +28,7 @@ CHEAP = 0.4
 # their caps change, when no window measures it.
 UNSEEN_DELAY = 0.04
 # A job whose GPUs seem to have unequal shares begins with this many windows of reference, since their waits
-# average out only over many seconds.
+# average out only over many seconds. It takes twice as many if that leaves the difference unclear.
 UNEQUAL_WINDOWS = 8
 # A job on several nodes works off a debt or a surplus of delay in this much time. Each node has its own
 # account, and working their differences off quickly would drive their caps apart.
@@ -80,8 +80,12 @@ class Team:
         """Sort the GPUs into groups by their shares, and tell each GPU's estimator its share."""
         loads, known = self._loads, {uuid for group in self._groups for uuid in group}
         busiest = max((*self.tuned, *self.untuned), key=loads.of)
-        seems_unequal = any(self.may_wait(uuid) or loads.seems_below(uuid, busiest) for uuid in self.tuned)
-        self._in_doubt = seems_unequal and 0 < loads.windows < UNEQUAL_WINDOWS
+        seem_below = [uuid for uuid in self.tuned if loads.seems_below(uuid, busiest)]
+        is_clear = all(loads.is_below(uuid, busiest) for uuid in seem_below)
+        is_early = loads.windows < UNEQUAL_WINDOWS * (1 if is_clear else 2)
+        self._in_doubt = (
+            is_early and loads.windows > 0 and any((*seem_below, *map(self.may_wait, self.tuned)))
+        )
         if loads.windows < UNEQUAL_WINDOWS and known == self.tuned.keys():
             return
         self._groups = []
