@@ -124,12 +124,11 @@ class Curve:
     def upper(self, cap_mhz: int | None, tolerance: float = 0.0) -> float:
         """The upper estimate of a cap's slowdown, with this much of the margin left out.
 
-        Doubt alone cannot make work much slower than the clock, though a measurement can. Opaque work has
-        only the clock to go by.
+        Doubt alone cannot make work much slower than the clock, though a measurement can.
         """
         impact = self.at(cap_mhz)
         doubt = max(impact.margin - tolerance, 0.0) + impact.hidden
-        past_worst = 0.0 if self.is_opaque else max(CLOCK_DOUBT - tolerance, 0.0)
+        past_worst = max(CLOCK_DOUBT - tolerance, 0.0)
         return min(impact.slowdown + doubt, max(impact.slowdown, impact.worst) + past_worst)
 
     def watts(self, cap_mhz: int | None) -> Watts:

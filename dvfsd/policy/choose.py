@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf, WorkClass
-from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.curve import CLOCK_DOUBT, Curve
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.gpu.records import Card
 from dvfsd.policy.records import Terms
@@ -35,6 +35,8 @@ class Feasible(Struct, frozen=True):
     safe_bound: float = math.inf  # The most that a cap may slow work which follows the clock in full.
     # The card's power limit. A cap under which the work would draw more does nothing.
     allotted_w: float = math.inf
+    # The job is slowed this much whatever is chosen here, so a cap adds run time only beyond it.
+    sunk_slowdown: float = 0.0
     only_lowest: bool = False  # The clock is prescribed, so take the lowest that is feasible.
 
 
@@ -56,22 +58,23 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
     # The curve is smooth, so a coarse pass from the top finds where to look closely.
     costs = {}
     for cap_mhz in (*caps[::COARSE_STEPS], *caps[-1:]):
-        costs[cap_mhz] = _cost(curve, terms, feasible, cap_mhz)
+        costs[cap_mhz] = cost(curve, terms, feasible, cap_mhz)
         if likely_slowdown(curve, cap_mhz) > feasible.allowance + WELL_PAST:
             break
     if not costs:
         return None
     middle = caps.index(min(costs, key=costs.__getitem__))
     near = caps[max(middle - COARSE_STEPS + 1, 0) : middle + COARSE_STEPS]
-    least_cost, best_mhz = min((_cost(curve, terms, feasible, mhz), mhz) for mhz in near)
-    return best_mhz if least_cost < 1 - MIN_SAVING else None
+    least, best_mhz = min((cost(curve, terms, feasible, mhz), mhz) for mhz in near)
+    return best_mhz if least < 1 - MIN_SAVING else None
 
 
-def _cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int) -> float:
+def cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int | None) -> float:
     """The energy under this cap over that with none, or infinity if it does not fit the allowance."""
     if upper_slowdown(curve, cap_mhz, terms.slowdown_budget) > feasible.allowance:
         return math.inf
-    return curve.energy_ratio(cap_mhz, terms.host_w)
+    sunk = min(likely_slowdown(curve, cap_mhz), feasible.sunk_slowdown) if feasible.sunk_slowdown else 0.0
+    return curve.energy_ratio(cap_mhz, terms.host_w) / (1 + sunk)
 
 
 def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:
@@ -92,7 +95,9 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
 def upper_slowdown(curve: Curve, cap_mhz: int | None, budget: float) -> float:
     """What a cap is charged: the upper estimate less the tolerance, in the measure that the budget is of."""
     scale = busy_share_of_measure(curve)
-    return curve.upper(cap_mhz, TOLERANCE * budget / scale) * scale * (1 - curve.at(cap_mhz).least_overlap)
+    # Opaque work has only the clock to go by, so it is allowed the safe bound under any budget.
+    tolerance = max(TOLERANCE * budget / scale, CLOCK_DOUBT if curve.is_opaque else 0.0)
+    return curve.upper(cap_mhz, tolerance) * scale * (1 - curve.at(cap_mhz).least_overlap)
 
 
 def busy_share_of_measure(curve: Curve) -> float:

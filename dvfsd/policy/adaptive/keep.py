@@ -7,8 +7,10 @@ of one kind of work.
 
 import math
 
+from msgspec.structs import replace
+
 from dvfsd.policy.adaptive.account import Account
-from dvfsd.policy.choose import Feasible, choose, floor_mhz, likely_slowdown, upper_slowdown
+from dvfsd.policy.choose import Feasible, choose, cost, floor_mhz, likely_slowdown
 from dvfsd.policy.tracked import Tracked
 
 # Between references, the cap is raised only when its slowdown is this far over the allowance.
@@ -31,8 +33,10 @@ class Keeper:
         self.cap_mhz: int | None = None
         self._easy_windows = self._opaque_windows = 0
 
-    def choice_mhz(self, gpu: Tracked, allowance: float, *, bounded: bool, sticky: bool) -> int | None:
-        """The cap to keep, given the slowdown that the account allows now.
+    def choice_mhz(
+        self, gpu: Tracked, allowance: float, sunk: float, *, bounded: bool, sticky: bool
+    ) -> int | None:
+        """The cap to keep, given the slowdown that the account allows now and that which is sunk.
 
         A `bounded` GPU may not go below the safe bound, which is the clock at which even work that follows
         the clock in full keeps the budget. A `sticky` one keeps a cap that is good enough.
@@ -44,15 +48,16 @@ class Keeper:
             lowest_mhz=floor_mhz(terms, gpu.watch.classes),
             allowance=allowance,
             safe_bound=budget if bounded else math.inf,
+            sunk_slowdown=sunk,
             allotted_w=gpu.watch.latest.setting.power_limit_w or math.inf,
         )
         best_mhz = choose(curve, terms, feasible)
         if not sticky or kept_mhz is None:
             return best_mhz
         permitted = kept_mhz >= feasible.lowest_mhz and curve.safe_bound(kept_mhz) <= feasible.safe_bound
-        fits = upper_slowdown(curve, kept_mhz, budget) <= allowance + min(HYSTERESIS, allowance)
-        loss = curve.energy_ratio(kept_mhz, terms.host_w) - curve.energy_ratio(best_mhz, terms.host_w)
-        return kept_mhz if permitted and fits and loss <= MIN_GAIN else best_mhz
+        lenient = replace(feasible, allowance=allowance + min(HYSTERESIS, allowance))
+        loss = cost(curve, terms, lenient, kept_mhz) - cost(curve, terms, lenient, best_mhz)
+        return kept_mhz if permitted and loss <= MIN_GAIN else best_mhz
 
     def sees_new_phase(self, gpu: Tracked, allowance: float) -> bool:
         """Whether the window that just ended answers the cap quite unlike the mix that it was chosen for."""

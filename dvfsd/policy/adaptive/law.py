@@ -20,6 +20,7 @@ from dvfsd.policy.adaptive.keep import Keeper
 from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS, RARE_ROUNDS, STEP_S, YOUNG_S, slot_at
 from dvfsd.policy.adaptive.team import Team, cheap_mhz, common_probe_mhz
+from dvfsd.policy.choose import likely_slowdown
 from dvfsd.policy.idle import IDLE_S
 from dvfsd.policy.reasons import BoundReason
 from dvfsd.policy.tracked import Tracked
@@ -216,11 +217,15 @@ class Law:
             for uuid, gpu in team.tuned.items()
         }
         self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
-        choices = {}
+        pace_setter, choices = team.pace_setters[0], {}
+        pace = likely_slowdown(team.tuned[pace_setter].estimator.curve, keepers[pace_setter].cap_mhz)
         for uuid, gpu in team.tuned.items():
-            allowance = team.allowance_of(uuid, self.allowance, self.budget)
+            allowance, sunk = self.allowance, 0.0
+            if uuid not in team.pace_setters:
+                # It may not spend a surplus, in case it runs a process that the job does not wait for.
+                allowance, sunk = min(allowance, self.budget), pace
             bounded = bool(self.bound_reason(uuid))
-            choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, bounded=bounded, sticky=sticky)
+            choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, sunk, bounded=bounded, sticky=sticky)
         for uuid, cap_mhz in team.shared_caps(choices).items():
             keepers[uuid].cap_mhz = cap_mhz
 

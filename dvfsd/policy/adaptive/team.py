@@ -181,13 +181,6 @@ class Team:
             )
         return unexplained_slowdown(gpu.estimator.model) if self.spans_nodes else 0.0
 
-    def allowance_of(self, uuid: str, allowance: float, budget: float) -> float:
-        """The slowdown that one GPU may aim for. Only those that set the pace may spend a surplus.
-
-        Any other GPU is held to the budget, in case it runs a process that the job does not wait for.
-        """
-        return allowance if uuid in self.pace_setters else min(allowance, budget)
-
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
 
