@@ -90,7 +90,14 @@ class Team:
             return
         self._groups = []
         for uuid in sorted(self.tuned, key=loads.of, reverse=True):
-            if group := next((each for each in self._groups if self._is_like(uuid, each[0])), None):
+            # It takes a clear difference to leave the pace setters, since that loosens a GPU's safeguards.
+            fits = (
+                group
+                for group in self._groups
+                if self._is_like(uuid, group[0])
+                and (group is self._groups[0] or not loads.seems_below(uuid, group[0]))
+            )
+            if group := next(fits, None):
                 group.append(uuid)
             else:
                 self._groups.append([uuid])
