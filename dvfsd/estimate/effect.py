@@ -7,10 +7,11 @@ least that shows what the work was. The baseline is the same work with no cap.
 import math
 from typing import NamedTuple
 
-from dvfsd.config.records import WorkClass
+from dvfsd.config.records import SlowdownOf, WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
 from dvfsd.estimate.records import BaselineSource, Effect, Subject, Traffic
+from dvfsd.estimate.revisions import Revisions
 from dvfsd.estimate.traffic import busy_share_at
 from dvfsd.sampler.records import Amounts, Observation
 
@@ -51,15 +52,23 @@ class Effects:
         # The corrections that the last window found, and the earlier ones that are due to be booked.
         self._found = self._owed = Cost()
         self._missed_s = 0.0
+        self._revisions = Revisions(_saved_j)
 
-    def close_window(self, curve: Curve, missed_s: float) -> None:
+    def close_window(self, curve: Curve, missed_s: float, changes: int) -> None:
         """Work out the polls' costs again by the window that has just ended, and note the corrections.
 
-        `missed_s` is all the delay so far that the estimator found only when the work changed.
+        `missed_s` is all the delay so far that the estimator found only when the work changed, and `changes`
+        is how often it has.
         """
         self._owed, self._found = self._owed.plus(self._found), Cost(missed_s - self._missed_s)
         for poll, assumed in self._open:
             self._found = self._found.plus(_cost(curve, poll)).plus(assumed, -1)
+        self._revisions.revise(curve, changes)
+        for poll, _ in self._open:
+            # A server's baseline rests on its load, and one of run time on the host's speed. Both wander, so a
+            # later model knows their past no better.
+            if not poll.traffic and curve.slowdown_of is SlowdownOf.BUSY_TIME:
+                self._revisions.add(poll.cap_mhz, poll.seconds, poll.busy, curve.amounts)
         self._open, self._missed_s = [], missed_s
 
     def of(self, curve: Curve, poll: Poll, used_j: float) -> Effect:
@@ -73,7 +82,7 @@ class Effects:
             self._owed = self._owed.plus(Cost(cost.delay_s))
         elif busy_s and poll.cap_mhz:
             self._open = [*self._open[-MAX_OPEN_POLLS:], (poll, cost)]
-            due = cost.plus(self._owed)
+            due = cost.plus(self._owed).plus(Cost(saved_j=self._revisions.take_j(poll.seconds)))
             delay_s = min(max(due.delay_s, 0.0), max(cost.delay_s, MAX_DELAY_SHARE * busy_s))
             cost = Cost(delay_s, min(max(due.saved_j, -used_j / 2), max(cost.saved_j, used_j)))
             self._owed = due.plus(cost, -1)
@@ -81,6 +90,10 @@ class Effects:
         ratio = used_j / max(used_j + cost.saved_j, used_j / 2) if used_j else 1.0
         overlap = 1.0 if poll.traffic and poll.traffic.keeps_pace else curve.at(poll.cap_mhz).overlap
         return Effect(slowdown, ratio, curve.source, overlap)
+
+
+def _saved_j(curve: Curve, cap_mhz: int | None, seconds: float, busy: float) -> float:
+    return _cost(curve, Poll(cap_mhz, seconds, busy, 0.0, None)).saved_j
 
 
 def _cost(curve: Curve, poll: Poll) -> Cost:

@@ -101,6 +101,11 @@ class Estimator:
         elif moved > SAME_SHARE:
             self.refit()
 
+    def forget_waits(self) -> None:
+        """Take the rows' waits for chance, now that the job's GPUs have turned out to be equal."""
+        self._rows = [replace(row, busy_s=row.busy_s - row.waited_s, waited_s=0.0) for row in self._rows]
+        self.refit()
+
     def add(
         self, seen: Observation, work: WorkDone, cap_mhz: int | None, *, job_busy_s: float, attributable: bool
     ) -> None:
@@ -127,6 +132,7 @@ class Estimator:
             end_s=now_s,
             seconds=work.seconds,
             busy_s=job_busy_s,
+            waited_s=job_busy_s - work.busy_s,
             energy_j=work.energy_j,
             amounts=work.amounts,
             bytes_only=work.bytes_only,

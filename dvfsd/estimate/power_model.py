@@ -5,6 +5,7 @@ work that the counters show, such as DRAM traffic or Tensor Core cycles.
 """
 
 from collections.abc import Sequence
+from statistics import median
 
 from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import Normal
@@ -48,6 +49,8 @@ class PowerModel:
             Regressor(idle, expected.idle_power, group=max(GROUPS) + 1),
         ]
         self._scatter_j = ASSUMED_SCATTER * busy_w
+        # If most windows swing, one that seems steady was only sampled at lucky moments.
+        self._least_swing_w2 = median([row.swing_w2 / row.seconds for row in rows] or [0.0])
         points = [self.point(row) for row in rows if row.shows_power]
         self.response = Response(regressors, expected.stretch, points, self._scatter_j, STEP_SD)
 
@@ -59,5 +62,5 @@ class PowerModel:
 
     def point(self, row: Row) -> Point:
         busy_s = [row.busy_s * share for share in self._time.shares(row.amounts)]
-        blur_s = row.swing_w2 * (SKEW_S / self._scatter_j) ** 2
+        blur_s = max(row.swing_w2, self._least_swing_w2 * row.seconds) * (SKEW_S / self._scatter_j) ** 2
         return Point(row.cap_mhz, [*busy_s, max(row.seconds - row.busy_s, 0.0)], row.energy_j, blur_s)

@@ -30,6 +30,7 @@ class Row(Struct, frozen=True):
     end_s: float = 0.0
     seconds: float = 0.0
     busy_s: float = 0.0
+    waited_s: float = 0.0  # The part of the busy time in which only another GPU of the job was busy.
     energy_j: float = 0.0
     amounts: Amounts = Amounts()
     bytes_only: Amounts = Amounts()
@@ -60,6 +61,7 @@ class Row(Struct, frozen=True):
             self,
             seconds=self.seconds + weight * other.seconds,
             busy_s=self.busy_s + weight * other.busy_s,
+            waited_s=self.waited_s + weight * other.waited_s,
             energy_j=self.energy_j + weight * other.energy_j,
             amounts=added(self.amounts, other.amounts, weight),
             bytes_only=added(self.bytes_only, other.bytes_only, weight),

@@ -30,7 +30,7 @@ ASSUMED_SCATTER = 0.015
 # How much the time for a unit of one amount may differ from that for a unit of another, as a share.
 WEIGHT_SD = 0.4
 # utilization.memory is not quite in proportion to the bytes, and misses a slowdown by about this share of it.
-UTILIZATION_SD = 0.06
+UTILIZATION_SD = 0.09
 # Floating-point operations check the main fit if they keep their pipes busy for this share of the time.
 MIN_FLOPS_SHARE = 0.005
 # The rate of floating-point operations must stay within this factor of its mean in every row. Otherwise the
@@ -46,7 +46,7 @@ class Slowdown(NamedTuple):
         float  # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
     )
     margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
-    gap: float  # What a clock gap that is still plausible would add to the mean.
+    gap: float  # What a clock gap may still add, if the work is known to use the Tensor Cores.
 
 
 class TimeModel:
@@ -76,7 +76,7 @@ class TimeModel:
             mean=growth.mean + cycles_share * gap.mean + self._excess(from_mhz, to_mhz),
             error=growth.sd,
             margin=max(STANDARD_ERRORS * whole_sd, cycles_share * gap.unresolved),
-            gap=cycles_share * gap.unresolved,
+            gap=cycles_share * gap.unresolved if self._expected.has_gpm else 0.0,
         )
 
     def mix_growth(self, cap_mhz: int | None) -> float:

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf, WorkClass
-from dvfsd.estimate.curve import CLOCK_DOUBT, Curve
+from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.gpu.records import Card
 from dvfsd.policy.records import Terms
 
 BUSY_CLASSES = tuple(work_class for work_class in WorkClass if work_class is not WorkClass.IDLE)
 
-# The margin between the likeliest and the upper estimate counts only beyond this share of the budget. So the
-# likeliest slowdown keeps the budget, and the upper estimate may pass it by this share.
-TOLERANCE = 0.2
+# The margin between the likeliest and the upper estimate counts only beyond this slowdown. So the likeliest
+# slowdown keeps the budget, and the upper estimate may pass it by this much.
+TOLERANCE = 0.01
 # A cap must save this share of the energy, since less is within the noise of the power readings.
 MIN_SAVING = 0.005
 # The search stops at a cap whose slowdown is this far over the allowance, since no lower one will fit.
@@ -71,7 +71,7 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
 
 def cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int | None) -> float:
     """The energy under this cap over that with none, or infinity if it does not fit the allowance."""
-    if upper_slowdown(curve, cap_mhz, terms.slowdown_budget) > feasible.allowance:
+    if upper_slowdown(curve, cap_mhz) > feasible.allowance:
         return math.inf
     sunk = min(likely_slowdown(curve, cap_mhz), feasible.sunk_slowdown) if feasible.sunk_slowdown else 0.0
     return curve.energy_ratio(cap_mhz, terms.host_w) / (1 + sunk)
@@ -92,12 +92,10 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     return lowest * (1 - overlap) * busy_share_of_measure(curve)
 
 
-def upper_slowdown(curve: Curve, cap_mhz: int | None, budget: float) -> float:
+def upper_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """What a cap is charged: the upper estimate less the tolerance, in the measure that the budget is of."""
     scale = busy_share_of_measure(curve)
-    # Opaque work has only the clock to go by, so it is allowed the safe bound under any budget.
-    tolerance = max(TOLERANCE * budget / scale, CLOCK_DOUBT if curve.is_opaque else 0.0)
-    return curve.upper(cap_mhz, tolerance) * scale * (1 - curve.at(cap_mhz).least_overlap)
+    return curve.upper(cap_mhz, TOLERANCE / scale) * scale * (1 - curve.at(cap_mhz).least_overlap)
 
 
 def busy_share_of_measure(curve: Curve) -> float:

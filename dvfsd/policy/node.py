@@ -108,7 +108,7 @@ class Policy:
         busy_share, job_slowdown = pace.busy_share(gpu, seen.busy_share or 0.0, team), 0.0
         if law and seen.uuid in law.team.tuned:
             _charge(law, gpu, seen, cap_mhz, busy_share)
-            job_slowdown = pace.slowdown(gpu, cap_mhz) if cap_mhz else 0.0
+            job_slowdown = pace.slowdown(gpu, cap_mhz, law.team) if cap_mhz else 0.0
         if effect := gpu.deep_idle.effect(seen, gpu.terms.card):
             return Estimate(effect, tuned=True, deep_idle=True)
         prediction = self._forecasters[seen.uuid].predict(gpu)

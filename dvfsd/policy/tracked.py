@@ -80,7 +80,7 @@ class Tracked:
             return Effect()
         curve, cap_mhz = self.window_curve, self.cap_in_force(seen)
         if seen.work and seen.work.busy_s:
-            self._effects.close_window(curve, self.estimator.missed_s)
+            self._effects.close_window(curve, self.estimator.missed_s, self.estimator.changes)
         effect, baseline_mhz = Effect(), curve.baseline_mhz
         held_by_heat = (
             baseline_mhz and baseline_mhz <= (cap_mhz or math.inf) and "thermal" in (seen.throttles or ())

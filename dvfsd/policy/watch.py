@@ -24,6 +24,7 @@ class Watch(Struct, frozen=True):
     trusted_s: float = -math.inf  # When its utilization could last be read and believed.
     busy_share: float = 0.0  # The busy share of the last whole window.
     last_window_s: float = -math.inf  # When the last whole window ended.
+    window_length_s: float = 0.0
     class_seen_s: Mapping[WorkClass, float] = {}  # When each class last ended a window.
     uncapped: Observation | None = None  # The last observation with no setting in force.
     sees_starts: bool = False  # A job that appears now is new, not one that ran before the watch began.
@@ -72,6 +73,7 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
         trusted_s=watch.trusted_s if observation.doubt or observation.busy_share is None else now_s,
         busy_share=work.busy_s / work.seconds if (work := observation.work) else watch.busy_share,
         last_window_s=now_s if work else watch.last_window_s,
+        window_length_s=work.seconds if work else watch.window_length_s,
         class_seen_s={**watch.class_seen_s, observation.work_class: now_s} if work else watch.class_seen_s,
         uncapped=observation if observation.settled and not _imposed(observation, lever) else watch.uncapped,
         sees_starts=sees_starts,

@@ -105,4 +105,4 @@ class Account:
         cause.
         """
         by_others = unexplained * busy_share_of_measure(curve)
-        return max(upper_slowdown(curve, cap_mhz, self.budget), likely_slowdown(curve, cap_mhz) + by_others)
+        return max(upper_slowdown(curve, cap_mhz), likely_slowdown(curve, cap_mhz) + by_others)

@@ -27,7 +27,8 @@ class Pace:
         busiest = self._busiest
         if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
             return own_share
-        same_time = abs(busiest.last_window_s - own.watch.last_window_s) < POLL_S / 2
+        ends_apart_s = abs(busiest.last_window_s - own.watch.last_window_s)
+        same_time = ends_apart_s + abs(busiest.window_length_s - own.watch.window_length_s) < POLL_S / 2
         if team and team.is_among_equals(own.terms.card.uuid):
             # Equal GPUs with bursts of work differ by chance, unless GPM has timed both over the same window.
             waits = same_time and own.estimator.model.expected.has_gpm
@@ -35,14 +36,15 @@ class Pace:
             waits = same_time or team is not None
         return max(own_share, busiest.busy_share) if waits else own_share
 
-    def slowdown(self, own: Tracked, cap_mhz: int) -> float:
+    def slowdown(self, own: Tracked, cap_mhz: int, team: Team) -> float:
         """The job's slowdown while this GPU has this cap, or 0 if no other GPU can be to blame for it.
 
         It is the larger of what the job's other nodes seem to cause, and what its slowest GPU here causes.
         """
         beyond_own = unexplained_slowdown(own.estimator.model) if own.terms.spans_nodes else 0.0
         by_nodes = own.window_curve.at(cap_mhz).slowdown + beyond_own if beyond_own else 0.0
-        return max(by_nodes, self._slowest)
+        # Equal GPUs share a cap, so the largest of their estimates would only be the noisiest.
+        return by_nodes if team.is_among_equals(own.terms.card.uuid) else max(by_nodes, self._slowest)
 
     @cached_property
     def _slowest(self) -> float:

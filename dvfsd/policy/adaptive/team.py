@@ -10,7 +10,6 @@ the job's work it does, and GPUs of one model with equal shares form a group.
 
 import math
 from collections.abc import Iterable, Mapping
-from statistics import median_high
 
 from dvfsd.base.instant import Instant
 from dvfsd.gpu.records import Card
@@ -77,17 +76,22 @@ class Team:
         return self._saw_start or self.spans_nodes or number % MATURE_ROUNDS == 0
 
     def regroup(self) -> None:
-        """Sort the GPUs into groups by their shares, and tell each GPU's estimator its share."""
-        loads, known = self._loads, {uuid for group in self._groups for uuid in group}
+        """Sort the GPUs into groups by their shares, and tell each GPU's estimator what that means for it."""
+        loads, were_equal = self._loads, all(map(self.is_among_equals, self.tuned))
         busiest = max((*self.tuned, *self.untuned), key=loads.of)
         seem_below = [uuid for uuid in self.tuned if loads.seems_below(uuid, busiest)]
         is_clear = all(loads.is_below(uuid, busiest) for uuid in seem_below)
-        is_early = loads.windows < UNEQUAL_WINDOWS * (1 if is_clear else 2)
-        self._in_doubt = (
-            is_early and loads.windows > 0 and any((*seem_below, *map(self.may_wait, self.tuned)))
-        )
-        if loads.windows < UNEQUAL_WINDOWS and known == self.tuned.keys():
-            return
+        is_early = 0 < loads.windows < UNEQUAL_WINDOWS * (1 if is_clear else 2)
+        self._in_doubt = is_early and any((*seem_below, *map(self.may_wait, self.tuned)))
+        grouped = {uuid for group in self._groups for uuid in group}
+        if loads.windows >= UNEQUAL_WINDOWS or grouped != self.tuned.keys():
+            self._form_groups()
+        if len(self.tuned) > 1 and not were_equal and all(map(self.is_among_equals, self.tuned)):
+            for gpu in self.tuned.values():
+                gpu.estimator.forget_waits()
+
+    def _form_groups(self) -> None:
+        loads = self._loads
         self._groups = []
         for uuid in sorted(self.tuned, key=loads.of, reverse=True):
             # It takes a clear difference to leave the pace setters, since that loosens a GPU's safeguards.
@@ -141,14 +145,11 @@ class Team:
         return self._in_doubt and self.joint and not self.spans_nodes
 
     def shared_caps(self, choices_mhz: Mapping[str, int | None]) -> dict[str, int | None]:
-        """Give every GPU in a group the median of their choices, since the lowest cap would set its pace.
-
-        If any of them chose no cap, none gets one.
-        """
+        """Give every GPU in a group the median of their choices, since the lowest cap would set its pace."""
         shared: dict[str, int | None] = {}
         for group in self._groups:
-            chosen = [mhz for uuid in group if (mhz := choices_mhz[uuid])]
-            shared |= dict.fromkeys(group, median_high(chosen) if len(chosen) == len(group) else None)
+            ranked = sorted((choices_mhz[uuid] for uuid in group), key=lambda mhz: mhz or math.inf)
+            shared |= dict.fromkeys(group, ranked[len(group) // 2])
         return shared
 
     def probes_now(self, wishes_mhz: Mapping[str, int | None]) -> dict[str, int]:
@@ -182,11 +183,9 @@ class Team:
 
         The job pays for its delay, whichever of its GPUs caused it.
         """
-        if len(self._groups) > 1:
-            return unexplained_slowdown(gpu.estimator.model) + UNSEEN_DELAY * min(
-                gpu.terms.slowdown_budget, 1
-            )
-        return unexplained_slowdown(gpu.estimator.model) if self.spans_nodes else 0.0
+        is_unequal = len(self._groups) > 1
+        unseen = UNSEEN_DELAY * min(gpu.terms.slowdown_budget, 1.0) if is_unequal else 0.0
+        return unexplained_slowdown(gpu.estimator.model) + unseen if is_unequal or self.spans_nodes else 0.0
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.

@@ -1,0 +1,63 @@
+"""Corrections to a saving that is already booked, as the model learns more.
+
+A young model may never have seen some phase of its job with no cap, and then misjudges that phase's baseline.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.rows import added
+from dvfsd.sampler.records import Amounts
+
+# Up to this much work is revised. By then the model has seen the job's phases, and older work may differ.
+REVISED_S = 600.0
+# A revision is booked with this time constant, so that no moment's figure leaps.
+BOOKING_S = 20.0
+
+SavedJ = Callable[[Curve, int | None, float, float], float]  # From a curve, a cap, seconds and a busy share.
+
+
+class _Capped(NamedTuple):
+    """A sum of the busy time under one cap."""
+
+    seconds: float = 0.0
+    busy_s: float = 0.0
+    amounts: Amounts = Amounts()
+
+
+class Revisions:
+    def __init__(self, saved_j: SavedJ) -> None:
+        self._saved_j = saved_j
+        self._past: dict[int | None, _Capped] = {}
+        self._curve: Curve | None = None  # The past work has been booked by this curve's model.
+        self._changes = 0
+        self._unbooked_j = 0.0
+
+    def add(self, cap_mhz: int | None, seconds: float, busy: float, amounts: Amounts) -> None:
+        past = self._past.get(cap_mhz, _Capped())
+        self._past[cap_mhz] = _Capped(
+            past.seconds + seconds, past.busy_s + busy * seconds, added(past.amounts, amounts, seconds)
+        )
+
+    def revise(self, curve: Curve, changes: int) -> None:
+        """Work out the past saving again if the model is new, unless the work has changed since."""
+        if changes != self._changes or sum(past.seconds for past in self._past.values()) > REVISED_S:
+            self._past = {}
+        elif self._curve and self._curve.model is not curve.model:
+            self._unbooked_j += self._past_saved_j(curve) - self._past_saved_j(self._curve)
+        self._curve, self._changes = curve, changes
+
+    def take_j(self, seconds: float) -> float:
+        """The part of the revisions to book with a poll of this length."""
+        part_j = self._unbooked_j * min(seconds / BOOKING_S, 1.0)
+        self._unbooked_j -= part_j
+        return part_j
+
+    def _past_saved_j(self, by: Curve) -> float:
+        return sum(
+            self._saved_j(
+                Curve(by.model, amounts, by.slowdown_of, by.heat), cap_mhz, seconds, busy_s / seconds
+            )
+            for cap_mhz, (seconds, busy_s, amounts) in self._past.items()
+        )
