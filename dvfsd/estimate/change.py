@@ -16,6 +16,8 @@ from dvfsd.estimate.rows import Row
 ROW_COUNTS = (3, 8)
 # Rows do not fit if their summed residual is more than this many standard errors.
 MISFIT_ERRORS = 4.0
+# A fit to few rows knows its own scatter badly. As with Student's t, the limit is doubled at this many rows.
+FEW_ROWS = 10
 # The rows' busy time must be off by at least this share, since a smaller change does little harm.
 MIN_TIME_CHANGE = 0.04
 # The rows' energy must be off by this share, since power lags the work and follows temperature and data.
@@ -65,7 +67,8 @@ def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Chan
 def _misfit(response: Response, points: Sequence[Point], min_share: float) -> float:
     """How far the points' sum lies above the fit, or 0 if that is within noise or under `min_share` of it."""
     residual = response.residual(points)
-    if abs(residual.mean) <= max(MISFIT_ERRORS * residual.sd, min_share * sum(each.value for each in points)):
+    errors = MISFIT_ERRORS * (1 + FEW_ROWS / (1 + response.cases))
+    if abs(residual.mean) <= max(errors * residual.sd, min_share * sum(each.value for each in points)):
         return 0.0
     # Most of the rows must share the residual, or it comes from a stall or a false reading. So the median
     # row must have a quarter of an even part of it.

@@ -65,8 +65,8 @@ class Effects:
             self._found = self._found.plus(_cost(curve, poll)).plus(assumed, -1)
         self._revisions.revise(curve, changes)
         for poll, _ in self._open:
-            # A server's baseline rests on its load, and one of run time on the host's speed. Both wander, so a
-            # later model knows their past no better.
+            # A server's baseline rests on its load, and one of run time on the host's speed. Both wander, so
+            # a later model knows their past no better.
             if not poll.traffic and curve.slowdown_of is SlowdownOf.BUSY_TIME:
                 self._revisions.add(poll.cap_mhz, poll.seconds, poll.busy, curve.amounts)
         self._open, self._missed_s = [], missed_s

@@ -5,7 +5,6 @@ work that the counters show, such as DRAM traffic or Tensor Core cycles.
 """
 
 from collections.abc import Sequence
-from statistics import median
 
 from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import Normal
@@ -49,8 +48,9 @@ class PowerModel:
             Regressor(idle, expected.idle_power, group=max(GROUPS) + 1),
         ]
         self._scatter_j = ASSUMED_SCATTER * busy_w
-        # If most windows swing, one that seems steady was only sampled at lucky moments.
-        self._least_swing_w2 = median([row.swing_w2 / row.seconds for row in rows] or [0.0])
+        # If nearly all rows swing, one that seems steady was only sampled at lucky moments.
+        swings_w2 = sorted(row.swing_w2 / row.seconds for row in rows) or [0.0]
+        self._least_swing_w2 = swings_w2[len(swings_w2) // 4]
         points = [self.point(row) for row in rows if row.shows_power]
         self.response = Response(regressors, expected.stretch, points, self._scatter_j, STEP_SD)
 

@@ -86,7 +86,7 @@ class Response:
             *[Normal(0.0, BEND_SD)] * (len(KNOTS) * len(self._group_scales)),
             Normal(0.0, 1.0),
         ]
-        self.fit = regress(cases, priors, assumed_scatter)
+        self.fit, self.cases = regress(cases, priors, assumed_scatter), len(cases)
         self.weights = self.fit.weights[: len(regressors)]  # The w of each amount.
 
     def value(self, cap_mhz: int | None, amounts: Vector) -> float:

@@ -226,7 +226,7 @@ class Law:
                 allowance, sunk = min(allowance, self.budget), pace
             bounded = bool(self.bound_reason(uuid))
             choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, sunk, bounded=bounded, sticky=sticky)
-        for uuid, cap_mhz in team.shared_caps(choices).items():
+        for uuid, cap_mhz in team.shared_caps(choices, self.allowance).items():
             keepers[uuid].cap_mhz = cap_mhz
 
     def _wish_mhz(self, uuid: str, start_s: float) -> int | None:

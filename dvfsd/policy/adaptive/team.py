@@ -144,12 +144,19 @@ class Team:
         """Whether unequal shares need a longer reference. A job on several nodes must keep to its slots."""
         return self._in_doubt and self.joint and not self.spans_nodes
 
-    def shared_caps(self, choices_mhz: Mapping[str, int | None]) -> dict[str, int | None]:
-        """Give every GPU in a group the median of their choices, since the lowest cap would set its pace."""
+    def shared_caps(self, choices_mhz: Mapping[str, int | None], allowance: float) -> dict[str, int | None]:
+        """Give every GPU in a group the median of their choices, since the lowest cap would set its pace.
+
+        If that would clearly slow one of them by more than the allowance, that one's choice holds instead.
+        """
         shared: dict[str, int | None] = {}
         for group in self._groups:
-            ranked = sorted((choices_mhz[uuid] for uuid in group), key=lambda mhz: mhz or math.inf)
-            shared |= dict.fromkeys(group, ranked[len(group) // 2])
+            ranked = sorted(group, key=lambda uuid: choices_mhz[uuid] or math.inf)[len(group) // 2 :]
+            median_mhz = choices_mhz[ranked[0]]
+            hurt = [
+                u for u in ranked if lower_slowdown(self.tuned[u].estimator.curve, median_mhz) > allowance
+            ]
+            shared |= dict.fromkeys(group, choices_mhz[hurt[-1]] if hurt else median_mhz)
         return shared
 
     def probes_now(self, wishes_mhz: Mapping[str, int | None]) -> dict[str, int]:
