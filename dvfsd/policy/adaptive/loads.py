@@ -2,14 +2,18 @@
 
 A GPU's load is the work that its counters show in a second. Loads are compared over the same windows of about
 a second, so that the job's own phases cancel. What is left is that each card samples at its own moments.
+
+Cards of different models count on different scales. They are compared by their duty, which is the share of
+the time that their own work takes.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import fmean
 
 from dvfsd.policy.tracked import Tracked
+from dvfsd.sampler.records import WorkDone
 
 # Data-parallel peers do amounts of work that agree within this share. Unequal shares of a job do not.
 ALIKE = 0.06
@@ -27,6 +31,7 @@ class Loads:
         self._windows: deque[Mapping[str, float]] = deque(maxlen=WINDOWS)  # Each has the loads by UUID.
         self._dropped_s = -math.inf  # When one of the GPUs' estimators last started again.
         self._latest: dict[str, float] = {}
+        self._duties: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOWS))
         self._caps_mhz: dict[str, int | None] = {}  # The tuned GPUs that have ended the present window.
 
     @property
@@ -40,9 +45,12 @@ class Loads:
         if dropped_s > self._dropped_s:
             self._dropped_s = dropped_s
             self._windows.clear()
+            self._duties.clear()
         for uuid, gpu in (*tuned.items(), *untuned.items()):
             if work := gpu.watch.latest.work:
                 self._latest[uuid] = sum(work.bytes_only) / work.seconds
+                if work.is_busy and gpu.watch.latest.setting.cap_mhz is None:
+                    self._duties[uuid].append(_duty(work))
                 if uuid in tuned:
                     self._caps_mhz[uuid] = gpu.watch.latest.setting.cap_mhz
         if tuned and self._caps_mhz.keys() >= tuned.keys():
@@ -53,6 +61,11 @@ class Loads:
 
     def of(self, uuid: str) -> float:
         return fmean([window[uuid] for window in self._windows if uuid in window] or [0.0])
+
+    def duty_ratio(self, uuid: str, other: str) -> float:
+        """One GPU's duty with no cap over another's, but at most 1."""
+        own, others = self._duties[uuid], self._duties[other]
+        return min(fmean(own) / fmean(others), 1.0) if own and others else 1.0
 
     def seems_below(self, uuid: str, other: str) -> bool:
         return self.of(uuid) < (1 - ALIKE) * self.of(other)
@@ -67,3 +80,9 @@ class Loads:
         mean = fmean(gaps)
         squares = (ASSUMED_SCATTER * self.of(other)) ** 2 + sum((gap - mean) ** 2 for gap in gaps)
         return mean > CLEAR_ERRORS * math.sqrt(squares) / len(gaps)
+
+
+def _duty(work: WorkDone) -> float:
+    """Without GPM, the time that a GPU spins shows as a dip below its steady rate of DRAM traffic."""
+    own_s = work.bytes_only.dram / work.steady_rate if work.steady_rate else work.busy_s
+    return min(own_s, work.busy_s) / work.seconds

@@ -105,11 +105,16 @@ class Team:
                 group.append(uuid)
             else:
                 self._groups.append([uuid])
-        first = self._groups[0][0]
         for uuid, gpu in self.tuned.items():
-            comparable = uuid not in self._groups[0] and self._is_same_model(uuid, first)
-            load_ratio = loads.of(uuid) / loads.of(first) if comparable else 1.0
-            gpu.estimator.note_load(load_ratio, waits=self.may_wait(uuid))
+            gpu.estimator.note_load(self._load_ratio(uuid), waits=self.may_wait(uuid))
+
+    def _load_ratio(self, uuid: str) -> float:
+        """The time that a GPU's work takes over that of the GPU which it waits for, or 1 if there is none."""
+        loads, first = self._loads, self._groups[0][0]
+        if uuid not in self._groups[0]:
+            return loads.of(uuid) / loads.of(first) if self._is_same_model(uuid, first) else 1.0
+        untuned = self._untuned_pace_setter(uuid)
+        return loads.duty_ratio(uuid, untuned.uuid) if untuned else 1.0
 
     def _is_like(self, uuid: str, busier: str) -> bool:
         return self._is_same_model(uuid, busier) and not self._loads.is_below(uuid, busier)
