@@ -16,6 +16,8 @@ from benchmarks.savings.steady import run_program
 from benchmarks.savings.study import Study
 from benchmarks.savings.tables import Table
 from dvfsd.config.records import SlowdownOf
+from dvfsd.estimate.curve import FULL_LOAD
+from dvfsd.sampler.work import MIN_SIGNAL_SHARE
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.recorded import OVERLAPPING
@@ -24,7 +26,7 @@ from testbed.figures import Row, percent
 from testbed.harness import control, held, tuned
 from testbed.scenarios import dynamics, recorded, slowed, teams
 from testbed.scenarios.steady import Score
-from testbed.sweeps import with_gpm
+from testbed.sweeps import Program, with_gpm
 
 Case = Callable[[int], Row | Score]  # From a seed.
 SEEDS = 3
@@ -62,10 +64,17 @@ def _changed(gpm: bool, seed: int) -> Score:
     return Score("changed", run.saving(uncapped), run.slowdown(uncapped), 0.0, run)
 
 
+def _is_light(program: Program) -> bool:
+    at_top = program.at(program.spec, program.spec.boost_mhz)
+    load = at_top.dram + at_top.integer + at_top.tensor + at_top.fp64 + at_top.fp32 + at_top.fp16
+    return program.has_counters and MIN_SIGNAL_SHARE < load < FULL_LOAD
+
+
 def _cases(study: Study, kind: str) -> list[Case]:
     both, pair = (True, False), [study.program(f"hkbu-dcgm/{name}") for name in PHASE_PAIRS[1]]
     caches = [each for suite in study.suites for each in suite.programs if "cachebench:" in each.name]
     faint = [each for each in study.headline.programs if each.name.endswith(FAINT)]
+    light = [each for suite in study.suites for each in suite.programs if _is_light(each)]
     real = [*((name, path) for path in (slowed.H100_FILE, H200_FILE) for name in slowed.jobs_in(path))]
     function, arguments = {
         "real": (slowed.played_case, [(name, gpm, path) for (name, path), gpm in product(real[::2], both)]),
@@ -77,6 +86,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
         "teams": (_on_a_node, product(_jobs(["serve_chat_light", "solver_time_steps"]))),
         "faint": (run_program, product(faint, [False], [control()])),
+        "light": (run_program, product(light[::4], [True], [control()])),
         "caches": (run_program, product(caches[::3], both, [control()])),
         "phases": (
             dynamics.phases_case,

@@ -33,7 +33,7 @@ MECHANISMS = {
     "longer horizon": Mechanism("long", LAW + "account.HORIZON_AGE_SHARE", 0.0),
     "dips": Mechanism("recorded", "dvfsd.sampler.work.STEADY_BUSY_PCT", inf),
     "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
-    "light load": Mechanism("caches", ESTIMATE + "curve.FULL_LOAD", 1e-9),
+    "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
     "kinds": Mechanism("phases", ESTIMATE + "followed.FollowedKind.follows", lambda *_: True),
     "mixed windows": Mechanism("phases", ESTIMATE + "followed.PHASED_SHARE", inf),
