@@ -188,15 +188,9 @@ class Sweeper:
 
     def _row(self, workload: str, mhz: int, time_s: float, power_w: float) -> SweepRow:
         settled = [seen for seen in self._meter.observations if seen.settled]
-        # Utilization lags, so the poll that finds the work ended shows a busy card at its idle clock. A clock
-        # counts as a busy one only if the next poll finds the card busy too.
-        busy_mhz = [
-            seen.sm_mhz
-            for seen, following in pairwise(settled)
-            if seen.sm_mhz and seen.busy_share and following.busy_share
-        ]
         # A card that waits for a job to start has a low clock, whether or not the cap holds.
-        held_mhz = busy_mhz or [seen.sm_mhz for seen in settled if seen.sm_mhz]
+        working = [seen for seen in settled if seen.sm_mhz and seen.busy_share]
+        held_mhz = [seen.sm_mhz for seen in working or settled if seen.sm_mhz]
         if self._actuator.other_owner:
             raise DvfsdError(
                 f"GPU {self._card.index}: {self._actuator.other_owner}. Stop that, then try again."
@@ -206,6 +200,13 @@ class Sweeper:
                 f"GPU {self._card.index} ran at {median(held_mhz):.0f} MHz under a cap of {mhz} MHz. "
                 "Stop whatever else sets its clock, and check it with `dvfsd selftest`."
             )
+        # Utilization lags, so the poll that finds the work ended shows a busy card at its idle clock. A clock
+        # counts as a busy one only if the next poll finds the card busy too.
+        busy_mhz = [
+            seen.sm_mhz
+            for seen, following in pairwise(settled)
+            if seen.sm_mhz and seen.busy_share and following.busy_share
+        ]
         # Curves go by the clock that the card holds, which a power limit or its boost keeps below the cap.
         if busy_mhz and fmean(busy_mhz) < mhz * (1 - CLOCK_TOLERANCE):
             mhz = round(fmean(busy_mhz))
