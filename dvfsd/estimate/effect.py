@@ -61,10 +61,9 @@ class Effects:
         is how often it has.
         """
         self._owed, self._found = self._owed.plus(self._found), Cost(missed_s - self._missed_s)
+        self._revisions.revise(curve, changes)
         for poll, assumed in self._open:
             self._found = self._found.plus(_cost(curve, poll)).plus(assumed, -1)
-        self._revisions.revise(curve, changes)
-        for poll, _ in self._open:
             # A server's baseline rests on its load, and one of run time on the host's speed. Both wander, so
             # a later model knows their past no better.
             if not poll.traffic and curve.slowdown_of is SlowdownOf.BUSY_TIME:

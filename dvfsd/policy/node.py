@@ -132,13 +132,14 @@ def _share_strictest_measure(gpus: Collection[Tracked]) -> None:
 
 def _charge(law: Law, gpu: Tracked, seen: Observation, cap_mhz: int | None, busy_share: float) -> None:
     """Enter one poll in the job's account."""
-    busy_s, waking = busy_share * seen.window_s, cap_mhz is not None and law.cap_mhz(seen.uuid) is None
+    busy_s = busy_share * seen.window_s
+    waking = cap_mhz is not None and law.cap_mhz(seen.uuid) is None and not gpu.watch.idle_s
     # Work that finds the idle cap may run for a refresh and a poll before it is seen.
-    if waking and not gpu.watch.idle_s:
+    if waking:
         busy_s = busy_share * SLOWEST_REFRESH_S + seen.window_s
     amounts = gpu.estimator.latest if seen.work and seen.work.busy_s else None
     law.keepers[seen.uuid].account.spend(cap_mhz, seen.window_s, busy_s, amounts)
-    gpu.wake_debt_s = wake_debt_s(gpu.wake_debt_s, gpu.terms, seen, waking=waking and not gpu.watch.idle_s)
+    gpu.wake_debt_s = wake_debt_s(gpu.wake_debt_s, gpu.terms, seen, waking=waking)
 
 
 def _decide_job(law: Law | None, gpus: Mapping[str, Tracked], now: Instant) -> dict[str, Decision]:

@@ -133,7 +133,7 @@ class Team:
         return len(self._groups) == 1 and uuid in self.tuned and not (self._in_doubt or self.may_wait(uuid))
 
     def _untuned_pace_setter(self, uuid: str) -> Card | None:
-        """A busy, untuned GPU of the job that is of another model or has more to do than this one."""
+        """An untuned GPU of the job that has work, and is of another model or has more than this one."""
         working = (other for other in self.untuned if self._loads.of(other))
         return next(
             (self.untuned[each].terms.card for each in working if not self._is_like(uuid, each)), None
