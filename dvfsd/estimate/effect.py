@@ -12,8 +12,8 @@ from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
 from dvfsd.estimate.records import BaselineSource, Effect, Subject, Traffic
 from dvfsd.estimate.revisions import Revisions
-from dvfsd.estimate.traffic import busy_share_at
-from dvfsd.sampler.records import Amounts, Observation
+from dvfsd.estimate.traffic import server_baseline_w
+from dvfsd.sampler.records import Observation
 
 # The search for a baseline clock goes down by this factor, which is finer than a profile is accurate.
 CLOCK_STEP = 1.02
@@ -105,29 +105,11 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
         slowdown = min(max(faster, -1 / 2), 0.0)
     busy, work = poll.busy, poll.busy / (1 + slowdown)
     if poll.traffic and poll.traffic.keeps_pace:
-        baseline_w = _server_baseline_w(curve, poll.traffic, busy, slowdown)
+        baseline_w = server_baseline_w(curve, poll.traffic, busy, slowdown)
     else:
         baseline_w = work * base.busy + (1 - busy + impact.overlap * (busy - work)) * base.idle
     saved_w = baseline_w - busy * capped.busy - (1 - busy) * capped.idle
     return Cost((busy - work) * poll.seconds, saved_w * poll.seconds)
-
-
-def _server_baseline_w(curve: Curve, traffic: Traffic, busy: float, slowdown: float) -> float:
-    """What a server would draw with no cap, if its requests come when they come.
-
-    It would not rest for all of the time gained. It would take more steps with smaller batches, and read the
-    model's weights again in each.
-    """
-    model, base, work = curve.model, curve.watts(curve.baseline_mhz), busy / (1 + slowdown)
-    share = model.busy_share or 1.0
-    rereading = max(busy * busy_share_at(share, 1 / (1 + slowdown), traffic) / share - work, 0.0)
-    if curve.shares.opaque and model.has_reference:
-        # Prompts show only as time that no counter explains, which a deep cap overstates. The windows that
-        # ran with no cap have the true mix.
-        busy_w = (work + rereading) * model.power.busy_w(curve.baseline_mhz, model.references.amounts)
-    else:
-        busy_w = work * base.busy + rereading * model.power.busy_w(curve.baseline_mhz, Amounts(dram=1.0))
-    return busy_w + (1 - work - rereading) * base.idle
 
 
 def with_limit(effect: Effect, limited: Observation, work_class: WorkClass, subject: Subject) -> Effect:
