@@ -15,13 +15,13 @@ from dvfsd.config.records import Latency, Server
 from dvfsd.config.schema import Config, Match
 from dvfsd.engine.answers import answers_in
 from dvfsd.engine.snapshot import ServerSnapshot
-from dvfsd.estimate.records import Traffic
+from dvfsd.estimate.records import Load, Traffic
 from dvfsd.gpu.records import Card
 from dvfsd.ledger.records import Answers
 from dvfsd.policy.deep_idle import WAKE_S
 from dvfsd.policy.latency.floor import Control, advance, unmeasured
 from dvfsd.policy.latency.tails import worst_tails
-from dvfsd.policy.latency.traffic import traffic_of
+from dvfsd.policy.latency.traffic import advance_load, traffic_of
 from dvfsd.policy.records import ClockFloor, FloorCause, Serving, Terms
 from dvfsd.sampler.records import Observation
 from dvfsd.servers.records import STEPS_LABEL, Demand, Labels, ServerReading, Timing
@@ -77,6 +77,7 @@ class _Tracked:
     unbooked: Answers = field(default_factory=Answers)
     traffic: Traffic = Traffic.REPLIES
     traffic_s: float = -math.inf  # When that was last worked out.
+    load: Load = field(default_factory=Load)
 
     @property
     def suspect(self) -> bool:
@@ -146,7 +147,7 @@ class Servers:
                     tracked.foreign_uuids.add(card.uuid)
                 trusted = own_ids or tracked.user_trusted
                 control = tracked.control if trusted else unmeasured(tracked.server)
-                serving = Serving(tracked.traffic, control.used)
+                serving = Serving(tracked.traffic, control.used, tracked.load)
                 shared = bool(tracked.family and pids - families)
                 room = bool(trusted) and tracked.has_room_to_wake
                 served += [
@@ -249,6 +250,7 @@ class Servers:
             tracked.active_s = self._now_s + reading.wait_s
         tracked.last_means_s |= _means_s([reading])
         tracked.tokens += reading.tokens
+        tracked.load = advance_load(tracked.load, recent[-1] if recent else reading, reading)
         tracked.recent.append(reading)
         tracked.recent_j.append(tracked.energy_j)
         while reading.end_s - tracked.recent[0].end_s >= RECENT_S:

@@ -87,7 +87,9 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
         return terms
     tightest = max(served, key=lambda each: (each.floor.ratio, each.serving.used))
     # A server's run time does not show what its requests lose, so even a budget is of busy time.
-    terms = replace(terms, slowdown_of=SlowdownOf.BUSY_TIME, serving=tightest.serving)
+    terms = replace(terms, slowdown_of=SlowdownOf.BUSY_TIME)
+    # The load is a running sum, so it must stay that of one server while the tightest changes.
+    terms = replace(terms, serving=replace(tightest.serving, load=served[0].serving.load))
     if not all(each.has_room_to_wake for each in served):
         terms = replace(terms, deep_idle_barred=True)
     if terms.mode is not Mode.OBSERVE:

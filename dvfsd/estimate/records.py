@@ -1,5 +1,6 @@
 """What the estimator is told about a GPU, and what it says that a setting did."""
 
+import math
 from enum import Enum
 from typing import Protocol
 
@@ -41,6 +42,15 @@ class Traffic(Enum):
     def keeps_pace(self) -> bool:
         """Whether a slower card takes no longer over all of the requests."""
         return self is not Traffic.CLOSED_LOOP
+
+
+class Load(Struct, frozen=True):
+    """What has been asked of an inference server so far. If it has several engines, it is their mean."""
+
+    end_s: float = -math.inf  # The time of the last scrape that is counted.
+    requests: float = 0.0
+    replies_s: float = 0.0  # The time that their replies would take one by one, with no cap.
+    step_s: float = math.inf  # The shortest time per token, which is that of a reply alone with no cap.
 
 
 class Effect(Struct, frozen=True):

@@ -13,7 +13,7 @@ from dvfsd.config.records import (
     Profile,
     SlowdownOf,
 )
-from dvfsd.estimate.records import Effect, Traffic
+from dvfsd.estimate.records import Effect, Load, Traffic
 from dvfsd.gpu.records import (
     Card,
     Lever,
@@ -44,6 +44,7 @@ class Serving(Struct, frozen=True):
 
     traffic: Traffic
     used: float  # The share of its tightest target that it takes. It is 1 if it is not known to have room.
+    load: Load = Load()
 
 
 class Terms(Struct, frozen=True):

@@ -1,10 +1,11 @@
 """How a server's requests come, which decides what a slower card does to its energy."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from dvfsd.config.records import Latency
-from dvfsd.estimate.records import Traffic
+from dvfsd.estimate.records import Load, Traffic
 from dvfsd.servers.records import ServerReading
 
 # Clients are taken to wait for their replies if the number of open requests has less than this share of the
@@ -12,6 +13,34 @@ from dvfsd.servers.records import ServerReading
 # wait hold the number still.
 CLOSED_DISPERSION = 0.25
 LEAST_READINGS = 10  # That judgement needs this many readings, since fewer may be alike by chance.
+LEAST_TOKENS = 10  # A scrape with fewer tokens may have timed one of them short by chance.
+# The shortest time per token creeps up with this time constant, so that a false reading does not stay. It is
+# long, since a capped server is seldom seen with no cap and no prompts.
+STEP_MEMORY_S = 4 * 3600.0
+
+
+def advance_load(load: Load, before: ServerReading, reading: ServerReading) -> Load:
+    """Add what was asked of the server between two readings.
+
+    A request has arrived if it has left the queue or joined it. Where first tokens are not counted, only the
+    requests that raise the running number are seen. They are taken to be so much the longer.
+    """
+    firsts = laters = seconds = 0.0
+    for (latency, _), timing in reading.timings.items():
+        if latency is Latency.TIME_TO_FIRST_TOKEN:
+            firsts += timing.count
+        else:
+            laters, seconds = laters + timing.count, seconds + timing.seconds
+    started = max(firsts, reading.running - before.running)
+    arrived = max(started + sum(reading.queues.values()) - sum(before.queues.values()), 0.0)
+    tokens = max(reading.tokens - firsts, laters)
+    step_s = load.step_s * math.exp((reading.end_s - before.end_s) / STEP_MEMORY_S)
+    if laters and tokens >= LEAST_TOKENS:
+        step_s = min(step_s, seconds / laters)
+    replies_s, engines = tokens * step_s if step_s < math.inf else 0.0, len(reading.queues) or 1
+    return Load(
+        reading.end_s, load.requests + arrived / engines, load.replies_s + replies_s / engines, step_s
+    )
 
 
 def traffic_of(minute: Sequence[ServerReading]) -> Traffic:

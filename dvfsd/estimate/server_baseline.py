@@ -1,0 +1,84 @@
+"""What an inference server would draw with no cap, if its requests come whatever its speed.
+
+Such a server may be capped so deeply that the work model's one fit of power to all clocks goes astray at the
+top. So the power of its work is fitted here, to nothing but the windows that ran with no cap.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.power_model import ASSUMED_SCATTER, SKEW_S
+from dvfsd.estimate.records import Load, Traffic
+from dvfsd.estimate.regression import Case, Normal, regress
+from dvfsd.estimate.traffic import ExtraSteps
+from dvfsd.sampler.records import WorkDone
+
+WINDOWS = 60  # The fit is to this many windows, which the rare moments with no cap renew in a few hours.
+# These two priors are shares of the card's power limit. Steps alone draw well under that limit, and Tensor
+# Cores at their peak rate add about the rest.
+STEP_POWER, TENSOR_POWER = Normal(0.7, 0.4), Normal(0.4, 0.2)
+
+
+class WorkPower(NamedTuple):
+    """The power of a server's work with no cap."""
+
+    steps_w: float
+    tensor_w: float  # What Tensor Cores at their peak rate add. Prompts use them, and steps hardly do.
+
+
+class ServedPoll(NamedTuple):
+    """What one poll's baseline rests on, beside the work model."""
+
+    power: WorkPower | None  # Without it, the work model's power is used.
+    refilled: float  # The share of the delay that extra steps would have filled.
+
+    def baseline_w(self, curve: Curve, busy: float, slowdown: float) -> float:
+        base, work = curve.watts(curve.baseline_mhz), busy / (1 + slowdown)
+        uncapped_busy = work + self.refilled * (busy - work)
+        # Heat would hold the card below the clock at which its power was measured.
+        if not self.power or curve.baseline_mhz:
+            return uncapped_busy * base.busy + (1 - uncapped_busy) * base.idle
+        work_s = curve.model.time.response.value(None, curve.amounts)
+        tensor = work * min(curve.amounts.tensor / work_s, 1.0) if work_s > 0 else 0.0
+        busy_w = uncapped_busy * self.power.steps_w + tensor * self.power.tensor_w
+        return busy_w + (1 - uncapped_busy) * base.idle
+
+
+class ServerBaseline:
+    """Follows one GPU of a server."""
+
+    def __init__(self) -> None:
+        self._steps = ExtraSteps()
+        self._uncapped: deque[WorkDone] = deque(maxlen=WINDOWS)
+        self._power: WorkPower | None = None  # It is fitted when a cap next needs it.
+
+    def note_uncapped(self, work: WorkDone) -> None:
+        if work.is_busy:
+            self._uncapped.append(work)
+            self._power = None
+
+    def poll(
+        self, curve: Curve, traffic: Traffic, load: Load, cap_mhz: int | None, seconds: float, busy: float
+    ) -> ServedPoll:
+        """Take in one poll. It must be given every poll, with a cap or without."""
+        if traffic is Traffic.PROMPTS:  # They add no steps, and gain nothing from a deep cap.
+            return ServedPoll(None, 0.0)
+        if cap_mhz and self._uncapped and not self._power:
+            self._power = self._fitted(curve)
+        return ServedPoll(self._power, self._steps.refilled(load, seconds, busy, curve.at(cap_mhz).slowdown))
+
+    def _fitted(self, curve: Curve) -> WorkPower:
+        limit_w = curve.model.expected.card.default_power_limit_w or max(w.power_w for w in self._uncapped)
+        idle_w, scatter_j = curve.watts(None).idle, ASSUMED_SCATTER * limit_w
+        cases = [
+            Case(
+                terms=(work.busy_s, work.amounts.tensor),
+                target=work.energy_j - idle_w * (work.seconds - work.busy_s),
+                size=work.seconds + (work.swing_w * SKEW_S / scatter_j) ** 2,
+                isolated=True,
+            )
+            for work in self._uncapped
+        ]
+        priors = [Normal(limit_w * each.mean, limit_w * each.sd) for each in (STEP_POWER, TENSOR_POWER)]
+        return WorkPower(*regress(cases, priors, scatter_j).weights)
