@@ -10,9 +10,9 @@ from typing import NamedTuple
 from dvfsd.config.records import SlowdownOf, WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
-from dvfsd.estimate.records import BaselineSource, Effect, Subject, Traffic
+from dvfsd.estimate.records import BaselineSource, Effect, Subject
 from dvfsd.estimate.revisions import Revisions
-from dvfsd.estimate.traffic import server_baseline_w
+from dvfsd.estimate.server_baseline import ServedPoll
 from dvfsd.sampler.records import Observation
 
 # The search for a baseline clock goes down by this factor, which is finer than a profile is accurate.
@@ -28,7 +28,7 @@ class Poll(NamedTuple):
     seconds: float
     busy: float  # The share of those seconds in which the job was busy.
     job_slowdown: float  # The slowdown that the job's other GPUs cause. It counts if it is above this one's.
-    traffic: Traffic | None  # How requests arrive, if the work is an inference server's.
+    served: ServedPoll | None  # Only for an inference server whose requests come whatever its speed.
 
 
 class Cost(NamedTuple):
@@ -66,7 +66,7 @@ class Effects:
             self._found = self._found.plus(_cost(curve, poll)).plus(assumed, -1)
             # A server's baseline rests on its load, and one of run time on the host's speed. Both wander, so
             # a later model knows their past no better.
-            if not poll.traffic and curve.slowdown_of is SlowdownOf.BUSY_TIME:
+            if not poll.served and curve.slowdown_of is SlowdownOf.BUSY_TIME:
                 self._revisions.add(poll.cap_mhz, poll.seconds, poll.busy, curve.amounts)
         self._open, self._missed_s = [], missed_s
 
@@ -87,7 +87,7 @@ class Effects:
             self._owed = due.plus(cost, -1)
         slowdown = cost.delay_s / (busy_s - cost.delay_s) if cost.delay_s > 0 else 0.0
         ratio = used_j / max(used_j + cost.saved_j, used_j / 2) if used_j else 1.0
-        overlap = 1.0 if poll.traffic and poll.traffic.keeps_pace else curve.at(poll.cap_mhz).overlap
+        overlap = 1.0 if poll.served else curve.at(poll.cap_mhz).overlap
         return Effect(slowdown, ratio, curve.source, overlap)
 
 
@@ -104,8 +104,8 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
         faster = curve.model.time.slowdown(curve.baseline_mhz, poll.cap_mhz, curve.amounts).mean
         slowdown = min(max(faster, -1 / 2), 0.0)
     busy, work = poll.busy, poll.busy / (1 + slowdown)
-    if poll.traffic and poll.traffic.keeps_pace:
-        baseline_w = server_baseline_w(curve, poll.traffic, busy, slowdown)
+    if poll.served:
+        baseline_w = poll.served.baseline_w(curve, busy, slowdown)
     else:
         baseline_w = work * base.busy + (1 - busy + impact.overlap * (busy - work)) * base.idle
     saved_w = baseline_w - busy * capped.busy - (1 - busy) * capped.idle

@@ -11,9 +11,7 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.records import Load, Traffic
-from dvfsd.sampler.records import Amounts
 
 MEAN_S = 60.0  # The mean request is that of about this much busy time.
 # The lengths of replies are taken to be log-normal with this sigma, so one in twenty is thrice the mean.
@@ -106,21 +104,3 @@ class ExtraSteps:
             return 0.0
         over_mean = math.exp(NormalDist(-(LENGTH_SIGMA**2) / 2, LENGTH_SIGMA).inv_cdf(quantile))
         return over_mean * self._replies_s / max(self._requests, 1.0)
-
-
-def server_baseline_w(curve: Curve, traffic: Traffic, busy: float, slowdown: float) -> float:
-    """What a server would draw with no cap, if its requests come when they come.
-
-    It would not rest for all of the time gained. It would take more steps with smaller batches, and read the
-    model's weights again in each.
-    """
-    model, base, work = curve.model, curve.watts(curve.baseline_mhz), busy / (1 + slowdown)
-    share = model.busy_share or 1.0
-    rereading = max(busy * busy_share_at(share, 1 / (1 + slowdown), traffic) / share - work, 0.0)
-    if curve.shares.opaque and model.has_reference:
-        # Prompts show only as time that no counter explains, which a deep cap overstates. The windows that
-        # ran with no cap have the true mix.
-        busy_w = (work + rereading) * model.power.busy_w(curve.baseline_mhz, model.references.amounts)
-    else:
-        busy_w = work * base.busy + rereading * model.power.busy_w(curve.baseline_mhz, Amounts(dram=1.0))
-    return busy_w + (1 - work - rereading) * base.idle

@@ -13,6 +13,7 @@ from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.effect import Effects, Poll, with_limit
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.records import Effect
+from dvfsd.estimate.server_baseline import ServedPoll, ServerBaseline
 from dvfsd.gpu.records import FULL_SPEED, Lever
 from dvfsd.policy.deep_idle import DeepIdle
 from dvfsd.policy.power.limits import controller_limit_w
@@ -32,6 +33,7 @@ class Tracked:
         self._estimator: Estimator | None = None
         self._window_curve: Curve | None = None
         self._effects = Effects()
+        self._server = ServerBaseline()
 
     @property
     def estimator(self) -> Estimator:
@@ -48,7 +50,7 @@ class Tracked:
         before, self.watch = self.watch, watched(self.watch, seen, self.terms.lever)
         if self.watch.job_since_s != before.job_since_s:
             self._estimator, self._effects, self.wake_debt_s, self.failed = None, Effects(), 0.0, False
-            self.deep_idle = DeepIdle()
+            self.deep_idle, self._server = DeepIdle(), ServerBaseline()
         self.deep_idle.note(seen)
 
     @property
@@ -81,13 +83,13 @@ class Tracked:
         curve, cap_mhz = self.window_curve, self.cap_in_force(seen)
         if seen.work and seen.work.busy_s:
             self._effects.close_window(curve, self.estimator.missed_s, self.estimator.changes)
+        served = self._served(seen, curve, cap_mhz, job_busy_share)
         effect, baseline_mhz = Effect(), curve.baseline_mhz
         held_by_heat = (
             baseline_mhz and baseline_mhz <= (cap_mhz or math.inf) and "thermal" in (seen.throttles or ())
         )
         if (cap_mhz or baseline_mhz) and not held_by_heat:
-            traffic = self.terms.serving.traffic if self.terms.serving and self.terms.clock_floor else None
-            poll = Poll(cap_mhz, seen.window_s, job_busy_share, job_slowdown, traffic)
+            poll = Poll(cap_mhz, seen.window_s, job_busy_share, job_slowdown, served)
             effect = self._effects.of(curve, poll, seen.energy_j or 0.0)
         before = self.watch.uncapped
         if cap_mhz and before and before.end_s > self.watch.active_s and before.power_w and seen.power_w:
@@ -100,6 +102,15 @@ class Tracked:
         if budgeted and limited and "power" in (limited.throttles or ()) and not controller_limit_w(limited):
             return with_limit(effect, limited, seen.work_class, self.terms)
         return effect
+
+    def _served(self, seen: Observation, curve: Curve, cap_mhz: int | None, busy: float) -> ServedPoll | None:
+        """What the baseline rests on, if the work is that of a server whose clients do not wait for it."""
+        serving = self.terms.serving
+        if not (serving and self.terms.clock_floor and serving.traffic.keeps_pace):
+            return None
+        if seen.work and seen.setting.cap_mhz is None and not seen.setting.memory_mhz:
+            self._server.note_uncapped(seen.work)
+        return self._server.poll(curve, serving.traffic, serving.load, cap_mhz, seen.window_s, busy)
 
     def _limits_for_clock(self, seen: Observation) -> bool:
         """Whether a power limit stands in for a cap. Otherwise it is a power budget's."""
