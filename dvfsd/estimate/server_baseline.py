@@ -14,7 +14,9 @@ from dvfsd.estimate.regression import Case, Normal, regress
 from dvfsd.estimate.traffic import ExtraSteps
 from dvfsd.sampler.records import WorkDone
 
-WINDOWS = 60  # The fit is to this many windows, which the rare moments with no cap renew in a few hours.
+WINDOWS = (
+    100  # The fit is to this many windows, which the rare moments with no cap renew in about four hours.
+)
 # These two priors are shares of the card's power limit. Steps alone draw well under that limit, and Tensor
 # Cores at their peak rate add about the rest.
 STEP_POWER, TENSOR_POWER = Normal(0.7, 0.4), Normal(0.4, 0.2)

@@ -19,6 +19,8 @@ from dvfsd.policy.tracked import Tracked
 
 # References are frequent until they hold this much busy time, as less would leave the baseline rough.
 ENOUGH_REFERENCE_S = 8.0
+# Without GPM nothing shows how much of a reference went to prompts, so only a longer mean evens them out.
+ENOUGH_WITHOUT_GPM_S = 24.0
 
 
 def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now: Instant) -> Decision:
@@ -87,4 +89,6 @@ def _in_reference(server: str, gpus: Sequence[Tracked], now: Instant) -> bool:
 def _lacks_references(gpu: Tracked) -> bool:
     model = gpu.estimator.model
     busy_s = sum(row.busy_s for row in model.rows if row.is_reference and row.shows_power)
-    return model.has_work and busy_s <= ENOUGH_REFERENCE_S
+    return model.has_work and busy_s <= (
+        ENOUGH_REFERENCE_S if model.expected.has_gpm else ENOUGH_WITHOUT_GPM_S
+    )
