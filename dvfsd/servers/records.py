@@ -45,10 +45,17 @@ class Lateness(Struct, frozen=True):
     def late(self) -> float:
         return self.over.get(1.0, 0.0)
 
+    def __add__(self, other: "Lateness") -> "Lateness":
+        """Both must have the same edges."""
+        over = {edge: count + other.over[edge] for edge, count in self.over.items()}
+        return Lateness(self.count + other.count, over, self.edge_s)
+
 
 # Labels tell apart the models, engines and priorities on a page. The requests with one set are a stream.
 Labels = frozenset[tuple[str, str]]
 STEPS_LABEL = ("__source__", "steps")  # Marks a time per token that dvfsd has taken from a count of steps.
+# Streams that differ only in these labels are replicas of one model: in vLLM, SGLang and Ray Serve.
+REPLICA_LABELS = frozenset({"engine", "dp_rank", "ReplicaId", "WorkerId"})
 
 
 def overlap(first: Labels, second: Labels) -> bool:

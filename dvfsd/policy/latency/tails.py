@@ -7,21 +7,26 @@ Each stream has a window and an account for each such target. For a time per tok
 2. The fuller the account, the larger the share of late requests that is aimed at.
 3. The level is the cap under which the window's requests ran, corrected by how far the late ones among them
    lie from that aim. Where hardly any are late, the histogram's lower edges show how much room there is.
+4. Replicas of one model pool their windows for that correction, but each keeps its own account. One that is
+   in debt may differ from the rest, and goes by its own window.
 
 An allowance is the number of requests that may be late in a full window. The account is measured in those.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import reduce
 from heapq import nlargest
 from itertools import pairwise
+from operator import add
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.config.records import Latency, Percentile
 from dvfsd.policy.records import TailSnapshot
-from dvfsd.servers.records import Labels, Lateness, ServerReading
+from dvfsd.servers.records import REPLICA_LABELS, Labels, Lateness, ServerReading
 
 # Late requests come in clusters, minutes apart. A shorter window would forget each one before the next, and
 # the clock would swing between too low and too high.
@@ -30,6 +35,7 @@ WINDOW_S = 300.0
 WINDOW_LATE = 5.0
 AGE_SHARE = 1 / 3  # A young stream's window is this share of its age, so that its level is found quickly.
 # A stream's first requests meet cold caches and a backlog, so those of this many seconds are not judged.
+# They run at full speed, so that no cap is to blame for them.
 OPENING_S = 5.0
 # The share of late requests is taken to fall with this power of the clock, so that 12% more clock halves it.
 # Tails are mostly steeper than that, and a step that goes too far is taken back as the window fills.
@@ -74,8 +80,12 @@ class Tail(Struct, frozen=True):
     credit: float = 0.0  # How many late requests the account could still pay for.
     uncapped_credit: float = 0.0  # The balance since the last cap was lifted, but never above 0.
     allowance: float = WINDOW_LATE
-    correction: float = 1.0  # The clock at which the aim would be met, as a share of `cap_ratio`.
+    correction: float = math.inf  # The clock at which the aim would be met, as a share of `cap_ratio`.
     used: float = 1.0  # The same for the usual aim.
+
+    @property
+    def is_opening(self) -> bool:
+        return self.heard_s - self.began_s < OPENING_S
 
     @property
     def aim(self) -> float:
@@ -107,13 +117,32 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
         tail = _with_window(
             tails.get(key) or Tail(reading.end_s, reading.end_s), share, new, reading, cap_ratio
         )
-        if reading.end_s - tail.began_s >= OPENING_S:
-            tail = _with_account(tail, share, new, capped=cap_ratio < 1)
-        correction, used = (_correction(tail.window, key[0], aim) for aim in (_aim(tail, key[0]), USUAL_AIM))
-        kept[key] = replace(tail, correction=correction, used=used)
+        kept[key] = tail if tail.is_opening else _with_account(tail, share, new, capped=cap_ratio < 1)
+    pooled = _pooled_windows(kept)
+    for key in reading.lateness:
+        tail, target = kept[key], key[0]
+        if not tail.is_opening:
+            window = pooled[key] if tail.credit >= 0 else tail.window
+            correction, used = (_correction(window, target, aim) for aim in (_aim(tail, target), USUAL_AIM))
+            kept[key] = replace(tail, correction=correction, used=used)
     if len(kept) <= MAX_TAILS:
         return kept
     return dict(nlargest(MAX_TAILS, kept.items(), key=lambda item: (item[1].heard_s, item[1].level)))
+
+
+def _pooled_windows(tails: Mapping[Key, Tail]) -> dict[Key, Lateness]:
+    """For each stream, the sum of its own window and those of its model's other replicas.
+
+    They run the same work at the same clock. The worst of their windows would only be the unluckiest.
+    """
+    pools = defaultdict(list)
+    for (target, labels), tail in tails.items():
+        model = frozenset(label for label in labels if label[0] not in REPLICA_LABELS)
+        pools[target, model, tuple(tail.window.over)].append((target, labels))
+    pooled: dict[Key, Lateness] = {}
+    for keys in pools.values():
+        pooled |= dict.fromkeys(keys, reduce(add, (tails[key].window for key in keys)))
+    return pooled
 
 
 def _with_window(
