@@ -113,7 +113,7 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     for_burst = max(for_queues, for_means if overrun > BURST_OVERRUN else 0.0)
     burst_level = _remembered(control.burst_level, for_burst, seconds, fresh=sink_per_s > 0)
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
-    most_used = max([used / AIM, for_queues, *(tail.used for tail in tails.values())])
+    most_used = max([used / AIM, for_queues, burst_level, *(tail.used for tail in tails.values())])
     most_used = math.ceil(min(most_used or control.used, 1.0) * STEPS) / STEPS
     slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
     level = max(level, LOWEST_LEVEL)
