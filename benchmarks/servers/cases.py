@@ -65,12 +65,20 @@ def run_case(sweeps: Path, serving: Path, plan: Plan) -> Case:
     servers = (entry_of(plan, targets_s),)
     own = tuned(model, engines, control(servers=servers), str(plan))
     observed = tuned(model, engines, control(servers=servers, mode=Mode.OBSERVE), str(plan), OBSERVED_S)
+
+    def saving(outcome: Outcome) -> float:
+        if not model.batching.clients:
+            return outcome.saving(untuned)
+        # A faster closed loop gets further into the trace, where prompts are of another length. So the
+        # untuned server is stopped once it has answered the same requests.
+        return outcome.saving(held(model, engines, duration_s=untuned.time_for_s(outcome.tokens)))
+
     return Case(
         plan=plan,
-        saving=own.saving(untuned),
+        saving=saving(own),
         reported_saving=own.reported_saving,
         forecast_saving=observed.forecast_saving,
-        hindsight_saving=at_clock(best_mhz).saving(untuned),
+        hindsight_saving=saving(at_clock(best_mhz)),
         hindsight_mhz=best_mhz,
         missed=missed(own),
         most_missed=most_missed,

@@ -61,8 +61,19 @@ class Outcome:
     forecast_saving: float = 0.0
 
     @property
+    def tokens(self) -> float:
+        return float(sum(spread.counts.sum() for spread in self.latencies.values()))
+
+    @property
     def token_j(self) -> float:
-        return self.energy_j / float(sum(spread.counts.sum() for spread in self.latencies.values()))
+        return self.energy_j / self.tokens
+
+    def time_for_s(self, tokens: float) -> float:
+        """When it had generated so many tokens, or its last one."""
+        times_s = np.concatenate([spread.times_s for spread in self.latencies.values()])
+        counts = np.concatenate([spread.counts for spread in self.latencies.values()])
+        order = np.argsort(times_s)
+        return float(np.interp(tokens, np.cumsum(counts[order]), times_s[order]))
 
     def saving(self, untuned: "Outcome") -> float:
         """For each token, so that work which was left undone does not pass for a saving."""
@@ -91,7 +102,13 @@ class Witness:
         return {latency: Spread(*np.array(rows).T) for latency, rows in self._rows.items()}
 
 
-def held(model: ServedModel, engines: Engines, cap_mhz: int | None = None, spec: CardSpec = H100) -> Outcome:
+def held(
+    model: ServedModel,
+    engines: Engines,
+    cap_mhz: int | None = None,
+    spec: CardSpec = H100,
+    duration_s: float = DURATION_S,
+) -> Outcome:
     """With no cap, it is the untuned server."""
     (card,) = World(lambda: 0.0).add_node([spec]).cards
     card.lock_mhz = cap_mhz and (0, cap_mhz)
@@ -102,8 +119,8 @@ def held(model: ServedModel, engines: Engines, cap_mhz: int | None = None, spec:
     witness, energy_j = Witness(), 0.0
     for requests in engines:
         batcher = Batcher(model.batching, requests, witness)
-        decode_s, prefill_s = batcher.run(DURATION_S, decode.speed, prefill.speed)
-        idle_s = DURATION_S - decode_s - prefill_s
+        decode_s, prefill_s = batcher.run(duration_s, decode.speed, prefill.speed)
+        idle_s = duration_s - decode_s - prefill_s
         energy_j += decode_s * decode.power_w + prefill_s * prefill.power_w + idle_s * idle.power_w
     return Outcome(energy_j, witness.spreads())
 
