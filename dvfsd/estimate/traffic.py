@@ -9,13 +9,15 @@ Work is measured in the seconds that it takes with no cap.
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
+from random import Random
 from statistics import NormalDist
 
 from dvfsd.estimate.records import Load, Traffic
 
 MEAN_S = 60.0  # The mean request is that of about this much busy time.
-# The lengths of replies are taken to be log-normal with this sigma, so one in twenty is thrice the mean.
-LENGTH_SIGMA = 1.0
+# The lengths of replies are taken to be log-normal with this sigma, so one in forty is five times the mean.
+LENGTH_SIGMA = 1.2
 GRAIN_S = 0.125  # Arrivals that are closer than this are taken together, which bounds the cost of a scrape.
 # Multiples of this spread more evenly between 0 and 1 than random numbers do, so that lengths add less noise.
 GOLDEN = (math.sqrt(5) - 1) / 2
@@ -64,6 +66,7 @@ class ExtraSteps:
         # These sums fade, and give the mean request. Prompts are the work that the twin's steps leave over.
         self._requests = self._replies_s = self._prompts_s = 0.0
         self._draw = self._unbooked_s = 0.0
+        self._random = Random(0)  # With a fixed seed, the same readings give the same figures.
 
     def refilled(self, load: Load, seconds: float, busy: float, slowdown: float) -> float:
         """Take in one poll, and return the share of its delay that extra steps would have filled."""
@@ -82,16 +85,17 @@ class ExtraSteps:
         return booked_s / (busy_s - work_s) if booked_s else 0.0
 
     def _serve(self, requests: float, replies_s: float) -> None:
-        """Give both twins these requests, evenly spread over the time since the last ones."""
+        """Give both twins these requests, at random instants in the time since the last ones."""
         kept = math.exp(-self._busy_s / MEAN_S)
         self._requests, self._replies_s = kept * self._requests + requests, kept * self._replies_s + replies_s
         groups = max(round(min(requests, self._seconds / GRAIN_S)), 1)
         prompts_s = requests / groups * max(self._prompts_s, 0.0) / max(self._requests, 1.0)
+        instants = sorted(self._random.random() for _ in range(groups))
         capped_s = uncapped_s = 0.0
-        for _ in range(groups):
-            reply_s = self._longest_reply_s(requests / groups)
-            capped_s += self._capped.serve(prompts_s, reply_s, self._capacity_s / groups)
-            uncapped_s += self._uncapped.serve(prompts_s, reply_s, self._seconds / groups)
+        for start, end in pairwise([0.0, *instants, 1.0]):
+            arriving = (prompts_s, self._longest_reply_s(requests / groups)) if start else (0.0, 0.0)
+            capped_s += self._capped.serve(*arriving, (end - start) * self._capacity_s)
+            uncapped_s += self._uncapped.serve(*arriving, (end - start) * self._seconds)
         self._prompts_s = kept * self._prompts_s + self._work_s - capped_s
         self._unbooked_s = min(max(self._unbooked_s + uncapped_s - capped_s, -MAX_UNBOOKED_S), MAX_UNBOOKED_S)
         self._seconds = self._capacity_s = self._busy_s = self._work_s = 0.0
