@@ -80,11 +80,15 @@ def test_a_target_that_binds_is_kept(start):
 
 
 @pytest.mark.parametrize("spec", [H100, A100], ids=["with GPM", "without"])
-@pytest.mark.parametrize("per_second", [0.2, 6.0], ids=["often idle", "never idle"])
+@pytest.mark.parametrize(
+    "per_second",
+    [lambda _: 0.2, lambda _: 6.0, lambda t: 0.2 if t % 200 < 120 else 5.0],
+    ids=["often idle", "never idle", "in turn"],
+)
 def test_the_reported_saving_is_that_against_an_untuned_twin(tmp_path, spec, per_second):
     tuned, twin = (ServedNode(control(servers=(LOOSE,)), tmp_path, [spec]) for _ in range(2))
     for node in (tuned, twin):
-        node.serve(chat(lambda _: per_second, seed=1))
+        node.serve(chat(per_second, seed=1))
     tuned.run(900)
     twin.now_s = tuned.now_s  # Its time passes with no daemon.
     saving = 1 - tuned.node.truth(0).energy_j / twin.node.truth(0).energy_j

@@ -88,3 +88,34 @@ def test_a_burst_is_remembered_until_fresh_latencies_outweigh_it(target):
     assert server.ratio >= remembered - 0.05
     server.run(600, {STREAM: 0.05})
     assert server.ratio == LOWEST_LEVEL
+
+
+@pytest.mark.parametrize(("label", "pooled"), [("engine", True), ("model_name", False)])
+def test_only_replicas_of_one_model_pool_the_evidence_of_a_cluster(label, pooled):
+    def ratio_after_cluster(streams):
+        server, quick = Driven({"p99": 1.0}), {frozenset({(label, str(n))}): 0.05 for n in range(streams)}
+        server.run(400, quick)
+        server.run(SCRAPE_S, quick | {frozenset({(label, "0")}): 8.0}, count=30)
+        return server.ratio
+
+    assert (ratio_after_cluster(4) < ratio_after_cluster(1)) is pooled
+
+
+def test_one_replica_among_many_still_keeps_the_target_by_itself():
+    server, quick = Driven({"p99": 1.0}), {frozenset({("engine", str(n))}): 0.05 for n in range(8)}
+    scrapes, late = 3600, 0
+    for scrape in range(scrapes):  # Under a cap below 80%, a twentieth of this replica's requests are late.
+        is_late = server.ratio < 0.8 and scrape % 20 == 0
+        server.run(SCRAPE_S, quick | {STREAM: 2.0 if is_late else 0.05})
+        late += is_late
+    assert 0 < late / scrapes <= 0.0105  # It may end with a debt of a quarter of five minutes' allowance.
+
+
+def test_a_new_stream_has_full_speed_while_it_is_not_judged():
+    server = Driven({"p99": 1.0})
+    server.run(300, {STREAM: 0.05}, count=500)
+    assert server.ratio == LOWEST_LEVEL
+    server.run(2, {STREAM: 0.05, OTHER: 0.05}, count=500)
+    assert server.ratio == 1
+    server.run(10, {STREAM: 0.05, OTHER: 0.05}, count=500)
+    assert server.ratio < 1
