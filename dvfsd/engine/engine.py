@@ -20,7 +20,7 @@ from dvfsd.engine.schedule import window_at
 from dvfsd.engine.servers import Servers
 from dvfsd.engine.snapshot import GpuSnapshot, Health, Snapshot
 from dvfsd.engine.terms import requested_servers, resolve_terms, with_targets
-from dvfsd.gpu.records import FULL_SPEED, Card, Lever
+from dvfsd.gpu.records import FULL_SPEED, Card, Counter, Lever
 from dvfsd.jobs.records import Job
 from dvfsd.jobs.registry import JobRegistry, Occupancy
 from dvfsd.jobs.request import Request
@@ -28,6 +28,7 @@ from dvfsd.ledger.ledger import Ledger
 from dvfsd.policy.node import Policy
 from dvfsd.policy.power.budgets import power_budgets
 from dvfsd.policy.power.share import PowerState, share_power
+from dvfsd.policy.reasons import Cause
 from dvfsd.policy.records import Decision, Estimate, PowerBudget, Terms
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
@@ -109,10 +110,14 @@ class Engine:
         """The time between polls, which is short unless every tuned GPU is under a latency target.
 
         Fast polls are needed to time brief measurements, to keep a power budget and to see new work in deep
-        idle. Under a latency target, the server's scrapes set the pace.
+        idle. Under a latency target, the server's scrapes set the pace, except in a reference on a card
+        without GPM. Such a card shows its power and its mix of work only for the instant of each poll.
         """
-        for terms in self.terms.values():
+        for uuid, terms in self.terms.items():
             if terms.mode is Mode.CONTROL and not terms.clock_floor:
+                return POLL_S
+            in_reference = self._decisions.get(uuid, _PENDING).cause == Cause.REFERENCE
+            if in_reference and Counter.GPM not in terms.card.counters:
                 return POLL_S
         asleep = any(decision.setting.memory_mhz for decision in self._decisions.values())
         return POLL_S if not self.terms or asleep or (self.power_budgets and self.budgeted) else SLOW_POLL_S
