@@ -79,13 +79,8 @@ def test_a_target_that_binds_is_kept(start):
     assert server_of(node).means_s[Latency.TIME_PER_TOKEN] > 0.008
 
 
-@pytest.mark.parametrize("spec", [H100, A100], ids=["with GPM", "without"])
-@pytest.mark.parametrize(
-    "per_second",
-    [lambda _: 0.2, lambda _: 6.0, lambda t: 0.2 if t % 200 < 120 else 5.0],
-    ids=["often idle", "never idle", "in turn"],
-)
-def test_the_reported_saving_is_that_against_an_untuned_twin(tmp_path, spec, per_second):
+def report_error(tmp_path, spec, per_second):
+    """The reported saving less the true one, which is that against an untuned twin."""
     tuned, twin = (ServedNode(control(servers=(LOOSE,)), tmp_path, [spec]) for _ in range(2))
     for node in (tuned, twin):
         node.serve(chat(per_second, seed=1))
@@ -94,7 +89,30 @@ def test_the_reported_saving_is_that_against_an_untuned_twin(tmp_path, spec, per
     saving = 1 - tuned.node.truth(0).energy_j / twin.node.truth(0).energy_j
     totals = tuned.engine.ledger.totals(tuned.engine.cards[0].uuid)
     assert saving > 0.1
-    assert totals.saved_j / totals.baseline_j == pytest.approx(saving, abs=0.02)
+    return totals.saved_j / totals.baseline_j - saving
+
+
+@pytest.mark.parametrize("spec", [H100, A100], ids=["with GPM", "without"])
+@pytest.mark.parametrize("per_second", [0.2, 6.0], ids=["often idle", "never idle"])
+def test_the_reported_saving_is_that_against_an_untuned_twin(tmp_path, spec, per_second):
+    assert abs(report_error(tmp_path, spec, lambda _: per_second)) <= 0.02
+
+
+@pytest.mark.parametrize(("spec", "most"), [(H100, 0.02), (A100, 0.04)], ids=["with GPM", "without"])
+def test_the_reported_saving_follows_a_load_that_comes_and_goes(tmp_path, spec, most):
+    """Without GPM, the few references cannot tell how much of the whole run went to prompts."""
+    assert abs(report_error(tmp_path, spec, lambda t: 0.2 if t % 200 < 120 else 5.0)) <= most
+
+
+def test_a_card_without_gpm_is_polled_quickly_only_in_references(tmp_path):
+    node = ServedNode(control(servers=(LOOSE,)), tmp_path, [A100])
+    node.serve(chat(lambda _: 4.0, seed=1))
+    node.run(20)
+    seen = set()
+    while node.now_s < 150:
+        node.run(POLL_S)
+        seen.add((node.decisions[0].cause == "reference", node.engine.poll_s))
+    assert seen == {(True, POLL_S), (False, SLOW_POLL_S)}
 
 
 def test_a_servers_gpus_take_rare_references_together(start):
