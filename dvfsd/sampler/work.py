@@ -8,6 +8,7 @@ DRAM. Other cards show only utilization.memory.
 import math
 from collections.abc import Sequence
 from operator import mul
+from statistics import median_low
 
 from msgspec.structs import replace
 
@@ -33,6 +34,9 @@ BUSY_LINK_SHARE = 0.2
 ROUNDING_PCT = 0.4
 # Steady work keeps utilization.memory within this share of its highest rate. A lower reading is a dip.
 DIP_DEPTH = 0.12
+# If most of a window's readings lie within this share of the highest, that one is a brief burst of traffic,
+# such as an optimizer's step, and the others are no dips.
+BURST_HEIGHT = 0.25
 # The two utilizations are sampled apart, so their ratio shows dips only if some poll is about this busy.
 STEADY_BUSY_PCT = 80
 # In a dip, compute-bound work still moves up to about this share of what memory-bound work does.
@@ -156,7 +160,10 @@ def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     most = max((memory / busy for busy, memory in polls if memory == 100), default=math.inf)
     polls = [(busy, min(memory, most * busy)) for busy, memory in polls]
     busiest = max(busy for busy, _ in polls)
-    top = max(memory / busy for busy, memory in polls if busy >= busiest / 2)
+    rates = [memory / busy for busy, memory in polls if busy >= busiest / 2]
+    top, usual = max(rates), median_low(rates)
+    if (1 - BURST_HEIGHT) * top <= min(rates) <= usual < (1 - DIP_DEPTH) * top:
+        top = usual
     steady = [(busy, memory) for busy, memory in polls if memory >= (1 - DIP_DEPTH) * top * busy]
     dips = [(busy, memory) for busy, memory in polls if memory < (1 - DIP_DEPTH) * top * busy]
     dipped = sum(min(busy, (busy - memory / top) / (1 - RATE_IN_DIP)) for busy, memory in dips)

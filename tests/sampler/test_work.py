@@ -46,6 +46,12 @@ def test_a_dip_in_memory_utilization_is_set_apart_from_the_steady_rate():
     assert done.bytes_only == pytest.approx(Amounts(dram=0.43), abs=0.01)
 
 
+def test_a_brief_burst_of_traffic_does_not_make_dips_of_the_steady_readings():
+    done = last_window(COARSE, *[work(watts=600, dram=40)] * 4, work(watts=600, dram=47))
+    assert done.amounts == pytest.approx(done.bytes_only)
+    assert done.steady_rate == pytest.approx(0.414, abs=0.005)
+
+
 def test_a_partly_busy_poll_does_not_make_dips_of_those_at_which_the_counter_is_stuck():
     done = last_window(COARSE, *[STREAM] * 4, replace(STREAM, util_gpu_pct=70, util_mem_pct=85))
     assert done.amounts == pytest.approx(Amounts(dram=done.busy_s / 1.28))
