@@ -141,7 +141,7 @@ def _heading(command: Sequence[str], cards: Sequence[Card], config: Config) -> I
     for card in cards:
         settings = for_card(config, card)
         budget = f"{format_budget(settings.slowdown_budget)} of {settings.slowdown_of.words}"
-        ignored = settings.policy is PolicyName.FIXED and not settings.latency_sensitive
+        ignored = settings.policy.ignores_budget(latency_sensitive=settings.latency_sensitive)
         terms = "which ignores the budget" if ignored else f"budget {budget}"
         yield printable(f"GPU {card.index}: {card.name}, policy {settings.policy.value}, {terms}")
 

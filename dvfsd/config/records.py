@@ -24,6 +24,9 @@ class PolicyName(str, Enum):
     ADAPTIVE = "adaptive"
     FIXED = "fixed"
 
+    def ignores_budget(self, *, latency_sensitive: bool) -> bool:
+        return self is PolicyName.FIXED and not latency_sensitive
+
 
 class SlowdownOf(str, Enum):
     """The time that a budget and a slowdown are shares of."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dvfsd import __version__
-from dvfsd.config.records import Latency, Mode, Percentile, PolicyName, Server
+from dvfsd.config.records import Latency, Mode, Percentile, Server
 from dvfsd.config.values import format_latency
 from dvfsd.daemon.control.protocol import (
     GpuStatus,
@@ -128,7 +128,9 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         slowdown_ratio=(controlled.slowdown_in(measure).ratio or 0.0) if tuned else None,
         slowdown_budget_ratio=gpu.terms.slowdown_budget if gpu.terms.slowdown_budget < math.inf else None,
         slowdown_of=measure,
-        slowdown_budget_ignored=gpu.terms.policy is PolicyName.FIXED and not gpu.terms.latency_sensitive,
+        slowdown_budget_ignored=gpu.terms.policy.ignores_budget(
+            latency_sensitive=gpu.terms.latency_sensitive
+        ),
         slowdown_budget_replaced=_target_replaces_budget(gpu),
         run_time_overridden=gpu.terms.run_time_asked and gpu.terms.latency_sensitive,
         memory_lock_refused=Lever.MEMORY_LOCK in gpu.refused,
