@@ -49,8 +49,8 @@ def _jobs(names: Iterable[str], **how: object) -> list[recorded.Played]:
     return [recorded.Played(name, **how) for name in names]
 
 
-def _on_a_node(job: recorded.Played, seed: int) -> Score:
-    return recorded.run_synchronous(replace(job, seed=seed), False, teams.Cluster(1, 4))
+def _synchronous(job: recorded.Played, cluster: teams.Cluster, seed: int) -> Score:
+    return recorded.run_synchronous(replace(job, seed=seed), False, cluster)
 
 
 def _changed(gpm: bool, seed: int) -> Score:
@@ -84,7 +84,14 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "long": (_recorded, product(_jobs(recorded.HEAVY[::2], duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
         "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
-        "teams": (_on_a_node, product(_jobs(["serve_chat_light", "solver_time_steps"]))),
+        "teams": (
+            _synchronous,
+            product(_jobs(["serve_chat_light", "solver_time_steps"]), [teams.Cluster(1, 4)]),
+        ),
+        "nodes": (
+            _synchronous,
+            product(_jobs(["train_accumulate_and_save", "serve_chat_heavy"]), [teams.Cluster(12, 1)]),
+        ),
         "faint": (run_program, product(faint, [False], [control()])),
         "light": (run_program, product(light[::4], [True], [control()])),
         "caches": (run_program, product(caches[::3], both, [control()])),

@@ -8,7 +8,7 @@ from dvfsd.estimate.clock_gap import Gap
 from dvfsd.estimate.regression import Normal
 
 NOTHING = Normal(0.0, 0.0)
-ESTIMATE, LAW = "dvfsd.estimate.", "dvfsd.policy.adaptive."
+ESTIMATE, LAW, TEAMS = "dvfsd.estimate.", "dvfsd.policy.adaptive.", "dvfsd.policy.adaptive.teams."
 
 
 class Mechanism(NamedTuple):
@@ -23,7 +23,7 @@ MECHANISMS = {
     "power swings": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
     "longer in a pause": Mechanism("bursts", LAW + "law.LONGEST_REFERENCE_S", 0.0),
     "limit follows clock": Mechanism("faint", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
-    "paired test": Mechanism("teams", LAW + "loads.CLEAR_ERRORS", 0.0),
+    "paired test": Mechanism("teams", TEAMS + "loads.CLEAR_ERRORS", 0.0),
     "revisions": Mechanism("recorded", ESTIMATE + "revisions.REVISED_S", 0.0),
     "weak first pass": Mechanism("real", ESTIMATE + "regression.FIRST_PASS_TRUST", 1.0),
     "autocorrelation": Mechanism("recorded", ESTIMATE + "regression.MAX_AUTOCORRELATION", 0.0),
@@ -32,6 +32,9 @@ MECHANISMS = {
     "rarer references": Mechanism("long", LAW + "law.YOUNG_S", inf),
     "longer horizon": Mechanism("long", LAW + "account.HORIZON_AGE_SHARE", 0.0),
     "dips": Mechanism("recorded", "dvfsd.sampler.work.STEADY_BUSY_PCT", inf),
+    "bursts of traffic": Mechanism("nodes", "dvfsd.sampler.work.BURST_HEIGHT", 0.0),
+    "no false surplus": Mechanism("nodes", TEAMS + "nodes.MAX_ALLOWANCE", 1.5),
+    "excused delay": Mechanism("nodes", TEAMS + "nodes.EXCUSED_SHARE", 0.0),
     "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
@@ -43,9 +46,9 @@ MECHANISMS = {
     "test for change": Mechanism("changes", ESTIMATE + "change.ROW_COUNTS", ()),
     "heat": Mechanism("throttled", ESTIMATE + "throttles.MIN_HOT_BUSY_SHARE", inf),
     "overlap": Mechanism("run time", ESTIMATE + "progress_model.ProgressModel.overlap", lambda *_: NOTHING),
-    "longer references": Mechanism("slack", LAW + "team.UNEQUAL_WINDOWS", 0),
-    "cheap caps": Mechanism("slack", LAW + "team.CHEAP", -inf),
-    "slack as a prior": Mechanism("slack", ESTIMATE + "estimator.SAME_SHARE", inf),
+    "longer references": Mechanism("slack", TEAMS + "team.UNEQUAL_WINDOWS", 0),
+    "cheap caps": Mechanism("slack", TEAMS + "team.CHEAP", -inf),
+    "slack as a prior": Mechanism("slack", TEAMS + "slack.SAME_SHARE", inf),
 }
 
 

@@ -6,6 +6,7 @@ explains is opaque.
 """
 
 import math
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from dvfsd.estimate.model import Model
 from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.records import Subject
 from dvfsd.estimate.rows import ROW_S, Row, added, with_window
+from dvfsd.estimate.slack import Slack, less_waits
 from dvfsd.estimate.throttles import Throttles
 from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
@@ -35,10 +37,6 @@ MIX_S = 150.0
 PHASE_WINDOWS = 5
 # Work that follows a pause of this length is taken to be warming up for as long again.
 OPENING_S = 5.0
-# The model is not refitted when this GPU's share of its job moves by less than this.
-SAME_SHARE = 0.03
-# A share that moves by more than this outdates what was measured under caps.
-NEW_SHARE = 0.15
 # A new source of counters, or work too brief to measure, is believed after this many windows in a row.
 PERSISTENT_WINDOWS = 3
 
@@ -50,12 +48,12 @@ class Estimator:
         self.dropped_s = -math.inf  # When the rows were last dropped.
         self.missed_s = 0.0  # The total delay that came to light only when a change in the work was found.
         self.latest = Amounts(opaque=1.0)  # The amounts in the last busy window.
+        self.slack = Slack()  # This is set by the policy, if the GPU waits for another.
         self._mix = Amounts()
         self._rows: list[Row] = []
         self._clocks = UncappedClocks.of(subject.card)
         self._throttles = Throttles()
         self._followed = FollowedKind()
-        self._waits, self._load_ratio = False, 1.0
         self._from_gpm = Counter.GPM in subject.card.counters
         self._faint_windows = self._odd_windows = 0
         self._began_s = math.inf  # When the oldest busy row began.
@@ -79,7 +77,9 @@ class Estimator:
 
     def _fitted(self) -> Model:
         card, profile = self.subject.card, self.subject.profile
-        expected = Expected(card, profile, self._clocks, has_gpm=self._from_gpm, load_ratio=self._load_ratio)
+        expected = Expected(
+            card, profile, self._clocks, has_gpm=self._from_gpm, load_ratio=self.slack.load_ratio
+        )
         return Model(self._rows, expected)
 
     def begin_phase(self) -> None:
@@ -87,32 +87,36 @@ class Estimator:
         self._mix = added(Amounts(), self.latest, PHASE_WINDOWS)
         self.curve = self.curve_for(self._mix)
 
-    def note_load(self, load_ratio: float, *, waits: bool) -> None:
-        """Note this GPU's work over that of its job's busiest GPU, and whether it seems to wait."""
-        waited, self._waits = self._waits, waits
-        moved = abs(load_ratio - self._load_ratio)
-        self._load_ratio = load_ratio if moved > SAME_SHARE else self._load_ratio
-        # What was measured under caps, or with the waits left out, does not hold in another part of the job.
-        if (waits != waited or moved > NEW_SHARE) and (waited or self.model.measured_mhz):
-            self._start_again()
-        elif waits and not waited:
-            self._rows, self._mix = [replace(r, amounts=self._less_waits(r)) for r in self._rows], Amounts()
-            self.refit()
-        elif moved > SAME_SHARE:
-            self.refit()
+    def forget_mix(self) -> None:
+        self._mix = Amounts()
 
-    def forget_waits(self) -> None:
-        """Take the rows' waits for chance, now that the job's GPUs have turned out to be equal."""
-        self._rows = [replace(row, busy_s=row.busy_s - row.waited_s, waited_s=0.0) for row in self._rows]
+    def rewrite(self, change: Callable[[Row], Row]) -> None:
+        """Change every row, and refit."""
+        self._rows = list(map(change, self._rows))
+        self.refit()
+
+    def start_again(self) -> None:
+        """Drop all of the rows."""
+        self.dropped_s = self._busy_until_s
+        self._rows, self._mix, self._began_s = [], self.latest, math.inf
+        self._clocks, self._throttles.bound_by_power = UncappedClocks.of(self.subject.card), False
+        self.changes += 1
         self.refit()
 
     def add(
-        self, seen: Observation, work: WorkDone, cap_mhz: int | None, *, job_busy_s: float, attributable: bool
+        self,
+        seen: Observation,
+        work: WorkDone,
+        cap_mhz: int | None,
+        *,
+        job_busy_s: float,
+        attributable: bool,
+        shows_power: bool = True,
     ) -> None:
         """Take in a window, and refit the model if that is due.
 
         `job_busy_s` is above the GPU's own busy time if it waited for another GPU. `attributable` says that
-        no other GPU's cap can have set the pace.
+        no other GPU's cap can have set the pace, and `shows_power` that its power is a fair sample.
         """
         now_s = seen.end_s
         if not self._has_usual_source(work):
@@ -127,7 +131,7 @@ class Estimator:
         window = Row(
             cap_mhz=cap_mhz,
             attributable=attributable and whole,
-            shows_power=whole,
+            shows_power=shows_power and whole,
             shows_progress=not work.is_busy or now_s - self._resumed_s >= OPENING_S,
             end_s=now_s,
             seconds=work.seconds,
@@ -162,7 +166,7 @@ class Estimator:
         self._odd_windows = 0 if work.from_gpm == self._from_gpm else self._odd_windows + 1
         if self._odd_windows >= PERSISTENT_WINDOWS:
             self._from_gpm, self._odd_windows, self._followed = work.from_gpm, 0, FollowedKind()
-            self._start_again()
+            self.start_again()
         return not self._odd_windows
 
     def _note_throttles(self, seen: Observation, work: WorkDone, cap_mhz: int | None) -> int | None:
@@ -171,7 +175,7 @@ class Estimator:
         stands_for_cap = seen.setting.power_limit_w and self.subject.lever is Lever.POWER_LIMIT
         drawn_w = self.model.references.energy_j / (self.model.references.seconds or 1.0)
         if not stands_for_cap and throttles.limit_outdates(seen.power_limit_w, max(drawn_w, work.power_w)):
-            self._start_again()
+            self.start_again()
         cap_mhz = throttles.effective_cap_mhz(work, cap_mhz, seen.end_s)
         if (heat is None) != (throttles.heat is None):
             self.changes += 1
@@ -180,30 +184,20 @@ class Estimator:
 
     def _as_modelled(self, work: WorkDone, cap_mhz: int | None, *, is_reference: bool) -> WorkDone:
         """The window as the model takes it: wholly opaque, unless it is of the kind that is modelled."""
-        if self._waits:
-            work = replace(work, amounts=self._less_waits(work))
+        if self.slack.waits:
+            work = replace(work, amounts=less_waits(work, has_gpm=self._from_gpm))
             if not self._from_gpm:
                 return work
         if is_reference:
             before, self._followed = self._followed, self._followed.with_reference(work)
             if before.top_rate not in (0, self._followed.top_rate):
-                self._start_again()
+                self.start_again()
         stretch = self.model.stretch(cap_mhz)
         self._followed = self._followed.with_window(work, stretch)
         if self._followed.follows(work, stretch):
             return work
         opaque = Amounts(opaque=work.busy_cycles)
         return replace(work, amounts=opaque, bytes_only=opaque, rounding=0.0, saturated_share=0.0)
-
-    def _less_waits(self, work: Row | WorkDone) -> Amounts:
-        """The amounts of a GPU that waits for its peers, without those that its waits may have added.
-
-        Spinning shows as integer cycles with GPM, and without it as a dip of utilization.memory. Both would
-        pass for work, though they shrink under a cap.
-        """
-        if not self._from_gpm:
-            return work.bytes_only
-        return work.amounts._replace(arithmetic=min(work.flops, work.amounts.arithmetic))
 
     def _note_work(self, work: WorkDone, cap_mhz: int | None, now_s: float) -> None:
         if now_s - self._busy_until_s > OPENING_S:
@@ -231,7 +225,7 @@ class Estimator:
         # Lighter work would not be throttled as the references were, and only its power shows that.
         if change.busy_s or (change.energy_j < 0 and self._throttles.bound_by_power):
             self.missed_s += max(change.busy_s, 0.0) if self._rows[-1].cap_mhz else 0.0
-            self._start_again()
+            self.start_again()
             return
         # The work keeps its pace on the GPU, so the old rows lose only what no longer fits. The change came
         # at some time within the rows that show it, so the later half of them, rounded up, count as new.
@@ -243,11 +237,4 @@ class Estimator:
             self.missed_s += max(-change.progress_s, 0.0) if self._rows[-1].cap_mhz else 0.0
             self.changes += 1
         self._rows = old + new
-        self.refit()
-
-    def _start_again(self) -> None:
-        self.dropped_s = self._busy_until_s
-        self._rows, self._mix, self._began_s = [], self.latest, math.inf
-        self._clocks, self._throttles.bound_by_power = UncappedClocks.of(self.subject.card), False
-        self.changes += 1
         self.refit()

@@ -4,10 +4,9 @@ A young model may never have seen some phase of its job with no cap, and then mi
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from dvfsd.estimate.curve import Curve
-from dvfsd.estimate.rows import added
+from dvfsd.estimate.rows import Spent
 from dvfsd.sampler.records import Amounts
 
 # Up to this much work is revised. By then the model has seen the job's phases, and older work may differ.
@@ -18,27 +17,16 @@ BOOKING_S = 20.0
 SavedJ = Callable[[Curve, int | None, float, float], float]  # From a curve, a cap, seconds and a busy share.
 
 
-class _Capped(NamedTuple):
-    """A sum of the busy time under one cap."""
-
-    seconds: float = 0.0
-    busy_s: float = 0.0
-    amounts: Amounts = Amounts()
-
-
 class Revisions:
     def __init__(self, saved_j: SavedJ) -> None:
         self._saved_j = saved_j
-        self._past: dict[int | None, _Capped] = {}
+        self._past: dict[int | None, Spent] = {}
         self._curve: Curve | None = None  # The past work has been booked by this curve's model.
         self._changes = 0
         self._unbooked_j = 0.0
 
     def add(self, cap_mhz: int | None, seconds: float, busy: float, amounts: Amounts) -> None:
-        past = self._past.get(cap_mhz, _Capped())
-        self._past[cap_mhz] = _Capped(
-            past.seconds + seconds, past.busy_s + busy * seconds, added(past.amounts, amounts, seconds)
-        )
+        self._past[cap_mhz] = self._past.get(cap_mhz, Spent()).plus(Spent(1.0, busy, amounts), seconds)
 
     def revise(self, curve: Curve, changes: int) -> None:
         """Work out the past saving again if the model is new, unless the work has changed since."""

@@ -6,6 +6,7 @@ A window is about a second of one GPU's readings. A row adds up windows that ran
 import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -69,6 +70,21 @@ class Row(Struct, frozen=True):
             swing_w2=self.swing_w2 + weight * other.swing_w2,
             saturated_s=self.saturated_s + weight * other.saturated_s,
             rounding_s=self.rounding_s + weight * other.rounding_s,
+        )
+
+
+class Spent(NamedTuple):
+    """Time under one cap, to be estimated afresh later. Unlike a row it leaves out no moment of a change."""
+
+    seconds: float = 0.0
+    busy_s: float = 0.0
+    amounts: Amounts = Amounts()
+
+    def plus(self, other: "Spent", weight: float = 1.0) -> "Spent":
+        return Spent(
+            self.seconds + weight * other.seconds,
+            self.busy_s + weight * other.busy_s,
+            added(self.amounts, other.amounts, weight) if any(other.amounts) else self.amounts,
         )
 
 

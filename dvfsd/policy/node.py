@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from dvfsd.base.instant import Instant
 from dvfsd.config.records import Mode, PolicyName, SlowdownOf
+from dvfsd.estimate.rows import Spent
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.decide import decide_adaptive
 from dvfsd.policy.adaptive.law import Law
-from dvfsd.policy.adaptive.pace import Pace
-from dvfsd.policy.adaptive.team import Team
+from dvfsd.policy.adaptive.teams.pace import Pace
+from dvfsd.policy.adaptive.teams.team import Team
 from dvfsd.policy.deep_idle import expected_saving
 from dvfsd.policy.fixed import decide_fixed
 from dvfsd.policy.idle import decide_idle, is_held_idle, wake_debt_s
@@ -22,7 +23,7 @@ from dvfsd.policy.predict import Forecaster
 from dvfsd.policy.records import Decision, Estimate, Terms
 from dvfsd.policy.tracked import Tracked
 from dvfsd.policy.watch import SILENT_S
-from dvfsd.sampler.records import Observation
+from dvfsd.sampler.records import Amounts, Observation
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,16 @@ class Policy:
             own_share = work.busy_s / work.seconds
             job_busy_s = work.seconds * pace.busy_share(gpu, own_share, team) if work.is_busy else work.busy_s
             attributable = law is None or law.is_attributable(seen, work.seconds)
-            gpu.estimator.add(seen, work, cap_mhz, job_busy_s=job_busy_s, attributable=attributable)
+            # An uncapped GPU that waits for capped nodes draws less than its baseline.
+            held_back = gpu.terms.spans_nodes and work.is_busy and not (attributable or cap_mhz)
+            gpu.estimator.add(
+                seen,
+                work,
+                cap_mhz,
+                job_busy_s=job_busy_s,
+                attributable=attributable,
+                shows_power=not held_back,
+            )
         busy_share, job_slowdown = pace.busy_share(gpu, seen.busy_share or 0.0, team), 0.0
         if law and seen.uuid in law.team.tuned:
             _charge(law, gpu, seen, cap_mhz, busy_share)
@@ -137,8 +147,8 @@ def _charge(law: Law, gpu: Tracked, seen: Observation, cap_mhz: int | None, busy
     # Work that finds the idle cap may run for a refresh and a poll before it is seen.
     if waking:
         busy_s = busy_share * SLOWEST_REFRESH_S + seen.window_s
-    amounts = gpu.estimator.latest if seen.work and seen.work.busy_s else None
-    law.keepers[seen.uuid].account.spend(cap_mhz, seen.window_s, busy_s, amounts)
+    amounts = gpu.estimator.latest if seen.work and seen.work.busy_s else Amounts()
+    law.keepers[seen.uuid].account.spend(cap_mhz, Spent(seen.window_s, busy_s, amounts))
     gpu.wake_debt_s = wake_debt_s(gpu.wake_debt_s, gpu.terms, seen, waking=waking)
 
 

@@ -10,7 +10,7 @@ from dvfsd.sim.kernels import IDLE, KERNELS
 from dvfsd.sim.specs import H100, V100
 from testbed.figures import POINT, TARGET_BUDGET, misses
 from testbed.harness import control, held, safe_mhz, tuned
-from testbed.scenarios import teams
+from testbed.scenarios import recorded, teams
 
 TWO_CARDS, V100_STAGES, H100_STAGES = teams.SLACK
 
@@ -33,6 +33,15 @@ def test_a_synchronous_job_does_not_ratchet_past_its_budget(spec, cluster, waiti
 def test_a_node_that_joins_late_does_not_take_the_others_slowdown_for_its_own():
     row = teams.synchronous_case("stencil", H100, KERNELS["stencil"], teams.Cluster(2, 1), "spinning", 0)
     assert misses([row]) == []
+
+
+@pytest.mark.parametrize("name", ["serve_chat_light", "solver_time_steps"])
+def test_no_node_with_noisy_counters_slows_its_job_by_probing_far_below_the_best_cap(name):
+    job = recorded.Played(name, duration_s=120.0)
+    score = recorded.run_synchronous(job, False, teams.Cluster(6, 1))
+    lowest_mhz = min(cap_mhz for card in score.outcome.cards for _, cap_mhz in card.caps if cap_mhz)
+    assert lowest_mhz > 0.8 * recorded.best_cap_mhz(job, TARGET_BUDGET)
+    assert 0 < score.slowdown <= TARGET_BUDGET + POINT
 
 
 @pytest.mark.parametrize(("nodes", "gpus"), [(1, 2), (2, 1)])

@@ -7,14 +7,11 @@ work is settled, and its balance no longer changes.
 
 import math
 
-from msgspec import Struct
-
 from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.estimator import Estimator
-from dvfsd.estimate.rows import MEMORY_S, added
+from dvfsd.estimate.rows import MEMORY_S, Spent
 from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, upper_slowdown
-from dvfsd.sampler.records import Amounts
 
 # A debt or a surplus is worked off in this much time.
 HORIZON_S = 40.0
@@ -34,14 +31,6 @@ NEGLIGIBLE_S = 0.01
 UNLIMITED = 100.0
 
 
-class Spent(Struct):
-    """Time under one cap. Unlike the model's rows it leaves out nothing, not even the moments of a change."""
-
-    seconds: float = 0.0
-    busy_s: float = 0.0
-    amounts: Amounts = Amounts()
-
-
 class Account:
     def __init__(self, budget: float, estimator: Estimator) -> None:
         self.budget, self.slowdown_of = budget, estimator.subject.slowdown_of
@@ -51,16 +40,12 @@ class Account:
         self._unreviewed: dict[int | None, Spent] = {}
         self._estimator, self._changes, self._missed_s = estimator, estimator.changes, estimator.missed_s
 
-    def spend(self, cap_mhz: int | None, seconds: float, busy_s: float, amounts: Amounts | None) -> None:
+    def spend(self, cap_mhz: int | None, spent: Spent, weight: float = 1.0) -> None:
         """Record time under a cap, which the next review will charge for."""
-        spent = self._unreviewed.setdefault(cap_mhz, Spent())
-        spent.seconds += seconds
-        spent.busy_s += busy_s
-        if amounts:
-            spent.amounts = added(spent.amounts, amounts, 1.0)
+        self._unreviewed[cap_mhz] = self._unreviewed.get(cap_mhz, Spent()).plus(spent, weight)
 
     def allowance(self, estimator: Estimator, horizon_s: float, unexplained: float) -> float:
-        """Review the account, and give the slowdown to aim for now.
+        """Review the account, and give the slowdown that would work its balance off within the horizon.
 
         `unexplained` is a slowdown that all of the work suffers, beyond what this GPU's caps explain.
         """
@@ -75,7 +60,7 @@ class Account:
         balance_s = self._settled_s + self._reviewed_s
         age_s = sum(spent.seconds for spent in self._open.values())
         horizon_s = max(horizon_s, HORIZON_AGE_SHARE * age_s)
-        return min(max(self.budget + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
+        return max(self.budget + balance_s / horizon_s, 0.0)
 
     def _settle(self, estimator: Estimator) -> None:
         """Move a part of the open work's balance into the settled one, and open the work that is new.
@@ -94,8 +79,7 @@ class Account:
         self._estimator, self._changes, self._missed_s = estimator, estimator.changes, estimator.missed_s
         for cap_mhz, old in self._open.items():
             if kept * old.seconds > NEGLIGIBLE_S:
-                amounts = added(Amounts(), old.amounts, kept)
-                self.spend(cap_mhz, kept * old.seconds, kept * old.busy_s, amounts)
+                self.spend(cap_mhz, old, kept)
         self._open, self._unreviewed = self._unreviewed, {}
 
     def _charge(self, curve: Curve, cap_mhz: int | None, unexplained: float) -> float:

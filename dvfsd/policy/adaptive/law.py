@@ -1,4 +1,4 @@
-"""The control law, for the GPUs that one job has on this node. `team` has what only several GPUs need.
+"""The control law, for the GPUs that one job has on this node. `teams/` has what only several GPUs need.
 
 1. Reference: lift the cap for a moment, when the job starts, when its work changes, and in its slots.
 2. Probe: after a reference, try lower clocks that might fit the budget.
@@ -19,7 +19,8 @@ from dvfsd.policy.adaptive.account import UNLIMITED, Account
 from dvfsd.policy.adaptive.keep import Keeper
 from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS, RARE_ROUNDS, STEP_S, YOUNG_S, slot_at
-from dvfsd.policy.adaptive.team import Team, cheap_mhz, common_probe_mhz
+from dvfsd.policy.adaptive.teams.nodes import common_probe_mhz
+from dvfsd.policy.adaptive.teams.team import Team, cheap_mhz
 from dvfsd.policy.choose import likely_slowdown
 from dvfsd.policy.idle import IDLE_S
 from dvfsd.policy.reasons import BoundReason
@@ -216,7 +217,9 @@ class Law:
             uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
             for uuid, gpu in team.tuned.items()
         }
-        self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
+        self.allowance = min(
+            team.max_allowance * self.budget, *(allowances[uuid] for uuid in team.pace_setters)
+        )
         pace_setter, choices = team.pace_setters[0], {}
         pace = likely_slowdown(team.tuned[pace_setter].estimator.curve, keepers[pace_setter].cap_mhz)
         for uuid, gpu in team.tuned.items():

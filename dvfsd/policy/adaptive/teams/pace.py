@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from dvfsd.policy.adaptive.blame import unexplained_slowdown
-from dvfsd.policy.adaptive.team import Team
+from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
+from dvfsd.policy.adaptive.teams.team import Team
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.sampler import POLL_S
 

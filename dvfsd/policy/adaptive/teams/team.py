@@ -1,4 +1,4 @@
-"""What only a job on several GPUs needs. Its GPUs wait for each other, so the slowest sets the pace.
+"""One job's GPUs on this node. They wait for each other, so the slowest sets the pace.
 
 A GPU that is slowed by another's cap would take that slowdown for its own. So a window is *attributable*, and
 teaches the model, only if no other cap can be to blame: in a reference that all GPUs share, in the GPU's own
@@ -12,12 +12,14 @@ import math
 from collections.abc import Iterable, Mapping
 
 from dvfsd.base.instant import Instant
+from dvfsd.estimate.slack import Slack
 from dvfsd.gpu.records import Card
-from dvfsd.policy.adaptive.account import HORIZON_S
-from dvfsd.policy.adaptive.blame import unexplained_slowdown
-from dvfsd.policy.adaptive.loads import ALIKE, Loads
-from dvfsd.policy.adaptive.probes import probe_clocks_mhz
+from dvfsd.policy.adaptive.account import HORIZON_S, MAX_ALLOWANCE
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
+from dvfsd.policy.adaptive.teams import nodes
+from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
+from dvfsd.policy.adaptive.teams.loads import ALIKE, Loads
+from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack
 from dvfsd.policy.choose import Feasible, choose, lower_slowdown
 from dvfsd.policy.tracked import Tracked
 
@@ -29,12 +31,6 @@ UNSEEN_DELAY = 0.04
 # A job whose GPUs seem to have unequal shares begins with this many windows of reference, since their waits
 # average out only over many seconds. It takes twice as many if that leaves the difference unclear.
 UNEQUAL_WINDOWS = 8
-# A job on several nodes works off a debt or a surplus of delay in this much time. Each node has its own
-# account, and working their differences off quickly would drive their caps apart.
-NODES_HORIZON_S = 200.0
-# A job on several nodes passes every probe clock above its cap after each reference, so its probe clocks are
-# this many times as far apart.
-NODES_PROBE_SPACING = 1.5
 
 
 class Team:
@@ -55,7 +51,12 @@ class Team:
 
     @property
     def horizon_s(self) -> float:
-        return NODES_HORIZON_S if self.spans_nodes else HORIZON_S
+        return nodes.HORIZON_S if self.spans_nodes else HORIZON_S
+
+    @property
+    def max_allowance(self) -> float:
+        """The most that the job may aim for, as a multiple of its budget."""
+        return nodes.MAX_ALLOWANCE if self.spans_nodes else MAX_ALLOWANCE
 
     def follow(self, tuned: Mapping[str, Tracked], untuned: Mapping[str, Tracked], now: Instant) -> None:
         self.tuned, self.untuned = tuned, untuned
@@ -88,7 +89,7 @@ class Team:
             self._form_groups()
         if len(self.tuned) > 1 and not were_equal and all(map(self.is_among_equals, self.tuned)):
             for gpu in self.tuned.values():
-                gpu.estimator.forget_waits()
+                forget_waits(gpu.estimator)
 
     def _form_groups(self) -> None:
         loads = self._loads
@@ -106,7 +107,7 @@ class Team:
             else:
                 self._groups.append([uuid])
         for uuid, gpu in self.tuned.items():
-            gpu.estimator.note_load(self._load_ratio(uuid), waits=self.may_wait(uuid))
+            note_slack(gpu.estimator, Slack(self._load_ratio(uuid), self.may_wait(uuid)))
 
     def _load_ratio(self, uuid: str) -> float:
         """The time that a GPU's work takes over that of the GPU which it waits for, or 1 if there is none."""
@@ -195,9 +196,12 @@ class Team:
 
         The job pays for its delay, whichever of its GPUs caused it.
         """
-        is_unequal = len(self._groups) > 1
-        unseen = UNSEEN_DELAY * min(gpu.terms.slowdown_budget, 1.0) if is_unequal else 0.0
-        return unexplained_slowdown(gpu.estimator.model) + unseen if is_unequal or self.spans_nodes else 0.0
+        budget, is_unequal = min(gpu.terms.slowdown_budget, 1.0), len(self._groups) > 1
+        if not (is_unequal or self.spans_nodes):
+            return 0.0
+        excused = nodes.EXCUSED_SHARE * budget if self.spans_nodes else 0.0
+        unseen = UNSEEN_DELAY * budget if is_unequal else 0.0
+        return max(unexplained_slowdown(gpu.estimator.model) - excused, 0.0) + unseen
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
@@ -209,25 +213,6 @@ class Team:
         if stretches[uuid] >= stretches[slowest] + ALIKE:
             return self.tuned[slowest].terms.card
         return self._untuned_pace_setter(uuid) if stretches[uuid] >= ALIKE else None
-
-
-def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
-    """The clock that a job on several nodes probes in this step, or None once it has finished probing.
-
-    Such a job learns only from probes, so it goes down the probe clocks after every reference. `step` counts
-    the steps since then and names the probe clock, so that all nodes are on the same one. A node stops at the
-    first probe clock below its cap, unless the next has never been tried and might fit the budget.
-    """
-    clocks_mhz, curve = probe_clocks_mhz(gpu, budget, NODES_PROBE_SPACING), gpu.estimator.curve
-    if step >= len(clocks_mhz):
-        return None
-    needed = step == 0 or clocks_mhz[step - 1] >= (kept_mhz or math.inf)
-    untried = clocks_mhz[step] < min(curve.model.measured_mhz, default=math.inf)
-    return (
-        clocks_mhz[step]
-        if needed or (untried and lower_slowdown(curve, clocks_mhz[step]) <= budget)
-        else None
-    )
 
 
 def cheap_mhz(gpu: Tracked, kept_mhz: int | None) -> int | None:

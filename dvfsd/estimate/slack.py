@@ -1,0 +1,22 @@
+"""How the estimator sees a GPU that waits for another GPU of its job. The policy finds out which ones do."""
+
+from msgspec import Struct
+
+from dvfsd.estimate.rows import Row
+from dvfsd.sampler.records import Amounts, WorkDone
+
+
+class Slack(Struct, frozen=True):
+    load_ratio: float = 1.0  # The time that this GPU's work takes, over that of the job's busiest GPU.
+    waits: bool = False
+
+
+def less_waits(work: Row | WorkDone, *, has_gpm: bool) -> Amounts:
+    """The bytes and cycles of a GPU that waits for its peers, without those that its waits may have added.
+
+    Spinning shows as integer cycles with GPM, and without it as a dip of utilization.memory. Both would pass
+    for work, though they shrink under a cap.
+    """
+    if not has_gpm:
+        return work.bytes_only
+    return work.amounts._replace(arithmetic=min(work.flops, work.amounts.arithmetic))
