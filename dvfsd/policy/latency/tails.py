@@ -42,20 +42,21 @@ OPENING_S = 5.0
 STEEPNESS = 6.0
 # With an empty account, this part of the allowed share of late requests is aimed at. The rest builds up
 # credit for the next cluster.
-AIM = 0.5
+AIM = 0.3
 AIM_PER_ALLOWANCE = 0.5  # Each allowance in the account adds this to the aim.
 # For a time per token, each allowance adds this instead. Long prompts make some steps late at any clock, and
 # the aim must pass their share before any cap is set.
 TOKEN_AIM_PER_ALLOWANCE = 1.25
 MOST_AIM = 1.5  # Even a full account is spent no faster than this.
 LEAST_AIM = 0.25  # A debt lowers the aim no further, since a lower one would hardly repay it sooner.
-# The forecast takes this aim, which is midway between an empty account's and the most that can be kept up. An
-# observed server never spends its credit, so its own aim would promise too much.
+# The forecast takes this aim, which is that of an account with about one allowance. An observed server never
+# spends its credit, so its own aim would promise too much.
 USUAL_AIM = 0.75
 LEAST_SHARE = 0.1  # An empty bucket is taken to hold this share of the late requests that are aimed at.
-# The account may owe this many allowances before the cap is lifted, so that one early cluster does not cost
+# A new account may owe this many allowances before the cap is lifted, so that one early cluster does not cost
 # minutes at full speed.
 OVERDRAFT = 0.25
+OVERDRAFT_S = 2 * WINDOW_S  # That limit falls to nothing in this time, in which a stream can build up credit.
 # The account holds at most this many allowances, so that a quiet day does not pay for a bad hour.
 MAX_CREDIT = 2.0
 MAX_DEBT = 2.0  # It owes at most this many allowances, so that a bad hour does not cost a day at full speed.
@@ -94,7 +95,8 @@ class Tail(Struct, frozen=True):
 
     @property
     def overdrawn(self) -> bool:
-        return self.credit < -OVERDRAFT * self.allowance
+        youth = max(1 - (self.heard_s - self.began_s) / OVERDRAFT_S, 0.0)
+        return self.credit < -youth * OVERDRAFT * self.allowance
 
     @property
     def missed(self) -> bool:

@@ -108,7 +108,18 @@ def test_one_replica_among_many_still_keeps_the_target_by_itself():
         is_late = server.ratio < 0.8 and scrape % 20 == 0
         server.run(SCRAPE_S, quick | {STREAM: 2.0 if is_late else 0.05})
         late += is_late
-    assert 0 < late / scrapes <= 0.0105  # It may end with a debt of a quarter of five minutes' allowance.
+    assert 0 < late / scrapes <= 0.01 + 1 / scrapes  # The last late scrape may not have been paid for yet.
+
+
+@pytest.mark.parametrize(("age_s", "lifted"), [(60, False), (900, True)])
+def test_only_a_young_stream_may_be_capped_while_it_owes_a_little(age_s, lifted):
+    server = Driven({"p99": 1.0})
+    server.run(age_s, {STREAM: 0.05})
+    (tail,) = server.control.tails.values()
+    server.run(SCRAPE_S, {STREAM: 1.5}, count=round(tail.credit + tail.allowance / 10))
+    (tail,) = server.control.tails.values()
+    assert tail.credit < 0
+    assert tail.overdrawn is lifted
 
 
 def test_a_new_stream_has_full_speed_while_it_is_not_judged():
