@@ -1,0 +1,115 @@
+"""python -m benchmarks.node.torch_held_out NAME: run one of the jobs that the policy was not tuned on.
+
+Each function builds a job with random weights and gives its next step. The job says "ready" once it is warm.
+"""
+
+import sys
+import time
+from itertools import count
+from random import Random
+
+import torch
+from torch import nn
+
+from benchmarks.node.torch_jobs import ON_GPU, Block
+
+
+def sample_images():
+    """Thirty denoising passes through convolutions, and then the host takes the pictures and saves them."""
+    layers = (
+        (nn.GroupNorm(32, 384, **ON_GPU), nn.SiLU(), nn.Conv2d(384, 384, 3, padding=1, **ON_GPU))
+        for _ in range(24)
+    )
+    model = nn.Sequential(*(each for layer in layers for each in layer))
+
+    @torch.no_grad()
+    def step():
+        images = torch.randn(32, 384, 64, 64, **ON_GPU)
+        for _ in range(30):
+            images = images - 0.03 * model(images)
+        images[:, :3].cpu()
+        time.sleep(0.15)
+
+    return step
+
+
+def train_recommender():
+    """Lookups in large tables, with sparse updates, before a small dense model."""
+    tables = nn.ModuleList(nn.EmbeddingBag(4_000_000, 128, sparse=True, device="cuda") for _ in range(8))
+    dense = nn.Sequential(nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 1024), nn.Linear(1024, 1)).cuda()
+    optimizer = torch.optim.SGD([*tables.parameters(), *dense.parameters()], lr=1e-4)
+
+    def step():
+        features = [table(torch.randint(4_000_000, (65536, 16), device="cuda")) for table in tables]
+        with torch.autocast("cuda"):
+            dense(torch.cat(features, 1)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def train_and_evaluate():
+    """A vision transformer's shape. Now and then it evaluates, which takes no gradients."""
+    model, steps = nn.Sequential(*(Block(768) for _ in range(12))), count()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step():
+        is_training = next(steps) % 250 < 150
+        with torch.set_grad_enabled(is_training):
+            loss = model(torch.randn(512, 196, 768, **ON_GPU)).square().mean()
+        if is_training:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def move_particles():
+    """FP32 forces within cells, and then a sort of the particles into their new cells."""
+    places = torch.rand(8192, 256, 3, device="cuda")
+
+    def step():
+        for _ in range(6):
+            weights = torch.cdist(places, places).add_(0.05).pow_(-3)
+            places.add_(1e-7 * (weights @ places - weights.sum(2, keepdim=True) * places))
+        torch.rand(1 << 27, device="cuda").sort()
+
+    return step
+
+
+def search_vectors():
+    """Batches of uneven size against a large index. The host prepares each batch while the GPU waits."""
+    index, random = torch.randn(8_000_000, 512, **ON_GPU), Random(0)
+
+    def step():
+        queries = torch.randn(32 * random.randint(1, 16), 512, **ON_GPU)
+        (queries @ index.T).topk(50).indices.cpu()
+        time.sleep(random.uniform(0.005, 0.06))
+
+    return step
+
+
+def train_recurrent():
+    """Many small kernels, one for each token. The host prepares each batch while the GPU waits."""
+    model = nn.LSTM(1024, 2048, 3, device="cuda", dtype=torch.float16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        model(torch.randn(128, 256, 1024, device="cuda", dtype=torch.float16))[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        time.sleep(0.04)
+
+    return step
+
+
+if __name__ == "__main__":
+    next_step = globals()[sys.argv[1]]()
+    for number in count():
+        next_step()
+        torch.cuda.synchronize()
+        if number == 2:
+            print("ready", flush=True)
