@@ -96,7 +96,6 @@ def _adaptive_savings(gpu: Tracked, terms: Terms) -> tuple[float, float]:
 def _adaptive_saving(gpu: Tracked, terms: Terms, slowdown_of: SlowdownOf) -> float:
     budget, lowest_mhz = terms.slowdown_budget, floor_mhz(terms, gpu.watch.classes)
     curve = _AsIfMeasured(gpu.estimator.curve, slowdown_of, lowest_mhz)
-    cap_mhz = choose(
-        curve, terms, Feasible(lowest_mhz, budget, budget if terms.latency_sensitive else math.inf)
-    )
+    is_bounded = terms.latency_sensitive or curve.is_opaque  # `control` keeps such work at the safe bound.
+    cap_mhz = choose(curve, terms, Feasible(lowest_mhz, budget, budget if is_bounded else math.inf))
     return REALISED * max(1 - curve.energy_ratio(cap_mhz), 0.0)

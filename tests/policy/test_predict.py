@@ -97,6 +97,13 @@ def test_the_prediction_counts_the_host_as_control_does(host_w):
     assert seen.predicted_low_j < runs[1].saving(runs[0]) * seen.energy_j < seen.predicted_high_j
 
 
+def test_run_time_is_predicted_to_add_nothing_for_work_that_no_counter_follows():
+    """`control` holds such work at the safe bound under either measure."""
+    seen = prediction(replace(COMPUTE, busy_pct=30, dram_pct=3), card=COARSE)
+    assert seen.signal_share == 0
+    assert seen.run_time_share == pytest.approx(seen.busy_time_share, abs=0.005)
+
+
 def test_both_measures_are_predicted_but_run_time_never_for_latency_sensitive_work():
     waiting = replace(COMPUTE, busy_pct=30, dram_pct=8)
     batch, sensitive = prediction(waiting), prediction(waiting, latency_sensitive=True)
