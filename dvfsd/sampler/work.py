@@ -34,8 +34,8 @@ BUSY_LINK_SHARE = 0.2
 ROUNDING_PCT = 0.4
 # Steady work keeps utilization.memory within this share of its highest rate. A lower reading is a dip.
 DIP_DEPTH = 0.12
-# If most of a window's readings lie within this share of the highest, that one is a brief burst of traffic,
-# such as an optimizer's step, and the others are no dips.
+# If most of a window's readings would be dips, but none is lower than the highest by more than this share,
+# the highest is a brief burst of traffic, such as an optimizer's step, and the others are steady.
 BURST_HEIGHT = 0.25
 # The two utilizations are sampled apart, so their ratio shows dips only if some poll is about this busy.
 STEADY_BUSY_PCT = 80
@@ -157,7 +157,7 @@ def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     """From each poll's two utilizations: the rate outside the dips, and the dips' share of the time."""
     # A partly busy poll can show more memory use for its busy time than one whose counter is stuck at 100.
     # The work is the same, so its rate is cut to the stuck one's.
-    most = max((memory / busy for busy, memory in polls if memory == 100), default=math.inf)
+    most = min((memory / busy for busy, memory in polls if memory == 100), default=math.inf)
     polls = [(busy, min(memory, most * busy)) for busy, memory in polls]
     busiest = max(busy for busy, _ in polls)
     rates = [memory / busy for busy, memory in polls if busy >= busiest / 2]

@@ -52,8 +52,9 @@ def test_a_brief_burst_of_traffic_does_not_make_dips_of_the_steady_readings():
     assert done.steady_rate == pytest.approx(0.414, abs=0.005)
 
 
-def test_a_partly_busy_poll_does_not_make_dips_of_those_at_which_the_counter_is_stuck():
-    done = last_window(COARSE, *[STREAM] * 4, replace(STREAM, util_gpu_pct=70, util_mem_pct=85))
+@pytest.mark.parametrize("memory_pct", [85, 100])
+def test_a_partly_busy_poll_does_not_make_dips_of_those_at_which_the_counter_is_stuck(memory_pct):
+    done = last_window(COARSE, *[STREAM] * 4, replace(STREAM, util_gpu_pct=70, util_mem_pct=memory_pct))
     assert done.amounts == pytest.approx(Amounts(dram=done.busy_s / 1.28))
 
 
