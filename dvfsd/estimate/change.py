@@ -57,10 +57,11 @@ def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Chan
             points = list(map(model.progress.point, latest))
             progress_s = _misfit(model.progress.response, points, MIN_PROGRESS_CHANGE)
         energy_j = _misfit(model.power.response, list(map(model.power.point, latest)), MIN_ENERGY_CHANGE)
+        # Another GPU's cap can only make the work slower and, while this capped one waits, lighter.
         if others := [row for row in latest if not row.attributable]:
-            # Another GPU's cap can only make the work slower and, while this capped one waits, lighter.
             busy_s = min(busy_s, 0.0)
-            energy_j = max(energy_j, 0.0) if any(row.cap_mhz for row in others) else energy_j
+        if any(row.cap_mhz for row in others):
+            energy_j, progress_s = max(energy_j, 0.0), max(progress_s, 0.0)
         if busy_s or energy_j or progress_s:
             return Change(count, busy_s, energy_j, progress_s)
     return None

@@ -29,8 +29,9 @@ class Revisions:
         self._past[cap_mhz] = self._past.get(cap_mhz, Spent()).plus(Spent(1.0, busy, amounts), seconds)
 
     def revise(self, curve: Curve, changes: int) -> None:
-        """Work out the past saving again if the model is new, unless the work has changed since."""
-        if changes != self._changes or sum(past.seconds for past in self._past.values()) > REVISED_S:
+        """Work out the past saving again if the model is new, unless the work or its measure has changed."""
+        same = self._curve and (changes, curve.slowdown_of) == (self._changes, self._curve.slowdown_of)
+        if not same or sum(past.seconds for past in self._past.values()) > REVISED_S:
             self._past = {}
         elif self._curve and self._curve.model is not curve.model:
             self._unbooked_j += self._past_saved_j(curve) - self._past_saved_j(self._curve)
