@@ -56,6 +56,7 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
         return Gap(0.0, NARROW_SD, plausible)
     seen = (by_bytes.mean - by_all.mean) / cycles.share
     # As in Hausman's test, this is the variance of the difference between a noisy and an efficient estimate.
+    # Both are themselves estimated, so a floor keeps their difference from vanishing by chance.
     noise = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12) / cycles.share**2
     gain = _shrinkage(seen, noise)
     # Bytes that show less slowdown are hardly believed, since a copy beside the work keeps its pace.

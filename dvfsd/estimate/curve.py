@@ -157,6 +157,7 @@ class Curve:
         # A GPU that waits for its peers has slack, and can slow down without slowing the job. Slack is judged
         # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
+        # The worst case is work that follows the true clock in full, and uses up this GPU's slack.
         slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + gap
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
         impact = Impact(slowest, likeliest, error, margin, hidden)

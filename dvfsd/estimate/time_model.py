@@ -110,6 +110,7 @@ class TimeModel:
         """
         expected, mix, busy_s = self._expected, amounts_of(self.mix), self.mix.busy_s
         per_cycle, counted = expected.per_cycle, sum(mix) - mix.opaque
+        # A weight near 0 would make that amount free, so it is at least half of the time at the peak rate.
         per_unit = max((busy_s - per_cycle * mix.opaque) / counted, 1 / 2) if counted else 1.0
         weights = [*[Normal(per_unit, WEIGHT_SD * per_unit)] * (len(mix) - 1), Normal(per_cycle, per_cycle)]
         regressors = list(map(Regressor, weights, expected.time_shapes(mix, busy_s), GROUPS))

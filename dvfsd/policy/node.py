@@ -105,8 +105,7 @@ class Policy:
             own_share = work.busy_s / work.seconds
             job_busy_s = work.seconds * pace.busy_share(gpu, own_share, team) if work.is_busy else work.busy_s
             attributable = law is None or law.is_attributable(seen, work.seconds)
-            # An uncapped GPU that waits for capped nodes draws less than its baseline.
-            held_back = gpu.terms.spans_nodes and work.is_busy and not (attributable or cap_mhz)
+            held_back = team and team.is_held_back(work, cap_mhz, attributable=attributable)
             gpu.estimator.add(
                 seen,
                 work,

@@ -17,9 +17,7 @@ from dvfsd.base.instant import Instant
 from dvfsd.estimate.rows import ROW_S
 from dvfsd.policy.adaptive.account import UNLIMITED, Account
 from dvfsd.policy.adaptive.keep import Keeper
-from dvfsd.policy.adaptive.probes import next_probe_mhz
-from dvfsd.policy.adaptive.slots import MATURE_ROUNDS, RARE_ROUNDS, STEP_S, YOUNG_S, slot_at
-from dvfsd.policy.adaptive.teams.nodes import common_probe_mhz
+from dvfsd.policy.adaptive.slots import RARE_ROUNDS, STEP_S, YOUNG_S, slot_at
 from dvfsd.policy.adaptive.teams.team import Team, cheap_mhz
 from dvfsd.policy.choose import likely_slowdown
 from dvfsd.policy.idle import IDLE_S
@@ -105,7 +103,7 @@ class Law:
         elif (into_slot_s := self._into_new_slot_s(now)) is not None:
             self._reference(now_s - into_slot_s, joint=team.shares_round(self._slot))
         elif self.step is not Step.REFERENCE and (joined or self._lost_references()):
-            self._reference(now_s, joint=team.joint and not team.spans_nodes)
+            self._reference(now_s, joint=team.shares_extra_reference)
         elif self._review_is_due(now_s):
             self._review(now_s)
 
@@ -128,23 +126,17 @@ class Law:
         return into_slot_s
 
     def _rounds(self, now_s: float) -> int:
-        """The number of rounds from one reference to the next.
-
-        A job on several nodes probes only after a reference, so it takes one in every round.
-        """
+        """The number of rounds from one reference to the next."""
         if self.budget == UNLIMITED and self.team.joint:
             return RARE_ROUNDS
-        return 1 if self.team.spans_nodes or now_s - self._began_s < YOUNG_S else MATURE_ROUNDS
+        return 1 if now_s - self._began_s < YOUNG_S else self.team.mature_rounds
 
     def _changes(self) -> list[int]:
         return [gpu.estimator.changes for gpu in self.team.tuned.values()]
 
     def _lost_references(self) -> bool:
-        """Whether a change in the work has cost a GPU its references, so that it needs a new one at once.
-
-        A job on several nodes waits for its slot, as the others would not share a reference sooner.
-        """
-        if self.team.spans_nodes or self._changes() == self._reference_changes:
+        """Whether a change in the work has cost a GPU its references, and it can have a new one at once."""
+        if self.team.keeps_to_slots or self._changes() == self._reference_changes:
             return False
         return not all(gpu.estimator.model.has_reference for gpu in self.team.tuned.values())
 
@@ -176,7 +168,7 @@ class Law:
         for gpu in team.tuned.values() if measured else ():
             gpu.estimator.refit()
         if not any(gpu.estimator.model.has_work for gpu in team.tuned.values()):
-            self._reference(now_s, joint=team.joint and not team.spans_nodes)
+            self._reference(now_s, joint=team.shares_extra_reference)
             return
         # Steps follow on exactly, so that the job's nodes stay together from one probe to the next.
         start_s = max(min(self._until_s, now_s), now_s - LATE_S)
@@ -200,7 +192,7 @@ class Law:
         Without GPM, the windows in which work starts or stops say little, so such a job needs more of them.
         """
         team, is_young = self.team, now_s - self._began_s < YOUNG_S
-        if team.spans_nodes or not (team.joint and is_young) or now_s - self._since_s > LONGEST_REFERENCE_S:
+        if not (team.shares_extra_reference and is_young) or now_s - self._since_s > LONGEST_REFERENCE_S:
             return False
         model = team.tuned[team.pace_setters[0]].estimator.model
         met_s = sum(row.seconds for row in model.rows if row.is_reference and row.end_s > self._since_s)
@@ -238,14 +230,8 @@ class Law:
         # A GPU that idles while its peers work would keep them waiting for a probe that shows nothing.
         if self.bound_reason(uuid) or gpu.watch.idle_s > self.team.idle_s + STEP_S:
             return None
-        if self.team.spans_nodes:
-            mhz = common_probe_mhz(
-                gpu, self.budget, kept_mhz, round((start_s - self._reference_end_s) / STEP_S)
-            )
-        else:
-            # A GPU that waits starts at the top, which costs nothing and gives it a cap while others probe.
-            is_new = self.team.may_wait(uuid) and not gpu.estimator.model.measured_mhz
-            mhz = next_probe_mhz(gpu, self.budget, None if is_new else kept_mhz, uuid in self._probed)
+        step = round((start_s - self._reference_end_s) / STEP_S)
+        mhz = self.team.probe_mhz(uuid, self.budget, kept_mhz, step, has_probed=uuid in self._probed)
         # A job that is deep in debt may not probe below the cap that it keeps.
         affordable = self.allowance > self.budget / 2 or (mhz or 0) >= (kept_mhz or math.inf)
         return mhz if affordable else None

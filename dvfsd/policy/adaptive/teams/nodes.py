@@ -9,7 +9,7 @@ that a node's account lets it aim for.
 
 import math
 
-from dvfsd.policy.adaptive.probes import probe_clocks_mhz
+from dvfsd.policy.adaptive import probes
 from dvfsd.policy.choose import likely_slowdown
 from dvfsd.policy.tracked import Tracked
 
@@ -24,7 +24,7 @@ MAX_ALLOWANCE = 1.15
 EXCUSED_SHARE = 0.15
 # The job passes every probe clock above its cap after each reference, so its probe clocks are this many times
 # as far apart as one node's.
-PROBE_SPACING = 1.5
+SPACING_FACTOR = 1.5
 # A probe clock that is at most this share above the kept cap measures that cap well enough.
 NEAR_SHARE = 0.01
 # A node tries a new clock only if its likeliest slowdown is at most this many times the budget. The whole job
@@ -37,13 +37,14 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
 
     Such a job learns only from probes, so it goes down the probe clocks after every reference. `step` counts
     the steps since then and names the probe clock, so that all nodes are on the same one. A node goes down to
-    the first clock that passes both its cap and the safe bound, and then tries at most one that is new.
+    the first clock that passes its cap and really binds, and then tries at most one that is new.
     """
-    clocks_mhz, curve = probe_clocks_mhz(gpu, budget, PROBE_SPACING), gpu.estimator.curve
+    clocks_mhz, curve = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR), gpu.estimator.curve
     if step >= len(clocks_mhz):
         return None
     near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[step]
-    passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > budget for mhz in clocks_mhz[:step])
+    least_stretch = min(budget, probes.PROBE_SPACING)  # A clock that hardly binds shows nothing.
+    passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:step])
     is_new = next_mhz < min(curve.model.measured_mhz, default=math.inf)
     is_worth_trying = is_new and likely_slowdown(curve, next_mhz) <= MAX_TRIAL * budget
     return next_mhz if passed == 0 or (passed == 1 and is_worth_trying) else None

@@ -15,6 +15,7 @@ from dvfsd.base.instant import Instant
 from dvfsd.estimate.slack import Slack
 from dvfsd.gpu.records import Card
 from dvfsd.policy.adaptive.account import HORIZON_S, MAX_ALLOWANCE
+from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.adaptive.teams import nodes
 from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
@@ -22,6 +23,7 @@ from dvfsd.policy.adaptive.teams.loads import ALIKE, Loads
 from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack
 from dvfsd.policy.choose import Feasible, choose, lower_slowdown
 from dvfsd.policy.tracked import Tracked
+from dvfsd.sampler.records import WorkDone
 
 # While another GPU is probed, a GPU keeps a cap that costs less than this share of the budget.
 CHEAP = 0.4
@@ -40,8 +42,8 @@ class Team:
         self.tuned: Mapping[str, Tracked] = {}
         self.untuned: Mapping[str, Tracked] = {}
         self._saw_start = all(gpu.watch.sees_starts for gpu in gpus)
-        # This says whether the job's other nodes shared its latest reference. A job that began before the
-        # daemon did may still be capped on them.
+        # This says whether the job's other nodes shared its latest reference. They share the one at the job's
+        # start and those in slots. A job that began before the daemon did may still be capped on them.
         self.joint = self._saw_start
         self.spans_nodes = self.clock_adrift = self.latency_sensitive = False
         self.idle_s = 0.0  # For how long all of its GPUs have been idle.
@@ -57,6 +59,21 @@ class Team:
     def max_allowance(self) -> float:
         """The most that the job may aim for, as a multiple of its budget."""
         return nodes.MAX_ALLOWANCE if self.spans_nodes else MAX_ALLOWANCE
+
+    @property
+    def mature_rounds(self) -> int:
+        """The rounds between an older job's references. One on several nodes learns only after each."""
+        return 1 if self.spans_nodes else MATURE_ROUNDS
+
+    @property
+    def keeps_to_slots(self) -> bool:
+        """Whether a reference must wait for its slot, since other nodes would not share one sooner."""
+        return self.spans_nodes
+
+    @property
+    def shares_extra_reference(self) -> bool:
+        """Whether all of the job's GPUs would share a reference that began outside a slot."""
+        return self.joint and not self.keeps_to_slots
 
     def follow(self, tuned: Mapping[str, Tracked], untuned: Mapping[str, Tracked], now: Instant) -> None:
         self.tuned, self.untuned = tuned, untuned
@@ -147,8 +164,8 @@ class Team:
         return uuid in self._groups[0] and (len(self._groups) == 1 or not probing)
 
     def needs_more_reference(self) -> bool:
-        """Whether unequal shares need a longer reference. A job on several nodes must keep to its slots."""
-        return self._in_doubt and self.joint and not self.spans_nodes
+        """Whether unequal shares need a longer reference, and can have one."""
+        return self._in_doubt and self.shares_extra_reference
 
     def shared_caps(self, choices_mhz: Mapping[str, int | None], allowance: float) -> dict[str, int | None]:
         """Give every GPU in a group the median of their choices, since the lowest cap would set its pace.
@@ -164,6 +181,21 @@ class Team:
             ]
             shared |= dict.fromkeys(group, choices_mhz[hurt[-1]] if hurt else median_mhz)
         return shared
+
+    def probe_mhz(
+        self, uuid: str, budget: float, kept_mhz: int | None, step: int, *, has_probed: bool
+    ) -> int | None:
+        """The clock that a GPU should probe next. `step` counts the steps since the reference."""
+        gpu = self.tuned[uuid]
+        if self.spans_nodes:
+            return nodes.common_probe_mhz(gpu, budget, kept_mhz, step)
+        # A GPU that waits starts at the top, which costs nothing and gives it a cap while others probe.
+        is_new = self.may_wait(uuid) and not gpu.estimator.model.measured_mhz
+        return next_probe_mhz(gpu, budget, None if is_new else kept_mhz, has_probed)
+
+    def is_held_back(self, work: WorkDone, cap_mhz: int | None, *, attributable: bool) -> bool:
+        """Whether an uncapped GPU may have waited for capped nodes, and so drawn less than its baseline."""
+        return self.spans_nodes and work.is_busy and not (attributable or cap_mhz)
 
     def probes_now(self, wishes_mhz: Mapping[str, int | None]) -> dict[str, int]:
         """Of the probes that the GPUs wish for, those to make in this step.
