@@ -23,7 +23,7 @@ GPM_COLUMNS = Row.__struct_fields__[Row.__struct_fields__.index("graphics_pct") 
 
 
 def rows_of(gpu, seconds):
-    """A row has the utilizations and the clock at its start, GPM over its length, and the power at its end."""
+    """A row has the utilizations and the clock at its start, and GPM and the power at its end."""
     start_s, before, gpm = time.monotonic(), gpu.read(COUNTERS), None
     for tick in range(1, round(seconds / ROW_S) + 1):
         time.sleep(max(start_s + tick * ROW_S - time.monotonic(), 0))

@@ -23,6 +23,7 @@ WITHOUT_SWEEPS = (
     *(dynamics.serving, dynamics.idle, dynamics.throttled),
     *(teams.team_phases, teams.slack, teams.transfers, teams.mixed),
     *(recorded.recorded_hour, recorded.everyday_hour, recorded.recorded_fleet, teams.slack_without_signal),
+    recorded.unseen,
 )
 WITH_SWEEPS = (
     *(steady.v100, dynamics.phases, forecast.observe),
@@ -30,7 +31,7 @@ WITH_SWEEPS = (
     ablation.ablation,
 )
 # These take hours in all, or show what the method cannot do.
-LONG = (*WITHOUT_SWEEPS[-4:], *WITH_SWEEPS[3:])
+LONG = (*WITHOUT_SWEEPS[-5:], *WITH_SWEEPS[3:])
 SECTIONS = {section.__name__: section for section in (*WITHOUT_SWEEPS, *WITH_SWEEPS)}
 # The law was tuned on seeds below this.
 FIRST_SEED = 4000

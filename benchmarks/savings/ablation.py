@@ -78,10 +78,10 @@ def _cases(study: Study, kind: str) -> list[Case]:
     real = [*((name, path) for path in (slowed.H100_FILE, H200_FILE) for name in slowed.jobs_in(path))]
     function, arguments = {
         "real": (slowed.played_case, [(name, gpm, path) for (name, path), gpm in product(real[::2], both)]),
-        "recorded": (_recorded, product(_jobs(recorded.HEAVY), both)),
+        "recorded": (_recorded, product(_jobs(recorded.UNSEEN), both)),
         "slow lock": (_recorded, product(_jobs(VARIED, answer="slow lock"), both)),
         "bursts": (_recorded, product(_jobs(["serve_chat_light", "serve_embeddings"]), [False])),
-        "long": (_recorded, product(_jobs(recorded.HEAVY[::2], duration_s=LONG_S), [True])),
+        "long": (_recorded, product(_jobs(recorded.UNSEEN[::2], duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
         "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
         "teams": (

@@ -19,6 +19,8 @@ from testbed.scenarios.recorded import (
     HEAVY,
     HOUR_S,
     JOB_S,
+    UNSEEN,
+    UNSEEN_EVERYDAY,
     Played,
     best_cap_mhz,
     best_common_cap_mhz,
@@ -34,7 +36,7 @@ from testbed.scenarios.recorded import (
 from testbed.scenarios.steady import Score
 from testbed.scenarios.teams import Cluster
 
-SEEDS, FEW_SEEDS = 10, 2
+SEEDS, UNSEEN_SEEDS, FEW_SEEDS = 10, 5, 2
 WANDER = 0.1
 BUDGET_COLUMN = "Over budget by 1 point"
 BOTH = (True, False)
@@ -102,6 +104,20 @@ def everyday_hour(study: Study) -> Iterator[Table]:
     jobs = jobs_of(study, EVERYDAY_BATCH, duration_s=HOUR_S, slowdown_of=SlowdownOf.RUN_TIME)
     rows = list(_everyday_rows(study, "run time", jobs, EVERYDAY_SHARE[HOUR_S]))
     yield Table(f"Everyday jobs, for an hour, over {SEEDS} seeds", RECORDED, rows)
+
+
+def unseen(study: Study) -> Iterator[Table]:
+    """Jobs that the policy was not tuned on. They are held to what any recorded job is."""
+    note = f"{RECORDED.replace('H100', 'H200')} They are played on a simulated H100."
+    jobs = jobs_of(study, UNSEEN, UNSEEN_SEEDS)
+    by_run_time = jobs_of(study, UNSEEN_EVERYDAY, UNSEEN_SEEDS, slowdown_of=SlowdownOf.RUN_TIME)
+    rows = [
+        *_everyday_rows(study, "busy time", jobs, None),
+        *_everyday_rows(study, "run time", by_run_time, None),
+    ]
+    for gpm in BOTH if study.per_job and jobs else ():
+        yield job_table(f"Each unseen job, {counters(gpm)}", note, tuned_jobs(study, jobs, gpm))
+    yield Table(f"Jobs that nothing was tuned on, for 6 minutes, over {UNSEEN_SEEDS} seeds", note, rows)
 
 
 def recorded_rivals(study: Study) -> Iterator[Table]:

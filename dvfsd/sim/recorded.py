@@ -100,7 +100,7 @@ class RecordedWork(Recorded):
     gains: Gains
     copying: float  # The busy share, if a copy engine works alone, which GPM does not show.
     answer: Answer
-    overlapping: str = ""  # The recording's name, if its idle time shrinks as its busy time grows.
+    overlapping: Path | None = None  # The recording's file, if its idle time shrinks as its busy time grows.
     host_time: float = 1.0  # How long the host's part takes, over what was recorded.
 
     def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
@@ -166,9 +166,9 @@ def _ratios(row: Row, answer: Answer, held_mhz: int) -> tuple[float, float, floa
 
 
 @cache
-def _busy_shares(name: str, answer: Answer, sm_mhz: int) -> tuple[float, float]:
+def _busy_shares(path: Path, answer: Answer, sm_mhz: int) -> tuple[float, float]:
     """A whole recording's busy time with no cap and at this clock, each over its recorded run time."""
-    rows = _rows(name)
+    rows = _rows(path)
     stretched = sum(row.graphics_pct * _ratios(row, answer, min(sm_mhz, row.sm_mhz))[0] for row in rows)
     return sum(row.graphics_pct for row in rows) / 100 / len(rows), stretched / 100 / len(rows)
 
@@ -181,14 +181,14 @@ def _looked_up(table: Table, clock: float) -> tuple[float, float]:
 
 
 @cache
-def _rows(name: str) -> Sequence[Row]:
-    with (FOLDER / f"{name}.csv").open(encoding="ascii") as file:
+def _rows(path: Path) -> Sequence[Row]:
+    with path.open(encoding="ascii") as file:
         return convert(list(csv.DictReader(file)), list[Row], strict=False)
 
 
 @cache
-def _copying(name: str) -> Sequence[float]:
-    rows = _rows(name)
+def _copying(path: Path) -> Sequence[float]:
+    rows = _rows(path)
     return [
         row.util_gpu_pct / 100 if all(rows[i - back].graphics_pct < 1 for back in range(COPY_ROWS)) else 0.0
         for i, row in enumerate(rows)
@@ -196,9 +196,9 @@ def _copying(name: str) -> Sequence[float]:
 
 
 @cache
-def _gains(name: str) -> Gains:
-    rows = _rows(name)
-    busy_pct = sum(row.util_gpu_pct for row in rows) - 100 * sum(_copying(name))
+def _gains(path: Path) -> Gains:
+    rows = _rows(path)
+    busy_pct = sum(row.util_gpu_pct for row in rows) - 100 * sum(_copying(path))
     busy = busy_pct / sum(row.graphics_pct for row in rows)
     if any(
         row.util_mem_pct == 100 for row in rows
@@ -208,11 +208,14 @@ def _gains(name: str) -> Gains:
 
 
 @cache
-def recording(name: str, answer: str = "blend", host_time: float = 1.0) -> Sequence[Step]:
-    overlapping = name if name in OVERLAPPING else ""
+def recording(
+    name: str, answer: str = "blend", host_time: float = 1.0, folder: Path = FOLDER
+) -> Sequence[Step]:
+    path = folder / f"{name}.csv"
+    overlapping = path if name in OVERLAPPING else None
     return [
-        Step(RecordedWork(row, _gains(name), copying, ANSWERS[answer], overlapping, host_time), ROW_S)
-        for row, copying in zip(_rows(name), _copying(name), strict=True)
+        Step(RecordedWork(row, _gains(path), copying, ANSWERS[answer], overlapping, host_time), ROW_S)
+        for row, copying in zip(_rows(path), _copying(path), strict=True)
     ]
 
 

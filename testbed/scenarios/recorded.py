@@ -7,8 +7,9 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import takewhile
+from pathlib import Path
 from random import Random
 from statistics import fmean
 
@@ -19,7 +20,7 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import SPIN
-from dvfsd.sim.recorded import DECODE_32, RECORDINGS, ROW_S, looped, recording
+from dvfsd.sim.recorded import DECODE_32, FOLDER, RECORDINGS, ROW_S, looped, recording
 from dvfsd.sim.specs import H100
 from dvfsd.sim.work import Activity, Work
 from testbed.figures import POINT, TARGET_BUDGET, Figure, Row, at_least, at_most, counters, percent, points
@@ -34,6 +35,10 @@ EVERYDAY = ("host_and_gpu_in_turn", "serve_embeddings", "train_graph_net", "trai
 HEAVY = tuple(name for name in RECORDINGS if name not in EVERYDAY)
 # A server's measure is busy time.
 EVERYDAY_BATCH = tuple(name for name in EVERYDAY if not name.startswith("serve"))
+# These were recorded on an H200, after the policy was written. Do not tune on them.
+UNSEEN_FOLDER = Path(__file__).parents[1] / "data" / "held_out"
+UNSEEN = tuple(sorted(path.stem for path in UNSEEN_FOLDER.glob("*.csv")))
+UNSEEN_EVERYDAY = ("search_vectors", "train_recurrent")
 # With GPM and without.
 SHARE_OF_BEST = {JOB_S: {True: 0.88, False: 0.75}, HOUR_S: {True: 0.95, False: 0.85}}
 EVERYDAY_SHARE = {JOB_S: 0.75, HOUR_S: 0.88}  # With GPM, under a budget of run time.
@@ -60,14 +65,15 @@ class Played(Struct, frozen=True):
 
     def steps(self, _now: object = None) -> list[Step]:
         random = Random(f"{self.name} {self.seed}")
-        rows = len(recording(self.name))
+        played = partial(
+            recording, self.name, self.answer, folder=UNSEEN_FOLDER if self.name in UNSEEN else FOLDER
+        )
+        rows = len(played(1.0))
         start, steps = int(random.random() * rows), []
         while (done := len(steps)) < round(self.duration_s / ROW_S):
             host_time = 1 + self.wander * random.choice(WANDER_LEVELS)
             spell_s = min(random.uniform(*WANDER_S), self.duration_s - done * ROW_S)
-            steps += looped(
-                recording(self.name, self.answer, host_time), spell_s, ((start + done) % rows + 0.5) / rows
-            )
+            steps += looped(played(host_time), spell_s, ((start + done) % rows + 0.5) / rows)
         return steps
 
 
