@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.node.rig import child, first_gpu
 from benchmarks.real_slowdowns import COUNTERS
+from dvfsd.gpu.records import Counter
 from dvfsd.sim.recorded import ROW_S, Row
 
 JOBS = (
@@ -19,15 +20,16 @@ JOBS = (
     "search_vectors",
     "train_recurrent",
 )
+WITH_ENERGY = {*COUNTERS, Counter.ENERGY}  # Instantaneous power is too brief a sample of work in bursts.
 GPM_COLUMNS = Row.__struct_fields__[Row.__struct_fields__.index("graphics_pct") :]
 
 
 def rows_of(gpu, seconds):
-    """A row has the utilizations and the clock at its start, and GPM and the power at its end."""
-    start_s, before, gpm = time.monotonic(), gpu.read(COUNTERS), None
+    """A row has the utilizations and the clock at its start, and GPM and the power over its length."""
+    start_s, before, gpm = time.monotonic(), gpu.read(WITH_ENERGY), None
     for tick in range(1, round(seconds / ROW_S) + 1):
         time.sleep(max(start_s + tick * ROW_S - time.monotonic(), 0))
-        after = gpu.read(COUNTERS)
+        after = gpu.read(WITH_ENERGY)
         # About one reading in a thousand comes back empty, and the one before it then stands.
         gpm = after.gpm if after.gpm and after.gpm.graphics_pct is not None else gpm
         if gpm:
@@ -37,7 +39,7 @@ def rows_of(gpu, seconds):
                 round(before.power_instant_w),
                 before.sm_mhz,
                 before.event_reasons,
-                round(after.power_instant_w),
+                max(round((after.energy_j - before.energy_j) / ROW_S), 1),
                 *(round(getattr(gpm, name) or 0.0, 1) for name in GPM_COLUMNS),
             ]
         before = after
