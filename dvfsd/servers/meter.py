@@ -54,11 +54,12 @@ class Meter:
         self._stopwatches: dict[Labels, _Stopwatch] = defaultdict(_Stopwatch)
 
     def advance(self, section: Section, seconds: float) -> Change:
+        """What is new on this page. A series that the last one lacked may be old, so it only starts here."""
         last, self._last = self._last, section
         tokens = {
             labels: new
             for labels, now in section.tokens.items()
-            if (new := now - last.tokens.get(labels, 0.0))
+            if (new := now - last.tokens.get(labels, now))
         }
         timings = self._new_timings(section)
         lag_s = 0.0
@@ -85,9 +86,9 @@ class Meter:
                 continue
             scale = _tokens_per_step(section, labels) if latency is PER_TOKEN else 1.0
             edge_s = _edge_within(target, buckets, scale, section)
-            before = last.buckets.get((latency, labels), {})
+            before = last.buckets.get((latency, labels), buckets)
             new = {edge: count - before.get(edge, 0.0) for edge, count in buckets.items()}
-            if (count := new[math.inf]) > 0 and (not before or before.keys() == buckets.keys()):
+            if (count := new[math.inf]) > 0 and before.keys() == buckets.keys():
                 over = {
                     each / edge_s: min(max(count - new[each], 0.0), count) for each in new if each < math.inf
                 }
@@ -96,7 +97,7 @@ class Meter:
     def _new_timings(self, section: Section) -> dict[tuple[Latency, Labels], Timing]:
         """Each latency's change since it was last reported, once that outweighs the engine's rounding."""
         digits, timings = section.engine.digits, {}
-        self._used = {key: self._used.get(key, Timing()) for key in section.timings}
+        self._used = {key: self._used.get(key, now) for key, now in section.timings.items()}
         for key, now in section.timings.items():
             new = now - self._used[key]
             least_count = max(rounding(now.count, digits) - 1, 0.0) / ROUNDING_SHARE  # Counts are whole.

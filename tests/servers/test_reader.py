@@ -2,6 +2,7 @@ import pytest
 
 from dvfsd.base.errors import DvfsdError
 from dvfsd.config.records import Latency, Server
+from dvfsd.config.schema import ServerTarget
 from dvfsd.jobs.records import Job, JobKind
 from dvfsd.servers import reader as module
 from dvfsd.servers.reader import WARM_UP_S
@@ -56,6 +57,23 @@ def test_a_reading_is_what_happened_since_the_last_and_never_spans_a_gap():
     engine.serve(9.0, 1.0, tokens=100)
     source.render = engine.render
     assert (reader.read(60.0).problem, reader.read(60.5).tokens) == ("", 0)
+
+
+def test_a_series_that_misses_one_page_does_not_bring_its_whole_past_back_as_new():
+    engine, other = vllm(), ("a model", "1")
+    engine.serve(0.1, 0.01, tokens=10)
+    engine.serve(0.1, 0.01, tokens=1000, labels=other)
+    source = Source(engine)
+    reader = Reader(ServerTarget(SERVER.url, time_per_token={"p99": 1.0, "mean": 1.0}).server, source)
+    reader.read(0.0)
+    lines = engine.render().splitlines(keepends=True)
+    source.render = lambda: b"".join(line for line in lines if b'engine="1"' not in line)
+    reader.read(0.5)
+    source.render = engine.render
+    back = reader.read(1.0)
+    assert (back.problem, back.tokens, back.timings, back.lateness) == ("", 0, {}, {})
+    engine.serve(0.1, 0.01, tokens=3, labels=other)
+    assert reader.read(1.5).tokens == 3
 
 
 def test_a_restart_is_named_until_the_server_has_warmed_up():

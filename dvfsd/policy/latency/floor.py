@@ -25,7 +25,7 @@ from dvfsd.config.records import Latency, Server
 from dvfsd.policy.latency.queues import needed_ratio, standing
 from dvfsd.policy.latency.tails import Key, Tail, advance_tails
 from dvfsd.policy.records import ClockFloor, FloorCause
-from dvfsd.servers.records import Labels, ServerReading, Timing
+from dvfsd.servers.records import STEPS_LABEL, Labels, ServerReading, Timing
 
 LIMIT = 0.95  # Mean latency may reach this share of its target. The rest absorbs the time to react.
 AIM = 0.9  # Latency above this share of its target raises the floor, well before `LIMIT` makes it jump.
@@ -86,7 +86,8 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     tails = advance_tails(control.tails, latest, cap_ratio)
     if before.cause is FloorCause.UNMEASURED:
         return Control(replace(before, cause=FloorCause.TARGET), moved_s=latest.end_s, tails=tails)
-    shares = _shares(minute, server.targets_s) if server.targets_s else {}
+    targets_s = _mean_targets_s(minute, server)
+    shares = _shares(minute, targets_s) if targets_s else {}
     used, overrun = (max(each) for each in zip((0.0, 0.0), *shares.values(), strict=True))
     queued = standing(minute, control.queued)
     for_queues = needed_ratio(minute, queued, server.strictest_s.get(Latency.TIME_TO_FIRST_TOKEN), tails)
@@ -95,7 +96,7 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
 
     floor = replace(before, ratio=wanted, cause=FloorCause.QUEUE if for_queues == 1 else FloorCause.TARGET)
     if worst := max(shares, key=shares.__getitem__, default=None):
-        floor = ClockFloor(wanted, floor.cause, worst[0], server.targets_s[worst[0]])
+        floor = ClockFloor(wanted, floor.cause, worst[0], targets_s[worst])
         if used > 1 and before.ratio == 1 and _missed(minute, worst, floor.target_s, control.moved_s):
             floor = replace(floor, cause=FloorCause.MISSED)
     floor = _with_tails(floor, tails)
@@ -116,7 +117,8 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     most_used = max([used / AIM, for_queues, burst_level, *(tail.used for tail in tails.values())])
     most_used = math.ceil(min(most_used or control.used, 1.0) * STEPS) / STEPS
     slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
-    level = max(level, LOWEST_LEVEL)
+    # While something else holds the cap up, good latencies vouch only for a level a little below it.
+    level = max(level, min(control.level, cap_ratio - REACH), LOWEST_LEVEL)
     return Control(replace(floor, ratio=ratio), level, moved_s, queued, burst_level, tails, most_used, slow)
 
 
@@ -134,14 +136,27 @@ def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:
     return floor
 
 
+def _mean_targets_s(minute: Sequence[ServerReading], server: Server) -> dict[_Stream, float]:
+    """The target for the mean of each stream that has one.
+
+    The steps of a long reply are in no histogram until it ends, so their mean must keep a percentile too.
+    """
+    streams = {stream: None for reading in minute for stream in reading.timings}
+    targets_s = {
+        (latency, labels): (server.strictest_s if STEPS_LABEL in labels else server.targets_s).get(latency)
+        for latency, labels in streams
+    }
+    return {stream: target_s for stream, target_s in targets_s.items() if target_s}
+
+
 def _shares(
-    minute: Sequence[ServerReading], targets_s: Mapping[Latency, float]
+    minute: Sequence[ServerReading], targets_s: Mapping[_Stream, float]
 ) -> dict[_Stream, tuple[float, float]]:
     """Each stream's latency in the minute and its overrun, as shares of what the target allows it."""
     sums: dict[_Stream, tuple[float, float, float]] = defaultdict(lambda: (0.0, 0.0, 0.0))
     for reading in minute:
         for stream, timing in reading.timings.items():
-            if allowance_s := targets_s.get(stream[0], 0.0) * timing.count:
+            if allowance_s := targets_s.get(stream, 0.0) * timing.count:
                 used_s, overrun_s, allowed_s = sums[stream]
                 overrun_s = max(overrun_s + timing.seconds - AIM * allowance_s, 0.0)
                 sums[stream] = used_s + timing.seconds, overrun_s, allowed_s + allowance_s

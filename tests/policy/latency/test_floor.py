@@ -6,9 +6,9 @@ import pytest
 
 from dvfsd.config.records import Latency
 from dvfsd.config.schema import ServerTarget
-from dvfsd.policy.latency.floor import LOWEST_LEVEL, advance, unmeasured
+from dvfsd.policy.latency.floor import LOWEST_LEVEL, REACH, advance, unmeasured
 from dvfsd.servers.reader import SCRAPE_S
-from dvfsd.servers.records import Lateness, ServerReading, Timing
+from dvfsd.servers.records import STEPS_LABEL, Lateness, ServerReading, Timing
 
 FIRST_TOKEN = Latency.TIME_TO_FIRST_TOKEN
 EDGES_S = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
@@ -130,3 +130,23 @@ def test_a_new_stream_has_full_speed_while_it_is_not_judged():
     assert server.ratio == 1
     server.run(10, {STREAM: 0.05, OTHER: 0.05}, count=500)
     assert server.ratio < 1
+
+
+def test_the_level_does_not_sink_far_below_a_cap_that_a_percentile_holds_up():
+    server = Driven({"p99": 1.0, "mean": 1.0})
+    server.run(40, {STREAM: 0.05}, count=1)  # These are too few requests to allow a late one.
+    assert server.ratio == 1
+    assert server.control.level == pytest.approx(1 - REACH)
+
+
+def test_the_steps_of_long_replies_keep_a_percentile_that_no_histogram_shows_yet():
+    server = ServerTarget("http://localhost/metrics", time_per_token={"p95": 0.025}).server
+    control, minute, steps_s = unmeasured(server), deque(maxlen=120), []
+    for scrape in range(600):
+        steps_s.append(0.015 / control.floor.ratio)
+        timings = {
+            (Latency.TIME_PER_TOKEN, frozenset({STEPS_LABEL})): Timing(SCRAPE_S, SCRAPE_S / steps_s[-1])
+        }
+        minute.append(ServerReading("", scrape * SCRAPE_S, timings=timings))
+        control = advance(control, server, minute, control.floor.ratio)
+    assert 0.02 < max(steps_s) < 0.026
