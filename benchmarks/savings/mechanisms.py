@@ -6,6 +6,7 @@ from unittest import mock
 
 from dvfsd.estimate.clock_gap import Gap
 from dvfsd.estimate.regression import Normal
+from dvfsd.policy.adaptive.account import HORIZON_S
 
 NOTHING = Normal(0.0, 0.0)
 ESTIMATE, LAW, TEAMS = "dvfsd.estimate.", "dvfsd.policy.adaptive.", "dvfsd.policy.adaptive.teams."
@@ -35,6 +36,8 @@ MECHANISMS = {
     "bursts of traffic": Mechanism("nodes", "dvfsd.sampler.work.BURST_HEIGHT", 0.0),
     "no false surplus": Mechanism("nodes", TEAMS + "nodes.MAX_ALLOWANCE", 1.5),
     "excused delay": Mechanism("nodes", TEAMS + "nodes.EXCUSED_SHARE", 0.0),
+    "modest trials": Mechanism("nodes", TEAMS + "nodes.MAX_TRIAL", inf),
+    "slow accounts": Mechanism("nodes", TEAMS + "nodes.HORIZON_S", HORIZON_S),
     "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
@@ -42,12 +45,14 @@ MECHANISMS = {
     "mixed windows": Mechanism("phases", ESTIMATE + "followed.PHASED_SHARE", inf),
     "hard phases": Mechanism("phases", LAW + "keep.HARD_PHASE", inf),
     "easy phases": Mechanism("phases", LAW + "keep.EASY_WINDOWS", inf),
+    "opaque phases": Mechanism("phases", LAW + "keep.OPAQUE_WINDOWS", -1),
     "throttled polls": Mechanism("requests", "dvfsd.sampler.work.THROTTLE_DEPTH", inf),
     "test for change": Mechanism("changes", ESTIMATE + "change.ROW_COUNTS", ()),
     "heat": Mechanism("throttled", ESTIMATE + "throttles.MIN_HOT_BUSY_SHARE", inf),
     "overlap": Mechanism("run time", ESTIMATE + "progress_model.ProgressModel.overlap", lambda *_: NOTHING),
     "longer references": Mechanism("slack", TEAMS + "team.UNEQUAL_WINDOWS", 0),
     "cheap caps": Mechanism("slack", TEAMS + "team.CHEAP", -inf),
+    "unseen delay": Mechanism("slack", TEAMS + "team.UNSEEN_DELAY", 0.0),
     "slack as a prior": Mechanism("slack", TEAMS + "slack.SAME_SHARE", inf),
 }
 
