@@ -50,8 +50,7 @@ def plans(seed: int) -> Iterator[Plan]:
     kinds = [*ARRIVALS, *SPECIAL, ARRIVALS[(seed + seed // 3) % 3]]
     for number, kind in enumerate(kinds):
         load, multiple = list(LOADS)[(seed + number) % 3], MULTIPLES[(seed // 3 + number) % 3]
-        if kind != "eight engines" or seed % 4 == 0:  # One such case takes as long as all the others.
-            yield Plan(seed, kind, load, multiple, of_mean=number == len(kinds) - 1)
+        yield Plan(seed, kind, load, multiple, of_mean=number == len(kinds) - 1)
 
 
 def run_case(sweeps: Path, serving: Path, plan: Plan) -> Case:

@@ -7,15 +7,15 @@ Each stream has a window and an account for each such target. For a time per tok
 2. The fuller the account, the larger the share of late requests that is aimed at.
 3. The level is the cap under which the window's requests ran, corrected by how far the late ones among them
    lie from that aim. Where hardly any are late, the histogram's lower edges show how much room there is.
-4. Replicas of one model pool their windows for that correction, but each keeps its own account. One that is
-   in debt may differ from the rest, and goes by its own window.
+4. Replicas of one model pool their windows for that correction. Each keeps its own account, but may borrow
+   what chance could have cost it. One that is overdrawn even so may differ, and goes by its own window.
 
 An allowance is the number of requests that may be late in a full window. The account is measured in those.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from heapq import nlargest
 from itertools import pairwise
@@ -60,6 +60,10 @@ OVERDRAFT_S = 2 * WINDOW_S  # That limit falls to nothing in this time, in which
 # The account holds at most this many allowances, so that a quiet day does not pay for a bad hour.
 MAX_CREDIT = 2.0
 MAX_DEBT = 2.0  # It owes at most this many allowances, so that a bad hour does not cost a day at full speed.
+# A replica may borrow this many times the late requests in the mean window of the others. Chance sets
+# replicas apart only as far as they have late requests, so one that is late alone can borrow nothing.
+LOAN_PER_LATE = 2.0
+MAX_LOAN = 1.0  # In allowances. It is less than `MAX_DEBT`, so each replica keeps the target in the long run.
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -79,6 +83,7 @@ class Tail(Struct, frozen=True):
     span_s: float = 0.0  # The time in which the window's requests came. It fades as they do.
     cap_ratio: float = 1.0  # The one cap that would have made as many of the window's requests late.
     credit: float = 0.0  # How many late requests the account could still pay for.
+    loan: float = 0.0  # How many more the other replicas' accounts would pay for.
     uncapped_credit: float = 0.0  # The balance since the last cap was lifted, but never above 0.
     allowance: float = WINDOW_LATE
     correction: float = math.inf  # The clock at which the aim would be met, as a share of `cap_ratio`.
@@ -89,14 +94,19 @@ class Tail(Struct, frozen=True):
         return self.heard_s - self.began_s < OPENING_S
 
     @property
+    def spendable(self) -> float:
+        """The credit that the aim follows. It counts half of a loan, which leaves the rest for a cluster."""
+        return self.credit + self.loan / 2
+
+    @property
     def aim(self) -> float:
         """The part of the allowed share of late requests that is aimed at."""
-        return min(max(AIM + AIM_PER_ALLOWANCE * self.credit / self.allowance, LEAST_AIM), MOST_AIM)
+        return min(max(AIM + AIM_PER_ALLOWANCE * self.spendable / self.allowance, LEAST_AIM), MOST_AIM)
 
     @property
     def overdrawn(self) -> bool:
         youth = max(1 - (self.heard_s - self.began_s) / OVERDRAFT_S, 0.0)
-        return self.credit < -youth * OVERDRAFT * self.allowance
+        return self.credit + self.loan < -youth * OVERDRAFT * self.allowance
 
     @property
     def missed(self) -> bool:
@@ -107,6 +117,26 @@ class Tail(Struct, frozen=True):
     def level(self) -> float:
         """The lowest clock that keeps the target, as a share of the top clock."""
         return 1.0 if self.overdrawn else min(self.cap_ratio * self.correction, 1.0)
+
+
+class _Pool(Struct, frozen=True):
+    """The replicas of one model. They run like work at one clock, so the worst is often only unlucky."""
+
+    size: int
+    window: Lateness  # The sum of their windows.
+    mean_credit: float
+
+    @classmethod
+    def of(cls, tails: Sequence[Tail]) -> "_Pool":
+        window = reduce(add, (tail.window for tail in tails))
+        return cls(len(tails), window, sum(tail.credit for tail in tails) / len(tails))
+
+    def loan_for(self, tail: Tail) -> float:
+        """A loan brings an account no higher than the mean, so the cap is lifted if that is in debt."""
+        if tail.credit >= self.mean_credit:
+            return 0.0
+        others_late = (self.window.late - tail.window.late) / max(self.size - 1, 1)
+        return min(LOAN_PER_LATE * others_late, MAX_LOAN * tail.allowance, self.mean_credit - tail.credit)
 
 
 def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float) -> Mapping[Key, Tail]:
@@ -120,31 +150,30 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
             tails.get(key) or Tail(reading.end_s, reading.end_s), share, new, reading, cap_ratio
         )
         kept[key] = tail if tail.is_opening else _with_account(tail, share, new, capped=cap_ratio < 1)
-    pooled = _pooled_windows(kept)
-    for key in reading.lateness:
-        tail, target = kept[key], key[0]
-        if not tail.is_opening:
-            window = pooled[key] if tail.credit >= 0 else tail.window
-            correction, used = (_correction(window, target, aim) for aim in (_aim(tail, target), USUAL_AIM))
-            kept[key] = replace(tail, correction=correction, used=used)
+    for keys in _replicas(kept):
+        pool = _Pool.of([kept[key] for key in keys])
+        for key in keys:
+            if key in reading.lateness and not kept[key].is_opening:
+                kept[key] = _with_corrections(kept[key], key[0], pool)
     if len(kept) <= MAX_TAILS:
         return kept
     return dict(nlargest(MAX_TAILS, kept.items(), key=lambda item: (item[1].heard_s, item[1].level)))
 
 
-def _pooled_windows(tails: Mapping[Key, Tail]) -> dict[Key, Lateness]:
-    """For each stream, the sum of its own window and those of its model's other replicas.
-
-    They run the same work at the same clock. The worst of their windows would only be the unluckiest.
-    """
-    pools = defaultdict(list)
+def _replicas(tails: Mapping[Key, Tail]) -> Iterable[list[Key]]:
+    """The keys, grouped by target and model."""
+    groups = defaultdict(list)
     for (target, labels), tail in tails.items():
         model = frozenset(label for label in labels if label[0] not in REPLICA_LABELS)
-        pools[target, model, tuple(tail.window.over)].append((target, labels))
-    pooled: dict[Key, Lateness] = {}
-    for keys in pools.values():
-        pooled |= dict.fromkeys(keys, reduce(add, (tails[key].window for key in keys)))
-    return pooled
+        groups[target, model, tuple(tail.window.over)].append((target, labels))
+    return groups.values()
+
+
+def _with_corrections(tail: Tail, target: Percentile, pool: _Pool) -> Tail:
+    tail = replace(tail, loan=pool.loan_for(tail))
+    window = pool.window if tail.credit + tail.loan >= 0 else tail.window
+    correction, used = (_correction(window, target, aim) for aim in (_aim(tail, target), USUAL_AIM))
+    return replace(tail, correction=correction, used=used)
 
 
 def _with_window(
@@ -180,7 +209,7 @@ def _aim(tail: Tail, target: Percentile) -> float:
     """For a time per token, credit is set against the window as it is, so a young stream soon aims high."""
     if target.latency is not Latency.TIME_PER_TOKEN:
         return tail.aim
-    allowances = tail.credit / (target.allowed_share * tail.window.count)
+    allowances = tail.spendable / (target.allowed_share * tail.window.count)
     return max(tail.aim, min(AIM + TOKEN_AIM_PER_ALLOWANCE * allowances, MOST_AIM))
 
 

@@ -1,5 +1,6 @@
 """A server's floor, from readings that are made to order."""
 
+import math
 from collections import deque
 
 import pytest
@@ -109,6 +110,30 @@ def test_one_replica_among_many_still_keeps_the_target_by_itself():
         server.run(SCRAPE_S, quick | {STREAM: 2.0 if is_late else 0.05})
         late += is_late
     assert 0 < late / scrapes <= 0.01 + 1 / scrapes  # The last late scrape may not have been paid for yet.
+
+
+def replicas_with(late_every, seconds=900):
+    """Four replicas, whose requests are all late in one scrape of so many."""
+    server, streams = Driven({"p99": 1.0}), [frozenset({("engine", str(n))}) for n in range(4)]
+    for scrape in range(1, round(seconds / SCRAPE_S)):
+        server.run(SCRAPE_S, dict.fromkeys(streams, 0.05 if scrape % late_every else 1.5))
+    return server
+
+
+@pytest.mark.parametrize(
+    ("late_every", "owed", "lifted"),
+    [(200, 0.3, False), (200, 1.2, True), (math.inf, 0.3, True)],
+    ids=["unlucky", "beyond the loan", "late alone"],
+)
+def test_a_replica_may_borrow_only_what_chance_could_have_cost_it(late_every, owed, lifted):
+    server = replicas_with(late_every)
+    tail = server.control.tails[server.server.percentiles[0], STREAM]
+    server.run(SCRAPE_S, {STREAM: 1.5}, count=round(tail.credit + owed * tail.allowance))
+    assert (server.ratio == 1) is lifted
+
+
+def test_replicas_that_are_all_in_debt_cannot_borrow_from_each_other():
+    assert replicas_with(late_every=90).ratio == 1
 
 
 @pytest.mark.parametrize(("age_s", "lifted"), [(60, False), (900, True)])
