@@ -117,7 +117,7 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     most_used = max([used / AIM, for_queues, burst_level, *(tail.used for tail in tails.values())])
     most_used = math.ceil(min(most_used or control.used, 1.0) * STEPS) / STEPS
     slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
-    # While something else holds the cap up, good latencies vouch only for a level a little below it.
+    # While something else holds the cap up, good latencies are evidence only for a level a little below it.
     level = max(level, min(control.level, cap_ratio - REACH), LOWEST_LEVEL)
     return Control(replace(floor, ratio=ratio), level, moved_s, queued, burst_level, tails, most_used, slow)
 

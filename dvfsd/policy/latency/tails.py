@@ -59,11 +59,12 @@ OVERDRAFT = 0.25
 OVERDRAFT_S = 2 * WINDOW_S  # That limit falls to nothing in this time, in which a stream can build up credit.
 # The account holds at most this many allowances, so that a quiet day does not pay for a bad hour.
 MAX_CREDIT = 2.0
-MAX_DEBT = 2.0  # It owes at most this many allowances, so that a bad hour does not cost a day at full speed.
+# Besides a loan, it owes at most this many allowances, so that a bad hour does not cost a day at full speed.
+MAX_DEBT = 2.0
 # A replica may borrow this many times the late requests in the mean window of the others. Chance sets
 # replicas apart only as far as they have late requests, so one that is late alone can borrow nothing.
 LOAN_PER_LATE = 2.0
-MAX_LOAN = 1.0  # In allowances. It is less than `MAX_DEBT`, so each replica keeps the target in the long run.
+MAX_LOAN = 1.0  # In allowances. Since a loan is bounded, each replica keeps the target in the long run.
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -128,14 +129,17 @@ class _Pool(Struct, frozen=True):
 
     @classmethod
     def of(cls, tails: Sequence[Tail]) -> "_Pool":
-        window = reduce(add, (tail.window for tail in tails))
-        return cls(len(tails), window, sum(tail.credit for tail in tails) / len(tails))
+        """A replica that has fallen silent adds only its debt, since its window no longer fades."""
+        latest_s = max(tail.heard_s for tail in tails)
+        heard = [tail for tail in tails if latest_s - tail.heard_s < WINDOW_S]
+        mean_credit = min(sum(tail.credit for tail in each) / len(each) for each in (heard, tails))
+        return cls(len(heard), reduce(add, (tail.window for tail in heard)), mean_credit)
 
     def loan_for(self, tail: Tail) -> float:
         """A loan brings an account no higher than the mean, so the cap is lifted if that is in debt."""
         if tail.credit >= self.mean_credit:
             return 0.0
-        others_late = (self.window.late - tail.window.late) / max(self.size - 1, 1)
+        others_late = max(self.window.late - tail.window.late, 0.0) / max(self.size - 1, 1)
         return min(LOAN_PER_LATE * others_late, MAX_LOAN * tail.allowance, self.mean_credit - tail.credit)
 
 
@@ -153,8 +157,9 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
     for keys in _replicas(kept):
         pool = _Pool.of([kept[key] for key in keys])
         for key in keys:
-            if key in reading.lateness and not kept[key].is_opening:
-                kept[key] = _with_corrections(kept[key], key[0], pool)
+            kept[key] = tail = replace(kept[key], loan=pool.loan_for(kept[key]))
+            if key in reading.lateness and not tail.is_opening:
+                kept[key] = _with_corrections(tail, key[0], pool)
     if len(kept) <= MAX_TAILS:
         return kept
     return dict(nlargest(MAX_TAILS, kept.items(), key=lambda item: (item[1].heard_s, item[1].level)))
@@ -170,7 +175,6 @@ def _replicas(tails: Mapping[Key, Tail]) -> Iterable[list[Key]]:
 
 
 def _with_corrections(tail: Tail, target: Percentile, pool: _Pool) -> Tail:
-    tail = replace(tail, loan=pool.loan_for(tail))
     window = pool.window if tail.credit + tail.loan >= 0 else tail.window
     correction, used = (_correction(window, target, aim) for aim in (_aim(tail, target), USUAL_AIM))
     return replace(tail, correction=correction, used=used)
@@ -199,7 +203,7 @@ def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, capped: bo
     per_second = tail.window.count / max(tail.span_s, OPENING_S)
     allowance = max(allowed_share * per_second * WINDOW_S, WINDOW_LATE)
     earned = allowed_share * new.count - new.late
-    credit = min(max(tail.credit + earned, -MAX_DEBT * allowance), MAX_CREDIT * allowance)
+    credit = min(max(tail.credit + earned, -MAX_DEBT * allowance - tail.loan), MAX_CREDIT * allowance)
     # This balance only tells whether full speed misses the target, so it owes little and soon recovers.
     uncapped = 0.0 if capped else min(max(tail.uncapped_credit + earned, -2 * OVERDRAFT * allowance), 0.0)
     return replace(tail, credit=credit, uncapped_credit=uncapped, allowance=allowance)

@@ -8,6 +8,7 @@ import pytest
 from dvfsd.config.records import Latency
 from dvfsd.config.schema import ServerTarget
 from dvfsd.policy.latency.floor import LOWEST_LEVEL, REACH, advance, unmeasured
+from dvfsd.policy.latency.tails import MAX_LOAN, WINDOW_S
 from dvfsd.servers.reader import SCRAPE_S
 from dvfsd.servers.records import STEPS_LABEL, Lateness, ServerReading, Timing
 
@@ -112,6 +113,11 @@ def test_one_replica_among_many_still_keeps_the_target_by_itself():
     assert 0 < late / scrapes <= 0.01 + 1 / scrapes  # The last late scrape may not have been paid for yet.
 
 
+def overdraw(server, stream, allowances):
+    tail = server.control.tails[server.server.percentiles[0], stream]
+    server.run(SCRAPE_S, {stream: 1.5}, count=round(tail.credit + allowances * tail.allowance))
+
+
 def replicas_with(late_every, seconds=900):
     """Four replicas, whose requests are all late in one scrape of so many."""
     server, streams = Driven({"p99": 1.0}), [frozenset({("engine", str(n))}) for n in range(4)]
@@ -127,9 +133,35 @@ def replicas_with(late_every, seconds=900):
 )
 def test_a_replica_may_borrow_only_what_chance_could_have_cost_it(late_every, owed, lifted):
     server = replicas_with(late_every)
-    tail = server.control.tails[server.server.percentiles[0], STREAM]
-    server.run(SCRAPE_S, {STREAM: 1.5}, count=round(tail.credit + owed * tail.allowance))
+    overdraw(server, STREAM, owed)
     assert (server.ratio == 1) is lifted
+
+
+def test_replicas_that_have_fallen_silent_lend_nothing():
+    server = replicas_with(late_every=200)
+    server.run(400, {STREAM: 0.05})
+    overdraw(server, STREAM, 0.3)
+    assert server.ratio == 1
+
+
+def test_a_silent_replica_loses_its_loan_when_the_lenders_have_spent_their_credit():
+    server = replicas_with(late_every=200)
+    overdraw(server, STREAM, 0.5)
+    assert server.ratio < 1
+    for number in "123":
+        overdraw(server, frozenset({("engine", number)}), -0.05)
+    assert server.ratio == 1
+
+
+def test_a_slower_replica_beside_peers_that_lend_passes_its_target_by_one_loan_at_most():
+    server, peers = Driven({"p99": 1.0}), [frozenset({("engine", name)}) for name in "123"]
+    scrapes, late = 3600, 0
+    for scrape in range(1, scrapes):
+        is_late = server.ratio < 1 and scrape % 20 == 0
+        took_s = dict.fromkeys(peers, 0.05 if scrape % 200 else 1.5) | {STREAM: 1.5 if is_late else 0.05}
+        server.run(SCRAPE_S, took_s)
+        late += is_late
+    assert 0 < late <= 0.01 * (scrapes + MAX_LOAN * WINDOW_S / SCRAPE_S) + 1
 
 
 def test_replicas_that_are_all_in_debt_cannot_borrow_from_each_other():
