@@ -24,7 +24,7 @@ MECHANISMS = {
     "power swings": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
     "longer in a pause": Mechanism("bursts", LAW + "law.LONGEST_REFERENCE_S", 0.0),
     "limit follows clock": Mechanism("faint", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
-    "paired test": Mechanism("teams", TEAMS + "loads.CLEAR_ERRORS", 0.0),
+    "paired test": Mechanism("teams", TEAMS + "loads.MIN_STANDARD_ERRORS", 0.0),
     "revisions": Mechanism("recorded", ESTIMATE + "revisions.REVISED_S", 0.0),
     "weak first pass": Mechanism("real", ESTIMATE + "regression.FIRST_PASS_TRUST", 1.0),
     "autocorrelation": Mechanism("recorded", ESTIMATE + "regression.MAX_AUTOCORRELATION", 0.0),

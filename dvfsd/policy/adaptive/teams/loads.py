@@ -16,11 +16,11 @@ from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.records import WorkDone
 
 # Data-parallel peers do amounts of work that agree within this share. Unequal shares of a job do not.
-ALIKE = 0.06
+LOAD_TOLERANCE = 0.06
 # One load is clearly below another only by this many standard errors.
-CLEAR_ERRORS = 3.0
+MIN_STANDARD_ERRORS = 3.0
 # This many windows are remembered.
-WINDOWS = 30
+MAX_WINDOWS = 30
 # The scatter of the difference between two loads counts one more window, which is off by this share. A few
 # windows may agree by chance.
 ASSUMED_SCATTER = 0.1
@@ -28,10 +28,10 @@ ASSUMED_SCATTER = 0.1
 
 class Loads:
     def __init__(self) -> None:
-        self._windows: deque[Mapping[str, float]] = deque(maxlen=WINDOWS)  # Each has the loads by UUID.
+        self._windows: deque[Mapping[str, float]] = deque(maxlen=MAX_WINDOWS)  # Each has the loads by UUID.
         self._dropped_s = -math.inf  # When one of the GPUs' estimators last started again.
         self._latest: dict[str, float] = {}
-        self._duties: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOWS))
+        self._duties: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_WINDOWS))
         self._caps_mhz: dict[str, int | None] = {}  # The tuned GPUs that have ended the present window.
 
     @property
@@ -68,7 +68,7 @@ class Loads:
         return min(fmean(own) / fmean(others), 1.0) if own and others else 1.0
 
     def seems_below(self, uuid: str, other: str) -> bool:
-        return self.of(uuid) < (1 - ALIKE) * self.of(other)
+        return self.of(uuid) < (1 - LOAD_TOLERANCE) * self.of(other)
 
     def is_below(self, uuid: str, other: str) -> bool:
         """Whether one GPU clearly does less than another, by a paired test."""
@@ -79,7 +79,7 @@ class Loads:
             return False
         mean = fmean(gaps)
         squares = (ASSUMED_SCATTER * self.of(other)) ** 2 + sum((gap - mean) ** 2 for gap in gaps)
-        return mean > CLEAR_ERRORS * math.sqrt(squares) / len(gaps)
+        return mean > MIN_STANDARD_ERRORS * math.sqrt(squares) / len(gaps)
 
 
 def _duty(work: WorkDone) -> float:

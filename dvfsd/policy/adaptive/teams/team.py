@@ -19,7 +19,7 @@ from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.adaptive.teams import nodes
 from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
-from dvfsd.policy.adaptive.teams.loads import ALIKE, Loads
+from dvfsd.policy.adaptive.teams.loads import LOAD_TOLERANCE, Loads
 from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack
 from dvfsd.policy.choose import Feasible, choose, lower_slowdown
 from dvfsd.policy.tracked import Tracked
@@ -210,7 +210,7 @@ class Team:
                 wanted.append(dict.fromkeys(group, max(wishes)))
         if len(wanted) < 2:
             return wanted[0] if wanted else {}
-        most_load = self._loads.of(self._groups[0][0]) * (1 + ALIKE / 2)
+        most_load = self._loads.of(self._groups[0][0]) * (1 + LOAD_TOLERANCE / 2)
 
         def is_free(uuid: str, cap_mhz: int) -> bool:
             return self._loads.of(uuid) * (1 + self.tuned[uuid].estimator.model.stretch(cap_mhz)) <= most_load
@@ -242,9 +242,9 @@ class Team:
         """
         stretches = {peer: gpu.estimator.model.stretch(caps_mhz[peer]) for peer, gpu in self.tuned.items()}
         slowest = min(stretches, key=stretches.__getitem__)
-        if stretches[uuid] >= stretches[slowest] + ALIKE:
+        if stretches[uuid] >= stretches[slowest] + LOAD_TOLERANCE:
             return self.tuned[slowest].terms.card
-        return self._untuned_pace_setter(uuid) if stretches[uuid] >= ALIKE else None
+        return self._untuned_pace_setter(uuid) if stretches[uuid] >= LOAD_TOLERANCE else None
 
 
 def cheap_mhz(gpu: Tracked, kept_mhz: int | None) -> int | None:
