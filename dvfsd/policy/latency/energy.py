@@ -92,7 +92,7 @@ def forecast_saving(curve: Curve, terms: Terms, used: float) -> float:
 
     `used` is its latency at full speed, as a share of its tightest target.
     """
-    allowance = math.pow(used, -1 / ELASTICITY) - 1
+    allowance = math.pow(used, -1 / ELASTICITY) - 1  # The slowdown that would use up that target.
     safe_bound = terms.slowdown_budget if terms.latency_sensitive else math.inf
     served = _for_server(curve, terms)
     cap_mhz = served.best_mhz(terms, Feasible(_lowest_mhz(served, terms), allowance, safe_bound))

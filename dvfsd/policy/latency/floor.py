@@ -156,10 +156,10 @@ def _shares(
     sums: dict[_Stream, tuple[float, float, float]] = defaultdict(lambda: (0.0, 0.0, 0.0))
     for reading in minute:
         for stream, timing in reading.timings.items():
-            if allowance_s := targets_s.get(stream, 0.0) * timing.count:
+            if permitted_s := targets_s.get(stream, 0.0) * timing.count:
                 used_s, overrun_s, allowed_s = sums[stream]
-                overrun_s = max(overrun_s + timing.seconds - AIM * allowance_s, 0.0)
-                sums[stream] = used_s + timing.seconds, overrun_s, allowed_s + allowance_s
+                overrun_s = max(overrun_s + timing.seconds - AIM * permitted_s, 0.0)
+                sums[stream] = used_s + timing.seconds, overrun_s, allowed_s + permitted_s
     return {stream: (used / allowed, overrun / allowed) for stream, (used, overrun, allowed) in sums.items()}
 
 

@@ -10,7 +10,7 @@ Each stream has a window and an account for each such target. For a time per tok
 4. Replicas of one model pool their windows for that correction. Each keeps its own account, but may borrow
    what chance could have cost it. One that is overdrawn even so may differ, and goes by its own window.
 
-An allowance is the number of requests that may be late in a full window. The account is measured in those.
+A quota is the number of requests that may be late in a full window. The account is measured in those.
 """
 
 import math
@@ -43,28 +43,28 @@ STEEPNESS = 6.0
 # With an empty account, this part of the allowed share of late requests is aimed at. The rest builds up
 # credit for the next cluster.
 AIM = 0.3
-AIM_PER_ALLOWANCE = 0.5  # Each allowance in the account adds this to the aim.
-# For a time per token, each allowance adds this instead. Long prompts make some steps late at any clock, and
+AIM_PER_QUOTA = 0.5  # Each quota in the account adds this to the aim.
+# For a time per token, each quota adds this instead. Long prompts make some steps late at any clock, and
 # the aim must pass their share before any cap is set.
-TOKEN_AIM_PER_ALLOWANCE = 1.25
+TOKEN_AIM_PER_QUOTA = 1.25
 MOST_AIM = 1.5  # Even a full account is spent no faster than this.
 LEAST_AIM = 0.25  # A debt lowers the aim no further, since a lower one would hardly repay it sooner.
-# The forecast takes this aim, which is that of an account with about one allowance. An observed server never
+# The forecast takes this aim, which is that of an account with about one quota. An observed server never
 # spends its credit, so its own aim would promise too much.
 USUAL_AIM = 0.75
 LEAST_SHARE = 0.1  # An empty bucket is taken to hold this share of the late requests that are aimed at.
-# A new account may owe this many allowances before the cap is lifted, so that one early cluster does not cost
+# A new account may owe this many quotas before the cap is lifted, so that one early cluster does not cost
 # minutes at full speed.
 OVERDRAFT = 0.25
 OVERDRAFT_S = 2 * WINDOW_S  # That limit falls to nothing in this time, in which a stream can build up credit.
-# The account holds at most this many allowances, so that a quiet day does not pay for a bad hour.
+# The account holds at most this many quotas, so that a quiet day does not pay for a bad hour.
 MAX_CREDIT = 2.0
-# Besides a loan, it owes at most this many allowances, so that a bad hour does not cost a day at full speed.
+# Besides a loan, it owes at most this many quotas, so that a bad hour does not cost a day at full speed.
 MAX_DEBT = 2.0
 # A replica may borrow this many times the late requests in the mean window of the others. Chance sets
 # replicas apart only as far as they have late requests, so one that is late alone can borrow nothing.
 LOAN_PER_LATE = 2.0
-MAX_LOAN = 1.0  # In allowances. Since a loan is bounded, each replica keeps the target in the long run.
+MAX_LOAN = 1.0  # In quotas. Since a loan is bounded, each replica keeps the target in the long run.
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -86,7 +86,7 @@ class Tail(Struct, frozen=True):
     credit: float = 0.0  # How many late requests the account could still pay for.
     loan: float = 0.0  # How many more the other replicas' accounts would pay for.
     uncapped_credit: float = 0.0  # The balance since the last cap was lifted, but never above 0.
-    allowance: float = WINDOW_LATE
+    quota: float = WINDOW_LATE
     correction: float = math.inf  # The clock at which the aim would be met, as a share of `cap_ratio`.
     used: float = 1.0  # The same for the usual aim.
 
@@ -102,17 +102,17 @@ class Tail(Struct, frozen=True):
     @property
     def aim(self) -> float:
         """The part of the allowed share of late requests that is aimed at."""
-        return min(max(AIM + AIM_PER_ALLOWANCE * self.spendable / self.allowance, LEAST_AIM), MOST_AIM)
+        return min(max(AIM + AIM_PER_QUOTA * self.spendable / self.quota, LEAST_AIM), MOST_AIM)
 
     @property
     def overdrawn(self) -> bool:
         youth = max(1 - (self.heard_s - self.began_s) / OVERDRAFT_S, 0.0)
-        return self.credit + self.loan < -youth * OVERDRAFT * self.allowance
+        return self.credit + self.loan < -youth * OVERDRAFT * self.quota
 
     @property
     def missed(self) -> bool:
         """Whether full speed does not keep the target either."""
-        return self.overdrawn and self.uncapped_credit < -OVERDRAFT * self.allowance
+        return self.overdrawn and self.uncapped_credit < -OVERDRAFT * self.quota
 
     @property
     def level(self) -> float:
@@ -140,7 +140,7 @@ class _Pool(Struct, frozen=True):
         if tail.credit >= self.mean_credit:
             return 0.0
         others_late = max(self.window.late - tail.window.late, 0.0) / max(self.size - 1, 1)
-        return min(LOAN_PER_LATE * others_late, MAX_LOAN * tail.allowance, self.mean_credit - tail.credit)
+        return min(LOAN_PER_LATE * others_late, MAX_LOAN * tail.quota, self.mean_credit - tail.credit)
 
 
 def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float) -> Mapping[Key, Tail]:
@@ -201,20 +201,20 @@ def _with_window(
 
 def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, capped: bool) -> Tail:
     per_second = tail.window.count / max(tail.span_s, OPENING_S)
-    allowance = max(allowed_share * per_second * WINDOW_S, WINDOW_LATE)
+    quota = max(allowed_share * per_second * WINDOW_S, WINDOW_LATE)
     earned = allowed_share * new.count - new.late
-    credit = min(max(tail.credit + earned, -MAX_DEBT * allowance - tail.loan), MAX_CREDIT * allowance)
+    credit = min(max(tail.credit + earned, -MAX_DEBT * quota - tail.loan), MAX_CREDIT * quota)
     # This balance only tells whether full speed misses the target, so it owes little and soon recovers.
-    uncapped = 0.0 if capped else min(max(tail.uncapped_credit + earned, -2 * OVERDRAFT * allowance), 0.0)
-    return replace(tail, credit=credit, uncapped_credit=uncapped, allowance=allowance)
+    uncapped = 0.0 if capped else min(max(tail.uncapped_credit + earned, -2 * OVERDRAFT * quota), 0.0)
+    return replace(tail, credit=credit, uncapped_credit=uncapped, quota=quota)
 
 
 def _aim(tail: Tail, target: Percentile) -> float:
     """For a time per token, credit is set against the window as it is, so a young stream soon aims high."""
     if target.latency is not Latency.TIME_PER_TOKEN:
         return tail.aim
-    allowances = tail.spendable / (target.allowed_share * tail.window.count)
-    return max(tail.aim, min(AIM + TOKEN_AIM_PER_ALLOWANCE * allowances, MOST_AIM))
+    quotas = tail.spendable / (target.allowed_share * tail.window.count)
+    return max(tail.aim, min(AIM + TOKEN_AIM_PER_QUOTA * quotas, MOST_AIM))
 
 
 def _correction(window: Lateness, target: Percentile, aim: float) -> float:

@@ -113,9 +113,9 @@ def test_one_replica_among_many_still_keeps_the_target_by_itself():
     assert 0 < late / scrapes <= 0.01 + 1 / scrapes  # The last late scrape may not have been paid for yet.
 
 
-def overdraw(server, stream, allowances):
+def overdraw(server, stream, quotas):
     tail = server.control.tails[server.server.percentiles[0], stream]
-    server.run(SCRAPE_S, {stream: 1.5}, count=round(tail.credit + allowances * tail.allowance))
+    server.run(SCRAPE_S, {stream: 1.5}, count=round(tail.credit + quotas * tail.quota))
 
 
 def replicas_with(late_every, seconds=900):
@@ -173,7 +173,7 @@ def test_only_a_young_stream_may_be_capped_while_it_owes_a_little(age_s, lifted)
     server = Driven({"p99": 1.0})
     server.run(age_s, {STREAM: 0.05})
     (tail,) = server.control.tails.values()
-    server.run(SCRAPE_S, {STREAM: 1.5}, count=round(tail.credit + tail.allowance / 10))
+    server.run(SCRAPE_S, {STREAM: 1.5}, count=round(tail.credit + tail.quota / 10))
     (tail,) = server.control.tails.values()
     assert tail.credit < 0
     assert tail.overdrawn is lifted
