@@ -3,8 +3,14 @@
 A GPU's load is the work that its counters show in a second. Loads are compared over the same windows of about
 a second, so that the job's own phases cancel. What is left is that each card samples at its own moments.
 
+A GPU with less work than its peers may spin, which is to busy-wait for a peer. It then looks fully busy, and
+its count of cycles grows as if it worked. But spinning moves no data, so load is measured in bytes moved, by
+`WorkDone.bytes_only`. Only for work that moves too few bytes does that count busy cycles, spinning included.
+
 Cards of different models count on different scales. They are compared by their duty, which is the share of
 the time that their own work takes.
+
+A tuned GPU is one whose cap dvfsd sets. An untuned GPU runs the same job, but is only watched.
 """
 
 import math
@@ -19,10 +25,10 @@ from dvfsd.sampler.records import WorkDone
 LOAD_TOLERANCE = 0.06
 # One load is clearly below another only by this many standard errors.
 MIN_STANDARD_ERRORS = 3.0
-# This many windows are remembered.
+# Only this many of the latest windows are remembered.
 MAX_WINDOWS = 30
-# The scatter of the difference between two loads counts one more window, which is off by this share. A few
-# windows may agree by chance.
+# A prior on the variance of the difference between two loads, since a few windows may agree by chance. It
+# has the weight of one window, and its standard deviation is this share of the larger load.
 ASSUMED_SCATTER = 0.1
 
 
@@ -39,7 +45,10 @@ class Loads:
         return len(self._windows)
 
     def note(self, tuned: Mapping[str, Tracked], untuned: Mapping[str, Tracked]) -> None:
-        """Take in one poll. A window counts only if all had one cap, since spinning follows the clock."""
+        """Take in one poll, and record a window once every tuned GPU has ended one.
+
+        The window counts only if all GPUs had the same cap, since the cycles spent spinning follow the clock.
+        """
         # Work that has changed may be divided anew.
         dropped_s = max((gpu.estimator.dropped_s for gpu in tuned.values()), default=-math.inf)
         if dropped_s > self._dropped_s:
@@ -54,12 +63,15 @@ class Loads:
                 if uuid in tuned:
                     self._caps_mhz[uuid] = gpu.watch.latest.setting.cap_mhz
         if tuned and self._caps_mhz.keys() >= tuned.keys():
-            caps_mhz = {*self._caps_mhz.values(), *([None] if untuned else [])}
+            caps_mhz = set(self._caps_mhz.values())
+            if untuned:
+                caps_mhz.add(None)  # An untuned GPU counts as having no cap, so the others must have none.
             if len(caps_mhz) == 1 and any(self._latest[uuid] for uuid in tuned):
                 self._windows.append(dict(self._latest))
             self._caps_mhz = {}
 
     def of(self, uuid: str) -> float:
+        """A GPU's mean load, or 0 if no window shows it."""
         return fmean([window[uuid] for window in self._windows if uuid in window] or [0.0])
 
     def duty_ratio(self, uuid: str, other: str) -> float:
@@ -83,6 +95,11 @@ class Loads:
 
 
 def _duty(work: WorkDone) -> float:
-    """Without GPM, the time that a GPU spins shows as a dip below its steady rate of DRAM traffic."""
+    """The share of a window that a GPU spent on its own work.
+
+    GPM (GPU Performance Monitoring) is the set of fine counters on Hopper and later cards. Without it, the
+    time that a GPU spins shows as a dip below its steady rate of DRAM traffic, so its own work took its bytes
+    divided by that rate. Where no steady rate is known, as with GPM, all of the busy time counts.
+    """
     own_s = work.bytes_only.dram / work.steady_rate if work.steady_rate else work.busy_s
     return min(own_s, work.busy_s) / work.seconds
