@@ -46,9 +46,12 @@ class Actuator:
         # The journal's entries are kept here too, so that an undo works even if their files are gone.
         self._entries: dict[Lever, Entry] = {}
         self._failed_undos: set[Lever] = set()
-        self._owner = Owner()
-        self._sleep = Sleep()
+        self._sleep = Sleep()  # No work has been seen yet, so deep idle is allowed.
         self._asleep = False  # The last setting was deep idle, whether or not its memory lock was made.
+        # Somebody else's clock lock is noticed in two ways, since neither is enough alone. `_owner` infers it
+        # from the clock readings, which works on any driver but takes seconds. `_foreign_lock` is the locked
+        # range that the driver reports just before a write, which is immediate, but not sure to show a lock.
+        self._owner = Owner()
         self._foreign_lock: Position | None = None
         self._claim: BinaryIO | None = None
         self._in_flight = threading.Lock()
@@ -104,6 +107,7 @@ class Actuator:
         if not self.may_be_asleep or not self._in_flight.acquire(blocking=False):
             return
         try:
+            # Act as if work had just been seen, so that deep idle is refused until new readings show it idle.
             self._sleep = Sleep(idle_s=0.0)
             self._apply(Setting(power_limit_w=self.setting.power_limit_w))
         finally:
@@ -212,6 +216,7 @@ class Actuator:
                 raise
 
     def _follow_other_owner(self) -> None:
+        """Forget a lock that another has replaced, and see if one that the driver showed is still there."""
         if self._owner.lock is Lock.THEIRS:
             self._forget(Lever.LOCKED_CLOCKS)
         if self._foreign_lock and not self._closed:
@@ -230,7 +235,11 @@ class Actuator:
         # other levers can be read to see whose they are.
         if self._lever is Lever.LOCKED_CLOCKS and self._owner.lock is Lock.UNSURE and not self._closed:
             return
-        if self._owner.problem or (self._owner.suspect and self._lever not in self._entries):
+        # `problem` is set once another owner is confirmed, and lifts any cap. `suspect` only says that the
+        # card ran slowly with no cap, as it would under a lock that a first cap would erase. Once dvfsd has
+        # written a cap, such a lock is gone already, so holding back the next cap would protect nothing.
+        is_first_cap = self._lever not in self._entries
+        if self._owner.problem or (self._owner.suspect and is_first_cap):
             cap_mhz = None
         try:
             self._steer(self._lever, cap_mhz)

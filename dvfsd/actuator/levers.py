@@ -108,5 +108,7 @@ def undo(controls: Controls, entry: Entry) -> None:
             move(controls, entry.lever, entry.found)
     except GpuError as error:
         # A card without this lever can never be restored, and needs no restoring if no write took.
-        if error.fault is not Fault.NOT_SUPPORTED or entry.applied is not None or entry.pending is None:
+        lacks_lever = error.fault is Fault.NOT_SUPPORTED
+        write_was_only_tried = entry.pending is not None and entry.applied is None
+        if not (lacks_lever and write_was_only_tried):
             raise
