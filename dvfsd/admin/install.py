@@ -14,7 +14,7 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dvfsd.admin.places import HIDDEN_BY_SANDBOX, along
+from dvfsd.admin.places import HIDDEN_BY_SANDBOX, path_and_ancestors
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.paths import CONFIG_FILE, replace_file, shipped
 from dvfsd.config.load import DEFAULTS, load_config
@@ -56,7 +56,7 @@ def own_code() -> list[Path]:
 def check_fit_for_root(paths: Iterable[Path], fix: str = _BETTER_PLACE) -> None:
     """Refuse what the service could not see, or what another user could swap for their own."""
     for path in paths:
-        for part in filter(Path.exists, along(path)):
+        for part in filter(Path.exists, path_and_ancestors(path)):
             status = part.stat()
             if part in HIDDEN_BY_SANDBOX:
                 raise DvfsdError(f"the service's sandbox hides {part}, and so {path}. {fix}.")
@@ -179,7 +179,8 @@ def _mount_units(paths: Iterable[Path]) -> list[str]:
 
     Each is named as by `systemd-escape --path`.
     """
-    places = {os.fsencode(os.path.normpath(part)).strip(b"/") for path in paths for part in along(path)}
+    parts = (part for path in paths for part in path_and_ancestors(path))
+    places = {os.fsencode(os.path.normpath(part)).strip(b"/") for part in parts}
     escaped = (
         re.sub(rb"^\.|[^\w:./]", lambda odd: rb"\x%02x" % odd[0][0], place) for place in places if place
     )

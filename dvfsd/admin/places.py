@@ -38,8 +38,8 @@ def state_dir_warning(config: Config) -> str:
     )
 
 
-def along(path: Path) -> list[Path]:
-    """The path and each directory that leads to it, with its links followed and without."""
+def path_and_ancestors(path: Path) -> list[Path]:
+    """The path and every directory above it, both as written and with symbolic links resolved."""
     real = Path(os.path.realpath(path))
     return [path, real, *path.parents, *real.parents]
 
@@ -50,16 +50,18 @@ def _closed_to_service(folder: Path) -> Iterator[str]:
     with suppress(OSError):  # A folder that is not there yet can still be in the wrong place.
         paths += profile_files(folder)
     for path in paths:
-        parts = along(path)
+        parts, real = path_and_ancestors(path), Path(os.path.realpath(path))
         yield from (f"its sandbox hides {part}" for part in parts if part in HIDDEN_BY_SANDBOX)
         for part in filter(os.path.exists, parts):
-            needed = (os.R_OK if part in parts[:2] else 0) | (os.X_OK if part.is_dir() else 0)
+            # The path itself must be readable. A directory above it need only be searchable.
+            needed = (os.R_OK if part in (path, real) else 0) | (os.X_OK if part.is_dir() else 0)
             if _rights_of_service(part.stat()) & needed != needed:
                 yield f"it runs as root without the power to override permissions, and {part} is closed to it"
 
 
 def _rights_of_service(status: os.stat_result) -> int:
     """The permission bits that apply to root when it cannot override them."""
+    # A mode has three bits each for the owner, the group and others. Those that apply are shifted lowest.
     shift = 6 if status.st_uid == 0 else 3 if status.st_gid == 0 else 0
     return stat.S_IMODE(status.st_mode) >> shift
 
@@ -70,6 +72,7 @@ def _file_system(path: Path) -> str:
         return ""
     kinds = {}
     for line in os.fsdecode(MOUNTS.read_bytes()).splitlines():
+        # The mount point is the fifth field, with \040 for a space. The type is the first field after " - ".
         mount, _, source = line.partition(" - ")
         kinds[mount.split(" ")[4].replace(r"\040", " ")] = source.split(" ")[0]
     real = Path(os.path.realpath(path))

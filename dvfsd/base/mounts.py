@@ -1,4 +1,8 @@
-"""Telling a directory from the bare one that stands in its place until a mount arrives."""
+"""Checking that the file system which should hold a path has been mounted.
+
+At boot, the daemon may start before a disk or a network share is mounted. The mount point is then an ordinary
+empty directory, which must not be taken for the real one.
+"""
 
 import os
 import re
@@ -29,9 +33,15 @@ def _mount_points() -> list[str]:
         lines = os.fsdecode(FSTAB.read_bytes()).splitlines()
     except OSError:
         return []
+    # An entry's fields are the device, the mount point, the type and the options.
     entries = (line.split() for line in lines if not line.lstrip().startswith("#"))
     return [
-        os.path.normpath(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), fields[1]))
+        os.path.normpath(_unescaped(fields[1]))
         for fields in entries
         if len(fields) > 3 and fields[1].startswith("/") and not {"bind", "rbind"} & {*fields[3].split(",")}
     ]
+
+
+def _unescaped(field: str) -> str:
+    r"""Decode fstab's escapes, which are a backslash and three octal digits, such as \040 for a space."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)

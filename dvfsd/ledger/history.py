@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 def history_path(config: Config, *, simulated: bool) -> Path:
     """Where this process keeps history. Simulated figures never share a file with measured ones."""
     directory = config.state_dir
+    # The default state_dir belongs to the system's service, and only root can write there. A simulation, or a
+    # daemon that is not root, uses the user's own state directory instead, unless another is configured.
     if directory == Config().state_dir and (simulated or os.geteuid() != 0):
         directory = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "dvfsd"
     return directory / ("history-simulated.sqlite" if simulated else "history.sqlite")
