@@ -42,6 +42,10 @@ class Group(TyperGroup):
 
 class Command(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List arguments and options as typer does, but without their Python types.
+
+        A type such as `<str>` tells an operator nothing, and typer has no setting that leaves it out.
+        """
         for kind in ("argument", "option"):
             records = (
                 each.get_help_record(ctx) for each in self.get_params(ctx) if each.param_type_name == kind

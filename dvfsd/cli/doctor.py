@@ -77,6 +77,8 @@ def _gpu_lines(gpu: GpuCheckup) -> Iterator[str]:
         "lacks": _names(counter for counter in Counter if counter not in gpu.counters),
     }
     yield f"GPU {gpu.index}: {gpu.name} ({gpu.architecture}, board {gpu.board or 'unknown'})"
+    # This is a list of labelled lines, not a table. `format_table` would add a header row, and fit the
+    # labels' column to each GPU in turn, whereas a fixed width keeps the values of all GPUs in line.
     yield from (f"  {label:<9} {text}" for label, text in details.items() if text)
     yield from (f"  {'note':<9} {note}" for note in gpu.notes)
 

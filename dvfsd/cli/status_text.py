@@ -59,6 +59,8 @@ def _table(gpus: Sequence[GpuStatus], screen: terminal_size | None) -> tuple[lis
     """The table, and the GPUs whose rows give only a cause, since their reasons are shared or too long."""
     if not gpus:
         return [], []
+    # rich lays out every column but the last. Whether a reason fits depends on the width of the others, and
+    # rich could only wrap or cut one that does not, whereas this puts the short cause in its place.
     header, *rows = format_table(HEADER, ((*_cells(gpu), "") for gpu in gpus)).splitlines()
     indent, uses = header.index(HEADER[-1]), Counter(gpu.reason for gpu in gpus)
     lines, explained_below = [header], []

@@ -2,6 +2,10 @@
 
 An engine is an inference server's software, such as vLLM. A stream is the requests with one set of labels,
 such as those for one model.
+
+prometheus_client could parse the whole page, but most of a page is series that dvfsd does not read, and
+parsing those at every scrape would cost more CPU time than the rest of the daemon. So a regular expression
+picks out the wanted lines, and the library parses only the name and labels of each, when it first appears.
 """
 
 import re
@@ -59,8 +63,8 @@ class PageParser:
     def __init__(self, described: EngineNames | None = None, bucketed: Set[Latency] = frozenset()) -> None:
         self._names = [_Names(engine, bucketed) for engine in ([described] if described else ENGINES)]
         self._described = described is not None
-        # Most of a page is series that dvfsd does not read, and parsing those would cost more than the rest
-        # of the daemon. The two groups are a series, or a name with its labels, and the rest of its line.
+        # This matches a wanted line. Its first group is the series, which is a name with its labels. Its
+        # second is the rest of the line, which begins with the value.
         patterns = "|".join(each.pattern for each in self._names)
         self._wanted = re.compile(rf"\n((?:{patterns})(?=[{{ \t])(?:[ \t]*{{.*}})?)(.*)".encode())
         self._series: dict[bytes, tuple[str, Labels]] = {}

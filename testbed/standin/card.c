@@ -1,4 +1,8 @@
-/* A card that answers to its clock: just enough physics to tell classes apart and to feel a cap. */
+/* A card that answers to its clock: just enough physics to tell classes apart and to feel a cap.
+ *
+ * It cannot use the simulator in dvfsd/sim, which is Python and whose cards live in one process. This library is
+ * loaded in place of NVIDIA's, below pynvml, by several processes at once. They must all see the same cards, and
+ * a card must keep its setting when the process that made it is killed. So a card is plain data in a shared file. */
 #include "card.h"
 
 #include <stddef.h>

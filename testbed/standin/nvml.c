@@ -1,5 +1,6 @@
 /* A stand-in libnvidia-ml.so.1 for the real pynvml to load. Its cards live in the file that DVFSD_STANDIN
- * names, so their settings outlive the process, and every setter call is appended to that file's ".writes". */
+ * names, so their settings outlive the process, and every setter call is appended to that file's ".writes".
+ * card.c models the cards, and says why dvfsd/sim cannot. */
 #include <fcntl.h>
 #include <limits.h>
 #include <math.h>
