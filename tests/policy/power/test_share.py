@@ -5,19 +5,21 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from dvfsd.actuator.actuator import Actuator
 from dvfsd.actuator.journal import Journal
 from dvfsd.base.instant import Instant
 from dvfsd.config.matching import for_card
 from dvfsd.config.profiles import load_profiles
 from dvfsd.config.records import Mode, PolicyName, Profile
 from dvfsd.config.schema import Config, Match, PowerGroup
+from dvfsd.engine.engine import Condition
+from dvfsd.engine.orders import Orders
+from dvfsd.engine.step import GpuStep
 from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.power.budgets import power_budgets
 from dvfsd.policy.power.limits import PLAN_S
 from dvfsd.policy.power.share import PowerState, share_power
 from dvfsd.policy.records import Decision, Terms
-from dvfsd.sampler.sampler import POLL_S, Sampler
+from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import GTX_1080_TI, H100, V100
@@ -30,6 +32,12 @@ PAIR = PowerGroup("pair", 500, (Match(index=0), Match(index=1)))
 
 
 class Node:
+    """Simulated cards that each take the daemon's own step, with only the power policy to decide for them.
+
+    `Stepper` would not do, since it runs the whole engine and applies every decision at once. These tests
+    dictate the clock policy's decisions, and delay, drop or reorder the writes of single cards.
+    """
+
     def __init__(self, runtime_dir, config, specs=(H100,) * 4, seed=0):
         self.now_s = 0.0
         self.config = config
@@ -38,14 +46,15 @@ class Node:
         self.terms = {
             c.uuid: Terms(c, Profile("", {}, {}, {}), c.levers[0], Mode.CONTROL) for c in self.cards
         }
-        self.samplers = [Sampler(self.sim.open(c.index), self.sim.identify) for c in self.cards]
-        self.actuators = [
-            Actuator(c, self.sim.controls(c.index), Journal(runtime_dir), c.levers[0]) for c in self.cards
-        ]
+        self.steps = [self._step(card.index, Journal(runtime_dir)) for card in self.cards]
         self.clock_decisions = dict.fromkeys(self.terms, Decision(FULL_SPEED, "Full speed."))
         self.decisions = self.clock_decisions
         self.state = PowerState()
         self.observations = []
+
+    def _step(self, index, journal):
+        gpu, controls = self.sim.open(index), self.sim.controls(index)
+        return GpuStep(gpu, self.sim.identify, lambda: controls, journal, lambda: self.now_s, Condition())
 
     @property
     def limits_w(self):
@@ -55,7 +64,11 @@ class Node:
         return [self.sim.start([step], [index]) for index, step in enumerate(steps)]
 
     def poll(self, index):
-        self.observations.append(self.samplers[index].poll(self.now_s, self.actuators[index].setting))
+        self.observations.append(self.steps[index].poll(self.now_s))
+
+    def apply(self, index, setting):
+        self.steps[index].obey(Orders(self.cards[index].levers[0], setting), self.now_s)
+        assert not self.steps[index].condition.write_problem
 
     def decide(self):
         budgets = power_budgets(self.config, self.cards)
@@ -71,6 +84,7 @@ class Node:
         return self.decisions[self.cards[index].uuid].reason
 
     def run(self, for_s, silent=(), deaf=()):
+        """A silent card is neither polled nor written. A deaf one is polled, but not written."""
         for _ in range(round(for_s / POLL_S)):
             self.now_s += POLL_S
             awake = [card.index for card in self.cards if card.index not in silent]
@@ -78,7 +92,7 @@ class Node:
                 self.poll(index)
             self.decide()
             for index in set(awake) - set(deaf):
-                self.actuators[index].apply(self.setting(index))
+                self.apply(index, self.setting(index))
 
 
 @pytest.fixture
@@ -201,7 +215,7 @@ def test_limits_never_sum_to_more_than_a_budget_in_any_order_of_writes(tmp_path,
             if node.now_s < wakes_s[index]:
                 continue
             if index in taken:
-                node.actuators[index].apply(taken.pop(index))
+                node.apply(index, taken.pop(index))
                 node.poll(index)
             else:
                 taken[index] = node.setting(index)
@@ -227,7 +241,7 @@ def test_an_old_reading_does_not_confirm_a_lowering_while_a_raise_may_be_in_flig
     node.run(1, silent=[0])
     node.poll(0)
     node.run(1, silent=[0])
-    node.actuators[0].apply(in_flight)
+    node.apply(0, in_flight)
     assert sum(node.limits_w) <= 1600
 
 
