@@ -49,7 +49,7 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
 
     `by_bytes` is None if the job moves too few bytes, which then rule nothing out.
     """
-    if cycles.share < NARROW_SD:
+    if cycles.share < NARROW_SD:  # So little of the work is counted in cycles that a gap would not matter.
         return Gap()
     plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
     if by_bytes is None:
@@ -59,7 +59,8 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
     # Both are themselves estimated, so a floor keeps their difference from vanishing by chance.
     noise = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12) / cycles.share**2
     gain = _shrinkage(seen, noise)
-    # Bytes that show less slowdown are hardly believed, since a copy beside the work keeps its pace.
+    # A negative estimate is limited, since a copy that runs beside the work moves its bytes at the same rate
+    # under any cap, and so makes the bytes show too little slowdown.
     mean = max(gain * seen, -NARROW_SD * cycles.tensor_part)
     # A gap has been seen only under Tensor Core work, so the error of other work is cut to the narrow one.
     sd = math.sqrt(gain * noise)
@@ -69,11 +70,14 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
 
 
 def _shrinkage(seen: float, noise: float) -> float:
-    """The posterior mean as a share of what was seen, which is larger the likelier the wide prior is."""
+    """The posterior mean as a share of what was seen, which is larger the likelier the wide prior is.
+
+    `noise` is the variance of `seen`.
+    """
     narrow, wide = NARROW_SD**2, WIDE_SD**2
     log_odds = math.log(WIDE_CHANCE / (1 - WIDE_CHANCE))
     log_odds += _log_density(seen, wide + noise) - _log_density(seen, narrow + noise)
-    chance = (1 + math.tanh(log_odds / 2)) / 2
+    chance = (1 + math.tanh(log_odds / 2)) / 2  # The logistic function, in a form that cannot overflow.
     return (1 - chance) * narrow / (narrow + noise) + chance * wide / (wide + noise)
 
 

@@ -2,8 +2,11 @@
 
     y = sum over amounts of a (w shape(cap) + v x + sum over knots k of u_k max(x - k, 0) + step [x > 0])
 
-x is the *stretch*: the uncapped clock over the capped one, less 1. `shape` is what the profile expects, so
-the slope v, the bends u and the step are the job's departures from the profile, and their priors centre on 0.
+An amount a is one kind of work, such as bytes of DRAM traffic or Tensor Core cycles, and its weight w is how
+much of y one unit of it takes with no cap. x is the *stretch*: the uncapped clock over the capped one, less
+1. The profile is the set of curves that the card's model is expected to follow, and `shape` is what it
+expects under a cap. So the slope v, the bends u and the step are the job's departures from the profile, and
+their priors centre on 0.
 """
 
 import math
@@ -84,7 +87,7 @@ class Response:
             *(each.weight for each in regressors),
             *[Normal(0.0, SLOPE_SD)] * len(regressors),
             *[Normal(0.0, BEND_SD)] * (len(KNOTS) * len(self._group_scales)),
-            Normal(0.0, 1.0),
+            Normal(0.0, 1.0),  # This is the step, whose term `_basis` has already scaled by `step_sd`.
         ]
         self.fit, self.cases = regress(cases, priors, assumed_scatter), len(cases)
         self.weights = self.fit.weights[: len(regressors)]  # The w of each amount.
@@ -98,6 +101,7 @@ class Response:
         if (base := self.fit.value(before)) <= 0:  # The fit says nothing of a mix so unlike those it saw.
             return Normal(self._stretch(to_mhz), self._stretch(to_mhz))
         ratio = self.fit.value(after) / base
+        # The standard error of the ratio is propagated from that of the weights, by the delta method.
         gradient = [one - ratio * other for one, other in zip(after, before, strict=True)]
         return Normal(ratio - 1, self.fit.error(gradient) / base)
 

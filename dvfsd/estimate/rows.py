@@ -1,6 +1,7 @@
 """The rows of the regression: what a job did under each cap, in bounded memory.
 
-A window is about a second of one GPU's readings. A row adds up windows that ran under the same cap.
+A window is about a second of one GPU's readings. A row adds up windows that ran under the same cap. Its
+amounts are the work that the counters show, as bytes and cycles, in seconds at the card's peak rate.
 """
 
 import math
@@ -27,14 +28,14 @@ class Row(Struct, frozen=True):
     """Sums over windows that ran under one cap."""
 
     cap_mhz: int | None = None  # What held the clock down, be that dvfsd's cap or the card's own heat.
-    attributable: bool = True  # No other GPU's cap can have set the pace.
+    attributable: bool = True  # False if the job may have been slowed by the cap of another of its GPUs.
     end_s: float = 0.0
     seconds: float = 0.0
     busy_s: float = 0.0
     waited_s: float = 0.0  # The part of the busy time in which only another GPU of the job was busy.
     energy_j: float = 0.0
     amounts: Amounts = Amounts()
-    bytes_only: Amounts = Amounts()
+    bytes_only: Amounts = Amounts()  # The same work without its cycles, where it moved enough bytes.
     saturated_s: float = 0.0  # The busy time in which utilization.memory was stuck at 100.
     rounding_s: float = 0.0  # The error in busy time that comes from counters in whole percents.
     flops: float = 0.0
@@ -74,7 +75,10 @@ class Row(Struct, frozen=True):
 
 
 class Spent(NamedTuple):
-    """Time under one cap, to be estimated afresh later. Unlike a row it leaves out no moment of a change."""
+    """Time and work under one cap, kept so that its delay and saving can be estimated again by a later fit.
+
+    A row holds only whole windows under one setting. This also counts the moments while a cap was changing.
+    """
 
     seconds: float = 0.0
     busy_s: float = 0.0
@@ -105,7 +109,7 @@ def with_window(rows: Sequence[Row], window: Row) -> list[Row]:
 
 
 def _with_oldest_merged(rows: list[Row]) -> list[Row]:
-    """Merge the earliest two rows that have one key."""
+    """Merge the earliest two rows that have one key. If no two do, drop the oldest row."""
     first: dict[object, int] = {}
     for later, row in enumerate(rows):
         if (earlier := first.setdefault(row.key, later)) != later:

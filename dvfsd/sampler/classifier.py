@@ -43,7 +43,10 @@ class Classifier:
         self._candidate_since_s = 0.0
 
     def update(self, reading: Reading, gpm: Gpm | None, link: float | None, *, may_idle: bool) -> WorkClass:
-        """The class now, given the latest GPM window and link share."""
+        """The class now, given the latest GPM window and the share of a link's capacity that is in use.
+
+        `may_idle` is False if the card may be driving a display or coding video, and so is never called idle.
+        """
         readings = self._readings
         readings.append(reading)
         while readings[0].at_s < reading.at_s - SMOOTHING_S:
@@ -95,6 +98,7 @@ class Classifier:
         gpm = gpm or Gpm()
         busy_pct = max(mean([each.util_gpu_pct for each in readings]) or 0, gpm.graphics_pct or 0)
         per_busy = 1 / max(busy_pct, 1)
+        # Without GPM, the share of peak memory bandwidth can only be estimated from utilization.memory.
         coarse_pct = (mean([each.util_mem_pct for each in readings]) or 0) / UTILIZATION_PER_BANDWIDTH
         return Evidence(
             busy=busy_pct / 100,
@@ -108,7 +112,11 @@ class Classifier:
 
 
 def as_uncapped(evidence: Evidence, reference: Evidence | None) -> Evidence:
-    """Undo a cap's effect: a quantity that fell no further than the clock explains has not really fallen."""
+    """Estimate the evidence that this work would give with no cap, so that a cap cannot change its class.
+
+    `reference` is earlier evidence from a higher clock. A quantity that has fallen from there by no more than
+    the lower clock explains is put back to its earlier value.
+    """
     if reference is None or evidence.clock >= reference.clock:
         return evidence
     least = FALL_MARGIN * evidence.clock / reference.clock

@@ -1,4 +1,8 @@
-"""Energy per window: power is integrated, and corrected now and then from the card's costly counter."""
+"""The energy that a card used in each window, which here is the time between two polls.
+
+The card has a cumulative energy counter, but reading it is costly. So power is integrated at every poll, and
+the counter is read only now and then. Its difference from the integral is spread over the following windows.
+"""
 
 from collections import deque
 
@@ -14,12 +18,13 @@ DISAGREEMENT = 0.2
 # The counter is compared with integrated power over at least this long. Over less, the counter's steps and
 # the lag of mean power could explain a difference.
 COMPARE_S = 5.0
-COMPARISON_MEMORY_S = 60.0
+COMPARISON_MEMORY_S = 60.0  # Earlier comparisons fade with this time constant.
 
 
 class EnergyMeter:
     def __init__(self, ceiling_w: float) -> None:
-        self.from_counter = False
+        """`ceiling_w` is more than the card can draw. A counter that implies more still is not believed."""
+        self.from_counter = False  # Whether the counter's last reading was believed.
         self.counter_ratio: float | None = None  # The counter over integrated power, while they disagree.
         self._ceiling_w = ceiling_w
         self._last_power_w: float | None = None
@@ -34,7 +39,10 @@ class EnergyMeter:
     def add(
         self, window_s: float, power_w: float | None, counter_j: float | None, mean_w: float | None = None
     ) -> float | None:
-        """The energy used in a window at whose end these were read."""
+        """The energy used in a window at whose end these were read, or None if nothing shows it.
+
+        `mean_w` is the card's own mean power over the last second. If it equals `power_w`, it adds nothing.
+        """
         known_w = self._last_power_w if power_w is None else power_w
         self._last_power_w = power_w
         integrated_j = (known_w or 0.0) * window_s
@@ -50,6 +58,7 @@ class EnergyMeter:
             self._reconcile(counter_j)
         if known_w is None and not self.from_counter:
             return None
+        # A part of what is owed is paid in each window, but never so that the window's energy is negative.
         correction_j = max(self._owed_j * min(window_s / CORRECTION_S, 1.0), -integrated_j)
         self._owed_j -= correction_j
         return integrated_j + correction_j

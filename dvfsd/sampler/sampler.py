@@ -61,6 +61,7 @@ INSTANT_POWER_NAMES = re.compile(r"\bA(100|800|30)X?\b")  # The GA100 chip, unli
 CONTRADICTING_POLLS = 5
 PCIE_READINGS = 3  # The class goes by the median of this many PCIe readings, since each sees only 20 ms.
 MAX_PID = 2**22  # Linux allows no more.
+# These are the bits of NVML's clock event reasons, by the cause that holds the clock down.
 # "Reliability" (0x400) is left out: that is the voltage at which a healthy card stops boosting.
 THROTTLE_BITS = {
     "power": 0x4,
@@ -105,6 +106,7 @@ class Sampler:
         self._links: Mapping[Link, Traffic] = {}
         self._link_share: float | None = None
         self._pcie_shares: deque[float] = deque(maxlen=PCIE_READINGS)
+        # These say why GPM, or a utilization of zero, cannot be believed, if other counters contradict it.
         self._gpm_doubt = self._zero_doubt = ""
 
     def poll(
@@ -207,6 +209,7 @@ class Sampler:
         if self._class is WorkClass.IDLE:
             return True
         recent = self._recent
+        # The last five polls span 0.8 s at `POLL_S`, and 2 s at `SLOW_POLL_S`.
         slow = len(recent) == recent.maxlen and recent[-1].at_s - recent[0].at_s > 1.5 * WINDOW_S
         # A transfer can begin or end with no change in the cheap counters.
         return slow and self._class in (WorkClass.COMPUTE, WorkClass.MEMORY) and windows.is_steady(recent)
@@ -215,7 +218,7 @@ class Sampler:
         due = {counter for counter, due_s in self._due_s.items() if now_s >= due_s - POLL_S / 2}
         if window_ends:
             due |= WINDOWED
-        if self._gpm and Link.PCIE in self._gpm.links:
+        if self._gpm and Link.PCIE in self._gpm.links:  # GPM already shows the PCIe traffic.
             due.discard(Counter.PCIE)
         if self._busy:
             due.discard(Counter.MEDIA)
@@ -249,6 +252,7 @@ class Sampler:
         )
 
     def _end_window(self, now_s: float, sample: Sample, mean_power_w: float | None) -> WorkDone | None:
+        """Begin a new window, and return the last one's work, or None if that cannot be measured."""
         readings, start_s = self._window, self._window_start_s
         self._window, self._window_start_s, self._temp_c = [], now_s, sample.temp_c
         began = math.isfinite(start_s)
@@ -276,6 +280,7 @@ class Sampler:
         self._links = links
 
     def _follow_processes(self, sample: Sample, counters: Set[Counter]) -> None:
+        """Find the jobs on the GPU. When work begins, the processes are read at once, even if not due."""
         work_began = bool(sample.util_gpu_pct) and not self._busy
         self._busy = bool(sample.util_gpu_pct)
         if Counter.PROCESSES not in counters:

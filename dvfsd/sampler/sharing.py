@@ -29,7 +29,7 @@ class Sharing:
         self._graphics_pids: tuple[int, ...] = ()
         self._due_s: float | None = None  # None while there is nothing to tell apart.
         # These three cover the time since the last reading.
-        self._seen: dict[int, Job] = {}
+        self._seen: dict[int, Job] = {}  # By pid, including processes that have since ended.
         self._busy_shares: list[float] = []
         self._jobs_changed = False
         self._last_use: dict[Job, float] = {}
@@ -52,7 +52,10 @@ class Sharing:
             self.drawing_pids = None
 
     def poll(self, now_s: float, busy_share: float) -> Mapping[Job, float] | None:
-        """Each job's use since the last reading, if one is due. It may credit nobody."""
+        """Each job's use since the last reading, in percent, or None if no reading is due.
+
+        The result is empty or all zeros if the GPU was idle, or the driver does not say who used it.
+        """
         shared = bool(self._graphics_pids) or len(set(self._jobs.values())) > 1
         if self._due_s is None:
             if shared and Counter.PROCESS_USE in self._gpu.card.counters:
@@ -87,6 +90,7 @@ class Sharing:
         return {pid: pct for pid, pct in use_pct.items() if 0 < pct <= 100} or None
 
     def _judge_graphics(self, use_pct: Mapping[int, float] | None) -> None:
+        """Set `drawing_pids` to the graphics processes that did work, if together they did enough."""
         if use_pct is None or not self._graphics_pids:
             self._recent.clear()
             self.drawing_pids = None

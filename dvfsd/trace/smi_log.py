@@ -1,4 +1,7 @@
-"""Turning a log from `nvidia-smi --query-gpu=... --format=csv` into the rows of a trace."""
+"""Turning a log from `nvidia-smi --query-gpu=... --format=csv` into the rows of a trace.
+
+A trace is dvfsd's own CSV format for recorded readings, which the policy can be replayed on.
+"""
 
 import math
 import re
@@ -63,6 +66,7 @@ _TRACE_COLUMNS = {column: position for position, column in enumerate(FIELDS)}
 
 def _is_header(names: Sequence[str]) -> bool:
     """Whether these are a log's headings, and not the command that made it, which names the fields too."""
+    # Only distinctive names count. One with no dot, such as "index", could head a column of any table.
     known = {name for field in NUMBERS.values() for name in field.names if "." in name} | {"timestamp"}
     return any(name.partition("_[")[0] in known for name in names) and "--query" not in "".join(names)
 
@@ -129,9 +133,10 @@ class _Log:
             values["event_reasons"] = _bits(row, self._found["event_reasons"][0])
         values["t_s"] = self._time_s(row, values.get("uuid", values.get("gpu")))
         if "sm_mhz" not in self._found:
-            values.pop("max_sm_mhz", None)  # A cap is chosen from the clock that the work runs at.
+            # No cap can be chosen without the clock that the work ran at, so the top clock is dropped too.
+            values.pop("max_sm_mhz", None)
         cells = [str(values.get(column, "")) for column in FIELDS]
-        return Row(row.path, row.line, _TRACE_COLUMNS, cells, ".")
+        return Row(row.path, row.line, _TRACE_COLUMNS, cells, decimal_mark=".")
 
     def remarks(self) -> list[str]:
         sentences = [

@@ -1,4 +1,8 @@
-"""Workload power profiles and power smoothing, by which NVIDIA steers Blackwell and later cards."""
+"""Reading NVIDIA's own power features on Blackwell and later cards, which dvfsd shows but never changes.
+
+A workload power profile is a preset that tunes the card for one kind of work. Power smoothing keeps the
+card's draw up when its load drops, so a cap may save less than predicted.
+"""
 
 import math
 import re
@@ -10,7 +14,7 @@ import pynvml as nv
 from dvfsd.gpu.nvml.calls import Handle, fact, field_values
 from dvfsd.gpu.records import PowerFeatures
 
-PERIOD_S = 15.0  # A prolog may change them for each job.
+PERIOD_S = 15.0  # They are read again this often, since a site's Slurm prolog may change them for each job.
 # The profiles' names are indexed by their bits, as in nvml.h.
 PROFILES = (
     *("max_p", "max_q", "compute", "memory_bound", "network", "balanced", "llm_inference", "llm_training"),
@@ -18,10 +22,10 @@ PROFILES = (
     *("network_bound", "high_throughput_inference", "medium_throughput_inference", "low_latency_inference"),
     *("training", "inference", "max_q_2", "max_q_3", "low_priority_background"),
 )
-SMOOTHING_FIELD = 251
+SMOOTHING_FIELD = 251  # The number of NVML's field that says whether power smoothing is on.
 # NVML 12.9 and the first 13.0 numbered that field differently, and gave its number to a thermal counter.
 RENUMBERED_SMOOTHING_FIELD = 256
-RENUMBERED_FROM, RENUMBERED_UNTIL = (575,), (580, 82)
+RENUMBERED_FROM, RENUMBERED_UNTIL = (575,), (580, 82)  # The driver versions that come with those.
 
 
 class PowerFeaturesReader:
@@ -44,6 +48,7 @@ class PowerFeaturesReader:
 def _enforced_profiles(handle: Handle) -> tuple[str, ...]:
     current = nv.c_nvmlWorkloadPowerProfileCurrentProfiles_v1_t()
     nv.nvmlDeviceWorkloadPowerProfileGetCurrentProfiles(handle, byref(current))
+    # The mask comes as an array of 32-bit words, the lowest first.
     mask = sum(word << 32 * place for place, word in enumerate(current.enforcedProfilesMask.mask))
     bits = (bit for bit in range(mask.bit_length()) if mask >> bit & 1)
     return tuple(PROFILES[bit] if bit < len(PROFILES) else f"profile_{bit}" for bit in bits)

@@ -1,7 +1,8 @@
 """Which of the processes that the driver lists bring work to a card.
 
-A display server or the MPS server holds a context only for others. It is no job, and a card that has
-nothing else is empty. Any process can take such a name, so a name must be borne out.
+A display server, or the server of NVIDIA's Multi-Process Service (MPS), holds a context only for others. It
+is no job, and a card that has nothing else is empty. Any process can take such a name, so its user or its
+executable must confirm the name.
 """
 
 import os
@@ -57,6 +58,7 @@ def process_reader(handle: Handle) -> "ProcessReader | None":
     mps = first_usable(
         handle, nv.nvmlDeviceGetMPSComputeRunningProcesses_v3, nv.nvmlDeviceGetMPSComputeRunningProcesses_v2
     )
+    # `list` stands in for a getter that the driver lacks, since calling it gives no processes.
     return ProcessReader(compute, graphics or list, mps or list) if compute else None
 
 
@@ -91,6 +93,7 @@ class ProcessReader:
             "pids": tuple(sorted(computing or drawing)),
             # With nothing computing, whatever keeps a display server's card busy is graphics.
             "graphics": bool(drawing or (graphics_bytes and not computing)),
+            # These are given only beside compute work, when it must be found out which of the two is busy.
             "graphics_pids": tuple(sorted(drawing)) if computing - drawing else (),
         }
 

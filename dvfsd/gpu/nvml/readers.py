@@ -1,4 +1,8 @@
-"""What a card is doing: the getters that it has for each counter, found once and then only called."""
+"""Reading a card's counters through NVML.
+
+Cards and drivers differ in which NVML functions (getters) they support. Each getter is tried once, when the
+card is opened, and only those that work are called at later polls.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
@@ -23,6 +27,7 @@ class NvmlGpu:
         card = describe(device.index, device.handle)
         self._readers = [*_single_readers(device.handle, card), *_compound_readers(device.handle, card)]
         self.card = replace(card, counters=frozenset(counter for counter, _ in self._readers))
+        # The power features have no counter of their own, and are read whenever the power limit is.
         if card.architecture not in facts.BEFORE_BLACKWELL:
             self._readers.append((Counter.POWER_LIMIT, PowerFeaturesReader(device.handle, driver_version)))
 
@@ -92,7 +97,7 @@ GETTERS: dict[str, tuple[Counter, list[Getter]]] = {
 def _single_readers(handle: Handle, card: Card) -> Iterator[tuple[Counter, Reader]]:
     for field, (counter, getters) in GETTERS.items():
         # A Grace Hopper module's energy counter includes its CPU, so it is left out, and the power reading is
-        # integrated instead.
+        # integrated instead. Such a module is known by its C2C (chip-to-chip) link to the CPU.
         if counter is Counter.ENERGY and Link.C2C in card.link_capacity_bytes_s:
             continue
         if getter := first_usable(handle, *getters):
@@ -104,6 +109,7 @@ def _as_field(field: str, getter: Callable[[], object]) -> Reader:
 
 
 def _compound_readers(handle: Handle, card: Card) -> Iterator[tuple[Counter, Reader]]:
+    """The readers that fill several fields, combine several getters, or keep state between polls."""
     links = card.link_capacity_bytes_s.keys()
     if utilization := first_usable(handle, _utilization):
         yield Counter.UTILIZATION, utilization
@@ -115,7 +121,7 @@ def _compound_readers(handle: Handle, card: Card) -> Iterator[tuple[Counter, Rea
         yield Counter.MEDIA, lambda: {"media_active": any(engine() for engine in engines)}
     if Link.NVLINK in links and usable(handle, rates.nvlink_kib):
         yield Counter.NVLINK, rates.NvlinkReader(handle)
-    if usable(handle, rates.require_gpm):
+    if usable(handle, rates.require_gpm):  # GPM is the set of fine counters on Hopper and later cards.
         yield Counter.GPM, rates.GpmReader(handle, links | {Link.PCIE})
 
 
