@@ -12,9 +12,14 @@ def answers_in(reading: ServerReading, server: Server, slow: Set[tuple[Latency, 
 
     `slow` names the series, by latency and labels, whose mean over the last minute is above its target.
     """
-    requests = _count_timely(reading, server, Latency.TIME_TO_FIRST_TOKEN, slow)
+    judged_requests, timely_requests = _count_timely(reading, server, Latency.TIME_TO_FIRST_TOKEN, slow)
+    judged_tokens, timely_tokens = _count_timely(reading, server, Latency.TIME_PER_TOKEN, slow)
     return Answers(
-        reading.tokens, 0.0, *requests, *_count_timely(reading, server, Latency.TIME_PER_TOKEN, slow)
+        tokens=reading.tokens,
+        judged_requests=judged_requests,
+        timely_requests=timely_requests,
+        judged_tokens=judged_tokens,
+        timely_tokens=timely_tokens,
     )
 
 
@@ -30,6 +35,8 @@ def _count_timely(
         highest = max(percentiles, key=lambda each: each.percent)
         counted = [each for (target, _), each in reading.lateness.items() if target == highest]
         return sum(each.count for each in counted), sum(each.count - each.late for each in counted)
+    # A series with `STEPS_LABEL` is dvfsd's own timing of a reply in progress. It is left out, since the
+    # server's own series counts those tokens when the reply ends.
     counts = {
         stream: timing.count
         for stream, timing in reading.timings.items()

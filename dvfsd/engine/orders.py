@@ -12,10 +12,12 @@ from dvfsd.policy.records import Decision
 
 
 class Orders(Struct, frozen=True):
-    lever: Lever | None = None  # None leaves the GPU alone, as when it is only observed or has been lent.
+    # The driver's control that sets the cap. None leaves the GPU alone, as when it is only observed, or has
+    # been lent to a command such as `calibrate`.
+    lever: Lever | None = None
     setting: Setting = FULL_SPEED
     budgeted: bool = False  # Whether a power budget counts on its power limit.
-    reloads: int = 0  # The count of reloads so far. Each gives a lever that was refused another try.
+    reloads: int = 0  # How often the configuration was reloaded. Each time, a refused lever is tried again.
 
     def unwatched(self) -> "Orders":
         """What is left of these orders while the loop has stalled: full speed, within any power budget."""

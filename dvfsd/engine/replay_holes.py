@@ -1,4 +1,9 @@
-"""The stretches of a trace that have no rows: which of them can be bridged, and what to say of the rest."""
+"""The stretches of a trace that have no rows: which of them can be bridged, and what to say of the rest.
+
+A trace is a recorded log of GPU readings. The sampler marks a long interval between two rows as a gap, whose
+time counts as no work. A hole is a gap that is also far longer than the trace's usual interval. To bridge a
+hole is to count its time as more of the work that ran on both sides of it.
+"""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -53,7 +58,7 @@ class _Holes:
         self._before: Observation | None = None
 
     def note(self, observation: Observation) -> None:
-        """Learn how often the trace has a row. Rounding keeps the count small."""
+        """Learn how often the trace has a row. Rounding to two digits keeps the histogram small."""
         if interval_s := observation.gap.seconds if observation.gap else observation.window_s:
             self._intervals_s[float(f"{interval_s:.2g}")] += 1
 
@@ -87,6 +92,7 @@ class _Holes:
         return 0.0
 
     def _across_gap(self, before: Observation, after: Observation, usual_s: float) -> Observation:
+        """Make a usual interval or a bridged hole part of `after`. Any other hole stays a gap."""
         assert after.gap
         seconds, counted_j = after.gap.seconds, after.gap.energy_j
         if seconds > MIN_GAP_POLLS * usual_s:

@@ -1,6 +1,8 @@
 """The inference servers on the node: which GPUs each one has, and how it has done lately.
 
-A server's floor is the lowest clock that keeps its latency targets.
+A server's floor is the lowest clock that keeps its latency targets. Its page is the metrics that it serves,
+and a scrape reads that page once. A server is tied to a GPU by the configuration's `match`, or else because
+the job that listens on its port, or that asked for it, runs there.
 """
 
 import math
@@ -55,15 +57,14 @@ class _Tracked:
     server: Server
     match: Sequence[Match]
     job_id: str  # The job that asked for it, or else that of the last process found on its port.
-    control: Control
+    control: Control  # The state of the controller that sets its floor.
     peer_ids: Sequence[str] = ()  # Every job that asked for this page, as a leader and its workers do.
-    family: frozenset[int] = (
-        frozenset()
-    )  # Its processes on GPUs. Empty if they cannot be told from its job's.
+    # The pids of its own processes on GPUs. It is empty if they cannot be told from the rest of its job's.
+    family: frozenset[int] = frozenset()
     uuids: set[str] = field(default_factory=set)
     # The GPUs in `uuids` that have work, none of which is its job's.
     foreign_uuids: set[str] = field(default_factory=set)
-    user_trusted: bool = True
+    user_trusted: bool = True  # Whether the user on its port may steer the GPUs of other jobs.
     problem: str = ""  # What is wrong with its metrics page, if anything.
     due_s: float | None = None  # When its next scrape starts.
     # Its latest readings, back to when its page last had no figures.
@@ -74,6 +75,7 @@ class _Tracked:
     active_s: float = -math.inf  # When its page last showed work.
     # The mean of each latency in the last scrape that timed it.
     last_means_s: dict[Latency, float] = field(default_factory=dict)
+    # The tokens and requests that it has delivered, and that the history has not yet taken.
     unbooked: Answers = field(default_factory=Answers)
     traffic: Traffic = Traffic.REPLIES
     traffic_s: float = -math.inf  # When that was last worked out.
@@ -98,6 +100,7 @@ class _Tracked:
 
     @property
     def unloaded(self) -> bool:
+        """Whether it is a model that its router has not loaded."""
         return bool(self.recent) and self.recent[-1].unloaded
 
 
@@ -141,7 +144,8 @@ class Servers:
             own_ids = {names[each] for each in (tracked.job_id, *tracked.peer_ids) if each in names}
             if tracked.family and tracked.family.isdisjoint(pids):  # Its job does other work here.
                 continue
-            if any(matches(each, card) for each in tracked.match) if tracked.match else own_ids:
+            is_here = any(matches(each, card) for each in tracked.match) if tracked.match else bool(own_ids)
+            if is_here:
                 tracked.uuids.add(card.uuid)
                 if names and not own_ids:
                     tracked.foreign_uuids.add(card.uuid)
@@ -184,7 +188,11 @@ class Servers:
         return changed
 
     def demands(self, terms: Mapping[str, Terms]) -> dict[str, Demand]:
-        """What each server's reader needs to know of its GPUs, by url."""
+        """What each server's reader needs to know of its GPUs, by url.
+
+        A server is urgent if its readings set a clock, and busy if its GPUs have work that no other server's
+        page accounts for.
+        """
         active: dict[str, set[str]] = defaultdict(set)  # By GPU, the servers whose pages show work.
         for url, tracked in self._tracked.items():
             for uuid in tracked.uuids if self._now_s - tracked.active_s < SILENT_S else ():
@@ -290,6 +298,7 @@ def _means_s(readings: Sequence[ServerReading]) -> dict[Latency, float]:
     for reading in readings:
         for stream, timing in reading.timings.items():
             totals[stream] += timing
+    # Later items overwrite earlier ones, so each latency keeps its highest mean of the preferred kind.
     ranked = sorted(
         (STEPS_LABEL not in labels, total.seconds / total.count, latency)
         for (latency, labels), total in totals.items()

@@ -2,6 +2,9 @@
 
 The daemon's workers take it in real time, and the stepper in simulated time. A step opens the card's controls
 only when its orders name a lever, or when the journal holds a setting that must be undone.
+
+A lever is the driver's control that sets a cap. The journal is the record on disk of every setting in force,
+by which they can be undone after a crash. A claim is a file lock that lets only one process change a card.
 """
 
 import math
@@ -90,9 +93,10 @@ class GpuStep:
 
     def obey(self, orders: Orders, now_s: float) -> None:
         """Carry out the orders. A failure raises nothing: it shows in `condition`, and is retried later."""
-        done = orders == self.tried and (
-            now_s < self._retry_s or (orders.lever is None and not self._borrowed)
-        )
+        # Unchanged orders wait for their next retry. Orders to leave the card alone need no retry, unless a
+        # command has borrowed the card and its return must be noticed.
+        needs_no_retry = orders.lever is None and not self._borrowed
+        done = orders == self.tried and (now_s < self._retry_s or needs_no_retry)
         if done and not (self._actuator and self._actuator.must_wake):
             return
         before = self.setting
@@ -118,7 +122,10 @@ class GpuStep:
             self._set_at_s = self._clock_s()  # Read afresh, since a write to the driver takes time.
 
     def clear_leftovers(self, any_left: bool, now_s: float) -> None:
-        """Undo what an earlier run, a failed undo or a dead `calibrate` left, whatever the mode."""
+        """Undo what an earlier run, a failed undo or a dead `calibrate` left, whatever the mode.
+
+        `any_left` says whether the journal has such entries for this card.
+        """
         # While the actuator has a setting in force the entries are its own, even if its claim was deleted.
         if not any_left or self.setting != FULL_SPEED:
             self._restore_problem = ""

@@ -4,6 +4,9 @@ The order of precedence is: a hold, a server's latency target, the job's own cho
 bounds, the operator's rule for such jobs, the schedule, and the card's configuration. Jobs that share a GPU
 get the strictest result among them. A budget and its measure (busy time or run time) each follow that order
 by themselves.
+
+A tenant is a job on the GPU, and the GPU's occupancy lists its tenants. The lead tenant is the one whose
+budget pays for the GPU's slowdown.
 """
 
 import math
@@ -88,14 +91,18 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
     tightest = max(served, key=lambda each: (each.floor.ratio, each.serving.used))
     # A server's run time does not show what its requests lose, so even a budget is of busy time.
     terms = replace(terms, slowdown_of=SlowdownOf.BUSY_TIME)
-    # The load is a running sum, so it must stay that of one server while the tightest changes.
+    # `load` counts all that has been asked of a server so far, and only its growth is used. So it is always
+    # taken from the first server, or it would jump whenever another server became the tightest.
     terms = replace(terms, serving=replace(tightest.serving, load=served[0].serving.load))
     if not all(each.has_room_to_wake for each in served):
         terms = replace(terms, deep_idle_barred=True)
     if terms.mode is not Mode.OBSERVE:
         terms = replace(terms, clock_floor=tightest.floor, policy=PolicyName.ADAPTIVE)
     if _has_other_work(config, occupancy, served):
+        # The budget stays, and the GPU is modelled as any job's: a lower clock makes its work take longer,
+        # and no room under the target is counted on.
         return replace(terms, serving=Serving(Traffic.CLOSED_LOOP, used=1.0))
+    # With `REPLIES`, requests arrive whatever the server's speed, and each is answered token by token.
     profile = _without_floors(terms, config) if tightest.serving.traffic is Traffic.REPLIES else terms.profile
     if terms.mode is Mode.OBSERVE:
         return replace(terms, profile=profile)
@@ -118,7 +125,8 @@ def _has_other_work(config: Config, occupancy: Occupancy, served: Sequence[Serve
     """Whether the GPU also has work that is under no latency target."""
     job_ids = {each.job_id for each in served}
     others = [tenant for tenant in occupancy.tenants if tenant.job.id not in job_ids]
-    # A server that only `match` ties to the GPU is taken to be one job there, if that chose no budget itself.
+    # A server that the configuration's `match` ties to the GPU has no job id. It is taken to be one of the
+    # other jobs there, unless any of those chose a slowdown budget.
     return (
         any(each.shared for each in served)
         or len(others) > sum(not each.job_id for each in served)

@@ -1,4 +1,8 @@
-"""Policy `fixed`: each class gets its clock, whatever that costs."""
+"""Policy `fixed`: each class of work, such as compute or memory, gets the clock in the card's profile.
+
+It keeps that clock whatever slowdown it causes. On a card that is steered by its power limit, it sets the
+limit under which the work is expected to run at that clock.
+"""
 
 import math
 
@@ -46,6 +50,7 @@ def decide_fixed(gpu: Tracked) -> Decision:
     if work_class is WorkClass.IDLE:
         doing = "has just been given work" if latest.is_busy else "is idle"
         return Decision(FULL_SPEED, f"At full speed because the GPU {doing}.", cause="fixed")
+    # `uncapped` is the last observation with no cap, and `dropped_s` is when the work last changed.
     if uncapped is None or latest.end_s - max(watch.class_since_s, gpu.estimator.dropped_s) < DWELL_S:
         return Decision(FULL_SPEED, "At full speed until the class of the work settles.", cause="fixed")
     # What the work drew under another power limit says nothing of it now. And under a management controller's

@@ -1,4 +1,8 @@
-"""What keeps a GPU uncapped, whatever the policy would choose."""
+"""What keeps a GPU uncapped, whatever the policy would choose.
+
+A GPU's terms are the settings in force for it, and its watch holds its recent readings. A lever is the
+driver's control that sets a cap, and a hold is a demand for full speed.
+"""
 
 from dvfsd.config.records import PolicyName
 from dvfsd.gpu.records import FULL_SPEED, Lever
@@ -40,7 +44,10 @@ def obstacle(terms: Terms, watch: Watch) -> Decision | None:
 
 
 def is_spared(terms: Terms, seen: Observation) -> bool:
-    """Whether the clock was not dvfsd's to choose. Full speed by its own choice is part of tuning."""
+    """Whether the GPU's settings, or graphics work on it, forbade a cap.
+
+    Such time does not count as tuned. Time in which the policy itself chose full speed does.
+    """
     return _by_terms(terms) is not None or (seen.graphics and not terms.tune_graphics)
 
 

@@ -1,4 +1,7 @@
-"""A thread for each server, so that a slow one delays neither the loop nor another server."""
+"""A thread for each server, so that a slow one delays neither the loop nor another server.
+
+A scrape reads an inference server's page of metrics. A server is urgent if its readings set a clock.
+"""
 
 import math
 import threading
@@ -15,7 +18,8 @@ from dvfsd.servers.records import Demand, ServerReading
 MAX_UNTAKEN = 1024  # The loop takes readings several times a second, unless it has stalled.
 SERVER_SHARE = 0.01  # Answering dvfsd's scrapes may cost a server at most this share of a core.
 MAX_WAIT_S = 30.0  # A minute's mean needs two scrapes, whatever they cost.
-COST_SCRAPES = 5  # The quickest of this many shows what a page costs. The others also waited their turn.
+# The quickest of this many scrapes shows what a page costs, since slower ones also waited for a busy server.
+COST_SCRAPES = 5
 
 
 class Pace:
@@ -65,4 +69,6 @@ class Scrapers:
             wait_s = pace.wait_s(time.monotonic() - start_s, demand.urgent)
             if not stop.is_set():
                 self._readings.append(replace(reading, wait_s=wait_s))
+            # Each scrape starts `LEAD_S` before a multiple of `SCRAPE_S` on the wall clock. The GPUs' slow
+            # polls fall on those multiples, so the reading is in time for the same cycle of the loop.
             stop.wait(wait_s - (time.time() + LEAD_S) % SCRAPE_S)

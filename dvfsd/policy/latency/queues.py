@@ -1,6 +1,9 @@
 """The lowest clock at which a server gets through its queues in time.
 
 A request is timed only once it has left the queue, so latencies show an overload too late.
+
+`minute` is the last minute's readings of a server's metrics, oldest first. Each queue is known by its labels,
+such as its model's name. A `Tail` is the state of one percentile target.
 """
 
 import math
@@ -41,8 +44,8 @@ def needed_ratio(
 def _wait_share(labels: Labels, tails: Mapping[Key, Tail]) -> float:
     """The share of the target for the first token that a request may wait.
 
-    A mean leaves room for some to wait all of it. Under a percentile target the share follows the aim, so a
-    fuller account bears a longer wait.
+    Under a target for the mean, some requests may wait all of it. Under a percentile target the share is the
+    tail's `aim`, which grows with the number of late requests that the target could still absorb.
     """
     aims = (
         min(tail.aim, 1.0)
@@ -68,9 +71,9 @@ def _grows(minute: Sequence[ServerReading], labels: Labels) -> bool:
 def _wait_s(minute: Sequence[ServerReading], labels: Labels) -> float:
     """How long the last request in a queue will wait, if requests go on leaving it at their recent pace."""
     latest = minute[-1]
-    recent = list(takewhile(lambda each: latest.end_s - each.end_s < PACE_S, reversed(minute)))[
-        : len(minute) - 1
-    ]
+    recent = list(takewhile(lambda each: latest.end_s - each.end_s < PACE_S, reversed(minute)))
+    # The minute's oldest reading is left out, since the time that it covers has no known start.
+    recent = recent[: len(minute) - 1]
     started = sum(
         timing.count
         for reading in recent

@@ -1,4 +1,8 @@
-"""How many watts a card wants, going by what it draws and what holds it back."""
+"""How many watts a card wants, going by what it draws and what holds it back.
+
+A power budget is shared out among cards by these demands. A card's profile holds the curves of power and time
+against the clock that its model is expected to follow, for each class of work.
+"""
 
 import math
 
@@ -40,6 +44,7 @@ def demand_in(seen: Observation, terms: Terms) -> Demand:
     if seen.power_w is None:
         return UNBOUNDED
     unthrottled_w = math.inf if throttled else seen.power_w * HEADROOM
+    # The profile's clock for the fixed policy stands for the clock past which such work gets no faster.
     enough_mhz = terms.profile.fixed_clocks_mhz.get(seen.work_class)
     if not (seen.work_class in WAITING_CLASSES and enough_mhz and seen.sm_mhz):
         return Demand(unthrottled_w, unthrottled_w)
@@ -50,5 +55,6 @@ def demand_in(seen: Observation, terms: Terms) -> Demand:
 
 
 def _under_adaptive_cap(seen: Observation, terms: Terms) -> bool:
-    takes_references = terms.policy is PolicyName.ADAPTIVE and not terms.latency_sensitive
-    return takes_references and seen.setting.cap_mhz is not None and seen.work_class is not WorkClass.IDLE
+    """Whether the card works under a cap that the policy will lift now and then, to measure the work."""
+    lifts_caps = terms.policy is PolicyName.ADAPTIVE and not terms.latency_sensitive
+    return lifts_caps and seen.setting.cap_mhz is not None and seen.work_class is not WorkClass.IDLE

@@ -3,6 +3,10 @@
 Every few seconds each card's demand is filled, evenly, as far as its budgets reach. A limit comes down at
 once. It goes up only when the budget has room even if every write that is not yet confirmed goes the worse
 way, since each card's limit is written by a thread of its own, in no promised order.
+
+A card's limit as found (`found_w`) is the one that it had before dvfsd lowered it, and is the most that it is
+ever given. `asked_w` is the limit that dvfsd last requested, and `upper_bound_w` is the most that the limit
+may be, now or when a write in flight lands.
 """
 
 import math
@@ -13,9 +17,7 @@ from msgspec.structs import replace
 
 from dvfsd.base.instant import Instant
 from dvfsd.policy.power.allocate import GRAIN_W, Constraints, allocate
-from dvfsd.policy.power.budgets import (
-    room_in_w,
-)
+from dvfsd.policy.power.budgets import room_in_w
 from dvfsd.policy.power.limits import (
     PLAN_S,
     CardPower,
@@ -111,7 +113,11 @@ def _ask(
 
 
 def _tightest(uuid: str, rooms_w: Mapping[PowerBudget, float]) -> tuple[PowerBudget, float]:
-    """The card's budget with the least room, and that room. Of those that are full, the smallest."""
+    """The card's budget with the fewest watts to spare, and those watts.
+
+    Budgets tie if they could spare as many of the `GRAIN_W` steps in which watts are handed out, as full ones
+    do. The one with the fewest GPUs is then chosen.
+    """
     own = (budget for budget in rooms_w if uuid in budget.uuids)
     budget = min(own, key=lambda budget: (rooms_w[budget] // GRAIN_W, len(budget.uuids)))
     return budget, rooms_w[budget]
