@@ -15,8 +15,8 @@ from dvfsd.sampler.energy import DISAGREEMENT, disagreement
 DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
 LAPTOP_NAMES = re.compile(r"Laptop|Mobile|Max-Q Design")
 
-# The energy counter is polled this often. It moves five times in between, which is enough to show that it is
-# about right.
+# The energy counter is polled this often. The card updates it every 100 ms, so one interval spans five
+# updates, which is enough to show that it roughly agrees with the power reading.
 COMPARE_POLL_S = 0.5
 COMPARE_POLLS = 4  # A disagreement must last this many polls, so that the counter's steps cannot explain it.
 STEADY_SPREAD = 1.1  # If power varies by more than this factor, a few readings do not give its mean.
@@ -56,6 +56,10 @@ def _counter_ratio(gpu: Gpu) -> float | None:
 
 
 def _powers_off_when_unused(card: Card) -> bool:
+    """Whether the card has runtime D3, the PCI power state in which an unused card is switched off.
+
+    If the driver does not say, a laptop's card is assumed to have it.
+    """
     # The kernel writes a PCI domain with four digits, where NVML has eight.
     with suppress(OSError):
         power = (DRIVER_GPUS / card.pci_bus_id[4:].lower() / "power").read_text()

@@ -60,6 +60,7 @@ def check_fit_for_root(paths: Iterable[Path], fix: str = _BETTER_PLACE) -> None:
             status = part.stat()
             if part in HIDDEN_BY_SANDBOX:
                 raise DvfsdError(f"the service's sandbox hides {part}, and so {path}. {fix}.")
+            # The group's right to write is harmless only if the group is root's, whose id is 0.
             others_write = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
             if status.st_uid or status.st_mode & others_write:
                 raise DvfsdError(
@@ -98,11 +99,13 @@ def render_drop_in(
         argument = _unit_word(str(config_file).replace("$", "$$"))
         lines += ["ExecStart=", f"ExecStart={_unit_command(command)} run --config {argument}"]
     if state_dir != DEFAULTS.state_dir:
+        # The leading "-" lets the service start even if the directory does not exist.
         lines += ["StateDirectory=", f"ReadWritePaths={_unit_word(f'-{state_dir}')}"]
     return "\n".join(lines) + "\n"
 
 
 def render_slurm_script(name: str, command: Sequence[str], config_file: Path | None) -> str:
+    """The shipped prolog or epilog, with this installation's command and configuration file put in."""
     text = (shipped("slurm") / name).read_text(encoding="utf-8")
     if config_file:
         text = text.replace(" </dev/null", f" --config {shlex.quote(str(config_file))} </dev/null")
@@ -194,6 +197,7 @@ def _unit_command(command: Sequence[str]) -> str:
 
 
 def _unit_word(word: str) -> str:
+    """Escape one word for a systemd unit file, and quote it if it has special characters."""
     escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%")
     return escaped if shlex.quote(word) == word else f'"{escaped}"'
 

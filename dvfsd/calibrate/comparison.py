@@ -68,6 +68,7 @@ def compare_cap(
         long_enough = has_enough_work(uncapped) and has_enough_work(capped)
         return Comparison(workload, cap_mhz, measured, remark=WORK_CHANGED if long_enough else TOO_SHORT)
     impact, share = curve.at(cap_mhz), capped_share * busy_share(uncapped)
+    # `slowdown` is a share of busy time. `overlap` is the part of that delay which adds no run time.
     likeliest = impact.slowdown * (1 - impact.overlap)
     upper = curve.upper(cap_mhz) * (1 - impact.least_overlap)
     return Comparison(workload, cap_mhz, measured, share * likeliest, share * upper)

@@ -57,6 +57,7 @@ def read_stat(pid: int, proc: Path = PROC) -> Stat:
         os.close(descriptor)
     # A process chooses its own name, which may hold spaces and brackets.
     head, _, tail = line.decode(errors="replace").rpartition(")")
+    # After the name come the state (0), the parent (1), the terminal (4) and the start time (19).
     fields = tail.split()
     return Stat(head.partition("(")[2], fields[0] == "Z", int(fields[1]), int(fields[19]), fields[4] != "0")
 
@@ -114,7 +115,11 @@ class Identifier:
 
 
 def _launcher(lineage: Sequence[Process]) -> Process:
-    """The command that a shell or service manager started, of which the first process is a part."""
+    """The command that a shell or service manager started, of which the first process is a part.
+
+    It is the highest ancestor that can be reached without leaving the process's cgroup, and without meeting a
+    manager or a shell. The ranks of one parallel job thus get the same launcher, and so the same job.
+    """
     own, *ancestors = lineage
     family = list(takewhile(lambda p: p.cgroups == own.cgroups and not MANAGERS.fullmatch(p.name), ancestors))
     # A shell below a launcher of ranks is a wrapper script. Any other shell runs separate commands.

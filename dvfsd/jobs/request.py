@@ -20,6 +20,8 @@ class Allocation(Struct, frozen=True):
     def includes(self, card: Card, cards: Iterable[Card]) -> bool:
         if card.uuid in self.uuids or card.minor_number in self.minor_numbers:
             return True
+        # Slurm does not count the cards that it does not manage, so each of those before this card puts its
+        # position one below its NVML index.
         managed = self.among_minor_numbers
         left_out = [other.index for other in cards if managed and other.minor_number not in managed]
         position = card.index - sum(index < card.index for index in left_out)

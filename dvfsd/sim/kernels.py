@@ -1,4 +1,8 @@
-"""The simulator's own model of work: a roofline with a rounded knee, and power that follows voltage."""
+"""The simulator's own model of work: a roofline with a rounded knee, and power that follows voltage.
+
+In a roofline, work is limited by the SMs below some clock, called the knee, and by memory or a link above it.
+Each kind of work has a method `at`, which gives a card's power and counters while it runs at a given clock.
+"""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -49,6 +53,7 @@ class Kernel(Struct, frozen=True):
     knee: float  # The share of the boost clock at which the two take equally long.
     sharpness: float  # 1 when their times add; large when they overlap, so that the longer one decides.
     intensity: float  # A multiple of the card's core power.
+    # These are shares of the card's peak: memory bandwidth, active SMs, resident warps, and then each pipe.
     dram: float = 0.0
     sm: float = 0.98
     occupancy: float = 0.5
@@ -58,12 +63,13 @@ class Kernel(Struct, frozen=True):
     fp32: float = 0.0
     fp16: float = 0.0
     link: Link = Link.PCIE  # PCIe stands in on a card that lacks it.
-    link_share: float = 0.0
+    link_share: float = 0.0  # The share of that link's capacity that it uses.
     busy: float = 1.0  # The rest of the time the card waits for the host.
-    ripple: float = 0.001
+    ripple: float = 0.001  # The relative size of the noise in its readings.
 
     def relative_time(self, clock_share: float) -> float:
         """Its time at this share of the boost clock, relative to its time at the boost clock."""
+        # The time is the p-norm of the SMs' time (knee / clock) and the other time (1), with p = sharpness.
         at_clock = (self.knee / clock_share) ** self.sharpness + 1
         return float((at_clock / (self.knee**self.sharpness + 1)) ** (1 / self.sharpness))
 
@@ -104,6 +110,7 @@ class Kernel(Struct, frozen=True):
             c2c_bytes_s=traffic if link is Link.C2C else 0.0,
             ripple=self.ripple,
         )
+        # A lower clock lengthens the time that the kernel runs, but not the wait for the host.
         running_s = self.busy / speed
         return blend(running, IDLE.at(spec, sm_mhz), running_s / (running_s + 1 - self.busy))
 
@@ -143,8 +150,12 @@ KERNELS = {
 
 
 def ladder(spec: CardSpec, flop_per_byte: float) -> Kernel:
-    """A memory stream with this much single-precision arithmetic on each byte."""
+    """A memory stream with this much single-precision arithmetic on each byte.
+
+    Calibration runs a ladder of these, from memory-bound to compute-bound.
+    """
     stream, arithmetic = KERNELS["stream"], KERNELS["fp32"]
+    # The balance is the time that the arithmetic takes over the time that the memory traffic takes.
     balance = flop_per_byte * stream.bytes_s(spec) / arithmetic.flop_s(spec)
     stream_share, arithmetic_share = min(1 / balance, 1), min(balance, 1)
     return replace(

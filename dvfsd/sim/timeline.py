@@ -1,4 +1,8 @@
-"""A card's recent past, as intervals of constant activity, so that steady work costs nothing to advance."""
+"""A card's recent past, as intervals of constant activity, so that steady work costs nothing to advance.
+
+An `Activity` is a tuple of rates, such as power and the busy share. Each interval stores their integrals up
+to its start, so the mean between any two times is a difference of two integrals, divided by the time.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,6 +12,7 @@ from msgspec import Struct
 
 from dvfsd.sim.work import Activity
 
+# These are two positions in an Activity. The ripple is the relative size of the noise in a reading.
 _POWER, _RIPPLE = map(Activity._fields.index, ("power_w", "ripple"))
 
 
@@ -37,6 +42,7 @@ class Timeline:
         self._memory_s = memory_s
 
     def switch(self, now_s: float, activity: Activity) -> None:
+        """Begin a new activity, and forget the intervals that ended more than `memory_s` ago."""
         latest = self._intervals[-1]
         if activity == latest.activity:
             return
@@ -64,7 +70,7 @@ class Timeline:
         return mean_between(self.mark(start_s), self.mark(end_s))
 
     def mean_power(self, start_s: float, end_s: float) -> tuple[float, float]:
-        """The watts and the ripple of `mean`, which are all that each poll's power readings need."""
+        """A faster `mean` for the power and the ripple alone, which are all that a power reading needs."""
         first, last, span_s = self._interval(start_s), self._interval(end_s), end_s - start_s
         if first is self._intervals[-1]:
             return first.activity.power_w, first.activity.ripple

@@ -35,13 +35,14 @@ class World:
         self.jobs: dict[int, Job] = {}  # By pid.
         self._clock = clock
         self._lock = threading.RLock()
+        # This is a heap of times and actions. The serial number keeps events of the same time in order.
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         self._started = count()
         self._runs: dict[SimCard, Run] = {}
         # The number of each run's latest event. Its earlier events are ignored.
         self._due: dict[Run, int] = {}
-        self._sequels: dict[Run, Callable[[], None]] = {}
+        self._sequels: dict[Run, Callable[[], None]] = {}  # What to call when each run ends.
 
     def add_node(self, specs: Sequence[CardSpec]) -> "SimNode":
         with self.present():
@@ -116,6 +117,7 @@ class World:
             card.run(card.empty_point(), self.now_s)
 
     def _plan(self, run: Run) -> None:
+        """Set a run's cards going at their present clocks, and schedule its next change, or end the run."""
         again_s = run.plan(self.now_s)
         if again_s is None:
             self.stop(run)
@@ -210,6 +212,7 @@ class SimControls:
 
     @contextmanager
     def _changing(self, lever: Lever, *, valid: bool) -> Iterator[None]:
+        """Refuse a setting as the driver would, or else let it take effect after `SETTING_DELAY_S`."""
         spec = self._card.spec
         what = lever.value.replace("_", " ")
         if not (spec.lowest_mem_mhz if lever is Lever.MEMORY_LOCK else lever in spec.levers):

@@ -1,4 +1,8 @@
-"""Measuring a kernel on several GPUs at once, by reads alone."""
+"""Measuring a test kernel's speed and power on several GPUs at once, without changing any setting.
+
+A rig is the node under test, with its driver and its source of time. A runner runs kernels on one GPU, and a
+tally is the work that it has finished so far.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -43,8 +47,8 @@ class Measurement(Struct, frozen=True):
     temperature_celsius: float | None  # The highest.
     throttled_ratio: float | None  # The share of the time that it was throttled for any reason.
     thermal_ratio: float | None  # The share of the time that it was throttled for heat.
-    built_for: WorkClass | None
-    work_class: WorkClass = field(name="class")
+    built_for: WorkClass | None  # The class of work that the kernel is meant to be.
+    work_class: WorkClass = field(name="class")  # The class that dvfsd most often took it for.
 
 
 class Failure(Struct, frozen=True):

@@ -1,4 +1,8 @@
-"""From a sweep of one card to each class's curve and clocks."""
+"""From a sweep of one card to each class's curve and clocks.
+
+A sweep runs several workloads at a range of clocks. A curve gives power and time at each clock, relative to
+the top clock. A class is a kind of work, such as compute or memory, and its curve pools its workloads'.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +19,8 @@ from dvfsd.config.records import CurvePoint, WorkClass
 
 Curve = tuple[CurvePoint, ...]
 
-CLASSIFY_AT_SHARE = 0.7  # Work is classed by its slowdown at this share of the top clock, its usual best.
+# Work is classed by its slowdown at this share of the top clock, near which its energy is usually least.
+CLASSIFY_AT_SHARE = 0.7
 COMPUTE_BOUND = 0.6  # Work counts as compute if at least this share of its time follows the clock.
 MEMORY_BOUND = 0.25  # Work may count as memory if at most this share of its time follows the clock.
 MEMORY_TRAFFIC = 0.5  # Work that uses less than this share of peak bandwidth is not waiting for memory.
@@ -27,8 +32,8 @@ KNEE_SLOPE = 0.5  # Idle power has levelled off where it falls less than half as
 
 class ClassFit(Struct, frozen=True):
     curve: Curve
-    min_mhz: int
-    fixed_mhz: int | None  # None for full speed.
+    min_mhz: int  # The lowest clock worth setting, since a lower one would save next to nothing more.
+    fixed_mhz: int | None  # The clock that the fixed policy sets, or None for full speed.
     workloads: int = 0  # The number of workloads that were measured.
 
 
@@ -122,6 +127,7 @@ def _classes(runs: Sequence[SweepRow], curve: Curve) -> list[WorkClass]:
 
     Work of unknown class may well follow the clock, so `unknown` learns from `compute` too.
     """
+    # A workload may declare its class in its name, as in "memory/stream".
     declared, slash, _ = runs[0].workload.lower().partition("/")
     known = slash and declared in {work_class.value for work_class in WorkClass}
     work_class = WorkClass(declared) if known else _class_from_behaviour(runs, curve)
@@ -131,6 +137,7 @@ def _classes(runs: Sequence[SweepRow], curve: Curve) -> list[WorkClass]:
 def _class_from_behaviour(runs: Sequence[SweepRow], curve: Curve) -> WorkClass:
     top_mhz = curve[-1].sm_mhz
     lowered = point_at(curve, max(curve[0].sm_mhz, round(CLASSIFY_AT_SHARE * top_mhz)))
+    # This is the share of its time that follows the clock: 1 if it slowed as much as the clock did.
     clock_bound = (lowered.relative_time - 1) / (top_mhz / lowered.sm_mhz - 1)
     if clock_bound >= COMPUTE_BOUND:
         return WorkClass.COMPUTE
@@ -156,5 +163,6 @@ def _knee_mhz(curve: Curve) -> int:
 
     Below it the voltage has stopped falling, and a lower cap would only slow the start of new work.
     """
+    # Power less a line of this slope is least where the curve becomes flatter than the line.
     slope = KNEE_SLOPE * (1 - curve[0].relative_power) / (curve[-1].sm_mhz - curve[0].sm_mhz)
     return min(reversed(curve), key=lambda point: point.relative_power - slope * point.sm_mhz).sm_mhz

@@ -1,4 +1,7 @@
-"""The parts of a Pod that dvfsd reads, and the request that it makes."""
+"""The parts of a Pod that dvfsd reads, and the `Request` that says what the pod asks of dvfsd.
+
+A run is a group of pods that work as one distributed job, such as the workers of a PyTorchJob.
+"""
 
 import re
 from collections.abc import Mapping
@@ -63,6 +66,7 @@ def pod_request(document: Mapping[str, Any]) -> Request:
         spans_nodes=COMPLETION_INDEX in metadata.annotations if kind == "Job" else bool(kind),
         namespace=metadata.namespace,
         pod=metadata.name,
+        # A pod's author can write any annotation, so only a valid pod name is accepted.
         leader=leader if re.fullmatch(r"[a-z0-9.-]{1,253}", leader) else "",
         labels=metadata.labels,
     )
