@@ -88,6 +88,8 @@ class EngineNames(Struct, frozen=True):
     sleeps: bool = False  # It can unload its model when idle, and a scrape would keep it awake.
     patience_s: float = 5.0  # For how long it may work with no new latency before it gets full speed.
     caveat: str = ""  # This tells the operator in which cases it records no latency.
+    prefill_latencies: frozenset[Latency] | None = None  # What its prefill workers measure, if that is known.
+    described: bool = False  # These names are the operator's, and so may be mistyped.
     how_to_add_an_edge: str = "in the engine's settings, if it allows"
 
 

@@ -113,6 +113,7 @@ class ServerEngine(Struct, frozen=True):
             waiting=listed(self.waiting),
             running=listed(self.running),
             steps=listed(self.steps),
+            described=True,
         )
 
 
@@ -130,6 +131,14 @@ class ServerTarget(Struct, frozen=True):
         for latency in self.server.strictest_s:
             if self.engine and not getattr(self.engine, latency.value):
                 raise InputError(f"its engine names no metric for the target {latency.value}. Add one.")
+        for target in self.server.percentiles if self.engine else ():
+            time, slash, _ = getattr(self.engine, target.latency.value).partition(" / ")
+            # Where the time is a histogram's sum, the buckets are found beside it.
+            if slash and not time.partition("{")[0].endswith("_sum"):
+                raise InputError(
+                    f"p{target.percent:g} needs a histogram, and its engine gives {target.latency.value} "
+                    "as two counters. Name a histogram there, or make the target a mean."
+                )
 
     @property
     def server(self) -> Server:

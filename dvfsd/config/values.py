@@ -24,6 +24,7 @@ _NUMBER = r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)"
 _EXPONENT = r"(?:e[-+]?[0-9]{1,3})?"
 _UNITS_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(min|[smhd]) ?")
+_KEYED_TARGET = re.compile(r"[{\s]*(mean|p[0-9.]+)[\s:=]", re.IGNORECASE)  # The start of "p99: 500ms".
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 _Choice = TypeVar("_Choice", bound=Enum)
@@ -95,6 +96,11 @@ def format_wait(seconds: float) -> str:
 
 def parse_latency(text: str) -> float:
     """Parse a latency into seconds. A bare number is refused, since 25 could be meant in either unit."""
+    if _KEYED_TARGET.match(text):
+        raise InputError(
+            f"{quoted(text)} is read as one value, not as a key and its latency. "
+            "Write it like {p99: 500ms}, with no quotes and a space after the colon."
+        )
     found = re.fullmatch(rf"({_NUMBER})\s*(ms|s)", text.strip().lower())
     if not found:
         raise InputError(f"{quoted(text)} is not a latency. Write it with its unit, like 25ms or 1.5s.")
@@ -109,19 +115,29 @@ def parse_statistic(text: str) -> str:
     word = text.strip().lower()
     if word == "mean":
         return word
+    if re.search(r":\S", word):  # YAML takes all of "p99:500ms" for a key.
+        raise InputError(f"{quoted(text)} has no space after its colon. Write it like {{p99: 500ms}}.")
     if not re.fullmatch(r"p[0-9]{1,2}(\.[0-9]{1,4})?", word) or not float(word[1:]):
         raise InputError(
             f"{quoted(text)} is neither mean nor a percentile. Write one like p95, p99 or p99.9."
         )
-    return f"p{float(word[1:]):g}"
+    if (percent := float(word[1:])) < 1:
+        meant = f"p{100 * percent:g} for the quantile {percent:g}" if percent >= 0.01 else "one like p99"
+        raise InputError(f"{quoted(text)} is ambiguous, since a percentile is out of 100. Write {meant}.")
+    return f"p{percent:g}"
 
 
 def parse_targets(text: str) -> float | dict[str, float]:
     """A mean, or on one line what the configuration takes as keys: "{mean: 25ms, p95: 50ms}"."""
-    if not re.search("[:=]", text):
+    if not (re.search("[:=]", text) or _KEYED_TARGET.match(text)):
         return parse_latency(text)
-    pairs = [item.replace("=", ":").partition(":") for item in text.strip("{} ").split(",")]
-    targets = {parse_statistic(key): parse_latency(value) for key, _, value in pairs}
+    pairs = [re.split("[:=]", item) for item in text.strip("{} ").split(",")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise InputError(
+            f"{quoted(text)} needs a colon in each target, and a comma between two. "
+            'Write it like "mean: 25ms, p95: 50ms".'
+        )
+    targets = {parse_statistic(key): parse_latency(value) for key, value in pairs}
     if len(targets) < len(pairs):
         raise InputError(f"{quoted(text)} repeats a key. Keep one.")
     return _few(targets)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from dvfsd.config.records import EngineNames
+from dvfsd.config.records import EngineNames, Latency
 
 # The time per token goes by the first of these names. vLLM and SGLang both once used the second.
 _PER_TOKEN = ("inter_token_latency_seconds", "time_per_output_token_seconds")
@@ -18,7 +18,7 @@ VLLM = EngineNames(
     waiting=('num_requests_waiting_by_reason{reason="capacity"}', "num_requests_waiting"),
     running=("num_requests_running",),
     times_steps=True,
-    caveat="A prefill worker has only a time to first token.",
+    prefill_latencies=frozenset({Latency.TIME_TO_FIRST_TOKEN}),
     how_to_add_an_edge="with vLLM's custom_histogram_buckets",
 )
 SGLANG = EngineNames(
@@ -31,7 +31,8 @@ SGLANG = EngineNames(
     running=("num_running_reqs",),
     repeating_labels=frozenset({"tp_rank", "pp_rank", "moe_ep_rank"}),
     subtotal_labels=frozenset({"priority"}),
-    caveat="SGLang times nothing on a prefill worker, and no tokens of a short reply that is not streamed.",
+    caveat="SGLang times no tokens of a short reply that is not streamed.",
+    prefill_latencies=frozenset(),
     how_to_add_an_edge="with --bucket-time-to-first-token or --bucket-inter-token-latency",
 )
 LLAMA_CPP = EngineNames(

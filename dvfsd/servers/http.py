@@ -266,4 +266,7 @@ def _status_problem(status: int) -> str:
         return f"it answers with a redirect ({status}), which dvfsd never follows. Give the final url."
     if status == HTTPStatus.SERVICE_UNAVAILABLE:
         return f"it answers with status {status}. It may still be loading its model: see its log."
+    # llama.cpp answers "not implemented" when it was started without its metrics.
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.NOT_IMPLEMENTED:
+        return f"it answers with status {status}, so it has failed, or a proxy before it has. See its log."
     return f"it answers with status {status}. {HOW_TO_ENABLE}"

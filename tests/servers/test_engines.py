@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter, deque
+from contextlib import nullcontext
 from random import Random
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.config.load import load_config
 from dvfsd.config.records import Latency
-from dvfsd.config.schema import Match, ServerTarget
+from dvfsd.config.schema import Match, ServerEngine, ServerTarget
 from dvfsd.servers.reader import SCRAPE_S, NotLoadedError
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import IDLE, KERNELS
@@ -143,6 +144,42 @@ def test_counters_that_freeze_lift_the_cap_until_they_move_again(start):
     node.page.script = healthy
     node.run(30)
     assert (node.page.stretch > 1.5, server_of(node).problem) == (True, "")
+
+
+def test_only_a_page_like_a_prefill_workers_is_told_about_those(start):
+    def ordinary(page):
+        healthy(page)
+        page.observe(f"vllm:{FIRST}", 0.05)
+
+    node = start(ordinary)
+    node.run(5)
+    node.page.script = lambda page: None
+    node.run(10)
+    assert "has hung" in server_of(node).problem
+    assert "prefill" not in server_of(node).problem
+    node = start(only_first_tokens)
+    node.run(10)
+    assert "A prefill worker has only" in server_of(node).problem
+
+
+@pytest.mark.parametrize(
+    ("hung", "named"),
+    [
+        ({5}, "latency for engine='5' in"),
+        (range(5), "for engine='0', engine='1', engine='2' and 2 more in"),
+        (range(8), "latency in"),
+    ],
+)
+def test_the_engines_that_hang_are_named_unless_all_do(start, hung, named):
+    def script(page):
+        for engine in range(8):
+            labels = f'{{engine="{engine}",model_name="a",other="{engine}"}}'
+            page.observe(f"vllm:{PER_TOKEN}", 0.005, 0 if engine in hung else 20, labels)
+            page.values[f"vllm:num_requests_running{labels}"] = 1
+
+    node = start(script)
+    node.run(10)
+    assert named in server_of(node).problem
 
 
 def test_one_model_that_freezes_is_not_hidden_by_another(start):
@@ -384,3 +421,63 @@ def test_a_description_that_cannot_work_is_refused(tmp_path, series, cause):
     (tmp_path / "config.yaml").write_text(DESCRIBED % series)
     with pytest.raises(InputError, match=cause):
         load_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize(("series", "refused"), [("a / b", True), ("a", False), ("a_sum / a_count", False)])
+def test_a_percentile_needs_a_described_latency_that_can_be_a_histogram(tmp_path, series, refused):
+    (tmp_path / "config.yaml").write_text((DESCRIBED % series).replace("25ms", "{p99: 25ms}"))
+    with pytest.raises(InputError, match="p99 needs a histogram") if refused else nullcontext():
+        load_config(tmp_path / "config.yaml")
+
+
+NAMES = {
+    "time_per_token": "gap",
+    "time_to_first_token": "first",
+    "tokens": "tokens_total",
+    "waiting": 'jobs{state="waiting"}',
+    "running": 'jobs{state="running"}',
+    "steps": "steps_total",
+}
+
+
+def ours(page):
+    page.observe("gap", 0.005 * page.stretch)
+    page.observe("first", 0.05, 1)
+    page.values.update({"tokens_total": 21, "steps_total": 20})
+    page.values[NAMES["waiting"]], page.values[NAMES["running"]] = 0, 1
+
+
+def described(names):
+    return {"time_per_token": TARGET_S, "engine": ServerEngine("Ours", **names)}
+
+
+@pytest.mark.parametrize(
+    ("key", "names"),
+    [
+        *((key, NAMES | {key: "typo"}) for key in NAMES),
+        ("waiting", NAMES | {"waiting": 'jobs{state="wating"}'}),
+        ("time_per_token", {"time_per_token": "typo", "running": NAMES["running"]}),
+    ],
+)
+def test_a_mistyped_series_means_full_speed_and_is_named(start, key, names):
+    node = start(ours, **described(names))
+    assert (set(stretches(node, 20)), node.decisions[0].cause) == ({1}, "latency_unmeasured")
+    assert server_of(node).problem.startswith(f"its page lacks {names[key]} (`{key}`). Correct that name")
+
+
+def test_a_described_series_may_be_absent_until_the_first_request(start):
+    node = start(lambda page: page.values.update({NAMES["running"]: 0}), work=IDLE, **described(NAMES))
+    node.run(20)
+    assert server_of(node).up
+    node.page.script = ours
+    assert all(node.run(SCRAPE_S) or server_of(node).up for _ in range(20))
+
+
+def test_a_described_prefill_worker_need_not_show_the_series_of_decoding(start):
+    def script(page):
+        page.observe("first", 0.05, 5)
+        page.values.update({"tokens_total": 5, NAMES["waiting"]: 0, NAMES["running"]: 0})
+
+    node = start(script, **described(NAMES) | BOTH)
+    node.run(30)
+    assert (node.page.stretch > 1, server_of(node).problem) == (True, "")

@@ -173,6 +173,7 @@ def test_no_redirect_is_followed_and_no_proxy_is_used(monkeypatch):
         (answer(b"", 501), "llama.cpp with --metrics"),
         (answer(b"", 401), "key_file"),
         (answer(b"", 503), "loading"),
+        (answer(b"", 500), "it has failed, or a proxy before it has. See its log."),
         (answer(b"page", **{"Content-Encoding": "zstd"}), "not with gzip or deflate"),
         (answer(gzip.compress(PAGE)[:-9]), "cannot be unpacked"),
         (answer(b"half", **{"Content-Length": "8"}), "cut short"),

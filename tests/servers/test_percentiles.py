@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 
+from dvfsd.base.errors import InputError
 from dvfsd.cli import status_text
+from dvfsd.config.load import load_config
 from dvfsd.config.records import Latency
 from dvfsd.config.schema import ServerTarget
 from dvfsd.daemon.control.status import node_status
@@ -90,3 +92,21 @@ def test_a_target_on_the_lowest_edge_saves_too(tmp_path):
     node, late = run(tmp_path, Latency.TIME_PER_TOKEN, "p90", 0.01, lambda _: 2.0, 120)
     assert late <= 0.1
     assert node.engine.snapshot().servers[0].floor.ratio < 0.8
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        ("{p0.99: 1s}", "ambiguous.*Write p99 for the quantile 0.99"),
+        ("{p0.999: 1s}", "Write p99.9 for"),
+        ("{p0.001: 1s}", "ambiguous.*Write one like p99"),
+        ("{p99:500ms}", "no space after its colon"),
+        ('"p99: 500ms"', "one value.*no quotes"),
+        ("p99:500ms", "a space after the colon"),
+        ("{p99: 500}", "with its unit"),
+    ],
+)
+def test_a_miswritten_percentile_is_refused_with_its_cause(tmp_path, written, cause):
+    (tmp_path / "config.yaml").write_text(f"servers:\n  - url: {URL}\n    time_per_token: {written}\n")
+    with pytest.raises(InputError, match=cause):
+        load_config(tmp_path / "config.yaml")
