@@ -237,8 +237,9 @@ def _server(server: ServerStatus) -> list[str]:
     if server.joules_per_token is not None:
         figures.append(f"{server.joules_per_token:.3g} J per token")
     about = ", ".join([server.engine or "not loaded", *([_named(server.gpus)] if server.gpus else [])])
+    called = f"{server.name} at {server.url}" if server.name else server.url
     advice = dict.fromkeys(each.advice for each in server.percentiles if each.advice)
-    return [f"Server {server.url} ({about}): {', '.join(figures)}.", *advice]
+    return [f"Server {called} ({about}): {', '.join(figures)}.", *advice]
 
 
 def _percentile(status: PercentileStatus) -> str:

@@ -27,6 +27,8 @@ class FloorCause(str, Enum):
     MISSED = "latency_missed"
     QUEUE = "queue"
     UNMEASURED = "latency_unmeasured"
+    OVERDRAWN = "latency_debt"  # More requests have been late than a percentile allows so far.
+    FEW_REQUESTS = "few_requests"  # Too few have been seen to judge a percentile.
 
 
 class ClockFloor(Struct, frozen=True):

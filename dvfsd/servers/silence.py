@@ -203,7 +203,7 @@ def _caveat(section: Section, latency: Latency | None) -> str:
 
     Prefill workers are mentioned only if the page looks like one's, and one would be silent in this way.
     """
-    engine, timed = section.engine, {each for each in Latency if _count(section, each)}
+    engine, timed = section.engine, frozenset(each for each in Latency if _count(section, each))
     if timed == engine.prefill_latencies and not timed:
         return f"{engine.name} times nothing on a prefill worker. "
     if timed == engine.prefill_latencies and latency is PER_TOKEN:

@@ -371,6 +371,27 @@ def test_an_idle_server_is_not_blamed_for_its_neighbours_work(start):
     assert server_of(node).problem == ""
 
 
+def test_the_reason_tells_too_few_requests_from_a_debt_of_late_ones(start):
+    def serving(seconds, count):
+        return lambda page: page.observe(f"vllm:{FIRST}", seconds, count)
+
+    node = start(serving(0.02, 0), time_to_first_token={"p99": 0.25})
+    for count, seconds in ((0, 4), (1, 10)):
+        node.page.script = serving(0.02, count)
+        node.run(seconds)
+        assert node.decisions[0].cause == "few_requests"
+        assert "too few requests have been seen to judge the target of 250ms" in node.decisions[0].reason
+    node.page.script = serving(0.02, 10)
+    node.run(30)
+    assert max(stretches(node, 10)) > 1
+    node.page.script = serving(0.4, 10)
+    node.run(2)
+    node.page.script = serving(0.02, 10)
+    node.run(10)
+    assert (node.page.stretch, node.decisions[0].cause) == (1, "latency_debt")
+    assert "to make up for earlier requests that missed the target" in node.decisions[0].reason
+
+
 def test_a_rare_models_percentile_is_not_hidden_by_a_busier_model(start):
     def script(page):
         page.observe(f"vllm:{FIRST}", 0.02, 1000, '{model_name="a"}')

@@ -30,7 +30,7 @@ def status(**changes):
 def test_status_has_each_latency_beside_its_target():
     figures = "12ms per token (target 25ms, 52% room), 1.23s to first token, "
     figures += "0.4% over 5s to first token (target p99 5s), 0.5 J per token."
-    assert f"Server http://127.0.0.1:8000/metrics (vLLM, GPU 0): {figures}" in status()
+    assert f"Server chat at http://127.0.0.1:8000/metrics (vLLM, GPU 0): {figures}" in status()
     assert "30ms per token (target 25ms, missed)" in status(means_s={Latency.TIME_PER_TOKEN: 0.03})
     assert "unknown time per token (target 25ms), no recent time to first" in status(means_s={}, tails={})
 
@@ -38,6 +38,7 @@ def test_status_has_each_latency_beside_its_target():
 def test_status_names_a_servers_problem():
     shown = status(up=False, problem="it does not answer.")
     assert "not tuned to its target, so its GPUs, if known, get full speed: it does not answer." in shown
+    assert "the server chat at http://127.0.0.1:8000/metrics is not" in shown
     assert "per token" not in shown
 
 

@@ -76,7 +76,8 @@ def summary(snapshot: Snapshot) -> str:
 
 def without_target(server: Server, problem: str) -> str:
     outcome = "is not tuned to its target, so its GPUs, if known, get full speed"
-    return f"the server {server.url} {outcome}: {problem}"
+    called = f"{server.name} at {server.url}" if server.name else server.url
+    return f"the server {called} {outcome}: {problem}"
 
 
 def cause_of(problem: str) -> str:

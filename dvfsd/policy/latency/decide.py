@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from dvfsd.base.instant import Instant
+from dvfsd.config.records import Latency
 from dvfsd.config.values import format_latency
 from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.adaptive.slots import RARE_ROUNDS, STEP_S, slot_at
@@ -46,7 +47,7 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
     if math.isinf(least_mhz):
         return lifted(Cause.NO_SAVING, " because no lower clock is expected to save energy")
     if cap_mhz is None:
-        return lifted(Cause.NO_SAVING, f" because no lower clock is known to keep the target of {target}")
+        return lifted(*_why_no_cap(floor, target))
     if _in_reference(terms.team, served, now):
         return lifted(Cause.REFERENCE, " for a few seconds, to measure what the cap saves")
     which = _which_clock(terms, floor_mhz, least_mhz)
@@ -54,6 +55,15 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
     span = " in the long run" if floor.percent else ""
     reason = f"Capped at {cap_mhz} MHz, {which} to keep the server's target of {target}{span}."
     return Decision(Setting(cap_mhz), reason, cause=floor.cause.value)
+
+
+def _why_no_cap(floor: ClockFloor, target: str) -> tuple[Cause | FloorCause, str]:
+    counted = "tokens" if floor.latency is Latency.TIME_PER_TOKEN else "requests"
+    if floor.cause is FloorCause.OVERDRAWN:
+        return floor.cause, f" to make up for earlier {counted} that missed the target of {target}"
+    if floor.cause is FloorCause.FEW_REQUESTS:
+        return floor.cause, f" because too few {counted} have been seen to judge the target of {target}"
+    return Cause.NO_SAVING, f" because no lower clock is known to keep the target of {target}"
 
 
 def _which_clock(terms: Terms, floor_mhz: float, least_mhz: float) -> str:

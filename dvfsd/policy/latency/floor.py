@@ -83,9 +83,11 @@ def unmeasured(server: Server, before: Control | None = None) -> Control:
 def advance(control: Control, server: Server, minute: Sequence[ServerReading], cap_ratio: float) -> Control:
     """Take in the last of a minute's readings. `cap_ratio` is the cap in force, which is 1 for none."""
     latest, level, before = minute[-1], control.level, control.floor
-    tails = advance_tails(control.tails, latest, cap_ratio)
+    uncapped = cap_ratio == before.ratio == 1 and _is_past_cap(latest, control.moved_s)
+    tails = advance_tails(control.tails, latest, cap_ratio, uncapped=uncapped)
     if before.cause is FloorCause.UNMEASURED:
-        return Control(replace(before, cause=FloorCause.TARGET), moved_s=latest.end_s, tails=tails)
+        floor = _explained(replace(before, cause=FloorCause.TARGET), server, tails, latest, uncapped=False)
+        return Control(floor, moved_s=latest.end_s, tails=tails)
     targets_s = _mean_targets_s(minute, server)
     shares = _shares(minute, targets_s) if targets_s else {}
     used, overrun = (max(each) for each in zip((0.0, 0.0), *shares.values(), strict=True))
@@ -100,6 +102,8 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
         if used > 1 and before.ratio == 1 and _missed(minute, worst, floor.target_s, control.moved_s):
             floor = replace(floor, cause=FloorCause.MISSED)
     floor = _with_tails(floor, tails)
+    if floor.ratio == 1:
+        floor = _explained(floor, server, tails, latest, uncapped=uncapped)
     ratio = math.ceil(floor.ratio * STEPS) / STEPS
     if latest.end_s - control.moved_s < DWELL_S:
         ratio = max(ratio, before.ratio)
@@ -130,10 +134,32 @@ def _remembered(burst_level: float, needed: float, seconds: float, *, fresh: boo
 
 def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:
     for (target, _), tail in tails.items():
-        if tail.level > floor.ratio or tail.missed:
-            cause = FloorCause.MISSED if tail.missed else FloorCause.TARGET
-            floor = ClockFloor(tail.level, cause, target.latency, target.seconds, target.percent)
+        if tail.level > floor.ratio:
+            floor = ClockFloor(tail.level, FloorCause.TARGET, target.latency, target.seconds, target.percent)
     return floor
+
+
+def _explained(
+    floor: ClockFloor, server: Server, tails: Mapping[Key, Tail], latest: ServerReading, *, uncapped: bool
+) -> ClockFloor:
+    """A floor at full speed, with its cause if a percentile target is that. Its height stays as it is."""
+    missed = [target for (target, _), tail in tails.items() if uncapped and tail.missed]
+    overdrawn = [target for (target, _), tail in tails.items() if tail.overdrawn]
+    unjudged = [target for (target, _), tail in tails.items() if not tail.is_judged]
+    if not any(STEPS_LABEL in labels for _, labels in latest.timings):  # Steps stand in for a histogram.
+        seen = {target.latency for target, _ in tails} | latest.excused
+        unjudged += [target for target in server.percentiles if target.latency not in seen]
+    if missed:
+        cause, target = FloorCause.MISSED, missed[0]
+    elif floor.cause is not FloorCause.TARGET:  # A queue, or a mean that is missed, matters more.
+        return floor
+    elif overdrawn:
+        cause, target = FloorCause.OVERDRAWN, overdrawn[0]
+    elif unjudged:
+        cause, target = FloorCause.FEW_REQUESTS, unjudged[0]
+    else:
+        return floor
+    return ClockFloor(floor.ratio, cause, target.latency, target.seconds, target.percent)
 
 
 def _mean_targets_s(minute: Sequence[ServerReading], server: Server) -> dict[_Stream, float]:
@@ -174,8 +200,13 @@ def _sink_per_s(minute: Sequence[ServerReading], targets_s: Mapping[Latency, flo
     return min(SINK_PER_S, SINK_PER_LAG * level / lag_s) if lag_s else SINK_PER_S
 
 
+def _is_past_cap(reading: ServerReading, lifted_s: float) -> bool:
+    """Whether a reading's requests came so long after the cap was lifted that it did not delay them."""
+    return reading.end_s - reading.lag_s > lifted_s + MISSED_S
+
+
 def _missed(minute: Sequence[ServerReading], stream: _Stream, target_s: float, lifted_s: float) -> bool:
     """Whether the stream is over its target even in the requests that ran wholly at full speed."""
-    uncapped = (each for each in minute if each.end_s - each.lag_s > lifted_s + MISSED_S)
+    uncapped = (each for each in minute if _is_past_cap(each, lifted_s))
     total = sum((each.timings.get(stream, Timing()) for each in uncapped), Timing())
     return total.seconds > target_s * total.count

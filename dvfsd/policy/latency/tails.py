@@ -85,7 +85,7 @@ class Tail(Struct, frozen=True):
     cap_ratio: float = 1.0  # The one cap that would have made as many of the window's requests late.
     credit: float = 0.0  # How many late requests the account could still pay for.
     loan: float = 0.0  # How many more the other replicas' accounts would pay for.
-    uncapped_credit: float = 0.0  # The balance since the last cap was lifted, but never above 0.
+    uncapped_credit: float = 0.0  # The balance of the requests that no cap has delayed, but never above 0.
     quota: float = WINDOW_LATE
     correction: float = math.inf  # The clock at which the aim would be met, as a share of `cap_ratio`.
     used: float = 1.0  # The same for the usual aim.
@@ -93,6 +93,11 @@ class Tail(Struct, frozen=True):
     @property
     def is_opening(self) -> bool:
         return self.heard_s - self.began_s < OPENING_S
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether its window has had enough requests to show a clock that keeps the target."""
+        return math.isfinite(self.correction)
 
     @property
     def spendable(self) -> float:
@@ -143,8 +148,13 @@ class _Pool(Struct, frozen=True):
         return min(LOAN_PER_LATE * others_late, MAX_LOAN * tail.quota, self.mean_credit - tail.credit)
 
 
-def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float) -> Mapping[Key, Tail]:
-    """Take in one reading. `cap_ratio` is the cap in force, as a share of the top clock."""
+def advance_tails(
+    tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: float, *, uncapped: bool
+) -> Mapping[Key, Tail]:
+    """Take in one reading. `cap_ratio` is the cap in force, as a share of the top clock.
+
+    `uncapped` says that the reading's requests waited and ran wholly at full speed.
+    """
     if not reading.lateness:
         return tails
     kept = {key: tail for key, tail in tails.items() if reading.end_s - tail.heard_s < FORGOTTEN_S}
@@ -153,7 +163,7 @@ def advance_tails(tails: Mapping[Key, Tail], reading: ServerReading, cap_ratio: 
         tail = _with_window(
             tails.get(key) or Tail(reading.end_s, reading.end_s), share, new, reading, cap_ratio
         )
-        kept[key] = tail if tail.is_opening else _with_account(tail, share, new, capped=cap_ratio < 1)
+        kept[key] = tail if tail.is_opening else _with_account(tail, share, new, capped=not uncapped)
     for keys in _replicas(kept):
         pool = _Pool.of([kept[key] for key in keys])
         for key in keys:

@@ -7,8 +7,9 @@ import pytest
 
 from dvfsd.config.records import Latency
 from dvfsd.config.schema import ServerTarget
-from dvfsd.policy.latency.floor import LOWEST_LEVEL, REACH, advance, unmeasured
+from dvfsd.policy.latency.floor import LOWEST_LEVEL, MISSED_S, REACH, advance, unmeasured
 from dvfsd.policy.latency.tails import MAX_LOAN, WINDOW_S
+from dvfsd.policy.records import FloorCause
 from dvfsd.servers.reader import SCRAPE_S
 from dvfsd.servers.records import STEPS_LABEL, Lateness, ServerReading, Timing
 
@@ -207,3 +208,15 @@ def test_the_steps_of_long_replies_keep_a_percentile_that_no_histogram_shows_yet
         minute.append(ServerReading("", scrape * SCRAPE_S, timings=timings))
         control = advance(control, server, minute, control.floor.ratio)
     assert 0.02 < max(steps_s) < 0.026
+
+
+@pytest.mark.parametrize("stays_late", [True, False])
+def test_requests_that_queued_under_the_cap_do_not_show_that_full_speed_misses_a_percentile(stays_late):
+    server = Driven({"p99": 1.0})
+    server.run(120, {STREAM: 0.05})
+    server.run(SCRAPE_S, {STREAM: 0.05}, waiting=200)
+    assert (server.ratio, server.control.floor.cause) == (1, FloorCause.QUEUE)
+    server.run(MISSED_S, {STREAM: 2.0})
+    assert (server.ratio, server.control.floor.cause) == (1, FloorCause.OVERDRAWN)
+    server.run(5, {STREAM: 2.0 if stays_late else 0.05})
+    assert server.control.floor.cause is (FloorCause.MISSED if stays_late else FloorCause.OVERDRAWN)
