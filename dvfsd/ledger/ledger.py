@@ -27,6 +27,8 @@ HOUR_S = 3600
 JOB_LINGER_S = 120.0
 MAX_JOBS = 4096  # Jobs that are no longer listed are forgotten when there are more than this in all.
 ROUNDING_S = 1e-6  # Two windows that are this close together have no gap between them.
+# Utilization lags the work by up to a second, so a GPU can look busy this long after its job has gone.
+JOB_TAIL_S = 2.0
 
 # The fields of Totals, in their order. Tuples add several times faster than records do.
 _Sums = tuple[float, ...]
@@ -69,21 +71,29 @@ class _RunTime:
 
     A GPU that a job holds and never uses would dilute the job's slowdown. So the time before the first work
     is held back, and counted when that work comes.
+
+    A GPU that looks busy and lists no process is taken to run a job that dvfsd cannot see, whose time counts.
+    But it looks the same just after a job has ended, so in those moments being busy does not count as work.
     """
 
     def __init__(self) -> None:
         self._jobs: tuple[Job, ...] | None = ()
         self._has_worked = False
+        self._tail_s = 0.0  # For this long since the jobs changed, any work is that of the job that left.
         self._seconds = self._tuned_s = 0.0
 
     def take(self, observation: Observation, tuned: bool, delayed: bool) -> tuple[float, float]:
         """The run time to book with this window, and the tuned part of it."""
-        if observation.jobs != self._jobs or observation.jobs == ():
+        if observation.jobs != self._jobs:
+            self._tail_s = JOB_TAIL_S if self._jobs and observation.jobs is None else 0.0
             self._jobs, self._has_worked = observation.jobs, False
             self._seconds = self._tuned_s = 0.0
-        self._has_worked = self._has_worked or observation.is_busy or delayed
+        if observation.jobs == ():
+            return 0.0, 0.0
         self._seconds += observation.window_s
         self._tuned_s += observation.window_s if tuned else 0.0
+        if (observation.is_busy or delayed) and self._seconds > self._tail_s:
+            self._has_worked = True
         if not self._has_worked:
             return 0.0, 0.0
         taken = self._seconds, self._tuned_s

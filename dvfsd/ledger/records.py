@@ -105,7 +105,7 @@ class Totals(Struct, frozen=True):
             return Slowdown(self.run_s, self.tuned_run_s, self.run_delay_s)
         tuned_s = self.tuned_busy_s - self.tuned_run_busy_s
         delay_s = self.delay_s - self.run_delay_s - self.hidden_delay_s
-        if self.run_s and (tuned_s <= 0 or delay_s < 0):  # All that is left of the delay is rounding.
+        if self.run_busy_s and (tuned_s <= 0 or delay_s < 0):  # All that is left of the delay is rounding.
             delay_s = 0.0
         return Slowdown(self.busy_s - self.run_busy_s, tuned_s, delay_s)
 

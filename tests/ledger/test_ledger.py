@@ -234,3 +234,17 @@ def test_run_time_counts_a_jobs_waits_but_no_gpu_that_it_never_uses_and_no_time_
         assert (totals.run_s, totals.tuned_run_s, totals.delay_s, totals.run_delay_s) == (30, 20, 1, 0.5)
         assert (totals.slowdown_of, totals.slowdown) == (SlowdownOf.RUN_TIME, 0.5 / 29.5)
         assert totals.slowdown_in(SlowdownOf.BUSY_TIME).ratio is None
+
+
+@pytest.mark.parametrize(
+    ("after", "windows", "run_s"), [(None, 1, 0), ([], 5, 0), (None, 5, 5)], ids=["tail", "no job", "hidden"]
+)
+def test_a_gpu_that_is_busy_after_its_job_has_run_time_only_if_a_hidden_job_goes_on(after, windows, run_s):
+    ledger, on = Ledger(), terms(slowdown_of=SlowdownOf.RUN_TIME)
+    for number, jobs in enumerate([["7"], *[after] * windows]):
+        ledger.add(
+            window(0, number, 1, jobs, setting=CAP), *capped_with(Effect(0.1, 0.8, overlap=0.3)), on, 0
+        )
+    (no_job,) = (entry.totals for entry in ledger.drain() if entry.job is None)
+    assert no_job.run_s == run_s
+    assert no_job.slowdown_in(SlowdownOf.BUSY_TIME).tuned_ratio is None
