@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, astuple, replace
 
 from dvfsd.base.paths import node_name
 from dvfsd.config.records import SlowdownOf
@@ -202,6 +202,10 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
 
 def _usage(entry: Entry) -> Usage:
     totals = entry.totals
+    if entry.servers:
+        # A server's prediction goes by its latency target, so it is no part of the comparison of the two
+        # kinds of budget. `server_hours` has that prediction apart.
+        totals = replace(totals, compared_j=0.0, predicted_busy_time_j=0.0, predicted_run_time_j=0.0)
     return Usage(
         **asdict(totals),
         profile_saved_j=totals.saved_j if entry.source is BaselineSource.PROFILE else 0.0,

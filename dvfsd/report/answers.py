@@ -51,13 +51,26 @@ def summary(report: Report) -> str:
 
 
 def _more_time(total: Row) -> str:
-    """The tuned work's slowdown in words, such as "2.9% more busy time"."""
+    """The tuned work's slowdown in words, such as "2.9% more busy time".
+
+    Work with no budget can take that figure past every budget, so the words say if there was any.
+    """
     main, *others = total.measures
     text = f"{percent(total.ratios(main).tuned_slowdown or 0.0)} more {main.words}"
+    asides = []
+    if main is SlowdownOf.BUSY_TIME and (budgeted := total.budgeted):
+        # It may be that only the observed work had no budget.
+        if not math.isclose(
+            budgeted.tuned_s + total.tuned_run_time_busy_seconds, total.tuned_busy_seconds or 0
+        ):
+            share = percent(budgeted.tuned_ratio)
+            asides.append(f"{share} where it had a budget, but some had none, as under a latency target")
+    elif total.lacks_budget(main):
+        asides.append("some or all of it had no budget, as under a latency target")
     for measure in others:
         share = percent(total.ratios(measure).tuned_slowdown)
-        text += f" (or {share} more {measure.words}, for the work {which_work(total, measure)})"
-    return text
+        asides.append(f"or {share} more {measure.words}, for the work {which_work(total, measure)}")
+    return f"{text} ({'; '.join(asides)})" if asides else text
 
 
 def question(report: Report) -> tuple[str, list[str]] | None:
@@ -93,7 +106,7 @@ def notes(report: Report) -> Iterator[str]:
             "not compared with uncapped windows of the same work."
         )
     if not report.control or report.outcome:  # Otherwise the answer already has this forecast.
-        yield from _run_time_forecast(total)
+        yield from _forecasts(total)
     yield from _deep_idle_forecast(total)
     if rates.price_per_kwh is None and rates.co2_grams_per_kwh is None:
         yield f"Set price_per_kwh and co2_grams_per_kwh{where} to see money and CO2."
@@ -171,7 +184,7 @@ def _outlook_answer(report: Report, outlook: Outlook) -> Iterator[str]:
     else:
         yield _VERDICTS[outlook.verdict]
     yield f"Control is predicted to save {_prediction(outlook)} of the GPU energy that was only observed."
-    yield from _run_time_forecast(total)
+    yield from _forecasts(total)
     if outlook.verdict is not Verdict.TOO_EARLY:
         yearly_j = outlook.predicted_likely_joules_per_year or 0.0
         value = worth_of(report, yearly_j)
@@ -188,7 +201,16 @@ def _outlook_answer(report: Report, outlook: Outlook) -> Iterator[str]:
         yield f"{total.no_signal_ratio:.0%} of the busy time had no usable signal of progress."
 
 
-def _run_time_forecast(total: Row) -> Iterator[str]:
+def _forecasts(total: Row) -> Iterator[str]:
+    """The predicted saving of the servers with a latency target, and then that of the work with a budget."""
+    if target_j := total.latency_target_observed_joules or 0.0:
+        share = percent((total.predicted_latency_target_saving_joules or 0.0) / target_j)
+        used = f"{kwh(target_j)} kWh that servers used"
+        yield f"Predicted saving on the {used}: {share} under a latency target."
+    yield from _run_time_forecast(total, target_j)
+
+
+def _run_time_forecast(total: Row, target_j: float) -> Iterator[str]:
     """The sentences that set the predicted saving with a budget of busy time beside that with run time.
 
     The history does not say which of the two is set now, so the sentences must hold for either.
@@ -198,10 +220,11 @@ def _run_time_forecast(total: Row) -> Iterator[str]:
     busy_time, run_time = (
         percent(total.forecast(each)) for each in (SlowdownOf.BUSY_TIME, SlowdownOf.RUN_TIME)
     )
-    whole = math.isclose(compared_j, total.observed_energy_joules or 0.0)
-    opening = "Predicted saving" + (
-        "" if whole else f", on the {kwh(compared_j)} kWh that has both predictions"
-    )
+    opening = "Predicted saving"
+    if not math.isclose(compared_j + target_j, total.observed_energy_joules or 0.0):
+        opening += f", on the {kwh(compared_j)} kWh that has both predictions"
+    elif target_j:
+        opening += f" on the other {kwh(compared_j)} kWh"
     if busy_time == run_time:
         yield f"{opening}: {busy_time}, whether the budget is of busy time or of run time."
         return

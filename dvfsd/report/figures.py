@@ -13,6 +13,7 @@ from msgspec.structs import astuple
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
+from dvfsd.ledger.records import Slowdown
 from dvfsd.ledger.store import Usage
 
 JOULES_PER_KWH = 3.6e6
@@ -32,6 +33,11 @@ class Sums(Usage, frozen=True, gc=False):
     saved_cost: float = 0.0
     co2_g: float = 0.0
     saved_co2_g: float = 0.0
+    # The last four are known only for whole nodes, and are zero in any other row.
+    budgeted_tuned_s: float = 0.0  # The tuned busy time that had a finite budget of busy time.
+    budgeted_delay_s: float = 0.0  # The estimated part of that which caps added.
+    target_observed_j: float = 0.0  # The part of observed_j that went to servers with a latency target.
+    predicted_target_j: float = 0.0  # Their likely saving.
 
 
 SUM_NAMES = Sums.__struct_fields__
@@ -106,6 +112,11 @@ class Row(Struct, gc=False):
     # Only the row of a job that a prolog announced has these. With its id, they name its run.
     cluster: str | None = None
     start_time: Amount | None = None
+    # Only the row of a node, or the total of whole nodes, has these, and only if there was such work.
+    budgeted_tuned_busy_seconds: Amount | UnsetType = UNSET
+    estimated_budgeted_delay_seconds: Amount | UnsetType = UNSET
+    latency_target_observed_joules: Amount | UnsetType = UNSET
+    predicted_latency_target_saving_joules: Amount | UnsetType = UNSET
     # Only a server's row has these. Being unset keeps them out of other reports.
     tokens: Amount | UnsetType = UNSET
     token_energy_joules: Amount | UnsetType = UNSET
@@ -146,6 +157,19 @@ class Row(Struct, gc=False):
         )
         return (saved_j or 0.0) / self.compared_energy_joules
 
+    def lacks_budget(self, measure: SlowdownOf) -> bool:
+        """Whether some or all of the work in this measure had a latency target or an unlimited budget."""
+        ratios = self.ratios(measure)
+        return ratios.slowdown is not None and ratios.budget is None
+
+    @property
+    def budgeted(self) -> Slowdown | None:
+        """The tuned work with a budget of busy time, if it is known and other work in busy time had none."""
+        if not (self.budgeted_tuned_busy_seconds and self.lacks_budget(SlowdownOf.BUSY_TIME)):
+            return None
+        tuned_s = self.budgeted_tuned_busy_seconds
+        return Slowdown(tuned_s, tuned_s, self.estimated_budgeted_delay_seconds or 0.0)
+
     @property
     def measures(self) -> list[SlowdownOf]:
         """The measures that the row has a slowdown in, the main one first."""
@@ -153,7 +177,7 @@ class Row(Struct, gc=False):
         return [self.slowdown_of, *others]
 
 
-# The field of a row that holds each sum. A merged report is built from these fields alone.
+# The field of a row that holds each sum. A merged report is built from these fields, and those below.
 FIELD_OF_SUM = {
     "seconds": "gpu_seconds",
     "busy_s": "busy_seconds",
@@ -188,6 +212,13 @@ FIELD_OF_SUM = {
     "saved_cost": "estimated_saved_cost",
     "co2_g": "co2_grams",
     "saved_co2_g": "estimated_saved_co2_grams",
+}
+# The same for the sums that only whole nodes have.
+NODE_FIELD_OF_SUM = {
+    "budgeted_tuned_s": "budgeted_tuned_busy_seconds",
+    "budgeted_delay_s": "estimated_budgeted_delay_seconds",
+    "target_observed_j": "latency_target_observed_joules",
+    "predicted_target_j": "predicted_latency_target_saving_joules",
 }
 
 
@@ -240,6 +271,12 @@ def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
         row.compared_energy_joules = sums.compared_j
         row.predicted_busy_time_saving_joules = sums.predicted_busy_time_j
         row.predicted_run_time_saving_joules = sums.predicted_run_time_j
+    if sums.budgeted_tuned_s > 0:
+        row.budgeted_tuned_busy_seconds = sums.budgeted_tuned_s
+        row.estimated_budgeted_delay_seconds = sums.budgeted_delay_s
+    if sums.target_observed_j > 0:
+        row.latency_target_observed_joules = sums.target_observed_j
+        row.predicted_latency_target_saving_joules = sums.predicted_target_j
     if sums.held_idle_j > 0:
         row.held_idle_energy_joules = sums.held_idle_j
         row.predicted_deep_idle_saving_joules = sums.predicted_deep_idle_j

@@ -1,5 +1,6 @@
 """Reading a history file: what it says of the node and its jobs, and its sums, which go into the store."""
 
+import math
 import os
 import sqlite3
 from collections import Counter
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from dvfsd.base.access import how_to_get_access
 from dvfsd.base.errors import DvfsdError
+from dvfsd.config.records import SlowdownOf
 from dvfsd.ledger import formats
 from dvfsd.ledger.ledger import HOUR_S
 from dvfsd.ledger.runs import OF_ID, id_of, nearest_start, run_name, split_name
@@ -24,10 +26,22 @@ from dvfsd.report.store import ReportStore, added
 
 _COLUMNS = ", ".join(SUMS)
 _ADDED = added(SUMS)
+# The sums from which Totals.slowdown_in works out the tuned busy time and its delay.
+_SLOWDOWN_SUMS = (
+    "tuned_busy_s",
+    "tuned_run_busy_s",
+    "run_busy_s",
+    "delay_s",
+    "run_delay_s",
+    "hidden_delay_s",
+)
 _IN_SPAN = "hour >= :since AND hour < :until"
 _RAN_IN_SPAN = f"EXISTS (SELECT 1 FROM usage WHERE usage.job = jobs.job AND {_IN_SPAN})"
 
-# A job that lies wholly in the span has its sums ready. Only one that crosses an edge is added up by hour.
+# The table `jobs` has each job's sums over its whole life, which are right only if all of that life is in the
+# span, which is the period that was asked for, and none of it has been pruned. The oldest hour in
+# `class_hours` shows how far pruning has gone. Any other job is added up, more slowly, from its hours in
+# `usage`.
 _WHOLLY_INSIDE = "first_hour >= max(:since, (SELECT min(hour) FROM class_hours)) AND last_hour < :until"
 _JOBS = f"""
     SELECT job, cluster, start, {_COLUMNS} FROM jobs WHERE {_WHOLLY_INSIDE}
@@ -53,7 +67,10 @@ _JOB_NAMES = {
     "start": "CAST(start AS REAL)",
 }
 
-# Today's rates apply as the sums are loaded, so that nodes with different rates can be added up.
+# History keeps no money or CO2, so they are worked out here from the rates that are configured now. They then
+# are sums like any other, and a merged report can add them up even if its nodes have different rates.
+# The host's energy during delay was recorded if its power was set at the time. The delay for which it was not
+# set is charged at the power that is set now.
 _HOST_J = "(host_delay_j + unhosted_delay_s * :host_w)"
 _USED_KWH = f"energy_j / {JOULES_PER_KWH}"
 _SAVED_KWH = f"(baseline_j - energy_j - :net_of_host * {_HOST_J}) / {JOULES_PER_KWH}"
@@ -98,14 +115,43 @@ class HistoryReader:
         }
         # A sum that is zero in the total is zero in every row, unless it can be negative.
         used = [name for name in SUMS if getattr(total, name) or name in SIGNED_SUMS]
+        node_sums = {} if self._job_id else self._budgeted_sums(total) | self._target_sums()
+        parameters |= node_sums
         self._name_runs()
         store = ReportStore(self._connection)
         for by in groupings:
             names, source = self._source(by)
             sums = {name: name for name in (*used, *GROUPINGS[by].own_sums)} | _AT_TODAYS_RATES
+            if by is By.NODE:
+                sums |= {name: f":{name}" for name in node_sums}
             store.copy(by, names | sums, source, parameters)
         self._connection.commit()
         return store
+
+    def _budgeted_sums(self, total: Usage) -> dict[str, float]:
+        """The tuned busy time that had a budget of busy time, and its delay.
+
+        Work with no budget is allowed an infinite delay, which marks each row of sums that has any of it.
+        `usage` has the finest rows, but is slow to read, so it is asked only if there was such work.
+        """
+        if total.allowed_delay_s == math.inf:
+            found = self._query(
+                f"SELECT {added(_SLOWDOWN_SUMS)} FROM usage WHERE {_IN_SPAN} AND allowed_delay_s < 9e999"
+            )
+            total = Usage(**dict(zip(_SLOWDOWN_SUMS, found.fetchone(), strict=True)))
+        work = total.slowdown_in(SlowdownOf.BUSY_TIME)
+        return {"budgeted_tuned_s": max(work.tuned_s, 0.0), "budgeted_delay_s": max(work.delay_s, 0.0)}
+
+    def _target_sums(self) -> dict[str, float]:
+        """The observed energy of servers with a latency target, and its likely saving.
+
+        An hour that has the server in `compared_j`, as dvfsd once booked it, must not be counted twice.
+        """
+        observed_j, likely_j = self._query(
+            "SELECT total(observed_j), total(predicted_likely_j) FROM server_hours "
+            f"WHERE {_IN_SPAN} AND compared_j = 0"
+        ).fetchone()
+        return {"target_observed_j": observed_j, "predicted_target_j": likely_j}
 
     def _source(self, by: By) -> tuple[dict[str, str], str]:
         """The SQL that names each of a grouping's rows, and the query that gives their sums.
@@ -165,10 +211,13 @@ class HistoryReader:
             return Usage()
 
     def observed_s(self) -> float:
-        """The time on the clock for which work was observed: in each hour, that of the longest-watched GPU.
+        """The wall-clock time for which work was observed, from which a year's saving is extrapolated.
 
-        Under `control`, a job that opted out is observed for a part of the time, but the whole hour counts.
+        The GPUs are watched side by side, so each hour counts the time of the one that was observed longest.
         """
+        # A GPU that spent some of the hour in mode observe was observed for that time. One that was in mode
+        # control throughout has observed energy only from jobs that opted out. Their time is not recorded,
+        # and they are only a share of the GPU's usual work, so all of its time in that hour counts.
         watched = "CASE WHEN seconds > control_s THEN seconds - control_s ELSE seconds END"
         found = self._query(
             f"SELECT total(longest_s) FROM (SELECT min(max({watched}), {HOUR_S}) AS longest_s "

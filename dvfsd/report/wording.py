@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf
+from dvfsd.ledger.records import Slowdown
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.groupings import By
 from dvfsd.report.records import Cap, Report
@@ -114,9 +115,21 @@ def _overall_slowdown(measure: SlowdownOf) -> Column:
 
     def cell(row: Row) -> str:
         ratios = row.ratios(measure)
-        return "-" if ratios.slowdown is None else f"{percent(ratios.slowdown)} ({budget(ratios.budget)})"
+        if ratios.slowdown is None:
+            return "-"
+        mixed = measure is SlowdownOf.BUSY_TIME and row.budgeted
+        return f"{percent(ratios.slowdown)} ({'none for some work' if mixed else budget(ratios.budget)})"
 
     return Column(f"Overall {_slowdown_words(measure)} (budget)", Origin.ESTIMATED, cell)
+
+
+def _budgeted_slowdown(row: Row) -> str:
+    if row.lacks_budget(SlowdownOf.BUSY_TIME):
+        return percent(row.budgeted.tuned_ratio if row.budgeted else None)
+    return percent(row.ratios(SlowdownOf.BUSY_TIME).tuned_slowdown)
+
+
+_BUDGETED = Column("Budgeted busy-time slowdown", Origin.ESTIMATED, _budgeted_slowdown)
 
 
 def _forecast(measure: SlowdownOf) -> Column:
@@ -169,6 +182,8 @@ def node_delay_columns(nodes: Sequence[Row]) -> list[Column]:
     slowdowns = []
     for measure in _measures(nodes):
         slowdowns += [_tuned_slowdown(measure), _overall_slowdown(measure)]
+    if any(node.budgeted for node in nodes):
+        slowdowns.append(_BUDGETED)
     return [*slowdowns, _ADDED, _SAVING, _TUNED]
 
 
@@ -201,14 +216,20 @@ def _saving_headlines(report: Report) -> list[Headline]:
         Headline("Saved", Origin.ESTIMATED, f"{_SAVED.cell(total)} kWh", ", ".join(filter(None, saved))),
         *([Headline("Net of the host", Origin.ESTIMATED, f"{_NET.cell(total)} kWh", value)] if net else []),
         *(_slowdown_headline(report, measure) for measure in total.measures),
+        *([_budgeted_headline(total.budgeted)] if total.budgeted else []),
     ]
 
 
 def which_work(total: Row, measure: SlowdownOf) -> str:
     """The words that follow "work" to name the part of it whose slowdown is in this measure."""
-    if total.ratios(measure).budget is None:  # Some of it had a latency target or an unlimited budget.
-        return f"counted in {measure.words}, some or all of it with no budget"
+    if total.lacks_budget(measure):
+        return f"counted in {measure.words}, {_without_budget(total, measure)}"
     return f"with a budget of {measure.words}"
+
+
+def _without_budget(total: Row, measure: SlowdownOf) -> str:
+    known_part = measure is SlowdownOf.BUSY_TIME and total.budgeted
+    return f"{'some' if known_part else 'some or all'} of it with no budget"
 
 
 def _slowdown_headline(report: Report, measure: SlowdownOf) -> Headline:
@@ -216,10 +237,21 @@ def _slowdown_headline(report: Report, measure: SlowdownOf) -> Headline:
     ratios, work = total.ratios(measure), report.total_sums.slowdown_in(measure)
     tuned, overall = percent(ratios.tuned_slowdown), percent(ratios.slowdown)
     # Work in the other measure is no part of this figure, even if it was only observed.
-    scope = "" if total.ratios(measure.other).slowdown is None else f" {which_work(total, measure)}"
+    if total.ratios(measure.other).slowdown is not None:
+        scope = f" {which_work(total, measure)}"
+    else:
+        scope = f", {_without_budget(total, measure)}" if total.lacks_budget(measure) else ""
     whose = f"of all work{scope}" if tuned == overall else f"of the tuned work{scope}, {overall} overall"
     detail = f"{whose}: {duration(work.delay_s)} added to {duration(work.uncapped_s)}"
     return Headline(_slowdown_words(measure).capitalize(), Origin.ESTIMATED, tuned, detail)
+
+
+def _budgeted_headline(work: Slowdown) -> Headline:
+    detail = (
+        "of the tuned work with a budget of busy time: "
+        f"{duration(work.delay_s)} added to {duration(work.uncapped_s)}"
+    )
+    return Headline(_BUDGETED.title, Origin.ESTIMATED, percent(work.tuned_ratio), detail)
 
 
 def cap_cells(cap: Cap) -> tuple[str, ...]:

@@ -11,8 +11,14 @@ from msgspec.structs import replace
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.records import Effect
+from dvfsd.ledger.records import Answers
 from dvfsd.policy.records import Estimate, Prediction
-from tests.support.ledger import Booking, capped_with, hour, observed, terms, write_history
+from dvfsd.sampler.sampler import POLL_S
+from dvfsd.sim.jobs import Step
+from dvfsd.sim.kernels import KERNELS
+from testbed.harness import control
+from testbed.serving import ServedNode
+from tests.support.ledger import KWH, Booking, capped_with, hour, observed, terms, write_history
 from tests.support.traces import invoke
 
 MARCH = "2026-03-01 10:00"
@@ -171,6 +177,74 @@ def test_work_under_a_latency_target_is_not_said_to_have_a_budget(node):
     assert "Jobs that ran: 2. Over a budget by more than 1 point: 0." in text
 
 
+def unbudgeted(gpu=1):
+    on = terms(gpu, slowdown_budget=math.inf)
+    return hour(MARCH, capped_with(Effect(0.3, 0.8)), on, jobs=["chat"])
+
+
+def every_form(report, tmp_path):
+    """A node's report and a merge of it, each as text and as a page."""
+    file, page, merged_page = (tmp_path / name for name in ("a.json", "a.html", "merged.html"))
+    file.write_text(report("--json"))
+    report("--html", page)
+    invoke("merge-reports", "--html", merged_page, file)
+    return report(), invoke("merge-reports", file), page.read_text(), merged_page.read_text()
+
+
+def test_the_budgeted_works_slowdown_is_given_apart_from_that_of_work_with_no_budget(node, tmp_path):
+    report = node(SERVER, unbudgeted(), hour("2026-03-01 09:00", forecast(0.1, 0.25), jobs=["earlier"]))
+    forms = every_form(report, tmp_path)
+    for text in forms:
+        assert "15.6% more busy time (4.0% where it had a budget, but some had none" in text
+        assert "of the tuned work with a budget of busy time: 2 min added to 58 min" in text
+    assert re.search(r"Budgeted busy-time slowdown.*\na +15.6% +9.9% \(none for some work\) +4.0% ", forms[1])
+    assert "where it had a budget" not in report("--until", "2026-02") + report("--job", "server")
+
+
+def test_a_node_with_no_budget_at_all_says_so_and_one_with_only_budgets_does_not(node):
+    assert "30.0% more busy time (some or all of it had no budget" in node(unbudgeted())()
+    assert "4.0% more busy time, and" in node(SERVER, name="b")()
+    only_observed = hour(MARCH, forecast(0.1, 0.1), terms(1, slowdown_budget=math.inf))
+    assert "4.0% more busy time, and" in node(SERVER, only_observed, name="c")()
+
+
+def test_the_budgeted_work_of_a_file_that_does_not_give_it_apart_is_merged_too(node, tmp_path):
+    older = json.loads(node(SERVER, LIGHT)("--json"))
+    del older["total"]["budgeted_tuned_busy_seconds"], older["total"]["estimated_budgeted_delay_seconds"]
+    (tmp_path / "a.json").write_text(json.dumps(older))
+    (tmp_path / "b.json").write_text(node(unbudgeted(), name="b")("--json"))
+    assert "(4.0% where it had a budget" in invoke("merge-reports", tmp_path / "a.json", tmp_path / "b.json")
+
+
+def test_a_latency_targets_forecast_is_not_given_as_a_budgets(node, tmp_path):
+    (entry,) = hour(MARCH, forecast(0.3, 0.3), terms(1), jobs=["chat"], energy_j=3 * KWH)
+    served = [replace(entry, servers={"chat": Answers()})]
+    report = node(served, hour(MARCH, forecast(0.1, 0.25), jobs=["waits"]))
+    for text in every_form(report, tmp_path):
+        assert "on the 3.00 kWh that servers used: 30.0% under a latency target." in text
+        assert "on the other 1.00 kWh: 10.0% with a budget of busy time, 25.0% with one of run time." in text
+    assert re.search(r"^chat +3.00 +0.900 \(.*\) +- +-$", report("--by", "job"), re.M)
+    assert "budget" not in report("--job", "chat") + node(served, name="b")()
+
+
 def test_a_slowdown_names_its_work_when_the_rest_was_observed_in_the_other_measure(node):
     before = hour("2026-03-01 09:00", forecast(0.1, 0.25), terms(1), jobs=["earlier"])
     assert "of all work with a budget of run time: 100.0 s added to 58 min" in node(before, LIGHT)()
+
+
+@pytest.mark.parametrize("ends_s", [5.0, 5.2, 5.4, 5.6, 5.8])
+def test_the_moments_after_a_jobs_end_are_no_run_time_whenever_its_processes_are_listed(
+    node, tmp_path, ends_s
+):
+    simulated = ServedNode(control(slowdown_of=SlowdownOf.RUN_TIME), tmp_path)
+    job = simulated.node.start([Step(KERNELS["training"])], [0])
+    simulated.run(ends_s)
+    simulated.now_s += POLL_S / 2
+    simulated.node.stop(job)
+    simulated.run(4)
+    report = node(simulated.engine.ledger.drain())
+    rows = {row["label"]: row for row in json.loads(report("--by", "job", "--json"))["rows"]}
+    no_job = rows.pop("(no job)")
+    assert [row["run_time_seconds"] for row in rows.values()] == [pytest.approx(ends_s, abs=1.5)]
+    assert no_job["run_time_seconds"] == 0
+    assert re.search(r"^\(no job\) .* -$", report("--by", "job"), re.M)

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from dvfsd.cli.main import build_app
-from dvfsd.config.records import Latency
+from dvfsd.config.records import Latency, Mode
 from dvfsd.config.schema import ServerTarget
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
@@ -30,10 +30,12 @@ def report(folder, *options):
     return dvfsd("report", "--by", "server", "--config", folder / "config.yaml", *options)
 
 
-def serve(folder, name, seconds, **targets):
+def serve(folder, name, seconds, mode=Mode.CONTROL, **targets):
     """A server on two GPUs, beside a job on a third. Gives the node, and its true counts."""
     node, counts = (
-        ServedNode(control(servers=(ServerTarget(URL, name=name, **targets),)), folder, [H100] * 3),
+        ServedNode(
+            control(mode=mode, servers=(ServerTarget(URL, name=name, **targets),)), folder, [H100] * 3
+        ),
         Counter(),
     )
 
@@ -117,6 +119,15 @@ def test_a_file_that_lacks_a_servers_figure_is_refused(served, tmp_path):
     del document["rows"][0]["tokens"]
     (tmp_path / "a.json").write_text(json.dumps(document))
     assert "lacks some figures of a server" in str(dvfsd("merge-reports", tmp_path / "a.json").exception)
+
+
+def test_an_observed_servers_forecast_is_its_targets_and_the_job_beside_it_has_the_budgets(tmp_path):
+    node, _ = serve(tmp_path, "chat", 15, Mode.OBSERVE, time_per_token=0.05)
+    total = json.loads(report(tmp_path, "--json").stdout)["total"]
+    *served, job = (node.engine.ledger.totals(card.uuid) for card in node.engine.cards)
+    likely_j = sum(each.predicted_likely_j for each in served)
+    assert total["predicted_latency_target_saving_joules"] == pytest.approx(likely_j, rel=0.05)
+    assert total["predicted_busy_time_saving_joules"] == pytest.approx(job.predicted_likely_j, rel=0.05)
 
 
 def test_servers_are_not_kept_by_job(served):

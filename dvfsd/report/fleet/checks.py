@@ -95,12 +95,12 @@ def _repeated_nodes(nodes: Sequence[Node]) -> Iterator[str]:
     for namesakes in _grouped(nodes, lambda node: _host_parts(node)[0]).values():
         if same := [one for one in namesakes if sum(_is_same(one, other) for other in namesakes) > 1]:
             repeats.append(f"{quoted(same[0].name)} is in {file_list(same)}")
-    # A file that names no node goes by its file name, so only its figures can show that it is a copy.
+    # A copy of a file gets another name, so for a node named after its file only the figures can show it.
     by_figures = _grouped([node for node in nodes if node.report.total.energy_joules], _fingerprint).values()
     repeats = repeats or [
         f"{file_list(same)} have the very same figures"
         for same in by_figures
-        if len(same) > 1 and not all(node.report.node for node in same)
+        if len(same) > 1 and any(node.report.named_after_file for node in same)
     ]
     if repeats:
         yield (

@@ -10,14 +10,14 @@ from dvfsd.base.text import printable
 from dvfsd.base.versioned import NewerFormat, Unreadable, decode_versioned
 from dvfsd.report.export import FORMAT
 from dvfsd.report.figures import Row
-from dvfsd.report.fleet.records import NodeReport
+from dvfsd.report.fleet.records import Node, NodeReport
 from dvfsd.report.fleet.upgrade import bring_up_to_date
 from dvfsd.report.groupings import GROUPINGS
 
 MAX_BYTES = 192 * 2**20  # A year of a busy node's jobs fills about 150 MB.
 
 
-def read_report(path: Path) -> NodeReport:
+def read_node(path: Path) -> Node:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -40,8 +40,8 @@ def read_report(path: Path) -> NodeReport:
     own_sums = GROUPINGS[report.by].own_sums
     if any(getattr(row, name) is msgspec.UNSET for name in own_sums for row in report.rows):
         raise _refusal(path, f"lacks some figures of a {report.by.value}. Collect it again.")
-    bring_up_to_date(report)
-    return report
+    bring_up_to_date(report, path)
+    return Node(path, report.node, report)
 
 
 def _decode(text: str) -> NodeReport:

@@ -12,9 +12,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dvfsd.report.bounds import ALLOWANCES
-from dvfsd.report.figures import FIELD_OF_SUM, Row
+from dvfsd.report.figures import FIELD_OF_SUM, NODE_FIELD_OF_SUM, Row
 from dvfsd.report.fleet import checks
-from dvfsd.report.fleet.files import read_report
+from dvfsd.report.fleet.files import read_node
 from dvfsd.report.fleet.jobs import name_runs, use_fleet_wide_id
 from dvfsd.report.fleet.records import Node, NodeReport
 from dvfsd.report.groupings import GROUPINGS, By
@@ -34,13 +34,14 @@ def load_files(paths: Sequence[Path], store: ReportStore) -> list[Node]:
         outcome = node.report.outcome
         total = replace(node.report.total, key=name, label="")
         presumed_j = outcome.presumed_tuned_joules if outcome else 0.0
-        _insert(store, By.NODE, [total], node=number, presumed_tuned_j=presumed_j)
+        node_sums = {column: getattr(total, field) or 0.0 for column, field in NODE_FIELD_OF_SUM.items()}
+        _insert(store, By.NODE, [total], node=number, presumed_tuned_j=presumed_j, **node_sums)
     return nodes
 
 
 def _load_file(path: Path, number: int, store: ReportStore) -> Node:
-    report = read_report(path)
-    name = report.node or (path.stem if path.suffix.casefold() == ".json" else path.name)
+    node = read_node(path)
+    name, report = node.name, node.report
     if report.by not in (By.JOB, By.NODE):
         if GROUPINGS[report.by].local_labels:
             for row in report.rows:
@@ -54,7 +55,7 @@ def _load_file(path: Path, number: int, store: ReportStore) -> Node:
             row.label = ""
         use_fleet_wide_id(row, name, report.cluster)
     _insert(store, By.JOB, jobs, node=number)
-    return Node(path, name, replace(report, rows=[]))
+    return replace(node, report=replace(report, rows=[]))
 
 
 def _keep_unnamed_apart(servers: Sequence[Row], node: str) -> None:

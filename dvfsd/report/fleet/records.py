@@ -29,10 +29,11 @@ class NodeReport(Struct):
     by: By
     rows: list[Row]
     node: str | None = ""  # None in a merged report.
-    period: Period | None = None
+    period: Period | None = None  # None if the file does not say which period was asked for.
     outcome: Outcome | None = None
     pod: str | None = None
     cluster: str | None = None
+    named_after_file: bool = False  # No file has this. It is set when the file's name stands in for `node`.
 
     @property
     def lists_jobs(self) -> bool:

@@ -1,9 +1,13 @@
-"""Bringing a report that an earlier release printed up to date. Nothing else knows of such files.
+"""Bringing a report that an earlier release printed up to date.
 
-Their rows gave some ratios without the sums behind them, so those sums are worked out here, once.
+Such files gave some ratios without the sums behind them, so those sums are worked out here, once. The first
+release also left out the node's name and the period that was asked for. The file's name stands in for the
+first. Nothing can stand in for the period, since any guess could have the file refused as one of another
+period, so it stays None and checks.py goes by the hours that have figures.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -13,10 +17,27 @@ from dvfsd.report.fleet.records import NodeReport
 from dvfsd.report.outlook import Outcome, Outlook
 
 
-def bring_up_to_date(report: NodeReport) -> None:
+def bring_up_to_date(report: NodeReport, path: Path) -> None:
+    if not report.node:
+        report.node = path.stem if path.suffix.casefold() == ".json" else path.name
+        report.named_after_file = True
+    if report.total.no_signal_seconds is None:  # Every row has had this field since 0.2.0.
+        _add_all_sums(report)
+    if not report.total.budgeted_tuned_busy_seconds:
+        _add_budgeted_work(report.total)
+
+
+def _add_budgeted_work(total: Row) -> None:
+    """If no work lacked a budget, all of the tuned work had one. Otherwise the file cannot tell which had."""
+    if total.allowed_delay_seconds is not None:
+        tuned_s = (total.tuned_busy_seconds or 0.0) - total.tuned_run_time_busy_seconds
+        run_time_delay_s = total.estimated_run_time_delay_seconds + total.estimated_hidden_delay_seconds
+        total.budgeted_tuned_busy_seconds = max(tuned_s, 0.0)
+        total.estimated_budgeted_delay_seconds = max(total.estimated_delay_seconds - run_time_delay_s, 0.0)
+
+
+def _add_all_sums(report: NodeReport) -> None:
     total = report.total
-    if total.no_signal_seconds is not None:  # Every row has had this field since 0.2.0.
-        return
     rows = [*report.rows, *report.jobs.most_slowed]
     if total.tuned_busy_seconds is None:
         _split_tuned_from_observed(report, rows)
