@@ -28,7 +28,7 @@ from dvfsd.cli.choosing import (
     open_gpus,
     simulated_node,
 )
-from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
+from dvfsd.cli.common import JsonOption, SimulationConfigOption, format_table, print_json
 from dvfsd.cli.duration import seconds_in
 from dvfsd.cli.rig import build_rig
 from dvfsd.cli.settings import load_config_or_defaults
@@ -58,7 +58,7 @@ def bench(
         bool, typer.Option("--sustained", help="Run long, and show what heat costs. Default kernel: tensor.")
     ] = False,
     simulate: SimulateOption = False,
-    config: ConfigOption = None,
+    config: SimulationConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure each GPU with synthetic kernels. Changes no setting."""

@@ -27,9 +27,9 @@ from dvfsd.calibrate.sweep.rows import DroppedRun, SweepRow, format_sweep, read_
 from dvfsd.calibrate.sweep.sweeper import TimedRun, compare_runs
 from dvfsd.cli.calibrate_summary import print_summary
 from dvfsd.cli.choosing import SimulateOption, open_gpus
-from dvfsd.cli.common import ConfigOption, JsonOption
+from dvfsd.cli.common import JsonOption, SimulationConfigOption
 from dvfsd.cli.comparisons import comparison_text
-from dvfsd.cli.rig import launcher, node_and_command, open_experiment
+from dvfsd.cli.rig import SIMULATED_JOB_HELP, launcher, node_and_command, open_experiment
 from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import DEFAULTS
 from dvfsd.config.matching import lever_of
@@ -40,7 +40,8 @@ from dvfsd.gpu.records import Lever
 
 def calibrate(
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND", help="Sweep this job, not the kernels.")
+        list[str] | None,
+        typer.Argument(metavar="-- COMMAND", help=f"Sweep this job, not the kernels. {SIMULATED_JOB_HELP}"),
     ] = None,
     sweep: Annotated[
         Path | None, typer.Option("--from", metavar="SWEEP", help="Fit this sweep, and touch no GPU.")
@@ -64,7 +65,7 @@ def calibrate(
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask before changing the clock.")] = False,
     simulate: SimulateOption = False,
-    config: ConfigOption = None,
+    config: SimulationConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """Measure a GPU at a range of clocks, or read such a sweep, and write its profile."""

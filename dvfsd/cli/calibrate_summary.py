@@ -20,8 +20,8 @@ HEADER = (
     "against",
     "least energy at",
     "saving",
-    "slowdown",
-    f"saving within {FIXED_SLOWDOWN:.0%}",
+    "run-time slowdown",
+    f"saving within {FIXED_SLOWDOWN:.0%} more run time",
 )
 
 

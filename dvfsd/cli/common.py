@@ -17,6 +17,15 @@ ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="The configuration. Default: /etc/dvfsd/config.yaml."),
 ]
+# For the commands whose --simulate leaves the node's own configuration unread.
+SimulationConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="The configuration. Default: /etc/dvfsd/config.yaml, or no file with --simulate.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -1,11 +1,14 @@
-"""How `calibrate` and `verify` show the estimator beside the stopwatch."""
+"""How `calibrate` and `verify` show the estimated slowdown beside the measured slowdown.
+
+The measured slowdown comes from timing whole runs, so it and the estimates are of run time.
+"""
 
 from collections.abc import Sequence
 
 from dvfsd.calibrate.comparison import Comparison, accuracy
 from dvfsd.cli.common import format_percent, format_table
 
-HEADER = ("workload", "cap", "slowdown by stopwatch", "likeliest estimate", "upper estimate")
+HEADER = ("workload", "cap", "measured run-time slowdown", "likeliest estimate", "upper estimate")
 
 
 def comparison_fields(comparisons: Sequence[Comparison]) -> dict[str, object]:
@@ -16,8 +19,9 @@ def comparison_text(comparisons: Sequence[Comparison]) -> str:
     lines = [format_table(HEADER, map(_cells, comparisons)), ""]
     if found := accuracy(comparisons):
         lines.append(
-            f"The estimate's mean error was {100 * found.mean_error_ratio:.2f} points, and the upper "
-            f"estimate covered the stopwatch in {found.covered} of {found.compared}."
+            f"The estimates are of run time too. Their mean error was {100 * found.mean_error_ratio:.2f} "
+            f"points, and the upper estimate covered the measured slowdown "
+            f"in {found.covered} of {found.compared}."
         )
     remarks = dict.fromkeys(each.remark for each in comparisons if each.remark)
     lines += [f"A dash means no estimate, since {', or '.join(remarks)}."] if remarks else []

@@ -14,7 +14,7 @@ import typer
 
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.cli.choosing import GpusOption, NodeArgument, SimulateOption, open_gpus, simulated_node
-from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.common import SimulationConfigOption
 from dvfsd.cli.duration import seconds_in
 from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.daemon.control.client import NoDaemonError, request
@@ -38,7 +38,7 @@ def record(
     gpus: GpusOption = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite FILE if it exists.")] = False,
     simulate: SimulateOption = False,
-    config: ConfigOption = None,
+    config: SimulationConfigOption = None,
 ) -> None:
     """Write a trace of the GPUs' counters, for `dvfsd replay`. Changes no setting."""
     load_config_or_defaults(config, simulated=simulate)

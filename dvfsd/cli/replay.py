@@ -1,5 +1,6 @@
 """`dvfsd replay`: what dvfsd would make of a trace."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,11 +13,12 @@ from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
 from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.records import Mode
 from dvfsd.config.schema import Config
+from dvfsd.config.values import format_budget
 from dvfsd.engine.replay import Observed, decisions_on, observe_trace, replay_engine
 from dvfsd.engine.replay_holes import with_holes_handled
 from dvfsd.engine.snapshot import GpuSnapshot
 from dvfsd.gpu.records import Card
-from dvfsd.policy.records import Decision
+from dvfsd.policy.records import Decision, Terms
 from dvfsd.sampler.records import Observation
 
 CAVEAT = "A recording cannot answer a cap, so the adaptive policy goes by the profile where it would measure."
@@ -102,5 +104,14 @@ def _summary(gpu: GpuSnapshot) -> str:
     if totals.observed_j and card.levers and not totals.capped_s:
         low, high = totals.predicted_low_j / totals.observed_j, totals.predicted_high_j / totals.observed_j
         likely = totals.predicted_likely_j / totals.observed_j
-        parts.append(f"The profile predicts a saving of about {likely:.0%} ({low:.0%} to {high:.0%}).")
+        saving = f"about {likely:.0%} ({low:.0%} to {high:.0%})"
+        parts.append(f"The profile predicts a saving of {saving} {_under(gpu.terms)}.")
     return " ".join(parts)
+
+
+def _under(terms: Terms) -> str:
+    if terms.policy.ignores_budget(latency_sensitive=terms.latency_sensitive):
+        return f"with policy {terms.policy.value}, which ignores the budget"
+    if terms.slowdown_budget == math.inf:
+        return "with an unlimited budget"
+    return f"with a budget of {format_budget(terms.slowdown_budget)} of {terms.slowdown_of.words}"

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from dvfsd.cli.common import ConfigOption, JsonOption
+from dvfsd.cli.common import JsonOption, SimulationConfigOption
 from dvfsd.cli.report_output import CsvOption, HtmlOption, Output
 from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import load_config
@@ -33,7 +33,7 @@ def report(
     json: JsonOption = False,
     csv: CsvOption = False,
     html: HtmlOption = None,
-    config: ConfigOption = None,
+    config: SimulationConfigOption = None,
 ) -> None:
     """Show the energy used and saved, and who was slowed, by period, GPU, class, job or account."""
     output = Output(json, csv, html)

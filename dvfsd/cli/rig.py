@@ -14,12 +14,19 @@ from dvfsd.base.paths import runtime_dir
 from dvfsd.calibrate.command import Launch, run_command
 from dvfsd.calibrate.experiment import Experiment
 from dvfsd.calibrate.rig import Rig, Runner
-from dvfsd.calibrate.simulated import simulated_job, simulated_rig
+from dvfsd.calibrate.simulated import JOB_S, simulated_job, simulated_rig
 from dvfsd.cli.choosing import DEFAULT_NODE
 from dvfsd.drivers import open_driver
 from dvfsd.gpu.records import Card
+from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import NODES
 from dvfsd.sim.world import SimNode
+
+SIMULATED_JOB_HELP = (
+    "A simulated job is given as `--simulate NODE -- WORK SECONDS`, "
+    "such as `--simulate h100 -- training 60`. "
+    f"NODE defaults to {DEFAULT_NODE}, and SECONDS to {JOB_S:.0f}. WORK is one of {', '.join(KERNELS)}."
+)
 
 
 def node_and_command(words: Sequence[str], simulate: bool) -> tuple[str | None, Sequence[str]]:

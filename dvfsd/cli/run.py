@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from dvfsd.base.errors import AbsentError, DvfsdError, InputError
 from dvfsd.base.paths import CONFIG_FILE, given_node_name
 from dvfsd.cli.choosing import SimulateOption, simulated_node
-from dvfsd.cli.common import ConfigOption
+from dvfsd.cli.common import SimulationConfigOption
 from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import load_config
 from dvfsd.config.records import Mode, SlowdownOf
@@ -66,7 +66,7 @@ def run(
         ),
     ] = None,
     simulate: SimulateOption = False,
-    config: ConfigOption = None,
+    config: SimulationConfigOption = None,
 ) -> None:
     """Run the daemon. It logs the address of its metrics. Ctrl-C stops it and restores the GPUs."""
     terminal = Terminal() if _at_terminal() else None

@@ -12,7 +12,7 @@ from dvfsd.cli.choosing import (
     open_gpus,
     simulated_node,
 )
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json
+from dvfsd.cli.common import JsonOption, SimulationConfigOption, print_json
 from dvfsd.cli.rig import open_experiment
 from dvfsd.cli.settings import load_config_or_defaults
 
@@ -21,7 +21,7 @@ def selftest(
     node: NodeArgument = None,
     gpu: GpusOption = None,
     simulate: SimulateOption = False,
-    config: ConfigOption = None,
+    config: SimulationConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """Check that each empty GPU follows its lever, and put it back."""

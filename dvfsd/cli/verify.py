@@ -30,9 +30,9 @@ from dvfsd.calibrate.occupancy import occupant
 from dvfsd.calibrate.rig import Rig
 from dvfsd.calibrate.simulated import second_reader
 from dvfsd.cli.choosing import SIMULATED_NOTICE, GpusOption, SimulateOption, open_gpus
-from dvfsd.cli.common import ConfigOption, JsonOption, format_table, print_json
+from dvfsd.cli.common import JsonOption, SimulationConfigOption, format_table, print_json
 from dvfsd.cli.comparisons import comparison_fields, comparison_text
-from dvfsd.cli.rig import launcher, node_and_command, open_experiment
+from dvfsd.cli.rig import SIMULATED_JOB_HELP, launcher, node_and_command, open_experiment
 from dvfsd.cli.settings import load_config_or_defaults
 from dvfsd.config.load import config_hash
 from dvfsd.config.matching import for_card
@@ -47,13 +47,16 @@ SHORT_RUN_S = 120.0  # The adaptive policy spends a good part of a shorter run o
 
 
 def verify(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="The job and its arguments.")],
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="-- COMMAND", help=f"The job and its arguments. {SIMULATED_JOB_HELP}"),
+    ],
     runs: Annotated[
         int, typer.Option(metavar="N", min=2, max=100, help="How many runs held, and how many tuned.")
     ] = 3,
     gpu: GpusOption = None,
     simulate: SimulateOption = False,
-    config: ConfigOption = None,
+    config: SimulationConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """Time a job with the daemon held and tuning, and compare that with what dvfsd claims."""

@@ -18,5 +18,5 @@ class BoundReason(str, Enum):
 
     LATENCY_SENSITIVE = "a GPU of the job is latency-sensitive"
     CLOCK_ADRIFT = "the job spans nodes and this node's clock is not synchronised"
-    NO_REFERENCE = "this work has not yet been measured with none of the job's GPUs capped"
+    NO_REFERENCE = "this work has yet to be measured with all of the job's GPUs at full speed"
     NO_SIGNAL = "no counter shows this work's progress"

@@ -119,6 +119,8 @@ def test_a_run_that_is_too_short_gets_a_dash_and_no_score(calibrate):
     options = ["--simulate", "h100", "--clocks", 3, "--yes"]
     out = calibrate(*options, "--", "fp32", 1.8).out
     assert len(re.findall(r"MHz +\d+\.\d% +- +-$", out, re.MULTILINE)) == 2
+    assert "measured run-time slowdown" in out
+    assert re.search("saving +run-time slowdown +saving within 5% more run time", out)
     assert "under about 3 s of work" in out and "mean error" not in out
     report = calibrate(*options, "--json", "--", "fp32", 1.8).json
     assert report["accuracy"] is None

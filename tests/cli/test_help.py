@@ -52,6 +52,16 @@ def test_choices_defaults_and_optional_arguments_show_as_they_are_typed():
     assert help_of("run").startswith("Usage: dvfsd run [OPTIONS] [NODE]\n")
 
 
+@pytest.mark.parametrize("command", ["run", "report", "verify", "calibrate", "selftest", "record", "bench"])
+def test_help_says_that_a_simulation_reads_no_configuration(command):
+    assert "config.yaml, or no file with --simulate" in " ".join(help_of(command).split())
+
+
+@pytest.mark.parametrize("command", ["verify", "calibrate"])
+def test_help_shows_how_to_name_a_simulated_job(command):
+    assert "--simulate NODE -- WORK SECONDS" in " ".join(help_of(command).split())
+
+
 def test_a_usage_error_is_plain_text():
     result = CliRunner().invoke(build_app("job"), ["job", "start", "--bogus"])
     assert result.exit_code == 2

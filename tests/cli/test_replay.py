@@ -30,6 +30,20 @@ def test_it_says_what_the_configuration_would_do_even_in_observe_mode(tmp_path):
     assert "predicts a saving" in text
 
 
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("slowdown_budget: 3%", "with a budget of 3% of busy time."),
+        ("slowdown_of: run_time", "with a budget of 5% of run time."),
+        ("slowdown_budget: unlimited", "with an unlimited budget."),
+        ("policy: fixed", "with policy fixed, which ignores the budget."),
+    ],
+)
+def test_the_prediction_names_its_budget_and_measure(tmp_path, keys, words):
+    (tmp_path / "config.yaml").write_text(keys)
+    assert words in invoke("replay", TRACES / "stream_copy.csv", "--config", tmp_path / "config.yaml")
+
+
 def test_a_cap_that_the_recording_never_had_is_not_said_to_be_measured(tmp_path):
     invoke("record", tmp_path / "t.csv", "--simulate", "mixed", "--gpu", "3,4", "--duration", 120)
     claims = [each["reason"] for each in replayed(tmp_path / "t.csv") if "more busy" in each["reason"]]

@@ -102,7 +102,8 @@ def test_a_slowdown_that_the_counters_miss_fails_the_comparison(verify_fixed, mo
     monkeypatch.setitem(KERNELS, "misleading", Misleading())
     out = verify_fixed("--", "misleading", 20).out
     assert float(re.search(r"mean error was ([\d.]+) points", out)[1]) > 20
-    assert "covered the stopwatch in 0 of 2." in out
+    assert "covered the measured slowdown in 0 of 2." in out
+    assert "measured run-time slowdown" in out
 
 
 def test_a_run_under_two_fixed_caps_gets_no_estimate(tmp_path, monkeypatch):
