@@ -3,6 +3,9 @@
 A lever is one of the driver's controls, such as locked clocks or the power limit, and its position is the
 value that it has. A claim is a lock on a file, which makes this the only process that changes the card. A
 card is asleep while it is in deep idle, with its memory and SM clocks locked at their lowest.
+
+A cap is a ceiling on the SM clock. The journal is the record on disk of each lever that dvfsd has moved, by
+which it can be put back after a crash.
 """
 
 import threading
@@ -71,6 +74,7 @@ class Actuator:
 
     @property
     def other_owner(self) -> str:
+        """A clause that says how another program controls the clock, or an empty string if none does."""
         if lock := self._foreign_lock:
             return "something else has locked its clock between {} and {} MHz".format(*lock)
         return self._owner.problem
@@ -164,6 +168,7 @@ class Actuator:
                 self.close()  # A close that found this call in flight has left the undoing to it.
 
     def _apply(self, setting: Setting) -> None:
+        # The card has had work since deep idle was decided, so both of deep idle's clock locks are dropped.
         if setting.memory_mhz and not self._sleep.is_allowed:
             setting = Setting(power_limit_w=setting.power_limit_w)
         self._asleep = setting.memory_mhz is not None
@@ -188,6 +193,7 @@ class Actuator:
                 self._release_claim()
 
     def _lift_memory_lock(self, *, wanted: bool) -> None:
+        """Undo the memory lock unless deep idle still wants it. If another has replaced it, forget it."""
         if self._sleep.lock_is_replaced:
             self._forget(Lever.MEMORY_LOCK)
         elif not wanted or Lever.MEMORY_LOCK in self._failed_undos:
@@ -264,7 +270,8 @@ class Actuator:
         if target == entry.found:
             self._undo(lever)
         elif target != entry.applied or entry.pending is not None:
-            # After a write of unknown outcome, a lever that can be read says which way it went.
+            # After a write of unknown outcome, a lever that can be read shows whether the write landed. If it
+            # has left the position that was found, the reading is recorded as the applied position.
             moved = position not in (levers.UNLOCKED, entry.found)
             self._move(replace(entry, applied=position) if moved else entry, target)
 
@@ -284,7 +291,8 @@ class Actuator:
                     self._forget(lever)
             raise
         self._failed_undos.discard(lever)
-        # A position that the driver chose for itself must not pass for someone else's, and be left there.
+        # The driver may choose another position than the target. That one is recorded, or it would later be
+        # taken for someone else's and never undone. A lock cannot be read, so it is taken to be on target.
         landed = levers.read(self._controls, lever) or target
         self._entries[lever] = replace(entry, applied=landed, pending=None if landed == target else target)
         with suppress(JournalError):  # The entry on file already covers the write.
@@ -293,6 +301,7 @@ class Actuator:
             raise DvfsdError(f"the driver accepted a new {lever.value} setting, but reports another")
 
     def _require_own_lock(self) -> None:
+        """Raise ForeignLock if the driver shows a clock lock that is not dvfsd's."""
         entry = self._entries.get(Lever.LOCKED_CLOCKS)
         self._foreign_lock = levers.foreign_lock(self._controls, self._card, entry)
         if self._foreign_lock:
@@ -321,6 +330,7 @@ class Actuator:
         self._entries[entry.lever] = entry
 
     def _forget(self, lever: Lever) -> None:
+        """Drop a lever's journal entry, with no write to the card."""
         self._failed_undos.discard(lever)
         if entry := self._entries.pop(lever, None):
             self._journal.remove(entry)

@@ -2,6 +2,10 @@
 
 A file's name holds all that an undo needs, so that damage to its contents cannot strand a card, nor cast
 suspicion on a card that was never touched. Cards share no file, so their workers share no lock.
+
+A lever is one of the driver's controls, such as locked clocks or the power limit. A file is named
+UUID@LEVER@FOUND.json, where FOUND is the position to go back to, and is left out for a lock. A claim is a
+file lock that lets only one process change a card and its entries.
 """
 
 import os
@@ -46,7 +50,7 @@ class Entry(msgspec.Struct, frozen=True):
 
     uuid: str
     lever: Lever
-    found: Position
+    found: Position  # Where the lever stood before dvfsd moved it. An undo goes back to this.
     applied: Position | None = None  # What the driver last accepted.
     pending: Position | None = None  # A write that may or may not have landed.
 
@@ -112,11 +116,14 @@ class Journal:
                 del self._kept[uuid]
 
     def reserve(self, uuid: str) -> BinaryIO:
-        """Be the only command that measures a card, until the result is closed. It keeps no daemon off."""
+        """Be the only command that measures a card, until the result is closed.
+
+        Unlike a claim, this does not stop a daemon from changing the card.
+        """
         return self._lock(self._claim_path(f"{uuid}.measuring"), f"measuring {uuid}")
 
     def orphans(self) -> set[str]:
-        """The cards with entries that no living actuator answers for."""
+        """The UUIDs of the cards that have entries but no claim, as after a crash or a failed undo."""
         return {uuid for uuid in {entry.uuid for entry in self.entries()} if not self.is_claimed(uuid)}
 
     def is_claimed(self, uuid: str) -> bool:

@@ -1,7 +1,8 @@
 """One interface to every lever: read its position, choose one, move to one, and undo.
 
 A lever is one of the driver's controls. Its position is a tuple: (milliwatts,) for the power limit, (memory
-MHz, SM MHz) for application clocks, and (lowest MHz, highest MHz) for a lock.
+MHz, SM MHz) for application clocks, and (lowest MHz, highest MHz) for a lock. The position `found` is where
+the lever stood before dvfsd moved it, and a journal entry records that beside what dvfsd wrote.
 """
 
 from collections.abc import Sequence
@@ -42,10 +43,12 @@ def choose(card: Card, lever: Lever, ceiling: float, found: Position) -> Positio
         return min(found, (found[0], _snap(ceiling, ceilings_mhz)))
     if lever is Lever.MEMORY_LOCK:
         return (int(ceiling), int(ceiling))
+    # A clock lock starts at the lowest clock, so that it acts only as a ceiling.
     return (card.clocks_mhz[0], _snap(ceiling, card.clocks_mhz))
 
 
 def _snap(ceiling_mhz: float, clocks_mhz: Sequence[int]) -> int:
+    """The highest of these ascending clocks that is within the ceiling, or else the lowest."""
     return max((mhz for mhz in clocks_mhz if mhz <= ceiling_mhz), default=clocks_mhz[0])
 
 

@@ -1,6 +1,10 @@
 """Telling from a card's clock that something else controls it. Pure, and best effort.
 
-A card has one lock, with no owner and no sure getter. Setting or resetting it erases anyone else's.
+A card has one clock lock, which dvfsd uses to set its cap. The driver does not record who set the lock, and
+has no reliable call to read it. Setting or resetting it erases anyone else's. So another owner is inferred
+from a loaded card that runs above dvfsd's cap, or too slowly with no throttle to explain it.
+
+Throughout, `least_mhz` is the lowest clock that is normal for a busy card, as `normal_mhz` gives it.
 """
 
 from enum import Enum, auto
@@ -26,11 +30,11 @@ NORMAL_SHARE_OF_HIGHEST = 0.85
 class Sign(Enum):
     """What one observation says."""
 
-    NOTHING = auto()
-    EMPTY = auto()
+    NOTHING = auto()  # No evidence: the load is light, the clock is unknown, or a throttle may explain it.
+    EMPTY = auto()  # The card has no process and no work.
     NORMAL = auto()
-    ABOVE_CAP = auto()
-    TOO_SLOW = auto()
+    ABOVE_CAP = auto()  # It runs faster than dvfsd's cap allows.
+    TOO_SLOW = auto()  # It runs below both its normal clock and any cap of dvfsd's.
 
 
 class Lock(Enum):
@@ -44,7 +48,7 @@ class Lock(Enum):
 class Owner(Struct, frozen=True):
     """What is known, from one poll to the next, of who controls a card's clock."""
 
-    problem: str = ""  # A clause, once another owner is confirmed.
+    problem: str = ""  # Once another owner is confirmed, a clause for the user on what was seen.
     lock: Lock = Lock.OURS
     # The card is slow with no cap, so a new cap might replace a lock that is not yet confirmed.
     suspect: bool = False
@@ -61,7 +65,7 @@ def watch(owner: Owner, card: Card, seen: Observation) -> Owner:
     """Take in one observation. A sign changes the verdict only after it has lasted for `CONFIRM_S`."""
     if seen.setting.cap_mhz != owner.cap_mhz and owner.lock is not Lock.UNSURE:
         owner = replace(owner, cap_mhz=seen.setting.cap_mhz, sm_before_cap_mhz=owner.sm_mhz)
-    if not seen.settled:
+    if not seen.settled:  # The readings may span a change of setting.
         return owner
     if _is_loaded(seen) and owner.sm_mhz and seen.sm_mhz:
         owner = replace(owner, highest_mhz=max(owner.highest_mhz, min(owner.sm_mhz, seen.sm_mhz)))
@@ -79,12 +83,15 @@ def watch(owner: Owner, card: Card, seen: Observation) -> Owner:
 
 
 def _confirm_other_owner(owner: Owner, least_mhz: float, seen: Observation) -> Owner:
+    """Record that another program controls the clock, and judge whose lock the card now has."""
     if owner.cap_mhz is None:
         return replace(owner, problem=f"something else holds its clock at {seen.sm_mhz} MHz")
     if owner.sign is Sign.TOO_SLOW:
         lock = Lock.UNSURE
     elif _below(seen.sm_mhz, least_mhz) and owner.sm_before_cap_mhz not in (None, seen.sm_mhz):
-        lock = Lock.THEIRS  # The reading has moved, so this is no stuck counter over a cap that works.
+        # The clock is above dvfsd's cap but below normal, so another lock holds it. The reading has changed
+        # since the cap was set, which rules out a stuck reading on a card whose cap works.
+        lock = Lock.THEIRS
     else:
         lock = Lock.OURS
     problem = f"something else moved its clock to {seen.sm_mhz} MHz under a cap of {owner.cap_mhz} MHz"
@@ -136,6 +143,7 @@ def shows_lock(card: Card, floor_mhz: int, ceiling_mhz: int) -> bool:
         return False
     raised = floor_mhz > max(card.clocks_mhz[0] if card.clocks_mhz else 0, top_mhz * PARKED_SHARE_OF_TOP)
     normal_ceiling_mhz = card.boost_sm_mhz or top_mhz * NORMAL_SHARE_OF_HIGHEST
+    # A ceiling below the base clock may be that of a low performance state, so it is no evidence.
     lowered = top_mhz * BASE_SHARE_OF_TOP < ceiling_mhz < normal_ceiling_mhz
     return raised or (lowered and ceiling_mhz != card.default_sm_mhz)
 
@@ -143,7 +151,8 @@ def shows_lock(card: Card, floor_mhz: int, ceiling_mhz: int) -> bool:
 def normal_mhz(card: Card, highest_mhz: int = 0) -> float:
     """The least clock that a busy card holds when nothing restrains it.
 
-    A data-centre card says so on every driver. Of any other, only lower bounds are known.
+    A data-centre card reports it as its boost clock, on every driver. For any other card it is the higher of
+    two lower bounds: the base clock, and a share of the highest clock seen.
     """
     base_mhz = card.default_sm_mhz or (card.max_sm_mhz or 0) * BASE_SHARE_OF_TOP
     return card.boost_sm_mhz or max(base_mhz, highest_mhz * NORMAL_SHARE_OF_HIGHEST)

@@ -1,4 +1,8 @@
-"""Undoing what the journal lists, and nothing else unless the operator names it."""
+"""Undoing what the journal lists, and nothing else unless the operator names it.
+
+The journal is the record on disk of each lever (a control of the driver's, such as the power limit) that
+dvfsd has moved. To claim a card is to take the file lock that lets only one process change it.
+"""
 
 from collections.abc import Mapping, Set
 from functools import partial
@@ -73,6 +77,7 @@ def restore_journal(
         return Restored(failed=dict.fromkeys(sorted(uuids), str(count)))
 
     # Indices change, and a lookup by UUID can fail for another card's fault. So ask each index who it is.
+    # A card leaves `problems` once it is restored. An empty string means that no index has had its UUID.
     problems = dict.fromkeys(uuids, "")
     outcomes = each_in_time(
         [partial(_restore_index, driver, journal, i, uuids, problems) for i in range(count)], deadline_s
@@ -80,6 +85,7 @@ def restore_journal(
     absent = "it was not among the GPUs that answered" + "".join(
         f"; GPU {index}: {str(error).rstrip('.')}" for index, error in enumerate(outcomes) if error
     )
+    # The dict is copied, since an abandoned thread may still change it.
     failed = {uuid: problem or absent for uuid, problem in sorted(problems.copy().items())}
     return Restored(tuple(sorted(uuids - failed.keys())), failed)
 
@@ -90,6 +96,7 @@ def _restore_index(
     uuid = driver.uuid(index)
     if uuid not in uuids:
         return
+    # This is set first, so that it stands if the call below hangs.
     problems[uuid] = "the driver did not answer in time"
     try:
         restore_card(journal, uuid, driver.controls(index))

@@ -1,7 +1,8 @@
 """What a card's own readings say about deep idle, whatever the policy has decided.
 
-Work runs some twenty times slower in deep idle. So waking a card does not wait for the loop, which may be
-slow or stalled: the actuator refuses deep idle to a card that it has just seen at work.
+In deep idle, an idle card's memory and SM clocks are locked at their lowest. Work runs some twenty times
+slower there. So waking a card does not wait for the daemon's loop, which may be slow or stalled: the actuator
+refuses deep idle to a card that it has just seen at work.
 """
 
 import math
