@@ -1,4 +1,9 @@
-"""What each card offers, and what stands in the way of controlling it. It only reads."""
+"""What each card offers, and what stands in the way of controlling it. It only reads.
+
+This is the work of `dvfsd doctor`. A lever is one of the driver's controls, such as locked clocks, and a
+counter is a group of readings. Deep idle locks an idle card's memory and SM clocks at their lowest. The
+journal is the record on disk of the settings that dvfsd must undo.
+"""
 
 import math
 import os
@@ -45,7 +50,7 @@ from dvfsd.servers.records import Demand
 
 CARDS_S = 15.0  # A card that has not answered in this time is reported as hung.
 OWN_PROCESS = Path("/proc/self")
-CAP_SYS_ADMIN = 21
+CAP_SYS_ADMIN = 21  # Its bit in a mask of capabilities.
 EVERY_UID = str(2**32 - 1)  # Only the host's own user namespace maps this many uids.
 REFUSED = "none, because the driver refused the daemon a memory lock"
 
@@ -110,6 +115,7 @@ def check_node(driver: Driver, config: Config) -> Checkup:
     for outcome in found:
         if not isinstance(outcome, DvfsdError):
             engine.add(outcome[0])
+    # One empty cycle works out each GPU's mode, lever and profile just as the daemon would.
     engine.cycle([], Instant(time.monotonic(), time.time()))
     gpus = tuple(
         GpuCheckup(index, False, (str(outcome),))
@@ -117,6 +123,7 @@ def check_node(driver: Driver, config: Config) -> Checkup:
         else _check_gpu(engine.terms[outcome[0].uuid], *outcome[1:], config, profiles)
         for index, outcome in enumerate(found)
     )
+    # `count` is the error if the driver would not open.
     no_gpus = str(count or "the NVIDIA driver finds no GPU. Check `nvidia-smi -L`.")
     daemon_problems, refused = _ask_daemon()
     gpus = tuple(replace(gpu, deep_idle=REFUSED) if gpu.uuid in refused else gpu for gpu in gpus)
@@ -135,6 +142,7 @@ def check_node(driver: Driver, config: Config) -> Checkup:
 
 
 def _read_card(driver: Driver, index: int) -> tuple[Card, Sample, tuple[str, ...], str | None]:
+    """The card, one sample, notes for the operator, and a sentence on any clock lock that is not dvfsd's."""
     gpu = driver.open(index)
     gpu.read({Counter.GPM, Counter.NVLINK})  # These are rates, and need a window.
     time.sleep(POLL_S)
@@ -218,6 +226,7 @@ def _node_obstacles(config: Config, cards: Sequence[Card]) -> Iterator[str]:
     yield from (note for note, likely_slip in unmatched(config, cards).items() if likely_slip)
 
     directory = runtime_dir()
+    # The directory may not exist yet, so the nearest one that does must be writable.
     if not os.access(
         next(each for each in (directory, *directory.parents) if os.path.lexists(each)), os.W_OK
     ):

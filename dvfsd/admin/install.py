@@ -85,6 +85,7 @@ def render_drop_in(
     command: Sequence[str], config_file: Path | None, state_dir: Path, profile_dir: Path
 ) -> str:
     """What the unit must know of where this site keeps dvfsd's files."""
+    # The service starts after the mounts that may hold its files, but does not fail if one is absent.
     mounts = " ".join(_mount_units((Path(command[0]), config_file or CONFIG_FILE, state_dir, profile_dir)))
     lines = [
         "# `dvfsd install-service` rewrites this file. Put your own changes in `systemctl edit dvfsd`.",
@@ -108,6 +109,7 @@ def render_slurm_script(name: str, command: Sequence[str], config_file: Path | N
     """The shipped prolog or epilog, with this installation's command and configuration file put in."""
     text = (shipped("slurm") / name).read_text(encoding="utf-8")
     if config_file:
+        # In the shipped scripts, dvfsd's arguments end where its input is redirected.
         text = text.replace(" </dev/null", f" --config {shlex.quote(str(config_file))} </dev/null")
     return text.replace(" dvfsd job ", f" {shlex.join(command)} job ")
 

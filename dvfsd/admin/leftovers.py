@@ -1,6 +1,9 @@
 """Settings that slow a card and that no journal lists, as after a crash whose journal was then deleted.
 
 Nothing says whose they are, so they are only named, and are reset only when the operator asks.
+
+The journal is the record on disk of each lever (a control of the driver's, such as the power limit) that
+dvfsd has moved.
 """
 
 import time
@@ -39,7 +42,10 @@ def unlisted_settings(gpu: Gpu, controls: Controls) -> dict[Lever, str]:
 
 
 def reset_cards(driver: Driver, journal: Journal, lever: Lever, names: Sequence[str]) -> Restored:
-    """Put one lever of these GPUs, or of all, at the driver's default. A running daemon lends each first."""
+    """Put one lever of the named GPUs, or of all, at the driver's default.
+
+    A running daemon is first asked to lend each GPU, which means to leave its settings to this process.
+    """
     [count] = each_in_time([driver.connect], CONNECT_DEADLINE_S)
     if isinstance(count, DvfsdError):
         raise count
