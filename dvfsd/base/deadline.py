@@ -31,6 +31,7 @@ def each_in_time(calls: Sequence[Callable[[], T]], limit_s: float) -> list[T | D
     for thread in threads:
         thread.start()
     join_all(threads, limit_s)
+    # This is a copy, since a call that returns late still writes to the list.
     return outcomes.copy()
 
 

@@ -31,7 +31,8 @@ def shipped(folder: str) -> Path:
 def runtime_dir(*, simulated: bool = False) -> Path:
     """The home of this process's journal, instance lock and socket.
 
-    The configuration has no say, so that a broken one cannot hide the journal.
+    The journal records the GPU settings that must be undone. The configuration has no say in this path, so
+    that a broken one cannot hide the journal.
     """
     if chosen := os.environ.get("DVFSD_RUNTIME_DIR"):
         return Path(chosen) / "simulated" if simulated else Path(chosen)

@@ -31,6 +31,7 @@ NO_READING = frozenset({"", "n/a", "[n/a]", "#n/a", "na", "nan", "null", "none",
 # A spreadsheet runs a cell that begins with = + @ or -. In some countries each semicolon begins a new cell.
 _FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+@-])')
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+# By grouping mark, a whole number with its thousands grouped, such as 1,234,567.
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
 
 
@@ -49,6 +50,10 @@ class Row(Struct, frozen=True):
     decimal_mark: str | None  # None if the file shows neither, or both.
 
     def text(self, column: str) -> str:
+        """The cell's text, or an empty string if the row has no such cell.
+
+        A leading apostrophe is dropped, since it only marks the cell as text for a spreadsheet.
+        """
         position = self.columns.get(column, len(self.cells))
         return " ".join(self.cells[position].split()).removeprefix("'") if position < len(self.cells) else ""
 
@@ -185,6 +190,8 @@ def _rows(
 
 def _decimal_mark(lines: Iterator[str], delimiter: str) -> str | None:
     """Find the file's decimal mark, from numbers such as 0,125 or 1,5 in which it cannot group thousands."""
+    # `edge` matches what may stand on either side of a cell. Where commas divide the cells, a decimal comma
+    # can appear only between quotes, and without one the mark is a point.
     edge, candidates = ('"', ",") if delimiter == "," else (f'[{delimiter}"\r\n]', ",.")
     found: set[str] = set()
     while chunk := "".join(islice(lines, CHUNK_LINES)):
@@ -205,6 +212,7 @@ def _find_header(
     for number, line in zip(range(1, MAX_TITLE_LINES + 1), lines, strict=False):
         delimiter = max(DELIMITERS, key=line.count)
         header = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        # The error names what is missing from the line that came closest to being a header.
         missing = min(missing, [name for name in required if name not in header], key=len)
         if missing and not other.accepts(header):
             continue

@@ -15,5 +15,6 @@ def ticks(
     yield (elapsed_s := 0.0)
     while elapsed_s < seconds - period_s / 2:
         elapsed_s = now_s() - began_s
+        # Sleep until the first multiple of the period that is at least half a period away.
         sleep(math.ceil(elapsed_s / period_s + 0.5) * period_s - elapsed_s)
         yield (elapsed_s := now_s() - began_s)
