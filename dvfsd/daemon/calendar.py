@@ -1,4 +1,7 @@
-"""The work that goes by the calendar: the starts and ends of schedules, and the history's daily pruning."""
+"""The work that goes by the calendar: the starts and ends of schedules, and the history's daily pruning.
+
+A schedule is a configured span of the week with settings of its own. Its start and its end are its edges.
+"""
 
 import logging
 import time

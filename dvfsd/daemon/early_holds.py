@@ -1,4 +1,8 @@
-"""Holds that cannot apply yet, because their card has not answered or no daemon is running."""
+"""Holds that cannot apply yet, because their card has not answered or no daemon is running.
+
+A hold is a demand that GPUs run at full speed. A command that finds no daemon leaves its holds in the runtime
+directory, where the next daemon takes them up.
+"""
 
 import os
 import shutil

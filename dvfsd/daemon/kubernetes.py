@@ -1,4 +1,7 @@
-"""The daemon on a Kubernetes node: its pods' requests, and its own ConfigMap."""
+"""The daemon on a Kubernetes node: its pods' requests, and its own ConfigMap.
+
+A pod's request is what it asks of dvfsd in its annotations, such as a slowdown budget.
+"""
 
 import logging
 import os
@@ -58,6 +61,8 @@ class Pods:
                 posted.set()
                 self._loop.post(take)
 
+        # With an empty dict, each pod runs at full speed until the API server has listed it. None says that
+        # no list will come.
         tell({} if settings.watch else None)
         if settings.watch:
             from dvfsd.jobs.kubernetes.watch import PodWatch  # Late, since its client may not be installed.

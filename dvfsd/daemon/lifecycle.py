@@ -1,4 +1,8 @@
-"""The daemon from start to stop."""
+"""The daemon from start to stop.
+
+The loop makes the decisions, and the pool has a worker thread for each GPU that carries them out. The journal
+is the record on disk of each setting in force, so that a start can undo what a crash left.
+"""
 
 import logging
 import os
@@ -64,6 +68,7 @@ class Signals:
 
     def take_reload(self) -> bool:
         """Whether a reload was asked for since the last call."""
+        # The flag is cleared only if it was set, or a signal between the read and the write would be lost.
         if asked := self._reload:
             self._reload = False
         return asked
@@ -123,6 +128,7 @@ def _serve(
     config_map: ConfigMap,
     terminal: Terminal | None,
 ) -> None:
+    """Wait for the GPUs' first answers, tell systemd that the daemon is ready, and loop until it stops."""
     deadline_s = time.monotonic() + FIRST_ANSWERS_S
     while not (signals.stop or _all_answered(loop) or time.monotonic() > deadline_s):
         loop.turn()

@@ -1,6 +1,10 @@
 """The loop: take the workers' observations, step the engine, hand out orders.
 
 It alone touches the engine. Other threads post events to it, and it waits for none of them.
+
+The engine makes every decision, and one pass of it is a cycle. A worker is the thread that polls one GPU and
+carries out its orders. A hold is a demand that GPUs run at full speed. One kind of hold detaches the daemon,
+which then closes the driver. Another lends a GPU to a command, and that GPU gets no orders.
 """
 
 import logging
@@ -167,6 +171,7 @@ class Loop:
         exchange.loop_bell.wait(due_s + GRACE_S - time.monotonic())
         while self._events:
             self._events.popleft()()
+        # A cycle runs once every awaited worker has polled, or else when the grace period is over.
         if time.monotonic() >= due_s + (GRACE_S if exchange.awaited else 0):
             self._lag_s = time.monotonic() - due_s
             self._cycle()
@@ -195,6 +200,7 @@ class Loop:
             self.set_holds(tuple(hold for hold in self.holds if hold not in lapsed))
 
     def _note_conditions(self, workers: tuple[Worker, ...]) -> None:
+        """Add each new card to the engine, and tell it which cards are down and how their writes fare."""
         troubles = {}
         for worker in workers:
             if (card := worker.card) and worker.thread.is_alive():

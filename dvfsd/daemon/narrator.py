@@ -136,6 +136,7 @@ class Narrator:
         topic = self._topics[key]
         topic.unlogged_changes += state != topic.seen
         topic.seen = state
+        # The second test is the rate limit: the oldest of the topic's last `BURST` lines is too recent.
         if state == topic.logged or self._now_s - topic.logged_s[0] < BURST_S:
             return
         skipped = topic.unlogged_changes - 1

@@ -1,4 +1,7 @@
-"""What runs beside the loop and follows the configuration: metrics, history, pods and the calendar."""
+"""What runs beside the loop and follows the configuration: metrics, history, pods and the calendar.
+
+The ledger holds the sums of energy and time in memory, and the history keeps them on disk.
+"""
 
 import logging
 import threading
@@ -86,7 +89,10 @@ class Services:
             self._history.submit(loop.engine.ledger.drain())
 
     def stored_job(self, job: Job, run: Run | None) -> JobSnapshot | None:
-        """On any thread but the loop's, what history has of this run, up to this moment."""
+        """The history's sums for this run of a job, after the ledger's latest have been added to it.
+
+        Call it on any thread but the loop's.
+        """
         self._loop.ask(lambda: self._history.submit(self._loop.engine.ledger.drain()))
         return self._history.job(job, run, HISTORY_READ_S)
 

@@ -23,7 +23,7 @@ def notify(assignment: str) -> None:
     if not under_systemd():
         return
     address = os.environ["NOTIFY_SOCKET"]
-    if address.startswith("@"):
+    if address.startswith("@"):  # It is in the abstract namespace, whose names begin with a zero byte.
         address = "\0" + address[1:]
     name = assignment.partition("=")[0]
     with _sending:

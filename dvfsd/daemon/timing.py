@@ -32,12 +32,16 @@ def suspended_s() -> float:
 
 
 class Bell:
-    """Wakes one thread. Before Python 3.11, the timeouts of `threading` run on the wall clock."""
+    """Lets any thread wake one sleeping thread.
+
+    It is an eventfd, since before Python 3.11 the timeouts of `threading` run on the wall clock.
+    """
 
     def __init__(self) -> None:
         self._descriptor = os.eventfd(0, os.EFD_CLOEXEC)
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
+        # It is not closed at exit, when a daemon thread may still be using it.
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def ring(self) -> None:

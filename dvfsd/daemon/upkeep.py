@@ -1,6 +1,8 @@
 """Checking the runtime directory each second, to adopt holds that were left there and replace deleted files.
 
-Each actuator replaces its own journal entries.
+A hold is a demand that GPUs run at full speed, which a command leaves as a file if no daemon answers. The
+files replaced here are the instance lock, the sockets, and the saved holds and jobs. The journal of settings
+is not among them, since each GPU's actuator replaces its own entries.
 """
 
 import logging
@@ -30,6 +32,7 @@ class Upkeep:
         self._due_s = now_s + CHECK_S
         try:
             # The lock comes first: if another daemon has taken it meanwhile, the sockets are that one's.
+            # `|` makes both calls run, where `or` would skip the second.
             if self._lock.take() | self._sockets.serve() or self._problem:
                 self._commands.save_state()
                 log.warning("files were deleted from the runtime directory, and have been put back")

@@ -30,7 +30,7 @@ from dvfsd.daemon.control.wire import (
     socket_address,
 )
 
-# This is longer than the daemon waits for a GPU, so that its own account of a delay arrives.
+# This is longer than the daemon waits for a GPU, so that its error on a slow GPU arrives before the timeout.
 TIMEOUT_S = 10.0
 MAX_REPLY_BYTES = 1 << 20  # The status of 64 GPUs takes about 50 KiB.
 
@@ -95,12 +95,14 @@ def held(
             running = False
         yield running
     finally:
-        # A daemon that is just starting may refuse this, which must not cost a borrower its results.
+        # A daemon that is just starting may refuse this. With `lend` that is ignored, so that the caller does
+        # not lose what it has measured.
         with suppress(DvfsdError if lend else NoDaemonError):
             request(ResumeRequest(gpus, own=True), Done, simulated=simulated)
 
 
 def runtime_dirs(simulated: bool | None) -> list[Path]:
+    """The directories where a daemon may be, in the order to try them. None asks for real and simulated."""
     found = [] if simulated else [runtime_dir()]
     if not simulated and not os.environ.get("DVFSD_RUNTIME_DIR"):
         found.insert(0, SYSTEM_RUNTIME_DIR)
@@ -112,6 +114,8 @@ def runtime_dirs(simulated: bool | None) -> list[Path]:
 def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
     deadline_s = time.monotonic() + timeout_s
     with socket.socket(socket.AF_UNIX) as connection:
+        # The daemon has a socket for its owner, one for its group and one for all. The first that opens is
+        # used.
         for name in (OWNER_SOCKET_NAME, GROUP_SOCKET_NAME):
             # It may be closed to this user, or somebody removed it and the daemon has yet to make it again.
             with suppress(PermissionError, FileNotFoundError):

@@ -1,6 +1,11 @@
 """What each request on the control socket does.
 
 These run on the client's thread, so they may wait. Each hands the part that needs the engine to the loop.
+
+A hold is a demand that GPUs run at full speed. It is the operator's, or else belongs to a process and ends
+with it. With `detach` the daemon also closes the driver, and with `lend` it leaves the GPU's settings to that
+process. An announcement is what a Slurm prolog says of a job. The ledger has each job's sums in memory, and
+the history has them on disk.
 """
 
 import logging
@@ -195,6 +200,8 @@ class Commands:
         before = registry.request(job_id)
         registry.start(announcement.request())
         self._announcements = [*(job for job in self._running_jobs() if job.job_id != job_id), announcement]
+        # Slurm reuses job numbers, so a new run starts its sums afresh. The same run announced twice keeps
+        # them.
         if registry.request(job_id) and not (before and before.run == announcement.run):
             self._loop.engine.ledger.forget_job(job_id)
         self._loop.engine.invalidate()
@@ -206,6 +213,7 @@ class Commands:
         return [job for job in self._announcements if self._loop.engine.registry.request(job.job_id)]
 
     def _end_job(self, job_id: str) -> JobEnded:
+        """For an epilog: end the job and its holds, wait for full speed on its GPUs, and give its sums."""
         loop, held = self._loop, any(hold.job_id == job_id for hold in self._loop.holds)
 
         request = loop.ask(lambda: loop.engine.registry.request(job_id))
@@ -278,6 +286,7 @@ class Commands:
             if worker.step.tried != pool.exchange.orders.get(worker.card.uuid, HANDS_OFF)
         }
         entries = pool.journal.entries()
+        # A power limit that keeps a power budget stays under a hold, so it is not waited for.
         return behind | {
             e.uuid for e in entries if e.lever is not Lever.POWER_LIMIT or e.uuid not in budgeted
         }
@@ -288,6 +297,10 @@ def _named(cards: Iterable[Card], uuids: Collection[str]) -> str:
 
 
 def _owner(request: HoldRequest | ResumeRequest, peer: Peer) -> int | None:
+    """The pid that owns the hold, or None for the operator.
+
+    The kernel gives pid 0 for a caller outside the daemon's PID namespace.
+    """
     if request.own and not peer.pid:
         raise DvfsdError("the daemon cannot see this process. Run it outside its container.")
     return peer.pid if request.own else None

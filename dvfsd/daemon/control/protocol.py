@@ -1,4 +1,8 @@
-"""What passes through the control socket: one line of JSON each way, then the connection closes."""
+"""What passes through the control socket: one line of JSON each way, then the connection closes.
+
+A GPU's baseline is the estimated energy of the same work with no clock cap, and its delay is the busy time
+that caps added. A slowdown's measure says what it is a share of: the GPU's busy time, or the job's run time.
+"""
 
 from typing import Generic, TypeVar
 
@@ -32,7 +36,7 @@ class HoldRequest(Command, frozen=True, tag="hold"):
     job_id: str | None = None
     for_s: float | None = None
     reason: str = ""
-    detach: bool = False
+    detach: bool = False  # The daemon also closes the driver.
     own: bool = False  # The hold is the calling process's, not the operator's, and ends with it.
     lend: bool = False  # The calling process will change the GPUs' settings itself.
 
@@ -166,8 +170,8 @@ class PercentileStatus(Struct, frozen=True):
     percentile: float
     target_seconds: float
     # These three are None with no requests in the last minute.
-    edge_seconds: float | None  # The bucket edge that stands for the target.
-    late_ratio: float | None
+    edge_seconds: float | None  # The highest bucket edge of the server's histogram within the target.
+    late_ratio: float | None  # The share of requests or tokens that took longer than that edge.
     window_count: int | None  # The number of requests or tokens that `late_ratio` is a share of.
     advice: str | None
 

@@ -1,4 +1,8 @@
-"""The control socket: anyone on the node may ask for the status, and only its owner or root for more."""
+"""The control socket: anyone on the node may ask for the status, and only its owner or root for more.
+
+There are three sockets, which take the same messages. One is public. One is for the group that may read the
+private parts of the status. One is for the daemon's owner alone, so that other users cannot fill its queue.
+"""
 
 import os
 import socket
@@ -99,6 +103,7 @@ def control_socket(directory: Path, handle: Handler) -> Iterator[ControlSockets]
 
 
 def _accept(listener: socket.socket, handle: Handler, for_group: bool) -> None:
+    # These count the free connections, keyed by whether the peer is root or the daemon's own user.
     places = {True: threading.Semaphore(TRUSTED_PLACES), False: threading.Semaphore(PUBLIC_PLACES)}
     while listener.fileno() >= 0:
         try:

@@ -1,4 +1,9 @@
-"""From the daemon's own records to the small, stable form in which it reports them."""
+"""From the daemon's own records to the small, stable form in which it reports them.
+
+A GPU is tuned in mode control. In mode observe it is left alone, and its saving is only predicted. Its
+baseline is the estimated energy of the same work with no cap. A server's percentile target is judged by the
+highest bucket edge of its latency histogram that is within the target.
+"""
 
 import math
 import re
@@ -75,6 +80,7 @@ def summary(snapshot: Snapshot) -> str:
 
 
 def without_target(server: Server, problem: str) -> str:
+    """The sentence on an inference server whose problem keeps its latency target from being used."""
     outcome = "is not tuned to its target, so its GPUs, if known, get full speed"
     called = f"{server.name} at {server.url}" if server.name else server.url
     return f"the server {called} {outcome}: {problem}"
@@ -91,6 +97,8 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
     # An observed GPU has no saving, not a saving of zero, unless it was controlled earlier.
     tuned = gpu.terms.mode is Mode.CONTROL or totals.capped_s > 0
     controlled, measure = _less_observed(totals), gpu.terms.slowdown_of
+    # This is the observed energy that has a prediction both for a budget of busy time and for one of run
+    # time.
     compared_j = totals.compared_j if gpu.terms.mode is Mode.OBSERVE else 0.0
     if now and gpu.problem and gpu.decision and now.setting != gpu.decision.setting:
         reason, cause = "The setting that dvfsd chose is not in force, since a write failed.", "write_failed"

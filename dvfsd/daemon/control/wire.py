@@ -17,7 +17,7 @@ SOCKET_NAME = "control.sock"
 OWNER_SOCKET_NAME = "owner.sock"
 # Whoever can open the group's socket may read what is private. The kernel checks their groups, as for a file.
 GROUP_SOCKET_NAME = "group.sock"
-_CREDENTIALS = struct.Struct("iII")
+_CREDENTIALS = struct.Struct("iII")  # The kernel's struct ucred: pid, uid and gid.
 
 
 class Peer(NamedTuple):

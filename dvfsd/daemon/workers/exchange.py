@@ -1,6 +1,8 @@
 """What the loop and the workers share. Each access is one atomic step, so neither waits for a lock.
 
-Each worker polls one GPU. A tick is a moment at which all of them poll, and the loop's bell wakes it.
+Each worker polls one GPU. A tick is a moment at which all of them poll, and the last to report rings the bell
+that wakes the loop. The loop then runs a cycle, which gives each GPU its orders. A GPU's condition is what
+its worker knows of failed writes and of other programs that set its clock.
 """
 
 import time
@@ -58,6 +60,8 @@ class Exchange:
     def await_tick(self, indices: Iterable[int], now: Instant, poll_s: float) -> None:
         """Have the bell ring once these workers have all polled for the next tick."""
         ahead_s, before_s = now.wall_s - now.monotonic_s, self._tick_terms[1]
+        # The wall clock's lead is kept unless that clock has stepped, so that the loop and every worker
+        # compute exactly the same `tick_s`, which `report` compares.
         self._tick_terms = poll_s, ahead_s if abs(ahead_s - before_s) > CLOCK_STEP_S else before_s
         self.awaited = set(indices)
         self.tick_s = self.next_tick_s(now.monotonic_s)

@@ -1,4 +1,8 @@
-"""The thread that opens and closes the driver, and keeps a worker on each of its GPUs."""
+"""The thread that opens and closes the driver, and keeps a worker on each of its GPUs.
+
+A worker is the thread that makes one GPU's calls. The pool is detached while it keeps the driver closed at
+the operator's request. Deep idle locks an idle card's memory and SM clocks at their lowest.
+"""
 
 import threading
 import time
@@ -77,6 +81,7 @@ class WorkerPool:
         each_in_time([step.wake for step in steps if step.setting.memory_mhz], RESCUE_S)
 
     def _enumerate(self) -> None:
+        """Open the driver, and start a worker for each GPU that has no living one."""
         self.detached = False
         try:
             if not (count := self._driver.connect()):

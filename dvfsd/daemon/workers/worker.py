@@ -1,4 +1,8 @@
-"""One GPU's thread. It makes all of that GPU's calls, so a call that hangs stops nothing else."""
+"""One GPU's thread. It makes all of that GPU's calls, so a call that hangs stops nothing else.
+
+It polls the GPU at each tick, a moment that all workers share, and carries out the orders of the daemon's
+loop. The exchange holds what passes between the two threads.
+"""
 
 import logging
 import threading
@@ -105,11 +109,13 @@ class Worker:
         self._exchange.report(self.index, observation, tick_s)
 
     def _write(self) -> None:
+        """Undo any setting left over in the journal, carry out the latest orders, and report the result."""
         if (step := self.step) is None:
             return
         exchange, uuid, now_s = self._exchange, step.card.uuid, time.monotonic()
         step.clear_leftovers(uuid in exchange.orphans, now_s)
         orders = HANDS_OFF if self._stopping else exchange.orders.get(uuid, HANDS_OFF)
+        # With a stalled loop nothing checks the slowdown, so only a power budget's limit is kept.
         step.obey(orders.unwatched() if now_s - exchange.cycled_s > STALL_S else orders, now_s)
         exchange.note_condition(uuid, step.condition)
 
