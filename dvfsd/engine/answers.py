@@ -12,6 +12,7 @@ def answers_in(reading: ServerReading, server: Server, slow: Set[tuple[Latency, 
 
     `slow` names the series, by latency and labels, whose mean over the last minute is above its target.
     """
+    # Requests are judged by their time to the first token, and tokens by the time per token.
     judged_requests, timely_requests = _count_timely(reading, server, Latency.TIME_TO_FIRST_TOKEN, slow)
     judged_tokens, timely_tokens = _count_timely(reading, server, Latency.TIME_PER_TOKEN, slow)
     return Answers(

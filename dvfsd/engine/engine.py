@@ -1,6 +1,11 @@
 """The whole node's bookkeeping and decisions, with no threads, no I/O and no clock of its own.
 
 The daemon, `replay`, `verify` and the benchmarks all step this one engine.
+
+Each cycle takes the GPUs' observations, works out their terms, has the policy decide, and books the
+observations in the ledger of energy and time. A GPU's terms are what the policy may do with it, given the
+configuration, the schedule, its jobs and any hold. A hold is a demand for full speed. A lever is the driver's
+control that sets a cap. A clock floor is the lowest clock that keeps an inference server's latency targets.
 """
 
 import math
@@ -50,7 +55,7 @@ class Condition(Struct, frozen=True):
     down: str = ""  # Why no usable samples arrive.
     write_problem: str = ""
     refused: frozenset[Lever] = frozenset()
-    other_owner: str = ""
+    other_owner: str = ""  # A clause on another program that controls its clock, if one does.
     clock_changes: int = 0
     write_failures: int = 0
 
@@ -110,8 +115,9 @@ class Engine:
         """The time between polls, which is short unless every tuned GPU is under a latency target.
 
         Fast polls are needed to time brief measurements, to keep a power budget and to see new work in deep
-        idle. Under a latency target, the server's scrapes set the pace, except in a reference on a card
-        without GPM. Such a card shows its power and its mix of work only for the instant of each poll.
+        idle. Under a latency target, the server's scrapes set the pace. The exception is a card without GPM
+        (NVML's fine counters) during a reference, the brief uncapped run that a cap is compared with. Such a
+        card shows its power and its mix of work only for the instant of each poll.
         """
         for uuid, terms in self.terms.items():
             if terms.mode is Mode.CONTROL and not terms.clock_floor:
@@ -221,6 +227,10 @@ class Engine:
         )
 
     def _attribute(self, observation: Observation) -> Observation:
+        """Note a GPU's latest observation, and return it with its jobs under the names that are booked.
+
+        The registry books a bare process to the Slurm job that was given its GPU.
+        """
         gpu = self._gpus[observation.uuid]
         gpu.found = observation.jobs or gpu.found
         card = gpu.configured.card
@@ -235,9 +245,11 @@ class Engine:
         return observation
 
     def _book(self, observation: Observation, estimate: Estimate, decision: Decision, now: Instant) -> None:
+        """Add an observation to the ledger, with the decision whose setting was in force during it."""
         gpu = self._gpus[observation.uuid]
         gpu.estimate = estimate
-        # A decision that changes the setting explains later windows, and not the one that it answers.
+        # A decision that changes the setting explains later observations, and not the one that led to it. So
+        # this takes the newest decision whose setting is the observed one.
         for candidate in (decision, self._decisions.get(observation.uuid), gpu.in_force):
             if candidate and candidate.setting == observation.setting:
                 in_force = gpu.in_force = candidate
@@ -247,7 +259,8 @@ class Engine:
         # A job pays for a GPU that it was given and leaves empty, though to the policy that GPU is empty.
         if not observation.jobs and gpu.allocated_to:
             observation = replace(observation, jobs=gpu.allocated_to)
-        # A window with no length is not booked, so the answers wait for the next.
+        # The answers are the requests and tokens that its servers delivered. An observation with no length is
+        # not booked, so they wait for the next.
         answers = self._servers.take_answers(observation.uuid) if observation.window_s else {}
         self.ledger.add(observation, estimate, in_force, self.terms[observation.uuid], now.wall_s, answers)
 
@@ -281,7 +294,8 @@ class Engine:
         if gpu.resolved is None or gpu.resolved[0] != inputs:
             gpu.resolved = inputs, resolve_terms(*inputs)
         terms = gpu.resolved[1]
-        # A server's listener is known by its process, which the registry may book to the GPU's Slurm job.
+        # A server's job is found from the process on its port, but the registry may have renamed that job to
+        # the GPU's Slurm job. If the GPU has only one job, each id that was found there stands for that one.
         renamed = {job.id: job_ids[0] for job in gpu.found} if len(job_ids) == 1 else {}
         served = self._servers.place(terms.card, renamed | {job_id: job_id for job_id in job_ids})
         return with_targets(terms, self.config, occupancy, served)

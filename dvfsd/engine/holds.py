@@ -39,6 +39,7 @@ class Hold(Struct, frozen=True):
         return self.job_id in job_ids if self.job_id else self.uuid in (None, uuid)
 
     def replaces(self, other: "Hold") -> bool:
+        """Whether both have the same scope and owner, so that this one takes the other's place."""
         return (self.uuid, self.job_id, self.owner_pid, self.detach) == (
             other.uuid,
             other.job_id,
@@ -52,6 +53,7 @@ class Hold(Struct, frozen=True):
         return f"held by {owner} ({self.reason})" if self.reason else f"held by {owner}"
 
     def target(self, cards: Collection[Card]) -> str:
+        """What the hold covers, in words for the log."""
         gpu = next((f"GPU {card.index}" for card in cards if card.uuid == self.uuid), self.uuid)
         return f"job {self.job_id}" if self.job_id else gpu or "every GPU"
 

@@ -16,7 +16,7 @@ class Orders(Struct, frozen=True):
     # been lent to a command such as `calibrate`.
     lever: Lever | None = None
     setting: Setting = FULL_SPEED
-    budgeted: bool = False  # Whether a power budget counts on its power limit.
+    budgeted: bool = False  # Whether its power limit keeps a group of GPUs within a shared power budget.
     reloads: int = 0  # How often the configuration was reloaded. Each time, a refused lever is tried again.
 
     def unwatched(self) -> "Orders":

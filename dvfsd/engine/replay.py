@@ -1,4 +1,8 @@
-"""Putting a trace through the daemon's own sampler and engine."""
+"""Putting a trace through the daemon's own sampler and engine.
+
+A trace is a recorded log of GPU readings. The sampler turns readings into observations, and the engine
+decides on those. No GPU is touched.
+"""
 
 import gzip
 import heapq

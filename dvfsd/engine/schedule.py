@@ -1,7 +1,8 @@
 """Calendar windows: which one is in force, and when that next changes.
 
-The window is always worked out from the time, never from the edges that have passed. So a start in the
-middle of one, a reload, a daylight-saving change and a step of the clock need no cases of their own.
+A window is a configured span of the week with settings of its own, and its edges are its start and its end.
+The window is always worked out from the time, never from the edges that have passed. So a start in the middle
+of one, a reload, a daylight-saving change and a step of the clock need no cases of their own.
 """
 
 from datetime import datetime
@@ -36,4 +37,5 @@ def _covers(window: Schedule, local: datetime) -> bool:
     starts_today = DAYS[local.weekday()] in window.days and clock >= window.start
     if window.start < window.end:
         return starts_today and clock < window.end
+    # The window runs past midnight, so it may have begun yesterday.
     return starts_today or (DAYS[local.weekday() - 1] in window.days and clock < window.end)

@@ -3,6 +3,9 @@
 A server's floor is the lowest clock that keeps its latency targets. Its page is the metrics that it serves,
 and a scrape reads that page once. A server is tied to a GPU by the configuration's `match`, or else because
 the job that listens on its port, or that asked for it, runs there.
+
+Deep idle locks an idle GPU's clocks at their lowest, so the next request waits for the GPU to wake. A
+server's answers are the counts of the requests and tokens that it delivered.
 """
 
 import math
@@ -149,6 +152,8 @@ class Servers:
                 tracked.uuids.add(card.uuid)
                 if names and not own_ids:
                     tracked.foreign_uuids.add(card.uuid)
+                # An untrusted user's page may steer only that user's own job. Any other GPU gets the floor of
+                # an unmeasured server, which is full speed.
                 trusted = own_ids or tracked.user_trusted
                 control = tracked.control if trusted else unmeasured(tracked.server)
                 serving = Serving(tracked.traffic, control.used, tracked.load)
@@ -168,7 +173,11 @@ class Servers:
             tracked.foreign_uuids.discard(uuid)
 
     def take(self, readings: Sequence[ServerReading], seen: Sequence[Observation], now_s: float) -> bool:
-        """Take in new scrapes and observations, and return whether anything that `place` says has changed."""
+        """Take in new scrapes and observations, and return whether `place` must be called again at once.
+
+        That is so when a server's floor has moved, or the job or the trust of the user on its port has
+        changed.
+        """
         self._now_s = now_s
         for observation in seen:
             self._observe(observation)
@@ -178,6 +187,7 @@ class Servers:
             if tracked.due_s is None or url in waits_s:
                 tracked.due_s = now_s + waits_s.get(url, 0.0)
             elif now_s - tracked.due_s > SILENT_S and tracked.problem != STUCK:
+                # An overdue scrape gives no reading, so one is made up that reports the problem.
                 heard.append(ServerReading(url, now_s, problem=STUCK, user_trusted=tracked.user_trusted))
         changed = False
         for reading in heard:
@@ -241,6 +251,7 @@ class Servers:
                 tracked.unbooked += Answers(token_energy_joules=energy_j)
 
     def _note(self, tracked: _Tracked, reading: ServerReading) -> None:
+        """Take in one scrape: update the last minute's readings, move the floor, and count the answers."""
         tracked.problem, recent = reading.problem or reading.unmeasured, tracked.recent
         # A long gap between readings comes, for example, when the daemon was stopped for a while.
         paused = recent and reading.end_s - recent[-1].end_s > recent[-1].wait_s + SILENT_S
@@ -273,6 +284,7 @@ class Servers:
             tracked.unbooked += answers_in(reading, tracked.server, tracked.control.slow)
 
     def _cap_ratio(self, uuid: str) -> float:
+        """The GPU's cap as a share of its top clock, which is 1 with no cap."""
         cap_mhz = self._caps_mhz.get(uuid)
         return cap_mhz / self._cards[uuid].clocks_mhz[-1] if cap_mhz else 1.0
 
@@ -309,6 +321,7 @@ def _means_s(readings: Sequence[ServerReading]) -> dict[Latency, float]:
 
 def _snapshot(tracked: _Tracked) -> ServerSnapshot:
     recent = tracked.recent
+    # The energy is counted from the end of the first reading, so that reading's tokens are left out too.
     tokens = sum(reading.tokens for reading in recent) - recent[0].tokens if recent else 0.0
     energy_j = tracked.recent_j[-1] - tracked.recent_j[0] if recent else 0.0
     return ServerSnapshot(

@@ -24,7 +24,7 @@ from dvfsd.sampler.records import Observation
 
 
 class GpuSnapshot(Struct, frozen=True):
-    terms: Terms
+    terms: Terms  # What the policy may do with it now, including its card, mode and slowdown budget.
     up: bool
     problem: str = ""  # Why it is down, or why its lever does not work.
     observation: Observation | None = None  # The latest.
@@ -34,7 +34,7 @@ class GpuSnapshot(Struct, frozen=True):
     class_totals: Mapping[WorkClass, Totals] = {}
     clock_changes: int = 0
     write_failures: int = 0
-    other_owner: bool = False
+    other_owner: bool = False  # Another program controls its clock.
     refused: frozenset[Lever] = frozenset()  # The levers that its driver has refused.
 
 
@@ -47,12 +47,13 @@ class ServerSnapshot(Struct, frozen=True):
     uuids: tuple[str, ...] = ()
     # The lowest clock that keeps its latency targets, or None while it has no GPU.
     floor: ClockFloor | None = None
-    waiting: float | None = None
-    means_s: Mapping[Latency, float] = {}  # These two are over the last minute. A mean is the worst stream's.
-    token_j: float | None = None
-    tails: Mapping[Percentile, TailSnapshot] = {}
-    how_to_add_an_edge: str = ""
-    tokens: float = 0.0  # These two are since the start, for the time in which its page could be used.
+    waiting: float | None = None  # The number of requests in its queues.
+    # Each latency's mean over the last minute, in the model, engine or priority where it is worst.
+    means_s: Mapping[Latency, float] = {}
+    token_j: float | None = None  # The energy per generated token over the last minute.
+    tails: Mapping[Percentile, TailSnapshot] = {}  # For each percentile target, the share that was late.
+    how_to_add_an_edge: str = ""  # How its engine is told to add a bucket edge to a latency histogram.
+    tokens: float = 0.0  # These two are since the start, for the time in which its metrics could be used.
     energy_j: float = 0.0
 
 
@@ -62,7 +63,7 @@ class Health(Struct, frozen=True):
     config_hash: str = ""
     config_valid: bool = True  # False after a reload was refused.
     driver_problem: str = ""
-    detached: bool = False
+    detached: bool = False  # The driver is closed, for `dvfsd hold --detach`.
     loop_lag_s: float = 0.0
     stalled: bool = False
     cycles: int = 0

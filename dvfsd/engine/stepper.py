@@ -1,6 +1,7 @@
 """The daemon without its threads and its clock, for whatever runs in simulated time.
 
-Each GPU takes the same step as under a worker of the daemon, but on one thread, and when the caller says so.
+A step polls each GPU, has the engine decide, and applies the decisions. The code is the same that the
+daemon's worker threads run, but here it runs on one thread, and when the caller says so.
 """
 
 from collections.abc import Callable, Iterable, Sequence

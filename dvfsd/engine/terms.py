@@ -7,6 +7,9 @@ by themselves.
 
 A tenant is a job on the GPU, and the GPU's occupancy lists its tenants. The lead tenant is the one whose
 budget pays for the GPU's slowdown.
+
+A clock floor is the lowest clock that keeps an inference server's latency targets. A profile describes a
+model of card, with a minimum clock for each class of work.
 """
 
 import math
@@ -59,7 +62,7 @@ def resolve_terms(
         "tuning is opt-in, and no job is here" if config.jobs.opt_in and not occupancy.tenants else "",
         *(_standing_hold(tenant, config.jobs) for tenant in occupancy.tenants if not tenant.awaited),
     ]
-    # While observing, the forecast is of turning `control` on, which would not overrule a job's user.
+    # Mode observe predicts what mode control would save. That is nothing for a job whose user opted out.
     no_forecast = base.mode is Mode.OBSERVE and any(choice.tune is False for choice in choices)
     latency_sensitive = base.latency_sensitive or any(choice.latency_sensitive for choice in choices)
     # A share of busy time is never more seconds than the same share of run time, so it is the stricter.
@@ -73,7 +76,10 @@ def resolve_terms(
         deep_idle_barred=base.deep_idle_barred or latency_sensitive,
         run_time_asked=any(budget.of is SlowdownOf.RUN_TIME for budget in budgets),
         hold=next(filter(None, [base.hold, *standing, *temporary]), ""),
+        # A GPU that only a standing hold keeps untuned gets a prediction of what tuning would save.
         untuned_by_choice=any(standing) and not (any(temporary) or no_forecast),
+        # GPUs with the same team share one slowdown account. The sync key is the same on all of a job's
+        # nodes.
         team=lead.job.id if lead else "",
         sync_key=_cluster_wide_id(lead) or config.sync_group,
         spans_nodes=any(tenant.request.spans_nodes for tenant in occupancy.tenants if tenant.request),
@@ -106,6 +112,7 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
     profile = _without_floors(terms, config) if tightest.serving.traffic is Traffic.REPLIES else terms.profile
     if terms.mode is Mode.OBSERVE:
         return replace(terms, profile=profile)
+    # The target now limits the slowdown, so only latency-sensitive work keeps its budget as well.
     budget = terms.slowdown_budget if terms.latency_sensitive else math.inf
     return replace(terms, profile=profile, slowdown_budget=budget, team=served[0].url)
 
@@ -179,6 +186,7 @@ def _applies(rule: JobRule, job: Request) -> bool:
 
 
 def _standing_hold(tenant: Tenant, jobs: Jobs) -> str:
+    """Why the job is not to be tuned, if it is not: by its own choice, else a rule, else the default."""
     if (chosen := _choice(tenant, jobs).tune) is not None:
         return "" if chosen else f"{_name(tenant)} opted out"
     if (
