@@ -2,6 +2,10 @@
 
 A name that ends in `_total` is a counter. A value of None leaves the series out. Prometheus shows each
 meaning by itself, so none may lean on the one before it.
+
+A snapshot is the node's state after one cycle of the daemon. Work is tuned if dvfsd chose its clock, and
+observed if dvfsd left it alone and only predicted a saving. A slowdown budget's measure says what it is a
+share of: the GPU's busy time, or the job's run time.
 """
 
 from collections.abc import Callable, Iterable, Mapping

@@ -52,6 +52,7 @@ class MetricsServer:
         host, port = self._listener.getsockname()[:2]
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self.url = f"http://{self.address}/metrics"
+        # Closing `_stop` makes `_stopped` readable, which wakes the thread and ends it.
         self._stopped, self._stop = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -109,6 +110,7 @@ class MetricsServer:
         """Take more of a request, and prepare the answer once it is whole. False if the client has left."""
         received = connection.recv(MAX_REQUEST_BYTES)
         client.request += received
+        # A blank line ends the headers. Any body is ignored.
         if b"\n\n" in client.request.replace(b"\r", b""):
             client.unsent = memoryview(self._answer(client.request))
         elif len(client.request) > MAX_REQUEST_BYTES:
@@ -132,7 +134,9 @@ class MetricsServer:
                 return _response(HTTPStatus.BAD_REQUEST)
 
     def _page(self, path: bytes, *, head_only: bool) -> bytes:
-        if path == b"/healthz":  # A restart mends no card, driver or configuration, so only the loop counts.
+        if path == b"/healthz":
+            # A liveness probe restarts the daemon if this fails. That mends no card, driver or configuration,
+            # so only a stalled loop counts.
             if self._latest().health.stalled:
                 return _response(
                     HTTPStatus.SERVICE_UNAVAILABLE, b"the loop has stalled\n", head_only=head_only
@@ -170,6 +174,7 @@ def _bind(listen: str) -> socket.socket:
         listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except OSError as error:
         fix = _BIND_FIXES.get(error.errno or 0, "Set `listen` to an address of this node.")
+        # `create_server` appends " (while attempting to bind on address ...)", which the message has already.
         cause = str(error.strerror).partition(" (while")[0]
         raise DvfsdError(f"cannot serve metrics at {listen}: {cause}. {fix}") from error
     listener.setblocking(False)
