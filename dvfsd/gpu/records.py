@@ -10,10 +10,13 @@ FULL_MEMORY_SHARE = 0.85
 
 
 class Lever(str, Enum):
+    """One of the driver's controls, by which dvfsd can lower a card's clock or power."""
+
     LOCKED_CLOCKS = "locked_clocks"
     APPLICATION_CLOCKS = "application_clocks"
     POWER_LIMIT = "power_limit"
-    # This serves deep idle only. It never tunes work, so it is not in `Card.levers`.
+    # This serves only deep idle, in which an idle card's memory and SM clocks are locked at their lowest. It
+    # never tunes work, so it is not in `Card.levers`.
     MEMORY_LOCK = "memory_lock"
     NONE = "none"
 
@@ -133,7 +136,7 @@ class Sample(Struct, frozen=True):
 class Setting(Struct, frozen=True):
     """What dvfsd imposes on one GPU. None leaves that side as it was found."""
 
-    cap_mhz: int | None = None
+    cap_mhz: int | None = None  # A ceiling on the SM clock.
     power_limit_w: float | None = None
     memory_mhz: int | None = None  # Set only in deep idle, and then together with a cap.
 

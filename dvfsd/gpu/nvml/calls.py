@@ -25,6 +25,10 @@ class Device(Struct, frozen=True):
 
     @contextmanager
     def calling(self, action: str) -> Iterator[Handle]:
+        """Yield the handle, and turn any NVML error in the block into a GpuError.
+
+        `action` completes the message "cannot ... GPU 3", as "lock the clocks of" does.
+        """
         try:
             if not self.is_open():  # In a later session, the same handle could be another card's.
                 raise nv.NVMLError(Code.UNINITIALIZED)
@@ -57,7 +61,10 @@ def raise_if_gone(handle: Handle, error: Any) -> None:
 
 
 def field_values(handle: Handle, *field_ids: int | tuple[int, int]) -> list[float]:
-    """The call succeeds even when its entries fail, so each entry's own status is checked."""
+    """Read NVML fields, each named by its id or by an id and a scope.
+
+    The call succeeds even when its entries fail, so each entry's own status is checked.
+    """
     values = []
     for entry in nv.nvmlDeviceGetFieldValues(handle, field_ids):
         if status := entry.nvmlReturn:
@@ -95,6 +102,7 @@ def supported(handle: Handle, query: Callable[[], object]) -> bool:
 
 
 def usable(handle: Handle, *queries: Callable[[Handle], Any]) -> list[Callable[[], Any]]:
+    """Those of these getters that the driver has, each bound to the card."""
     return [bound for query in queries if (bound := first_usable(handle, query))]
 
 

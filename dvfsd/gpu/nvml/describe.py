@@ -18,7 +18,8 @@ def describe(index: int, handle: Handle) -> Card:
     default_mw = fact(nv.nvmlDeviceGetPowerManagementDefaultLimit, handle) or 0
     mig_mode, _pending = fact(nv.nvmlDeviceGetMigMode, handle) or (0, 0)
     shared = facts.sharing(bool(mig_mode), fact(nv.nvmlDeviceGetVirtualizationMode, handle))
-    # Listing the clocks has crashed a card's firmware, so they are not listed for a card that takes no cap.
+    # Listing the clocks has crashed a card's firmware, so they are not listed for a shared card (MIG or
+    # vGPU), which takes no cap anyway.
     memory_mhz = () if shared else fact(nv.nvmlDeviceGetSupportedMemoryClocks, handle) or ()
     clocks_mhz = _supported_clocks_mhz(handle, max(memory_mhz)) if memory_mhz else ()
     max_mhz = fact(nv.nvmlDeviceGetMaxClockInfo, handle, nv.NVML_CLOCK_SM) or None

@@ -12,6 +12,8 @@ from dvfsd.gpu.nvml.readers import NvmlGpu
 
 class NvmlDriver:
     def __init__(self) -> None:
+        # This is a new object each time that NVML is opened, so a device can tell if its handle is from an
+        # earlier session. It is None while NVML is closed.
         self._session: object | None = None
 
     def connect(self) -> int:

@@ -1,4 +1,7 @@
-"""What follows from NVML's facts about a card: its architecture, its levers and its links' capacity."""
+"""What follows from NVML's facts about a card: its architecture, its levers and its links' capacity.
+
+A lever is one of the driver's controls, by which dvfsd can lower a card's clock or power.
+"""
 
 from collections.abc import Sequence
 
@@ -49,9 +52,9 @@ def sharing(mig_enabled: bool, virtualization: int | None) -> str:
 
 
 def expected_levers(facts: LeverFacts) -> tuple[tuple[Lever, ...], str]:
-    """The levers that a card should have, best first, and why none is for its clock, if none is.
+    """The levers that a card should have, best first, and the reason if none of them sets its clock.
 
-    Only a write could prove one.
+    They are only expected, since nothing but a write could prove that one works.
     """
     if facts.sharing:
         return (), facts.sharing

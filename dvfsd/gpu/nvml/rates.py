@@ -103,6 +103,7 @@ class GpmReader:
             refused = error.value in (Code.INVALID_ARGUMENT, Code.NOT_SUPPORTED)
             if not (refused and (known := list(filter(self._is_known, self._request.metrics)))):
                 raise
+        # From now on, only the ids that the driver accepts one by one are asked for.
         self._request = _GpmRequest(known)
         return self._request.ask(self._older, self._newer)
 
