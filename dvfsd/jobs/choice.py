@@ -19,6 +19,7 @@ class Choice(Struct, frozen=True):
 def grant(asked: Choice, allowed: Jobs) -> Choice:
     """The part of a user's choice that the operator allows, with a warning for each thing that was cut."""
     choice, warnings = asked, list(asked.warnings)
+    # An opt-out can be refused only where a job may be tuned without asking for it.
     tuned_unasked = not allowed.opt_in or any(rule.tune for rule in allowed.rules)
     if asked.tune is False and tuned_unasked and not allowed.allow_opt_out:
         choice = replace(choice, tune=None)
@@ -28,6 +29,8 @@ def grant(asked: Choice, allowed: Jobs) -> Choice:
         if budget != asked.slowdown_budget:
             choice = replace(choice, slowdown_budget=budget)
             warnings.append(f"is outside the operator's bounds, so its budget is {budget * 100:g}%")
+    # A latency target can force full speed, as an opt-out does. So unless the operator has set
+    # allow_latency_targets, a target is allowed wherever an opt-out is.
     by_default = allowed.allow_latency_targets is None and (allowed.allow_opt_out or not tuned_unasked)
     if asked.server and not (allowed.allow_latency_targets or by_default):
         choice = replace(choice, server=None)

@@ -1,4 +1,9 @@
-"""The jobs that a scheduler has announced, and who is on each GPU. No I/O, and no clock of its own."""
+"""The jobs that a scheduler has announced, and who is on each GPU. No I/O, and no clock of its own.
+
+A Slurm prolog announces a job, with its request: its GPUs, its time limit and its user's choices. A GPU's
+holders are the jobs that Slurm gave it to. Its tenants are the jobs with a process on it, or else its
+holders.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -33,7 +38,7 @@ class Tenant(Struct, frozen=True):
 class Occupancy(Struct, frozen=True):
     tenants: tuple[Tenant, ...] = ()
     lead: Tenant | None = None  # The one whose account pays for the GPU's slowdown.
-    just_vacated: bool = False
+    just_vacated: bool = False  # A job on it has ended within `VACATED_S`.
 
     @property
     def jobs(self) -> tuple[Job, ...]:
@@ -95,7 +100,10 @@ class JobRegistry:
     def attribute(
         self, card: Card, jobs: tuple[Job, ...] | None, now_s: float, *, busy: bool
     ) -> tuple[Job, ...] | None:
-        """Note who is on the GPU, and return the same jobs with Slurm's under their numbers."""
+        """Note which jobs have processes on the GPU, and return them under the names that `_names` gives.
+
+        `jobs` is None if the GPU's processes could not be listed.
+        """
         if self._cards.get(card.uuid) != card:
             self._meet(card)
         if self._announced and jobs:
@@ -138,6 +146,8 @@ class JobRegistry:
         if job.kind is JobKind.POD or job.id.isdigit():
             return [job]
         return (
+            # From Slurm 26.05 a cgroup has an opaque id (SLUID) in place of the job's number. The job is the
+            # one announced with that alias, or else any holder whose prolog gave no alias.
             [known.job for known in self._announced.values() if known.alias == job.id]
             or [holder for holder in holders if not self._announced[holder.id].alias]
             or [job]
@@ -160,6 +170,7 @@ class JobRegistry:
             self._hand_over(request)
 
     def _hand_over(self, request: Request) -> None:
+        """Add the job to the holders of each GPU that its allocation certainly names."""
         gpus = certain_part(request.gpus, self._cards.values())
         for uuid, card in self._cards.items():
             if gpus.includes(card, self._cards.values()):

@@ -65,6 +65,7 @@ def read_choice(
         warnings.append(f"has a {PREFIX}slowdown-of that is ignored (run_time would hide its latency)")
     opts_in = targets or "slowdown-budget" in asked or "slowdown-of" in asked
     return Choice(
+        # Asking for a target, a budget or a measure opts the pod in, unless `tune` says otherwise.
         tune=asked.get("tune", True if opts_in else None),
         slowdown_budget=asked.get("slowdown-budget"),
         slowdown_of=SlowdownOf.BUSY_TIME if has_targets else asked.get("slowdown-of"),

@@ -1,4 +1,8 @@
-"""Following one node's pods in the API server. No other module imports the client, which is an extra."""
+"""Following one node's pods in the API server. No other module imports the client, which is an extra.
+
+A pod's request is what it asks of dvfsd. Leader and worker pods are those of a LeaderWorkerSet, in which the
+leader serves the metrics for its whole group.
+"""
 
 import asyncio
 import random

@@ -15,7 +15,7 @@ from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.jobs.slurm.comment import directives
 
 SQUEUE_TIMEOUT_S = 15.0  # squeue gets this long, since Slurm itself allows a busy controller 10 s.
-SQUEUE_FORMAT = "%A %e %D %q %a"
+SQUEUE_FORMAT = "%A %e %D %q %a"  # The job id, end time, number of nodes, QOS and account.
 MAX_LIMIT_S = 364 * 86400  # A longer limit counts as none, since Slurm gives an unlimited job a year.
 
 _NUMBER = re.compile(r"[0-9]{1,12}")
@@ -52,7 +52,7 @@ def ask_controller(job: Announcement, environ: Mapping[str, str]) -> Announcemen
     """Confirm the time limit, and fill in what older versions of Slurm leave out of a prolog's environment.
 
     Backfill starts a job with its limit lowered to --time-min, or to a minute, and then puts the limit back.
-    The prolog may get the lowered one. The controller answers nobody in between.
+    The prolog may get the lowered one. squeue never does, since the controller answers nobody in between.
     """
     command = ["squeue", "--noheader", f"--jobs={job.job_id}", f"--format={SQUEUE_FORMAT}"]
     try:
@@ -83,6 +83,7 @@ def ask_controller(job: Announcement, environ: Mapping[str, str]) -> Announcemen
 def _gpus(environ: Mapping[str, str]) -> Allocation:
     visible = environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if any(device.startswith(("GPU-", "MIG-")) for device in visible):
+        # A MIG slice's UUID does not name its card, so only whole GPUs are kept.
         return Allocation(uuids=tuple(device for device in visible if device.startswith("GPU-")))
     numbers = [int(number) for number in _NUMBER.findall(environ.get("SLURM_JOB_GPUS", ""))]
     if not numbers:

@@ -32,7 +32,7 @@ def allocation(numbers: Sequence[int], gres_conf: Path, node: str) -> Allocation
         for line in gpus
         for device in filter(None, map(_DEVICE.search, expand(line.get("file", ""))))
     ]
-    # A node's own AutoDetect overrides the global one.
+    # A node's own AutoDetect overrides the global one. The global line has no other key, so it sorts first.
     settings = [line["autodetect"] for line in sorted(lines, key=len) if "autodetect" in line]
     detection = settings[-1].lower() if settings else "off"
     minors = [minor for _, minor in (places if detection == "off" else sorted(places))]
@@ -56,11 +56,13 @@ def certain_part(gpus: Allocation, cards: Iterable[Card]) -> Allocation:
 
 
 def _lines(gres_conf: Path) -> list[dict[str, str]]:
+    """Each line of gres.conf as a dict with keys in lower case, after putting in the included files."""
     text = _INCLUDE.sub(lambda found: _text(gres_conf.parent / found[1]), _text(gres_conf))
     return [{key.lower(): value for key, value in _SETTING.findall(line)} for line in text.splitlines()]
 
 
 def _text(file: Path) -> str:
+    """The file without its comments and with continued lines joined, or nothing if it cannot be read."""
     try:
         text = file.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
@@ -69,5 +71,6 @@ def _text(file: Path) -> str:
 
 
 def _place_in_links(line: dict[str, str]) -> int:
+    """The GPU's own position in `Links`, which counts its links to each GPU and has -1 for itself."""
     links = line.get("links", "").split(",")
     return links.index("-1") if "-1" in links else 0
