@@ -2,6 +2,9 @@
 
 A row is a second or two of a job's work under one cap. A cap's stretch is the uncapped clock over the capped
 one, less 1.
+
+The model predicts a row's busy time, energy and progress from the work that its counters show. Progress is
+the work done in a second of run time.
 """
 
 from collections.abc import Sequence
@@ -45,7 +48,8 @@ def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Chan
     known = max((model.stretch(mhz) + KNOWN_REACH for mhz in model.measured_mhz), default=0.0)
     for count in ROW_COUNTS if model.has_work else ():
         latest = rows[-count:]
-        # A misfit under a cap that is new to the model shows a wrong prior, and no change.
+        # Only busy rows with a fair sample of power can be tested. A misfit under a cap that is new to the
+        # model shows a wrong prior, and no change.
         testable = all(
             row.is_busy and row.shows_power and model.stretch(row.cap_mhz) <= known for row in latest
         )
@@ -57,7 +61,9 @@ def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Chan
             points = list(map(model.progress.point, latest))
             progress_s = _misfit(model.progress.response, points, MIN_PROGRESS_CHANGE)
         energy_j = _misfit(model.power.response, list(map(model.power.point, latest)), MIN_ENERGY_CHANGE)
-        # Another GPU's cap can only make the work slower and, while this capped one waits, lighter.
+        # A row is not attributable if the cap of another of the job's GPUs may have set its pace. That cap
+        # can only make the work slower and, while this capped GPU waits, lighter. So a misfit in those
+        # directions is ignored.
         if others := [row for row in latest if not row.attributable]:
             busy_s = min(busy_s, 0.0)
         if any(row.cap_mhz for row in others):

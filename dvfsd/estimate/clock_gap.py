@@ -6,6 +6,10 @@ difference between the two slowdowns measures the gap.
 
     likeliest gap = that difference, shrunk towards 0 by a prior that is a mixture of two normal distributions
     largest gap   = the gap that such a load has been seen to open, or less if the bytes rule that out
+
+A cap limits the clock, by a clock lock or a power limit. GPU counters show work in two ways: as bytes moved,
+and as the share of cycles in which a pipe is active. A slowdown is the extra busy time under a cap, as a
+share of the time with none.
 """
 
 import math
@@ -54,6 +58,7 @@ def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
     plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
     if by_bytes is None:
         return Gap(0.0, NARROW_SD, plausible)
+    # The gap that would explain the difference, since only the time in cycles is miscounted.
     seen = (by_bytes.mean - by_all.mean) / cycles.share
     # As in Hausman's test, this is the variance of the difference between a noisy and an efficient estimate.
     # Both are themselves estimated, so a floor keeps their difference from vanishing by chance.

@@ -1,4 +1,8 @@
-"""The clocks that a card holds with no cap, and so how much a cap stretches a cycle."""
+"""The clocks that a card holds with no cap, and so how much a cap stretches a cycle.
+
+A cap is an upper limit that dvfsd sets on the SM clock. A busy card may run below its boost clock even with
+no cap, so a cap's cost is reckoned from the clocks that were seen.
+"""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +25,7 @@ class UncappedClocks(Struct, frozen=True):
 
     boost_mhz: int  # What the card holds when nothing restrains it.
     busy_s: Mapping[int, float] = {}  # The busy time at each clock, which fades with age.
-    seen_s: float = -math.inf
+    seen_s: float = -math.inf  # When the histogram was last added to.
 
     @classmethod
     def of(cls, card: Card) -> "UncappedClocks":
@@ -54,6 +58,9 @@ class UncappedClocks(Struct, frozen=True):
         return lost / sum(weights.values())
 
     def safe_bound(self, cap_mhz: int | None) -> float:
-        """The most that a cap can slow any work: the stretch, with a margin while few clocks are known."""
+        """The most that a cap can slow any work: the stretch, with a margin while few clocks are known.
+
+        The bound starts at the stretch from the boost clock, and falls to the measured one as work is seen.
+        """
         stretch, doubt = self.stretch(cap_mhz), math.exp(-sum(self.busy_s.values()) / DOUBT_S)
         return stretch + doubt * max(self.boost_mhz / cap_mhz - 1 - stretch, 0.0) if cap_mhz else 0.0

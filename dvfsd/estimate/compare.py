@@ -1,4 +1,9 @@
-"""The estimator by itself, on a job that was watched with no cap and with one, to set beside a stopwatch."""
+"""Runs the estimator on two recorded runs of a job, so that its slowdown can be checked by a stopwatch.
+
+One run had no cap on its clock, and the other had one. The estimator infers a cap's slowdown from the GPU's
+counters, in windows of about a second. Its curve gives that slowdown for any cap. Until it has measurements,
+it goes by the profile, which holds the curves expected of the card's model.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

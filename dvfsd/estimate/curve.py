@@ -3,6 +3,10 @@
 The mix is given as amounts: the bytes and cycles that the counters show. Busy time that no counter explains
 is opaque. A cap's stretch is the uncapped clock over the capped one, less 1. In this file, "hidden" means
 slowdown that no counter shows, and "overlap" means delay that the host's own work covers.
+
+The baseline is the same work with no cap from dvfsd. The profile holds the curves expected of the card's
+model, and is the prior. A reference is a measurement with no cap. `slowdown_of` says whether the slowdown
+budget is a share of the GPU's busy time or of the job's run time.
 """
 
 import math
@@ -29,7 +33,8 @@ HIDDEN_SLOWDOWN = 92 / 78 - 1
 KNEE_POWER = 3.0
 # Work whose amounts add up to less than this share of its time spends most of that where no counter looks.
 FULL_LOAD = 0.5
-# The bound that the clock sets on a slowdown may be this much too low, since it rests on the reported clock.
+# The safe bound is the slowdown of work that follows the clock in full. It may be this much too low, since it
+# rests on the reported clock.
 CLOCK_DOUBT = 0.01
 # Work of which more than this share is opaque shows nothing of its progress.
 OPAQUE_SHARE = 0.9
@@ -103,6 +108,7 @@ class Curve:
     def saturated_until(self) -> float:
         """The largest stretch at which utilization.memory has been seen to stay at 100."""
         shares = self.model.saturated_shares
+        # The counter is still stuck under a cap if it reads 100 at least half as much as with none.
         stuck = (cap_mhz for cap_mhz, share in shares.items() if share >= shares.get(None, 0.0) / 2)
         return max(map(self.model.stretch, stuck), default=0.0)
 
@@ -122,9 +128,10 @@ class Curve:
         return self._impacts[cap_mhz]
 
     def upper(self, cap_mhz: int | None, tolerance: float = 0.0) -> float:
-        """The upper estimate of a cap's slowdown, with this much of the margin left out.
+        """The upper estimate of a cap's slowdown, with `tolerance` taken off its margin.
 
-        Doubt alone cannot make work much slower than the clock, though a measurement can.
+        Uncertainty may raise it at most `CLOCK_DOUBT` above the worst case. A measured slowdown may lie
+        further above.
         """
         impact = self.at(cap_mhz)
         doubt = max(impact.margin - tolerance, 0.0) + impact.hidden
@@ -142,6 +149,8 @@ class Curve:
         """(GPU watts + host watts) x run time under a cap, over the same with none."""
         impact, busy = self.at(cap_mhz), self.busy_share
         (busy_w, idle_w), (base_w, base_idle_w) = self.watts(cap_mhz), self.watts(self.baseline_mhz)
+        # The times are shares of the baseline's run time. Delay that overlaps the host's work replaces idle
+        # time, and the rest lengthens the run.
         extra = busy * impact.slowdown
         idle = max(1 - busy - impact.overlap * extra, 0.0)
         used = (busy + extra) * (busy_w + host_w) + idle * (idle_w + host_w)
@@ -149,6 +158,7 @@ class Curve:
 
     def _impact(self, cap_mhz: int | None) -> Impact:
         model = self.model
+        # A cap at or above the baseline's clock is expected to cost nothing.
         if model.stretch(cap_mhz) <= model.stretch(self.baseline_mhz):
             return Impact(max(self.safe_bound(cap_mhz), 0.0))
         slowdown, error, margin, gap = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
@@ -159,6 +169,7 @@ class Curve:
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
         # The worst case is work that follows the true clock in full, and uses up this GPU's slack.
         slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + gap
+        # No work slows more than the true clock does, and that is at most `MAX_GAP` below the reported one.
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
         impact = Impact(slowest, likeliest, error, margin, hidden)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:

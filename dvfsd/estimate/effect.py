@@ -2,6 +2,10 @@
 
 A poll is one reading of a GPU, several times a second. A window is about a second of polls, which is the
 least that shows what the work was. The baseline is the same work with no cap.
+
+The ledger keeps each GPU's running totals of energy saved and delay caused, and to book a figure is to add it
+to them. A curve predicts the time and power of one mix of work under any cap. The profile holds the curves
+expected of the card's model.
 """
 
 import math
@@ -83,10 +87,13 @@ class Effects:
             self._open = [*self._open[-MAX_OPEN_POLLS:], (poll, cost)]
             due = cost.plus(self._owed).plus(Cost(saved_j=self._revisions.take_j(poll.seconds)))
             delay_s = min(max(due.delay_s, 0.0), max(cost.delay_s, MAX_DELAY_SHARE * busy_s))
+            # Corrections may bring the saving down to minus half of the energy used, or up to all of it. What
+            # does not fit stays owed.
             cost = Cost(delay_s, min(max(due.saved_j, -used_j / 2), max(cost.saved_j, used_j)))
             self._owed = due.plus(cost, -1)
         slowdown = cost.delay_s / (busy_s - cost.delay_s) if cost.delay_s > 0 else 0.0
         ratio = used_j / max(used_j + cost.saved_j, used_j / 2) if used_j else 1.0
+        # A server whose requests come whatever its speed runs no longer for its delay.
         overlap = 1.0 if poll.served else curve.at(poll.cap_mhz).overlap
         return Effect(slowdown, ratio, curve.source, overlap)
 
@@ -103,19 +110,22 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
         # A card that has cooled under a cap runs faster, and draws more, than its baseline for a while.
         faster = curve.model.time.slowdown(curve.baseline_mhz, poll.cap_mhz, curve.amounts).mean
         slowdown = min(max(faster, -1 / 2), 0.0)
+    # `work` is the busy share that it would take with no cap.
     busy, work = poll.busy, poll.busy / (1 + slowdown)
     if poll.served:
         baseline_w = poll.served.baseline_w(curve, busy, slowdown)
     else:
+        # With no cap, the GPU would have idled through the delay that overlaps the host's work.
         baseline_w = work * base.busy + (1 - busy + impact.overlap * (busy - work)) * base.idle
     saved_w = baseline_w - busy * capped.busy - (1 - busy) * capped.idle
     return Cost((busy - work) * poll.seconds, saved_w * poll.seconds)
 
 
 def with_limit(effect: Effect, limited: Observation, work_class: WorkClass, subject: Subject) -> Effect:
-    """Add what a power budget's limit costs. Every reference is taken under it, so only the profile can say.
+    """Add the effect of a power limit that dvfsd has set to keep a power budget.
 
-    The baseline is the highest clock at which the work would fit the card's own limit.
+    That limit is never lifted for a measurement, so only the profile can say what it costs. The baseline is
+    the highest clock at which the work would fit the card's own limit.
     """
     card, held_mhz, limit_w = subject.card, limited.sm_mhz, limited.setting.power_limit_w
     if not (held_mhz and limit_w and card.default_power_limit_w):

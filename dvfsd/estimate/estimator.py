@@ -3,6 +3,9 @@
 A window is about a second of readings, and a row is a sum of windows under one cap. A reference is a busy row
 with no cap. Amounts are the bytes and cycles of work that the counters show, and busy time that no counter
 explains is opaque.
+
+The model predicts time and power from the amounts, with the card's profile as its prior. A curve is the model
+applied to one mix of amounts. GPM is NVML's set of fine counters, which Hopper and later cards have.
 """
 
 import math
@@ -53,8 +56,9 @@ class Estimator:
         self._rows: list[Row] = []
         self._clocks = UncappedClocks.of(subject.card)
         self._throttles = Throttles()
-        self._followed = FollowedKind()
+        self._followed = FollowedKind()  # The kind of work that is modelled, if the job has several.
         self._from_gpm = Counter.GPM in subject.card.counters
+        # These count windows in a row: those with too little work, and those from the other counters.
         self._faint_windows = self._odd_windows = 0
         self._began_s = math.inf  # When the oldest busy row began.
         self._fitted_s = self._tested_s = self._busy_until_s = self._resumed_s = -math.inf
@@ -155,6 +159,7 @@ class Estimator:
             (PREDICTION_AGE_SHARE, PREDICTION_REFIT_S) if only_predicts else (REFIT_AGE_SHARE, REFIT_S)
         )
         due = work.is_busy and now_s - self._fitted_s >= min(share * (now_s - self._began_s), longest_s)
+        # An idle window causes a refit only if the model has no row like it, such as one under this cap.
         if due or not (work.is_busy or any(row.key == window.key for row in self.model.rows)):
             self.refit()
 
@@ -172,6 +177,7 @@ class Estimator:
     def _note_throttles(self, seen: Observation, work: WorkDone, cap_mhz: int | None) -> int | None:
         """Note the card's power limit and heat, and return the lower of dvfsd's cap and the heat's."""
         throttles, heat = self._throttles, self._throttles.heat
+        # A power limit that dvfsd sets in place of a clock cap does not move the baseline.
         stands_for_cap = seen.setting.power_limit_w and self.subject.lever is Lever.POWER_LIMIT
         drawn_w = self.model.references.energy_j / (self.model.references.seconds or 1.0)
         if not stands_for_cap and throttles.limit_outdates(seen.power_limit_w, max(drawn_w, work.power_w)):
@@ -190,6 +196,7 @@ class Estimator:
                 return work
         if is_reference:
             before, self._followed = self._followed, self._followed.with_reference(work)
+            # The rows describe the kind that was followed so far, and are of no use for another.
             if before.top_rate not in (0, self._followed.top_rate):
                 self.start_again()
         stretch = self.model.stretch(cap_mhz)

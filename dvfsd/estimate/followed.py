@@ -6,6 +6,8 @@ the clock.
 
 Weights are the seconds that the model gives each byte or cycle. A window is about a second of readings, and
 its rate is the work that the counters show in a busy second. Opaque work is that which no counter explains.
+
+A cap's stretch is the uncapped clock over the capped one, less 1. GPM is NVML's set of fine counters.
 """
 
 import math
@@ -29,7 +31,7 @@ PHASED_SHARE = 0.1
 
 
 class FollowedKind(Struct, frozen=True):
-    top_rate: float = 0.0
+    top_rate: float = 0.0  # The followed kind's rate with no cap, or 0 until one is chosen.
     rates: tuple[float, ...] = ()  # The rates of the latest windows that ran with no cap.
     other_share: float = 0.0  # The share of the recent windows that were plainly of another kind.
 
@@ -39,6 +41,7 @@ class FollowedKind(Struct, frozen=True):
         if not rate:
             return self
         rates = (*self.rates, rate)[-WINDOWS:]
+        # The highest rate that `COMMON_SHARE` of the windows reach, and at least two if there are two.
         top_rate = sorted(rates)[-max(round(COMMON_SHARE * len(rates)), 2) :][0]
         same = math.isclose(top_rate, self.top_rate, rel_tol=1 - ratio)
         return replace(self, top_rate=self.top_rate if same else top_rate, rates=rates)
@@ -46,6 +49,7 @@ class FollowedKind(Struct, frozen=True):
     def with_window(self, work: WorkDone, stretch: float) -> "FollowedKind":
         """Take in any busy window, to learn how common other kinds are."""
         is_other = not self._is_near(*_rate(work), stretch)
+        # The share is an exponential moving average.
         return replace(self, other_share=self.other_share + (is_other - self.other_share) / (2 * WINDOWS))
 
     def follows(self, work: WorkDone, stretch: float) -> bool:
@@ -55,11 +59,15 @@ class FollowedKind(Struct, frozen=True):
             return False
         if self.other_share <= PHASED_SHARE or not rate:
             return True
+        # The job has phases, so apply the stricter test that `PHASED_SHARE` describes.
         latest = [each for each in self.rates if self._is_near(each, ratio, 0.0)][-WINDOWS // 3 :]
         return rate >= max(latest, default=0.0) * (1 - DIP_DEPTH) / (1 + stretch)
 
     def _is_near(self, rate: float, ratio: float, stretch: float) -> bool:
-        """A cap cannot raise the rate, nor lower it by more than it stretches the clock."""
+        """Whether a rate is the followed kind's, to within `ratio`. An unknown rate passes.
+
+        A cap cannot raise the rate, nor lower it by more than it stretches the clock.
+        """
         top_rate = self.top_rate
         return not (rate and top_rate) or top_rate * ratio / (1 + stretch) <= rate <= top_rate / ratio
 

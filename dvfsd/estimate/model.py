@@ -1,4 +1,9 @@
-"""The work model of one job on one GPU: its time, its power and its progress, fitted to the same rows."""
+"""The work model of one job on one GPU: its time, its power and its progress, fitted to the same rows.
+
+A cap is an upper limit on the SM clock. A row's amounts are the bytes and cycles of work that the counters
+show. Progress is the work done in a second of run time. The profile holds the curves expected of the card's
+model.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,7 +14,7 @@ from dvfsd.estimate.progress_model import ProgressModel
 from dvfsd.estimate.rows import Row, total
 from dvfsd.estimate.time_model import TimeModel
 
-# A counter is known to have come unstuck under a cap only after this much time of DRAM traffic.
+# It takes this much time of DRAM traffic under a cap to tell that utilization.memory no longer reads 100.
 MIN_DRAM_S = 0.9
 
 
@@ -26,7 +31,7 @@ class Model:
         self.has_reference = any(row.is_reference for row in rows)
         self.time = TimeModel(rows, expected)
         self.has_work = self.time.mix.busy_s > 0
-        self.measured_mhz = self.time.measured_mhz
+        self.measured_mhz = self.time.measured_mhz  # The caps under which the work has been measured.
 
     @cached_property
     def power(self) -> PowerModel:

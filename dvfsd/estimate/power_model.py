@@ -2,6 +2,9 @@
 
 Energy is regressed on the idle time and on the busy time that goes to each amount. An amount is one kind of
 work that the counters show, such as DRAM traffic or Tensor Core cycles.
+
+A row sums a second or two of readings under one cap. The regression has a weight for each amount, which is
+its power with no cap, and a shape, which is the factor that the card's profile expects a cap to put on that.
 """
 
 from collections.abc import Sequence
@@ -35,7 +38,8 @@ class PowerModel:
         idle = Normal(IDLE_POWER.mean * limit_w, IDLE_POWER.sd * limit_w)
         busy_w = max((mix.energy_j - idle.mean * (mix.seconds - mix.busy_s)) / (mix.busy_s or 1.0), idle.mean)
         shapes = expected.power_shapes(mix.amounts, mix.busy_s)
-        # The weights are powers with no cap, while most rows were measured under one.
+        # The weights are powers with no cap, while most rows were measured under one. So the prior is the
+        # mean busy power, divided by the mean factor that the rows' caps are expected to have put on it.
         shaped = list(zip(time.shares(mix.amounts), shapes, strict=True))
         ratios = {
             mhz: sum(share * shape(mhz) for share, shape in shaped) for mhz in {r.cap_mhz for r in rows}
@@ -61,6 +65,7 @@ class PowerModel:
         return max(self.response.value(cap_mhz, [*Amounts(), 1.0]), 1.0)
 
     def point(self, row: Row) -> Point:
+        """A row as a measurement of energy. It counts as noisier the more its power swung: see `SKEW_S`."""
         busy_s = [row.busy_s * share for share in self._time.shares(row.amounts)]
         blur_s = max(row.swing_w2, self._least_swing_w2 * row.seconds) * (SKEW_S / self._scatter_j) ** 2
         return Point(row.cap_mhz, [*busy_s, max(row.seconds - row.busy_s, 0.0)], row.energy_j, blur_s)

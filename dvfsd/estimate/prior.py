@@ -1,4 +1,9 @@
-"""What a card's profile expects of a lower clock, before anything has been measured."""
+"""What a card's profile expects of a lower clock, before anything has been measured.
+
+A profile holds curves of power and time against the clock, for each class of work on one model of card. A
+job's work is split into amounts: DRAM bytes, link bytes, Tensor Core cycles, other arithmetic, and opaque
+time that no counter explains. A cap's stretch is the uncapped clock over the capped one, less 1.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -32,6 +37,7 @@ def expected_ratios(profile: Profile, work_class: WorkClass, from_mhz: float, to
     if not 0 < to_mhz < from_mhz:
         return Ratios(1.0, 1.0)
     before, after = (point_at(profile.curves[work_class], round(mhz)) for mhz in (from_mhz, to_mhz))
+    # Whatever the profile says, a lower clock cannot speed work up, nor slow it by more than the clock.
     most = 1.0 if work_class is WorkClass.IDLE else from_mhz / to_mhz
     time_ratio = min(max(after.relative_time / before.relative_time, 1.0), most)
     return Ratios(after.relative_power / before.relative_power, time_ratio)
@@ -84,6 +90,7 @@ class Expected:
         DRAM traffic blends the memory curve with the compute curve, by how much bandwidth the work uses. The
         time of opaque work, which no counter explains, follows the clock in full.
         """
+        # The share of the peak bandwidth that is used, in the busy time that is not opaque.
         bandwidth = mix.dram / max(busy_s - mix.opaque, mix.dram) if mix.dram else 1.0
         memory_bound = min(
             max((bandwidth - COMPUTE_BANDWIDTH) / (MEMORY_BANDWIDTH - COMPUTE_BANDWIDTH), 0), 1

@@ -2,6 +2,9 @@
 
 The prior is that the host and the GPU take turns, so that all extra busy time is extra run time. That is the
 most that a cap can cost. Where the host works while the GPU does, the work in a second falls less.
+
+A row sums a second or two of readings under one cap. Its work is the busy time that it would take with no
+cap.
 """
 
 from collections.abc import Sequence
@@ -29,6 +32,7 @@ class ProgressModel:
     def response(self) -> Response:
         share = self.busy_share_in_turn
 
+        # The job's speed under a cap, over that with none, if all extra busy time is extra run time.
         def in_turn(cap_mhz: int | None) -> float:
             return 1 / (1 + share * self._time.mix_growth(cap_mhz))
 
@@ -49,6 +53,7 @@ class ProgressModel:
         in_turn, speed = self.busy_share * self._time.mix_growth(cap_mhz), 1 + growth.mean
         if in_turn <= 0 or speed <= 0:
             return Normal(0.0, 0.0)
+        # The run time grew by 1 / speed - 1, and would have grown by `in_turn` with no overlap.
         return Normal(1 - (1 / speed - 1) / in_turn, growth.sd / speed**2 / in_turn)
 
     def point(self, row: Row) -> Point:

@@ -1,4 +1,8 @@
-"""What the estimator is told about a GPU, and what it says that a setting did."""
+"""What the estimator is told about a GPU, and what it says that a setting did.
+
+The estimator infers from a GPU's counters what a cap on its clock costs in time and saves in energy. A
+profile holds the curves expected of the card's model, and a lever is the driver's control that sets a cap.
+"""
 
 import math
 from enum import Enum
@@ -27,6 +31,8 @@ class Subject(Protocol):
 
 
 class BaselineSource(str, Enum):
+    """How the baseline is known, which is the time and energy of the same work with no cap."""
+
     REFERENCE = "reference"  # Measured on this work, in windows with no cap.
     PROFILE = "profile"  # Modelled from the profile's curves.
 

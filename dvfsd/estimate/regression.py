@@ -67,6 +67,8 @@ def regress(cases: Sequence[Case], priors: Sequence[Normal], assumed_scatter: fl
     isolated = _moments([case for case in cases if case.isolated], used)
     serial = _moments([case for case in cases if not case.isolated], used)
 
+    # The posterior. `sums` is its precision matrix, with precision x mean as a last column. Cases in a series
+    # weigh less by the autocorrelation factor.
     def solved(scatter: float, autocorrelation_factor: float) -> Fit:
         one, other = scatter**-2, scatter**-2 / autocorrelation_factor
         sums = [
@@ -99,6 +101,7 @@ def _moments(cases: Sequence[Case], used: Sequence[int]) -> Matrix:
     targets = [case.target * scale for case, scale in zip(cases, scales, strict=True)]
     rows: list[Vector] = []
     for i, column in enumerate(columns):
+        # X'X is symmetric, so the part left of the diagonal is copied from the rows above.
         rows.append([*(row[i] for row in rows), *(dot(column, other) for other in (*columns[i:], targets))])
     return rows
 
@@ -114,6 +117,7 @@ def _inverse(matrix: Matrix) -> Matrix:
     """Invert a matrix by Gauss-Jordan elimination. The priors make it positive definite, so no pivot is 0."""
     rows = [list(row) for row in matrix]
     for i in range(len(rows)):
+        # The inverse is built in place: each column, once eliminated, holds the identity's column instead.
         scale, rows[i][i] = 1 / rows[i][i], 1.0
         pivot = rows[i] = [value * scale for value in rows[i]]
         for k, row in enumerate(rows):

@@ -1,6 +1,10 @@
 """Corrections to a saving that is already booked, as the model learns more.
 
 A young model may never have seen some phase of its job with no cap, and then misjudges that phase's baseline.
+
+The ledger's totals of energy saved only take additions, so the work done under each cap is kept here. After a
+refit its saving is worked out again, and the difference is booked (added) bit by bit. The baseline is the
+same work with no cap, and a curve is the model applied to one mix of work.
 """
 
 from collections.abc import Callable
@@ -29,7 +33,10 @@ class Revisions:
         self._past[cap_mhz] = self._past.get(cap_mhz, Spent()).plus(Spent(1.0, busy, amounts), seconds)
 
     def revise(self, curve: Curve, changes: int) -> None:
-        """Work out the past saving again if the model is new, unless the work or its measure has changed."""
+        """Work out the past saving again if the model is new, unless the work or its measure has changed.
+
+        `changes` counts the changes in the work. The measure is busy time or run time.
+        """
         same = self._curve and (changes, curve.slowdown_of) == (self._changes, self._curve.slowdown_of)
         if not same or sum(past.seconds for past in self._past.values()) > REVISED_S:
             self._past = {}

@@ -2,6 +2,10 @@
 
 Such a server may be capped so deeply that the work model's one fit of power to all clocks goes astray at the
 top. So the power of its work is fitted here, to nothing but the windows that ran with no cap.
+
+A step is one pass of the language model, which gives a token to each request that is decoding. A window is
+about a second of readings, and a poll is one reading. `Curve` holds the work model's predictions of time and
+power.
 """
 
 from collections import deque
@@ -14,9 +18,8 @@ from dvfsd.estimate.regression import Case, Normal, regress
 from dvfsd.estimate.traffic import ExtraSteps
 from dvfsd.sampler.records import WorkDone
 
-WINDOWS = (
-    100  # The fit is to this many windows, which the rare moments with no cap renew in about four hours.
-)
+# The fit is to this many windows, which the rare moments with no cap renew in about four hours.
+WINDOWS = 100
 # These two priors are shares of the card's power limit. Steps alone draw well under that limit, and Tensor
 # Cores at their peak rate add about the rest.
 STEP_POWER, TENSOR_POWER = Normal(0.7, 0.4), Normal(0.4, 0.2)
@@ -33,9 +36,12 @@ class ServedPoll(NamedTuple):
     """What one poll's baseline rests on, beside the work model."""
 
     power: WorkPower | None  # Without it, the work model's power is used.
-    refilled: float  # The share of the delay that extra steps would have filled.
+    # The share of the delay in which an uncapped server would still have been busy. Its replies would overlap
+    # less, and so share fewer steps.
+    refilled: float
 
     def baseline_w(self, curve: Curve, busy: float, slowdown: float) -> float:
+        """The mean power with no cap, given the busy share and the slowdown under the cap."""
         base, work = curve.watts(curve.baseline_mhz), busy / (1 + slowdown)
         uncapped_busy = work + self.refilled * (busy - work)
         # Heat would hold the card below the clock at which its power was measured.

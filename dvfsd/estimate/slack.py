@@ -1,4 +1,8 @@
-"""How the estimator sees a GPU that waits for another GPU of its job. The policy finds out which ones do."""
+"""How the estimator sees a GPU that waits for another GPU of its job. The policy finds out which ones do.
+
+Such a GPU has slack: it can slow down somewhat without slowing the job. It may wait in a kernel that spins,
+which the counters show as work. GPM is NVML's set of fine counters, which show each arithmetic pipe.
+"""
 
 from msgspec import Struct
 

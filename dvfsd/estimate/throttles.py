@@ -1,4 +1,7 @@
-"""What the card's own limits do to its baseline: a power limit that moves, and heat."""
+"""What the card's own limits do to its baseline: a power limit that moves, and heat.
+
+The baseline is what the work would do with no cap from dvfsd. A window is about a second of readings.
+"""
 
 import math
 from collections import deque

@@ -7,6 +7,9 @@ traffic, so two noisier fits check it: one on bytes alone, and one on floating-p
 
 The amounts are the kinds of work that the counters show: bytes to DRAM and over links, and cycles. The clock
 gap is the difference between the reported clock and the one that runs.
+
+A row sums a second or two of readings under one cap. Opaque work is busy time that no counter explains. GPM
+is NVML's set of fine counters, and a card without it shows only utilization.memory.
 """
 
 import math
@@ -42,9 +45,8 @@ FLOPS_ERRORS = 2.0
 
 class Slowdown(NamedTuple):
     mean: float
-    error: (
-        float  # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
-    )
+    # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
+    error: float
     margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
     gap: float  # What a clock gap may still add, if the work is known to use the Tensor Cores.
 
@@ -52,6 +54,7 @@ class Slowdown(NamedTuple):
 class TimeModel:
     def __init__(self, rows: Sequence[Row], expected: Expected) -> None:
         self._expected = expected
+        # A row is attributable unless the cap of another of the job's GPUs may have set its pace.
         self._rows = [row for row in rows if row.is_busy and row.attributable]
         self.mix = total(self._rows or [row for row in rows if row.is_busy])
         self.measured_mhz = {
@@ -59,6 +62,7 @@ class TimeModel:
         }
         self.response = self._fit(lambda row: row.amounts, NARROW_SD)
         self._seconds_per_unit = [max(weight, 0.0) for weight in self.response.weights]
+        # The two checks need rows both with a cap and with none.
         self._can_check = bool(self.measured_mhz) and any(row.is_reference for row in self._rows)
         self._gap, self._excess = cache(self._clock_gap), cache(self._flops_excess)
         self.slowdown, self.shares = lru_cache(self._slowdown), lru_cache(self._shares)
@@ -109,6 +113,8 @@ class TimeModel:
         shows.
         """
         expected, mix, busy_s = self._expected, amounts_of(self.mix), self.mix.busy_s
+        # Opaque work is counted in cycles at the top clock, so `per_cycle` is its prior weight. The other
+        # amounts share the rest of the busy time.
         per_cycle, counted = expected.per_cycle, sum(mix) - mix.opaque
         # A weight near 0 would make that amount free, so it is at least half of the time at the peak rate.
         per_unit = max((busy_s - per_cycle * mix.opaque) / counted, 1 / 2) if counted else 1.0
@@ -119,10 +125,12 @@ class TimeModel:
         return Response(regressors, expected.stretch, points, scatter, step_sd)
 
     def _clock_gap(self, from_mhz: int | None, to_mhz: int | None) -> Gap:
+        # `bytes_only` is a copy of the amounts if the work moved too few bytes to measure it by.
         mix, has_bytes = self.mix, self.mix.bytes_only != self.mix.amounts
         if self._expected.stretch(to_mhz) == self._expected.stretch(from_mhz):
             return Gap()
-        # Bytes must first have had their chance. Without GPM, work that shows none gets the safe bound.
+        # There is no estimate until the fits can be compared. Without GPM, work that shows no bytes needs
+        # none: it is opaque, and so is already taken to follow the clock in full.
         if not (self._can_check and (has_bytes or self._expected.has_gpm)):
             return Gap(sd=NARROW_SD)
         by_bytes = self._by_bytes.growth(from_mhz, to_mhz, mix.bytes_only) if has_bytes else None

@@ -15,13 +15,14 @@ from statistics import NormalDist
 
 from dvfsd.estimate.records import Load, Traffic
 
-MEAN_S = 60.0  # The mean request is that of about this much busy time.
+MEAN_S = 60.0  # The mean size of a request is taken over about this much busy time.
 # The lengths of replies are taken to be log-normal with this sigma, so one in forty is five times the mean.
 LENGTH_SIGMA = 1.2
 GRAIN_S = 0.125  # Arrivals that are closer than this are taken together, which bounds the cost of a scrape.
 # Multiples of this spread more evenly between 0 and 1 than random numbers do, so that lengths add less noise.
 GOLDEN = (math.sqrt(5) - 1) / 2
-# Extra steps wait this long at most to be booked. A burst has them early and gains its time later.
+# At most this many seconds of extra steps are carried over to later polls. They must be carried, since a
+# burst of requests causes its extra steps early, and the delay that they are set against later.
 MAX_UNBOOKED_S = 60.0
 
 
@@ -61,7 +62,7 @@ class ExtraSteps:
     def __init__(self) -> None:
         self._capped, self._uncapped = _Twin(), _Twin()
         self._load: Load | None = None  # The last that was served to the twins.
-        # Since then: the time, the work that the card could have done, and its busy time and work.
+        # These are sums since then: the time, the work that the card could have done, its busy time and work.
         self._seconds = self._capacity_s = self._busy_s = self._work_s = 0.0
         # These sums fade, and give the mean request. Prompts are the work that the twin's steps leave over.
         self._requests = self._replies_s = self._prompts_s = 0.0
@@ -96,15 +97,18 @@ class ExtraSteps:
             arriving = (prompts_s, self._longest_reply_s(requests / groups)) if start else (0.0, 0.0)
             capped_s += self._capped.serve(*arriving, (end - start) * self._capacity_s)
             uncapped_s += self._uncapped.serve(*arriving, (end - start) * self._seconds)
+        # Prompt work is not measured. It is the card's real work, less the capped twin's steps.
         self._prompts_s = kept * self._prompts_s + self._work_s - capped_s
         self._unbooked_s = min(max(self._unbooked_s + uncapped_s - capped_s, -MAX_UNBOOKED_S), MAX_UNBOOKED_S)
         self._seconds = self._capacity_s = self._busy_s = self._work_s = 0.0
 
     def _longest_reply_s(self, requests: float) -> float:
-        """Draw the length of the longest among so many replies, since a page does not give their lengths."""
+        """Draw the length of the longest among so many replies, since a server's metrics give no lengths."""
         self._draw = (self._draw + GOLDEN) % 1
+        # The largest of n uniform draws is distributed as one draw to the power of 1 / n.
         quantile = math.pow(self._draw, 1 / requests) if requests else 0.0
         if not 0 < quantile < 1:
             return 0.0
+        # This log-normal has a mean of 1.
         over_mean = math.exp(NormalDist(-(LENGTH_SIGMA**2) / 2, LENGTH_SIGMA).inv_cdf(quantile))
         return over_mean * self._replies_s / max(self._requests, 1.0)
