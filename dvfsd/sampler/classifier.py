@@ -97,6 +97,7 @@ class Classifier:
         readings = self._readings
         gpm = gpm or Gpm()
         busy_pct = max(mean([each.util_gpu_pct for each in readings]) or 0, gpm.graphics_pct or 0)
+        # This turns a percentage of all the time into a share of the busy time.
         per_busy = 1 / max(busy_pct, 1)
         # Without GPM, the share of peak memory bandwidth can only be estimated from utilization.memory.
         coarse_pct = (mean([each.util_mem_pct for each in readings]) or 0) / UTILIZATION_PER_BANDWIDTH

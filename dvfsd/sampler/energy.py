@@ -117,6 +117,7 @@ class EnergyMeter:
         self._since_origin_s = self._integrated_j = 0.0
 
     def _compare(self, counted_j: float) -> None:
+        """Set `counter_ratio` if the counter and integrated power have lately disagreed, or else clear it."""
         kept = max(1 - self._since_origin_s / COMPARISON_MEMORY_S, 0.0)
         counted_j += kept * self._compared_j[0]
         integrated_j = self._integrated_j + kept * self._compared_j[1]

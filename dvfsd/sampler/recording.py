@@ -1,4 +1,4 @@
-"""Reading every counter at every poll, for a trace."""
+"""Reading every counter at every poll, for a trace: a CSV file of readings that can be replayed later."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor

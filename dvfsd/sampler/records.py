@@ -1,4 +1,9 @@
-"""What the sampler makes of a GPU's readings."""
+"""What the sampler makes of a GPU's readings.
+
+A poll is one reading of the GPU, several times a second, and gives an `Observation`. About a second of polls
+makes a window, which gives a `WorkDone`. A setting is the clock cap and power limit that dvfsd has applied.
+GPM is NVML's set of fine counters, which Hopper and later cards have.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -84,7 +89,8 @@ class Observation(Struct, frozen=True):
     work_class: WorkClass
     settled: bool = True  # False while the readings may still span a change of setting.
     jobs: tuple[Job, ...] | None = None  # Empty: no process. None: cannot tell.
-    # On a shared GPU, each job's use over the intervals that awaited it, if this poll read that.
+    # On a shared GPU, each job's use since it was last read, if this poll read it. It covers the earlier
+    # intervals that were marked `awaits_use`.
     use_by_job: Mapping[Job, float] | None = None
     awaits_use: bool = False  # A later poll will say who did this interval's work.
     pids: frozenset[int] = frozenset()  # The pids of those jobs' processes, as last listed.
@@ -111,6 +117,7 @@ class Observation(Struct, frozen=True):
 
     @property
     def window_s(self) -> float:
+        """The time between the two polls, and not the length of the window in `work`."""
         return self.end_s - self.start_s
 
     @property

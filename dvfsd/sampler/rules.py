@@ -1,4 +1,9 @@
-"""Which class the evidence of a busy GPU points to. Every quantity is a share of the card's own capacity."""
+"""Which class the evidence of a busy GPU points to. Every quantity is a share of the card's own capacity.
+
+A class is a kind of work, named for what limits it: compute, memory or communication. A pipe is one of an
+SM's arithmetic units, such as FP32 or the Tensor Cores. Only GPM, NVML's fine counters, shows the pipes and
+SMs.
+"""
 
 from msgspec import Struct
 
@@ -36,10 +41,11 @@ class Evidence(Struct, frozen=True):
     link: float
     power: float
     pipe: float = 0.0  # The busiest arithmetic pipe, where the card has GPM.
-    sms: float | None = None
+    sms: float | None = None  # The share of the SMs that are active, where the card has GPM.
 
     @property
     def power_at_top_clock(self) -> float:
+        """The power scaled up to the top clock, so that one threshold serves at any clock."""
         return self.power / max(self.clock, VOLTAGE_FLOOR_CLOCK)
 
 

@@ -2,6 +2,9 @@
 
 Cheap counters are read at every poll. Costly ones, such as GPM (the fine counters of Hopper and later cards),
 are read once in a window of about a second.
+
+A setting is the clock cap and power limit that dvfsd has applied. A class is a kind of work, such as compute
+or memory. A gap is a time with no polls, as when the node was suspended.
 """
 
 import math
@@ -26,7 +29,7 @@ from dvfsd.sampler.windows import Reading
 from dvfsd.sampler.work import work_done
 
 POLL_S = 0.2  # Utilization has a new value this often.
-SLOW_POLL_S = 0.5  # The longest gap at which a new class is still named within 3 s.
+SLOW_POLL_S = 0.5  # The longest interval at which a new class is still named within 3 s.
 
 EVERY_POLL = frozenset({Counter.UTILIZATION, Counter.CLOCKS, Counter.POWER, Counter.EVENT_REASONS})
 # Each reading of these ends one window and begins the next.
@@ -232,6 +235,7 @@ class Sampler:
         if Counter.MEDIA in counters:
             self._may_idle = sample.media_active is False
         has_power = sample.power_w or sample.power_instant_w
+        # Read the counter again soon if it gave nothing, or if it is the only source of energy.
         if Counter.ENERGY in counters and not (sample.energy_j and has_power):
             self._due_s[Counter.ENERGY] = now_s + ENERGY_RETRY_S
 
@@ -273,6 +277,7 @@ class Sampler:
         links = {Link.NVLINK: sample.nvlink} if sample.nvlink else {}
         links.update(gpm.links if gpm else {})
         self._link_share = windows.link_share(links, self._card)
+        # Without GPM's figure, PCIe traffic comes from brief samples, which are smoothed.
         if sample.pcie and Link.PCIE not in links:
             links[Link.PCIE] = sample.pcie
             self._pcie_shares.append(windows.link_share({Link.PCIE: sample.pcie}, self._card) or 0)
@@ -288,6 +293,7 @@ class Sampler:
                 return
             sample = self._gpu.read({Counter.PROCESSES})
         pids = sample.pids
+        # A graphics process counts as a job only if it does a real share of the work.
         drawing = (pid for pid in self._sharing.drawing_pids or () if pid in sample.graphics_pids)
         working = (*(pids or ()), *drawing)
         by_pid = {pid: job for pid in working if 0 < pid <= MAX_PID and (job := self._identify(pid))}

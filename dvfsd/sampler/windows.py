@@ -72,7 +72,7 @@ def pipes_pct(gpm: Gpm) -> list[float]:
 
 
 def gpm_contradiction(gpm: Gpm, readings: Sequence[Reading], card: Card) -> str:
-    """Why the fine counters, which are those of GPM, cannot be believed, if they cannot."""
+    """Why GPM's readings cannot be believed, or "" if the cheap counters do not contradict them."""
     if gpm.graphics_pct is None:
         return ""
     no_dram = gpm.dram_pct is not None and gpm.dram_pct < NO_ACTIVITY_PCT

@@ -3,6 +3,9 @@
 A window is about a second of readings. Its amounts are bytes and cycles, in seconds at the card's peak rate,
 and busy time that no counter explains is opaque. Cards with GPM (NVML's fine counters) show each pipe and the
 DRAM. Other cards show only utilization.memory.
+
+A poll is one reading within the window. A dip is a poll in which utilization.memory falls well below its
+usual level, because other work broke in.
 """
 
 import math
@@ -21,7 +24,7 @@ from dvfsd.sampler.windows import Reading, mean
 # DRAM traffic below this share of the peak may be that of a kernel which only polls, or of a copy beside it.
 MIN_DRAM_SHARE = 0.02
 # utilization.memory is used only from this share of the busy time. Below it, one whole percent of the counter
-# is as much as a 5% budget.
+# is 5% of its reading, which is as much as the default slowdown budget.
 MIN_MEMORY_SHARE = 0.2
 # That limit falls with the clock, down to this share of it. Otherwise work that is just above the limit would
 # vanish from the counter whenever a cap slowed it, and only the readings with little slowdown would stay.
@@ -71,6 +74,7 @@ def work_done(
         busy_pct = min(gpm.graphics_pct, 100)
     busy_s, clock_share = busy_pct / 100 * seconds, _arithmetic_clock_share(working)
     throttles = frozenset().union(*(each.throttles or () for each in readings))
+    # These amounts stand unless GPM or utilization.memory shows more.
     unseen = _or_opaque(Amounts(link=link), busy_s, clock_share)
     powers_w = [each.power_w for each in readings if each.power_w] or [power_w]
     work = WorkDone(
@@ -126,6 +130,7 @@ def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: 
     if not polls or memory_pct < MIN_MEMORY_SHARE * max(clock_share, KEPT_SHARE) * busy_pct:
         return work
     levels, link = [memory for _, memory in polls], work.amounts.link
+    # Rounding errors average out if the readings vary. A counter stuck at 100 is noted as saturated instead.
     dithers = max(levels) - min(levels) > 1 or min(levels) == 100
     moved = Amounts(memory_pct / busy_pct / UTILIZATION_PER_BANDWIDTH * work.busy_s, link)
     work = replace(
@@ -162,10 +167,13 @@ def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     busiest = max(busy for busy, _ in polls)
     rates = [memory / busy for busy, memory in polls if busy >= busiest / 2]
     top, usual = max(rates), median_low(rates)
+    # The highest rate is only a burst, so measure dips from the usual one: see `BURST_HEIGHT`.
     if (1 - BURST_HEIGHT) * top <= min(rates) <= usual < (1 - DIP_DEPTH) * top:
         top = usual
     steady = [(busy, memory) for busy, memory in polls if memory >= (1 - DIP_DEPTH) * top * busy]
     dips = [(busy, memory) for busy, memory in polls if memory < (1 - DIP_DEPTH) * top * busy]
+    # A poll with a dip mixes work at the top rate with work at `RATE_IN_DIP` of it. Solve for the latter's
+    # time.
     dipped = sum(min(busy, (busy - memory / top) / (1 - RATE_IN_DIP)) for busy, memory in dips)
     rate = sum(memory for _, memory in steady) / sum(busy for busy, _ in steady)
     return rate, dipped / sum(busy for busy, _ in polls)
