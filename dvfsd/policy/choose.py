@@ -1,4 +1,12 @@
-"""The one choice of a clock: of those that are feasible, the one of least (GPU watts + host watts) x time."""
+"""The one choice of a clock: of those that are feasible, the one of least (GPU watts + host watts) x time.
+
+A cap is an upper limit on the SM clock. The curve predicts the work's slowdown and energy under each cap,
+with a likeliest and an upper estimate. The terms are the settings in force for the GPU, and `host_w` is its
+share of the host's power, which a longer run also costs.
+
+The budget is the slowdown that the operator permits, as a share of either busy time or run time: that is its
+measure. The allowance is the slowdown that the caller permits for this choice.
+"""
 
 import math
 from bisect import bisect_left
@@ -43,7 +51,7 @@ class Feasible(Struct, frozen=True):
 def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
     """The feasible cap of least energy, or None if no cap is feasible or saves enough."""
     clocks = _clocks_mhz(terms.card)
-    caps = clocks[bisect_left(clocks, feasible.lowest_mhz) : -1]
+    caps = clocks[bisect_left(clocks, feasible.lowest_mhz) : -1]  # The top clock is the same as no cap.
     if feasible.safe_bound < math.inf:
         caps = [mhz for mhz in caps if curve.safe_bound(mhz) <= feasible.safe_bound]
     if feasible.only_lowest:
@@ -54,6 +62,7 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
         limited = feasible.allotted_w < math.inf and curve.watts(cap_mhz).busy > feasible.allotted_w
         return limited or curve.safe_bound(cap_mhz) <= 0
 
+    # Keep the caps below the first that does nothing, and put the highest first.
     caps = caps[: bisect_left(caps, True, key=does_nothing)][::-1]
     # The curve is smooth, so a coarse pass from the top finds where to look closely.
     costs = {}
@@ -93,7 +102,7 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
 
 
 def upper_slowdown(curve: Curve, cap_mhz: int | None) -> float:
-    """What a cap is charged: the upper estimate less the tolerance, in the measure that the budget is of."""
+    """The upper estimate less the tolerance, in the budget's measure. This must fit the allowance."""
     scale = busy_share_of_measure(curve)
     return curve.upper(cap_mhz, TOLERANCE / scale) * scale * (1 - curve.at(cap_mhz).least_overlap)
 

@@ -3,6 +3,9 @@
 1. Measure: just before deep idle is due, lift any cap and read what the idle card draws by itself.
 2. Sleep until any work shows. The saving is that power less the power that the card draws now.
 3. Wake: the work has all but stood still, so its time under the locks is booked as delay.
+
+A GPU's terms are the settings in force for it, and its watch holds its recent readings. The locks are the
+driver's locks on the two clocks.
 """
 
 import math
@@ -50,7 +53,7 @@ class DeepIdle:
     def decide(self, terms: Terms, watch: Watch) -> Decision | None:
         """The decision to measure or to sleep, or None to leave the GPU to the other policies.
 
-        The caller has ruled out holds and other obstacles.
+        The caller has checked that nothing, such as an operator's hold at full speed, forbids a cap.
         """
         wait_s = terms.deep_idle_after_s
         if watch.idle_s < wait_s - MEASURE_S or not (asleep := _lowest_clocks(terms, watch.latest)):
@@ -74,6 +77,7 @@ class DeepIdle:
         if not card.memory_range_mhz or not (self._was_asleep or waking):
             return None
         lowest_mhz, top_mhz = card.memory_range_mhz
+        # Work is taken to slow in full with whichever of the two clocks has fallen more.
         slowdown = max(top_mhz / lowest_mhz, card.clocks_mhz[-1] / card.clocks_mhz[0]) - 1
         awake_w = [each.power_w for each in self._uncapped if each.power_w]
         # Work that crawls draws less power but for far longer, so only an idle card saves anything.
@@ -97,6 +101,7 @@ def _lowest_clocks(terms: Terms, latest: Observation) -> Setting | None:
     card = terms.card
     if terms.deep_idle_barred or terms.lever is not Lever.LOCKED_CLOCKS or not card.memory_range_mhz:
         return None
+    # Memory that is already slow, and not by dvfsd's lock, is resting or is locked by someone else.
     if not latest.jobs or not (latest.setting.memory_mhz or card.is_full_memory_clock(latest.mem_mhz)):
         return None
     return Setting(cap_mhz=card.clocks_mhz[0], memory_mhz=card.memory_range_mhz[0])

@@ -2,6 +2,9 @@
 
 It keeps that clock whatever slowdown it causes. On a card that is steered by its power limit, it sets the
 limit under which the work is expected to run at that clock.
+
+A GPU's terms are the settings in force for it, and its lever is the driver's control that lowers the clock.
+The profile holds the clocks and curves for the card's model.
 """
 
 import math

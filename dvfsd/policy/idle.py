@@ -1,4 +1,8 @@
-"""Capping a GPU whose context is open but idle. Such a context keeps an H100 at 120 W, against 75 W."""
+"""Capping a GPU whose context is open but idle. Such a context keeps an H100 at 120 W, against 75 W.
+
+Work that arrives under the cap runs slowly until the next poll lifts it, and that delay counts against the
+slowdown budget. A GPU's terms are the settings in force for it, and its watch holds its recent readings.
+"""
 
 from dvfsd.config.records import PolicyName, WorkClass
 from dvfsd.gpu.records import Lever, Setting
@@ -15,6 +19,7 @@ WAIT_PER_DEBT = 1000.0
 
 
 def is_held_idle(gpu: Tracked) -> bool:
+    """Whether a process keeps its context on the GPU, and has given it no work for `IDLE_S`."""
     return bool(gpu.watch.latest.jobs) and gpu.watch.idle_s >= IDLE_S
 
 
@@ -40,6 +45,8 @@ def wake_debt_s(debt_s: float, terms: Terms, seen: Observation, *, waking: bool)
     busy_s, cap_mhz = (seen.busy_share or 0.0) * seen.window_s, seen.setting.cap_mhz
     if waking:
         busy_s += seen.window_s  # Utilization lags, so the work may have run for one more poll than it shows.
+    # `work_s` is the busy time with no cap. The rest is delay, and each second of work repays the budget's
+    # share.
     work_s = busy_s * cap_mhz / terms.card.clocks_mhz[-1] if waking and cap_mhz else busy_s
     return max(0.0, debt_s + busy_s - work_s - min(terms.slowdown_budget, 1.0) * work_s)
 

@@ -1,4 +1,12 @@
-"""The policy's entry point: first an estimate of each observation, and then a decision for each GPU."""
+"""The policy's entry point: first an estimate of each observation, and then a decision for each GPU.
+
+An observation is one poll of a GPU, and its estimate says what the cap in force saved and cost. A GPU's terms
+are the settings in force for it, and `Tracked` holds all that is known of it.
+
+Under the adaptive policy each job has a law, the controller that chooses its caps. The law's team is the
+job's GPUs on this node, and it keeps an account of delay for each. A job's pace is its speed as all of those
+GPUs show it together.
+"""
 
 import logging
 from collections import defaultdict
@@ -57,6 +65,7 @@ class Policy:
             self._gpus[seen.uuid].note(seen)
         self._jobs = defaultdict(dict)
         for uuid, gpu in self._gpus.items():
+            # `jobs` is () on a GPU with no process, and None if that cannot be told.
             if gpu.terms.team or gpu.watch.latest.jobs != ():
                 self._jobs[gpu.job][uuid] = gpu
         paces = {}
@@ -97,6 +106,7 @@ class Policy:
             gpu.failed = True
 
     def _estimate(self, gpu: Tracked, seen: Observation, pace: Pace) -> Estimate:
+        """Feed one observation to the GPU's estimator and its account, and say what its setting did."""
         law = self._laws.get(gpu.job)
         law = law if law and law.team.tuned else None
         team, cap_mhz, work = law.team if law else None, gpu.cap_in_force(seen), seen.work
@@ -104,6 +114,7 @@ class Policy:
         if work and seen.jobs != () and not seen.setting.memory_mhz:  # The model knows one memory clock.
             own_share = work.busy_s / work.seconds
             job_busy_s = work.seconds * pace.busy_share(gpu, own_share, team) if work.is_busy else work.busy_s
+            # A window is attributable if no other GPU's cap can have set its pace.
             attributable = law is None or law.is_attributable(seen, work.seconds)
             held_back = team and team.is_held_back(work, cap_mhz, attributable=attributable)
             gpu.estimator.add(
@@ -142,6 +153,7 @@ def _share_strictest_measure(gpus: Collection[Tracked]) -> None:
 def _charge(law: Law, gpu: Tracked, seen: Observation, cap_mhz: int | None, busy_share: float) -> None:
     """Enter one poll in the job's account."""
     busy_s = busy_share * seen.window_s
+    # A cap that the law did not choose is the idle cap, so work under it has just woken the GPU.
     waking = cap_mhz is not None and law.cap_mhz(seen.uuid) is None and not gpu.watch.idle_s
     # Work that finds the idle cap may run for a refresh and a poll before it is seen.
     if waking:
@@ -159,7 +171,8 @@ def _decide_job(law: Law | None, gpus: Mapping[str, Tracked], now: Instant) -> d
     decisions = {
         uuid: decision for uuid, gpu in gpus.items() if (decision := _decide_alone(gpu, gpus.values(), now))
     }
-    # The law of a job that has only ever been observed has nothing to follow.
+    # A job that has only ever been observed needs no law. One that was tuned before has keepers, which hold
+    # its accounts, and so its law goes on.
     if law and (law.keepers or any(gpu.terms.mode is not Mode.OBSERVE for gpu in gpus.values())):
         tuned = {uuid: gpu for uuid, gpu in gpus.items() if uuid not in decisions}
         law.advance(tuned, {uuid: gpus[uuid] for uuid in decisions}, now)
@@ -178,7 +191,7 @@ def _decide_alone(gpu: Tracked, peers: Iterable[Tracked], now: Instant) -> Decis
         return FAILED
     if stopped := obstacle(terms, gpu.watch):
         return stopped
-    if terms.clock_floor:
+    if terms.clock_floor:  # It runs an inference server, whose latency targets decide the clock.
         return gpu.deep_idle.decide(terms, gpu.watch) or decide_served(gpu, terms.clock_floor, peers, now)
     if terms.policy is PolicyName.FIXED:
         return decide_idle(gpu, debt_s=0.0) or decide_fixed(gpu)

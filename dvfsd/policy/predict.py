@@ -1,4 +1,9 @@
-"""What `control` might save on a GPU that is only observed, going by the cap that its profile suggests."""
+"""What `control` might save on a GPU that is only observed, going by the cap that its profile suggests.
+
+`control` is the mode in which dvfsd sets caps, while in `observe` it only reads. The profile holds the curves
+expected of the card's model, and a `Curve` applies them to this work. A GPU's terms are the settings in force
+for it. The slowdown budget has one of two measures: the GPU's busy time, or the job's run time.
+"""
 
 import math
 
@@ -27,6 +32,7 @@ class _AsIfMeasured(Curve):
 
     def __init__(self, curve: Curve, slowdown_of: SlowdownOf, lowest_mhz: int) -> None:
         super().__init__(curve.model, curve.amounts, slowdown_of, curve.heat)
+        # If utilization.memory reads 100 with no cap, it is taken to do so down to the lowest cap.
         self.saturated_until = curve.model.stretch(lowest_mhz)
 
     def at(self, cap_mhz: int | None) -> Impact:
@@ -96,6 +102,8 @@ def _adaptive_savings(gpu: Tracked, terms: Terms) -> tuple[float, float]:
 def _adaptive_saving(gpu: Tracked, terms: Terms, slowdown_of: SlowdownOf) -> float:
     budget, lowest_mhz = terms.slowdown_budget, floor_mhz(terms, gpu.watch.classes)
     curve = _AsIfMeasured(gpu.estimator.curve, slowdown_of, lowest_mhz)
-    is_bounded = terms.latency_sensitive or curve.is_opaque  # `control` keeps such work at the safe bound.
+    # `control` gives latency-sensitive work, and work that no counter measures, only a cap that would keep
+    # the budget even if the work followed the clock in full.
+    is_bounded = terms.latency_sensitive or curve.is_opaque
     cap_mhz = choose(curve, terms, Feasible(lowest_mhz, budget, budget if is_bounded else math.inf))
     return REALISED * max(1 - curve.energy_ratio(cap_mhz), 0.0)

@@ -1,4 +1,9 @@
-"""What the policy is allowed to do, and what it decides."""
+"""What the policy is allowed to do, and what it decides.
+
+A cap is an upper limit on the SM clock, and a lever is the driver's control that sets it. A profile holds the
+clocks and curves for a card's model. `control` is the mode that sets caps, while `observe` only reads. The
+ledger keeps the totals of energy saved and delay caused. Deep idle lowers an idle card's memory clock too.
+"""
 
 import math
 from collections.abc import Mapping
@@ -23,6 +28,8 @@ from dvfsd.jobs.records import Run
 
 
 class FloorCause(str, Enum):
+    """Why an inference server's clock may go no lower."""
+
     TARGET = "latency_target"
     MISSED = "latency_missed"
     QUEUE = "queue"
@@ -45,7 +52,8 @@ class Serving(Struct, frozen=True):
     """What is known of the inference server on a GPU."""
 
     traffic: Traffic
-    used: float  # The share of its tightest target that it takes. It is 1 if it is not known to have room.
+    # Its latency as a share of its tightest target. It is 1 if the server is not known to have room.
+    used: float
     load: Load = Load()
 
 
@@ -65,19 +73,23 @@ class Terms(Struct, frozen=True):
     tune_graphics: bool = False
     deep_idle_after_s: float = math.inf  # Infinite when deep idle is off.
     deep_idle_barred: bool = False  # Its work cannot bear the delay, or the card has refused a memory lock.
-    host_w: float = 0.0
+    host_w: float = 0.0  # This GPU's share of the host's power, which a longer run also costs.
     hold: str = ""  # Why it must run at full speed, if it must: a clause such as "held by the operator".
     untuned_by_choice: bool = False  # The hold is a standing choice, so what tuning would save is predicted.
     serving: Serving | None = None  # If a server with a target runs here, even if it is only observed.
     clock_floor: ClockFloor | None = None
-    team: str = ""  # GPUs with the same non-empty team run one job, and share its account.
-    sync_key: str = "default"  # The same on every node of the job: its cluster-wide id, else the sync group.
+    team: str = ""  # GPUs with the same non-empty team run one job, and share its slowdown budget.
+    # Nodes with the same key lift their caps at the same moments, to measure a job that spans them. It is the
+    # job's cluster-wide id, or else the configured `sync_group`.
+    sync_key: str = "default"
     spans_nodes: bool = False  # True only when that is known.
     job_labels: Mapping[str, Mapping[str, str]] = {}  # By job id: its account and the like, for history.
     job_runs: Mapping[str, Run] = {}  # By job id, the run of each job that a prolog announced.
 
 
 class PowerBudget(Struct, frozen=True):
+    """A bound on the sum of these GPUs' power limits."""
+
     name: str
     uuids: frozenset[str]
     limit_w: float
@@ -114,8 +126,11 @@ class Decision(Struct, frozen=True):
 
 
 class TailSnapshot(Struct, frozen=True):
-    """How a percentile target fares in its worst stream."""
+    """How a percentile target for latency fares in the server's worst stream.
 
-    late_share: float
+    A stream is the requests whose metrics have one set of labels.
+    """
+
+    late_share: float  # The share of the requests or tokens that took longer than `edge_s`.
     count: float  # The number of requests or tokens in its window.
-    edge_s: float  # What they are counted against.
+    edge_s: float  # The edge of the histogram bucket that stands for the target.

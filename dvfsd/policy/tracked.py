@@ -2,6 +2,9 @@
 
 A poll is one reading of the GPU, and a window is about a second of polls. The baseline is the same work with
 no cap.
+
+The terms are the settings in force for the GPU, and the watch holds its recent readings. The estimator fits a
+model of the work, and a curve is that model's time and power under each cap.
 """
 
 import math
@@ -64,9 +67,11 @@ class Tracked:
     def cap_in_force(self, seen: Observation) -> int | None:
         """The clock that the policy holds the card to, if it does."""
         if self._limits_for_clock(seen):
+            # The cap is whatever clock the limit leaves, unless only something else is seen to throttle.
             return seen.sm_mhz if "power" in (seen.throttles or ("power",)) else None
         cap_mhz = seen.setting.cap_mhz
         held_mhz = seen.sm_mhz or cap_mhz
+        # A clock above the cap shows that the cap has not taken effect.
         if cap_mhz is None or (held_mhz or 0) > cap_mhz * REPORTED_CLOCK_MARGIN:
             return None
         # An idle card that runs below its cap would do so without one.
@@ -85,6 +90,7 @@ class Tracked:
             self._effects.close_window(curve, self.estimator.missed_s, self.estimator.changes)
         served = self._served(seen, curve, cap_mhz, job_busy_share)
         effect, baseline_mhz = Effect(), curve.baseline_mhz
+        # `baseline_mhz` is the clock that heat alone would impose. While heat binds, the cap changes nothing.
         held_by_heat = (
             baseline_mhz and baseline_mhz <= (cap_mhz or math.inf) and "thermal" in (seen.throttles or ())
         )

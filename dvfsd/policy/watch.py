@@ -1,4 +1,8 @@
-"""What every policy remembers of one GPU, whatever runs on it."""
+"""What every policy remembers of one GPU, whatever runs on it.
+
+An observation is one poll of the GPU, and a window is about a second of polls. A class is a kind of work,
+such as compute or memory. A lever is the driver's control that imposes a cap.
+"""
 
 import math
 from collections.abc import Mapping
@@ -62,6 +66,7 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
     watch = watch or Watch(observation, now_s, now_s, now_s, now_s)
     sees_starts = watch.sees_starts or observation.jobs == () or now_s - watch.first_seen_s > SILENT_S
     jobs = watch.jobs if observation.jobs is None else observation.jobs
+    # The job counts as new only if none of the earlier jobs remains.
     if watch.jobs is not None and jobs != watch.jobs and set(jobs or ()).isdisjoint(watch.jobs):
         watch = Watch(observation, watch.first_seen_s, now_s, now_s, now_s)  # A new job inherits nothing.
     return Watch(

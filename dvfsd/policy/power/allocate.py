@@ -1,4 +1,8 @@
-"""Dividing the budgets' watts among the cards."""
+"""Dividing the budgets' watts among the cards.
+
+A budget bounds the sum of some cards' power limits, and a card may be in several. A plan gives each card a
+limit. A card's demand is the watts that it wants, in part estimated from its profile of power against clock.
+"""
 
 import heapq
 import math

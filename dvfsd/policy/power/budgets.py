@@ -1,4 +1,8 @@
-"""The power budgets that the configuration puts on a node's cards, and whether they can be kept."""
+"""The power budgets that the configuration puts on a node's cards, and whether they can be kept.
+
+A budget bounds the sum of its cards' power limits. It is for the whole node, or for a power group of matching
+cards. A `window` is a schedule, such as one for peak hours, which may replace the node's budget.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -54,6 +58,7 @@ def has_power_lever(card: Card) -> bool:
 
 
 def lowest_limit_w(card: Card) -> float:
+    """The least that a card takes from a budget. If dvfsd cannot set its limit, that is the default one."""
     return (card.min_power_limit_w if has_power_lever(card) else card.default_power_limit_w) or 0.0
 
 

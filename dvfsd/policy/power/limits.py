@@ -1,4 +1,9 @@
-"""What is known of each card's power limit, allowing for writes that may not have landed yet."""
+"""What is known of each card's power limit, allowing for writes that may not have landed yet.
+
+Limits are lowered to keep a power budget, and are planned once in each period of `PLAN_S`. A card's demand is
+the watts that it wants. A controller is the node's management controller, which can enforce a lower limit of
+its own. To restore a card is to put back the limit that it was found with.
+"""
 
 import math
 
@@ -25,10 +30,10 @@ LIMIT_TOLERANCE = 0.05
 class CardPower(Struct, frozen=True):
     found_w: float  # The limit as found: the most that it may be given.
     upper_bound_w: float  # The most that its limit may be, now or when a write in flight lands.
-    seen_s: float
+    seen_s: float  # When it was last sampled.
     # Until the card has been sampled, `found_w` is a guess and `seen_s` is when the wait began.
     sampled: bool = False
-    asked_w: float = math.inf
+    asked_w: float = math.inf  # The limit that dvfsd last requested, at `asked_s`.
     asked_s: float = -math.inf
     demand: Demand = UNBOUNDED  # Its greatest demand in the last whole period that showed one.
     peak: Demand = UNBOUNDED  # Its greatest demand in this period. The first period is too short to judge.
@@ -61,6 +66,7 @@ def can_limit(terms: Terms) -> bool:
 
 
 def unseen(card: Card, now_s: float) -> CardPower:
+    """What is assumed of a card before its first sample: its limit may be the highest that it allows."""
     most_w = card.max_power_limit_w or card.default_power_limit_w or 0.0
     return CardPower(found_w=card.default_power_limit_w or most_w, upper_bound_w=most_w, seen_s=now_s)
 
@@ -73,7 +79,7 @@ def observed(gpu: CardPower, seen: Observation, terms: Terms) -> CardPower:
     requested_w = seen.requested_limit_w or seen.power_limit_w
     found_w = (requested_w if untouched else None) or gpu.found_w
     limit_w = max(ours_w or found_w, requested_w or 0.0)
-    # Once a window has begun after the latest request, no earlier request can still be on its way.
+    # Once a poll's interval has begun after the latest request, no earlier request can still be on its way.
     in_flight_w = min(gpu.asked_w, found_w) if seen.start_s > gpu.asked_s else gpu.upper_bound_w
     return replace(
         gpu,
@@ -96,6 +102,7 @@ def allowing_for_restore(gpu: CardPower, terms: Terms, now_s: float) -> CardPowe
 
 
 def responds(gpu: CardPower, now_s: float) -> bool:
+    """Whether the card still gives samples, and lowers its limit in time when it is asked to."""
     ignores_lowering = gpu.upper_bound_w > gpu.asked_w and now_s - gpu.asked_s > UNRESPONSIVE_S
     return now_s - gpu.seen_s <= UNRESPONSIVE_S and not ignores_lowering
 
