@@ -1,4 +1,8 @@
-"""How each kind of value is written to a trace's cells, and read back from them."""
+"""How each kind of value is written to a trace's cells, and read back from them.
+
+A trace is a CSV file of recorded GPU readings. Each function here returns a `Cells`, which pairs the writer
+and the reader of one value, so that the two cannot drift apart.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -36,6 +40,8 @@ def number(column: str, unit: float = 1, digits: int | None = None) -> Cells:
 
 
 def thousandths(column: str) -> Cells:
+    """A column in thousandths of the record's unit, such as milliwatts for watts."""
+
     def read(row: Row) -> float | None:
         value = row.number(column)
         return None if value is None else value / 1000

@@ -1,4 +1,8 @@
-"""The columns of a trace. `record` writes by these tables, and `replay` reads by them."""
+"""The columns of a trace. `record` writes by these tables, and `replay` reads by them.
+
+A trace is a CSV file with a row for each GPU at each poll. Every row also describes its card. GPM is NVML's
+set of fine counters, which Hopper and later cards have.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +11,7 @@ from dvfsd.gpu.records import Card, Counter, Gpm, Link, Sample
 from dvfsd.trace import cells
 from dvfsd.trace.cells import Cells
 
-FORMAT = 1
+FORMAT = 1  # The version of the format, which every row states.
 MAX_BYTES = 128 * 2**20  # This holds about 4 hours of an 8-GPU node.
 KILO = 1e3
 MEBI = 2**20

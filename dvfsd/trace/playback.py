@@ -1,4 +1,8 @@
-"""Reading a trace, as GPUs that play it back."""
+"""Reading a trace, as GPUs that play it back.
+
+A trace is a CSV file of recorded readings, with a row for each GPU at each poll. A `TraceGpu` gives them back
+through the interface of a real GPU, so that the sampler and the policy run on it unchanged.
+"""
 
 import pickle
 import re
@@ -96,6 +100,7 @@ def play_trace(path: Path, remark: Callable[[str], None] = lambda sentence: None
     if (first := next(rows, None)) is None:
         raise InputError(f"{path} has a header and no rows. Record the trace again.")
     rows = chain([first], rows)
+    # A table with no such column is a log of nvidia-smi's.
     if "t_s" not in first.columns:
         rows = _with_top_clocks(as_trace_rows(first, rows, remark))
     gpus: dict[str, TraceGpu] = {}
@@ -133,7 +138,8 @@ def _with_top_clocks(rows: Iterable[Row]) -> Iterator[Row]:
             shown_mhz[name] = max(shown_mhz.get(name, 0), mhz if mhz <= MAX_CLOCK_MHZ else 0)
             if top_mhz := CARD_FIELDS["max_sm_mhz"].read(row):
                 stated_mhz[name] = top_mhz
-        # Under a power limit, a card may never reach its top clock.
+        # Under a power limit, a card may never reach its top clock. So the highest clock shown is raised to
+        # the lowest top clock in the card's family. A top clock that the log states overrides both.
         tops_mhz = {
             name: mhz and max(mhz, least_top_mhz(Card("", 0, name, _architecture_of(name))))
             for name, mhz in shown_mhz.items()
