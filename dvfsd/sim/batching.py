@@ -2,6 +2,9 @@
 
 Each step gives one token to every request that is decoding, and spends what is left of its token budget on
 prompts, oldest first. A run of like steps is taken at once, so the cost is per request and not per token.
+
+Prefill is the work on a request's prompt, and decode is the making of its reply, a token at a time. A speed
+is a share of full speed.
 """
 
 import heapq
@@ -76,6 +79,7 @@ class Batcher:
             decode_work_s, prefill_work_s = self._batching.step_work_s(batch, prompt_tokens)
             step_s = decode_work_s / decode_speed + prefill_work_s / prefill_speed
             steps = 1
+            # Steps with no prompt are all alike, until a request ends or arrives or the time is up.
             if not prompt_tokens:
                 steps = min(self._last_steps[0] - self._steps, math.ceil((change_s - self.now_s) / step_s))
             decode_s += steps * decode_work_s / decode_speed

@@ -1,4 +1,9 @@
-"""One simulated card as it truly is: its settings, the clock that it holds, its heat and its energy."""
+"""One simulated card as it truly is: its settings, the clock that it holds, its heat and its energy.
+
+An activity is what the card does at one clock: its speed, its power and its counters. An operating point is a
+clock with the activity there. For work that was recorded on a real card, it also has a glimpse, which is that
+card's own readings. Temperature approaches a level set by the power, exponentially.
+"""
 
 import math
 from bisect import bisect_right
@@ -57,6 +62,7 @@ class SimCard:
         self._points: dict[tuple[Work, bool], OperatingPoint] = {}
         self.point = self.empty_point()
         self.timeline = Timeline(now_s, self.point.activity, MEMORY_S + 2 * spec.refresh_s)
+        # The time and the temperature at the last change of activity.
         self._heat = (now_s, self._settling_c())
 
     @property
@@ -65,6 +71,7 @@ class SimCard:
 
     @property
     def mem_mhz(self) -> int:
+        # The memory of an unused, unlocked card drops to its lowest clock, if it has one.
         rests = not (self.pids or self.lock_mhz or self.memory_lock_mhz)
         return (rests and self.spec.lowest_mem_mhz) or self._memory_ceiling_mhz
 
@@ -156,11 +163,13 @@ class SimCard:
         return activity._replace(power_w=activity.power_w - saved_w)
 
     def _find_point(self, work: Work, hot: bool) -> OperatingPoint:
+        # A hot card may draw only the power at which it would settle at the slowdown temperature.
         cooled_w = (
             self.spec.limit_w * (SLOWDOWN_C - INLET_C) / self.spec.full_load_rise_c if hot else math.inf
         )
         allowed_w = min(self._enforced_w, cooled_w)
         activity = self._activity(work, self.ceiling_mhz)
+        # A recording already shows the effect of the default power limit, so only a lower one throttles it.
         if activity.power_w <= allowed_w or (isinstance(work, Recorded) and allowed_w >= self.spec.limit_w):
             return OperatingPoint(self.ceiling_mhz, 0, activity)
         clocks = [mhz for mhz in self.spec.clocks_mhz if mhz <= self.ceiling_mhz]

@@ -53,7 +53,7 @@ class Serving:
 
 
 class Run:
-    """One job on its cards."""
+    """One job on its cards. Its caller must call `plan` again whenever a card's clock changes."""
 
     def __init__(self, job: Job, cards: Sequence[SimCard], steps: Iterable[Step], now_s: float) -> None:
         self.job = job
@@ -100,6 +100,7 @@ class Run:
         ):
             if left <= 0:
                 card.run(card.point_for(step.waiting, now_s), now_s)
+            # The card is faster than the slowest, so it shows a mean of working and waiting.
             elif speed < own_speed:
                 waiting = card.point_for(step.waiting, now_s).activity
                 card.run(point._replace(activity=blend(point.activity, waiting, speed / own_speed)), now_s)

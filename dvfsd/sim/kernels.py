@@ -88,9 +88,11 @@ class Kernel(Struct, frozen=True):
     def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
         clock_share = sm_mhz / spec.boost_mhz
         speed = 1 / self.relative_time(clock_share)
+        # The same operations fill a larger share of a slower clock's cycles.
         per_cycle = speed / clock_share
         link = self._link_on(spec)
         traffic = self.link_share * spec.links[link] * speed
+        # Dynamic power goes with the square of the voltage, and with the rate of work.
         core_w = spec.power.core_w * self.intensity * spec.voltage(sm_mhz) ** 2
         running = Activity(
             speed=speed,
@@ -116,6 +118,7 @@ class Kernel(Struct, frozen=True):
 
 
 # docs/how-it-works/simulator.md says where each one's numbers come from.
+# The first three arguments are the knee, the sharpness and the intensity.
 KERNELS = {
     "tensor": Kernel(2.0, 4, 1.3, dram=0.3, occupancy=0.14, integer=0.014, tensor=0.93, ripple=0.01),
     "fp16": Kernel(4.0, 4, 0.6, dram=0.001, occupancy=0.89, integer=0.012, fp16=0.97),

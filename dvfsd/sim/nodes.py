@@ -24,7 +24,7 @@ GAP_S = (5.0, 30.0)  # The cards stand empty between jobs.
 DGX2_POWER_SPREAD = 0.23  # The DGX-2's hungriest card draws this share more than its most frugal one.
 # A request is prefill, and then decoding.
 REQUEST = (Step(KERNELS["tensor"], 0.15), Step(KERNELS["decode"], 0.45))
-SERVER_TARGET = ServerTarget(
+SERVER_TARGET = ServerTarget(  # The simulated server's latency targets, in seconds.
     URL, time_per_token={"mean": 0.015, "p99": 0.075}, time_to_first_token={"mean": 0.2, "p95": 0.5}
 )
 SERVER_DAY_S = 600.0  # The server's load rises and falls once in this time.
@@ -49,6 +49,7 @@ class Layout(Struct, frozen=True):
 
 def _varied(spec: CardSpec, cards: int, spread: float) -> tuple[CardSpec, ...]:
     """Cards of one model whose power differs by up to `spread`, in a shuffled order."""
+    # Stepping by 7 shuffles the ranks, as long as the number of cards is no multiple of 7.
     ranks = [index * 7 % cards for index in range(cards)]
     return tuple(replace(spec, power_scale=(1 + spread) ** (rank / (cards - 1) - 0.5)) for rank in ranks)
 
@@ -161,6 +162,7 @@ def _keep_busy(
 
 
 def _steps(kind: str, cards: int, world: World, random: Random) -> Iterable[Step]:
+    """The steps of one job of this kind, on so many cards."""
     duration_s = random.uniform(*JOB_S)
     if kind in RECORDINGS:
         return looped(recording(kind), duration_s, random.random())
@@ -174,6 +176,7 @@ def _steps(kind: str, cards: int, world: World, random: Random) -> Iterable[Step
     if kind == "notebook":
         return [rest(75), Step(KERNELS["training"], 15)] * round(duration_s / 90)
     if kind == "pipeline":
+        # Each stage has less work than the one before, and spins while it waits for the first.
         shares = tuple(1 - 0.3 * stage / (cards - 1) for stage in range(cards))
         return [Step(KERNELS["training"], duration_s, shares, waiting=SPIN)]
     return [Step(KERNELS[kind], duration_s)]

@@ -1,4 +1,9 @@
-"""A simulated card as NVML would show it: late, rounded, clipped and noisy."""
+"""A simulated card as NVML would show it: late, rounded, clipped and noisy.
+
+An activity is what the card truly does, and its timeline holds the recent ones. Ripple is the relative size
+of the noise in a reading. A glimpse holds a real card's own readings, for work that was recorded on one. GPM
+is NVML's set of fine counters.
+"""
 
 import math
 from bisect import bisect_right
@@ -14,7 +19,7 @@ from dvfsd.sim.work import Activity
 POWER_REFRESH_S = 0.1  # The power reading and the energy counter are updated this often.
 POWER_MEAN_S = 1.0
 POWER_RIPPLE_GAIN = 6.0  # Instantaneous power moves this many times as much as the counters do.
-RIPPLE_WINDOW_S = 0.2
+RIPPLE_WINDOW_S = 0.2  # A ripple is the noise of a mean over this long.
 PCIE_WINDOW_S = 0.02
 SHORTEST_GPM_WINDOW_S = 0.02  # Over a shorter window, the driver answers with nothing of use.
 # A throttled clock varies by this share, as the card hunts around the clock that its limit allows.
@@ -26,8 +31,9 @@ class Readings:
     def __init__(self, card: SimCard, random: Random, now_s: float) -> None:
         self._card = card
         self._random = random
-        self._phase_s = now_s - random.uniform(0, card.spec.refresh_s)
+        self._phase_s = now_s - random.uniform(0, card.spec.refresh_s)  # Cards refresh out of step.
         self._energy_origin_j = random.uniform(1e5, 1e7)
+        # The time of the last refresh and its two values, which are repeated until the next.
         self._utilization: tuple[float, int, int | None] = (-math.inf, 0, None)
         windowed = (Counter.GPM, Counter.NVLINK, Counter.PROCESS_USE)
         self._marks = dict.fromkeys(windowed, card.timeline.mark(now_s))
@@ -62,9 +68,11 @@ class Readings:
         )
 
     def _refreshed_s(self, now_s: float, period_s: float) -> float:
+        """When a counter with this period was last updated."""
         return self._phase_s + (now_s - self._phase_s) // period_s * period_s
 
     def _noise(self, ripple: float, window_s: float = RIPPLE_WINDOW_S) -> float:
+        """A random factor around 1, which averages out over a longer window."""
         return max(self._random.gauss(1, ripple * math.sqrt(RIPPLE_WINDOW_S / window_s)), 0)
 
     def _utilization_pct(self, now_s: float) -> tuple[int, int | None]:
@@ -90,6 +98,7 @@ class Readings:
         return busy, mean.dram * (spec.memory_gain or 0.0) * noise
 
     def _power_w(self, now_s: float) -> tuple[float, float | None]:
+        """The main power reading, and the instantaneous one if the main one is a mean."""
         timeline = self._card.timeline
         end_s = self._refreshed_s(now_s, POWER_REFRESH_S)
         latest_w, ripple = timeline.mean_power(end_s - POWER_REFRESH_S, end_s)

@@ -1,8 +1,11 @@
 """Whole jobs that were recorded on a real H100 with no cap, played on a simulated card.
 
-The counters are the recording's. How the job answers a cap is a model: see docs/how-it-works/simulator.md.
+The counters are the recording's. How the job answers a cap is a model: each row's busy time and power follow
+a blend of two measured curves, those of an LLM's prefill and its decoding. The busier its arithmetic pipes,
+the more it is like prefill. docs/how-it-works/simulator.md has the details.
 
-GPM is NVML's set of fine counters, which show the activity of each pipe and of the DRAM.
+GPM is NVML's set of fine counters, which show the activity of each pipe and of the DRAM. Its "graphics" is
+the share of the time in which any kernel runs.
 """
 
 import csv
@@ -53,6 +56,8 @@ class Answer(Struct, frozen=True):
     gap: float = 0.0  # Under a cap, full Tensor Core work runs this share below the clock that is reported.
 
 
+# The true response to a cap is unknown, so a recording can be played with any of these. "blend" is the
+# default.
 ANSWERS = {
     "blend": Answer(DECODE_32),
     "batch 1": Answer(DECODE_1),
@@ -107,6 +112,7 @@ class RecordedWork(Recorded):
         row, held_mhz = self.row, min(sm_mhz, self.row.sm_mhz)
         time_ratio, energy_ratio, real_mhz = _ratios(row, self.answer, held_mhz)
         busy, idle_ratio = row.graphics_pct / 100, self._idle_ratio(sm_mhz)
+        # The row's idle and busy parts each take their own time and energy under the cap.
         speed = 1 / ((1 - busy) * idle_ratio + busy * time_ratio)
         recorded_idle_w = spec.idle_w(row.sm_mhz)
         idle_j = min((1 - busy) * recorded_idle_w, row.power_w)
@@ -126,6 +132,7 @@ class RecordedWork(Recorded):
         )
 
     def glimpse(self, spec: CardSpec, sm_mhz: int, activity: Activity) -> Glimpse:
+        """The readings that the real card gave in this row, adjusted to the cap."""
         row, held_mhz = self.row, min(sm_mhz, self.row.sm_mhz)
         # Busy time that GPM does not show is a copy engine's, and does not grow under a cap.
         busy_gain = 1 + (self.gains.busy - 1) / _ratios(row, self.answer, held_mhz)[0]
@@ -141,6 +148,8 @@ class RecordedWork(Recorded):
         if not self.overlapping:
             return self.host_time
         busy, stretched = _busy_shares(self.overlapping, self.answer, sm_mhz)
+        # The run time is the p-norm of the host's time and the GPU's. With the recorded run time as 1, the
+        # host's term is what the recorded busy time leaves.
         run = (self.host_time**OVERLAP_POWER + stretched**OVERLAP_POWER - busy**OVERLAP_POWER) ** (
             1 / OVERLAP_POWER
         )
@@ -174,6 +183,7 @@ def _busy_shares(path: Path, answer: Answer, sm_mhz: int) -> tuple[float, float]
 
 
 def _looked_up(table: Table, clock: float) -> tuple[float, float]:
+    """The time and the power at this clock, by linear interpolation, or extrapolation beyond the table."""
     above = min(max(bisect_left(table, (clock,)), 1), len(table) - 1)
     low, high = table[above - 1], table[above]
     part = (clock - low[0]) / (high[0] - low[0])
@@ -188,6 +198,7 @@ def _rows(path: Path) -> Sequence[Row]:
 
 @cache
 def _copying(path: Path) -> Sequence[float]:
+    """Each row's busy share if it is that of a copy engine alone, and otherwise 0."""
     rows = _rows(path)
     return [
         row.util_gpu_pct / 100 if all(rows[i - back].graphics_pct < 1 for back in range(COPY_ROWS)) else 0.0
@@ -200,9 +211,8 @@ def _gains(path: Path) -> Gains:
     rows = _rows(path)
     busy_pct = sum(row.util_gpu_pct for row in rows) - 100 * sum(_copying(path))
     busy = busy_pct / sum(row.graphics_pct for row in rows)
-    if any(
-        row.util_mem_pct == 100 for row in rows
-    ):  # The readings are clipped, so their sum says too little.
+    # If the readings are clipped, their sum says too little.
+    if any(row.util_mem_pct == 100 for row in rows):
         return Gains(busy, H100.memory_gain or 0.0)
     return Gains(busy, sum(row.util_mem_pct for row in rows) / sum(row.dram_pct for row in rows))
 
@@ -211,6 +221,7 @@ def _gains(path: Path) -> Gains:
 def recording(
     name: str, answer: str = "blend", host_time: float = 1.0, folder: Path = FOLDER
 ) -> Sequence[Step]:
+    """A recording as a job's steps, one for each row. `answer` is a key of `ANSWERS`."""
     path = folder / f"{name}.csv"
     overlapping = path if name in OVERLAPPING else None
     return [

@@ -1,4 +1,8 @@
-"""A simulated inference server: a job that batches requests on its cards, and serves vLLM's metrics."""
+"""A simulated inference server: a job that batches requests on its cards, and serves vLLM's metrics.
+
+The server advances in slices of time. A page is the Prometheus text that its metrics URL would return. A
+witness is a callback that is told each token's true latency.
+"""
 
 import math
 from bisect import bisect_left
@@ -79,6 +83,7 @@ class SimServer(Run):
         return self._published[2]
 
     def plan(self, now_s: float) -> float | None:
+        """Serve the next slice at the cards' present clocks. Returns when it ends, or None once done."""
         batcher, model = self._batcher, self._model
         if now_s < self._slice_end_s:
             return self._slice_end_s
@@ -145,6 +150,7 @@ class SimSource:
         yield page
 
     def knock(self) -> None:
+        """Raise an error unless a server runs, as a real connection would."""
         self.listener()
 
     def listener(self) -> Job:
@@ -152,6 +158,7 @@ class SimSource:
             return self._running()[0].job
 
     def family(self, pids: frozenset[int]) -> frozenset[int]:
+        """Those of the pids that belong to the server."""
         with self._world.present():
             return pids & {pid for engine in self._running() for card in engine.cards for pid in card.pids}
 

@@ -1,4 +1,8 @@
-"""The interface between a simulated card and what it runs."""
+"""The interface between a simulated card and what it runs.
+
+Work gives an `Activity` at any clock, which is the truth from which readings are made. A pipe is one of an
+SM's arithmetic units.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -15,9 +19,9 @@ class Activity(NamedTuple):
     speed: float = 0.0  # The speed as a share of that at the boost clock.
     power_w: float = 0.0
     busy: float = 0.0
-    graphics: float = 0.0  # Below `busy` when a copy engine works alone.
-    sm: float = 0.0
-    occupancy: float = 0.0
+    graphics: float = 0.0  # The time in which a kernel runs. Below `busy` when a copy engine works alone.
+    sm: float = 0.0  # The share of the SMs that are active.
+    occupancy: float = 0.0  # Resident warps, as a share of the most that fit.
     dram: float = 0.0  # The share of the peak bandwidth.
     integer: float = 0.0  # This and the other pipes are shares of the cycles at the present clock.
     tensor: float = 0.0
@@ -46,7 +50,7 @@ class Glimpse(Struct, frozen=True):
 
 
 class Recorded(ABC):
-    """Work that was recorded on a real card. It has its own readings, and its power limit is allowed for."""
+    """Work that was recorded on a real card, with its own readings and the effect of its power limit."""
 
     @abstractmethod
     def glimpse(self, spec: CardSpec, sm_mhz: int, activity: Activity) -> Glimpse:

@@ -1,4 +1,8 @@
-"""Simulated time: the nodes that share it, their jobs, and the driver that each node presents."""
+"""Simulated time: the nodes that share it, their jobs, and the driver that each node presents.
+
+This is a discrete-event simulation. A run is one job on its cards, and an event is a moment at which their
+activity changes. `SimNode`, `SimGpu` and `SimControls` stand in for NVML's driver, readings and setters.
+"""
 
 import heapq
 import math
