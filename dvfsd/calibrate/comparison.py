@@ -1,4 +1,8 @@
-"""Comparing the estimated slowdown with a stopwatch's, for `calibrate`, `verify` and the benchmarks."""
+"""Comparing the estimated slowdown with a stopwatch's, for `calibrate`, `verify` and the benchmarks.
+
+The daemon estimates a cap's slowdown from the GPU's counters alone, as a likeliest and an upper figure. A
+card's terms are its settings, and its profile holds the curves that the estimator starts from.
+"""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean

@@ -1,4 +1,9 @@
-"""Changing cards for a while: how an experiment keeps the daemon off them, and how it is interrupted."""
+"""Changing cards for a while: how an experiment keeps the daemon off them, and how it is interrupted.
+
+An experiment is a command, such as a sweep or the self-test, that sets clocks by itself. The journal records
+each setting on disk so that it can be undone after a crash, and holds the locks that give a card one owner. A
+rig is the node under test, with its driver and its source of time.
+"""
 
 import signal
 from collections.abc import Iterator, Sequence

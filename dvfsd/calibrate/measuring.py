@@ -1,4 +1,7 @@
-"""The loop in which `bench`, `calibrate`, `verify` and `selftest` watch their GPUs."""
+"""The loop in which `bench`, `calibrate`, `verify` and `selftest` watch their GPUs.
+
+A meter collects one GPU's readings. The rig gives the time, which may be simulated.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

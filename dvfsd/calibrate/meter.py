@@ -28,6 +28,7 @@ class Meter:
         self._gpu = gpu
         self._rig = rig
         self._sampler = Sampler(gpu, _each_process)
+        # The time and the energy counter at the start of the interval.
         self._start: tuple[float, float | None] = (rig.now_s(), None)
 
     def poll(self, setting: Setting) -> None:
@@ -44,6 +45,7 @@ class Meter:
         last_w = next((seen.power_w for seen in reversed(self.observations) if seen.power_w), 0.0)
         power_w = self.power_w()
         now_s = self._rig.now_s()
+        # The counter can be read only now, so take off what was used since `end_s`, at the latest power.
         return power_w * (now_s - self._start[0]) - last_w * (now_s - end_s)
 
     def power_w(self, *, when_fresh: bool = False) -> float:

@@ -1,4 +1,7 @@
-"""An empty simulated node for the measuring commands, with the kernels and jobs that it can run."""
+"""An empty simulated node for the measuring commands, with the kernels and jobs that it can run.
+
+A rig is a node to measure, with its driver, its source of time and its means of running kernels.
+"""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -20,6 +23,7 @@ from dvfsd.sim.world import SimGpu, SimNode
 
 JOB_S = 300.0
 MAX_JOB_S = 3600
+# The simulator's name for each kernel that it calls by another.
 SIMULATED_AS = {"host-to-gpu": "host_transfer", "gpu-to-host": "host_transfer", "peer": "collective"}
 
 

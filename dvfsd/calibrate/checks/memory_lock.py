@@ -1,4 +1,9 @@
-"""The self-test's trial of deep idle's memory lock. Only a memory clock that stays low is a failure."""
+"""The self-test's trial of deep idle's memory lock. Only a memory clock that stays low is a failure.
+
+Deep idle locks an idle card's memory and SM clocks at their lowest. A card that refuses or ignores the lock
+only lacks that feature. The actuator applies settings and undoes them on exit, and first records each in the
+journal, so that it can be undone after a crash.
+"""
 
 from collections.abc import Callable
 
@@ -22,6 +27,7 @@ def check_memory_lock(rig: Rig, gpu: Gpu, journal: Journal, pin_mhz: int | None 
     The memory of an empty card rests at its lowest clock, where no lock would show. So a card with no load
     has its SM clock pinned at `pin_mhz`, which should keep it from resting.
     """
+    # A lock runs from the card's lowest clock to the cap, so a card that lists one clock is pinned there.
     card = replace(gpu.card, clocks_mhz=(pin_mhz,)) if pin_mhz else gpu.card
     if not card.memory_range_mhz:
         return ""

@@ -2,6 +2,9 @@
 
 A lever is the driver's control that imposes the cap: locked clocks, application clocks or the power limit. A
 pin is a lock whose minimum and maximum are the same clock.
+
+The actuator applies settings and undoes them on exit. It first records each in the journal, so that it can be
+undone after a crash. A rig is the node under test, with its driver and its source of time.
 """
 
 from collections.abc import Callable

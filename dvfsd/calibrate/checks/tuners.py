@@ -1,4 +1,9 @@
-"""The two daemons that `verify` can check: the one that runs, and its engine stepped in simulated time."""
+"""The two daemons that `verify` can check: the one that runs, and its engine stepped in simulated time.
+
+`verify` times a job with and without the daemon's caps. It reaches either daemon through the same methods,
+those of `verify.Tuner`. A hold keeps a GPU at full speed, and a GPU's totals are the energy and delay that
+the daemon claims for it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -38,6 +43,7 @@ class RunningTuner:
 
     def controls(self, uuid: str) -> bool:
         status = self.status()
+        # A hold on this GPU, or on the whole node, keeps the daemon from capping it.
         if any(hold.job_id is None and hold.uuid in (None, uuid) for hold in status.holds):
             return False
         return any(gpu.uuid == uuid and _tunes(gpu.mode, gpu.lever) for gpu in status.gpus)

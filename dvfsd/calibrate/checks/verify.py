@@ -1,4 +1,9 @@
-"""Timing a job at full speed (held) and under the daemon's caps (tuned), to check what the daemon claims."""
+"""Timing a job at full speed (held) and under the daemon's caps (tuned), to check what the daemon claims.
+
+The daemon claims a saving of energy and a delay, which it estimates from counters. Here both are measured,
+with a stopwatch and the cards' energy counters. A rig is the node under test, with its source of time. The
+fixed policy gives each class of work one clock, so under it the estimate for a single cap can be checked too.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,6 +95,7 @@ def alternate(
     for tuned in (False, *(False, True) * pairs):
         with nullcontext() if tuned else tuner.held([gpu.card.uuid for gpu in gpus]):
             watched = _run(rig, tuner, launch, gpus, visible, tuned)
+        # Later runs watch and hold only the GPUs that the job turned out to use.
         gpus = [gpu for gpu in gpus if gpu.card.uuid in watched.run.uuids]
         yield watched
 

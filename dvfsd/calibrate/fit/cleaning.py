@@ -1,4 +1,9 @@
-"""From one workload's noisy runs to a curve that a real GPU could have."""
+"""From one workload's noisy runs to a curve that a real GPU could have.
+
+A curve gives power and time at each clock. The runs at one clock are reduced to their median. Points that
+contradict the others are dropped, and so is a top that a power limit flattened. The rest is smoothed, and
+made monotonic.
+"""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""A picture of a fit. It needs matplotlib, which is an optional dependency."""
+"""A plot of fitted energy and time against the clock. It needs matplotlib, an optional dependency."""
 
 import io
 

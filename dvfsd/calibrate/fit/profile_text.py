@@ -1,4 +1,8 @@
-"""Writing a fit as a profile. The text is put together by hand, since PyYAML cannot write comments."""
+"""Writing a fit as a profile. The text is put together by hand, since PyYAML cannot write comments.
+
+A profile is a YAML file for one model of card. For each class of work, such as compute or memory, it has a
+curve of power and time against the clock, the fixed policy's clock, and the lowest clock worth setting.
+"""
 
 import math
 import textwrap
@@ -67,6 +71,7 @@ def as_written(fit: ClassFit) -> ClassFit:
 
 
 def mean_of(fit: ClassFit) -> str:
+    """The end of a comment on how many workloads a class's curve comes from."""
     return "one workload." if fit.workloads == 1 else f"the mean of {fit.workloads} workloads."
 
 

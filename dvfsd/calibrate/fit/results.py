@@ -1,4 +1,8 @@
-"""The files that a calibration leaves: the profile, and beside it the sweep and the plot."""
+"""The files that a calibration leaves: the profile, and beside it the sweep and the plot.
+
+The sweep is a CSV file of the time and power measured at each clock. The profile is the YAML file of curves
+and clocks that is fitted to it, and that the daemon loads for the cards which it matches.
+"""
 
 import glob
 import re

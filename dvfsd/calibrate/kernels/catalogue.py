@@ -1,4 +1,7 @@
-"""The synthetic kernels that `bench`, `calibrate` and `selftest` can run."""
+"""The synthetic kernels that `bench`, `calibrate` and `selftest` can run.
+
+The ladder is a series of kernels that stream through memory, with more and more arithmetic on each byte.
+"""
 
 from collections.abc import Iterable, Sequence
 

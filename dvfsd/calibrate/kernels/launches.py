@@ -18,7 +18,7 @@ from dvfsd.calibrate.kernels.catalogue import Kernel
 Array = Any
 
 BLOCK_THREADS = 256
-PACK_BYTES = 16
+PACK_BYTES = 16  # A thread loads and stores this much at once, as `Pack` in kernels.cu.
 # Each step of an arithmetic kernel rotates a pair of values by this factor. Below 2, they never overflow.
 TURN = 0.6
 # Arithmetic kernels touch memory once in this many steps, and fill every SM four times over.
@@ -36,9 +36,9 @@ STREAM_BYTES = 2**30  # Many times any card's cache.
 TRANSFER_BYTES = 2**27
 MATRIX_BYTES = 2 * 8192**2
 BUFFER_SHARE = 1 / 8  # A buffer takes at most this share of the free memory, to leave room for the check.
-CHECK_CHUNK = 2**22
+CHECK_CHUNK = 2**22  # A result is checked this many pairs at a time, to bound the memory that it takes.
 NOISE_PERIOD = 1_000_003  # A prime, so that a misplaced block never lands on equal values.
-PEER_ACCESS_ALREADY_ENABLED = 704
+PEER_ACCESS_ALREADY_ENABLED = 704  # CUDA's error code.
 
 
 class Launcher(Struct, frozen=True):
@@ -71,7 +71,7 @@ def _bytes_that_fit(wanted_bytes: int) -> int:
 def _noise(shape: tuple[int, ...], dtype: str, seed: int = 0) -> Array:
     """Random values, since zeros draw less power and hide results that were never written."""
     period = np.random.default_rng(seed).standard_normal(min(NOISE_PERIOD, math.prod(shape))).astype(dtype)
-    repeats = -(-math.prod(shape) // period.size)
+    repeats = -(-math.prod(shape) // period.size)  # This division rounds up.
     return cp.tile(cp.asarray(period), repeats)[: math.prod(shape)].reshape(shape)
 
 
@@ -88,9 +88,11 @@ def _rotation(precision: str, blocks: int, steps: int) -> Launcher:
     code = Path(__file__).with_name("kernels.cu").read_text(encoding="utf-8")
     turn = cp.RawKernel(code, "turn", options=(f"-DREAL={cuda_type}", f"-DSTEPS={steps}"))
     factors = np.array([-TURN, TURN], dtype)
+    # The fp16 kernel works on two halves in one 32-bit word, so each factor is packed twice.
     back, forth = factors.repeat(2).view("uint32") if precision == "fp16" else factors
 
     def error() -> float:
+        # A step is x -= t y, then y += t x. That is linear, so a power of its matrix gives all the steps.
         t = float(factors[1])
         matrix = np.linalg.matrix_power(np.array([[1, -t], [t, 1 - t * t]]), steps).tolist()
         errors = []
@@ -110,6 +112,7 @@ def _rotation(precision: str, blocks: int, steps: int) -> Launcher:
 
 def _matrix_product() -> Launcher:
     """Half-precision operands, which CuPy hands to cuBLAS for the Tensor Cores."""
+    # A value takes 2 bytes, and the side is rounded down to a multiple of 128.
     side = math.isqrt(_bytes_that_fit(MATRIX_BYTES) // 2) // 128 * 128
     left, right = _noise((side, side), "float16", seed=1), _noise((side, side), "float16", seed=2)
     product = cp.full((side, side), math.nan, "float16")

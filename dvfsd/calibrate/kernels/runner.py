@@ -1,4 +1,7 @@
-"""Keeping a real GPU fed with one kernel. Importing this needs CuPy."""
+"""Keeping a real GPU fed with one kernel. Importing this needs CuPy.
+
+A background thread launches the kernel in batches. The tally is the work that has finished, and when it did.
+"""
 
 import threading
 import time
@@ -53,7 +56,7 @@ class CudaRunner:
             launcher = build(kernel, self._peer_device)
             self._time_one(launcher)  # Compiles it.
             error = launcher.error()
-            if not error <= launcher.tolerance:
+            if not error <= launcher.tolerance:  # Written so that NaN fails too.
                 raise DvfsdError(
                     f"the {kernel.name} kernel gave a wrong result on GPU {self._card.index} "
                     f"(relative error {error:.2g}). Check the card's health before trusting it."

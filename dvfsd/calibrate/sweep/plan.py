@@ -1,4 +1,8 @@
-"""What a sweep will do, so that the operator can be asked first, and then doing it."""
+"""What a sweep will do, so that the operator can be asked first, and then doing it.
+
+A sweep measures time and power at a series of clocks on one GPU, for synthetic kernels or the operator's own
+job. A lever is the driver's control that sets the clock, and the actuator applies it and undoes it on exit.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 

@@ -1,4 +1,9 @@
-"""Sweeping one GPU's clock over kernels or a command."""
+"""Sweeping one GPU's clock over kernels or a command.
+
+Each workload is run under a cap at each clock, and gives a row of its time and power there. The actuator sets
+the caps, and notices if something else sets the clock too. The meter collects the readings. Timed runs are
+kept so that the daemon's estimates of slowdown can be compared with the measured ones.
+"""
 
 import math
 from collections import Counter
@@ -137,7 +142,7 @@ class Sweeper:
         last = runner.tally()
         workload = f"{(kernel.work_class or WorkClass.UNKNOWN).value}/{kernel.name}"
         if kernel == IDLE:
-            time_s = 1.0
+            time_s = 1.0  # It does no work, so only its power matters.
         elif last.work > first.work:
             time_s = WORK_UNIT * (last.at_s - first.at_s) / (last.work - first.work)
             self._keep_run(workload, mhz, time_s)
@@ -146,6 +151,7 @@ class Sweeper:
         return self._row(workload, mhz, time_s, power_w)
 
     def _run_alone(self, seconds: float) -> None:
+        """Poll for this long, and raise an error if a second process appears on the GPU."""
         for _ in self._polls(seconds):
             if len(self._meter.observations[-1].jobs or ()) > 1:
                 raise DvfsdError(
