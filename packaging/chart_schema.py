@@ -63,7 +63,10 @@ def schema_of(kind: Any) -> Schema:
     """This follows `_convert` in dvfsd/config/document.py."""
     origin, arguments = get_origin(kind), get_args(kind)
     if type(None) in arguments:
-        return also(schema_of(arguments[0]), "null")
+        schema = also(schema_of(arguments[0]), "null")
+        if get_origin(arguments[1]) is dict:  # The key takes either a single value or keys of its own.
+            return schema_of(arguments[1]) | also(schema, "object")
+        return schema
     if origin is tuple:
         return one_or_many(schema_of(arguments[0]))
     if origin is dict:

@@ -135,6 +135,7 @@ def test_control_of_any_gpu_adds_one_capability(cluster, config):
         ("--set=config.jobs.opt_in=maybe", "opt_in"),
         ("--set=config.gpus[0].mode=control", "match"),
         ("--set=config.servers[0].url=http://localhost:8000", "time_per_token"),
+        ('--set-json=config.servers=[{"url": "http://localhost", "time_per_token": {"p99": "soon"}}]', "p99"),
         ('--set-json=config.schedules=[{"name": "night", "start": "25:00"}]', "start"),
         ('--set-json=config.schedules={"name": "night", "start": "22:00", "end": "22:00"}', "no length"),
         ('--set-json=config.schedules=[{"name": "night"}, {"name": "night"}]', "repeated"),
@@ -154,7 +155,9 @@ def test_a_configuration_that_dvfsd_reads_is_not_refused(cluster, tmp_path):
         "Policy: Fixed\ngpus: {match: {index: 0}, tune_graphics: 'yes'}\nhost_watts_per_gpu: 300 W\njobs:"
     )
     measure_only = "jobs: {rules: [{partition: batch, slowdown_of: run_time}]}"
-    for text in (lenient, measure_only, (CHECKOUT / "tests/data/released/config.yaml").read_text()):
+    targets = "servers: {url: 'http://localhost', time_per_token: 25ms, time_to_first_token: {p99: 500ms}}"
+    released = (CHECKOUT / "tests/data/released/config.yaml").read_text()
+    for text in (lenient, measure_only, targets, released):
         config = yaml.safe_load(text) | {"listen": "0.0.0.0:19480"}
         written = rendered(cluster, config=config)["ConfigMap", "dvfsd"]["data"]["config.yaml"]
         (tmp_path / "config").write_text(written)
