@@ -3,15 +3,20 @@
 Work earns the budget times its own time, and each cap is charged the upper estimate of its delay. Recent work
 is open: it is estimated afresh at each review, so that a better model corrects what was charged before. Older
 work is settled, and its balance no longer changes.
+
+Where other nodes may have caused some of the delay, a charge is known only to lie between two figures. The
+account then has a balance for each, and acts only on a surplus or a debt that both show.
 """
 
 import math
+from collections.abc import Callable
+from operator import add
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MEMORY_S, Spent
-from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, upper_slowdown
+from dvfsd.policy.choose import busy_share_of_measure
 
 # A debt or a surplus is worked off in this much time.
 HORIZON_S = 40.0
@@ -30,13 +35,17 @@ NEGLIGIBLE_S = 0.01
 # This stands in for an infinite budget, so that the balance stays a number.
 UNLIMITED = 100.0
 
+# The least and the most slowdown that work with this curve is charged for under a cap.
+Charges = Callable[[Curve, int | None], tuple[float, float]]
+
 
 class Account:
     def __init__(self, budget: float, estimator: Estimator) -> None:
         self.budget, self.slowdown_of = budget, estimator.subject.slowdown_of
-        self._settled_s = -budget * RESERVE_S  # The balance of the work that is no longer estimated afresh.
+        # The two balances of the work that is no longer estimated afresh.
+        self._settled_s = [-budget * RESERVE_S] * 2
         self._open: dict[int | None, Spent] = {}
-        self._reviewed_s = 0.0  # The balance of the open work, as of the last review.
+        self._reviewed_s = [0.0, 0.0]  # Those of the open work, as of the last review.
         self._unreviewed: dict[int | None, Spent] = {}
         self._estimator, self._changes, self._missed_s = estimator, estimator.changes, estimator.missed_s
 
@@ -44,23 +53,22 @@ class Account:
         """Record time under a cap, which the next review will charge for."""
         self._unreviewed[cap_mhz] = self._unreviewed.get(cap_mhz, Spent()).plus(spent, weight)
 
-    def allowance(self, estimator: Estimator, horizon_s: float, unexplained: float) -> float:
-        """Review the account, and give the slowdown that would work its balance off within the horizon.
-
-        `unexplained` is a slowdown that all of the work suffers, beyond what this GPU's caps explain.
-        """
+    def allowance(self, estimator: Estimator, horizon_s: float, charges: Charges) -> float:
+        """Review the account, and give the slowdown that would work its balance off within the horizon."""
         self._settle(estimator)
-        self._reviewed_s = 0.0
+        self._reviewed_s = [0.0, 0.0]
         for cap_mhz, spent in self._open.items():
             curve = estimator.curve_for(spent.amounts if any(spent.amounts) else estimator.latest)
             work_s = spent.busy_s / (1 + curve.at(cap_mhz).slowdown)
-            delay_s = work_s * self._charge(curve, cap_mhz, unexplained) / busy_share_of_measure(curve)
-            earning_s = spent.seconds - delay_s if self.slowdown_of is SlowdownOf.RUN_TIME else work_s
-            self._reviewed_s += self.budget * earning_s - delay_s
-        balance_s = self._settled_s + self._reviewed_s
+            for which, charge in enumerate(charges(curve, cap_mhz)):
+                delay_s = work_s * charge / busy_share_of_measure(curve)
+                earning_s = spent.seconds - delay_s if self.slowdown_of is SlowdownOf.RUN_TIME else work_s
+                self._reviewed_s[which] += self.budget * earning_s - delay_s
+        best_s, worst_s = map(add, self._settled_s, self._reviewed_s)
+        balance_s = min(max(worst_s, 0.0), best_s)
         age_s = sum(spent.seconds for spent in self._open.values())
         horizon_s = max(horizon_s, HORIZON_AGE_SHARE * age_s)
-        return max(self.budget + balance_s / horizon_s, 0.0)
+        return min(max(self.budget + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
 
     def _settle(self, estimator: Estimator) -> None:
         """Move a part of the open work's balance into the settled one, and open the work that is new.
@@ -73,20 +81,12 @@ class Account:
         if not is_same or estimator.changes != self._changes:
             kept = 0.0
         missed_s = estimator.missed_s - (self._missed_s if is_same else 0.0)
-        self._settled_s = min(
-            self._settled_s + (1 - kept) * self._reviewed_s - missed_s, self.budget * DEPTH_S
-        )
+        self._settled_s = [
+            min(settled_s + (1 - kept) * reviewed_s - missed_s, self.budget * DEPTH_S)
+            for settled_s, reviewed_s in zip(self._settled_s, self._reviewed_s, strict=True)
+        ]
         self._estimator, self._changes, self._missed_s = estimator, estimator.changes, estimator.missed_s
         for cap_mhz, old in self._open.items():
             if kept * old.seconds > NEGLIGIBLE_S:
                 self.spend(cap_mhz, old, kept)
         self._open, self._unreviewed = self._unreviewed, {}
-
-    def _charge(self, curve: Curve, cap_mhz: int | None, unexplained: float) -> float:
-        """The slowdown that a cap is charged.
-
-        That is its upper estimate or, if that is more, its likeliest one plus the slowdown that other GPUs
-        cause.
-        """
-        by_others = unexplained * busy_share_of_measure(curve)
-        return max(upper_slowdown(curve, cap_mhz), likely_slowdown(curve, cap_mhz) + by_others)

@@ -206,12 +206,10 @@ class Law:
         team, keepers = self.team, self.keepers
         # Every account is reviewed, so that its work is charged by the model of its own time.
         allowances = {
-            uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.slowdown_by_others(gpu))
+            uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.charges(gpu))
             for uuid, gpu in team.tuned.items()
         }
-        self.allowance = min(
-            team.max_allowance * self.budget, *(allowances[uuid] for uuid in team.pace_setters)
-        )
+        self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
         pace_setter, choices = team.pace_setters[0], {}
         pace = likely_slowdown(team.tuned[pace_setter].estimator.curve, keepers[pace_setter].cap_mhz)
         for uuid, gpu in team.tuned.items():

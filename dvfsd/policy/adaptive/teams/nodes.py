@@ -9,16 +9,14 @@ that a node's account lets it aim for.
 
 import math
 
+from dvfsd.estimate.curve import Curve
 from dvfsd.policy.adaptive import probes
-from dvfsd.policy.choose import likely_slowdown
+from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, lower_slowdown, upper_slowdown
 from dvfsd.policy.tracked import Tracked
 
 # A debt or a surplus of delay is worked off in this much time. Each node has its own account, and working
 # their differences off quickly would drive their caps apart.
 HORIZON_S = 200.0
-# The allowance is at most this many times the budget, which about makes up for the references. A node that
-# was held at a high cap seems to have a larger surplus, but the other nodes have spent that.
-MAX_ALLOWANCE = 1.15
 # A node answers for the delay that other nodes seem to cause only beyond this share of the budget. Less is
 # mostly the noise in its own references.
 EXCUSED_SHARE = 0.15
@@ -27,9 +25,25 @@ EXCUSED_SHARE = 0.15
 SPACING_FACTOR = 1.5
 # A probe clock that is at most this share above the kept cap measures that cap well enough.
 NEAR_SHARE = 0.01
-# A node tries a new clock only if its likeliest slowdown is at most this many times the budget. The whole job
-# waits for such a probe, and each node may make it in a different round.
-MAX_TRIAL = 2.0
+# A node probes a second clock below its cap only if the lower estimate of its slowdown is at most this many
+# times the budget, since the whole job waits for that probe.
+MAX_TRIAL = 1.75
+# Without GPM, NVML's fine counters, a card samples only half of the time, and each card a different half. A
+# probe then lasts this many steps, so that the nodes' estimates agree better.
+STEPS_WITHOUT_GPM = 2
+
+
+def charges(by_others: float, budget: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
+    """The least and the most that the job was slowed while this node had this cap.
+
+    `by_others` is the slowdown that other nodes seem to cause. A surplus that is only likely may be one that
+    they have spent, and a debt that is only possible would raise this node's cap for nothing.
+    """
+    scale, beyond_noise = busy_share_of_measure(curve), max(by_others - EXCUSED_SHARE * budget, 0.0)
+    return (
+        likely_slowdown(curve, cap_mhz) + beyond_noise * scale,
+        upper_slowdown(curve, cap_mhz) + by_others * scale,
+    )
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
@@ -37,14 +51,15 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
 
     Such a job learns only from probes, so it goes down the probe clocks after every reference. `step` counts
     the steps since then and names the probe clock, so that all nodes are on the same one. A node goes down to
-    the first clock that passes its cap and really binds, and then tries at most one that is new.
+    the first clock that passes its cap and really binds, and then to at most one more, whose larger slowdown
+    stands out better from the noise.
     """
     clocks_mhz, curve = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR), gpu.estimator.curve
-    if step >= len(clocks_mhz):
+    place = step // (1 if curve.model.expected.has_gpm else STEPS_WITHOUT_GPM)
+    if place >= len(clocks_mhz):
         return None
-    near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[step]
+    near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[place]
     least_stretch = min(budget, probes.PROBE_SPACING)  # A clock that hardly binds shows nothing.
-    passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:step])
-    is_new = next_mhz < min(curve.model.measured_mhz, default=math.inf)
-    is_worth_trying = is_new and likely_slowdown(curve, next_mhz) <= MAX_TRIAL * budget
+    passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
+    is_worth_trying = lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget
     return next_mhz if passed == 0 or (passed == 1 and is_worth_trying) else None

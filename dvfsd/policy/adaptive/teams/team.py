@@ -10,15 +10,16 @@ the job's work it does, and GPUs of one model with equal shares form a group.
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from dvfsd.base.instant import Instant
 from dvfsd.estimate.slack import Slack
 from dvfsd.gpu.records import Card
-from dvfsd.policy.adaptive.account import HORIZON_S, MAX_ALLOWANCE
+from dvfsd.policy.adaptive.account import HORIZON_S, Charges
 from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.adaptive.teams import nodes
-from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
+from dvfsd.policy.adaptive.teams.blame import charges_on_one_node, unexplained_slowdown
 from dvfsd.policy.adaptive.teams.loads import LOAD_TOLERANCE, Loads
 from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack
 from dvfsd.policy.choose import Feasible, choose, lower_slowdown
@@ -54,11 +55,6 @@ class Team:
     @property
     def horizon_s(self) -> float:
         return nodes.HORIZON_S if self.spans_nodes else HORIZON_S
-
-    @property
-    def max_allowance(self) -> float:
-        """The most that the job may aim for, as a multiple of its budget."""
-        return nodes.MAX_ALLOWANCE if self.spans_nodes else MAX_ALLOWANCE
 
     @property
     def mature_rounds(self) -> int:
@@ -223,17 +219,14 @@ class Team:
         """The GPUs with the most to do. They measure the job's delay best, so their accounts decide."""
         return self._groups[0]
 
-    def slowdown_by_others(self, gpu: Tracked) -> float:
-        """The slowdown that this GPU's own caps do not explain, if other GPUs may have other caps.
-
-        The job pays for its delay, whichever of its GPUs caused it.
-        """
+    def charges(self, gpu: Tracked) -> Charges:
+        """How a GPU's account is charged. The job pays for its delay, whichever of its GPUs caused it."""
         budget, is_unequal = min(gpu.terms.slowdown_budget, 1.0), len(self._groups) > 1
-        if not (is_unequal or self.spans_nodes):
-            return 0.0
-        excused = nodes.EXCUSED_SHARE * budget if self.spans_nodes else 0.0
-        unseen = UNSEEN_DELAY * budget if is_unequal else 0.0
-        return max(unexplained_slowdown(gpu.estimator.model) - excused, 0.0) + unseen
+        by_others = unexplained_slowdown(gpu.estimator.model) if is_unequal or self.spans_nodes else 0.0
+        by_others += UNSEEN_DELAY * budget if is_unequal else 0.0
+        if self.spans_nodes:
+            return partial(nodes.charges, by_others, budget)
+        return partial(charges_on_one_node, by_others)
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
