@@ -1,4 +1,9 @@
-"""A report's sentences: its summary, its answer to the reader's main question, and its notes."""
+"""A report's sentences: its summary, its answer to the reader's main question, and its notes.
+
+Tuned work is that for which dvfsd chose the clock, in mode `control`. Observed work was left alone, and has a
+predicted saving. A budget is the slowdown allowed, and its measure is what it is a share of: the GPU's busy
+time, or the job's whole run time. An inference server has a latency target in place of a budget.
+"""
 
 import math
 from collections.abc import Iterator

@@ -19,6 +19,7 @@ SIGNED_SUMS = ("profile_saved_j", "saved_cost", "saved_co2_g", "tuned_j", "presu
 ALLOWANCES = ("allowed_delay_s", "allowed_run_delay_s")
 
 _RANGES = {**dict.fromkeys(SIGNED_SUMS, Change), **dict.fromkeys(ALLOWANCES, Annotated[float, Meta(ge=0)])}
+# A record with a range on each sum, so that one call to msgspec checks a whole row.
 _PossibleSums = defstruct(
     "_PossibleSums", [(name, _RANGES.get(name, Amount), 0.0) for name in SUM_NAMES], array_like=True, gc=False
 )

@@ -1,4 +1,8 @@
-"""The one builder of reports, for a node and for a fleet."""
+"""The one builder of reports, for a node and for a fleet.
+
+The store is a set of temporary SQLite tables of sums. Observed work is that which dvfsd left alone while it
+predicted what mode `control`, which lowers clocks, would save.
+"""
 
 from collections.abc import Iterable
 

@@ -54,6 +54,7 @@ def bar_chart(title: str, labels: Sequence[str], bars: Sequence[Bar]) -> Chart:
     ticks = _ticks([0.0, *(end for bar in bars for end in (bar.low, bar.high))])
     origins = sorted({bar.origin for bar in bars})
     slots = len(labels)
+    # A slot's bars fill 80% of it, which leaves a gap before the next slot.
     width = min(0.8 * (WIDTH - LEFT - RIGHT) / slots / len(origins), WIDEST_BAR)
     boxes = []
     for bar in bars:

@@ -46,6 +46,7 @@ def write_csv(report: Report, output: TextIO) -> None:
 
 def _batches(rows: Iterable[Row]) -> Iterator[Sequence[Row]]:
     rest = iter(rows)
+    # This form of `iter` calls the function until it returns the empty list.
     return iter(lambda: list(islice(rest, BATCH_ROWS)), [])
 
 

@@ -2,6 +2,11 @@
 
 A figure is measured unless its name begins with `estimated` or `predicted`, or the report is simulated.
 A slowdown and its budget are in one of two measures: a job's busy time, or its whole run time.
+
+A cap is an upper limit on a GPU's clock, and delay is the time that caps added. The baseline is the energy
+that the same work would have used with no cap. Tuned work is that for which dvfsd chose the clock. Observed
+work was left alone, and has a predicted saving. It has no signal if no counter showed its progress. Deep idle
+lowers the memory clock of a GPU that a process holds and does not use.
 """
 
 import math
@@ -229,6 +234,7 @@ class Rates(Struct, frozen=True):
     currency: str
     co2_grams_per_kwh: Amount | None
     host_watts_per_gpu: float  # This applies only to time that was recorded with no host power.
+    # Whether the host's extra energy in longer runs is known, and so is taken off the saving.
     net_of_host: bool
 
 

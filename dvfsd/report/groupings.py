@@ -34,6 +34,7 @@ class Order(str, Enum):
 
     KEY = "key"
     MOST_ENERGY_FIRST = "energy_j DESC, key"
+    # `place` is the position at which a row was first inserted.
     AS_LOADED = "place"
 
 
@@ -52,6 +53,7 @@ class Grouping(Struct, frozen=True):
         return self.noun[0].upper() + self.noun[1:]
 
 
+# A judged request or token was compared with a latency target, and a timely one met it.
 _SERVER_RATIOS = {
     "joules_per_token": ("token_energy_joules", "tokens"),
     "timely_requests_ratio": ("timely_requests", "judged_requests"),

@@ -1,4 +1,12 @@
-"""Reading a history file: what it says of the node and its jobs, and its sums, which go into the store."""
+"""Reading a history file: what it says of the node and its jobs, and its sums, which go into the store.
+
+The history is the daemon's SQLite file of hourly sums, and the store is the set of temporary tables that a
+report is built from. The span is the period that was asked for.
+
+Slurm may use a job's id again, and each use is a run. In the column `job` the first run is ID, and later ones
+are ID@2, ID@3 and so on. Tuned work is that for which dvfsd chose the clock. Observed work was left alone,
+and has a predicted saving.
+"""
 
 import math
 import os
@@ -136,6 +144,7 @@ class HistoryReader:
         """
         if total.allowed_delay_s == math.inf:
             found = self._query(
+                # SQLite reads 9e999 as infinity.
                 f"SELECT {added(_SLOWDOWN_SUMS)} FROM usage WHERE {_IN_SPAN} AND allowed_delay_s < 9e999"
             )
             total = Usage(**dict(zip(_SLOWDOWN_SUMS, found.fetchone(), strict=True)))
@@ -162,6 +171,7 @@ class HistoryReader:
         if by in BY_TIME:
             return {"key": f"period_label(hour, '{by.value}')"}, "SELECT * FROM hours"
         if by is By.NODE:
+            # With GROUP BY, a span that has no hours gives no row, and not a row of zeros.
             return {"key": ":node"}, f"SELECT {_ADDED} FROM hours GROUP BY :node"
         if by is By.CLASS:
             return {"key": "CAST(class AS TEXT)"}, self._sums_by("class", "class_hours")
@@ -247,6 +257,7 @@ class HistoryReader:
         return checked(fields, tuple[Cap, ...], "that job's caps")
 
     def _choose_run(self, asked: str) -> None:
+        """Select the run that ID or ID@START means, and note the names of the id's other runs."""
         job_id, start_wall_s = split_name(asked)
         self._parameters["job"] = job_id
         starts = self._starts(OF_ID)

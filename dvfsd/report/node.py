@@ -1,4 +1,8 @@
-"""A node's report: its history is loaded into the store, and the builder does the rest."""
+"""A node's report: its history is loaded into the store, and the builder does the rest.
+
+The history is the daemon's SQLite file of hourly sums. The store is a set of temporary tables, which hold
+those sums by job, by GPU and so on.
+"""
 
 import math
 from collections.abc import Collection, Iterator
@@ -25,6 +29,8 @@ from dvfsd.report.records import Period, Report, Subject
 
 
 class Question(Struct, frozen=True):
+    """What a report is asked to cover, and how its rows are to be grouped."""
+
     span: period.Span = period.Span()
     zone: tzinfo | None = None
     groupings: tuple[By, ...] = (By.PERIOD,)
@@ -55,6 +61,7 @@ def open_report(path: Path, config: Config, question: Question) -> Iterator[Repo
         raise InputError("servers' figures are not kept by job. Give either --job or --by server.")
     with reading(path, question.span, question.zone, question.job_id) as history:
         hours = history.hours()
+        # An empty id, as from a shell variable that is not set, names no job.
         if question.job_id is not None and not (hours and question.job_id):
             raise _no_such_job(path, question.job_id, question.span, history)
         total = add_up(hours.values())
@@ -79,6 +86,7 @@ def open_report(path: Path, config: Config, question: Question) -> Iterator[Repo
             )
         before_control = history.before_span() if total.control_s else None
         groupings = [_fitting_unit(hours) if by is By.PERIOD else by for by in question.groupings]
+        # Every report needs the node's row for its total, and the jobs' rows for the most delayed jobs.
         store = history.load({*groupings, By.NODE, By.JOB}, subject, total)
         yield build_report(
             store,

@@ -1,4 +1,9 @@
-"""Whether `control` is worth turning on and, once it is on, what had been predicted of it."""
+"""Whether `control` is worth turning on and, once it is on, what had been predicted of it.
+
+In mode `control` dvfsd lowers GPU clocks. In mode `observe` it changes nothing, and predicts a low, a likely
+and a high saving. The host is the rest of the node, which draws power for longer when work is slowed. Tuned
+time is that in which dvfsd chose the clock, and held time that in which it had to leave full speed.
+"""
 
 from enum import Enum
 
@@ -65,6 +70,7 @@ class Outcome(Struct, frozen=True):
 
 
 def judge(total: Usage, observed: Observed) -> Outlook | None:
+    """The verdict on the observed work, with its saving scaled to a year. None if nothing was observed."""
     if not (total.observed_j and observed.seconds > 0):
         return None
     low, likely, high = _predicted_shares(total)
@@ -89,6 +95,7 @@ def judge(total: Usage, observed: Observed) -> Outlook | None:
 
 
 def outcome(total: Usage, before: Usage) -> Outcome:
+    """The prediction for the period's observed work or, if it has none, for that from `before` it."""
     observed = total if total.observed_j else before
     if not observed.observed_j:
         return Outcome(total.presumed_tuned_j)
@@ -98,12 +105,14 @@ def outcome(total: Usage, before: Usage) -> Outcome:
 
 def most_host_energy_j(total: Usage, rates: Rates) -> float | None:
     """What the host would use if all of the observed work ran longer by its whole budget."""
+    # The power that is configured now, or else the mean of that which was recorded.
     host_w = rates.host_watts_per_gpu or (total.host_j and total.host_j / total.seconds)
     if not (host_w and total.observed_busy_s):
         return 0.0 if host_w else None
     # Even under an unlimited budget, work takes at most twice as long: the clock that uses the least
     # energy is never much below half of the top clock.
     allowed_s = sum(min(total.allowed_s(each), total.slowdown_in(each).uncapped_s) for each in SlowdownOf)
+    # The budgets' allowance covers all of the work, so only the observed work's share of it counts.
     observed_share = total.observed_busy_s / (total.busy_s - total.delay_s)
     return host_w * allowed_s * observed_share
 

@@ -1,4 +1,7 @@
-"""A report as one HTML page, which loads nothing and runs nothing. Its markup is in templates/."""
+"""A report as one HTML page, which loads nothing and runs nothing. Its markup is in templates/.
+
+A figure's origin says whether it was measured, estimated or predicted, and the page marks each with it.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import cast

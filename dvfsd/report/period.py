@@ -68,15 +68,18 @@ def _parse(text: str, now: datetime) -> tuple[Span, float]:
 
     That moment is the end of a day or a month, but the start of a span such as `7d`.
     """
+    # A dash or underscore after a letter is a space, as in `last-week`. Those in a date are kept.
     words = " ".join(re.sub(r"(?<=[a-z])[-_]", " ", text.lower()).split())
     words = {"today": "this day", "yesterday": "last day"}.get(words, words)
     try:
         if found := re.fullmatch(r"(?:last )?([1-9]\d{0,4}) ?(h|hours?|d|days?|w|weeks?)", words):
             hours = int(found[1]) * {"h": 1, "d": 24, "w": 168}[found[2][0]]
+            # The hour in progress counts as one of them.
             since_wall_s = _hour_of(now) - (hours - 1) * HOUR_S
             return Span(since_wall_s), since_wall_s
         if span := _calendar_span(words, now):
             return span, span.until_wall_s
+        # Python 3.10 does not take Z for UTC.
         moment = datetime.fromisoformat(words.upper().replace("Z", "+00:00"))
         moment = moment if moment.tzinfo else moment.replace(tzinfo=now.tzinfo)
         return Span(_hour_of(moment), _hour_of(moment) + HOUR_S), moment.timestamp()
@@ -91,6 +94,7 @@ def _calendar_span(words: str, now: datetime) -> Span | None:
     if re.fullmatch(r"\d{4}(-\d\d?){0,2}", words):
         pattern, unit = list(_DATE_FORMATS.items())[words.count("-")]
         return _whole(unit, datetime.strptime(words, pattern).replace(tzinfo=now.tzinfo))
+    # Only a date with a time of day is left for the caller to parse.
     if ":" not in words:
         raise ValueError(words)
     return None
@@ -99,6 +103,7 @@ def _calendar_span(words: str, now: datetime) -> Span | None:
 def _whole(unit: Unit, moment: datetime) -> Span:
     """The day, week, month or year that holds this moment."""
     start = _start(unit, moment)
+    # Adding the unit's greatest length always lands in the next one, whose start ends the span.
     return Span(start.timestamp(), _start(unit, start + timedelta(days=_MOST_DAYS_IN[unit])).timestamp())
 
 

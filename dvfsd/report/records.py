@@ -1,4 +1,8 @@
-"""A finished report. Field names are those of the JSON output."""
+"""A finished report. Field names are those of the JSON output.
+
+A cap is an upper limit on a GPU's clock, and its delay is the time that it added to the work. A job's budget
+is the slowdown that it may suffer. A run is one use of a job's id, which Slurm may give out again.
+"""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -62,7 +66,9 @@ class Subject(Struct, frozen=True, kw_only=True):
 class Report(Subject, frozen=True, kw_only=True):
     total: Row
     jobs: Jobs
+    # What mode `control` is predicted to save on work that was only observed. None if there was none.
     control: Outlook | None
+    # The prediction to set beside the saving. None unless mode `control` was on in the period.
     outcome: Outcome | None
     # The JSON output has `by` and `rows` in place of these two.
     tables: dict[By, Iterable[Row]]  # Rows are read from the store on demand, and so only once.

@@ -124,6 +124,7 @@ def _overall_slowdown(measure: SlowdownOf) -> Column:
 
 
 def _budgeted_slowdown(row: Row) -> str:
+    """The busy-time slowdown of only the tuned work that had a budget."""
     if row.lacks_budget(SlowdownOf.BUSY_TIME):
         return percent(row.budgeted.tuned_ratio if row.budgeted else None)
     return percent(row.ratios(SlowdownOf.BUSY_TIME).tuned_slowdown)

@@ -53,6 +53,7 @@ def different_runs_error(nodes: Sequence[Node]) -> InputError:
 
 def warnings(nodes: Sequence[Node]) -> Iterator[str]:
     if covered := _covered(nodes):
+        # The median node stands for the fleet.
         usual = covered[len(covered) // 2]
         if others := [each.node for each in covered if each.apart_from(usual) > PERIOD_TOLERANCE]:
             yield (

@@ -53,6 +53,7 @@ def _decode(text: str) -> NodeReport:
 
 
 def _is_possible(row: Row) -> bool:
+    """Energy needs a baseline, and capped time needs GPU time, since a report divides by those."""
     return bool(row.estimated_baseline_joules or not row.energy_joules) and bool(
         row.gpu_seconds or not row.capped_seconds
     )

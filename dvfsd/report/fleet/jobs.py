@@ -1,4 +1,8 @@
-"""Which of the nodes' rows are parts of the same run of a job, and what that run is called."""
+"""Which of the nodes' rows are parts of the same run of a job, and what that run is called.
+
+Slurm uses a job's id again after a requeue, and each cluster has its own ids. So a run is known by its id,
+cluster and start time. A node learns the last two from Slurm's prolog script, if it has one.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby

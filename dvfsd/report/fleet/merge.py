@@ -1,4 +1,8 @@
-"""A fleet's report: its nodes' files are loaded into the store, and the builder does the rest."""
+"""A fleet's report: its nodes' files are loaded into the store, and the builder does the rest.
+
+Each file is a node's `dvfsd report --json`. The store is the set of temporary SQLite tables that a report is
+built from. Rates are the price and CO2 of a kWh, and the host's power.
+"""
 
 import sqlite3
 from collections import defaultdict
@@ -101,6 +105,7 @@ def _period(reports: Sequence[NodeReport]) -> Period:
 
 
 def _groupings(nodes: Sequence[Node], by: By, with_files_rows: bool) -> list[By]:
+    """The tables to build. Any files can be listed by node, but other rows must be in every file."""
     theirs = {node.report.by for node in nodes if node.report.total.gpu_seconds}
     if by is By.PERIOD and len(theirs) == 1 and theirs <= set(BY_TIME):
         (by,) = theirs
@@ -123,6 +128,7 @@ def _rates(nodes: Sequence[Node], total: Sums) -> tuple[Rates, list[str]]:
     warnings = []
 
     def shared(what: str, among: Sequence[Node], setting: Callable[[Rates], str]) -> Rates | None:
+        """One node's rates, if all of these agree on the setting. A disagreement adds a warning."""
         if files := checks.disagreement(among, lambda report: setting(report.rates)):
             warnings.append(f"{what} is left out: {files}.")
         return None if files or not among else among[0].report.rates
@@ -148,6 +154,7 @@ def _priced_in(rates: Rates) -> str:
 
 
 def _observed(reports: Iterable[NodeReport]) -> Observed | None:
+    """The fleet's time and host energy for the work that was only observed, or None if there was none."""
     observing = [
         (joules, report.control)
         for report in reports
@@ -177,6 +184,7 @@ def _before_control(reports: Iterable[NodeReport]) -> Usage | None:
 
 
 def _caps(reports: Iterable[NodeReport]) -> tuple[Cap, ...]:
+    """A job's clock and power limits on all nodes, joined by cause and by whether a limit was set."""
     causes = defaultdict(list)
     for cap in (cap for report in reports for cap in report.caps):
         causes[cap.cause, bool(cap.lowest_cap_mhz or cap.lowest_power_limit_watts)].append(cap)

@@ -4,6 +4,8 @@ Such files gave some ratios without the sums behind them, so those sums are work
 release also left out the node's name and the period that was asked for. The file's name stands in for the
 first. Nothing can stand in for the period, since any guess could have the file refused as one of another
 period, so it stays None and checks.py goes by the hours that have figures.
+
+Tuned work is that for which dvfsd chose the clock. Observed work was left alone, and has a predicted saving.
 """
 
 from collections.abc import Sequence
