@@ -1,4 +1,8 @@
-"""What the ledger hands to history, and where it waits to be written."""
+"""What the ledger hands to history, and where it waits to be written.
+
+The ledger keeps the daemon's running sums of energy, and history is their file on disk. A setting is the
+clock cap and power limit on a GPU, and its cause is a fixed word for why it was chosen.
+"""
 
 import math
 import threading
@@ -91,6 +95,7 @@ class Backlog:
                         self._add(entry)
 
     def _add(self, entry: Entry) -> None:
+        """Keep the entry with as much detail as there is room for: all, no cap, or neither cap nor job."""
         if self._fit(entry, MAX_WITH_CAPS):
             return
         coarse = replace(entry, setting=FULL_SPEED, cause=MERGED, reason="")

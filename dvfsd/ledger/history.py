@@ -1,4 +1,8 @@
-"""Keeping history on a thread of its own, so that no fault of the disk can reach the loop."""
+"""Keeping history on a thread of its own, so that no fault of the disk can reach the loop.
+
+The history is an SQLite file of hourly sums. The daemon's control loop submits entries, which wait in a
+backlog in memory until the writer's thread has stored them.
+"""
 
 import logging
 import math

@@ -1,4 +1,7 @@
-"""One history file: writing it, pruning it, and setting it aside when it is damaged."""
+"""One history file: writing it, pruning it, and setting it aside when it is damaged.
+
+The history is an SQLite file of hourly sums of energy. Its losses count what was written and is now gone.
+"""
 
 import itertools
 import logging

@@ -1,4 +1,8 @@
-"""The epilog's account of one job on one node, and the file that keeps one such record on each line."""
+"""The epilog's account of one job on one node, and the file that keeps one such record on each line.
+
+The epilog is the script that Slurm runs on each node when a job ends. The baseline is the energy that the job
+would have used at full speed, and delay is the time that lower clocks added.
+"""
 
 import fcntl
 import math
@@ -64,6 +68,7 @@ def job_record(
         "busy_seconds": totals.busy_s,
         "delay_seconds": totals.delay_s,
         "slowdown_ratio": totals.slowdown,
+        # A job that did no work has no sums to show whether its budget was of busy time or run time.
         "slowdown_of": (job.slowdown_of if job and not totals.busy_s else totals.slowdown_of).value,
         "run_time_seconds": totals.run_s,
         "run_time_delay_seconds": totals.run_delay_s,

@@ -2,6 +2,10 @@
 
 The baseline is the energy that the same work would have used with no cap. A window here is the time between
 two polls of one GPU.
+
+Delay is the time that caps added, and a class is a kind of work, such as compute or memory. The terms are the
+settings in force for a GPU. To book a window is to add it to its GPU's sums, and to charge it is to add it to
+its jobs' sums and queue it for the history file.
 """
 
 import math
@@ -238,6 +242,7 @@ class Ledger:
         parts = _split(segment, use_by_job)
         entries = [_entry(segment, job, Totals(*part)) for job, part in parts]
         first, *others = entries or [_entry(segment, None, Totals(*segment.sums))]
+        # The servers' counts go with only one of the entries, so that they are not counted once for each job.
         self._backlog.add([replace(first, servers=segment.servers), *others])
         for job, part in parts:
             self._jobs[job.id] = _charged(self._jobs.pop(job.id, None), job, segment, part, now_s)
@@ -287,7 +292,9 @@ def _window_sums(observation: Observation, estimate: Estimate, terms: Terms, run
 
 def _with_delay(window: Totals, effect: Effect, terms: Terms) -> Totals:
     slowdown = _positive(effect.slowdown)
+    # The slowdown is a share of the uncapped time, which is busy_s / (1 + slowdown).
     delay_s = window.busy_s * slowdown / (1 + slowdown)
+    # Delay that overlaps the host's own work does not keep the host on for longer.
     host_delay_j = terms.host_w * delay_s * (1 - _share(effect.overlap))
     return replace(window, capped_s=window.seconds, delay_s=delay_s, host_delay_j=host_delay_j)
 
@@ -398,4 +405,5 @@ def _entry(segment: _Segment, job: Job | None, totals: Totals) -> Entry:
 
 
 def _keeps_pace(terms: Terms) -> bool:
+    """Whether the GPU serves requests that come whatever its speed, so that delay lengthens no run."""
     return terms.serving is not None and terms.serving.traffic.keeps_pace

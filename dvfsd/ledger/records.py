@@ -1,4 +1,12 @@
-"""The ledger's sums, and the figures that follow from them."""
+"""The ledger's sums, and the figures that follow from them.
+
+A cap is an upper limit on a GPU's clock, and delay is the time that caps added. The baseline is the energy
+that the same work would have used with no cap. Observed work was left alone, and has a prediction of what
+tuning would save. It has no signal if no counter showed its progress.
+
+A budget is the slowdown allowed. Its measure is what it is a share of: the GPU's busy time, or the job's
+whole run time. Deep idle lowers the memory clock of a GPU that a process holds and does not use.
+"""
 
 from collections.abc import Mapping
 from operator import add
@@ -97,10 +105,12 @@ class Totals(Struct, frozen=True):
 
     @property
     def tuned_saving(self) -> float | None:
+        """The saving as a share of the tuned work's baseline."""
         baseline_j = self.tuned_j + self.saved_j
         return self.saved_j / baseline_j if self.tuned_j > 0 and baseline_j > 0 else None
 
     def slowdown_in(self, measure: SlowdownOf) -> Slowdown:
+        """The work in this measure. That in busy time is what is left once that in run time is taken out."""
         if measure is SlowdownOf.RUN_TIME:
             return Slowdown(self.run_s, self.tuned_run_s, self.run_delay_s)
         tuned_s = self.tuned_busy_s - self.tuned_run_busy_s

@@ -1,6 +1,9 @@
 """Which run of a job an entry belongs to. Slurm uses a number again after a requeue, a wrap or a reset.
 
 In the history's column `job`, the first run of an id goes by that id, and later ones by ID@2, ID@3 and so on.
+
+A run is announced if Slurm's prolog script told dvfsd its cluster and start time. Otherwise it is known only
+by its processes.
 """
 
 import sqlite3
@@ -97,5 +100,6 @@ def _continues(stored: _Stored, run: Run | None, wall_s: float) -> bool:
 
 
 def _agrees(connection: sqlite3.Connection, key: str, labels: Mapping[str, str]) -> bool:
+    """Whether no label, such as the account, has one value in the stored run and another here."""
     stored = connection.execute("SELECT label, value FROM job_labels WHERE job = ?", [key]) if labels else ()
     return all((labels.get(label) or value) == value for label, value in stored)

@@ -1,4 +1,9 @@
-"""How entries are added to the history file's tables, and pruned from them."""
+"""How entries are added to the history file's tables, and pruned from them.
+
+An entry is a part of one GPU's hour, with its sums. It goes into `usage`, which has a row for each job, hour,
+GPU and class of work, and into the tables that keep the same sums by class, GPU, job and inference server. A
+budget is the slowdown allowed, and its measure is what it is a share of: busy time or run time.
+"""
 
 import sqlite3
 from collections.abc import Collection, Iterable
@@ -80,7 +85,10 @@ def is_damage(error: Exception) -> bool:
 
 
 def lenient_text(data: bytes) -> str:
-    """A connection's `text_factory`. No check finds a flipped bit in a name, and it must cost only that."""
+    """A connection's `text_factory`, which replaces bytes that are not UTF-8.
+
+    No check finds a flipped bit in a name. It should spoil only that name, and not fail the whole query.
+    """
     return data.decode(errors="replace")
 
 
@@ -151,6 +159,7 @@ def prune(connection: sqlite3.Connection, before_wall_s: float) -> float:
 
 
 def _number_gpus(connection: sqlite3.Connection, cards: Iterable[Card]) -> dict[str, int]:
+    """Record these cards, and return the small number that stands for each UUID in the tables."""
     connection.executemany(
         "INSERT INTO gpus (uuid, gpu, nvml_index, name, simulated, node) "
         "VALUES (?, (SELECT count(*) FROM gpus), ?, ?, ?, ?) ON CONFLICT (uuid) "
@@ -180,6 +189,7 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
         "first_hour = min(first_hour, excluded.first_hour), last_hour = max(last_hour, excluded.last_hour)",
         (job, hour, hour, *sums),
     )
+    # Servers that share a GPU get equal parts of its sums.
     for server, answers in entry.servers.items():
         part = (value / len(entry.servers) for value in sums)
         connection.execute(_ADD_SERVER, (hour, server, *part, *astuple(answers)))
