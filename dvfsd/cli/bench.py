@@ -62,6 +62,7 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Measure each GPU with synthetic kernels. Changes no setting."""
+    # No setting is used here. This only reports a bad configuration.
     load_config_or_defaults(config, simulated=simulate)
     usual_s = SUSTAINED_SECONDS if sustained else SECONDS
     seconds = usual_s if duration is None else seconds_in(duration)
@@ -75,6 +76,7 @@ def bench(
         chosen = open_gpus(rig.driver, gpus)
         for gpu in chosen:
             _warn_if_disturbed(gpu)
+        # A station is a GPU with the runner of its kernels.
         stations = stations_for(rig, chosen)
         for kernel in kernels:
             if any(station.runner.offers(kernel) for station in stations):
@@ -137,6 +139,7 @@ def _cells(result: Measurement) -> list[object]:
     def shown(value: float | None, form: str) -> str | None:
         return None if value is None else format(value, form)
 
+    # Whether dvfsd put the kernel in another class of work than the one it was written to show.
     missed = result.built_for not in (None, result.work_class)
     return [
         f"{result.start_seconds:g} s",

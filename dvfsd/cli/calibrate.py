@@ -1,4 +1,9 @@
-"""`dvfsd calibrate`."""
+"""`dvfsd calibrate`.
+
+A sweep runs synthetic kernels, or a job, at a range of clocks and records power and speed. A profile is
+fitted to it: for each class of work, curves of power and time against the clock, which the daemon uses. A
+lever is the driver's control by which the clock is set.
+"""
 
 import sys
 from collections.abc import Sequence

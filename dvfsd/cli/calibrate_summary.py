@@ -1,4 +1,8 @@
-"""What `dvfsd calibrate` prints when it has written a profile."""
+"""What `dvfsd calibrate` prints when it has written a profile.
+
+A profile has curves of power and time against the clock, one for each class of work. They are fitted to a
+sweep, which is a set of runs at a range of clocks.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -1,4 +1,9 @@
-"""`dvfsd doctor`."""
+"""`dvfsd doctor`.
+
+A lever is the driver's control by which dvfsd slows a GPU, such as locked clocks or the power limit. A
+profile has a card's curves of power and time against the clock, one for each class of work. An obstacle is
+anything that would keep mode `control` from setting clocks.
+"""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -93,6 +98,7 @@ def _power_features(gpu: GpuCheckup) -> str:
 
 
 def _profile(gpu: GpuCheckup) -> str | None:
+    """The profile's name, with a warning if most of its curves were never measured on such a card."""
     if len(gpu.assumed_classes) <= len(WorkClass) / 2:
         return gpu.profile
     # Without a lever that sets the clock, there is nothing to sweep.

@@ -1,4 +1,8 @@
-"""`dvfsd hold` and `dvfsd resume`."""
+"""`dvfsd hold` and `dvfsd resume`.
+
+A hold tells the daemon to keep some GPUs at full speed. It lasts until it is resumed, its time runs out, or
+the command that it was made for ends. The journal lists the settings that dvfsd has made and not yet undone.
+"""
 
 import errno
 import math
@@ -92,6 +96,7 @@ def resume(
 
 
 def _gpus_and_command(words: list[str], after_dashes: list[str] | None) -> tuple[list[str], list[str]]:
+    """Split the arguments into GPUs and a command. `words` has them all, with no `--` between."""
     if after_dashes is None:
         return words, []
     if not after_dashes or not after_dashes[0]:  # An empty word comes from a shell variable that is not set.
@@ -168,6 +173,7 @@ def _undo_leftovers() -> None:
 
 
 def _is_held(simulated: bool) -> bool:
+    """Whether the daemon has a hold that belongs to this process."""
     with suppress(DvfsdError):
         holds = request(StatusRequest(), Status, simulated=simulated or None).holds
         return any(each.owner_pid == os.getpid() for each in holds)

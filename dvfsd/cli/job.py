@@ -1,6 +1,10 @@
 """`dvfsd job start` and `dvfsd job end`.
 
 These report failure like any command. The shipped scripts around them are what always exits 0 in time.
+
+Slurm runs those scripts on each node, as the prolog before a job and the epilog after it. An announcement is
+what the prolog learns of the job: its GPUs, its time limit, and its user's choice of tuning. The controller
+is slurmctld.
 """
 
 import math
@@ -33,9 +37,11 @@ job = command_group("Tell the daemon of a Slurm job, from a prolog or epilog.")
 def start(config: ConfigOption = None) -> None:
     """Announce the job in Slurm's environment variables, with its GPUs and its user's choice."""
     announcement = environment.announce(os.environ, time.time())
-    # The user's choice goes first, so that a slow controller cannot lose it. The limit is not yet confirmed.
+    # Announce at once, so that a slow controller cannot lose the user's choice. The time limit is left out
+    # until the controller has confirmed it.
     early = replace(announcement, end_wall_s=None)
     saved = _announce(early)
+    # An empty allocation means that the job has no GPUs here.
     if announcement.gpus == Allocation():
         return
     try:
@@ -105,6 +111,7 @@ def _record_from_history(announcement: Announcement, config: Path | None) -> Non
     if not path.exists():
         return  # No daemon has run on this node, so none would prune its records.
     stored = HistoryFile(path).job(job, announcement.run, time.time())
+    # A daemon that started after every job makes `_record` mark the record as partial.
     ended = JobEnded(stored, simulated=False, daemon_start_wall_s=math.inf, state_dir=str(path.parent))
     if _had_gpus(announcement, ended):
         append_record(_record(job.id, announcement, ended), path.parent)

@@ -29,6 +29,7 @@ def standard_output() -> Iterator[None]:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # Whoever closed it wants nothing printed there.
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_WRONLY), "w", errors="replace"))
+    # A stream that has been replaced, as by the loop above or by a caller that captures it, is left alone.
     if (original := sys.__stdout__) is None or sys.stdout is not original:
         yield
         return

@@ -41,6 +41,7 @@ def record(
     config: SimulationConfigOption = None,
 ) -> None:
     """Write a trace of the GPUs' counters, for `dvfsd replay`. Changes no setting."""
+    # No setting is used here. This only reports a bad configuration.
     load_config_or_defaults(config, simulated=simulate)
     seconds = None if duration is None else seconds_in(duration)
     if simulate and node and str(file) in NODES:  # `record --simulate h100 FILE` has the two swapped.
@@ -52,6 +53,7 @@ def record(
     driver = open_driver(simulated, now_s)
     with closing(driver):
         chosen = open_gpus(driver, gpus)
+        # No daemon caps this simulated node, so `dict` stands in as a function that returns no caps.
         polls = poll_rows(chosen, seconds or math.inf, now_s, sleep, dict if simulated else _caps)
         rows = _write(file, trace_columns([gpu.card for gpu in chosen]), polls, force=force)
     print(f"Wrote {rows} rows{' of a SIMULATED node' if simulated else ''} to {file}.")
@@ -59,6 +61,7 @@ def record(
 
 def _write(file: Path, columns: Sequence[str], polls: Iterator[Rows], *, force: bool) -> int:
     written = size = 0
+    # SIGTERM ends the recording as cleanly as Ctrl-C does.
     earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (

@@ -1,4 +1,8 @@
-"""`dvfsd replay`: what dvfsd would make of a trace."""
+"""`dvfsd replay`: what dvfsd would make of a trace.
+
+A trace is a recorded log of GPU readings. It is fed to the daemon's own decision code, and no clock is set. A
+profile gives the power and speed that a card is expected to have at each clock.
+"""
 
 import math
 import sys
@@ -61,6 +65,7 @@ def _print_changes(trace: Observed, settings: Config) -> None:
     print(CHANGE.format("t_s", "GPU", "class", "would cap at", "because"))
     shown: dict[str, object] = {}
     for poll in trace.polls:
+        # This is run only for its totals, which the summary prints.
         decisions_on(observing, poll)
         for observation, decision in decisions_on(controlling, poll):
             state = (observation.work_class, decision.setting.cap_mhz, decision.cause)

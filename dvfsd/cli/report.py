@@ -39,6 +39,7 @@ def report(
     output = Output(json, csv, html)
     settings = load_config_or_defaults(config, simulated=True) if simulated else load_config(config)
     zone = ZoneInfo(settings.timezone) if settings.timezone else None
+    # Text, JSON and CSV have one table. A page has several, and always one by time for its charts.
     if html is None:
         groupings = [by or (By.PERIOD if job is None else By.GPU)]
     else:

@@ -1,4 +1,8 @@
-"""`dvfsd restore`."""
+"""`dvfsd restore`.
+
+dvfsd records each setting in a journal before it makes it, so that it can be undone after a crash. A lever is
+one of the driver's controls, such as locked clocks or the power limit.
+"""
 
 import os
 from typing import Annotated
@@ -38,6 +42,7 @@ def restore(
     """
     if reset is Lever.NONE or (gpus and not reset):
         raise InputError("give --reset with locked_clocks, memory_lock, application_clocks or power_limit.")
+    # A user has a journal of their own. Finding that empty must not hide what root's still lists.
     directory = runtime_dir()
     if (
         not os.environ.get("DVFSD_RUNTIME_DIR")

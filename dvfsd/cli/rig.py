@@ -1,4 +1,8 @@
-"""The node that a measuring command works on: the real one, or an empty simulated one."""
+"""The node that a measuring command works on: the real one, or an empty simulated one.
+
+A rig is a node's driver, with its clock and a way to run synthetic kernels. An experiment adds the journal,
+in which each change to a GPU is recorded so that it can be undone after a crash.
+"""
 
 import sys
 import time

@@ -86,6 +86,7 @@ def run(
             ConfigMap(config or CONFIG_FILE),
             terminal=terminal,
         )
+    # Only a new process can load the library of a driver that has been upgraded.
     if restart:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
@@ -99,6 +100,7 @@ def _simulated(name: str) -> tuple[Node, Config]:
     from dvfsd.sim.nodes import default_servers  # Late, so that a real node never loads the simulator.
     from dvfsd.sim.server import SimSource
 
+    # The seed comes from the node's name, so that the nodes of a simulated fleet run different jobs.
     simulated = open_driver(name, seed=crc32(given_node_name().encode()))
     node = Node(simulated, simulated.identify, partial(SimSource, simulated.world), name)
     return node, Config(mode=Mode.CONTROL, listen=SIMULATED_LISTEN, servers=default_servers(name))
@@ -106,7 +108,10 @@ def _simulated(name: str) -> tuple[Node, Config]:
 
 @contextmanager
 def _retried_while_absent() -> Iterator[None]:
-    """The unit gives up on the status of a bad configuration, but a file that is not there may yet come."""
+    """Under systemd, exit with status 1 and not 2 when a file is missing.
+
+    The unit does not restart after status 2, which means a bad configuration. A missing file may yet appear.
+    """
     try:
         yield
     except AbsentError as error:

@@ -1,4 +1,7 @@
-"""`dvfsd selftest`."""
+"""`dvfsd selftest`.
+
+A lever is the driver's control by which dvfsd slows a GPU, such as locked clocks or the power limit.
+"""
 
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.text import printable
@@ -37,6 +40,7 @@ def selftest(
                 what = f"GPU {outcome.index} ({outcome.name}, {outcome.lever.value})"
                 print(printable(f"{what} {outcome.result}: {outcome.detail}"), flush=True)
     results = [outcome.result for outcome in outcomes]
+    # A GPU that could not be tested fails the self-test only if it was asked for by name.
     passed = "passed" in results and "failed" not in results and not (gpu and "skipped" in results)
     if json:
         print_json({"simulated": simulate, "passed": passed, "gpus": outcomes})

@@ -1,4 +1,7 @@
-"""`dvfsd install-service` and `dvfsd uninstall-service`."""
+"""`dvfsd install-service` and `dvfsd uninstall-service`.
+
+The service runs as root, so its code, configuration and state must be where no other user can change them.
+"""
 
 import os
 from pathlib import Path

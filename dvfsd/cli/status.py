@@ -49,6 +49,7 @@ def status(
 
 
 def _leftovers() -> str:
+    """A warning if a journal lists settings that dvfsd made on GPUs and has not undone."""
     if not any(Journal(directory).entries() for directory in runtime_dirs(simulated=False)):
         return ""
     return " Settings remain on some GPUs: run `dvfsd restore`, unless `calibrate` or `selftest` is at work."

@@ -1,4 +1,8 @@
-"""The layout of `dvfsd status`: a row for each GPU, and below the rows whatever does not fit in one."""
+"""The layout of `dvfsd status`: a row for each GPU, and below the rows whatever does not fit in one.
+
+A GPU's reason is a sentence on why it has its clock, and its cause is the same in a word or two. Its budget
+is the slowdown allowed, as a share of busy time or of run time. A hold keeps it at full speed.
+"""
 
 import textwrap
 from collections import Counter
@@ -102,6 +106,7 @@ def _wrapped(paragraphs: Iterable[str], screen: terminal_size | None) -> list[st
 
 def _named(indices: Iterable[int]) -> str:
     """Name some GPUs by their indices, as in "GPU 0-3, 7"."""
+    # Consecutive indices all lie the same distance from their places in the sorted list.
     runs = groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
     spans = ([index for _, index in run] for _, run in runs)
     return "GPU " + ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
@@ -249,6 +254,7 @@ def _percentile(status: PercentileStatus) -> str:
         return f"no recent time {status.latency.words} ({target})"
     # One window cannot show that a target is missed. The controller judges that, and a GPU's reason says it.
     over = ", exceeded lately" if 100 * status.late_ratio > 100 - status.percentile else ""
+    # Late requests are counted against the edge of a histogram's bucket, which may be below the target.
     edge = format_latency(float(f"{status.edge_seconds:.3g}"))
     return f"{round(100 * status.late_ratio, 3):.3g}% over {edge} {status.latency.words} ({target}{over})"
 

@@ -1,4 +1,9 @@
-"""`dvfsd verify`."""
+"""`dvfsd verify`: check the daemon's estimates of saving and slowdown by timing a real job.
+
+The job runs by turns held, which is at full speed, and tuned, which is with the daemon choosing the clock.
+The tuner is that daemon: the running one, or one in this process for a simulation. The rig is the node's
+driver with its clock, and the terms are the settings in force for a GPU.
+"""
 
 import shlex
 import sys
@@ -69,6 +74,7 @@ def verify(
         launch = launcher(experiment.rig, job)
         gpus = open_gpus(experiment.rig.driver, gpu or (["0"] if simulate else None))
         occupied = [each for each in gpus if occupant(each)]
+        # Unless GPUs were named, leave out those with others' work, provided that any are left.
         if not gpu:
             gpus = [each for each in gpus if each not in occupied] or gpus
         terms = {each.card.uuid: terms_on_file(each.card, settings) for each in gpus}
@@ -166,6 +172,7 @@ def _table(result: Outcome) -> str:
         side("held", result.held),
         side("tuned", result.tuned),
         ["change by stopwatch and meter", change(slowdown, 1), change(saving, -1)],
+        # Unlike negation, subtracting from 0 keeps a saving of zero from showing as -0.0%.
         ["change that dvfsd claimed", f"{slowdown.claimed:+.1%}", f"{0 - saving.claimed:+.1%}"],
     ]
     legend = "+/- is the standard deviation between runs, and for a change its standard error."
