@@ -1,4 +1,7 @@
-"""Which processes are a server's own, where its job may run other work too."""
+"""Which processes are a server's own, where its job may run other work too.
+
+A rank is one of the processes that a launcher such as mpirun starts side by side.
+"""
 
 from collections.abc import Set
 from contextlib import suppress

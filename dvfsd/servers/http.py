@@ -1,4 +1,8 @@
-"""Fetching a server's page. `http.client` follows no redirect and knows no proxy, which is why it is used."""
+"""Fetching a server's page. `http.client` follows no redirect and knows no proxy, which is why it is used.
+
+The page is an inference server's Prometheus metrics. Any user can listen on a free local port, so the port's
+owner is checked on each new connection, before the server's API key is sent.
+"""
 
 import io
 import math
@@ -83,10 +87,12 @@ class HttpSource:
                 if time.monotonic() >= deadline_s:  # A short body may unpack to any length.
                     raise TimeoutError
                 yield chunk
+            # This is the part of Content-Length that has not arrived.
             if response.length:
                 raise ConnectionError(0, "its page was cut short")
 
     def knock(self) -> None:
+        """Connect and send nothing, which shows that the server is there without waking it."""
         with self._in_time():
             self._connect()
         self._connection.close()
@@ -104,10 +110,12 @@ class HttpSource:
             raise
 
     def listener(self) -> Job:
+        """The job whose process listens on the server's port."""
         self._job = self._job or self._find_listener()
         return self._job
 
     def family(self, pids: frozenset[int]) -> frozenset[int]:
+        """Those of these processes that belong to the listening process."""
         return self._family_among(pids, self._pid) if self._pid else frozenset()
 
     def _find_listener(self) -> Job:
@@ -144,6 +152,7 @@ class HttpSource:
         self._admit(port_behind(getattr(peer, "ipv4_mapped", None) or peer, connection.port, own_port))
 
     def _admit(self, port: Port) -> None:
+        """Decide from who owns the port whether the server is trusted, and whether it is sent the key."""
         uids = port.listening_uids or port.accepting_uids
         if self._server.key_file:  # Root may listen for another user, who would be the one to read the key.
             uids |= port.accepting_uids
@@ -192,7 +201,10 @@ def _limited_response(deadline_s: float, connected: socket.socket, method: str) 
 
 
 class _LimitedSocket(io.RawIOBase):
-    """A time limit on a whole answer. A socket's own is for each read, which a dripping page never meets."""
+    """A time limit on a whole answer.
+
+    A socket's own timeout is for each read, so a server that sends a byte at a time would never reach it.
+    """
 
     def __init__(self, connected: socket.socket, deadline_s: float) -> None:
         self._connected = connected

@@ -67,6 +67,8 @@ class Meter:
             if latency is not PER_TOKEN:
                 continue
             if not section.engine.times_steps:
+                # Here each timing is one request's mean, so a request's length is the time per token
+                # multiplied by the tokens per request.
                 lag_s = max(lag_s, timing.seconds / timing.count * tokens.get(labels, 0.0) / timing.count)
             elif (FIRST_TOKEN, labels) in section.timings:
                 # With speculative decoding, a step yields several tokens.
@@ -117,6 +119,7 @@ class Meter:
         ends = (
             any(n and overlap(labels, key) for key, n in each.running.items()) for each in (last, section)
         )
+        # If requests were running at only one of the two scrapes, half of the time between them counts.
         running_s = seconds * sum(ends) / 2
         watch.untimed_s = 0.0 if timed else watch.untimed_s + running_s
         lap_s = None if watch.lap_s is None else watch.lap_s + running_s
@@ -126,6 +129,7 @@ class Meter:
 
 
 def _tokens_per_step(section: Section, labels: Labels) -> float:
+    """The mean number of tokens in a step, which is above 1 only under speculative decoding."""
     firsts, steps = section.timings.get((FIRST_TOKEN, labels)), section.timings[PER_TOKEN, labels].count
     if not (section.engine.times_steps and firsts and steps):
         return 1.0

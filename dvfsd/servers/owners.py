@@ -1,4 +1,7 @@
-"""Whose process may answer for a server. Any user can take the port of one that has stopped."""
+"""Whose process may answer for a server. Any user can take the port of one that has stopped.
+
+Such a stranger would be sent the server's API key, and could steer GPU clocks with false metrics.
+"""
 
 import os
 import pwd

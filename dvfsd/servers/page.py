@@ -53,6 +53,8 @@ class Section(Struct, frozen=True):
 
 
 class _Selector(NamedTuple):
+    """A metric's name, and the labels that a series of it must have."""
+
     name: str
     labels: Labels
 
@@ -71,6 +73,7 @@ class PageParser:
 
     def parse(self, chunks: Iterable[bytes]) -> list[Section]:
         lines: list[tuple[bytes, bytes]] = []
+        # `announced` is an engine that the page mentions, in case it has none of the wanted series yet.
         announced, size = None, 0
         for block in _whole_lines(chunks):
             found = self._wanted.findall(block)
@@ -183,6 +186,8 @@ class _Names:
                     if labels >= selector.labels:
                         kept = (pair for pair in labels - selector.labels if pair[0] not in repeating)
                         key = frozenset([(ENGINE_LABEL, self.engine.name), *kept])
+                        # Series that differ only in `repeating` labels are copies or parts of one figure, so
+                        # the largest is taken, and not their sum.
                         own[key] = max(own.get(key, 0.0), value)
             values |= own
         return values

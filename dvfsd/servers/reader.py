@@ -1,4 +1,9 @@
-"""One server's pages, turned into what happened between them. It has no thread and no clock of its own."""
+"""One server's pages, turned into what happened between them. It has no thread and no clock of its own.
+
+A page is an inference server's Prometheus metrics, and a section is the part from one engine, such as vLLM.
+For each engine, a `Meter` turns counters into latencies, and a `Watchdog` notices work that they do not show.
+The demand is what the daemon sees on the server's GPUs.
+"""
 
 import math
 from collections.abc import Generator, Sequence
@@ -72,6 +77,7 @@ class Reader:
             listener = None if self._server.job_id else self._source.listener()
         except DvfsdError as error:
             listener = None
+            # If the configuration does not name its GPUs, only the listener can show which they are.
             if not self._server.matched and not reading.problem:
                 reading = ServerReading(self._server.url, now_s, problem=str(error))
         family = self._source.family(demand.pids) if listener and not self._server.matched else frozenset()

@@ -1,4 +1,9 @@
-"""What is read from an inference server, and what its reader is told."""
+"""What is read from an inference server, and what its reader is told.
+
+A scrape fetches the server's page of Prometheus metrics. A target is a limit on a latency's mean or on a
+percentile of it. An edge is the upper bound of a histogram's bucket. The listener is the job whose process
+listens on the server's port.
+"""
 
 from collections.abc import Mapping
 
@@ -43,6 +48,7 @@ class Lateness(Struct, frozen=True):
 
     @property
     def late(self) -> float:
+        """The count above the target's own edge."""
         return self.over.get(1.0, 0.0)
 
     def __add__(self, other: "Lateness") -> "Lateness":
@@ -82,6 +88,7 @@ class ServerReading(Struct, frozen=True):
     queues: Mapping[Labels, float] = {}  # The requests that were waiting in each queue at the end.
     timings: Mapping[tuple[Latency, Labels], Timing] = {}  # Only those that have something new.
     lateness: Mapping[tuple[Percentile, Labels], Lateness] = {}  # Only those that have something new.
+    # The end of a sentence that tells the operator how to give this engine's histograms another bucket.
     how_to_add_an_edge: str = ""
     excused: frozenset[Latency] = frozenset()  # The latencies that a prefill or decode worker has no part in.
     lag_s: float = 0.0  # How far back the timings reach, if a request is timed only when it ends.

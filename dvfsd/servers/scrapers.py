@@ -30,6 +30,7 @@ class Pace:
 
     def wait_s(self, took_s: float, urgent: bool) -> float:
         self._took_s.append(took_s)
+        # The wait that keeps the cost within `SERVER_SHARE`, rounded up to a multiple of `SCRAPE_S`.
         affordable_s = math.ceil(min(self._took_s) / SERVER_SHARE / SCRAPE_S) * SCRAPE_S
         return min(max(SCRAPE_S if urgent else SLOW_SCRAPE_S, affordable_s), MAX_WAIT_S)
 

@@ -1,6 +1,10 @@
 """Noticing that an inference server works while its metrics show nothing new.
 
 Such a server must not be taken for an idle one, since its latency is then unknown.
+
+An engine is the server's software, such as vLLM, and a section is its part of the page of metrics. An engine
+is described if the operator gave the names of its metrics. A prefill worker makes only each reply's first
+token, and a decode worker only the later ones, so each is excused from the other's latency.
 """
 
 from collections.abc import Mapping, Sequence, Set
