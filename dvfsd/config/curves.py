@@ -21,6 +21,7 @@ def point_at(curve: Sequence[CurvePoint], sm_mhz: int) -> CurvePoint:
         return CurvePoint(sm_mhz, curve[-1].relative_power, curve[-1].relative_time)
     high = curve[above]
     if above == 0:
+        # Below the curve, assume the worst: power stays the same, and time grows as the clock falls.
         return CurvePoint(sm_mhz, high.relative_power, high.relative_time * high.sm_mhz / max(sm_mhz, 1))
     return _on_line(curve[above - 1], high, sm_mhz)
 
@@ -34,6 +35,7 @@ def end_at(curve: Sequence[CurvePoint], top_mhz: int) -> tuple[CurvePoint, ...]:
         power = max(last.relative_power, _on_line(before, last, top_mhz).relative_power)
         # The share of the time that followed the clock over the last step goes on doing so.
         step = last.sm_mhz / before.sm_mhz - 1
+        # `bound` is that share, in the model time = (1 - bound) + bound / relative clock.
         bound = min(max((before.relative_time / last.relative_time - 1) / step, 0), 1)
         top = CurvePoint(top_mhz, power, last.relative_time * (1 - bound + bound * last.sm_mhz / top_mhz))
     else:

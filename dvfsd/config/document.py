@@ -106,8 +106,10 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def _convert(node: yaml.Node, kind: Any, key: str) -> Any:
+    """Convert a node to the type `kind`. `key` is its path in the document, for errors."""
     origin, arguments = get_origin(kind), get_args(kind)
     if type(None) in arguments:
+        # The type is `X | None`, or `X | dict | None`, where the form of the node chooses between the two.
         keyed = isinstance(node, yaml.MappingNode) and get_origin(arguments[1]) is dict
         return None if _is_null(node) else _convert(node, arguments[1 if keyed else 0], key)
     if origin is tuple:
@@ -128,6 +130,7 @@ def _convert(node: yaml.Node, kind: Any, key: str) -> Any:
 def _parse(node: yaml.Node, kind: Any) -> Any:
     if get_origin(kind) is Annotated:
         result, parser = get_args(kind)
+        # A parser that returns a tuple is given a YAML list as one text, with commas between the items.
         return parser(",".join(map(_text, _items(node))) if get_origin(result) is tuple else _text(node))
     if issubclass(kind, Enum):
         return parse_choice(kind, _text(node))

@@ -67,7 +67,9 @@ def config_hash(config: Config) -> str:
 
 
 def _readable(value: Any, key: str = "") -> Any:
+    """Write latencies, waits and budgets with their units, as in 25ms, 5m and 5%."""
     if isinstance(value, dict):
+        # Under a latency the keys are statistics such as p99, so the latency's own key is passed down.
         return {name: _readable(item, key if key in tuple(Latency) else name) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_readable(item) for item in value]

@@ -1,4 +1,8 @@
-"""Which settings apply to one card."""
+"""Which settings apply to one card.
+
+An override is an entry under `gpus` in the configuration. A lever is the driver's control by which dvfsd
+slows a card, such as locked clocks or the power limit.
+"""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -53,6 +57,7 @@ def modes_here(config: Config) -> set[Mode]:
     modes = {config.mode}
     for override in config.gpus:
         if override.mode and is_for_this_node(override.match):
+            # A match with no key but the hostname selects every GPU here, so no earlier mode is left.
             covers_node = override.match == Match(hostname=override.match.hostname)
             modes = {override.mode} if covers_node else modes | {override.mode}
     return modes

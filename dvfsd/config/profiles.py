@@ -1,4 +1,9 @@
-"""Profile files, and what they come to for one card."""
+"""Profile files, and what they come to for one card.
+
+A profile gives, for each class of work, a curve of power and time against the SM clock, the lowest clock to
+use, and the clock for `policy: fixed`. dvfsd ships one for each family of cards. Calibrated profiles and the
+operator's own are laid over that, class by class.
+"""
 
 from collections.abc import Mapping
 from functools import cache
@@ -71,6 +76,7 @@ class Profiles(Struct, frozen=True):
         family = _named(self.shipped, GENERIC) + _matching(self.shipped, card)
         if chosen is None:
             return family[-1:] + _matching(self.own, card)
+        # A shipped profile that is chosen by name takes the place of the family's.
         return (family + _named(self.shipped, chosen))[-1:] + _named(self.own, chosen)
 
     def for_card(self, card: Card, card_config: CardConfig) -> Profile:
@@ -169,6 +175,7 @@ def _matching(sources: tuple[Source, ...], card: Card) -> list[Source]:
 
 
 def _specificity(match: Match) -> list[bool]:
+    # Lists compare item by item, so a UUID outranks all of the later keys together.
     return [key is not None for key in (match.uuid, match.index, match.board, match.name, match.architecture)]
 
 
@@ -179,6 +186,7 @@ def _scale(file: ProfileFile, top_mhz: int) -> float:
     """
     if not file.top_clocks_mhz:
         return 1.0
+    # This is 1 within the profile's range of top clocks, and otherwise the ratio to its nearer end.
     return top_mhz / min(max(top_mhz, min(file.top_clocks_mhz)), max(file.top_clocks_mhz))
 
 

@@ -1,4 +1,8 @@
-"""What a configuration and a profile say, in the form that the other packages use."""
+"""What a configuration and a profile say, in the form that the other packages use.
+
+A profile gives a card's power and time against its SM clock, for each class of work. A budget is the slowdown
+that the operator allows. An inference server has latency targets in its place.
+"""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -16,11 +20,13 @@ class WorkClass(str, Enum):
 
 
 class Mode(str, Enum):
+    # Only `control` sets clocks. `observe` measures, and predicts what `control` would save.
     OBSERVE = "observe"
     CONTROL = "control"
 
 
 class PolicyName(str, Enum):
+    # `adaptive` finds a clock by measuring the work. `fixed` takes the profile's clock for the work's class.
     ADAPTIVE = "adaptive"
     FIXED = "fixed"
 
@@ -90,6 +96,7 @@ class EngineNames(Struct, frozen=True):
     caveat: str = ""  # This tells the operator in which cases it records no latency.
     prefill_latencies: frozenset[Latency] | None = None  # What its prefill workers measure, if that is known.
     described: bool = False  # These names are the operator's, and so may be mistyped.
+    # This ends a sentence that advises the operator to add a bucket to a latency's histogram.
     how_to_add_an_edge: str = "in the engine's settings, if it allows"
 
 
@@ -111,6 +118,7 @@ class Server(Struct, frozen=True):
     def strictest_s(self) -> dict[Latency, float]:
         """For each latency that has any target, the shortest of them."""
         targets = [*self.targets_s.items(), *((each.latency, each.seconds) for each in self.percentiles)]
+        # The longest come first, so that shorter ones overwrite them.
         return dict(sorted(targets, key=lambda target: -target[1]))
 
 

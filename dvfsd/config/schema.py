@@ -1,4 +1,8 @@
-"""The configuration's keys, types and defaults."""
+"""The configuration's keys, types and defaults.
+
+`document.py` reads the YAML into these records. The function in an `Annotated` type parses that key's text.
+In an override, a rule or a schedule, a setting of None leaves the inherited value as it is.
+"""
 
 import math
 from collections import Counter
@@ -215,14 +219,20 @@ class Config(Struct, frozen=True):
     policy: PolicyName = PolicyName.ADAPTIVE
     slowdown_budget: Budget = 0.05  # Infinite when "unlimited".
     slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME
+    # Allow only clocks at which even work that slows in step with the clock keeps the budget.
     latency_sensitive: bool = False
+    # Whether a GPU that runs graphics may be capped.
     tune_graphics: bool = False
-    deep_idle_after: Wait = math.inf  # In seconds, and infinite when "off".
+    # How long a process may hold a GPU idle before its memory clock is lowered too. It is in seconds, and
+    # infinite when "off".
+    deep_idle_after: Wait = math.inf
+    # Each GPU's share of the rest of the node's power, which a longer run also costs.
     host_watts_per_gpu: HostWatts = 0.0
     fixed_clocks_mhz: dict[WorkClass, Megahertz] = {}
     min_clocks_mhz: dict[WorkClass, Megahertz] = {}
     gpu_power_budget_watts: LimitWatts | None = None
     power_groups: tuple[PowerGroup, ...] = ()
+    # For a job with no cluster-wide id, nodes in the same group lift their caps together to measure it.
     sync_group: str = "default"
     listen: Annotated[str, values.parse_listen] = "127.0.0.1:19480"
     state_dir: AbsolutePath = Path("/var/lib/dvfsd")

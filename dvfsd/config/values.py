@@ -245,6 +245,7 @@ def parse_listen(text: str) -> str:
 def parse_url(text: str) -> str:
     """Parse the url of a page of metrics. It is logged and shown, so it may carry no secret."""
     text, mark, query = text.partition("?")
+    # The only query allowed is that by which llama.cpp's router chooses a model.
     for_router = re.fullmatch(r"model=[\w.:/%+~-]{1,200}(&autoload=(false|0))?", query, re.A)
     if re.search("[@#]", text) or (mark and not for_router):
         raise InputError(
@@ -289,6 +290,7 @@ def parse_days(text: str) -> tuple[str, ...]:
     for item in text.split(","):
         first, dash, last = item.partition("-")
         start, end = _weekday(first), _weekday(last if dash else first)
+        # A range may wrap past Sunday, as in fri-mon.
         chosen.update((start + step) % 7 for step in range((end - start) % 7 + 1))
     return tuple(DAYS[day] for day in sorted(chosen))
 
