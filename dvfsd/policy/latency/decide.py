@@ -2,6 +2,9 @@
 
 The floor here is the lowest clock that keeps the server's targets. A reference is a few seconds with no cap,
 which measure what the cap saves.
+
+The terms are the settings in force for the GPU, and its peers are those of the same server. GPM is NVIDIA's
+set of fine-grained activity counters, which only newer cards have.
 """
 
 import math
@@ -42,6 +45,7 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
         return lifted(floor.cause, " because the server's latency cannot be measured")
     if floor.cause is FloorCause.QUEUE:
         return lifted(floor.cause, " because the server's queue has grown")
+    # A target lifts the slowdown budget, so one that is still finite belongs to other work on the GPU.
     if not (math.isinf(terms.slowdown_budget) or terms.latency_sensitive):
         return lifted(Cause.NO_SAVING, " because the server shares the GPU with work that has no target")
     if math.isinf(least_mhz):

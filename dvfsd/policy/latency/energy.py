@@ -1,4 +1,9 @@
-"""What a cap does to a server's energy: the clock at which that is least, and the saving to expect."""
+"""What a cap does to a server's energy: the clock at which that is least, and the saving to expect.
+
+A cap is an upper limit on the GPU's clock. A curve predicts the work's slowdown and power under each cap,
+from a model that is fitted to the GPU's readings. A profile has such curves from a calibration of the card.
+The terms are the settings in force for the GPU.
+"""
 
 import math
 from weakref import WeakKeyDictionary
@@ -34,7 +39,9 @@ class _ServerCurve(Curve):
         profiled_mhz = max(profile.curves[each][0].sm_mhz for each in BUSY_CLASSES)
         measured_mhz = min(curve.model.measured_mhz, default=profiled_mhz)
         self.known_mhz = min(measured_mhz, profiled_mhz)  # The lowest clock that is measured or profiled.
-        # Clients that wait lose throughput to a clock that is tried in vain, so for them the fit is believed.
+        # Below this clock, `watts` assumes that power goes on falling, so that lower clocks get tried.
+        # Clients that wait for replies lose throughput in each trial, so for them the fit is trusted down to
+        # the lowest clock that is measured or profiled.
         self._edge_mhz = measured_mhz if traffic.keeps_pace else self.known_mhz
         self._choices: dict[tuple[Feasible, float], int | None] = {}
 

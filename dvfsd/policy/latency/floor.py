@@ -11,6 +11,9 @@ the last minute's readings, and the worst one decides.
 4. Queues (`queues.py`) and percentile targets (`tails.py`) ask for floors of their own, and the highest wins.
 5. A burst is a queue or a large overrun. What bursts needed is remembered for minutes, and the floor stays
    above that, since the next one will come sooner than a scrape can show it.
+
+A reading is what the server did between two scrapes of its metrics. The cap is the limit now in force on its
+GPUs' clock, and a tail is the state of one percentile target for one stream.
 """
 
 import math
@@ -92,6 +95,7 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     shares = _shares(minute, targets_s) if targets_s else {}
     used, overrun = (max(each) for each in zip((0.0, 0.0), *shares.values(), strict=True))
     queued = standing(minute, control.queued)
+    # Each `for_` value is the share of the top clock that one concern asks for.
     for_queues = needed_ratio(minute, queued, server.strictest_s.get(Latency.TIME_TO_FIRST_TOKEN), tails)
     for_means = 1.0 if used > LIMIT else min(level + GAIN * overrun, 1.0)
     wanted = max(for_means, for_queues, control.burst_level)
@@ -110,7 +114,8 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
 
     seconds = latest.end_s - minute[-2].end_s
     level += (for_means - level) * min(seconds / RISE_S, 1.0)
-    # Under a hold, good latencies say nothing of the floor.
+    # If the cap is well above the floor, as when an operator holds the GPU at full speed, good latencies say
+    # nothing of the floor.
     in_force = cap_ratio <= ratio + (REACH if cap_ratio < 1 else 0.0)
     sink_per_s = _sink_per_s(minute, server.strictest_s, level) if in_force else 0.0
     if used <= LIMIT and for_queues < 1:
@@ -118,6 +123,7 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     for_burst = max(for_queues, for_means if overrun > BURST_OVERRUN else 0.0)
     burst_level = _remembered(control.burst_level, for_burst, seconds, fresh=sink_per_s > 0)
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
+    # This sets no clock. It tells the forecast of the saving how much room the targets leave.
     most_used = max([used / AIM, for_queues, burst_level, *(tail.used for tail in tails.values())])
     most_used = math.ceil(min(most_used or control.used, 1.0) * STEPS) / STEPS
     slow = frozenset(stream for stream, (share, _) in shares.items() if share > 1)
@@ -142,7 +148,7 @@ def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:
 def _explained(
     floor: ClockFloor, server: Server, tails: Mapping[Key, Tail], latest: ServerReading, *, uncapped: bool
 ) -> ClockFloor:
-    """A floor at full speed, with its cause if a percentile target is that. Its height stays as it is."""
+    """Give a floor at full speed its cause, if a percentile target is the reason. Its ratio is unchanged."""
     missed = [target for (target, _), tail in tails.items() if uncapped and tail.missed]
     overdrawn = [target for (target, _), tail in tails.items() if tail.overdrawn]
     unjudged = [target for (target, _), tail in tails.items() if not tail.is_judged]

@@ -11,6 +11,10 @@ Each stream has a window and an account for each such target. For a time per tok
    what chance could have cost it. One that is overdrawn even so may differ, and goes by its own window.
 
 A quota is the number of requests that may be late in a full window. The account is measured in those.
+
+A stream is an inference server's requests with one set of metric labels, such as one model's. Its window is a
+histogram of its recent latencies, and an edge is the upper bound of a bucket. The account is a token bucket
+of late requests. The level is the resulting clock, as a share of the top clock.
 """
 
 import math
@@ -111,6 +115,7 @@ class Tail(Struct, frozen=True):
 
     @property
     def overdrawn(self) -> bool:
+        # This falls from 1 to 0 as the stream ages, and the overdraft with it.
         youth = max(1 - (self.heard_s - self.began_s) / OVERDRAFT_S, 0.0)
         return self.credit + self.loan < -youth * OVERDRAFT * self.quota
 
@@ -199,11 +204,13 @@ def _with_window(
     else:
         # Where requests are timed only when they end, a change of clock takes as long as they do to show.
         window_s = max(min(AGE_SHARE * age_s, WINDOW_S), 2 * reading.lag_s)
+        # Old requests fade by time or by count, whichever is slower, so sparse traffic has a long window.
         kept = 1 - min(seconds / window_s, allowed_share * new.count / WINDOW_LATE, 1.0)
     over = {edge: kept * old.over.get(edge, 0.0) + count for edge, count in new.over.items()}
     window = Lateness(kept * old.count + new.count, over, new.edge_s)
     # Most late requests come under the lowest caps, so a while at full speed hardly raises this mean.
     weight = new.count / window.count
+    # The share of late requests goes as cap ** -STEEPNESS, so that is averaged and turned back into a cap.
     risk = (1 - weight) * math.pow(tail.cap_ratio, -STEEPNESS) + weight * math.pow(cap_ratio, -STEEPNESS)
     span_s, mean_ratio = kept * tail.span_s + seconds, math.pow(risk, -1 / STEEPNESS)
     return replace(tail, heard_s=reading.end_s, window=window, span_s=span_s, cap_ratio=mean_ratio)
@@ -259,6 +266,7 @@ def _exceeded_by(count: float, window: Lateness) -> float:
 
 
 def worst_tails(tails: Mapping[Key, Tail]) -> dict[Percentile, TailSnapshot]:
+    """For each target, the stream with the largest share of late requests."""
     ranked = sorted(tails.items(), key=lambda item: item[1].window.late / item[1].window.count)
     return {
         target: TailSnapshot(tail.window.late / tail.window.count, tail.window.count, tail.window.edge_s)

@@ -1,4 +1,9 @@
-"""How a server's requests come, which decides what a slower card does to its energy."""
+"""How a server's requests come, which decides what a slower card does to its energy.
+
+An inference server's traffic is open loop if requests arrive whatever its speed, and closed loop if each
+client waits for a reply before it asks again. A reading is what the server did between two scrapes of its
+metrics. `firsts` counts replies' first tokens, and `laters` the timings of the tokens after those.
+"""
 
 import math
 from collections import Counter
@@ -63,5 +68,6 @@ def _is_still(minute: Sequence[ServerReading], arrivals: int) -> bool:
     mean = sum(counts) / len(counts)
     variance = sum((count - mean) ** 2 for count in counts) / len(counts)
     # If requests outlast the minute, their number takes a random walk, whose variance is arrivals / 3.
+    # This blends the two variances of random arrivals: arrivals / 3 when they are few, the mean when many.
     random = mean * arrivals / (arrivals + 3 * mean) if arrivals else mean
     return len(counts) >= LEAST_READINGS and variance < CLOSED_DISPERSION * random
