@@ -9,10 +9,12 @@ set of fine-grained activity counters, which only newer cards have.
 
 import math
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 from dvfsd.base.instant import Instant
 from dvfsd.config.records import Latency
 from dvfsd.config.values import format_latency
+from dvfsd.estimate.model import Model
 from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.adaptive.slots import RARE_ROUNDS, STEP_S, slot_at
 from dvfsd.policy.choose import Feasible, choose
@@ -97,12 +99,15 @@ def _in_reference(server: str, gpus: Sequence[Tracked], now: Instant) -> bool:
         return True
     number, into_slot_s = slot_at(server, now.wall_s)
     # Few polls are in a slot, and only those need to count the references.
-    return 0 <= into_slot_s < STEP_S and (number % RARE_ROUNDS == 0 or any(map(_lacks_references, gpus)))
+    return 0 <= into_slot_s < STEP_S and (number % RARE_ROUNDS == 0 or _lacks_references(gpus))
 
 
-def _lacks_references(gpu: Tracked) -> bool:
-    model = gpu.estimator.model
+def _lacks_references(gpus: Sequence[Tracked]) -> bool:
+    """The server's saving is the sum of its GPUs', whose errors average out, so their mean decides."""
+    shares = [_share_of_enough(gpu.estimator.model) for gpu in gpus if gpu.estimator.model.has_work]
+    return bool(shares) and fmean(shares) <= 1
+
+
+def _share_of_enough(model: Model) -> float:
     busy_s = sum(row.busy_s for row in model.rows if row.is_reference and row.shows_power)
-    return model.has_work and busy_s <= (
-        ENOUGH_REFERENCE_S if model.expected.has_gpm else ENOUGH_WITHOUT_GPM_S
-    )
+    return busy_s / (ENOUGH_REFERENCE_S if model.expected.has_gpm else ENOUGH_WITHOUT_GPM_S)

@@ -49,6 +49,9 @@ SINK_PER_LAG = 0.2
 REACH = 0.15
 STEPS = 25  # The floor is rounded up to one of this many equal steps of the top clock.
 DWELL_S = 2.0  # The floor stays this long before it falls, so that not every scrape writes the clock.
+# Among several queues, one or another has a burst much of the time, which would keep the floor at its peaks.
+# Such a server stays at a height, and remembers a burst, for only this share of the time.
+SEVERAL_QUEUES_PATIENCE = 0.5
 MISSED_S = 5.0  # After this long at full speed, a missed target is no longer the cap's doing.
 
 
@@ -109,7 +112,8 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     if floor.ratio == 1:
         floor = _explained(floor, server, tails, latest, uncapped=uncapped)
     ratio = math.ceil(floor.ratio * STEPS) / STEPS
-    if latest.end_s - control.moved_s < DWELL_S:
+    patience = SEVERAL_QUEUES_PATIENCE if len(latest.queues) > 1 else 1.0
+    if latest.end_s - control.moved_s < patience * DWELL_S:
         ratio = max(ratio, before.ratio)
 
     seconds = latest.end_s - minute[-2].end_s
@@ -121,7 +125,9 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     if used <= LIMIT and for_queues < 1:
         level -= sink_per_s * (1 - used / LIMIT) * min(seconds, FRESH_S)
     for_burst = max(for_queues, for_means if overrun > BURST_OVERRUN else 0.0)
-    burst_level = _remembered(control.burst_level, for_burst, seconds, fresh=sink_per_s > 0)
+    # Like the level, the memory of bursts sinks only on fresh measurements.
+    fade_s = patience * BURST_FADE_S if sink_per_s else math.inf
+    burst_level = _remembered(control.burst_level, for_burst, seconds, fade_s)
     moved_s = control.moved_s if ratio == before.ratio else latest.end_s
     # This sets no clock. It tells the forecast of the saving how much room the targets leave.
     most_used = max([used / AIM, for_queues, burst_level, *(tail.used for tail in tails.values())])
@@ -132,10 +138,10 @@ def advance(control: Control, server: Server, minute: Sequence[ServerReading], c
     return Control(replace(floor, ratio=ratio), level, moved_s, queued, burst_level, tails, most_used, slow)
 
 
-def _remembered(burst_level: float, needed: float, seconds: float, *, fresh: bool) -> float:
-    """The memory of bursts after these seconds. Like the level, it sinks only on fresh measurements."""
+def _remembered(burst_level: float, needed: float, seconds: float, fade_s: float) -> float:
+    """The memory of bursts after these seconds."""
     burst_level += max(needed - burst_level, 0.0) * min(seconds / BURST_RISE_S, 1.0)
-    return burst_level * math.exp(-seconds / BURST_FADE_S) if fresh else burst_level
+    return burst_level * math.exp(-seconds / fade_s)
 
 
 def _with_tails(floor: ClockFloor, tails: Mapping[Key, Tail]) -> ClockFloor:

@@ -29,7 +29,7 @@ class Driven:
     def ratio(self):
         return self.control.floor.ratio
 
-    def run(self, seconds, took_s, count=5, waiting=0):
+    def run(self, seconds, took_s, count=5, waiting=0, empty_queues=()):
         """In each scrape, every stream in `took_s` has `count` requests that took that long."""
         for _ in range(round(seconds / SCRAPE_S)):
             self.now_s += SCRAPE_S
@@ -39,7 +39,7 @@ class Driven:
                 for target in self.server.percentiles
                 for each, s in took_s.items()
             }
-            queues = {STREAM: waiting}
+            queues = {STREAM: waiting} | dict.fromkeys(empty_queues, 0)
             self.minute.append(
                 ServerReading("", self.now_s, queues=queues, timings=timings, lateness=lateness)
             )
@@ -91,6 +91,18 @@ def test_a_burst_is_remembered_until_fresh_latencies_outweigh_it(target):
     assert server.ratio >= remembered - 0.05
     server.run(600, {STREAM: 0.05})
     assert server.ratio == LOWEST_LEVEL
+
+
+def test_a_server_with_several_queues_forgets_a_burst_sooner():
+    def ratio_after_burst(**queues):
+        server = Driven(1.0)
+        server.run(120, {STREAM: 0.05}, **queues)
+        server.run(30, {STREAM: 0.05}, waiting=20, **queues)
+        assert server.ratio == 1
+        server.run(120, {STREAM: 0.05}, **queues)
+        return server.ratio
+
+    assert LOWEST_LEVEL < ratio_after_burst(empty_queues=[OTHER]) < ratio_after_burst()
 
 
 @pytest.mark.parametrize(("label", "pooled"), [("engine", True), ("model_name", False)])
