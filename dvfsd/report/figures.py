@@ -6,7 +6,8 @@ A slowdown and its budget are in one of two measures: a job's busy time, or its 
 A cap is an upper limit on a GPU's clock, and delay is the time that caps added. The baseline is the energy
 that the same work would have used with no cap. Tuned work is that for which dvfsd chose the clock. Observed
 work was left alone, and has a predicted saving. It has no signal if no counter showed its progress. Deep idle
-lowers the memory clock of a GPU that a process holds and does not use.
+lowers the memory clock of a GPU that a process holds and does not use. A saving is from the profile if it
+rests on the curves that are expected of the card's model, and not on a measurement of the job.
 """
 
 import math
@@ -59,7 +60,7 @@ class Ratios(NamedTuple):
 class Row(Struct, gc=False):
     """A row has the sums behind each of its ratios, so that rows can be added up."""
 
-    key: str  # A period, a node, a GPU's UUID, a class, a job's id or its label; empty for time with none.
+    key: str  # A period, a node, a GPU's UUID, a class of work, a job's id or its label; empty for none.
     label: str
     gpu_seconds: Amount
     busy_seconds: Amount
@@ -83,6 +84,7 @@ class Row(Struct, gc=False):
     no_signal_ratio: Amount | None = None
     predicted_saving_likely_joules: Amount | None = None
     observed_busy_seconds: Amount | None = None
+    # These two are a total less other parts, so rounding can leave them just below 0.
     tuned_busy_seconds: Change | None = None
     tuned_energy_joules: Change | None = None
     tuned_energy_ratio: float | None = None

@@ -149,7 +149,8 @@ class RecordedWork(Recorded):
             return self.host_time
         busy, stretched = _busy_shares(self.overlapping, self.answer, sm_mhz)
         # The run time is the p-norm of the host's time and the GPU's. With the recorded run time as 1, the
-        # host's term is what the recorded busy time leaves.
+        # host's term is what the recorded busy time leaves. The host nearly sets the pace of such a job, so
+        # `host_time` is taken as its whole run time with no cap.
         run = (self.host_time**OVERLAP_POWER + stretched**OVERLAP_POWER - busy**OVERLAP_POWER) ** (
             1 / OVERLAP_POWER
         )

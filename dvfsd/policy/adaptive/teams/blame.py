@@ -1,4 +1,9 @@
-"""The delay that a GPU suffers from the caps of its job's other GPUs, which may be on other nodes."""
+"""The delay that a GPU suffers from the caps of its job's other GPUs, which may be on other nodes.
+
+A row of the model holds a second or two of work under one cap. It is attributable if no other GPU's cap can
+have slowed it, and the model is fitted to those rows alone. What the other rows took beyond that fit is put
+down to the other GPUs.
+"""
 
 from weakref import WeakKeyDictionary
 
@@ -14,7 +19,7 @@ _BY_MODEL: WeakKeyDictionary[Model, float] = WeakKeyDictionary()
 def unexplained_slowdown(model: Model) -> float:
     """The delay that this GPU's own caps do not explain, as a share of all of its busy time."""
     if model not in _BY_MODEL:
-        busy = [row for row in model.rows if row.is_busy and _shows_pace(row)]
+        busy = [row for row in model.rows if row.is_busy and _is_fair_sample(row)]
         own_s = model.time.response.value
         excess_s = sum(row.busy_s - own_s(row.cap_mhz, row.amounts) for row in busy if not row.attributable)
         busy_s = sum(row.busy_s for row in busy)
@@ -22,13 +27,21 @@ def unexplained_slowdown(model: Model) -> float:
     return _BY_MODEL[model]
 
 
-def _shows_pace(row: Row) -> bool:
-    """A row that shows no power may have begun before the work did, unless it only waited for capped GPUs."""
+def _is_fair_sample(row: Row) -> bool:
+    """Whether the row's busy time is typical of the job.
+
+    A row is marked as not showing the job's power if it may have begun before the work did, which spoils its
+    time too. It is also so marked if its GPU had no cap and waited for capped ones, and that time is sound.
+    """
     return row.shows_power or not (row.attributable or row.cap_mhz)
 
 
 def charges_on_one_node(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
-    """A cap is charged its upper estimate or, if that is more, its likeliest one plus what others cause."""
+    """The least and the most slowdown that a job's account is charged for a cap, if it has no other node.
+
+    Its GPUs' caps are all known here, so the two are the same. That is the cap's upper estimate or, if that
+    is more, its likeliest one plus the slowdown `by_others`.
+    """
     with_others = likely_slowdown(curve, cap_mhz) + by_others * busy_share_of_measure(curve)
     charge = max(upper_slowdown(curve, cap_mhz), with_others)
     return charge, charge
