@@ -36,7 +36,7 @@ class Reading(Struct, frozen=True):
     clock_share: float | None  # The SM clock as a share of the card's top clock.
     power_share: float | None  # The power as a share of the card's default limit.
     capped: bool
-    settled: bool  # The utilization and the clock lie wholly under the present setting.
+    settled: bool  # The GPU's setting last changed so long ago that these readings show only the new one.
 
 
 def mean(values: Iterable[float | None]) -> float | None:

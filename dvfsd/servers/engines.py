@@ -1,4 +1,9 @@
-"""What each inference engine calls the few metrics that dvfsd reads."""
+"""What each inference engine calls the few metrics that dvfsd reads.
+
+In a step, an engine gives every running request a token. `steps` names a counter of those, which shows a long
+reply's pace before it ends. A prefill worker makes only each reply's first token, and `prefill_latencies` are
+what it measures. An engine that works for `patience_s` with no new latency gets full speed.
+"""
 
 from msgspec.structs import replace
 
@@ -17,7 +22,7 @@ VLLM = EngineNames(
     # A faster clock does nothing for a request that waits for a KV transfer or a LoRA slot.
     waiting=('num_requests_waiting_by_reason{reason="capacity"}', "num_requests_waiting"),
     running=("num_requests_running",),
-    times_steps=True,
+    times_steps=True,  # Its time per token is really per step, and a speculative step yields several tokens.
     prefill_latencies=frozenset({Latency.TIME_TO_FIRST_TOKEN}),
     how_to_add_an_edge="with vLLM's custom_histogram_buckets",
 )
@@ -29,8 +34,9 @@ SGLANG = EngineNames(
     tokens=("generation_tokens_total",),
     waiting=("num_queue_reqs",),
     running=("num_running_reqs",),
+    # Series that differ only in these ranks repeat one figure, so they are not added up.
     repeating_labels=frozenset({"tp_rank", "pp_rank", "moe_ep_rank"}),
-    subtotal_labels=frozenset({"priority"}),
+    subtotal_labels=frozenset({"priority"}),  # Its gauges give both a total and each priority's part of it.
     caveat="SGLang times no tokens of a short reply that is not streamed.",
     prefill_latencies=frozenset(),
     how_to_add_an_edge="with --bucket-time-to-first-token or --bucket-inter-token-latency",
@@ -43,8 +49,8 @@ LLAMA_CPP = EngineNames(
     waiting=("requests_deferred",),
     running=("requests_processing",),
     steps=("n_decode_total",),
-    digits=6,
-    sleeps=True,
+    digits=6,  # It rounds its metrics to this many significant digits.
+    sleeps=True,  # It can unload its model when idle, and a scrape would keep it awake.
 )
 TENSORRT_LLM = EngineNames(
     name="TensorRT-LLM",

@@ -73,7 +73,8 @@ class Watchdog:
         working = {labels for labels, count in section.running.items() if count}
         if busy or any(section.waiting.values()):
             working.add(ANY_REQUEST)
-        # A rounded count of steps moves only so often, even at the target's pace.
+        # In a decode step, every running request gets a token. An engine that rounds its count of those shows
+        # a change only every `tick` steps, so the patience grows by their time at the target's pace.
         tick = rounding(max(section.steps.values(), default=0.0), section.engine.digits)
         patience_s = section.engine.patience_s + (
             tick * self._targets_s.get(PER_TOKEN, 0.0) if tick > 1 else 0

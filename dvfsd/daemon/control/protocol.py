@@ -36,7 +36,7 @@ class HoldRequest(Command, frozen=True, tag="hold"):
     job_id: str | None = None
     for_s: float | None = None
     reason: str = ""
-    detach: bool = False  # The daemon also closes the driver.
+    detach: bool = False  # The daemon also lets go of the NVIDIA driver, for an upgrade, reset or MIG change.
     own: bool = False  # The hold is the calling process's, not the operator's, and ends with it.
     lend: bool = False  # The calling process will change the GPUs' settings itself.
 
@@ -120,7 +120,7 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     uuid: str | None = None  # A GPU that has never answered has only an index.
     name: str | None = None
     mode: Mode | None = None
-    lever: Lever | None = None
+    lever: Lever | None = None  # The driver's control by which dvfsd lowers its clock or power.
     work_class: WorkClass | None = None
     job_ids: tuple[str, ...] = ()
     sm_clock_mhz: int | None = None
@@ -147,7 +147,9 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     slowdown_budget_ignored: bool = False  # The fixed policy ignores the budget.
     slowdown_budget_replaced: bool = False  # A latency target takes the budget's place.
     run_time_overridden: bool = False  # latency_sensitive overrides a budget of run time.
-    memory_lock_refused: bool = False  # The driver refused a memory lock, so the card has no deep idle.
+    # The driver refused to lock the memory clock. So the card has no deep idle, in which an idle card's
+    # memory and SM clocks are locked at their lowest.
+    memory_lock_refused: bool = False
 
 
 class HoldStatus(Struct, frozen=True):

@@ -13,7 +13,12 @@ the last minute's readings, and the worst one decides.
    above that, since the next one will come sooner than a scrape can show it.
 
 A reading is what the server did between two scrapes of its metrics. The cap is the limit now in force on its
-GPUs' clock, and a tail is the state of one percentile target for one stream.
+GPUs' clock, and a tail is the state of one percentile target for one stream. A tail is overdrawn while more
+requests have been late than its target allows. A latency is excused on a worker that has no part in it, such
+as the time per token on one that makes only first tokens.
+
+In a decode step, the server gives every running request a token. A stream with `STEPS_LABEL` is dvfsd's own
+timing of those steps, during replies that have not ended yet.
 """
 
 import math
@@ -158,7 +163,8 @@ def _explained(
     missed = [target for (target, _), tail in tails.items() if uncapped and tail.missed]
     overdrawn = [target for (target, _), tail in tails.items() if tail.overdrawn]
     unjudged = [target for (target, _), tail in tails.items() if not tail.is_judged]
-    if not any(STEPS_LABEL in labels for _, labels in latest.timings):  # Steps stand in for a histogram.
+    # A target with no tail yet is unjudged too, unless the timing of decode steps stands in for a histogram.
+    if not any(STEPS_LABEL in labels for _, labels in latest.timings):
         seen = {target.latency for target, _ in tails} | latest.excused
         unjudged += [target for target in server.percentiles if target.latency not in seen]
     if missed:
@@ -177,7 +183,8 @@ def _explained(
 def _mean_targets_s(minute: Sequence[ServerReading], server: Server) -> dict[_Stream, float]:
     """The target for the mean of each stream that has one.
 
-    The steps of a long reply are in no histogram until it ends, so their mean must keep a percentile too.
+    A long reply's decode steps are in no histogram until it ends. So their mean is held to the strictest
+    target, even if that is for a percentile.
     """
     streams = {stream: None for reading in minute for stream in reading.timings}
     targets_s = {
