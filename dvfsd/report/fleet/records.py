@@ -44,4 +44,6 @@ class NodeReport(Struct):
 class Node(Struct, frozen=True):
     path: Path
     name: str
-    report: NodeReport  # Its rows are dropped once they are in the store.
+    # To save memory, its rows are dropped once they are in the temporary SQLite tables that the fleet's
+    # report is built from.
+    report: NodeReport

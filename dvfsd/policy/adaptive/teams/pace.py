@@ -23,6 +23,7 @@ class Pace:
         """The busy share to book for a GPU: its own or, if it waits for a busier GPU, that one's.
 
         A GPU that waits may take longer, as long as the job does not.
+        `team` is None if the adaptive policy tunes none of the job's GPUs.
         """
         busiest = self._busiest
         if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
@@ -31,8 +32,11 @@ class Pace:
         same_time = ends_apart_s + abs(busiest.window_length_s - own.watch.window_length_s) < POLL_S / 2
         if team and team.is_among_equals(own.terms.card.uuid):
             # Equal GPUs with bursts of work differ by chance, unless GPM has timed both over the same window.
+            # GPM is NVML's set of fine counters, which Hopper and later cards have.
             waits = same_time and own.estimator.model.expected.has_gpm
         else:
+            # A team compares its GPUs over many windows. It has not found these equal, so this one is taken
+            # to wait. With no team, the only evidence is two windows that cover the same time.
             waits = same_time or team is not None
         return max(own_share, busiest.busy_share) if waits else own_share
 
