@@ -82,6 +82,8 @@ def cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int | None) ->
     """The energy under this cap over that with none, or infinity if it does not fit the allowance."""
     if upper_slowdown(curve, cap_mhz) > feasible.allowance:
         return math.inf
+    # The job may wait for a slower GPU anyway. With no cap, this one is taken to draw its mean power during
+    # that wait. So the uncapped energy grows by the part of the cap's slowdown that fits in the wait.
     sunk = min(likely_slowdown(curve, cap_mhz), feasible.sunk_slowdown) if feasible.sunk_slowdown else 0.0
     return curve.energy_ratio(cap_mhz, terms.host_w) / (1 + sunk)
 
@@ -96,7 +98,8 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The lower estimate of a cap's slowdown, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
     overlap = min(impact.overlap + STANDARD_ERRORS * impact.overlap_error, 1.0)
-    # One noisy probe may show more than the clock can cost, and should then be made again.
+    # A probe is a short trial of a cap, and a noisy one may show more slowdown than the cap can cause. Only
+    # caps with a low enough lower estimate are probed again, so this is held to the worst case.
     lowest = min(impact.slowdown - STANDARD_ERRORS * impact.error, impact.worst)
     return lowest * (1 - overlap) * busy_share_of_measure(curve)
 

@@ -20,7 +20,9 @@ from dvfsd.servers.page import Section, Values
 from dvfsd.servers.records import STEPS_LABEL, Labels, Lateness, Timing, overlap
 
 ROUNDING_SHARE = 0.05  # A rounded counter's change is used once rounding can be no more than this of it.
-LONG_REPLY_S = 3.0  # When no request has ended for this long, steps are timed. Most prompts are read by then.
+# When requests have run this long and none has ended, steps are timed. Most prompts are read by then, so the
+# time spent on them is not mistaken for slow tokens.
+LONG_REPLY_S = 3.0
 # This many tokens in a step show speculative decoding. A smaller excess comes from two counters that were
 # read a moment apart.
 SPECULATING = 1.1
@@ -35,7 +37,9 @@ class Change(Struct, frozen=True):
     timings: Mapping[tuple[Latency, Labels], Timing]
     tokens: Values
     lateness: Mapping[tuple[Percentile, Labels], Lateness]
-    lag_s: float  # The length of the requests behind those timings, if each was timed as a whole.
+    # How far back those timings reach. If the engine times a request only when it ends, this is a request's
+    # duration, and a change of clock takes that long to show. Otherwise it is 0.
+    lag_s: float
 
 
 @dataclass(slots=True)

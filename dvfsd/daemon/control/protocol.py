@@ -142,11 +142,13 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     other_slowdown_ratio: float | None = None
     # The part of delay_seconds that overlapped the host's work, and so added no run time.
     hidden_delay_seconds: float | None = None
+    # The likely share of energy saved if the budget were of busy time, and if it were of run time.
     predicted_busy_time_saving_ratio: float | None = None
     predicted_run_time_saving_ratio: float | None = None
     slowdown_budget_ignored: bool = False  # The fixed policy ignores the budget.
     slowdown_budget_replaced: bool = False  # A latency target takes the budget's place.
-    run_time_overridden: bool = False  # latency_sensitive overrides a budget of run time.
+    # A budget of run time was asked for, but the setting `latency_sensitive` makes it one of busy time.
+    run_time_overridden: bool = False
     # The driver refused to lock the memory clock. So the card has no deep idle, in which an idle card's
     # memory and SM clocks are locked at their lowest.
     memory_lock_refused: bool = False
