@@ -84,7 +84,7 @@ class Row(Struct, gc=False):
     no_signal_ratio: Amount | None = None
     predicted_saving_likely_joules: Amount | None = None
     observed_busy_seconds: Amount | None = None
-    # These two are a total less other parts, so rounding can leave them just below 0.
+    # In a converted history these two are a total less its observed part, so rounding may take them below 0.
     tuned_busy_seconds: Change | None = None
     tuned_energy_joules: Change | None = None
     tuned_energy_ratio: float | None = None
