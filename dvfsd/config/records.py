@@ -86,9 +86,11 @@ class EngineNames(Struct, frozen=True):
     tokens: tuple[str, ...] = ()  # A counter of generated tokens.
     waiting: tuple[str, ...] = ()  # These two are gauges of requests.
     running: tuple[str, ...] = ()
-    steps: tuple[str, ...] = ()  # A counter of decode steps, where latencies move only when a request ends.
+    # A counter of decode steps. It shows the pace of an engine that records latency only when a request ends.
+    steps: tuple[str, ...] = ()
     repeating_labels: frozenset[str] = frozenset()  # Series that differ only in these repeat one figure.
-    subtotal_labels: frozenset[str] = frozenset()  # Its gauges give a total, and parts of it by these.
+    # Its gauges give a total, and also split it by these labels. Only the total counts.
+    subtotal_labels: frozenset[str] = frozenset()
     times_steps: bool = False  # Its time per token counts steps, however many tokens each one yields.
     digits: int | None = None  # The significant digits that it prints, if it rounds.
     sleeps: bool = False  # It can unload its model when idle, and a scrape would keep it awake.

@@ -28,7 +28,7 @@ STEP_POWER, TENSOR_POWER = Normal(0.7, 0.4), Normal(0.4, 0.2)
 class WorkPower(NamedTuple):
     """The power of a server's work with no cap."""
 
-    steps_w: float
+    steps_w: float  # What the card draws while it is busy with steps alone.
     tensor_w: float  # What Tensor Cores at their peak rate add. Prompts use them, and steps hardly do.
 
 
@@ -44,7 +44,8 @@ class ServedPoll(NamedTuple):
         """The mean power with no cap, given the busy share and the slowdown under the cap."""
         base, work = curve.watts(curve.baseline_mhz), busy / (1 + slowdown)
         uncapped_busy = work + self.refilled * (busy - work)
-        # Heat would hold the card below the clock at which its power was measured.
+        # `baseline_mhz` is set if heat would slow the card with no cap. The fitted power is then for too high
+        # a clock, so the work model's is used.
         if not self.power or curve.baseline_mhz:
             return uncapped_busy * base.busy + (1 - uncapped_busy) * base.idle
         work_s = curve.model.time.response.value(None, curve.amounts)
@@ -70,7 +71,8 @@ class ServerBaseline:
         self, curve: Curve, traffic: Traffic, load: Load, cap_mhz: int | None, seconds: float, busy: float
     ) -> ServedPoll:
         """Take in one poll. It must be given every poll, with a cap or without."""
-        if traffic is Traffic.PROMPTS:  # They add no steps, and gain nothing from a deep cap.
+        # A server that only reads prompts takes no steps and is not capped deeply, so the work model will do.
+        if traffic is Traffic.PROMPTS:
             return ServedPoll(None, 0.0)
         if cap_mhz and self._uncapped and not self._power:
             self._power = self._fitted(curve)
@@ -83,6 +85,7 @@ class ServerBaseline:
             Case(
                 terms=(work.busy_s, work.amounts.tensor),
                 target=work.energy_j - idle_w * (work.seconds - work.busy_s),
+                # A window counts as noisier the more its power swung.
                 size=work.seconds + (work.swing_w * SKEW_S / scatter_j) ** 2,
                 isolated=True,
             )

@@ -48,7 +48,7 @@ class Slowdown(NamedTuple):
     # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
     error: float
     margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
-    gap: float  # What a clock gap may still add, if the work is known to use the Tensor Cores.
+    gap: float  # What a clock gap may add to the mean. It is 0 without GPM, which shows Tensor Core work.
 
 
 class TimeModel:
@@ -72,6 +72,7 @@ class TimeModel:
         """The extra busy time that this work takes under one cap, as a share of its time under another."""
         growth, gap = self.response.growth(from_mhz, to_mhz, amounts), self._gap(from_mhz, to_mhz)
         cycles_share = self.shares(amounts).cycles
+        # The error of the counters of bytes. It bears on the share of the time that does not go to cycles.
         counter_sd = self.mix.rounding_s / (self.mix.busy_s or 1.0)
         if not self._expected.has_gpm:
             counter_sd = math.hypot(counter_sd, UTILIZATION_SD * growth.mean)
@@ -110,13 +111,13 @@ class TimeModel:
         """Regress the rows' busy time on these amounts.
 
         Amounts are seconds at the card's peak rate, so the prior gives the same weight to all that a counter
-        shows.
+        shows. `step_sd` is the share by which the time may jump as soon as a cap binds.
         """
         expected, mix, busy_s = self._expected, amounts_of(self.mix), self.mix.busy_s
         # Opaque work is counted in cycles at the top clock, so `per_cycle` is its prior weight. The other
         # amounts share the rest of the busy time.
         per_cycle, counted = expected.per_cycle, sum(mix) - mix.opaque
-        # A weight near 0 would make that amount free, so it is at least half of the time at the peak rate.
+        # A weight of 1 means work at the peak rate. One near 0 would make the work free, hence the floor.
         per_unit = max((busy_s - per_cycle * mix.opaque) / counted, 1 / 2) if counted else 1.0
         weights = [*[Normal(per_unit, WEIGHT_SD * per_unit)] * (len(mix) - 1), Normal(per_cycle, per_cycle)]
         regressors = list(map(Regressor, weights, expected.time_shapes(mix, busy_s), GROUPS))
@@ -138,7 +139,10 @@ class TimeModel:
 
     @cached_property
     def _cycles(self) -> Cycles:
-        """Without GPM, Tensor Core work shows only as opaque time, so any of that may be such work."""
+        """How much of the job's work is counted in cycles, and how much may be on the Tensor Cores.
+
+        Without GPM, Tensor Core work shows only as opaque time, so any of that may be such work.
+        """
         shares = self.shares(self.mix.amounts)
         if not self._expected.has_gpm:
             return Cycles(shares.cycles, 1.0, shares.opaque)

@@ -154,7 +154,8 @@ class HistoryReader:
     def _target_sums(self) -> dict[str, float]:
         """The observed energy of servers with a latency target, and its likely saving.
 
-        An hour that has the server in `compared_j`, as dvfsd once booked it, must not be counted twice.
+        The report shows this apart from `compared_j`, the observed energy with a prediction for each kind of
+        budget. Older histories count a server there too, so those hours are left out here.
         """
         observed_j, likely_j = self._query(
             "SELECT total(observed_j), total(predicted_likely_j) FROM server_hours "
@@ -267,7 +268,10 @@ class HistoryReader:
         self.other_runs = tuple(run_name(job_id, start) for key, start in starts.items() if key != chosen)
 
     def _starts(self, condition: str) -> dict[str, float]:
-        """The start of each run in the span, the earliest first. With no prolog, it is the first hour."""
+        """The start of each run in the span, the earliest first.
+
+        If Slurm's prolog script gave no start time, the run's first hour stands in.
+        """
         runs = self._query(
             "SELECT CAST(job AS TEXT), CAST(coalesce(start, first_hour, 0) AS REAL) FROM jobs "
             f"WHERE {condition} AND {_RAN_IN_SPAN} ORDER BY 2"

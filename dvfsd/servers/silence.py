@@ -95,11 +95,12 @@ class Watchdog:
         """The latency that this server cannot be expected to measure, if it only decodes or only prefills."""
         firsts, laters = _count(section, FIRST_TOKEN), _count(section, PER_TOKEN)
         if laters and not firsts:
+            # A page with no series of first tokens may just not publish it, so that alone is no excuse.
             labelled = any(value == "decode" for _, labels in section.timings for _, value in labels)
             return FIRST_TOKEN if _shows(section, FIRST_TOKEN) or labelled else None
         if any(each is PER_TOKEN for each, _ in change.timings) or not section.tokens:
             return None
-        if not change.tokens and not change.timings:
+        if not change.tokens and not change.timings:  # Nothing is new, so a prefill worker stays excused.
             return self.excused if self.excused is PER_TOKEN else None
         # A prefill worker's replies end with their first token.
         new_firsts = sum(timing.count for timing in change.timings.values())

@@ -45,7 +45,7 @@ class Account:
         # The two balances of the work that is no longer estimated afresh.
         self._settled_s = [-budget * RESERVE_S] * 2
         self._open: dict[int | None, Spent] = {}
-        self._reviewed_s = [0.0, 0.0]  # Those of the open work, as of the last review.
+        self._reviewed_s = [0.0, 0.0]  # The open work's two balances, as of the last review.
         self._unreviewed: dict[int | None, Spent] = {}
         self._estimator, self._changes, self._missed_s = estimator, estimator.changes, estimator.missed_s
 
@@ -65,6 +65,7 @@ class Account:
                 earning_s = spent.seconds - delay_s if self.slowdown_of is SlowdownOf.RUN_TIME else work_s
                 self._reviewed_s[which] += self.budget * earning_s - delay_s
         best_s, worst_s = map(add, self._settled_s, self._reviewed_s)
+        # Of the balances from the worst to the best, this is the one nearest to 0.
         balance_s = min(max(worst_s, 0.0), best_s)
         age_s = sum(spent.seconds for spent in self._open.values())
         horizon_s = max(horizon_s, HORIZON_AGE_SHARE * age_s)
@@ -80,6 +81,7 @@ class Account:
         kept = math.exp(-sum(spent.seconds for spent in self._unreviewed.values()) / MEMORY_S)
         if not is_same or estimator.changes != self._changes:
             kept = 0.0
+        # Delay that came to light only when the work changed is charged here, once.
         missed_s = estimator.missed_s - (self._missed_s if is_same else 0.0)
         self._settled_s = [
             min(settled_s + (1 - kept) * reviewed_s - missed_s, self.budget * DEPTH_S)
