@@ -63,6 +63,7 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
 
 def uninstall_service(config: ConfigOption = None, root: RootOption = None) -> None:
     """Stop and remove the service, and restore the GPUs. The configuration and the history are kept."""
+    # `--config` is accepted, but has no effect here.
     installed = root is None and (install.UNIT_FILE.exists() or install.is_packaged())
     live = installed and install.systemd_is_running()
     if root is None:

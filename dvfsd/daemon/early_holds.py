@@ -42,7 +42,8 @@ def leave_holds(directory: Path, holds: tuple[Hold, ...], now_s: float) -> None:
 def left_holds(directory: Path) -> dict[Path, tuple[Hold, ...]]:
     """The holds that commands have left, by folder. A folder that has no file yet is skipped."""
     found: dict[Path, tuple[Hold, ...]] = {}
-    if not os.access(f"{directory}/{LEFT_FOLDER}", os.F_OK):  # It is asked each second, and seldom there.
+    # A cheap test comes first, since the daemon calls this each second and the folder seldom exists.
+    if not os.access(f"{directory}/{LEFT_FOLDER}", os.F_OK):
         return found
     folder = directory / LEFT_FOLDER
     with suppress(OSError):

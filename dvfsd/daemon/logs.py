@@ -85,4 +85,4 @@ def logging_to_stderr() -> Iterator[None]:
     logging.getLogger().addHandler(output)
     logging.getLogger("dvfsd").setLevel(logging.INFO)
     yield
-    spool.drain()  # A process that replaces itself runs no exit handlers.
+    spool.drain()  # The daemon may restart by `exec`, which runs no exit handlers.

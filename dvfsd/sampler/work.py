@@ -4,8 +4,9 @@ A window is about a second of readings. Its amounts are bytes and cycles, in sec
 and busy time that no counter explains is opaque. Cards with GPM (NVML's fine counters) show each pipe and the
 DRAM. Other cards show only utilization.memory.
 
-A poll is one reading within the window. A dip is a poll in which utilization.memory falls well below its
-usual level, because other work broke in.
+A poll is one reading within the window. A kernel that only polls is one that spins while it waits, and so
+looks busy but does no work. A dip is a poll in which utilization.memory falls well below its usual level,
+because other work broke in.
 """
 
 import math
@@ -26,8 +27,8 @@ MIN_DRAM_SHARE = 0.02
 # utilization.memory is used only from this share of the busy time. Below it, one whole percent of the counter
 # is 5% of its reading, which is as much as the default slowdown budget.
 MIN_MEMORY_SHARE = 0.2
-# That limit falls with the clock, down to this share of it. Otherwise work that is just above the limit would
-# vanish from the counter whenever a cap slowed it, and only the readings with little slowdown would stay.
+# `MIN_MEMORY_SHARE` falls with the clock, down to this share of its value. Otherwise work that is just above
+# it would drop below it whenever a cap slowed the work, and only the windows with little slowdown would stay.
 KEPT_SHARE = 0.8
 # Work whose amounts add up to less than this share of its busy time may be a kernel that only polls.
 MIN_SIGNAL_SHARE = 0.05
@@ -67,7 +68,8 @@ def work_done(
     power_w = power_w or mean(each.power_w for each in readings)
     if not (settled and clocks_mhz and power_w):
         return None
-    # A transfer that overlaps other work keeps its pace, however slow that work gets.
+    # A link's bytes measure only communication work. A transfer that overlaps other work keeps its pace
+    # however slow that work gets, and so would hide the slowdown.
     link = link_share * seconds if work_class is WorkClass.COMMUNICATION else 0.0
     busy_pct = mean(each.util_gpu_pct for each in settled) or 0.0
     if gpm and gpm.graphics_pct is not None and not link:  # A copy engine alone shows no graphics activity.

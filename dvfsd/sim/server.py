@@ -135,10 +135,10 @@ class SimServer(Run):
 class SimSource:
     """Stands in for HTTP, so that a simulated node reaches no real server.
 
-    Several servers on the node share the page, as the data-parallel engines of one.
+    Several servers on the node share the page, as if they were one server's data-parallel engines.
     """
 
-    user_trusted = True
+    user_trusted = True  # The server's user may steer the GPUs of other jobs too.
 
     def __init__(self, world: World, server: Server) -> None:
         self._world = world

@@ -25,8 +25,8 @@ from dvfsd.gpu.records import Lever
 # to within a percentage point.
 KERNEL_CLOCKS = 20
 COMMAND_CLOCKS = 8  # A job is swept at only this many clocks, since each costs a whole run.
-# The ladder kernels are left out, since they lie between stream and fp32. So is gpu-to-host, which behaves
-# as host-to-gpu does.
+# The ladder-N kernels, which mix memory traffic with arithmetic, are left out since they lie between stream
+# and fp32. So is gpu-to-host, which behaves as host-to-gpu does.
 DEFAULT_KERNELS = ("fp16", "fp32", "fp64", "tensor", "stream", "host-to-gpu", "peer", "idle")
 
 

@@ -141,7 +141,8 @@ class Commands:
 
     def _add_holds(self, request: HoldRequest, owner_pid: int | None) -> list[str]:
         cards, job_id = self._loop.engine.cards, request.job_id
-        # A command must not be kept from running by a card that has yet to say who it is.
+        # A process's own hold may name a card that has yet to give its UUID, so that a slow card does not
+        # keep the process from running. The name is then kept as typed.
         unanswered = not cards or len(cards) < len(self._loop.pool.workers)
         named = self._uuids(request.gpus, keep_unknown=unanswered and request.own and not request.lend)
         uuids = self._gpus_of_job(job_id) if job_id else named or list(self._loop.engine.terms)
@@ -231,9 +232,9 @@ class Commands:
             return loop.engine.ledger.job(job_id), loop.engine.config
 
         job, config = loop.ask(account)
-        # Asking the history also writes to it, so no later crash can cost it a part of this job. The history
-        # has more than the ledger if an earlier daemon booked a part, and less only if its file was moved or
-        # lost since.
+        # `stored_job` first writes the ledger's latest sums to the history, so a later crash loses none of
+        # this job. The history then covers more of the job than the ledger if an earlier daemon saw a part
+        # of it, and less only if its file was moved or lost.
         stored = self._services.stored_job(Job(job_id, JobKind.SLURM), request.run if request else None)
         if stored and (job is None or stored.totals.seconds > job.totals.seconds):
             job = stored

@@ -3,6 +3,9 @@
 Each worker polls one GPU. A tick is a moment at which all of them poll, and the last to report rings the bell
 that wakes the loop. The loop then runs a cycle, which gives each GPU its orders. A GPU's condition is what
 its worker knows of failed writes and of other programs that set its clock.
+
+Times here are monotonic, but ticks are aligned to the wall clock, so that a job's nodes poll together. The
+wall clock's lead is that clock minus the monotonic one.
 """
 
 import time
@@ -17,7 +20,7 @@ from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S, SLOW_POLL_S
 
 MAX_UNREAD = 4096  # This many observations, which is 12 s of 64 GPUs, are kept for a stalled loop.
-CLOCK_STEP_S = 0.02  # The two clocks are read a moment apart, so a smaller change between them is no step.
+CLOCK_STEP_S = 0.02  # A smaller change in the lead is only the delay between reading the two clocks.
 PAUSE_S = 2 * SLOW_POLL_S  # Cycles are further apart than this only when the loop could not run.
 
 

@@ -1,4 +1,8 @@
-"""The adaptive policy's cap for one GPU, as a decision with its reason. `law.py` chooses that cap."""
+"""The adaptive policy's cap for one GPU, as a decision with its reason. `law.py` chooses that cap.
+
+The allowance is the slowdown that the job may have now. It is above the budget if the job has so far been
+delayed less than the budget permits, and below it if the job has been delayed more.
+"""
 
 from dvfsd.estimate.records import BaselineSource
 from dvfsd.gpu.records import FULL_SPEED, Setting
@@ -52,6 +56,7 @@ def _why_capped(law: Law, uuid: str, cap_mhz: int) -> tuple[Cause, str]:
             ", with a margin, because this work saturates the counter that would show a slowdown",
         )
     saving, slowdown = 1 - curve.energy_ratio(cap_mhz), likely_slowdown(curve, cap_mhz)
+    # A curve that comes from the card's profile is a prediction, and was not measured on this work.
     takes = "should take" if curve.source is BaselineSource.PROFILE else "takes"
     energy = f"{abs(saving):.0%} {'less' if saving > 0 else 'more'} energy"
     time = f"{slowdown:.1%} more {curve.slowdown_of.value.replace('_', ' ')}"
