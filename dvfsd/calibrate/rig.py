@@ -13,7 +13,7 @@ from dvfsd.gpu.records import Card
 class Tally(Struct, frozen=True):
     """The work finished so far, and when its last batch ended. Two tallies give an exact rate."""
 
-    work: float
+    work: float  # In the kernel's unit: FLOP or bytes.
     at_s: float
 
 
@@ -38,7 +38,7 @@ class RunnerFactory(Protocol):
 
 
 class Rig(Struct, frozen=True):
-    """A node to measure, with the time in which it runs."""
+    """A node to measure, with the means to tell the time and to wait. A simulated one has its own time."""
 
     driver: Driver
     runner: RunnerFactory

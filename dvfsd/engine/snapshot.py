@@ -64,16 +64,16 @@ class Health(Struct, frozen=True):
     config_valid: bool = True  # False after a reload was refused.
     driver_problem: str = ""
     detached: bool = False  # The driver is closed, for `dvfsd hold --detach`.
-    loop_lag_s: float = 0.0
+    loop_lag_s: float = 0.0  # How late the control loop runs.
     stalled: bool = False
     cycles: int = 0
     policy_errors: int = 0
     pending_restores: int = 0  # Journal entries that could not be undone yet.
     history_problem: str = ""
     history_losses: HistoryLosses = HistoryLosses()
-    lost_job_records: int = 0
+    lost_job_records: int = 0  # Those that a job's epilog could not add to jobs.jsonl.
     pods_problem: str = ""  # Why the Kubernetes API cannot be followed.
-    schedule: str = ""  # The window in force.
+    schedule: str = ""  # The name of the configured time window that is in force, if any.
     unopened_gpus: Mapping[int, str] = {}  # By index, the problem of each GPU that has never answered.
 
 

@@ -78,8 +78,8 @@ def resolve_terms(
         hold=next(filter(None, [base.hold, *standing, *temporary]), ""),
         # A GPU that only a standing hold keeps untuned gets a prediction of what tuning would save.
         untuned_by_choice=any(standing) and not (any(temporary) or no_forecast),
-        # GPUs with the same team share one slowdown account. The sync key is the same on all of a job's
-        # nodes.
+        # GPUs with the same team share one slowdown budget. Nodes with the same sync key lift their caps at
+        # the same moments, to measure a job that spans them.
         team=lead.job.id if lead else "",
         sync_key=_cluster_wide_id(lead) or config.sync_group,
         spans_nodes=any(tenant.request.spans_nodes for tenant in occupancy.tenants if tenant.request),
@@ -105,8 +105,8 @@ def with_targets(terms: Terms, config: Config, occupancy: Occupancy, served: Seq
     if terms.mode is not Mode.OBSERVE:
         terms = replace(terms, clock_floor=tightest.floor, policy=PolicyName.ADAPTIVE)
     if _has_other_work(config, occupancy, served):
-        # The budget stays, and the GPU is modelled as any job's: a lower clock makes its work take longer,
-        # and no room under the target is counted on.
+        # The budget stays, and the GPU is modelled as any job's. `CLOSED_LOOP` says that a lower clock makes
+        # its work take longer, and `used=1.0` that no room is known to be left under the target.
         return replace(terms, serving=Serving(Traffic.CLOSED_LOOP, used=1.0))
     # With `REPLIES`, requests arrive whatever the server's speed, and each is answered token by token.
     profile = _without_floors(terms, config) if tightest.serving.traffic is Traffic.REPLIES else terms.profile

@@ -6,7 +6,7 @@ An amount a is one kind of work, such as bytes of DRAM traffic or Tensor Core cy
 much of y one unit of it takes with no cap. x is the *stretch*: the uncapped clock over the capped one, less
 1. The profile is the set of curves that the card's model is expected to follow, and `shape` is what it
 expects under a cap. So the slope v, the bends u and the step are the job's departures from the profile, and
-their priors centre on 0.
+their priors centre on 0. They are relative: each is multiplied by the mean of w's prior.
 """
 
 import math
@@ -75,9 +75,9 @@ class Response:
             for group in sorted({each.group for each in regressors})
         ]
         self._bases: dict[int | None, _Basis] = {}
-        # Noise that grows with the amounts makes each cap's fitted total equal its measured total, so that
-        # noise in the counters does not flatten the curve. Points with no cap lie far apart in time, and so
-        # count as independent, while capped ones follow each other.
+        # Each point's variance is taken to grow with its amounts. As in a ratio estimator, each cap's fitted
+        # total then equals its measured total, so noise in the amounts does not flatten the curve. Points
+        # with no cap lie far apart in time, and so count as independent, while capped ones follow each other.
         cases = [
             Case(self._terms(each.cap_mhz, each.amounts), each.value, each.size, isolated=not each.cap_mhz)
             for each in points

@@ -61,7 +61,7 @@ class Totals(Struct, frozen=True):
     # saving and the delay, and none of the observed time.
     tuned_j: float = 0.0
     tuned_busy_s: float = 0.0
-    control_s: float = 0.0  # The time in mode control, whether tuned or held.
+    control_s: float = 0.0  # The time in mode control, whether tuned or held at full speed.
     host_delay_j: float = 0.0  # What the host drew during added_run_s, at the watts configured then.
     gap_s: float = 0.0  # Time with no readings, which is no part of `seconds`.
     # These six cover only the work whose budget was of run time.
@@ -121,7 +121,7 @@ class Totals(Struct, frozen=True):
 
 
 class Answers(Struct, frozen=True):
-    """What an inference server delivered, in the time for which its page could be read."""
+    """What an inference server delivered, in the time for which its metrics could be read."""
 
     tokens: float = 0.0  # The tokens that it generated.
     token_energy_joules: float = 0.0  # What its GPUs used in that time.
@@ -140,7 +140,7 @@ ANSWERS = Answers.__struct_fields__
 
 
 def joined(earlier: Mapping[str, Answers], later: Mapping[str, Answers]) -> Mapping[str, Answers]:
-    """Add up the answers of the same servers."""
+    """Add up the answers by server. Both mappings must have the same servers."""
     return {name: answers + earlier[name] for name, answers in later.items()}
 
 
@@ -155,9 +155,9 @@ class JobSnapshot(Struct, frozen=True):
 class HistoryLosses(Struct, frozen=True):
     """What history has not kept, since the daemon's start."""
 
-    lost_j: float = 0.0
+    lost_j: float = 0.0  # The energy that found no room while it waited to be written, or whose file is gone.
     pruned_j: float = 0.0  # The energy that was dropped for being older than history_days.
-    merged_entries: int = 0  # Their energy was kept, without its cap or its job.
+    merged_entries: int = 0  # Entries that lost their cap or job for lack of room, but kept their energy.
 
     def __add__(self, other: "HistoryLosses") -> "HistoryLosses":
         return HistoryLosses(

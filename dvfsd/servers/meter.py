@@ -75,7 +75,8 @@ class Meter:
                 # multiplied by the tokens per request.
                 lag_s = max(lag_s, timing.seconds / timing.count * tokens.get(labels, 0.0) / timing.count)
             elif (FIRST_TOKEN, labels) in section.timings:
-                # With speculative decoding, a step yields several tokens.
+                # This engine counts steps, which yield several tokens under speculative decoding. So divide
+                # the time among the tokens instead, leaving out each request's first.
                 later = tokens.get(labels, 0.0) - timings.get((FIRST_TOKEN, labels), Timing()).count
                 timings[latency, labels] = Timing(timing.seconds, max(timing.count, later))
         timed = {labels for latency, labels in timings if latency is PER_TOKEN}
@@ -85,7 +86,10 @@ class Meter:
         return Change(timings, tokens, dict(self._lateness(last)), lag_s)
 
     def _lateness(self, last: Section) -> Iterator[tuple[tuple[Percentile, Labels], Lateness]]:
-        """For each percentile target and stream, count the new requests or tokens above each edge."""
+        """For each percentile target and stream, count the new requests or tokens above each edge.
+
+        Each edge is given as a multiple of the highest one that is within the target.
+        """
         section = self._last
         for target, ((latency, labels), buckets) in product(self._percentiles, section.buckets.items()):
             if latency is not target.latency:

@@ -137,7 +137,10 @@ def write_results(
 
 
 def _with_fixed_clock(work_class: WorkClass, fitted: ClassFit) -> ClassFit:
-    """Where no cap saves energy, name the top clock. Otherwise the shipped profile's cap would apply."""
+    """Where no cap saves energy, name the top clock. Otherwise the shipped profile's cap would apply.
+
+    Unknown work needs no entry, since no fit and no shipped profile gives it a fixed clock.
+    """
     if fitted.fixed_mhz or work_class is WorkClass.UNKNOWN:
         return fitted
     return replace(fitted, fixed_mhz=fitted.curve[-1].sm_mhz)

@@ -19,7 +19,8 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed
     """The next probe clock that has never been tried and might fit the budget.
 
     If there is none, a reference is followed by one more look at the lowest clock that is in doubt.
-    `has_probed` says whether there has been a probe since that reference.
+    `has_probed` says whether there has been a probe since that reference. `kept_mhz` is the cap that the GPU
+    keeps between probes, if any. Only clocks below that, and below the work's own clock, are probed.
     """
     curve = gpu.estimator.curve
     candidates = [
@@ -36,7 +37,8 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed
         return None
     if kept_mhz is None:  # A few noisy seconds must not rule out every cap for good.
         return max(candidates, default=None)
-    # How much a saturated counter hides depends on where it comes unstuck, which a probe may have missed.
+    # While utilization.memory is stuck at 100, it can hide slowdown. How much depends on the clock at which
+    # it comes unstuck, so go back to any clock whose probe met too little DRAM traffic to tell.
     if curve.saturated_share and (missed := set(hopeful) - curve.model.saturated_shares.keys()):
         return max(missed)
     doubts = ((mhz, likely_slowdown(curve, mhz) - lower_slowdown(curve, mhz)) for mhz in hopeful)
@@ -44,7 +46,10 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed
 
 
 def probe_clocks_mhz(gpu: Tracked, budget: float, spacing: float = 1.0) -> list[int]:
-    """The clocks to probe, from the top down to the profile's minimum, and so the same on every node."""
+    """The clocks to probe, from the top down to the profile's minimum, and so the same on every node.
+
+    `spacing` multiplies the gap between them.
+    """
     clocks, lowest_mhz = gpu.terms.card.clocks_mhz, floor_mhz(gpu.terms, gpu.watch.classes)
     candidates = [clocks[-1]]
     for mhz, next_mhz in pairwise((*reversed(clocks[:-1]), 0)):

@@ -55,7 +55,7 @@ REACH = 0.15
 STEPS = 25  # The floor is rounded up to one of this many equal steps of the top clock.
 DWELL_S = 2.0  # The floor stays this long before it falls, so that not every scrape writes the clock.
 # Among several queues, one or another has a burst much of the time, which would keep the floor at its peaks.
-# Such a server stays at a height, and remembers a burst, for only this share of the time.
+# So for such a server, `DWELL_S` and `BURST_FADE_S` are multiplied by this.
 SEVERAL_QUEUES_PATIENCE = 0.5
 MISSED_S = 5.0  # After this long at full speed, a missed target is no longer the cap's doing.
 
