@@ -180,7 +180,8 @@ def _fields(node: yaml.Node, record: type[msgspec.Struct], key: str) -> dict[str
     known = {field.name: field for field in msgspec.structs.fields(record)}
     entries = _entries(node, Annotated[str, str.lower], key)
     fields = {}
-    # The format comes first, since a newer one explains any key that is unknown here.
+    # A profile's `format` key, its version, is read first. A file that is too new then says so, and is not
+    # refused for some key that is unknown here.
     for name, (at, value) in sorted(entries.items(), key=lambda entry: entry[0] != "format"):
         if name not in known:
             raise _NodeError(at, key, f"the key {quoted(at.value)} is unknown. {suggest(name, known)}")

@@ -50,7 +50,8 @@ def load_config(path: Path | None, defaults: Config = DEFAULTS) -> Config:
 def _is_closed(file: Path) -> bool:
     """Whether this is an ordinary user who may not read the file.
 
-    Root must never take a file that it cannot read for one that is private.
+    Such a user's commands go on with the defaults. Root's must fail instead, or the daemon would ignore
+    the file.
     """
     return os.geteuid() != 0 and os.access(file, os.F_OK) and not os.access(file, os.R_OK)
 
@@ -73,7 +74,8 @@ def _readable(value: Any, key: str = "") -> Any:
         return {name: _readable(item, key if key in tuple(Latency) else name) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_readable(item) for item in value]
-    if not isinstance(value, int | float):  # A pod's label may have any name, but its value is text.
+    # Only numbers get a unit. That spares a pod's label that has the name of one of the keys below.
+    if not isinstance(value, int | float):
         return value
     if key in tuple(Latency):
         return format_latency(value)

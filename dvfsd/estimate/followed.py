@@ -22,8 +22,8 @@ from dvfsd.sampler.work import DIP_DEPTH
 WINDOWS = 12
 # A kind is followed only if it has this share of those windows. A rarer one may be a false reading.
 COMMON_SHARE = 0.3
-# With GPM, work is of another kind only if its rate is below this share of the followed kind's. That is lax,
-# since each pipe has a weight of its own.
+# With GPM, two rates are of different kinds only if the lower is below this share of the higher. The limit
+# can be so wide because the model gives each pipe a weight of its own, and so fits different mixes of them.
 MIN_GPM_RATIO = 0.4
 # Once this share of the recent windows are of another kind, the job has phases. A window that holds a little
 # of the other kind would then pass for a slowdown, so its rate must be close to the kind's latest ones.
@@ -43,6 +43,7 @@ class FollowedKind(Struct, frozen=True):
         rates = (*self.rates, rate)[-WINDOWS:]
         # The highest rate that `COMMON_SHARE` of the windows reach, and at least two if there are two.
         top_rate = sorted(rates)[-max(round(COMMON_SHARE * len(rates)), 2) :][0]
+        # While the kind stays the same, so does its rate.
         same = math.isclose(top_rate, self.top_rate, rel_tol=1 - ratio)
         return replace(self, top_rate=self.top_rate if same else top_rate, rates=rates)
 

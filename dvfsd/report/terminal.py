@@ -44,7 +44,7 @@ def _paragraphs(report: Report) -> Iterator[str]:
 def _tables(report: Report) -> Iterator[str]:
     for by, found in report.tables.items():
         rows = list(found)
-        # The servers have only a part of the total, and the total has no tokens.
+        # Servers get no total row: the total covers other work too, and has no figures for their tokens.
         shown = rows if by is By.SERVER else [*rows, report.total]
         if shown:
             yield _table(report, GROUPINGS[by].title, shown, wording.columns(report, rows, by))

@@ -52,13 +52,14 @@ class WorkDone(Struct, frozen=True):
     energy_j: float
     clocks_mhz: tuple[int, ...]  # The SM clock at each poll that found the GPU working.
     throttles: frozenset[str]
-    busy_cycles: float  # All of the busy time, as an amount.
+    busy_cycles: float  # The busy time, scaled to the seconds that its cycles would take at the top clock.
     amounts: Amounts
     bytes_only: Amounts  # The same work without its cycles, unless it moved too few bytes to measure it by.
     from_gpm: bool = False
-    flops: float = 0.0  # The part of the arithmetic that is floating-point, and so is never polling.
+    flops: float = 0.0  # The floating-point part of the arithmetic. Busy-waiting for a peer adds none.
     swing_w: float = 0.0  # How far the power moved between its polls, beyond the ripple of steady work.
-    # These describe utilization.memory, where there is no GPM.
+    # These describe utilization.memory, where there is no GPM. That counter dips when other work breaks into
+    # memory-bound work.
     steady_rate: float | None = None  # The DRAM amount in a busy second, outside the counter's dips.
     rounding: float = 0.0  # The relative error of a reading that rests on one whole percent.
     saturated_share: float = 0.0  # The share of the busy time in which the counter was stuck at 100.
@@ -94,7 +95,7 @@ class Observation(Struct, frozen=True):
     use_by_job: Mapping[Job, float] | None = None
     awaits_use: bool = False  # A later poll will say who did this interval's work.
     pids: frozenset[int] = frozenset()  # The pids of those jobs' processes, as last listed.
-    graphics: bool = False
+    graphics: bool = False  # Whether some of the work may be graphics.
     busy_share: float | None = None
     work: WorkDone | None = None  # The window of about a second that this poll ends, if it ends one.
     doubt: str = ""  # Why the counters cannot be believed just now, if they contradict each other.

@@ -129,6 +129,7 @@ class Worker:
             return self.step
         self._close_step()
         controls = partial(self._driver.controls, self.index)
+        # The card's counts of clock changes and failed writes go on from where its last step left them.
         earlier = self._exchange.conditions.get(gpu.card.uuid, Condition())
         self.step = GpuStep(gpu, self._identify, controls, self._journal, time.monotonic, earlier)
         return self.step

@@ -20,8 +20,8 @@ HORIZON_S = 200.0
 # A node answers for the delay that other nodes seem to cause only beyond this share of the budget. Less is
 # mostly the noise in its own references.
 EXCUSED_SHARE = 0.15
-# The job passes every probe clock above its cap after each reference, so its probe clocks are this many times
-# as far apart as one node's.
+# After each reference the job probes every probe clock down to its cap. To make those fewer, they are this
+# many times as far apart as for a job on one node.
 SPACING_FACTOR = 1.5
 # A probe clock that is at most this share above the kept cap measures that cap well enough.
 NEAR_SHARE = 0.01
@@ -36,8 +36,9 @@ STEPS_WITHOUT_GPM = 2
 def charges(by_others: float, budget: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
     """The least and the most that the job was slowed while this node had this cap.
 
-    `by_others` is the slowdown that other nodes seem to cause. A surplus that is only likely may be one that
-    they have spent, and a debt that is only possible would raise this node's cap for nothing.
+    `by_others` is the slowdown that other nodes seem to cause. The account lowers the cap only if it has a
+    surplus even when charged the most, since other nodes may have spent it. It raises the cap only if it is
+    in debt even when charged the least, since the debt may be noise.
     """
     scale, beyond_noise = busy_share_of_measure(curve), max(by_others - EXCUSED_SHARE * budget, 0.0)
     return (

@@ -5,7 +5,10 @@ teaches the model, only if no other cap can be to blame: in a reference that all
 probe, or while it has the largest share of a job that is on this node alone.
 
 A reference is a moment with no cap, and a probe is a moment at a trial clock. A GPU's share is how much of
-the job's work it does, and GPUs of one model with equal shares form a group.
+the job's work it does, and GPUs of one model with equal shares form a group. A tuned GPU is one whose cap
+dvfsd sets, and an untuned one is only watched.
+
+The wall clock is divided into rounds. Each has one slot, in which all of a job's nodes can take a reference.
 """
 
 import math
@@ -80,12 +83,14 @@ class Team:
         if len(tuned) + len(untuned) > 1:
             self._loads.note(tuned, untuned)
         watches = (gpu.watch for gpu in (*tuned.values(), *untuned.values()))
+        # A GPU with no process is left out, so that only the others say how long the job has been idle.
         self.idle_s = min(math.inf if watch.latest.jobs == () else watch.idle_s for watch in watches)
 
     def shares_round(self, number: int) -> bool:
         """Whether any other nodes of the job are sure to take a reference in this round.
 
-        A job that ran before the daemon did is of unknown age, so they may be skipping rounds already.
+        A job that is known to span nodes skips no round for its age. Any other may still have nodes that
+        are not known here. If it ran before the daemon did, it may be old enough for them to skip rounds.
         """
         return self._saw_start or self.spans_nodes or number % MATURE_ROUNDS == 0
 
@@ -100,6 +105,7 @@ class Team:
         grouped = {uuid for group in self._groups for uuid in group}
         if loads.windows >= UNEQUAL_WINDOWS or grouped != self.tuned.keys():
             self._form_groups()
+        # The shares have turned out to be equal, so what was measured as waiting for a peer was chance.
         if len(self.tuned) > 1 and not were_equal and all(map(self.is_among_equals, self.tuned)):
             for gpu in self.tuned.values():
                 forget_waits(gpu.estimator)
@@ -108,7 +114,8 @@ class Team:
         loads = self._loads
         self._groups = []
         for uuid in sorted(self.tuned, key=loads.of, reverse=True):
-            # It takes a clear difference to leave the pace setters, since that loosens a GPU's safeguards.
+            # A GPU leaves the first group, which sets the pace, only if its share is clearly smaller, since
+            # leaving loosens its safeguards. To leave any other group, it need only seem smaller.
             fits = (
                 group
                 for group in self._groups
@@ -185,7 +192,8 @@ class Team:
         gpu = self.tuned[uuid]
         if self.spans_nodes:
             return nodes.common_probe_mhz(gpu, budget, kept_mhz, step)
-        # A GPU that waits starts at the top, which costs nothing and gives it a cap while others probe.
+        # A GPU that waits for another starts at the highest probe clock. That costs nothing, and gives it a
+        # measured cap to keep while others probe.
         is_new = self.may_wait(uuid) and not gpu.estimator.model.measured_mhz
         return next_probe_mhz(gpu, budget, None if is_new else kept_mhz, has_probed)
 
@@ -231,7 +239,8 @@ class Team:
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
 
-        One that spins while it waits looks busy. Its slack shows as a cap that the slowest could not bear.
+        A GPU that busy-waits looks fully busy, so slack is judged by the caps. The GPU whose cap lowers its
+        clock least is taken for the slowest, and one whose cap goes clearly deeper has slack.
         """
         stretches = {peer: gpu.estimator.model.stretch(caps_mhz[peer]) for peer, gpu in self.tuned.items()}
         slowest = min(stretches, key=stretches.__getitem__)
