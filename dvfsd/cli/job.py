@@ -27,7 +27,8 @@ from dvfsd.jobs.slurm import environment
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.ledger.job_record import append_record, job_record
 
-# This and the deadline for the cards add up to less than 30 s, when the epilog script kills the command.
+# How long to wait for the driver when undoing a dead daemon's settings. With `restore.DEADLINE_S` for the
+# cards, it stays under the 30 s after which the epilog script kills the command.
 CONNECT_DEADLINE_S = 20.0
 
 job = command_group("Tell the daemon of a Slurm job, from a prolog or epilog.")
@@ -38,7 +39,7 @@ def start(config: ConfigOption = None) -> None:
     """Announce the job in Slurm's environment variables, with its GPUs and its user's choice."""
     announcement = environment.announce(os.environ, time.time())
     # Announce at once, so that a slow controller cannot lose the user's choice. The time limit is left out
-    # until the controller has confirmed it.
+    # until the controller has confirmed it, since backfill may have given the prolog one that is too short.
     early = replace(announcement, end_wall_s=None)
     saved = _announce(early)
     # An empty allocation means that the job has no GPUs here.
@@ -49,8 +50,11 @@ def start(config: ConfigOption = None) -> None:
     except DvfsdError as error:
         if "SLURM_JOB_END_TIME" not in os.environ:
             raise
-        warn(str(error))  # A limit that is too short costs some saving. Having none could cost the job.
-    # A short job may be over before a busy controller answers.
+        # Use the prolog's limit. A job near its limit gets full speed, so one that is too short only costs
+        # some saving. With none, a slowed job could run out of time.
+        warn(str(error))
+    # A short job may be over before a busy controller answers. Its epilog has then removed the saved
+    # announcement, and it must not be announced again.
     if not saved or store.is_current(early):
         _announce(announcement)
 
@@ -78,7 +82,7 @@ def end(config: ConfigOption = None, json: JsonOption = False) -> None:
             request(RecordLostRequest(job_id, str(error)), Done)
         raise
     finally:
-        print_json(record)  # This comes last, since a full standard output ends the command.
+        print_json(record)  # This comes last, since a failure to print ends the command.
 
 
 def _had_gpus(announcement: Announcement | None, ended: JobEnded) -> bool:

@@ -126,8 +126,8 @@ class ServerTarget(Struct, frozen=True):
     time_per_token: Seconds | dict[Statistic, Seconds] | None = None  # A bare value is a mean.
     time_to_first_token: Seconds | dict[Statistic, Seconds] | None = None
     match: tuple[Match, ...] = ()  # If empty, the GPUs are those of the job that listens on the url's port.
-    key_file: AbsolutePath | None = None
-    user: str | None = None
+    key_file: AbsolutePath | None = None  # Holds the server's API key.
+    user: str | None = None  # Who runs the server. A stranger's process on its port is refused.
     engine: ServerEngine | None = None
     name: str | None = None
 
@@ -232,7 +232,8 @@ class Config(Struct, frozen=True):
     min_clocks_mhz: dict[WorkClass, Megahertz] = {}
     gpu_power_budget_watts: LimitWatts | None = None
     power_groups: tuple[PowerGroup, ...] = ()
-    # For a job with no cluster-wide id, nodes in the same group lift their caps together to measure it.
+    # A job that spans nodes is measured by lifting their caps at the same moments. If it has no cluster-wide
+    # id, the nodes with the same sync_group do that together.
     sync_group: str = "default"
     listen: Annotated[str, values.parse_listen] = "127.0.0.1:19480"
     state_dir: AbsolutePath = Path("/var/lib/dvfsd")
@@ -245,7 +246,7 @@ class Config(Struct, frozen=True):
     timezone: Annotated[str, values.parse_timezone] | None = None  # The node's own by default.
     history_days: Annotated[int, values.whole_number(1, 36_500, "days")] = 400
     price_per_kwh: Annotated[float, values.number(0, 1_000_000)] | None = None
-    currency: Annotated[str, str] = ""
+    currency: Annotated[str, str] = ""  # Taken as written. A plain `str` is a name, which may not be empty.
     co2_grams_per_kwh: Annotated[float, values.number(0, 5_000, "g")] | None = None
 
     def __post_init__(self) -> None:
@@ -268,6 +269,7 @@ def _check_servers(servers: tuple[ServerTarget, ...]) -> None:
             raise InputError(
                 f"servers: {entry.url} has no target. Add time_per_token or time_to_first_token."
             )
+        # One file may serve many nodes, so a url may come again in an entry for other hosts.
         hosts = frozenset(match.hostname for match in entry.match if match.hostname)
         if (entry.url, hosts) in seen:
             raise InputError(f"servers: {entry.url} is repeated. Give its targets and GPUs in one entry.")

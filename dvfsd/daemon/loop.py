@@ -171,7 +171,7 @@ class Loop:
         exchange.loop_bell.wait(due_s + GRACE_S - time.monotonic())
         while self._events:
             self._events.popleft()()
-        # A cycle runs once every awaited worker has polled, or else when the grace period is over.
+        # A cycle runs once every worker that is well has polled, or else when the grace period is over.
         if time.monotonic() >= due_s + (GRACE_S if exchange.awaited else 0):
             self._lag_s = time.monotonic() - due_s
             self._cycle()
@@ -241,6 +241,8 @@ class Loop:
         opening = (
             "" if workers or pool.detached or self._detached else "the NVIDIA driver has not answered yet."
         )
+        # A restore is pending where a worker's undo failed, and on each orphan, which is a GPU with settings
+        # that no live process answers for.
         failed_undos = sum(step.undo_pending for worker in workers if (step := worker.step))
         known = {card.index for card in self._cards.values()}
         return replace(

@@ -83,8 +83,11 @@ ADDITIONS: dict[int, tuple[Addition, ...]] = {
     ),
     2: (
         NewColumn(SUM_TABLES, "predicted_likely_j"),
+        # The observed energy whose predicted saving has only a range, and no likely value.
         NewColumn(SUM_TABLES, "range_only_j", earlier="observed_j"),
-        # Format 1 does not tell held time from tuned time, and only a cap shows that the mode was control.
+        # Time in mode control is tuned if dvfsd chose the clock, and held if full speed was demanded.
+        # Format 1 does not tell them apart, so all time outside mode observe is presumed tuned. Only its
+        # capped time is sure to have been in mode control.
         NewColumn(SUM_TABLES, "tuned_j", earlier="energy_j - observed_j"),
         NewColumn(SUM_TABLES, "presumed_tuned_j", earlier="energy_j - observed_j"),
         NewColumn(SUM_TABLES, "tuned_busy_s", earlier="busy_s - observed_busy_s"),

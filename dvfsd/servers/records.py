@@ -19,7 +19,7 @@ from dvfsd.jobs.records import Job
 class Demand(Struct, frozen=True):
     """What a server's reader needs to know of its GPUs."""
 
-    urgent: bool = False  # Its readings set a clock.
+    urgent: bool = False  # The server's readings set their clocks, so it is scraped more often.
     busy: bool = False  # They have work that no other server accounts for.
     idle: bool = False  # They have had no work at all for a while.
     pids: frozenset[int] = frozenset()  # The pids of the processes on all of the node's GPUs.
@@ -42,9 +42,9 @@ class Lateness(Struct, frozen=True):
     """Requests or tokens, counted against the highest bucket edge that is within a percentile's target."""
 
     count: float = 0.0
-    # By ascending edge, the count above it. Each edge is given as a multiple of the target's.
+    # By ascending edge, the count above it. Each edge is given as a multiple of `edge_s`.
     over: Mapping[float, float] = {}
-    edge_s: float = 0.0
+    edge_s: float = 0.0  # The target's own edge.
 
     @property
     def late(self) -> float:
@@ -77,11 +77,11 @@ class ServerReading(Struct, frozen=True):
     end_s: float
     problem: str = ""  # Why there are no figures, and the fix.
     unmeasured: str = ""  # Why the figures that there are cannot show whether a target holds, and the fix.
-    unloaded: bool = False  # Its router has not loaded its model, so it has neither work nor figures.
+    unloaded: bool = False  # llama.cpp's router has not loaded the model, so there is no work or figure.
     engine: str = ""
     models: frozenset[str] = frozenset()  # As the page names them.
     listener: Job | None = None
-    family: frozenset[int] = frozenset()  # Those of the demand's processes that the listener started.
+    family: frozenset[int] = frozenset()  # Those of `Demand.pids` that the listener started.
     user_trusted: bool = True  # If the listener's user is not trusted, it may steer only its own job's GPUs.
     tokens: float = 0.0  # The tokens that it generated.
     running: float = 0.0  # The requests that were running at the end.

@@ -152,7 +152,11 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
 
 
 def _target_replaces_budget(gpu: GpuSnapshot) -> bool:
-    """An observed GPU keeps its budget in its terms, but its prediction goes by the latency target."""
+    """Whether a server's latency target limits the GPU's slowdown in place of its budget.
+
+    In mode control, the engine has then made the budget infinite. An observed GPU keeps its budget, and only
+    its prediction goes by the target.
+    """
     terms = gpu.terms
     predicted_by_target = terms.mode is Mode.OBSERVE and not terms.latency_sensitive
     return terms.serving is not None and (predicted_by_target or terms.slowdown_budget == math.inf)

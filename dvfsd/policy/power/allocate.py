@@ -20,7 +20,7 @@ GRAIN_W = 5.0  # Watts are handed out in pieces of this size.
 
 
 class Constraints(Struct, frozen=True):
-    """What a plan must fit. A change to it cannot wait for the next plan."""
+    """What a plan must fit. Plans are made every few seconds, and at once when this changes."""
 
     budgets: tuple[PowerBudget, ...] = ()
     ranges_w: Mapping[str, tuple[float, float]] = {}  # The least and the most that each card can be given.

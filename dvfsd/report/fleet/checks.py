@@ -169,9 +169,8 @@ def _hours_that_disagree(nodes: Sequence[Node]) -> Iterator[str]:
     for asker in nodes:
         period = asker.report.period
         if period and period.since and period.until:
-            last = (
-                period.until + PERIOD_TOLERANCE
-            )  # Where midnight is not on the hour, the last hour runs past it.
+            # In a time zone whose midnight is not on a UTC hour, the last hour runs past the period's end.
+            last = period.until + PERIOD_TOLERANCE
             if outside := [each.node for each in covered if each.since < period.since or each.until > last]:
                 yield (
                     f"They are for different periods: {_asked_for(asker.report)} in {asker.path}, "
