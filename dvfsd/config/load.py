@@ -50,8 +50,7 @@ def load_config(path: Path | None, defaults: Config = DEFAULTS) -> Config:
 def _is_closed(file: Path) -> bool:
     """Whether this is an ordinary user who may not read the file.
 
-    Such a user's commands go on with the defaults. Root's must fail instead, or the daemon would ignore
-    the file.
+    Many commands then go on with the defaults. For root, a file that cannot be read must stay an error.
     """
     return os.geteuid() != 0 and os.access(file, os.F_OK) and not os.access(file, os.R_OK)
 
