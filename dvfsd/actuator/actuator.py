@@ -202,7 +202,7 @@ class Actuator:
     def _lock_memory(self, memory_mhz: int) -> None:
         """Lock the memory clock for deep idle, unless that could erase or mask somebody else's lock.
 
-        A card that refuses this lock is tuned as before, so the refusal is recorded and not raised.
+        A card that refuses this lock can still use its other levers, so the refusal is recorded, not raised.
         """
         lever = Lever.MEMORY_LOCK
         if lever in self._entries or lever in self.refusals or self.other_owner:
@@ -237,8 +237,8 @@ class Actuator:
             if cap_mhz is not None:
                 raise DvfsdError(f"GPU {self._card.index} has no lever for its clock. See `dvfsd doctor`.")
             return
-        # A lock that may not be dvfsd's is neither moved nor reset. Only a lock needs this care, since the
-        # other levers can be read to see whose they are.
+        # A lock that may not be dvfsd's is left alone until `close`, which does reset it. Only a lock needs
+        # this care, since the other levers can be read to see whose they are.
         if self._lever is Lever.LOCKED_CLOCKS and self._owner.lock is Lock.UNSURE and not self._closed:
             return
         # `problem` is set once another owner is confirmed, and lifts any cap. `suspect` only says that the
@@ -251,7 +251,8 @@ class Actuator:
             self._steer(self._lever, cap_mhz)
         except DvfsdError:
             if cap_mhz is not None:
-                with suppress(DvfsdError):  # The cap that stays in force may be far too low.
+                # The new cap failed. The old one is lifted, since it may be far too low for the work.
+                with suppress(DvfsdError):
                     self._undo(self._lever)
             raise
 

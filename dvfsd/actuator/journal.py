@@ -108,7 +108,10 @@ class Journal:
 
     @contextmanager
     def keeping(self, uuid: str) -> Iterator[None]:
-        """Keep a card's claim for this journal's own actuators, also while they leave it at full speed."""
+        """Hold a card's claim for the whole block, and share it with the actuators that use this journal.
+
+        An actuator by itself gives up its claim whenever the card is back at full speed.
+        """
         with self.claim(uuid) as self._kept[uuid]:
             try:
                 yield

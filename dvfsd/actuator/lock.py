@@ -23,7 +23,7 @@ def try_lock(path: Path) -> BinaryIO | None:
     reading, and one that cannot even be created counts as free, since nobody can have locked it.
     """
     try:
-        # Whoever can open the file can lock it, and so keep dvfsd from starting or restoring.
+        # The mode is 0600, since anyone who could open the file could lock it and so block dvfsd.
         file = os.fdopen(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb", buffering=0)
     except OSError:
         if os.path.lexists(path):

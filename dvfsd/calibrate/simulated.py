@@ -35,7 +35,11 @@ def simulated_rig(name: str) -> Rig:
 
 
 def second_reader(node: SimNode, card: Card) -> SimGpu:
-    """The GPU as another process sees it. Sharing one reader would cut both sides' GPM windows short."""
+    """The GPU as another process sees it.
+
+    GPM, NVML's set of fine counters, covers the time since a reader's last read. Two users of one reader
+    would cut each other's windows short.
+    """
     return SimGpu(node.world, node.cards[card.index], Random(f"{card.uuid} again"))
 
 

@@ -29,7 +29,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
     as_json: JsonOption = False,
     simulated: SimulatedOption = False,
-    config: ConfigOption = None,
+    config: ConfigOption = None,  # Accepted but not read. The status comes from the daemon.
 ) -> None:
     """Show each GPU's class, clock, watts, saving and slowdown, and the reason for its clock."""
     ask = partial(request, StatusRequest(), Status, simulated=simulated or None)

@@ -32,7 +32,7 @@ class Batching(Struct, frozen=True):
     prompt_token_s: float
     max_batch: int
     step_tokens: int
-    # If so many clients each wait for a reply before they send again, the requests' own times are ignored.
+    # If set, this many clients each send a request as soon as their last is answered. `arrival_s` is ignored.
     clients: int | None = None
 
     def step_work_s(self, batch: int, prompt_tokens: int) -> tuple[float, float]:

@@ -17,7 +17,7 @@ class Step(Struct, frozen=True):
 
     work: Work
     work_s: float = math.inf  # How long it takes at the boost clock.
-    shares: tuple[float, ...] = ()  # Each card's part of that time, where they are not all 1.
+    shares: tuple[float, ...] = ()  # Each card works for `work_s` times its share. Empty means 1 for all.
     waiting: Work = IDLE  # What a card does while it waits.
     # If False, the step stands for many iterations, too short for any counter to show the waits.
     one_iteration: bool = False

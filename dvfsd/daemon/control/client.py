@@ -135,7 +135,10 @@ def _exchange(directory: Path, line: bytes, timeout_s: float) -> bytes:
 
 
 def _connect(connection: socket.socket, path: Path, timeout_s: float) -> None:
-    """Wait for room in a full queue. Under Python's own timeout, the call would fail at once."""
+    """Connect, and wait for room if the daemon's listen backlog is full.
+
+    The timeout is set in the kernel, since under Python's `settimeout` a full backlog fails at once.
+    """
     timeval = struct.pack("ll", *divmod(math.ceil(timeout_s * 1e6), 10**6))
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
     with socket_address(path) as address:

@@ -19,7 +19,7 @@ PACE_S = 3.0  # The pace at which requests leave a queue is a mean over this lon
 
 
 def standing(minute: Sequence[ServerReading], before: Set[Labels]) -> frozenset[Labels]:
-    """The queues that have grown, and have not emptied since."""
+    """The queues that have grown, and have not emptied since. `before` is the previous call's result."""
     return frozenset(
         labels
         for labels, count in minute[-1].queues.items()

@@ -87,7 +87,7 @@ def share_power(
 
 
 def _own_limit_w(decision: Decision) -> float:
-    """The clock policy's limit, on a card that has no other lever."""
+    """The power limit that the clock policy chose in place of a clock cap, or infinity if it chose none."""
     return decision.setting.power_limit_w or math.inf
 
 
