@@ -33,8 +33,8 @@ log = logging.getLogger(__name__)
 # Chores run this often. It is just under a second, so that they fall on the cycle at each full second, which
 # is often enough for any watchdog.
 CHORES_S = 0.95
-# A disk that takes a job's checkpoint can need seconds. The GPUs are restored by then, and a pod's daemon is
-# killed only after 20 s.
+# At a stop, the history's last write may take this long, since its disk may be busy with a job's checkpoint.
+# The wait is safe, as the GPUs are already restored, and a daemon in a pod has 20 s to stop.
 HISTORY_CLOSE_S = 10.0
 # A read of the history may take this long, which is well within the time that an epilog's command waits.
 HISTORY_READ_S = 5.0

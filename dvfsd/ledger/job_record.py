@@ -1,7 +1,8 @@
 """The epilog's account of one job on one node, and the file that keeps one such record on each line.
 
 The epilog is the script that Slurm runs on each node when a job ends. The baseline is the energy that the job
-would have used at full speed, and delay is the time that lower clocks added.
+would have used at full speed, and delay is the time that lower clocks added. A job's budget for delay is a
+share of either its GPUs' busy time or its whole run time.
 """
 
 import fcntl
@@ -70,6 +71,8 @@ def job_record(
         "slowdown_ratio": totals.slowdown,
         # A job that did no work has no sums to show whether its budget was of busy time or run time.
         "slowdown_of": (job.slowdown_of if job and not totals.busy_s else totals.slowdown_of).value,
+        # These four cover only the work whose budget was of run time. Hidden delay overlapped the host's
+        # work, and so added no run time.
         "run_time_seconds": totals.run_s,
         "run_time_delay_seconds": totals.run_delay_s,
         "run_time_busy_seconds": totals.run_busy_s,

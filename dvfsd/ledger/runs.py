@@ -70,7 +70,10 @@ def key_for(connection: sqlite3.Connection, entry: Entry, job: Job) -> str:
 def find(
     connection: sqlite3.Connection, job_id: str, run: Run | None, wall_s: float, labels: Mapping[str, str]
 ) -> str | None:
-    """The key of the stored run that this job is at this time. One billed to somebody else never is."""
+    """The key of the stored run that the job's work at `wall_s` belongs to, if there is one.
+
+    A run with the same cluster and start is preferred. One whose labels conflict with these never matches.
+    """
     runs = _runs_of(connection, job_id)
     same = [each for each in runs if run and Run(each.cluster, each.start_wall_s or 0.0) == run]
     likely = [each for each in runs if _continues(each, run, wall_s)]
@@ -90,9 +93,11 @@ def _runs_of(connection: sqlite3.Connection, job_id: str) -> list[_Stored]:
 def _continues(stored: _Stored, run: Run | None, wall_s: float) -> bool:
     """Whether the present run may be the stored one, where one of the two was not announced by a prolog."""
     if run:
-        # Its processes were seen before its prolog was heard, or by a dvfsd that kept no starts.
+        # A stored run lacks a start if its processes were seen before its prolog, or by an older dvfsd. It
+        # can be this run only if its first hour ends after this run's start.
         return stored.start_wall_s is None and stored.first_hour_wall_s + HOUR_S > run.start_wall_s
-    # An announced run is booked until its epilog, and only processes that are slow to exit come after that.
+    # The present hour must be within a pause of the stored run's hours. The pause is short for an announced
+    # run, which is recorded until the job ends, so that only processes that are slow to exit come later.
     pause_s = MAX_PAUSE_S if stored.start_wall_s is None else HOUR_S
     return (
         stored.first_hour_wall_s - pause_s <= wall_s // HOUR_S * HOUR_S <= stored.last_hour_wall_s + pause_s

@@ -116,6 +116,7 @@ class Policy:
             job_busy_s = work.seconds * pace.busy_share(gpu, own_share, team) if work.is_busy else work.busy_s
             # A window is attributable if no other GPU's cap can have set its pace.
             attributable = law is None or law.is_attributable(seen, work.seconds)
+            # An uncapped GPU that may have waited for capped nodes gives no fair sample of uncapped power.
             held_back = team and team.is_held_back(work, cap_mhz, attributable=attributable)
             gpu.estimator.add(
                 seen,
@@ -132,7 +133,9 @@ class Policy:
         if effect := gpu.deep_idle.effect(seen, gpu.terms.card):
             return Estimate(effect, tuned=True, deep_idle=True)
         prediction = self._forecasters[seen.uuid].predict(gpu)
+        # Only a GPU that is observed or opted out has a prediction, which is what tuning it might save.
         tuned = gpu.terms.mode is Mode.CONTROL and prediction is None and not is_spared(gpu.terms, seen)
+        # This is what deep idle, which also lowers the memory clock, might save beyond that prediction.
         further = expected_saving(gpu.terms, gpu.watch) - prediction.likely_share if prediction else 0.0
         return Estimate(
             gpu.effect(seen, busy_share, job_slowdown),
@@ -155,7 +158,7 @@ def _charge(law: Law, gpu: Tracked, seen: Observation, cap_mhz: int | None, busy
     busy_s = busy_share * seen.window_s
     # A cap that the law did not choose is the idle cap, so work under it has just woken the GPU.
     waking = cap_mhz is not None and law.cap_mhz(seen.uuid) is None and not gpu.watch.idle_s
-    # Work that finds the idle cap may run for a refresh and a poll before it is seen.
+    # Such work may have run unseen for one refresh of utilization and one poll, so charge for both.
     if waking:
         busy_s = busy_share * SLOWEST_REFRESH_S + seen.window_s
     amounts = gpu.estimator.latest if seen.work and seen.work.busy_s else Amounts()

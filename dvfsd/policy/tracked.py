@@ -67,7 +67,7 @@ class Tracked:
     def cap_in_force(self, seen: Observation) -> int | None:
         """The clock that the policy holds the card to, if it does."""
         if self._limits_for_clock(seen):
-            # The cap is whatever clock the limit leaves, unless only something else is seen to throttle.
+            # The present clock counts as the cap, unless the card names throttles and power is not one.
             return seen.sm_mhz if "power" in (seen.throttles or ("power",)) else None
         cap_mhz = seen.setting.cap_mhz
         held_mhz = seen.sm_mhz or cap_mhz
@@ -81,6 +81,7 @@ class Tracked:
     def effect(self, seen: Observation, job_busy_share: float, job_slowdown: float) -> Effect:
         """What the setting in force did to this poll's time and energy.
 
+        `job_busy_share` is this GPU's busy share or, if it waits for a busier GPU of its job, that one's.
         `job_slowdown` is the slowdown that the job's other GPUs cause.
         """
         if self.terms.mode is Mode.OBSERVE and seen.setting == FULL_SPEED:
@@ -99,10 +100,11 @@ class Tracked:
             effect = self._effects.of(curve, poll, seen.energy_j or 0.0)
         before = self.watch.uncapped
         if cap_mhz and before and before.end_s > self.watch.active_s and before.power_w and seen.power_w:
-            # It was already idle when it last had no cap, so the saving is no more than its power has fallen.
+            # It has been idle since a poll with no cap, so the saving is at most the measured fall in power.
             fallen = max(effect.energy_ratio, seen.power_w / before.power_w)
             return replace(effect, energy_ratio=min(fallen, 1.0))
-        # Under a cap the power limit may not bind, so the last poll without a cap says whether it would.
+        # A power budget's limit adds its own effect if it binds, unless a lower limit from outside dvfsd is
+        # enforced. A cap may keep it from binding, so under a cap the last poll without one is the judge.
         limited = seen if seen.setting.cap_mhz is None else self.watch.uncapped
         budgeted = seen.setting.power_limit_w and seen.is_busy and not self._limits_for_clock(seen)
         if budgeted and limited and "power" in (limited.throttles or ()) and not controller_limit_w(limited):
@@ -110,7 +112,7 @@ class Tracked:
         return effect
 
     def _served(self, seen: Observation, curve: Curve, cap_mhz: int | None, busy: float) -> ServedPoll | None:
-        """What the baseline rests on, if the work is that of a server whose clients do not wait for it."""
+        """Extra inputs to the baseline, only for an inference server whose clients do not wait for it."""
         serving = self.terms.serving
         if not (serving and self.terms.clock_floor and serving.traffic.keeps_pace):
             return None

@@ -145,7 +145,8 @@ class HttpSource:
         connection.connect()
         (own_host, own_port), peer_host = connection.sock.getsockname()[:2], connection.sock.getpeername()[0]
         peer = ip_address(peer_host)
-        # A pod's address is its own, and another node's users cannot be seen from here.
+        # Two kinds of server skip the owner check. One with a `job_id` is a Kubernetes pod, whose address no
+        # other user can listen on. One on another node has users that cannot be seen from here.
         if self._server.job_id or not (peer.is_loopback or peer_host == own_host):
             self._port, self.user_trusted, self._withheld = None, True, ""
             return
@@ -153,6 +154,7 @@ class HttpSource:
 
     def _admit(self, port: Port) -> None:
         """Decide from who owns the port whether the server is trusted, and whether it is sent the key."""
+        # The listening socket may have closed by now, but the one that accepted this connection has not.
         uids = port.listening_uids or port.accepting_uids
         if self._server.key_file:  # Root may listen for another user, who would be the one to read the key.
             uids |= port.accepting_uids

@@ -21,7 +21,11 @@ class Owners:
         self._first: dict[str, Set[int]] = {}  # By url.
 
     def trusts(self, server: Server, uids: Set[int]) -> bool:
-        """Whether the operator trusts these users. Raises if they have taken the port from another."""
+        """Whether the port's owners are all root, dvfsd's own user or the server's configured `user`.
+
+        An untrusted server is still read, but gets no key and steers only its own job's GPUs. This raises if
+        the port has been taken from `user` or, with none configured, from its first owner.
+        """
         others = uids - {0, os.geteuid()}  # These two could read the key and set the clocks by themselves.
         if server.user:
             if strangers := others - {_uid(server.user)}:

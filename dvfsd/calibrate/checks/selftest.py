@@ -56,7 +56,7 @@ class _MayBeLocked(DvfsdError):
 
 
 def check_gpu(experiment: Experiment, rig: Rig, gpu: Gpu, config: Config) -> Outcome:
-    """Test one GPU. If the daemon will not lend it, the card has not failed, so that error is raised."""
+    """Test one GPU, borrowing it from any running daemon. A refusal to lend raises, and fails no card."""
     card, lever = gpu.card, lever_of(gpu.card, config)
     outcome = partial(Outcome, card.index, card.uuid, card.name, lever)
     if lever is Lever.NONE:
@@ -126,7 +126,7 @@ def _check_empty_lock(rig: Rig, gpu: Gpu, journal: Journal) -> str:
     with Actuator(card, controls, journal, Lever.LOCKED_CLOCKS) as actuator:
         actuator.apply(Setting(cap_mhz=pins_mhz[-1]))
     for pin_mhz in pins_mhz:
-        # A lock runs from the card's lowest clock to the cap, so a card with one clock is pinned.
+        # The actuator locks from the card's lowest clock to the cap, so listing only one clock makes a pin.
         pinned = replace(card, clocks_mhz=(pin_mhz,))
         with Actuator(pinned, controls, journal, Lever.LOCKED_CLOCKS) as actuator:
             actuator.apply(Setting(cap_mhz=pin_mhz))
