@@ -48,7 +48,11 @@ class Accuracy(Struct, frozen=True):
 
 
 def terms_on_file(card: Card, config: Config) -> Terms:
-    """The card's terms, with the profile that the daemon would give it, for the estimator to start from."""
+    """The card's terms, with the profile that the daemon would give it, for the estimator to start from.
+
+    The lever is always locked clocks, whatever is configured. The estimator uses it only to tell whether a
+    power limit stands in for a cap.
+    """
     return Terms(card, load_profiles(config).for_card(card, for_card(config, card)), Lever.LOCKED_CLOCKS)
 
 

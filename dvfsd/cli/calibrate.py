@@ -128,7 +128,7 @@ def _default_dir(config: Config, simulated: bool) -> Path:
 def _ask(plan: Plan, profile: Path, yes: bool) -> None:
     card, clocks_mhz = plan.gpu.card, plan.clocks_mhz
     if plan.seconds is None:
-        cost = f"run {len(clocks_mhz) + 1} times"
+        cost = f"run {len(clocks_mhz) + 1} times"  # A job first runs once with no cap, to warm up.
     else:
         cost = f"take about {_duration(plan.seconds)}"
     lines = [

@@ -37,7 +37,7 @@ class Change(NamedTuple):
     rows: int  # This many of the latest rows show the change.
     busy_s: float
     energy_j: float
-    progress_s: float
+    progress_s: float  # The work done, counted as the busy time that it would take with no cap.
 
 
 def find_change(model: Model, rows: Sequence[Row], *, of_progress: bool) -> Change | None:

@@ -18,8 +18,9 @@ class Slack(Struct, frozen=True):
 def less_waits(work: Row | WorkDone, *, has_gpm: bool) -> Amounts:
     """The bytes and cycles of a GPU that waits for its peers, without those that its waits may have added.
 
-    Spinning shows as integer cycles with GPM, and without it as a dip of utilization.memory. Both would pass
-    for work, though they shrink under a cap.
+    With GPM, spinning shows as integer cycles, so `arithmetic` keeps only its floating-point part. Without
+    GPM it shows as a dip of utilization.memory, which is counted as cycles, so only the bytes are kept. Those
+    cycles would pass for work, though a cap shortens the waits and so makes them fewer.
     """
     if not has_gpm:
         return work.bytes_only

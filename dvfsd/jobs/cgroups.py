@@ -12,7 +12,7 @@ _NODE_CONTAINER = (
 )
 # This matches the groups between the root and a pod. Only root can create a group in any of them.
 _ABOVE_POD = (
-    r"(?:/\.\.)*"  # From inside a container, a path climbs to the nearest group that holds both.
+    r"(?:/\.\.)*"  # If dvfsd is in a container, paths start at its own group and climb out of it.
     rf"(?:{_NODE_CONTAINER}){{0,2}}"  # Under cgroup v1, kind repeats the container's path inside it.
     r"(?:/[^/\n]+)??"  # The kubelet's cgroupRoot, or system.slice.
     r"(?:/[^/@\n]+\.service)?"  # A runtime's own service. One with an @ may be a user's.

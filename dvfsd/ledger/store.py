@@ -34,7 +34,9 @@ class Usage(Totals, frozen=True):
     host_j: float = 0.0  # The host's energy, at the watts that were configured at the time.
     unhosted_delay_s: float = 0.0  # The part of added_run_s during which no host watts were configured.
     allowed_delay_s: float = 0.0  # What the budgets of busy time allowed; infinite if one was unlimited.
-    presumed_tuned_j: float = 0.0  # The part of tuned_j that may include held time. No entry adds to it.
+    # The part of tuned_j from a file of format 1, which did not tell the time in which dvfsd chose the clock
+    # from time held at full speed. Only the upgrade of such a file sets it.
+    presumed_tuned_j: float = 0.0
     allowed_run_delay_s: float = 0.0  # What the budgets of run time allowed.
 
     def allowed_s(self, measure: SlowdownOf) -> float:
@@ -59,7 +61,8 @@ _ADD_SERVER = (
     + ", ".join(f"{name} = {name} + excluded.{name}" for name in _SERVER_SUMS)
 )
 
-# The sentence that is kept is the one that held longest, so not that of a passing probe.
+# A cause is a fixed word for why a setting was chosen, and a reason is a sentence about it. A row keeps the
+# reason of its longest entry, whose length is `reason_s`, so that a brief trial of a clock does not name it.
 # SQLite's min and max of a NULL are NULL, hence the coalescing.
 _ADD_CAP = """
     INSERT INTO caps
@@ -213,8 +216,8 @@ def _add_entry(connection: sqlite3.Connection, entry: Entry, gpu: int) -> None:
 def _usage(entry: Entry) -> Usage:
     totals = entry.totals
     if entry.servers:
-        # A server's prediction goes by its latency target, so it is no part of the comparison of the two
-        # kinds of budget. `server_hours` has that prediction apart.
+        # These three compare the savings predicted under a budget of busy time and under one of run time. A
+        # server's saving is predicted from its latency target instead, and is read from `server_hours`.
         totals = replace(totals, compared_j=0.0, predicted_busy_time_j=0.0, predicted_run_time_j=0.0)
     return Usage(
         **asdict(totals),

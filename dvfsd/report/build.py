@@ -30,7 +30,8 @@ def build_report(
 ) -> Report:
     """Query a loaded store, which must stay open until the report's rows have been read.
 
-    `before_control` is the work that was observed before the period, or None if `control` was never on in it.
+    `before_control` holds the savings predicted before the report's period, to set beside what `control`
+    saved. It is None if `control` was off for the whole period.
     """
     sums, rates = store.total(), subject.rates
     if subject.job_id is None:

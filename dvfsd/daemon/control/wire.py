@@ -15,7 +15,8 @@ SOCKET_NAME = "control.sock"
 # The kernel queues callers before the daemon can see who they are, and any user can fill that queue. So the
 # daemon's owner has a second socket, which takes the same messages and which nobody else may open.
 OWNER_SOCKET_NAME = "owner.sock"
-# Whoever can open the group's socket may read what is private. The kernel checks their groups, as for a file.
+# Members of the Unix group `dvfsd` can open this socket, and so read the status with its private parts, such
+# as pods' names and servers' addresses. The kernel checks their groups, as for a file.
 GROUP_SOCKET_NAME = "group.sock"
 _CREDENTIALS = struct.Struct("iII")  # The kernel's struct ucred: pid, uid and gid.
 

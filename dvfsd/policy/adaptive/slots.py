@@ -19,7 +19,7 @@ YOUNG_S = 300.0
 # An older job takes a reference once in this many rounds.
 MATURE_ROUNDS = 3
 # A job with an unlimited budget takes a reference once in this many rounds, only to keep its baseline true.
-# This must be a multiple of `MATURE_ROUNDS`.
+# It must be a multiple of `MATURE_ROUNDS`, since the job's other nodes may skip all other rounds.
 RARE_ROUNDS = 9
 
 
@@ -32,7 +32,8 @@ def _share(text: str) -> float:
 def slot_at(sync_key: str, wall_s: float) -> tuple[int, float]:
     """The number of this round, and the time since its slot began: negative if it has not.
 
-    Each job has its own offset, so that a fleet does not step its power all at once.
+    All nodes of a job pass the same `sync_key`, such as its Slurm id. Each key shifts the rounds by its own
+    offset, so that a fleet does not step its power all at once.
     """
     number, into_round_s = divmod(wall_s - 3600 * _share(sync_key), ROUND_S)
     return int(number), into_round_s - JITTER_S * _share(f"{sync_key}/{number:.0f}")
