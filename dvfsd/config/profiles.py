@@ -182,7 +182,8 @@ def _specificity(match: Match) -> list[bool]:
 def _scale(file: ProfileFile, top_mhz: int) -> float:
     """The factor by which a profile's clocks are scaled for a card with this top clock.
 
-    Cards with one chip share their best clocks. Another chip is taken to differ as its top clock does.
+    A card within the profile's range of top clocks is taken to have the same chip, so the clocks hold as they
+    stand. For any other card they are assumed to move in proportion to the top clock.
     """
     if not file.top_clocks_mhz:
         return 1.0

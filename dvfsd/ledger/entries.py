@@ -104,6 +104,7 @@ class Backlog:
             if not self._fit(coarse, MAX_ENTRIES):
                 self.losses += HistoryLosses(lost_j=entry.totals.energy_j)
                 return
+        # History keeps caps and causes only for jobs, so an entry with no job has lost nothing.
         if entry.job is not None and coarse != entry:
             self.losses += HistoryLosses(merged_entries=1)
 

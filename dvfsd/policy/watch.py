@@ -64,6 +64,8 @@ def watched(watch: Watch | None, observation: Observation, lever: Lever) -> Watc
     """What is remembered of a GPU after one more observation. `watch` is None for the first."""
     now_s = observation.end_s
     watch = watch or Watch(observation, now_s, now_s, now_s, now_s)
+    # A job that predates the watch shows in its first moments. One that follows an empty GPU, or shows later,
+    # is taken to be new.
     sees_starts = watch.sees_starts or observation.jobs == () or now_s - watch.first_seen_s > SILENT_S
     jobs = watch.jobs if observation.jobs is None else observation.jobs
     # The job counts as new only if none of the earlier jobs remains.

@@ -12,8 +12,8 @@ from dvfsd.report.period import LAST_WALL_S
 
 T = TypeVar("T")
 
-# A saving is negative where caps cost energy. The tuned sums may have been worked out as differences,
-# which rounding can take below zero.
+# A saving is negative where caps cost energy. The tuned sums cover the time in which dvfsd chose the clock.
+# For an older history they are the total less what was only observed, which rounding can take below zero.
 SIGNED_SUMS = ("profile_saved_j", "saved_cost", "saved_co2_g", "tuned_j", "presumed_tuned_j", "tuned_busy_s")
 # These are infinite under an unlimited budget.
 ALLOWANCES = ("allowed_delay_s", "allowed_run_delay_s")

@@ -80,8 +80,8 @@ class Readings:
         end_s = self._refreshed_s(now_s, spec.refresh_s)
         if end_s != self._utilization[0]:
             if glimpse := self._card.point.glimpse:
-                # A glimpse has the readings of a recorded job. A real card samples only half of each refresh
-                # period, which is one row of a recording.
+                # A real card samples only half of each refresh period, and a recording's rows last that long.
+                # So one row is used, the one at the middle of the period's later half.
                 busy, memory = glimpse.utilization(self._card.timeline.at(end_s - spec.refresh_s / 4))
             else:
                 busy, memory = self._modelled_utilization(end_s)

@@ -32,8 +32,8 @@ MAX_REQUEST_BYTES = 65536  # A hold that names 64 GPUs by UUID takes 3 KiB.
 CLIENT_DEADLINE_S = 2.0  # A client has this long to send its request, and as long again to take the reply.
 # The group's socket starts private, and `restrict` then opens it to the group.
 MODES = {OWNER_SOCKET_NAME: 0o600, GROUP_SOCKET_NAME: 0o600, SOCKET_NAME: 0o666}
-# Each socket serves this many connections at once from root and the daemon's user. They are counted apart
-# from the rest on the public socket too, for programs that know of no other.
+# Each socket serves this many connections at once from root and the daemon's user. They have these places on
+# the public socket too, so that other users cannot take them all from a program that knows only that socket.
 TRUSTED_PLACES = 64
 PUBLIC_PLACES = 16  # Each socket serves this many connections at once from all other users.
 ACCEPT_RETRY_S = 0.1  # Without a pause, a process that is out of file descriptors would spin.

@@ -28,7 +28,8 @@ def advance_load(load: Load, before: ServerReading, reading: ServerReading) -> L
     """Add what was asked of the server between two readings.
 
     A request has arrived if it has left the queue or joined it. Where first tokens are not counted, only the
-    requests that raise the running number are seen. They are taken to be so much the longer.
+    requests that raise the running number are seen. All tokens still count, so the load then shows fewer and
+    longer replies than there were.
     """
     firsts = laters = seconds = 0.0
     for (latency, _), timing in reading.timings.items():

@@ -36,7 +36,9 @@ class CardPower(Struct, frozen=True):
     asked_w: float = math.inf  # The limit that dvfsd last requested, at `asked_s`.
     asked_s: float = -math.inf
     demand: Demand = UNBOUNDED  # Its greatest demand in the last whole period that showed one.
-    peak: Demand = UNBOUNDED  # Its greatest demand in this period. The first period is too short to judge.
+    # Its greatest demand in this period. It starts unbounded, since the card is seen for only a part of its
+    # first period.
+    peak: Demand = UNBOUNDED
     throttled_s: float = -math.inf  # When its power limit last held it back.
 
     @property
@@ -93,7 +95,7 @@ def observed(gpu: CardPower, seen: Observation, terms: Terms) -> CardPower:
 
 
 def allowing_for_restore(gpu: CardPower, terms: Terms, now_s: float) -> CardPower:
-    """Allow for a card that may be restored at any moment: it is only observed, or is out of touch."""
+    """Allow for a card that may be restored at any moment: dvfsd may not limit it, or it has gone silent."""
     if not can_limit(terms):
         return replace(gpu, upper_bound_w=max(gpu.upper_bound_w, gpu.found_w), asked_w=math.inf)
     if now_s - gpu.seen_s > UNRESPONSIVE_S:
