@@ -74,7 +74,7 @@ def reset_cards(driver: Driver, journal: Journal, lever: Lever, names: Sequence[
 def _journalled(card: Card) -> set[Lever]:
     listed: set[Lever] = set()
     for directory in runtime_dirs(simulated=False):
-        with suppress(DvfsdError):  # A journal that cannot be read is named among the node's obstacles.
+        with suppress(DvfsdError):  # `dvfsd doctor` has a separate check for an unreadable journal.
             listed.update(entry.lever for entry in Journal(directory).entries() if entry.uuid == card.uuid)
     return listed
 

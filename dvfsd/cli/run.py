@@ -30,7 +30,7 @@ from dvfsd.jobs.identify import Identifier
 from dvfsd.servers.http import HttpSource
 from dvfsd.servers.owners import Owners
 
-DEMO_NODE = "demo"  # The commands that measure default to a node whose cards are all alike.
+DEMO_NODE = "demo"  # What `dvfsd run` simulates by default. Other commands use `choosing.DEFAULT_NODE`.
 # On the service's own port, a simulation could neither run beside the service nor let it start again.
 SIMULATED_LISTEN = "127.0.0.1:19481"
 

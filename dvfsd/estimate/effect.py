@@ -92,6 +92,7 @@ class Effects:
             cost = Cost(delay_s, min(max(due.saved_j, -used_j / 2), max(cost.saved_j, used_j)))
             self._owed = due.plus(cost, -1)
         slowdown = cost.delay_s / (busy_s - cost.delay_s) if cost.delay_s > 0 else 0.0
+        # The energy used over the baseline's. However negative the saving, this is at most 2.
         ratio = used_j / max(used_j + cost.saved_j, used_j / 2) if used_j else 1.0
         # A server whose requests come whatever its speed runs no longer for its delay.
         overlap = 1.0 if poll.served else curve.at(poll.cap_mhz).overlap
@@ -108,6 +109,7 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
     slowdown = max(impact.slowdown, poll.job_slowdown)
     if curve.baseline_mhz and curve.baseline_mhz < (poll.cap_mhz or math.inf):
         # A card that has cooled under a cap runs faster, and draws more, than its baseline for a while.
+        # Its slowdown is then negative, and is limited so that it counts as at most twice as fast.
         faster = curve.model.time.slowdown(curve.baseline_mhz, poll.cap_mhz, curve.amounts).mean
         slowdown = min(max(faster, -1 / 2), 0.0)
     # `work` is the busy share that it would take with no cap.

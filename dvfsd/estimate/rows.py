@@ -35,11 +35,15 @@ class Row(Struct, frozen=True):
     waited_s: float = 0.0  # The part of the busy time in which only another GPU of the job was busy.
     energy_j: float = 0.0
     amounts: Amounts = Amounts()
-    bytes_only: Amounts = Amounts()  # The same work without its cycles, where it moved enough bytes.
+    # The same work counted in bytes alone, since cycles also grow while a GPU busy-waits for another. Work
+    # that moves too few bytes to measure it by is still counted in cycles.
+    bytes_only: Amounts = Amounts()
     saturated_s: float = 0.0  # The busy time in which utilization.memory was stuck at 100.
     rounding_s: float = 0.0  # The error in busy time that comes from counters in whole percents.
     flops: float = 0.0
-    swing_w2: float = 0.0  # The sum of the squares of the windows' swings in power.
+    # The sum of the squares of how far the power moved within each window. The more it moved, the less the
+    # row's energy is trusted.
+    swing_w2: float = 0.0
     # These two are False if the row's power, or its progress, is no fair sample of the job as it is now.
     shows_power: bool = True
     shows_progress: bool = True

@@ -68,7 +68,8 @@ class Terms(Struct, frozen=True):
     slowdown_budget: float = 0.05  # Infinite when unlimited.
     slowdown_of: SlowdownOf = SlowdownOf.BUSY_TIME
     latency_sensitive: bool = False
-    # Some of its work asked for a budget of run time, even if slowdown_of had to stay busy time.
+    # Some of its work asked for a budget of run time. `slowdown_of` still stays busy time, the stricter
+    # measure, if any other budget is of busy time or the work is latency-sensitive.
     run_time_asked: bool = False
     tune_graphics: bool = False
     deep_idle_after_s: float = math.inf  # Infinite when deep idle is off.
@@ -102,8 +103,8 @@ class Prediction(Struct, frozen=True):
     likely_share: float
     high_share: float
     signal_share: float  # The share of the busy time in which the policy could measure this work's progress.
-    scatter: float | None = None  # The scatter of one busy second about the work model.
-    # The likely share under each measure. `likely_share` is the one for the measure in force.
+    scatter: float | None = None  # The relative noise in one busy second, about the fitted model of time.
+    # The likely saving with a budget of busy time, and of run time. `likely_share` is for the one in force.
     busy_time_share: float = 0.0
     run_time_share: float = 0.0
 

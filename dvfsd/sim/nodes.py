@@ -127,7 +127,8 @@ def build_node(name: str, clock: Callable[[], float], seed: int = 0, *, empty: b
         raise InputError(f"There is no simulated node called {name!r}. Choose one of: {', '.join(NODES)}.")
     world = World(clock, Random(f"{name} {seed}").getrandbits(64))  # Each node has UUIDs of its own.
     node = world.add_node(NODES[name].specs)
-    # Two runs share one history, and several nodes one merged report, so neither may share job ids.
+    # Job ids start from the time and the seed, so that they differ between runs, which share one history,
+    # and between nodes, which share one merged report.
     job_numbers = count(1001 + 10 * int(clock()) + seed % 100_000 * 10**7)
     with world.present():
         for queue in () if empty else NODES[name].queues:

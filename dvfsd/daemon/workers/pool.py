@@ -53,7 +53,8 @@ class WorkerPool:
     def stop(self) -> None:
         """Restore every card that answers."""
         self._stopping = True
-        self.exchange.give({})  # A driver that is just opening may yet bring workers that this misses.
+        # Withdraw all orders, so that a worker which starts too late to be stopped below sets nothing.
+        self.exchange.give({})
         self._bell.ring()
         # A worker that hangs in a read has not undone its cap, though a write may still get through.
         each_in_time([worker.step.restore for worker in self._stop_workers() if worker.step], RESCUE_S)

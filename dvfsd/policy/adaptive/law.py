@@ -6,7 +6,8 @@
 
 The wall clock is divided into rounds, each with one slot in which all of a job's nodes can take a reference
 together (`slots.py`). The account is a token bucket of delay (`account.py`). The safe bound is the lowest cap
-at which even work that follows the clock in full keeps the budget.
+at which even work that follows the clock in full keeps the budget. The allowance is the slowdown that the
+account lets the job aim for now: above the budget with a surplus, and below it in debt.
 """
 
 import math
@@ -189,7 +190,8 @@ class Law:
     def _missed_work(self, now_s: float) -> bool:
         """Whether a young job's reference fell into a pause, and should go on.
 
-        Without GPM, the windows in which work starts or stops say little, so such a job needs more of them.
+        Without GPM (NVML's detailed activity counters), a window in which work starts or stops says little.
+        So on such a card the reference goes on until it has met `ROW_S` of busy windows.
         """
         team, is_young = self.team, now_s - self._began_s < YOUNG_S
         if not (team.shares_extra_reference and is_young) or now_s - self._since_s > LONGEST_REFERENCE_S:
@@ -215,7 +217,8 @@ class Law:
         for uuid, gpu in team.tuned.items():
             allowance, sunk = self.allowance, 0.0
             if uuid not in team.pace_setters:
-                # It may not spend a surplus, in case it runs a process that the job does not wait for.
+                # It may not spend a surplus, in case it runs a process that the job does not wait for. The
+                # pace setter's slowdown is sunk: the job bears that much whatever this GPU's cap is.
                 allowance, sunk = min(allowance, self.budget), pace
             bounded = bool(self.bound_reason(uuid))
             choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, sunk, bounded=bounded, sticky=sticky)
