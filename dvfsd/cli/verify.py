@@ -88,6 +88,7 @@ def verify(
                     "the daemon only observes these GPUs, so no run would be tuned. "
                     "They need `mode: control`, a lever and no hold; see `dvfsd status`."
                 )
+            # Named GPUs become the job's CUDA_VISIBLE_DEVICES. An empty list leaves that variable alone.
             visible = [each.card for each in gpus] if gpu else []
             every_run = alternate(rig, tuner, launch, gpus, visible, runs)
             _warm_up, *watched = _with_progress(every_run, 2 * runs + 1)

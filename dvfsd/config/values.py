@@ -17,7 +17,7 @@ DAYS = tuple(name[:3] for name in DAY_NAMES)
 MAX_QUOTED_CHARS = 60  # An error quotes this much of a value, which identifies it and keeps to one line.
 # One latency may have this many targets. Each is judged for every model and engine at every scrape.
 MAX_TARGETS = 5
-# These bound deep_idle_after. A running job may pause for up to the minimum.
+# These bound deep_idle_after. A wait below the minimum could put a card to sleep in a running job's pause.
 MIN_WAIT_S, MAX_WAIT_S = 10.0, 7 * 86400.0
 
 _NUMBER = r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)"
@@ -128,7 +128,7 @@ def parse_statistic(text: str) -> str:
 
 
 def parse_targets(text: str) -> float | dict[str, float]:
-    """A mean, or on one line what the configuration takes as keys: "{mean: 25ms, p95: 50ms}"."""
+    """Parse one target for the mean, as in "25ms", or several targets, as in "{mean: 25ms, p95: 50ms}"."""
     if not (re.search("[:=]", text) or _KEYED_TARGET.match(text)):
         return parse_latency(text)
     pairs = [re.split("[:=]", item) for item in text.strip("{} ").split(",")]
@@ -214,6 +214,7 @@ def parse_name(text: str) -> str:
 
 
 def parse_selector(text: str) -> str:
+    """The one name by which a rule picks jobs, such as that of a partition or a namespace."""
     if "," in text:  # Slurm's own way to write a list, which would match no job here.
         raise InputError(f"{quoted(text)} is a list. Write one rule for each name.")
     return parse_name(text)
@@ -273,7 +274,7 @@ def parse_series(text: str) -> str:
 
 
 def parse_timed_series(text: str) -> str:
-    """A histogram or a summary, or two counters written as "time / count"."""
+    """The metric that gives a latency: a histogram, a summary, or two counters written as "time / count"."""
     return " / ".join(parse_series(each.strip()) for each in text.split(" / ", 1))
 
 

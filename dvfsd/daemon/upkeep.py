@@ -32,7 +32,8 @@ class Upkeep:
         self._due_s = now_s + CHECK_S
         try:
             # The lock comes first: if another daemon has taken it meanwhile, the sockets are that one's.
-            # `|` makes both calls run, where `or` would skip the second.
+            # Each call returns whether it replaced a file, and `|` makes both run. After a failed check the
+            # state may still be unsaved, so it is saved then too.
             if self._lock.take() | self._sockets.serve() or self._problem:
                 self._commands.save_state()
                 log.warning("files were deleted from the runtime directory, and have been put back")

@@ -5,7 +5,8 @@ with a likeliest and an upper estimate. The terms are the settings in force for 
 share of the host's power, which a longer run also costs.
 
 The budget is the slowdown that the operator permits, as a share of either busy time or run time: that is its
-measure. The allowance is the slowdown that the caller permits for this choice.
+measure. The allowance is the slowdown that the caller permits for this choice. The overlap is the share of a
+cap's extra busy time that adds no run time, because the host works meanwhile.
 """
 
 import math

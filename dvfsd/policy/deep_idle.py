@@ -69,9 +69,10 @@ class DeepIdle:
         return Decision(asleep, reason, cause="deep_idle")
 
     def effect(self, seen: Observation, card: Card) -> Effect | None:
-        """What deep idle did to each poll in turn, or None if it did nothing.
+        """The slowdown and saving that deep idle caused in this poll, or None if it had no part in it.
 
-        Utilization lags, so the poll after the locks were lifted still shows work that ran under them.
+        Call this for every poll, in order. Utilization lags, so the poll after the locks were lifted still
+        shows work that ran under them.
         """
         waking, self._was_asleep = self._was_asleep and seen.busy_share, bool(seen.setting.memory_mhz)
         if not card.memory_range_mhz or not (self._was_asleep or waking):

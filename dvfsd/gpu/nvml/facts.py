@@ -87,7 +87,8 @@ def lockable_memory_mhz(architecture: int | None, listed_mhz: Sequence[int]) -> 
 def boost_mhz(architecture: int | None, customer_boost_mhz: int | None, max_mhz: int | None) -> int | None:
     """The clock that a busy card is known to hold when nothing restrains it, or None.
 
-    From Volta, a busy card that has a customer boost clock rises to it. Before, boosting was optional.
+    NVML reports a "customer boost clock" for data-centre cards. From Volta on, a busy card rises to it. On
+    older cards, boosting was optional.
     """
     if not customer_boost_mhz or (architecture or 0) < VOLTA:
         return None

@@ -77,7 +77,9 @@ class _ServerCurve(Curve):
         return self._choices[key]
 
     def _mean_w(self, cap_mhz: int | None) -> float:
-        # The curve's own busy share leaves out long pauses, and the model's counts the time that caps added.
+        """The GPU's mean power under a cap, over both its busy and its idle time."""
+        # Both busy shares may be too high, so take the lower. The curve's leaves out long pauses, and the
+        # model's includes the busy time that caps added.
         uncapped = min(self.busy_share, self.model.busy_share or 1.0)
         busy = busy_share_at(uncapped, 1 + self.at(cap_mhz).slowdown, self.traffic)
         busy_w, idle_w = self.watts(cap_mhz)

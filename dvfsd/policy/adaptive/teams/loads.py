@@ -4,8 +4,9 @@ A GPU's load is the work that its counters show in a second. Loads are compared 
 a second, so that the job's own phases cancel. What is left is that each card samples at its own moments.
 
 A GPU with less work than its peers may spin, which is to busy-wait for a peer. It then looks fully busy, and
-its count of cycles grows as if it worked. But spinning moves no data, so load is measured in bytes moved, by
-`WorkDone.bytes_only`. Only for work that moves too few bytes does that count busy cycles, spinning included.
+its count of cycles grows as if it worked. But spinning moves no data, so load is measured by the bytes moved,
+as the time that they would take at the card's peak rate (`WorkDone.bytes_only`). Work that moves too few
+bytes is measured by its busy cycles instead, spinning included.
 
 Cards of different models count on different scales. They are compared by their duty, which is the share of
 the time that their own work takes.
