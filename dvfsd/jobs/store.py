@@ -31,6 +31,7 @@ def save_announcement(announcement: Announcement) -> None:
     content = msgspec.json.encode(_Stored(FORMAT, announcement))
     file = _file(announcement.job_id)
     try:
+        # `replace_file` writes into this draft and renames it, so the file is private from the start.
         access.create_private(paths.draft_of(file))
         paths.replace_file(file, content)
         files = list(folder.glob("*.json"))

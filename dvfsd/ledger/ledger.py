@@ -253,7 +253,8 @@ class Ledger:
 def _gap_before(observation: Observation, unseen_s: float, terms: Terms, hour_wall_s: int) -> _Segment:
     """The segment for the time with no readings before this observation.
 
-    Nothing is known of a gap but its length, and the energy that the card's counter may show for it.
+    Nothing is known of a gap but its length, and the energy that the card's counter may show for it. That
+    energy is its own baseline, as in a reference with no cap, so a gap claims no saving.
     """
     gap = observation.gap or Gap(unseen_s, 0.0)
     energy_j = _positive(gap.energy_j)

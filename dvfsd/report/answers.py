@@ -64,7 +64,7 @@ def _more_time(total: Row) -> str:
     text = f"{percent(total.ratios(main).tuned_slowdown or 0.0)} more {main.words}"
     asides = []
     if main is SlowdownOf.BUSY_TIME and (budgeted := total.budgeted):
-        # It may be that only the observed work had no budget.
+        # Some work had no budget. If the tuned time is all accounted for, that was only observed work.
         if not math.isclose(
             budgeted.tuned_s + total.tuned_run_time_busy_seconds, total.tuned_busy_seconds or 0
         ):

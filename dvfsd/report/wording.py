@@ -117,6 +117,7 @@ def _overall_slowdown(measure: SlowdownOf) -> Column:
         ratios = row.ratios(measure)
         if ratios.slowdown is None:
             return "-"
+        # `row.budgeted` is set only if some of the work had a budget and some had none.
         mixed = measure is SlowdownOf.BUSY_TIME and row.budgeted
         return f"{percent(ratios.slowdown)} ({'none for some work' if mixed else budget(ratios.budget)})"
 

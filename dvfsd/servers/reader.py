@@ -26,7 +26,7 @@ SCRAPE_S = 0.5
 # It is scraped this often while there is no cap to lift, as when the server is only observed or cannot be
 # read.
 SLOW_SCRAPE_S = 2.0
-LEAD_S = 0.1  # A scrape starts this long before a slow poll, so that it is in time for that cycle.
+LEAD_S = 0.1  # A scrape starts this long before the GPUs' slow poll, so that the loop gets both together.
 WARM_UP_S = 10.0  # A new server's first requests compile kernels and fill caches, and say little of the rest.
 KNOCK_S = 5.0  # A server that is left to sleep is checked this often, to see that it is still there.
 
@@ -67,7 +67,7 @@ class Reader:
         try:
             reading = self._read(now_s, demand)
         except DvfsdError as error:
-            self._followed = {}  # What happened in a gap did not happen in this half second.
+            self._followed = {}  # Start afresh, or the next reading would count all of the gap's requests.
             unloaded = isinstance(error, NotLoadedError)
             reading = ServerReading(
                 self._server.url, now_s, "" if unloaded else str(error), unloaded=unloaded
@@ -95,7 +95,7 @@ class Reader:
         }
         followed = list(zip(self._sections, self._followed.values(), strict=True))
         changes = [meter.advance(section, seconds) for section, (meter, _) in followed]
-        # Work that one engine on the page accounts for is not held against another.
+        # An idle engine's watchdog is not told that the GPUs are busy if another engine explains that.
         running = [sum(section.running.values()) for section in self._sections]
         active = [
             bool(count or each.timings or each.tokens) for count, each in zip(running, changes, strict=True)

@@ -42,7 +42,8 @@ class CardSpec(Struct, frozen=True):
     gpm_metrics: frozenset[str] = GPM_METRICS
     levers: tuple[Lever, ...] = (Lever.LOCKED_CLOCKS, Lever.APPLICATION_CLOCKS, Lever.POWER_LIMIT)
     refresh_s: float = 0.2  # The time between updates of the utilization counters.
-    memory_gain: float | None = 1.28  # utilization.memory divided by the share of peak bandwidth.
+    # utilization.memory divided by the share of peak bandwidth. None if the card does not report it.
+    memory_gain: float | None = 1.28
     averages_power: bool = False  # Power is a 1 s mean, with the instantaneous value beside it.
     power_scale: float = 1.0  # This factor on its power sets one card apart from others of its model.
     # At its default power limit, the card is this much warmer than the inlet air.

@@ -47,7 +47,9 @@ ARCHITECTURE_NAMES = {
     "volta": r"\b(V100S?|TITAN V)\b",
     "pascal": r"\b(P100|P40|GTX 10[5-8]0)\b",
 }
-CLOCK_STEP_MHZ = 15  # A trace does not list the card's clocks, so they are assumed to be this far apart.
+# A trace does not list the card's clocks. They are assumed to be this far apart, from the top clock down to a
+# sixth of it, which gives an H100's range of 345 to 1980 MHz.
+CLOCK_STEP_MHZ = 15
 
 
 class TraceGpu:

@@ -36,7 +36,7 @@ class Keeper:
     def choice_mhz(
         self, gpu: Tracked, allowance: float, sunk: float, *, bounded: bool, sticky: bool
     ) -> int | None:
-        """The cap to keep, given the slowdown that the account allows now and that which is sunk.
+        """The cap to keep. `sunk` is the slowdown that the job has anyway, from the GPU that sets its pace.
 
         A `bounded` GPU may not go below the safe bound, which is the clock at which even work that follows
         the clock in full keeps the budget. A `sticky` one keeps a cap that is good enough.
@@ -60,14 +60,15 @@ class Keeper:
         return kept_mhz if permitted and loss <= MIN_GAIN else best_mhz
 
     def sees_new_phase(self, gpu: Tracked, allowance: float) -> bool:
-        """Whether the window that just ended answers the cap quite unlike the mix that it was chosen for."""
+        """Whether the window that just ended is quite unlike the work that the cap was chosen for."""
         curves, budget = (gpu.window_curve, gpu.estimator.curve), self.account.budget
         latest, usual = (likely_slowdown(each, self.cap_mhz) for each in curves)
-        # A saturated counter shows no slowdown, which does not make a window easy.
+        # A counter at its maximum can hide a slowdown, so the most that could be hidden is counted too.
         hidden, usual_hidden = (each.at(self.cap_mhz).hidden for each in curves)
         easy = latest + hidden < EASY_SHARE * (usual + usual_hidden) and usual > EASY_SHARE * budget
         self._easy_windows = self._easy_windows + 1 if easy else 0
-        # A deep cap costs a second of delay when its phase ends, which a job that is deep in debt cannot pay.
+        # An easy phase gets a low cap, which costs a second of delay when harder work returns. A job whose
+        # allowance is down to half of its budget cannot afford that.
         eased = self._easy_windows >= EASY_WINDOWS and allowance > budget / 2
         self._opaque_windows = self._opaque_windows + 1 if gpu.window_curve.is_opaque else 0
         return eased or latest > allowance + HARD_PHASE or self._opaque_windows == OPAQUE_WINDOWS

@@ -47,7 +47,8 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
         return lifted(floor.cause, " because the server's latency cannot be measured")
     if floor.cause is FloorCause.QUEUE:
         return lifted(floor.cause, " because the server's queue has grown")
-    # A target lifts the slowdown budget, so one that is still finite belongs to other work on the GPU.
+    # A target lifts the slowdown budget, except for latency-sensitive work. So any other budget that is still
+    # finite belongs to other work on the GPU.
     if not (math.isinf(terms.slowdown_budget) or terms.latency_sensitive):
         return lifted(Cause.NO_SAVING, " because the server shares the GPU with work that has no target")
     if math.isinf(least_mhz):
@@ -57,7 +58,7 @@ def decide_served(gpu: Tracked, floor: ClockFloor, peers: Iterable[Tracked], now
     if _in_reference(terms.team, served, now):
         return lifted(Cause.REFERENCE, " for a few seconds, to measure what the cap saves")
     which = _which_clock(terms, floor_mhz, least_mhz)
-    # A percentile is kept by an account, so a recent window may be over it while the cap stays.
+    # A percentile target is kept over the whole run, so recent requests may miss it while the cap stays.
     span = " in the long run" if floor.percent else ""
     reason = f"Capped at {cap_mhz} MHz, {which} to keep the server's target of {target}{span}."
     return Decision(Setting(cap_mhz), reason, cause=floor.cause.value)
@@ -94,7 +95,7 @@ def _in_reference(server: str, gpus: Sequence[Tracked], now: Instant) -> bool:
 
     The slots for that follow from the wall clock, so all of a server's GPUs take them together.
     """
-    # When the work has changed, the model has lost its baseline, and cannot wait for a slot.
+    # An estimator drops its measurements when the work changes. It then needs a reference at once.
     if any(now.monotonic_s - gpu.estimator.dropped_s < STEP_S for gpu in gpus):
         return True
     number, into_slot_s = slot_at(server, now.wall_s)

@@ -92,7 +92,7 @@ class Tail(Struct, frozen=True):
     uncapped_credit: float = 0.0  # The balance of the requests that no cap has delayed, but never above 0.
     quota: float = WINDOW_LATE
     correction: float = math.inf  # The clock at which the aim would be met, as a share of `cap_ratio`.
-    used: float = 1.0  # The same for the usual aim.
+    used: float = 1.0  # The same for `USUAL_AIM`. Only the forecast of the saving reads it.
 
     @property
     def is_opening(self) -> bool:
@@ -238,8 +238,8 @@ def _correction(window: Lateness, target: Percentile, aim: float) -> float:
     """The clock at which an aim would be met, as a share of the cap under which the window's requests ran.
 
     The histogram gives one answer, if latency follows the clock. That overshoots where a few requests were
-    very late, so the count of late requests gives another, and the smaller step is taken. No queue delays a
-    step, so the room under a time per token is read from the histogram alone.
+    very late, so the count of late requests gives another, and the smaller change is taken. Tokens wait in
+    no queue, so the room under a time per token is read from the histogram alone.
     """
     if (allowed := target.allowed_share * window.count) < 1:  # So few prove nothing, even if none was late.
         return math.inf
