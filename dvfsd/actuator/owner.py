@@ -40,9 +40,11 @@ class Sign(Enum):
 class Lock(Enum):
     """Whose lock the card has, if dvfsd had set one."""
 
-    OURS = auto()  # The lock is dvfsd's, or slows nothing. Reset it.
+    OURS = auto()  # The lock is dvfsd's, or slows nothing, so it is safe to reset.
     THEIRS = auto()  # Another program's lock has replaced ours. Forget ours.
-    UNSURE = auto()  # Ours may lie behind whatever is slowing the card. Leave it, but journalled.
+    # Something holds the clock below our cap, so our lock may or may not still be there. It is left alone,
+    # and stays in the journal of settings to undo.
+    UNSURE = auto()
 
 
 class Owner(Struct, frozen=True):
@@ -102,6 +104,7 @@ def _reconsider(owner: Owner, seen: Observation) -> Owner:
     """Clear a doubt about the lock, or the other owner, once the clock behaves as expected again."""
     if owner.lock is Lock.UNSURE:
         at_our_cap = not _below(seen.sm_mhz, owner.cap_mhz) and not _below(owner.cap_mhz, seen.sm_mhz)
+        # The cap is not in `seen` once dvfsd has given it up, so our own lock then shows as TOO_SLOW.
         gone = owner.sign is Sign.NORMAL or (owner.sign is Sign.TOO_SLOW and at_our_cap)
         return replace(owner, lock=Lock.OURS) if gone else owner
     if owner.sign in (Sign.NORMAL, Sign.EMPTY) and seen.end_s >= owner.back_off_until_s:

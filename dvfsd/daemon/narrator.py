@@ -61,7 +61,7 @@ class Narrator:
         for index, why in health.unopened_gpus.items():
             self._log_problem(("down", index), f"GPU {index}: ", f"down: {why}", "")
         self._review_servers(snapshot.servers)
-        if not health.detached:
+        if not health.detached:  # The GPUs are not down if the operator has had the driver closed.
             for gpu in snapshot.gpus:
                 self._review_gpu(gpu)
 
@@ -98,7 +98,8 @@ class Narrator:
         contested = f"left alone: {terms.hold}" if gpu.other_owner else ""
         self._log_problem(("owner", card.index), prefix, contested, "its clock is dvfsd's to set again")
         if (decision := gpu.decision) and decision.cause not in UNLOGGED_CAUSES and not gpu.other_owner:
-            # The adaptive policy moves the clock as a routine; the fixed one only when the class changes.
+            # The adaptive policy moves the clock all the time, so only a new cause gets a line. The fixed one
+            # moves it only when the class of work changes, so each new reason does.
             state = terms.hold or (decision.reason if decision.cause == "fixed" else decision.cause)
             self._log_change(("clock", card.index), state, logging.INFO, prefix + decision.reason)
 
@@ -117,6 +118,7 @@ class Narrator:
         """Log a failed write. A missing permission fails on every card, but is logged for only one."""
         index = gpu.terms.card.index
         logged = (t.logged for (kind, other), t in self._topics.items() if kind == "write" and other != index)
+        # A card's lever, the means of setting its clock, becomes NONE once the driver has refused it.
         refused = gpu.problem and gpu.terms.lever is Lever.NONE
         if not (refused and cause_of(gpu.problem) in map(cause_of, logged)):
             self._log_problem(("write", index), prefix, gpu.problem, "it takes its settings again")

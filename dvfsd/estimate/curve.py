@@ -85,7 +85,10 @@ class Curve:
 
     @cached_property
     def busy_share(self) -> float:
-        """The share of the run time in which the GPU is busy with no cap."""
+        """The share of the run time in which the GPU is busy with no cap.
+
+        For a budget in busy time, the host and the GPU are assumed to take turns. Otherwise it is fitted.
+        """
         if self.slowdown_of is SlowdownOf.BUSY_TIME:
             return self.model.progress.busy_share_in_turn
         return min(max(self.model.progress.busy_share, 0.01), 1.0)
@@ -167,7 +170,8 @@ class Curve:
         # A GPU that waits for its peers has slack, and can slow down without slowing the job. Slack is judged
         # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
-        # The worst case is work that follows the true clock in full, and uses up this GPU's slack.
+        # The worst case is work that follows the true clock in full. `load_ratio` is below 1 if this GPU has
+        # slack, and `gap` is the slowdown that a true clock below the reported one may add.
         slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + gap
         # No work slows more than the true clock does, and that is at most `MAX_GAP` below the reported one.
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
@@ -180,7 +184,11 @@ class Curve:
 
     @cached_property
     def _unseen_share(self) -> float:
-        """The share of the time in which light work may slow with no counter showing it."""
+        """The share of the time in which light work may slow with no counter showing it.
+
+        The load is the counted amounts, in seconds at the peak rate, over the time that they take. The share
+        grows from 0 at `FULL_LOAD` to all of the time that is not opaque at a load of 0.
+        """
         counted = self.amounts._replace(opaque=0.0)
         time_s = self.model.time.response.value(None, counted)
         if not self.model.expected.has_gpm or time_s <= 0:

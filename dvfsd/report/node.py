@@ -84,6 +84,7 @@ def open_report(path: Path, config: Config, question: Question) -> Iterator[Repo
             observed = Observed(
                 observed_hours, history.observed_s(), most_host_energy_j(total, subject.rates)
             )
+        # If mode `control` was on, its saving may be set beside what was predicted before this period.
         before_control = history.before_span() if total.control_s else None
         groupings = [_fitting_unit(hours) if by is By.PERIOD else by for by in question.groupings]
         # Every report needs the node's row for its total, and the jobs' rows for the most delayed jobs.

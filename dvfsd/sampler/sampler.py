@@ -97,7 +97,7 @@ class Sampler:
         self._pids: frozenset[int] = frozenset()
         self._graphics = False
         self._sharing = Sharing(self._gpu)
-        self._may_idle = True
+        self._may_idle = True  # False while video or a display may keep the card at work at zero utilization.
         self._due_s = dict.fromkeys(PERIODS_S, -math.inf)
         self._limits = Sample()  # The last one that read the power limit. A lost reading is no new limit.
         self._temp_c: float | None = None
@@ -163,6 +163,7 @@ class Sampler:
             use_by_job=use_by_job,
             awaits_use=self._sharing.watching,
             pids=self._pids,
+            # `drawing_pids` is () once the graphics processes are known to do little, and None until judged.
             graphics=self._graphics and self._sharing.drawing_pids != (),
             busy_share=busy_share,
             work=work,
@@ -207,7 +208,8 @@ class Sampler:
     def _is_quiet(self) -> bool:
         """Whether long windows will do: the GPU is idle, or its work is steady and polled slowly.
 
-        New work ends this, and with it a long window. A node that tries out clocks is never polled slowly.
+        New work ends this, and with it a long window. A policy that times the work under trial caps needs
+        short windows. It gets them because the engine then polls fast.
         """
         if self._class is WorkClass.IDLE:
             return True
@@ -270,6 +272,7 @@ class Sampler:
         self._note_links(sample, gpm)
         if not began or start_s < self._changed_s + CLOCK_DELAY_S or self._zero_doubt:
             return None
+        # The work goes by this window's own traffic. The smoothed `_link_share` is only for the class.
         link_share = windows.link_share(self._links, self._card) or 0.0
         return work_done(now_s - start_s, readings, gpm, link_share, mean_power_w, self._class)
 

@@ -36,7 +36,8 @@ class Tuner(Protocol):
     def controls(self, uuid: str) -> bool:
         """Whether it may set this GPU's clock."""
 
-    def held(self, uuids: Sequence[str]) -> AbstractContextManager[object]: ...
+    def held(self, uuids: Sequence[str]) -> AbstractContextManager[object]:
+        """Keep these GPUs at full speed for the length of the block."""
 
     def fixed_settings(self) -> Mapping[str, Setting]:
         """The cap of each GPU whose clock the fixed policy has chosen, by UUID."""
@@ -128,7 +129,8 @@ def compare_fixed_caps(
             if (comparison := _compare_gpu(terms[uuid], name, measured, held, seen))
         ]
         if by_gpu:
-            # The job waits for the GPU that is slowed most, which may be one that has no estimate.
+            # The job waits for the GPU that is slowed most. One with a remark has no estimate and may be
+            # that GPU, so it ranks highest.
             found.append(max(by_gpu, key=lambda each: (bool(each.remark), each.likeliest_ratio or 0.0)))
     return found
 

@@ -14,7 +14,7 @@ class Announcement(Struct, frozen=True):
     """One job, as its prolog sees it. Text that this version of Slurm does not give is empty."""
 
     job_id: str
-    announced_wall_s: float
+    announced_wall_s: float  # When its prolog ran on this node.
     gpus: Allocation = Allocation()
     sluid: str = ""  # The name of its cgroup, from Slurm 26.05.
     het_job_id: str = ""  # Shared by the parts of a heterogeneous job, which run as one.
@@ -29,6 +29,7 @@ class Announcement(Struct, frozen=True):
 
     @property
     def run(self) -> Run:
+        """Tells this job from others with its number. The prolog's time stands in for a missing start."""
         return Run(self.cluster, self.start_wall_s or round(self.announced_wall_s, 3))
 
     def request(self) -> Request:

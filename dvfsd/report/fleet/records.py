@@ -23,14 +23,14 @@ class NodeReport(Struct):
     rates: Rates
     total: Row
     jobs: Jobs
-    control: Outlook | None
+    control: Outlook | None  # What mode `control` is predicted to save on work that was only observed.
     job_id: str | None
     caps: tuple[Cap, ...]
     by: By
     rows: list[Row]
     node: str | None = ""  # None in a merged report.
     period: Period | None = None  # None if the file does not say which period was asked for.
-    outcome: Outcome | None = None
+    outcome: Outcome | None = None  # The prediction to set beside what mode `control` did save.
     pod: str | None = None
     cluster: str | None = None
     named_after_file: bool = False  # No file has this. It is set when the file's name stands in for `node`.
