@@ -52,7 +52,7 @@ def _counter_ratio(gpu: Gpu) -> float | None:
             ratio: float = (energies_j[-1] - energies_j[0]) / (times_s[-1] - times_s[0]) / fmean(powers_w)
             if abs(ratio - 1) <= DISAGREEMENT or max(powers_w) > STEADY_SPREAD * min(powers_w):
                 return None
-    return ratio if ratio > 0 else None
+    return ratio if ratio > 0 else None  # A counter that stood still or went back has no rate to compare.
 
 
 def _powers_off_when_unused(card: Card) -> bool:

@@ -62,7 +62,7 @@ def hold(
         bool, typer.Option("--detach", help="Also let go of the driver, for an upgrade, reset or MIG change.")
     ] = False,
     simulated: SimulatedOption = False,
-    config: ConfigOption = None,
+    config: ConfigOption = None,  # Accepted but not read.
 ) -> None:
     """Run some GPUs, a job, a command or the whole node at full speed."""
     gpus, command = _gpus_and_command(words or [], context.meta[AFTER_DASHES])
@@ -74,9 +74,10 @@ def hold(
     message = HoldRequest(names, job and printable(job), for_s, printable(reason), detach, own=bool(command))
     if command:
         _run_held(command, message, simulated)
+    # With None for `simulated`, a real daemon is asked if one runs, and otherwise a simulated one.
     done = request(message, Done, simulated=simulated or None)
     until = "until `dvfsd resume`" if duration is None else f"for {duration.strip()}"
-    speed = "" if done.warning else " at full speed"  # The warning may be of a power budget.
+    speed = "" if done.warning else " at full speed"  # It may warn that a power budget still slows them.
     _report(f"Holding {_target(names, job)}{speed}{', detached' if detach else ''}, {until}.", done)
 
 
@@ -84,7 +85,7 @@ def resume(
     gpus: GpusArgument = None,
     job: JobOption = None,
     simulated: SimulatedOption = False,
-    config: ConfigOption = None,
+    config: ConfigOption = None,  # Accepted but not read.
 ) -> None:
     """End the holds on some GPUs or a job, or all of them."""
     names = _names(gpus, job)
@@ -121,7 +122,8 @@ def _run_held(command: list[str], message: HoldRequest, simulated: bool) -> NoRe
     except NoAnswerError:
         warn(f"the daemon did not answer. {_leave_hold(message, simulated)}")
     except DvfsdError as error:
-        # One card that hangs is no reason to keep the command off the others.
+        # The daemon keeps the hold but reports an error if a card is late in reaching full speed. One card
+        # that hangs is no reason to keep the command off the others.
         if _is_held(simulated):
             warn(str(error))
         elif time.monotonic() >= until_s and not isinstance(error, InputError):

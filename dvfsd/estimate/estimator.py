@@ -27,8 +27,8 @@ from dvfsd.estimate.throttles import Throttles
 from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
 
-# A fit costs as much as twenty polls, so one that nobody asks for waits for this share of the model's age, or
-# for this long at most. The share is not exactly a half, which would tie with windows of whole seconds.
+# A fit costs as much as twenty polls. So routine fits are apart by this share of the time since the first
+# busy row, up to this many seconds. With exactly a half, a fit could fall due just as a window ends.
 REFIT_AGE_SHARE, REFIT_S = 0.49, 30.0
 # A model with no rows under a cap serves only to predict a saving, so it waits this much longer.
 PREDICTION_AGE_SHARE, PREDICTION_REFIT_S = 0.74, 120.0
@@ -38,7 +38,7 @@ PREDICTION_TEST_S = 15.0
 MIX_S = 150.0
 # When a new phase begins, its first window counts as this many, so that one odd window does not undo it.
 PHASE_WINDOWS = 5
-# Work that follows a pause of this length is taken to be warming up for as long again.
+# After a pause of this length, the work warms up for as long again, and its progress is no fair sample.
 OPENING_S = 5.0
 # A new source of counters, or work too brief to measure, is believed after this many windows in a row.
 PERSISTENT_WINDOWS = 3
@@ -47,7 +47,9 @@ PERSISTENT_WINDOWS = 3
 class Estimator:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self.changes = 0  # How often the baseline has changed, so that old estimates cannot be revised.
+        # How often the baseline, which is the work's behaviour with no cap, has changed. When this rises, the
+        # policy takes its earlier estimates as final, since the new model does not describe that work.
+        self.changes = 0
         self.dropped_s = -math.inf  # When the rows were last dropped.
         self.missed_s = 0.0  # The total delay that came to light only when a change in the work was found.
         self.latest = Amounts(opaque=1.0)  # The amounts in the last busy window.
@@ -229,7 +231,8 @@ class Estimator:
         of_progress = self.subject.slowdown_of is SlowdownOf.RUN_TIME
         if not (change := find_change(self.model, self._rows, of_progress=of_progress)):
             return
-        # Lighter work would not be throttled as the references were, and only its power shows that.
+        # If the power limit held the references back, work that now draws less would run faster than they
+        # did with no cap. So a fall in power then outdates every row, though the busy time still fits.
         if change.busy_s or (change.energy_j < 0 and self._throttles.bound_by_power):
             self.missed_s += max(change.busy_s, 0.0) if self._rows[-1].cap_mhz else 0.0
             self.start_again()

@@ -36,8 +36,9 @@ class ProgressModel:
         def in_turn(cap_mhz: int | None) -> float:
             return 1 / (1 + share * self._time.mix_growth(cap_mhz))
 
-        # The host can overlap no more than the extra busy time, so a job that is seldom busy departs little
-        # from the prior.
+        # The fit is of a row's work against its seconds. With no cap, one second is expected to hold `share`
+        # of work, give or take as much again. The host can overlap no more than the extra busy time, so a job
+        # that is seldom busy departs little from the prior.
         seconds = Regressor(Normal(share, share), in_turn, departure_scale=share)
         points = [self.point(row) for row in self._rows if row.attributable and row.shows_progress]
         return Response([seconds], self._expected.stretch, points, ASSUMED_SCATTER * share)

@@ -17,6 +17,7 @@ FORMAT = 1
 BATCH_ROWS = 500  # A batch of this size stays in the processor's cache.
 
 _FIELDS = Row.__struct_fields__
+# These figures are in every CSV. Their columns follow the order of Row's fields.
 _FIGURES = _FIELDS[_FIELDS.index("label") + 1 : _FIELDS.index("cluster")]
 
 
@@ -60,6 +61,7 @@ def _lines(rows: Sequence[Row], figures: Sequence[str], source: str) -> Iterator
     # The csv module takes seconds to print the numbers of a year's jobs, so they are printed as JSON arrays.
     numbers = json.Encoder().encode_lines(table).decode().replace("null", "")
     for row, line in zip(rows, numbers.splitlines(), strict=True):
+        # With its id, a job's cluster and start time tell one run of it from another.
         run = f"{_cell(row.cluster) if row.cluster else ''},{row.start_time or ''}"
         key = _cell(row.key)
         label = key if row.label == row.key else _cell(row.label)

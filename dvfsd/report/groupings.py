@@ -26,7 +26,8 @@ class By(str, Enum):
 
 
 BY_TIME = (By.PERIOD, By.HOUR, By.DAY, By.WEEK, By.MONTH, By.YEAR)
-BY_JOB_LABEL = (By.ACCOUNT, By.PARTITION, By.NAMESPACE)  # Each is named as in Terms.job_labels.
+# Each of these values is also the name of a label that the history keeps for a job.
+BY_JOB_LABEL = (By.ACCOUNT, By.PARTITION, By.NAMESPACE)
 
 
 class Order(str, Enum):

@@ -84,7 +84,8 @@ class PageParser:
                 announced = next((each for each in self._names if each.announcement.search(block)), None)
         by_name = self._by_name(lines)
         present = [each for each in self._names if not each.full_names.isdisjoint(by_name)]
-        # Names with no prefix, beside an engine's own, are a wrapper's copy of them.
+        # NIM wraps another engine, and its names have no prefix. If the page also has names with a prefix,
+        # those without one only repeat them.
         present = [each for each in present if any(each.engine.prefixes)] or present
         if present := present or ([announced] if announced else []):
             return [each.section(by_name) for each in present]
@@ -186,8 +187,8 @@ class _Names:
                     if labels >= selector.labels:
                         kept = (pair for pair in labels - selector.labels if pair[0] not in repeating)
                         key = frozenset([(ENGINE_LABEL, self.engine.name), *kept])
-                        # Series that differ only in `repeating` labels are copies or parts of one figure, so
-                        # the largest is taken, and not their sum.
+                        # Series that differ only in `repeating` labels are copies of one figure, or a total
+                        # and its parts. Either way the largest is the whole figure.
                         own[key] = max(own.get(key, 0.0), value)
             values |= own
         return values

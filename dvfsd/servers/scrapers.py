@@ -17,7 +17,7 @@ from dvfsd.servers.records import Demand, ServerReading
 
 MAX_UNTAKEN = 1024  # The loop takes readings several times a second, unless it has stalled.
 SERVER_SHARE = 0.01  # Answering dvfsd's scrapes may cost a server at most this share of a core.
-MAX_WAIT_S = 30.0  # A minute's mean needs two scrapes, whatever they cost.
+MAX_WAIT_S = 30.0  # Latency is judged over the last minute, which must hold two scrapes whatever they cost.
 # The quickest of this many scrapes shows what a page costs, since slower ones also waited for a busy server.
 COST_SCRAPES = 5
 
@@ -26,6 +26,7 @@ class Pace:
     """A page that is costly to make is asked for less often."""
 
     def __init__(self) -> None:
+        # The 0 makes the page count as free until `COST_SCRAPES` real scrapes have pushed it out.
         self._took_s = deque([0.0], maxlen=COST_SCRAPES)
 
     def wait_s(self, took_s: float, urgent: bool) -> float:

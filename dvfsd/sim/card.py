@@ -61,6 +61,7 @@ class SimCard:
         self._enforced_w = spec.limit_w
         self._points: dict[tuple[Work, bool], OperatingPoint] = {}
         self.point = self.empty_point()
+        # Utilization is a mean over one refresh period, which may have ended a whole period ago.
         self.timeline = Timeline(now_s, self.point.activity, MEMORY_S + 2 * spec.refresh_s)
         # The time and the temperature at the last change of activity.
         self._heat = (now_s, self._settling_c())
@@ -136,7 +137,7 @@ class SimCard:
         return since_s + HEAT_LAG_S * math.log((settling_c - start_c) / (settling_c - SLOWDOWN_C))
 
     def truth(self, now_s: float) -> Truth:
-        totals = self.timeline.mark(now_s).totals
+        totals = self.timeline.mark(now_s).totals  # Each is a rate's integral, so `power_w` is in joules.
         return Truth(work_s=totals.speed, busy_s=totals.busy, energy_j=totals.power_w)
 
     def _settling_c(self) -> float:

@@ -1,4 +1,8 @@
-"""What becomes of a GPU's measurements when its share of the job turns out to be other than was thought."""
+"""What becomes of a GPU's measurements when its share of the job turns out to be other than was thought.
+
+Its share is its `load_ratio`: the time that its work takes, over that of the job's busiest GPU. A GPU that
+waits for a busier one may spin meanwhile, and the counters show that as work.
+"""
 
 from msgspec.structs import replace
 
@@ -12,13 +16,15 @@ NEW_SHARE = 0.15
 
 
 def note_slack(estimator: Estimator, slack: Slack) -> None:
+    """Tell the estimator the GPU's new slack, and drop or correct the measurements that it outdates."""
     before, has_gpm = estimator.slack, estimator.model.expected.has_gpm
     moved = abs(slack.load_ratio - before.load_ratio)
     estimator.slack = slack if moved > SAME_SHARE else replace(before, waits=slack.waits)
-    # What was measured under caps, or with the waits left out, does not hold in another part of the job.
+    # Measurements that were made under a cap, or that had the spinning taken out, depend on the old slack.
     if (slack.waits != before.waits or moved > NEW_SHARE) and (before.waits or estimator.model.measured_mhz):
         estimator.start_again()
     elif slack.waits and not before.waits:
+        # All were made with no cap, so they can be kept once the spinning is taken out.
         estimator.forget_mix()
         estimator.rewrite(lambda row: replace(row, amounts=less_waits(row, has_gpm=has_gpm)))
     elif moved > SAME_SHARE:
@@ -26,5 +32,5 @@ def note_slack(estimator: Estimator, slack: Slack) -> None:
 
 
 def forget_waits(estimator: Estimator) -> None:
-    """Take the waits that were measured for chance, now that the job's GPUs have turned out to be equal."""
+    """Take the waits out of the busy time. The job's GPUs have turned out equal, so they were only noise."""
     estimator.rewrite(lambda row: replace(row, busy_s=row.busy_s - row.waited_s, waited_s=0.0))
