@@ -75,7 +75,7 @@ class _Tracked:
     recent_j: deque[float] = field(default_factory=deque)  # `energy_j` as each of those arrived.
     tokens: float = 0.0
     energy_j: float = 0.0
-    active_s: float = -math.inf  # When its page last showed work.
+    active_s: float = -math.inf  # When its page last showed work, plus the wait until the next scrape.
     # The mean of each latency in the last scrape that timed it.
     last_means_s: dict[Latency, float] = field(default_factory=dict)
     # The tokens and requests that it has delivered, and that the history has not yet taken.
@@ -304,7 +304,8 @@ def _problem(tracked: _Tracked) -> str:
 def _means_s(readings: Sequence[ServerReading]) -> dict[Latency, float]:
     """Each latency's mean over these readings, in the model, engine or priority where it is worst.
 
-    A time that was taken from a count of steps is rough, so the engine's own comes first.
+    A time that dvfsd worked out from a count of decode steps is rough, so it is used only if the server
+    reports none of its own.
     """
     totals: dict[tuple[Latency, Labels], Timing] = defaultdict(Timing)
     for reading in readings:

@@ -84,7 +84,7 @@ class Row(Struct, gc=False):
     no_signal_ratio: Amount | None = None
     predicted_saving_likely_joules: Amount | None = None
     observed_busy_seconds: Amount | None = None
-    # In a converted history these two are a total less its observed part, so rounding may take them below 0.
+    # A history from format 1 gives these two as a total less its observed part, which may round to below 0.
     tuned_busy_seconds: Change | None = None
     tuned_energy_joules: Change | None = None
     tuned_energy_ratio: float | None = None
@@ -116,15 +116,17 @@ class Row(Struct, gc=False):
     # The observed energy of GPUs that a process held idle, and what deep idle might add to the likely saving.
     held_idle_energy_joules: Amount | None = None
     predicted_deep_idle_saving_joules: Amount | None = None
-    # Only the row of a job that a prolog announced has these. With its id, they name its run.
+    # Only a job that Slurm's prolog announced has these. They tell apart runs that have the same job id.
     cluster: str | None = None
     start_time: Amount | None = None
-    # Only the row of a node, or the total of whole nodes, has these, and only if there was such work.
+    # These are the last four fields of Sums. Only the row of a node, or the total of whole nodes, has them,
+    # and only if there was such work.
     budgeted_tuned_busy_seconds: Amount | UnsetType = UNSET
     estimated_budgeted_delay_seconds: Amount | UnsetType = UNSET
     latency_target_observed_joules: Amount | UnsetType = UNSET
     predicted_latency_target_saving_joules: Amount | UnsetType = UNSET
-    # Only a server's row has these. Being unset keeps them out of other reports.
+    # Only a server's row has these. Being unset keeps them out of other reports. A request or token is judged
+    # if it was timed against a latency target, and timely if it met that.
     tokens: Amount | UnsetType = UNSET
     token_energy_joules: Amount | UnsetType = UNSET
     judged_requests: Amount | UnsetType = UNSET
@@ -171,7 +173,7 @@ class Row(Struct, gc=False):
 
     @property
     def budgeted(self) -> Slowdown | None:
-        """The tuned work with a budget of busy time, if it is known and other work in busy time had none."""
+        """The tuned work with a finite budget of busy time, if the row mixes it with work that had none."""
         if not (self.budgeted_tuned_busy_seconds and self.lacks_budget(SlowdownOf.BUSY_TIME)):
             return None
         tuned_s = self.budgeted_tuned_busy_seconds

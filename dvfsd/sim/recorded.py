@@ -86,11 +86,11 @@ class Row(Struct, frozen=True):
 
 
 class Gains(Struct, frozen=True):
-    """The factors from what GPM, NVML's fine counters, showed in a recording to its two utilizations.
+    """The factors that turn GPM's graphics and DRAM shares into NVML's GPU and memory utilizations.
 
     The recorded utilizations lag, and a cap stretches the rows unevenly, so they cannot be played as they
-    are. They scatter just as single rows of GPM do, and so are made from those. On a real H100 whose kernels
-    were made up to three times longer, each factor stayed within 7% of its value on the whole card.
+    are. Each is made from one row of GPM instead, which is as noisy as a real reading. On a real H100 whose
+    kernels were made up to three times longer with fewer SMs, each factor changed by no more than 7%.
     """
 
     busy: float
@@ -148,9 +148,9 @@ class RecordedWork(Recorded):
         if not self.overlapping:
             return self.host_time
         busy, stretched = _busy_shares(self.overlapping, self.answer, sm_mhz)
-        # The run time is the p-norm of the host's time and the GPU's. With the recorded run time as 1, the
-        # host's term is what the recorded busy time leaves. The host nearly sets the pace of such a job, so
-        # `host_time` is taken as its whole run time with no cap.
+        # run^p = host^p + stretched^p, where the recorded run time is 1. The host nearly sets the pace of
+        # such a job, so `host_time` is taken as its whole run time with no cap. That gives
+        # host^p = host_time^p - busy^p.
         run = (self.host_time**OVERLAP_POWER + stretched**OVERLAP_POWER - busy**OVERLAP_POWER) ** (
             1 / OVERLAP_POWER
         )

@@ -32,7 +32,8 @@ from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 from dvfsd.sampler.sampler import POLL_S
 
-LOWEST_SHARE = 0.43  # A sweep starts at this share of the top clock, below any measured least energy.
+# A sweep starts at this share of the top clock. No measured workload used its least energy that low.
+LOWEST_SHARE = 0.43
 # A kernel warms up for this long, which also lets the actuator notice another owner of the clock.
 WARM_UP_S = 5.0
 SETTLE_S = 0.6  # In this time the clock follows a new cap, and the batch that spans the change ends.
@@ -73,7 +74,8 @@ def compare_runs(terms: Terms, runs: Sequence[TimedRun]) -> list[Comparison]:
 def sweep_clocks(card: Card, count: int) -> list[int]:
     """Evenly spread supported clocks, ascending.
 
-    Starting low meets a refused lever at once, and any heat left from the warm-up counts against the saving.
+    Starting low shows at once if the driver refuses a cap. Also, any heat left from the warm-up then adds to
+    the power at the low clocks, which understates the saving and does not inflate it.
     """
     top_mhz = card.clocks_mhz[-1]
     shares = (LOWEST_SHARE + (1 - LOWEST_SHARE) * step / (count - 1) for step in range(count))

@@ -91,7 +91,7 @@ class Resumed(Done, frozen=True):
 class JobEnded(Struct, frozen=True):
     job: JobSnapshot | None  # None if no daemon saw it on a GPU.
     simulated: bool
-    daemon_start_wall_s: float
+    daemon_start_wall_s: float  # A job that was announced before this has only a partial record.
     state_dir: str  # The daemon's state_dir, which the configuration file may no longer give.
     warning: str = ""  # Names any GPU that was not seen to reach full speed in time.
 

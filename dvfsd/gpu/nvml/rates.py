@@ -99,7 +99,7 @@ class GpmReader:
         try:
             return self._request.ask(self._older, self._newer)
         except nv.NVMLError as error:
-            # An id that the driver does not know, as 100 and 101 before 575, may fail the whole request.
+            # One unknown id may fail the whole request. Drivers before version 575 lack the C2C ids.
             refused = error.value in (Code.INVALID_ARGUMENT, Code.NOT_SUPPORTED)
             if not (refused and (known := list(filter(self._is_known, self._request.metrics)))):
                 raise

@@ -33,6 +33,7 @@ def load_files(paths: Sequence[Path], store: ReportStore) -> list[Node]:
     for number, (name, node) in enumerate(zip(checks.distinct_names(nodes), nodes, strict=True)):
         outcome = node.report.outcome
         total = replace(node.report.total, key=name, label="")
+        # Older histories did not record which energy was tuned, so some is only presumed to be.
         presumed_j = outcome.presumed_tuned_joules if outcome else 0.0
         node_sums = {column: getattr(total, field) or 0.0 for column, field in NODE_FIELD_OF_SUM.items()}
         _insert(store, By.NODE, [total], node=number, presumed_tuned_j=presumed_j, **node_sums)
@@ -61,7 +62,7 @@ def _load_file(path: Path, number: int, store: ReportStore) -> Node:
 def _keep_unnamed_apart(servers: Sequence[Row], node: str) -> None:
     """Put the node's name before each server's default name, so that those are not added up.
 
-    Servers of one name are added up, but a default name says only where a node's list has the server.
+    Servers of one name are added up across nodes, but `server-2` means only the second in its node's list.
     """
     for row in servers:
         if re.fullmatch(r"server-\d+", row.key):

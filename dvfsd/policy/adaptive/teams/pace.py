@@ -1,4 +1,7 @@
-"""How fast a job on several GPUs goes. Each of its GPUs is booked with the job's delay, whoever caused it."""
+"""How fast a job on several GPUs goes. Each of its GPUs is booked with the job's delay, whoever caused it.
+
+A team is one job's GPUs on this node. They are equals if they are known to have as much work as each other.
+"""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -45,6 +48,7 @@ class Pace:
 
         It is the larger of what the job's other nodes seem to cause, and what its slowest GPU here causes.
         """
+        # Delay that this GPU's own cap does not explain is put down to the other nodes' caps.
         beyond_own = unexplained_slowdown(own.estimator.model) if own.terms.spans_nodes else 0.0
         by_nodes = own.window_curve.at(cap_mhz).slowdown + beyond_own if beyond_own else 0.0
         # Equal GPUs share a cap, so the largest of their estimates would only be the noisiest.
