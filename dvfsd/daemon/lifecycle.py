@@ -102,7 +102,7 @@ def run_daemon(
             services = stack.enter_context(closing(Services(loop, read_config, simulated=simulated)))
             commands = Commands(loop, directory, services, simulated=simulated)
             sockets = stack.enter_context(control_socket(directory, commands.handle))
-            # The socket must listen before the state is read, or a job that starts in between is missed.
+            # Listen before reading the saved holds and jobs, or a job that starts in between is missed.
             commands.load_state()
             try:
                 _log_start(node, config)
@@ -158,7 +158,7 @@ def _all_answered(loop: Loop) -> bool:
     """Whether the snapshot has each GPU's first sample or its problem, or the reason why there are none."""
     snapshot, pool = loop.publish(), loop.pool
     health = snapshot.health
-    if not pool.workers:
+    if not pool.workers:  # The driver may have failed, or be closed for `dvfsd hold --detach`.
         return health.detached or bool(pool.problem and pool.problem == health.driver_problem)
     answered = sum(gpu.up or bool(gpu.problem) for gpu in snapshot.gpus) + len(health.unopened_gpus)
     return answered >= len(pool.workers)

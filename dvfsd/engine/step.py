@@ -94,7 +94,8 @@ class GpuStep:
     def obey(self, orders: Orders, now_s: float) -> None:
         """Carry out the orders. A failure raises nothing: it shows in `condition`, and is retried later."""
         # Unchanged orders wait for their next retry. Orders to leave the card alone need no retry, unless a
-        # command has borrowed the card and its return must be noticed.
+        # command has borrowed the card and its return must be noticed. Nothing waits if work has come to a
+        # card in deep idle, whose memory and SM clocks are locked at their lowest.
         needs_no_retry = orders.lever is None and not self._borrowed
         done = orders == self.tried and (now_s < self._retry_s or needs_no_retry)
         if done and not (self._actuator and self._actuator.must_wake):
@@ -126,7 +127,8 @@ class GpuStep:
 
         `any_left` says whether the journal has such entries for this card.
         """
-        # While the actuator has a setting in force the entries are its own, even if its claim was deleted.
+        # While the actuator has a setting in force, the entries are its own and must stay. They only look
+        # left over if somebody has deleted the file of its claim.
         if not any_left or self.setting != FULL_SPEED:
             self._restore_problem = ""
         elif now_s >= self._restore_retry_s:
@@ -159,7 +161,7 @@ class GpuStep:
                 actuator.wake()
 
     def _actuator_for(self, lever: Lever) -> Actuator:
-        """One actuator serves every lever in turn, since closing it would lift a power budget's limit."""
+        """Keep the actuator when the lever changes. Closing it would also lift any power limit it has set."""
         if self._actuator is None:
             self._actuator = Actuator(self.card, self._controls(), self._journal, lever)
         self._actuator.switch(self.card, lever)

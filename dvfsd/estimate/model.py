@@ -19,7 +19,7 @@ MIN_DRAM_S = 0.9
 
 
 class Model:
-    """The three fits to a job's rows, each of which is a sum of its readings under one cap.
+    """The three fits to a job's rows. A row is a sum of the job's readings under one cap.
 
     With no rows under a cap, the model gives back its prior, which is the card's profile. That is how a
     saving is predicted for work that is only observed.
@@ -50,7 +50,8 @@ class Model:
     def saturated_shares(self) -> dict[int | None, float]:
         """Under each cap, the share of the DRAM's time in which utilization.memory was stuck at 100.
 
-        A cap is left out if it has met too little DRAM traffic to tell.
+        Seeing the counter stuck is proof at once, but not seeing it is proof only after `MIN_DRAM_S` of
+        traffic. A cap with neither proof is left out.
         """
         shares = {}
         for cap_mhz in {row.cap_mhz for row in self.rows} if self.time.mix.saturated_s else ():

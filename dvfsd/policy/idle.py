@@ -30,6 +30,7 @@ def idle_cap_mhz(gpu: Tracked, terms: Terms, debt_s: float = 0.0) -> int | None:
         return None
     clocks_mhz = profile.fixed_clocks_mhz if terms.policy is PolicyName.FIXED else profile.min_clocks_mhz
     wanted_mhz, uncapped_mhz = clocks_mhz.get(WorkClass.IDLE), watch.uncapped and watch.uncapped.sm_mhz
+    # Latency-sensitive work must not start slowly, and a card driven by its power limit takes no clock cap.
     if not (wanted_mhz and uncapped_mhz) or terms.latency_sensitive or terms.lever is Lever.POWER_LIMIT:
         return None
     cap_mhz = choose(gpu.estimator.curve, terms, Feasible(wanted_mhz, only_lowest=True))
@@ -52,6 +53,7 @@ def wake_debt_s(debt_s: float, terms: Terms, seen: Observation, *, waking: bool)
 
 
 def decide_idle(gpu: Tracked, debt_s: float) -> Decision | None:
+    """Deep idle, which lowers the memory clock too, or else the idle cap. None if neither is due."""
     if deep := gpu.deep_idle.decide(gpu.terms, gpu.watch):
         return deep
     if (cap_mhz := idle_cap_mhz(gpu, gpu.terms, debt_s)) is None:

@@ -32,10 +32,12 @@ class _AsIfMeasured(Curve):
 
     def __init__(self, curve: Curve, slowdown_of: SlowdownOf, lowest_mhz: int) -> None:
         super().__init__(curve.model, curve.amounts, slowdown_of, curve.heat)
-        # If utilization.memory reads 100 with no cap, it is taken to do so down to the lowest cap.
+        # A utilization.memory that is stuck at 100 can hide slowdown. No cap has been tried to see where it
+        # comes unstuck, so it is taken to stay at 100 down to the lowest cap.
         self.saturated_until = curve.model.stretch(lowest_mhz)
 
     def at(self, cap_mhz: int | None) -> Impact:
+        # The margin is for the estimate's uncertainty, which measuring is taken to remove.
         return replace(super().at(cap_mhz), margin=0.0)
 
 
@@ -50,7 +52,7 @@ class Forecaster:
         """The predicted saving, or None unless the GPU is only observed or its job is opted out."""
         terms, latest, curve = gpu.terms, gpu.watch.latest, gpu.estimator.curve
         if terms.untuned_by_choice:
-            terms = replace(terms, hold="")
+            terms = replace(terms, hold="")  # Predict as if nothing kept the job at full speed.
         elif terms.mode is not Mode.OBSERVE:
             return None
         if (unbudgeted := _saving_in_any_measure(gpu, terms)) is not None:

@@ -68,7 +68,7 @@ class Report(Subject, frozen=True, kw_only=True):
     jobs: Jobs
     # What mode `control` is predicted to save on work that was only observed. None if there was none.
     control: Outlook | None
-    # The prediction to set beside the saving. None unless mode `control` was on in the period.
+    # What was predicted while observing, to compare with the saving. None unless `control` ran in the period.
     outcome: Outcome | None
     # The JSON output has `by` and `rows` in place of these two.
     tables: dict[By, Iterable[Row]]  # Rows are read from the store on demand, and so only once.

@@ -87,8 +87,8 @@ class Classifier:
         reading = self._readings[0]
         if self._readings[-1].at_s - reading.at_s < UTILIZATION_LAG_S:
             return
-        # Only an idle card with a high clock is learned from, since it then holds a context. A kernel that
-        # only spins draws about as much, and must not pass for work.
+        # An idle card has a high clock only while it holds a context, and then draws more than an empty one.
+        # Learn that higher power, or a kernel that only spins, and draws about as much, would pass for work.
         clock = reading.clock_share or 0
         if reading.power_share and not reading.capped and clock >= VOLTAGE_FLOOR_CLOCK:
             self._idle_power = min(reading.power_share / clock, NEVER_IDLE_POWER_SHARE)

@@ -133,7 +133,7 @@ def _watch(rig: Rig, trials: Sequence[_Trial], seconds: float) -> None:
 def _summary(trial: _Trial, start_s: float) -> Measurement:
     first, last, seen = trial.tallies[0], trial.tallies[-1], trial.observations
     rate = (last.work - first.work) / (last.at_s - first.at_s) if last.work > first.work else 0.0
-    # The first poll after a pause covers no time.
+    # The sampler's first observation, and one after a gap in the polling, has no length to divide by.
     power_w = mean(
         each.energy_j / each.window_s for each in seen if each.energy_j is not None and each.window_s
     )

@@ -36,6 +36,7 @@ class PowerFeaturesReader:
         self._due_s = -math.inf
 
     def __call__(self) -> dict[str, PowerFeatures]:
+        """The features, under the name of their field in a `Sample`."""
         if (now_s := time.monotonic()) >= self._due_s:
             self._due_s = now_s + PERIOD_S
             self._features = PowerFeatures(

@@ -30,17 +30,18 @@ def unexplained_slowdown(model: Model) -> float:
 def _is_fair_sample(row: Row) -> bool:
     """Whether the row's busy time is typical of the job.
 
-    A row is marked as not showing the job's power if it may have begun before the work did, which spoils its
-    time too. It is also so marked if its GPU had no cap and waited for capped ones, and that time is sound.
+    A row whose power is atypical is left out, since it began before the work did or the work has changed.
+    But uncapped rows that are not attributable are kept. Their GPU may have waited for capped ones, which
+    lowers its power, and that wait is the delay to be measured.
     """
     return row.shows_power or not (row.attributable or row.cap_mhz)
 
 
 def charges_on_one_node(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
-    """The least and the most slowdown that a job's account is charged for a cap, if it has no other node.
+    """The least and the most slowdown to count against a job's budget for a cap, if it runs on one node.
 
-    Its GPUs' caps are all known here, so the two are the same. That is the cap's upper estimate or, if that
-    is more, its likeliest one plus the slowdown `by_others`.
+    The two differ only when unseen caps on other nodes may have slowed the job, so here they are the same.
+    `by_others` is the slowdown that the job's other GPUs cause, as a share of busy time.
     """
     with_others = likely_slowdown(curve, cap_mhz) + by_others * busy_share_of_measure(curve)
     charge = max(upper_slowdown(curve, cap_mhz), with_others)
