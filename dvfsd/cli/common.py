@@ -26,6 +26,11 @@ SimulationConfigOption = Annotated[
         help="The configuration. Default: /etc/dvfsd/config.yaml, or no file with --simulate.",
     ),
 ]
+# Every command takes --config, so that a script can give all of them the same options.
+UnreadConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="Has no effect here. This command reads no configuration."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

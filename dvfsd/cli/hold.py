@@ -25,7 +25,7 @@ from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.base.paths import runtime_dir
 from dvfsd.base.text import printable
 from dvfsd.cli.app import AFTER_DASHES
-from dvfsd.cli.common import ConfigOption, warn
+from dvfsd.cli.common import UnreadConfigOption, warn
 from dvfsd.cli.duration import parse_duration
 from dvfsd.cli.status import SimulatedOption
 from dvfsd.daemon.control.client import NoAnswerError, NoDaemonError, request, runtime_dirs
@@ -62,7 +62,7 @@ def hold(
         bool, typer.Option("--detach", help="Also let go of the driver, for an upgrade, reset or MIG change.")
     ] = False,
     simulated: SimulatedOption = False,
-    config: ConfigOption = None,  # Accepted but not read.
+    config: UnreadConfigOption = None,
 ) -> None:
     """Run some GPUs, a job, a command or the whole node at full speed."""
     gpus, command = _gpus_and_command(words or [], context.meta[AFTER_DASHES])
@@ -85,7 +85,7 @@ def resume(
     gpus: GpusArgument = None,
     job: JobOption = None,
     simulated: SimulatedOption = False,
-    config: ConfigOption = None,  # Accepted but not read.
+    config: UnreadConfigOption = None,
 ) -> None:
     """End the holds on some GPUs or a job, or all of them."""
     names = _names(gpus, job)

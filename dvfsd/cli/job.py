@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.paths import node_name, runtime_dir
 from dvfsd.cli.app import command_group
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
+from dvfsd.cli.common import ConfigOption, JsonOption, UnreadConfigOption, print_json, warn
 from dvfsd.daemon.control.client import NoAnswerError, NoDaemonError, request
 from dvfsd.daemon.control.protocol import Done, JobEnded, JobEndRequest, JobStartRequest, RecordLostRequest
 from dvfsd.jobs import store
@@ -35,7 +35,7 @@ job = command_group("Tell the daemon of a Slurm job, from a prolog or epilog.")
 
 
 @job.command()
-def start(config: ConfigOption = None) -> None:
+def start(config: UnreadConfigOption = None) -> None:
     """Announce the job in Slurm's environment variables, with its GPUs and its user's choice."""
     announcement = environment.announce(os.environ, time.time())
     # Announce at once, so that a slow controller cannot lose the user's choice. The time limit is left out

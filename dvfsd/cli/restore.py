@@ -15,7 +15,7 @@ from dvfsd.actuator.restore import restore_journal
 from dvfsd.base.errors import DvfsdError, InputError
 from dvfsd.base.paths import SYSTEM_RUNTIME_DIR, runtime_dir
 from dvfsd.base.text import printable
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
+from dvfsd.cli.common import JsonOption, UnreadConfigOption, print_json, warn
 from dvfsd.drivers import open_driver
 from dvfsd.gpu.records import Lever
 
@@ -33,7 +33,7 @@ def restore(
             "locked_clocks, memory_lock, application_clocks, power_limit.",
         ),
     ] = None,
-    config: ConfigOption = None,
+    config: UnreadConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """Undo every setting that dvfsd left on a GPU. A broken configuration does not stop this.

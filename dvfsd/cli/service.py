@@ -12,7 +12,7 @@ import typer
 from dvfsd.admin import install, places
 from dvfsd.base.errors import DvfsdError
 from dvfsd.base.paths import CONFIG_FILE
-from dvfsd.cli.common import ConfigOption, warn
+from dvfsd.cli.common import ConfigOption, UnreadConfigOption, warn
 from dvfsd.cli.restore import restore
 
 RootOption = Annotated[
@@ -61,9 +61,8 @@ def install_service(config: ConfigOption = None, root: RootOption = None) -> Non
         print("dvfsd starts at boot. It was not started now, because systemd is not running here.")
 
 
-def uninstall_service(config: ConfigOption = None, root: RootOption = None) -> None:
+def uninstall_service(config: UnreadConfigOption = None, root: RootOption = None) -> None:
     """Stop and remove the service, and restore the GPUs. The configuration and the history are kept."""
-    # `--config` is accepted, but has no effect here.
     installed = root is None and (install.UNIT_FILE.exists() or install.is_packaged())
     live = installed and install.systemd_is_running()
     if root is None:

@@ -13,7 +13,7 @@ import typer
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.base.errors import DvfsdError
-from dvfsd.cli.common import ConfigOption, JsonOption, print_json, warn
+from dvfsd.cli.common import JsonOption, UnreadConfigOption, print_json, warn
 from dvfsd.cli.status_text import render
 from dvfsd.daemon.control.client import NoDaemonError, request, runtime_dirs
 from dvfsd.daemon.control.protocol import Status, StatusRequest
@@ -29,7 +29,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
     as_json: JsonOption = False,
     simulated: SimulatedOption = False,
-    config: ConfigOption = None,  # Accepted but not read. The status comes from the daemon.
+    config: UnreadConfigOption = None,
 ) -> None:
     """Show each GPU's class, clock, watts, saving and slowdown, and the reason for its clock."""
     ask = partial(request, StatusRequest(), Status, simulated=simulated or None)

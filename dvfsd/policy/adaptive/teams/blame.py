@@ -31,10 +31,10 @@ def _is_fair_sample(row: Row) -> bool:
     """Whether the row's busy time is typical of the job.
 
     A row whose power is atypical is left out, since it began before the work did or the work has changed.
-    But uncapped rows that are not attributable are kept. Their GPU may have waited for capped ones, which
-    lowers its power, and that wait is the delay to be measured.
+    But an uncapped row that is not attributable is kept once the work is under way. Its GPU may have waited
+    for capped ones, which lowers its power, and that wait is the delay to be measured.
     """
-    return row.shows_power or not (row.attributable or row.cap_mhz)
+    return row.shows_power or (row.shows_progress and not (row.attributable or row.cap_mhz))
 
 
 def charges_on_one_node(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
