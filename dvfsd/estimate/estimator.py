@@ -28,7 +28,8 @@ from dvfsd.gpu.records import Counter, Lever
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
 
 # A fit costs as much as twenty polls. So routine fits are apart by this share of the time since the first
-# busy row, up to this many seconds. With exactly a half, a fit could fall due just as a window ends.
+# busy row, up to this many seconds. The share is just under a half, since half of that time is often a whole
+# number of windows. Rounding would then decide whether the fit comes at that window or the next.
 REFIT_AGE_SHARE, REFIT_S = 0.49, 30.0
 # A model with no rows under a cap serves only to predict a saving, so it waits this much longer.
 PREDICTION_AGE_SHARE, PREDICTION_REFIT_S = 0.74, 120.0
@@ -194,6 +195,8 @@ class Estimator:
         """The window as the model takes it: wholly opaque, unless it is of the kind that is modelled."""
         if self.slack.waits:
             work = replace(work, amounts=less_waits(work, has_gpm=self._from_gpm))
+            # Without GPM, the kind of work is told from utilization.memory, which the waits also lower. So
+            # kinds are not told apart, and the bytes of every window are modelled.
             if not self._from_gpm:
                 return work
         if is_reference:

@@ -50,7 +50,8 @@ ENERGY_RETRY_S = 1.0
 # A card takes the first of these times to reach a new clock after a setter returns. Published delays run from
 # 5 ms to 0.5 s, so the wait goes on, up to the second, while the reported clock has not followed.
 CLOCK_DELAY_S, LONGEST_CLOCK_DELAY_S = 0.1, 0.7
-# A card may report a clock that differs from its cap by this factor, or one step.
+# A card may report the supported clock just above or below its cap. This factor is about the size of that
+# step, so a reported clock within it counts as the cap.
 REPORTED_CLOCK_MARGIN = 1.01
 # A utilization covers 200 ms, and may have been computed 200 ms before it is read.
 UTILIZATION_SETTLE_S = CLOCK_DELAY_S + 0.4

@@ -181,9 +181,11 @@ class PercentileStatus(Struct, frozen=True):
 
 
 class ServerStatus(Struct, frozen=True):
+    """An inference server whose latencies the daemon reads from its page of metrics."""
+
     url: str
     up: bool  # It can be measured and its GPUs are known, so its targets apply.
-    engine: str | None
+    engine: str | None  # The server's software, such as vLLM, once its metrics have shown which it is.
     gpus: tuple[int, ...]
     latencies: tuple[LatencyStatus, ...]
     joules_per_token: float | None
@@ -196,7 +198,7 @@ class Status(Struct, frozen=True):
     simulated: bool
     gpus: tuple[GpuStatus, ...]
     holds: tuple[HoldStatus, ...] = ()
-    schedule: str | None = None
+    schedule: str | None = None  # The name of the configured span of the week that is in force, if any.
     problems: tuple[str, ...] = ()
     servers: tuple[ServerStatus, ...] = ()
     withheld: bool = False  # Something private was left out, since the caller may not read it.
