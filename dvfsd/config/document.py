@@ -33,7 +33,7 @@ class _NodeError(Exception):
 
 
 def read_document(path: Path, defaults: _Record) -> _Record:
-    """These defaults, with whatever the file sets laid over them."""
+    """These defaults, with each top-level key that the file sets replaced whole."""
     root, record = _compose(path), type(defaults)
     try:
         return record(**msgspec.structs.asdict(defaults) | (_fields(root, record, "") if root else {}))

@@ -88,7 +88,8 @@ class Meter:
     def _lateness(self, last: Section) -> Iterator[tuple[tuple[Percentile, Labels], Lateness]]:
         """For each percentile target and stream, count the new requests or tokens above each edge.
 
-        Each edge is given as a multiple of the highest one that is within the target.
+        Each edge is given as a multiple of the highest one that is within the target. The counts at the other
+        edges show by what factor latency could grow, or must fall.
         """
         section = self._last
         for target, ((latency, labels), buckets) in product(self._percentiles, section.buckets.items()):

@@ -28,16 +28,16 @@ def plot_png(fit: Fit, title: str) -> bytes:
         if fitted.curve in drawn:  # `unknown` repeats `compute` when it has no workload of its own.
             continue
         drawn.append(fitted.curve)
-        colour, best = COLOURS[work_class], point_at(fitted.curve, fitted.min_mhz)
+        colour, lowest = COLOURS[work_class], point_at(fitted.curve, fitted.min_mhz)
         clocks_mhz = [point.sm_mhz for point in fitted.curve]
-        label = f"{work_class.value}: {saving(best):.0%} less at {best.sm_mhz} MHz"
+        label = f"{work_class.value}: {saving(lowest):.0%} less at {lowest.sm_mhz} MHz"
         energy.plot(
             clocks_mhz, [1 - saving(point) for point in fitted.curve], ".-", color=colour, label=label
         )
-        energy.plot(best.sm_mhz, 1 - saving(best), "o", color=colour, markersize=11, fillstyle="none")
+        energy.plot(lowest.sm_mhz, 1 - saving(lowest), "o", color=colour, markersize=11, fillstyle="none")
         if work_class is not WorkClass.IDLE:
             time.plot(clocks_mhz, [point.relative_time for point in fitted.curve], ".-", color=colour)
-            time.plot(best.sm_mhz, best.relative_time, "o", color=colour, markersize=11, fillstyle="none")
+            time.plot(lowest.sm_mhz, lowest.relative_time, "o", color=colour, markersize=11, fillstyle="none")
     for axes, quantity in ((energy, "GPU energy"), (time, "Time")):
         axes.set(xlabel="SM clock (MHz)", title=f"{quantity} for the same work, against full speed")
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
