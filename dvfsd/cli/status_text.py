@@ -24,6 +24,7 @@ from dvfsd.daemon.control.protocol import (
     PercentileStatus,
     ServerStatus,
     Status,
+    server_title,
 )
 
 HEADER = ("GPU", "CLASS", "MHZ", "WATTS", "SAVED", "SLOWER", "REASON")
@@ -242,7 +243,7 @@ def _server(server: ServerStatus) -> list[str]:
     if server.joules_per_token is not None:
         figures.append(f"{server.joules_per_token:.3g} J per token")
     about = ", ".join([server.engine or "not loaded", *([_named(server.gpus)] if server.gpus else [])])
-    called = f"{server.name} at {server.url}" if server.name else server.url
+    called = server_title(server.name, server.url)
     advice = dict.fromkeys(each.advice for each in server.percentiles if each.advice)
     return [f"Server {called} ({about}): {', '.join(figures)}.", *advice]
 

@@ -211,6 +211,11 @@ class Envelope(Struct, Generic[Body], frozen=True, omit_defaults=True):
     exit_status: int = 0
 
 
+def server_title(name: str, url: str) -> str:
+    """How a server is called in status and in its problems."""
+    return f"{name} at {url}" if name else url
+
+
 def encode(body: Struct | DvfsdError) -> bytes:
     if isinstance(body, DvfsdError):
         envelope = Envelope[Struct](FORMAT, error=str(body), exit_status=body.exit_status)

@@ -23,6 +23,7 @@ from dvfsd.daemon.control.protocol import (
     ServerStatus,
     ShareRange,
     Status,
+    server_title,
 )
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
@@ -82,7 +83,7 @@ def summary(snapshot: Snapshot) -> str:
 def without_target(server: Server, problem: str) -> str:
     """The sentence on an inference server whose problem keeps its latency target from being used."""
     outcome = "is not tuned to its target, so its GPUs, if known, get full speed"
-    called = f"{server.name} at {server.url}" if server.name else server.url
+    called = server_title(server.name, server.url)
     return f"the server {called} {outcome}: {problem}"
 
 

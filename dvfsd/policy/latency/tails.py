@@ -168,7 +168,7 @@ def advance_tails(
         tail = _with_window(
             tails.get(key) or Tail(reading.end_s, reading.end_s), share, new, reading, cap_ratio
         )
-        kept[key] = tail if tail.is_opening else _with_account(tail, share, new, capped=not uncapped)
+        kept[key] = tail if tail.is_opening else _with_account(tail, share, new, uncapped=uncapped)
     for keys in _replicas(kept):
         pool = _Pool.of([kept[key] for key in keys])
         for key in keys:
@@ -216,14 +216,14 @@ def _with_window(
     return replace(tail, heard_s=reading.end_s, window=window, span_s=span_s, cap_ratio=mean_ratio)
 
 
-def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, capped: bool) -> Tail:
+def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, uncapped: bool) -> Tail:
     per_second = tail.window.count / max(tail.span_s, OPENING_S)
     quota = max(allowed_share * per_second * WINDOW_S, WINDOW_LATE)
     earned = allowed_share * new.count - new.late
     credit = min(max(tail.credit + earned, -MAX_DEBT * quota - tail.loan), MAX_CREDIT * quota)
     # This balance only tells whether full speed misses the target, so it owes little and soon recovers.
-    uncapped = 0.0 if capped else min(max(tail.uncapped_credit + earned, -2 * OVERDRAFT * quota), 0.0)
-    return replace(tail, credit=credit, uncapped_credit=uncapped, quota=quota)
+    balance = min(max(tail.uncapped_credit + earned, -2 * OVERDRAFT * quota), 0.0) if uncapped else 0.0
+    return replace(tail, credit=credit, uncapped_credit=balance, quota=quota)
 
 
 def _aim(tail: Tail, target: Percentile) -> float:
