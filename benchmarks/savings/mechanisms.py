@@ -5,11 +5,9 @@ from typing import NamedTuple
 from unittest import mock
 
 from dvfsd.estimate.clock_gap import Gap
-from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.regression import Normal
 from dvfsd.policy.adaptive.account import HORIZON_S
 from dvfsd.policy.adaptive.teams.blame import charges_on_one_node
-from dvfsd.policy.adaptive.teams.nodes import EXCUSED_SHARE
 
 NOTHING = Normal(0.0, 0.0)
 ESTIMATE, LAW, TEAMS = "dvfsd.estimate.", "dvfsd.policy.adaptive.", "dvfsd.policy.adaptive.teams."
@@ -19,10 +17,6 @@ class Mechanism(NamedTuple):
     cases: str
     target: str
     off: object
-
-
-def _charged_alike(by_others: float, budget: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
-    return charges_on_one_node(max(by_others - EXCUSED_SHARE * budget, 0.0), curve, cap_mhz)
 
 
 MECHANISMS = {
@@ -41,8 +35,8 @@ MECHANISMS = {
     "longer horizon": Mechanism("long", LAW + "account.HORIZON_AGE_SHARE", 0.0),
     "dips": Mechanism("recorded", "dvfsd.sampler.work.STEADY_BUSY_PCT", inf),
     "bursts of traffic": Mechanism("nodes", "dvfsd.sampler.work.BURST_HEIGHT", 0.0),
-    "two balances": Mechanism("nodes", TEAMS + "nodes.charges", _charged_alike),
-    "excused delay": Mechanism("nodes", TEAMS + "nodes.EXCUSED_SHARE", 0.0),
+    "two balances": Mechanism("nodes", TEAMS + "nodes.charges", charges_on_one_node),
+    "headroom": Mechanism("nodes", TEAMS + "nodes.headroom", lambda *_: 0.0),
     "deeper probes": Mechanism("nodes", TEAMS + "nodes.MAX_TRIAL", -inf),
     "longer probes": Mechanism("nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "modest trials": Mechanism("nodes", TEAMS + "nodes.MAX_TRIAL", inf),

@@ -105,7 +105,7 @@ class TimeModel:
 
     @staticmethod
     def point(row: Row) -> Point:
-        return Point(row.cap_mhz, row.amounts, row.busy_s)
+        return _point(row, row.amounts)
 
     def _fit(self, amounts_of: Callable[[Row], Amounts], step_sd: float) -> Response:
         """Regress the rows' busy time on these amounts.
@@ -121,7 +121,7 @@ class TimeModel:
         per_unit = max((busy_s - per_cycle * mix.opaque) / counted, 1 / 2) if counted else 1.0
         weights = [*[Normal(per_unit, WEIGHT_SD * per_unit)] * (len(mix) - 1), Normal(per_cycle, per_cycle)]
         regressors = list(map(Regressor, weights, expected.time_shapes(mix, busy_s), GROUPS))
-        points = [Point(row.cap_mhz, amounts_of(row), row.busy_s) for row in self._rows]
+        points = [_point(row, amounts_of(row)) for row in self._rows]
         scatter = ASSUMED_SCATTER * math.sqrt(busy_s / sum(mix) if any(mix) else 1.0)
         return Response(regressors, expected.stretch, points, scatter, step_sd)
 
@@ -176,3 +176,13 @@ class TimeModel:
         flops = Regressor(Normal(per_flop, per_flop), lambda cap_mhz: 1 + self.mix_growth(cap_mhz))
         points = [Point(row.cap_mhz, [row.flops], row.busy_s) for row in self._rows]
         return Response([flops], self._expected.stretch, points, ASSUMED_SCATTER * math.sqrt(per_flop))
+
+
+def _point(row: Row, amounts: Amounts) -> Point:
+    """A row as a measurement of busy time.
+
+    The counters err by about as much in a second that is partly idle as in a busy one. So the row's noise
+    grows with all of its time, and a brief burst of work says little.
+    """
+    idle_s = max(row.seconds - row.busy_s, 0.0)
+    return Point(row.cap_mhz, amounts, row.busy_s, blur=sum(amounts) * idle_s / row.busy_s)

@@ -53,8 +53,11 @@ class Account:
         """Record time under a cap, which the next review will charge for."""
         self._unreviewed[cap_mhz] = self._unreviewed.get(cap_mhz, Spent()).plus(spent, weight)
 
-    def allowance(self, estimator: Estimator, horizon_s: float, charges: Charges) -> float:
-        """Review the account, and give the slowdown that would work its balance off within the horizon."""
+    def allowance(self, estimator: Estimator, horizon_s: float, charges: Charges, headroom: float) -> float:
+        """Review the account, and give the slowdown that would work its balance off within the horizon.
+
+        `headroom` is added to that, for a job that will spend part of the horizon well under its budget.
+        """
         self._settle(estimator)
         self._reviewed_s = [0.0, 0.0]
         for cap_mhz, spent in self._open.items():
@@ -69,7 +72,7 @@ class Account:
         balance_s = min(max(worst_s, 0.0), best_s)
         age_s = sum(spent.seconds for spent in self._open.values())
         horizon_s = max(horizon_s, HORIZON_AGE_SHARE * age_s)
-        return min(max(self.budget + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
+        return min(max(self.budget + headroom + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
 
     def _settle(self, estimator: Estimator) -> None:
         """Move a part of the open work's balance into the settled one, and open the work that is new.

@@ -208,7 +208,9 @@ class Law:
         team, keepers = self.team, self.keepers
         # Every account is reviewed, so that its work is charged by the model of its own time.
         allowances = {
-            uuid: keepers[uuid].account.allowance(gpu.estimator, team.horizon_s, team.charges(gpu))
+            uuid: keepers[uuid].account.allowance(
+                gpu.estimator, team.horizon_s, team.charges(gpu), team.headroom(gpu, self.budget)
+            )
             for uuid, gpu in team.tuned.items()
         }
         self.allowance = min(allowances[uuid] for uuid in team.pace_setters)

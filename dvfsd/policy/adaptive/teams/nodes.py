@@ -11,15 +11,13 @@ import math
 
 from dvfsd.estimate.curve import Curve
 from dvfsd.policy.adaptive import probes
+from dvfsd.policy.adaptive.slots import ROUND_S, STEP_S
 from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, lower_slowdown, upper_slowdown
 from dvfsd.policy.tracked import Tracked
 
 # A debt or a surplus of delay is worked off in this much time. Each node has its own account, and working
 # their differences off quickly would drive their caps apart.
 HORIZON_S = 200.0
-# A node answers for the delay that other nodes seem to cause only beyond this share of the budget. Less is
-# mostly the noise in its own references.
-EXCUSED_SHARE = 0.15
 # After each reference the job probes every probe clock down to its cap. To make those fewer, they are this
 # many times as far apart as for a job on one node.
 SPACING_FACTOR = 1.5
@@ -33,18 +31,26 @@ MAX_TRIAL = 1.75
 STEPS_WITHOUT_GPM = 2
 
 
-def charges(by_others: float, budget: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
+def charges(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
     """The least and the most that the job was slowed while this node had this cap.
 
     `by_others` is the slowdown that other nodes seem to cause. The account lowers the cap only if it has a
-    surplus even when charged the most, since other nodes may have spent it. It raises the cap only if it is
-    in debt even when charged the least, since the debt may be noise.
+    surplus even when charged the most, and raises it only if it is in debt even when charged the least.
+    Anything between may be this node's own noise, and acting on that would drive the caps apart.
     """
-    scale, beyond_noise = busy_share_of_measure(curve), max(by_others - EXCUSED_SHARE * budget, 0.0)
-    return (
-        likely_slowdown(curve, cap_mhz) + beyond_noise * scale,
-        upper_slowdown(curve, cap_mhz) + by_others * scale,
-    )
+    by_others *= busy_share_of_measure(curve)
+    return likely_slowdown(curve, cap_mhz) + by_others, upper_slowdown(curve, cap_mhz) + by_others
+
+
+def headroom(gpu: Tracked, budget: float) -> float:
+    """The slowdown that a round's reference and higher probes leave unspent, as a mean over the round.
+
+    Those take up to half of the job's time, so each node plans to spend this under its kept cap. Left to the
+    accounts, it would be spent late, and only by the boldest nodes, which are the ones that find a surplus.
+    """
+    curve, clocks_mhz = gpu.estimator.curve, probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
+    by_probes = sum(max(budget - upper_slowdown(curve, mhz), 0.0) for mhz in clocks_mhz)
+    return (budget + by_probes * _steps_per_probe(curve)) * STEP_S / ROUND_S
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
@@ -56,7 +62,7 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     stands out better from the noise.
     """
     clocks_mhz, curve = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR), gpu.estimator.curve
-    place = step // (1 if curve.model.expected.has_gpm else STEPS_WITHOUT_GPM)
+    place = step // _steps_per_probe(curve)
     if place >= len(clocks_mhz):
         return None
     near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[place]
@@ -64,3 +70,7 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
     is_worth_trying = lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget
     return next_mhz if passed == 0 or (passed == 1 and is_worth_trying) else None
+
+
+def _steps_per_probe(curve: Curve) -> int:
+    return 1 if curve.model.expected.has_gpm else STEPS_WITHOUT_GPM

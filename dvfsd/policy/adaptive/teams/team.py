@@ -232,9 +232,11 @@ class Team:
         budget, is_unequal = min(gpu.terms.slowdown_budget, 1.0), len(self._groups) > 1
         by_others = unexplained_slowdown(gpu.estimator.model) if is_unequal or self.spans_nodes else 0.0
         by_others += UNSEEN_DELAY * budget if is_unequal else 0.0
-        if self.spans_nodes:
-            return partial(nodes.charges, by_others, budget)
-        return partial(charges_on_one_node, by_others)
+        return partial(nodes.charges if self.spans_nodes else charges_on_one_node, by_others)
+
+    def headroom(self, gpu: Tracked, budget: float) -> float:
+        """How far a kept cap may pass the budget with no surplus. A job on one node seldom measures."""
+        return nodes.headroom(gpu, budget) if self.spans_nodes else 0.0
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
