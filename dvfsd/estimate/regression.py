@@ -13,8 +13,6 @@ Matrix = Sequence[Vector]
 
 # An upper estimate is the 95th percentile, which lies this many standard errors above the likeliest one.
 STANDARD_ERRORS = 1.65
-# Residuals that are more alike than this show a change in the work, which is no noise.
-MAX_AUTOCORRELATION = 0.8
 # The first pass trusts the cases this many times too much, so that a wrong prior is not mistaken for noise.
 FIRST_PASS_TRUST = 4.0
 
@@ -32,7 +30,6 @@ class Case(NamedTuple):
     terms: Vector
     target: float
     size: float  # The variance of the case's noise is in proportion to this.
-    isolated: bool  # It lies far in time from the others of its kind, so its noise is independent of theirs.
 
 
 class Fit(NamedTuple):
@@ -59,22 +56,15 @@ def dot(one: Vector, other: Vector) -> float:
 def regress(cases: Sequence[Case], priors: Sequence[Normal], assumed_scatter: float) -> Fit:
     """Fit the weights to the cases, in two passes.
 
-    The first pass finds how much the cases scatter, and how autocorrelated their residuals are. The second
-    weighs the cases by those two figures.
+    The first pass finds how much the cases scatter, and the second weighs them by that against the priors.
     """
     used = [j for j, column in enumerate(zip(*(case.terms for case in cases), strict=True)) if any(column)]
     unused_sds = [0.0 if j in used else prior.sd for j, prior in enumerate(priors)]
-    isolated = _moments([case for case in cases if case.isolated], used)
-    serial = _moments([case for case in cases if not case.isolated], used)
+    moments = _moments(cases, used)
 
-    # The posterior. `sums` is its precision matrix, with precision x mean as a last column. Cases in a series
-    # weigh less by the autocorrelation factor.
-    def solved(scatter: float, autocorrelation_factor: float) -> Fit:
-        one, other = scatter**-2, scatter**-2 / autocorrelation_factor
-        sums = [
-            [one * a + other * b for a, b in zip(*rows, strict=True)]
-            for rows in zip(isolated, serial, strict=True)
-        ]
+    # The posterior. `sums` is its precision matrix, with precision x mean as a last column.
+    def solved(scatter: float) -> Fit:
+        sums = [[value / scatter**2 for value in row] for row in moments]
         for i, j in enumerate(used):
             sums[i][i] += priors[j].sd ** -2
             sums[i][-1] += priors[j].sd ** -2 * priors[j].mean
@@ -84,14 +74,13 @@ def regress(cases: Sequence[Case], priors: Sequence[Normal], assumed_scatter: fl
             weights[j] = dot(row, evidence)
         return Fit(weights, used, covariance, unused_sds, scatter)
 
-    first = solved(assumed_scatter / FIRST_PASS_TRUST, 1.0)
+    first = solved(assumed_scatter / FIRST_PASS_TRUST)
     residuals = [(case.target - first.value(case.terms)) / math.sqrt(case.size) for case in cases]
     # Each weight that the cases decide, and not its prior, uses up a degree of freedom.
     decided = sum(1 - first.covariance[i][i] / priors[j].sd ** 2 for i, j in enumerate(used))
     # The assumed scatter counts as one more residual, so that a few lucky cases do not look exact.
     variance = (assumed_scatter**2 + dot(residuals, residuals)) / (1 + max(len(cases) - decided, 0.0))
-    in_series = [residual for residual, case in zip(residuals, cases, strict=True) if not case.isolated]
-    return solved(math.sqrt(variance), _autocorrelation_factor(in_series))
+    return solved(math.sqrt(variance))
 
 
 def _moments(cases: Sequence[Case], used: Sequence[int]) -> Matrix:
@@ -104,13 +93,6 @@ def _moments(cases: Sequence[Case], used: Sequence[int]) -> Matrix:
         # X'X is symmetric, so the part left of the diagonal is copied from the rows above.
         rows.append([*(row[i] for row in rows), *(dot(column, other) for other in (*columns[i:], targets))])
     return rows
-
-
-def _autocorrelation_factor(residuals: Vector) -> float:
-    """How many neighbouring cases count as one, if their noise is autoregressive."""
-    squares = dot(residuals, residuals)
-    lag_1 = min(max(dot(residuals, residuals[1:]) / squares, 0.0), MAX_AUTOCORRELATION) if squares else 0.0
-    return (1 + lag_1) / (1 - lag_1)
 
 
 def _inverse(matrix: Matrix) -> Matrix:

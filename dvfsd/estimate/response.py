@@ -76,10 +76,9 @@ class Response:
         ]
         self._bases: dict[int | None, _Basis] = {}
         # Each point's variance is taken to grow with its amounts. As in a ratio estimator, each cap's fitted
-        # total then equals its measured total, so noise in the amounts does not flatten the curve. Points
-        # with no cap lie far apart in time, and so count as independent, while capped ones follow each other.
+        # total then equals its measured total, so noise in the amounts does not flatten the curve.
         cases = [
-            Case(self._terms(each.cap_mhz, each.amounts), each.value, each.size, isolated=not each.cap_mhz)
+            Case(self._terms(each.cap_mhz, each.amounts), each.value, each.size)
             for each in points
             if any(each.amounts)
         ]

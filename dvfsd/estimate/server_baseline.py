@@ -87,7 +87,6 @@ class ServerBaseline:
                 target=work.energy_j - idle_w * (work.seconds - work.busy_s),
                 # A window counts as noisier the more its power swung.
                 size=work.seconds + (work.swing_w * SKEW_S / scatter_j) ** 2,
-                isolated=True,
             )
             for work in self._uncapped
         ]

@@ -12,7 +12,7 @@ WIDE = [Normal(0.0, 100.0)] * 2
 
 
 def line(random, noise, count=40):
-    return [Case([1.0, x], 2 + 3 * x + noise(), 1.0, False) for x in (random.random() for _ in range(count))]
+    return [Case([1.0, x], 2 + 3 * x + noise(), 1.0) for x in (random.random() for _ in range(count))]
 
 
 def test_with_wide_priors_it_is_weighted_least_squares():
@@ -27,21 +27,16 @@ def test_with_wide_priors_it_is_weighted_least_squares():
 
 
 def test_a_weight_that_no_case_bears_on_keeps_its_prior():
-    fit = regress([Case([1.0, 0.0], 5.0, 1.0, True)] * 9, [Normal(0.0, 10.0), Normal(7.0, 0.5)], 0.01)
+    fit = regress([Case([1.0, 0.0], 5.0, 1.0)] * 9, [Normal(0.0, 10.0), Normal(7.0, 0.5)], 0.01)
     assert (fit.value([0.0, 2.0]), fit.error([0.0, 2.0])) == pytest.approx((14.0, 1.0))
     assert fit.value([1.0, 0.0]) == pytest.approx(5.0, rel=1e-3)
 
 
-@pytest.mark.parametrize("autocorrelation", [0.0, 0.7])
-def test_two_standard_errors_mostly_cover_the_truth_even_if_neighbours_err_alike(autocorrelation):
+@pytest.mark.parametrize("noise_sd", [0.03, 0.1, 0.3])
+def test_two_standard_errors_mostly_cover_the_truth_whatever_scatter_was_assumed(noise_sd):
     def covers(seed):
-        random, last = Random(seed), [0.0]
-
-        def noise():
-            last[0] = autocorrelation * last[0] + random.gauss(0, 0.1)
-            return last[0]
-
-        fit = regress(line(random, noise), WIDE, 0.1)
+        random = Random(seed)
+        fit = regress(line(random, lambda: random.gauss(0, noise_sd)), WIDE, 0.1)
         return abs(fit.value([1.0, 0.5]) - 3.5) <= 2 * fit.error([1.0, 0.5])
 
     assert 0.8 < fmean(map(covers, range(200))) < 1

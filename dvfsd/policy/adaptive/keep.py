@@ -23,15 +23,13 @@ HARD_PHASE = 0.08
 EASY_SHARE = 0.25
 # This many easy windows in a row begin a new phase too.
 EASY_WINDOWS = 2
-# This many windows in a row whose work no counter shows also begin a new phase.
-OPAQUE_WINDOWS = 7
 
 
 class Keeper:
     def __init__(self, account: Account) -> None:
         self.account = account
         self.cap_mhz: int | None = None
-        self._easy_windows = self._opaque_windows = 0
+        self._easy_windows = 0
 
     def choice_mhz(
         self, gpu: Tracked, allowance: float, sunk: float, *, bounded: bool, sticky: bool
@@ -70,5 +68,4 @@ class Keeper:
         # An easy phase gets a low cap, which costs a second of delay when harder work returns. A job whose
         # allowance is down to half of its budget cannot afford that.
         eased = self._easy_windows >= EASY_WINDOWS and allowance > budget / 2
-        self._opaque_windows = self._opaque_windows + 1 if gpu.window_curve.is_opaque else 0
-        return eased or latest > allowance + HARD_PHASE or self._opaque_windows == OPAQUE_WINDOWS
+        return eased or latest > allowance + HARD_PHASE

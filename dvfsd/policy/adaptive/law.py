@@ -15,7 +15,6 @@ from collections.abc import Mapping
 from enum import Enum, auto
 
 from dvfsd.base.instant import Instant
-from dvfsd.estimate.rows import ROW_S
 from dvfsd.policy.adaptive.account import UNLIMITED, Account
 from dvfsd.policy.adaptive.keep import Keeper
 from dvfsd.policy.adaptive.slots import RARE_ROUNDS, STEP_S, YOUNG_S, slot_at
@@ -30,8 +29,6 @@ from dvfsd.sampler.records import Observation
 REVIEW_S = 5.0
 # A step may begin or end this late. A slot that is joined any later is too short to measure in.
 LATE_S = 0.5
-# A reference that has met too little work gets another step, unless it has lasted this long.
-LONGEST_REFERENCE_S = 6.0
 
 
 class Step(Enum):
@@ -174,7 +171,7 @@ class Law:
         # Steps follow on exactly, so that the job's nodes stay together from one probe to the next.
         start_s = max(min(self._until_s, now_s), now_s - LATE_S)
         team.regroup()
-        if self.step is Step.REFERENCE and (team.needs_more_reference() or self._missed_work(now_s)):
+        if self.step is Step.REFERENCE and team.needs_more_reference():
             self._reference(start_s, joint=True)
             return
         self._keep(sticky=not measured)
@@ -186,19 +183,6 @@ class Law:
         self.step, self._reviewed = Step.PROBE if self._probes else Step.KEEP, self._inputs()
         self._since_s = start_s
         self._until_s = start_s + (STEP_S if self._probes else REVIEW_S * self._rounds(now_s))
-
-    def _missed_work(self, now_s: float) -> bool:
-        """Whether a young job's reference fell into a pause, and should go on.
-
-        Without GPM (NVML's detailed activity counters), a window in which work starts or stops says little.
-        So on such a card the reference goes on until it has met `ROW_S` of busy windows.
-        """
-        team, is_young = self.team, now_s - self._began_s < YOUNG_S
-        if not (team.shares_extra_reference and is_young) or now_s - self._since_s > LONGEST_REFERENCE_S:
-            return False
-        model = team.tuned[team.pace_setters[0]].estimator.model
-        met_s = sum(row.seconds for row in model.rows if row.is_reference and row.end_s > self._since_s)
-        return met_s < ROW_S and not model.expected.has_gpm
 
     def _keep(self, *, sticky: bool) -> None:
         """Review the accounts, and choose the cap that each GPU keeps.
