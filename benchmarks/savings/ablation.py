@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
-from statistics import fmean
+from statistics import fmean, stdev
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -29,16 +30,24 @@ from testbed.scenarios.steady import Score
 from testbed.sweeps import Program, with_gpm
 
 Case = Callable[[int], Row | Score]  # From a seed.
-SEEDS = 3
-LONG_S = 1800.0
+RUNS = 24  # Each kind of case takes as many seeds as make at least this many runs.
+SHORT_S, LONG_S = 60.0, 1800.0
 # The mix of work in these jobs varies too much for a few references to show the true clock.
 VARIED = ("batch_inference", "rl_rollout_and_update", "solver_time_steps")
 FAINT = ("sortingNetworks", "matrixMul", "convolutionTexture")  # Their utilization.memory is near 20%.
+NOTE = "Simulated, as in the other sections. Each figure is a change, in points if it is of a share."
 COLUMNS = {
     "Saving": ("Saving", "Job's saving"),
     "Slowdown": ("Slowdown", "Extra busy time"),
     "Reported": ("Reported",),
 }
+
+
+class Result(NamedTuple):
+    saving: float
+    slowdown: float
+    error: float  # Of the reported saving.
+    changes: float  # Of the clock, in a minute.
 
 
 def _recorded(job: recorded.Played, gpm: bool, seed: int) -> Score:
@@ -80,7 +89,9 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "real": (slowed.played_case, [(name, gpm, path) for (name, path), gpm in product(real[::2], both)]),
         "recorded": (_recorded, product(_jobs(recorded.UNSEEN), both)),
         "slow lock": (_recorded, product(_jobs(VARIED, answer="slow lock"), both)),
-        "bursts": (_recorded, product(_jobs(["serve_chat_light", "serve_embeddings"]), [False])),
+        "bursts": (_recorded, product(_jobs(["serve_chat_light"]), [False])),
+        "mixes": (_recorded, product(_jobs(VARIED), [False])),
+        "short": (_recorded, product(_jobs(recorded.UNSEEN, duration_s=SHORT_S), both)),
         "long": (_recorded, product(_jobs(recorded.UNSEEN[::2], duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
         "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
@@ -90,7 +101,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         ),
         "nodes": (
             _synchronous,
-            product(_jobs(["train_accumulate_and_save", "serve_chat_heavy"]), [teams.Cluster(12, 1)]),
+            product(_jobs(["train_accumulate_and_save", "serve_chat_heavy"]), [teams.Cluster(8, 1)]),
         ),
         "faint": (run_program, product(faint, [False], [control()])),
         "light": (run_program, product(light[::4], [True], [control()])),
@@ -109,30 +120,37 @@ def _cases(study: Study, kind: str) -> list[Case]:
     return [partial(function, *each) for each in arguments]
 
 
-def _run(case: Case, mechanism: str, offset: int, seed: int) -> tuple[float, float, float, float]:
-    """The saving, the slowdown, the error of the reported saving, and the clock changes a minute."""
+def _run(case: Case, mechanism: str, offset: int, seed: int) -> Result:
     with without(mechanism) if mechanism else nullcontext():
         result = case(seed + offset)
     if isinstance(result, Score):
         changes = len(result.outcome.cards[0].caps) * 60 / result.outcome.time_s
-        return result.saving, result.slowdown, result.reporting_error, changes
+        return Result(result.saving, result.slowdown, result.reporting_error, changes)
     cells = {column: str(getattr(cell, "text", cell)).rstrip("%") for column, cell in result.items()}
     saving, slowdown, reported = (
         next((float(cells[name]) / 100 for name in names if name in cells), math.nan)
         for names in COLUMNS.values()
     )
-    return saving, slowdown, abs(reported - saving), float(cells.get("Changes a minute", math.nan))
+    return Result(saving, slowdown, abs(reported - saving), float(cells.get("Changes a minute", math.nan)))
 
 
-def _row(kind: str, mechanism: str, results: Sequence[tuple[float, ...]]) -> Row:
-    savings, slowdowns, errors, changes = zip(*results, strict=True)
+def _change(before: Sequence[float], after: Sequence[float], scale: float) -> str:
+    """The mean change and its standard error. The runs are paired, since each has the same case and seed."""
+    changes = [scale * (new - old) for old, new in zip(before, after, strict=True)]
+    if any(map(math.isnan, changes)):
+        return ""
+    return f"{fmean(changes):+.2f} ± {stdev(changes) / math.sqrt(len(changes)):.2f}"
+
+
+def _row(mechanism: str, with_all: Sequence[Result], without_it: Sequence[Result]) -> Row:
+    before, after = (Result(*zip(*results, strict=True)) for results in (with_all, without_it))
     return {
-        "Cases": kind,
-        "Switched off": mechanism or "nothing",
-        "Mean saving": f"{fmean(savings):.2%}",
-        "Worst slowdown": percent(max(slowdowns)),
-        "Mean reporting error": f"{100 * fmean(errors):.2f}",
-        "Changes a minute": f"{fmean(changes):.1f}",
+        "Switched off": mechanism,
+        "Saving": _change(before.saving, after.saving, 100),
+        "Slowdown": _change(before.slowdown, after.slowdown, 100),
+        "Reporting error": _change(before.error, after.error, 100),
+        "Changes a minute": _change(before.changes, after.changes, 1),
+        "Worst slowdown, on and off": f"{percent(max(before.slowdown))}, {percent(max(after.slowdown))}",
     }
 
 
@@ -140,7 +158,12 @@ def ablation(study: Study) -> Iterator[Table]:
     """--programs chooses among the mechanisms' names."""
     chosen = [name for name in MECHANISMS if study.wants(name)]
     for kind in dict.fromkeys(MECHANISMS[name].cases for name in chosen):
-        names = ["", *(name for name in chosen if MECHANISMS[name].cases == kind)]
         cases = _cases(study, kind)
-        rows = [_row(kind, name, study.map(_run, product(cases, [name], range(SEEDS)))) for name in names]
-        yield Table(f"Mechanisms switched off: {kind}", "Simulated, as in the other sections.", rows)
+        offsets = range(math.ceil(RUNS / len(cases)))
+        with_all = study.map(_run, product(cases, [""], offsets))
+        rows = [
+            _row(name, with_all, study.map(_run, product(cases, [name], offsets)))
+            for name in chosen
+            if MECHANISMS[name].cases == kind
+        ]
+        yield Table(f"Mechanisms switched off: {kind}", NOTE, rows)

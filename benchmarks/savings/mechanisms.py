@@ -6,8 +6,11 @@ from unittest import mock
 
 from dvfsd.estimate.clock_gap import Gap
 from dvfsd.estimate.regression import Normal
+from dvfsd.estimate.response import Point
+from dvfsd.estimate.rows import Row
 from dvfsd.policy.adaptive.account import HORIZON_S
 from dvfsd.policy.adaptive.teams.blame import charges_on_one_node
+from dvfsd.sampler.records import Amounts
 
 NOTHING = Normal(0.0, 0.0)
 ESTIMATE, LAW, TEAMS = "dvfsd.estimate.", "dvfsd.policy.adaptive.", "dvfsd.policy.adaptive.teams."
@@ -19,21 +22,24 @@ class Mechanism(NamedTuple):
     off: object
 
 
+def _point_by_work_alone(row: Row, amounts: Amounts) -> Point:
+    return Point(row.cap_mhz, amounts, row.busy_s)
+
+
 MECHANISMS = {
     "bytes check cycles": Mechanism("real", ESTIMATE + "time_model.TimeModel._clock_gap", lambda *_: Gap()),
     "unresolved gap": Mechanism("slow lock", ESTIMATE + "clock_gap.SEEN_GAP", 0.0),
-    "power swings": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
-    "longer in a pause": Mechanism("bursts", LAW + "law.LONGEST_REFERENCE_S", 0.0),
+    "power swings": Mechanism("requests", ESTIMATE + "power_model.SKEW_S", 0.0),
+    "idle noise": Mechanism("bursts", ESTIMATE + "time_model._point", _point_by_work_alone),
     "limit follows clock": Mechanism("faint", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
     "paired test": Mechanism("teams", TEAMS + "loads.MIN_STANDARD_ERRORS", 0.0),
     "revisions": Mechanism("recorded", ESTIMATE + "revisions.REVISED_S", 0.0),
     "weak first pass": Mechanism("real", ESTIMATE + "regression.FIRST_PASS_TRUST", 1.0),
-    "autocorrelation": Mechanism("recorded", ESTIMATE + "regression.MAX_AUTOCORRELATION", 0.0),
     "hysteresis": Mechanism("recorded", LAW + "keep.HYSTERESIS", 0.0),
-    "reserve": Mechanism("recorded", LAW + "account.RESERVE_S", 0.0),
+    "reserve": Mechanism("short", LAW + "account.RESERVE_S", 0.0),
     "rarer references": Mechanism("long", LAW + "law.YOUNG_S", inf),
     "longer horizon": Mechanism("long", LAW + "account.HORIZON_AGE_SHARE", 0.0),
-    "dips": Mechanism("recorded", "dvfsd.sampler.work.STEADY_BUSY_PCT", inf),
+    "dips": Mechanism("mixes", "dvfsd.sampler.work.STEADY_BUSY_PCT", inf),
     "bursts of traffic": Mechanism("nodes", "dvfsd.sampler.work.BURST_HEIGHT", 0.0),
     "two balances": Mechanism("nodes", TEAMS + "nodes.charges", charges_on_one_node),
     "headroom": Mechanism("nodes", TEAMS + "nodes.headroom", lambda *_: 0.0),
@@ -48,7 +54,6 @@ MECHANISMS = {
     "mixed windows": Mechanism("phases", ESTIMATE + "followed.PHASED_SHARE", inf),
     "hard phases": Mechanism("phases", LAW + "keep.HARD_PHASE", inf),
     "easy phases": Mechanism("phases", LAW + "keep.EASY_WINDOWS", inf),
-    "opaque phases": Mechanism("phases", LAW + "keep.OPAQUE_WINDOWS", -1),
     "throttled polls": Mechanism("requests", "dvfsd.sampler.work.THROTTLE_DEPTH", inf),
     "test for change": Mechanism("changes", ESTIMATE + "change.ROW_COUNTS", ()),
     "heat": Mechanism("throttled", ESTIMATE + "throttles.MIN_HOT_BUSY_SHARE", inf),
