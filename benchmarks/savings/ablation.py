@@ -30,7 +30,7 @@ from testbed.scenarios.steady import Score
 from testbed.sweeps import Program, with_gpm
 
 Case = Callable[[int], Row | Score]  # From a seed.
-RUNS = 24  # Each kind of case takes as many seeds as make at least this many runs.
+RUNS = 12  # Each kind of case takes as many seeds as make at least this many runs.
 SHORT_S, LONG_S = 60.0, 1800.0
 # The mix of work in these jobs varies too much for a few references to show the true clock.
 VARIED = ("batch_inference", "rl_rollout_and_update", "solver_time_steps")
@@ -58,8 +58,8 @@ def _jobs(names: Iterable[str], **how: object) -> list[recorded.Played]:
     return [recorded.Played(name, **how) for name in names]
 
 
-def _synchronous(job: recorded.Played, cluster: teams.Cluster, seed: int) -> Score:
-    return recorded.run_synchronous(replace(job, seed=seed), False, cluster)
+def _synchronous(job: recorded.Played, gpm: bool, cluster: teams.Cluster, seed: int) -> Score:
+    return recorded.run_synchronous(replace(job, seed=seed), gpm, cluster)
 
 
 def _changed(gpm: bool, seed: int) -> Score:
@@ -91,18 +91,17 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "slow lock": (_recorded, product(_jobs(VARIED, answer="slow lock"), both)),
         "bursts": (_recorded, product(_jobs(["serve_chat_light"]), [False])),
         "mixes": (_recorded, product(_jobs(VARIED), [False])),
+        "optimizer": (_recorded, product(_jobs(["train_accumulate_and_save"]), [False])),
         "short": (_recorded, product(_jobs(recorded.UNSEEN, duration_s=SHORT_S), both)),
         "long": (_recorded, product(_jobs(recorded.UNSEEN[::2], duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
         "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
         "teams": (
             _synchronous,
-            product(_jobs(["serve_chat_light", "solver_time_steps"]), [teams.Cluster(1, 4)]),
+            product(_jobs(["serve_chat_light", "solver_time_steps"]), [False], [teams.Cluster(1, 4)]),
         ),
-        "nodes": (
-            _synchronous,
-            product(_jobs(["train_accumulate_and_save", "serve_chat_heavy"]), [teams.Cluster(8, 1)]),
-        ),
+        "nodes": (_synchronous, product(_jobs(recorded.UNSEEN), [False], [teams.Cluster(4, 1)])),
+        "nodes with GPM": (_synchronous, product(_jobs(recorded.UNSEEN), [True], [teams.Cluster(4, 1)])),
         "faint": (run_program, product(faint, [False], [control()])),
         "light": (run_program, product(light[::4], [True], [control()])),
         "caches": (run_program, product(caches[::3], both, [control()])),

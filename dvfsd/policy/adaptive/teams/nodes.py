@@ -45,12 +45,15 @@ def charges(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float,
 def headroom(gpu: Tracked, budget: float) -> float:
     """The slowdown that a round's reference and higher probes leave unspent, as a mean over the round.
 
-    Those take up to half of the job's time, so each node plans to spend this under its kept cap. Left to the
-    accounts, it would be spent late, and only by the boldest nodes, which are the ones that find a surplus.
+    Each node plans to spend this under its kept cap. Left to the accounts, it would be spent late, and only
+    by the boldest nodes, which are the ones that find a surplus.
     """
     curve, clocks_mhz = gpu.estimator.curve, probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
+    # Without GPM the nodes' estimates lie so far apart that the boldest one's error uses all of it up.
+    if not curve.model.expected.has_gpm:
+        return 0.0
     by_probes = sum(max(budget - upper_slowdown(curve, mhz), 0.0) for mhz in clocks_mhz)
-    return (budget + by_probes * _steps_per_probe(curve)) * STEP_S / ROUND_S
+    return (budget + by_probes) * STEP_S / ROUND_S
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
@@ -62,7 +65,7 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     stands out better from the noise.
     """
     clocks_mhz, curve = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR), gpu.estimator.curve
-    place = step // _steps_per_probe(curve)
+    place = step // (1 if curve.model.expected.has_gpm else STEPS_WITHOUT_GPM)
     if place >= len(clocks_mhz):
         return None
     near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[place]
@@ -70,7 +73,3 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
     is_worth_trying = lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget
     return next_mhz if passed == 0 or (passed == 1 and is_worth_trying) else None
-
-
-def _steps_per_probe(curve: Curve) -> int:
-    return 1 if curve.model.expected.has_gpm else STEPS_WITHOUT_GPM
