@@ -154,3 +154,14 @@ def test_a_heavier_opening_does_not_make_the_later_work_of_a_job_with_phases_opa
         job.stream(dram)
     # Only the light phases are opaque, and they have 3 windows in 11.
     assert job.estimator.curve.shares.opaque < 1 / 3
+
+
+def test_one_brief_burst_with_a_false_reading_does_not_rule_its_cap_out():
+    job = Job()
+    for _ in range(20):
+        job.stream(0.6)
+    # The cap costs nothing, but the counters miss a tenth of the burst's traffic.
+    job.stream(0.54, CAP_MHZ, busy_s=0.06)
+    job.estimator.refit()
+    impact = job.estimator.curve.at(CAP_MHZ)
+    assert impact.slowdown - impact.margin < 0.02

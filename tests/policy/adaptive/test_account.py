@@ -11,12 +11,12 @@ from testbed.scenarios.slowed import terms_for
 from tests.support.policy import BUDGET
 
 
-def allowance_after(least, most):
+def allowance_after(least, most, headroom=0.0):
     """After ten minutes of work that is charged between these multiples of the budget."""
     estimator = Estimator(terms_for(H100))
     account = Account(BUDGET, estimator)
     account.spend(None, Spent(600.0, 600.0, Amounts(dram=300.0)))
-    return account.allowance(estimator, 200.0, lambda *_: (least * BUDGET, most * BUDGET), 0.0)
+    return account.allowance(estimator, 200.0, lambda *_: (least * BUDGET, most * BUDGET), headroom)
 
 
 def test_a_surplus_or_a_debt_that_is_in_doubt_leaves_the_allowance_at_the_budget():
@@ -33,3 +33,8 @@ def test_only_the_sure_part_of_a_debt_is_repaid():
 
 def test_no_surplus_raises_the_allowance_without_limit():
     assert allowance_after(0.0, 0.0) == pytest.approx(MAX_ALLOWANCE * BUDGET)
+
+
+def test_headroom_is_spent_without_a_surplus_but_within_the_same_limit():
+    assert allowance_after(0.5, 1.5, headroom=BUDGET / 10) == pytest.approx(1.1 * BUDGET)
+    assert allowance_after(0.5, 1.5, headroom=BUDGET) == pytest.approx(MAX_ALLOWANCE * BUDGET)
