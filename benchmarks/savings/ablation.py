@@ -35,7 +35,7 @@ SHORT_S, LONG_S = 60.0, 1800.0
 # The mix of work in these jobs varies too much for a few references to show the true clock.
 VARIED = ("batch_inference", "rl_rollout_and_update", "solver_time_steps")
 FAINT = ("sortingNetworks", "matrixMul", "convolutionTexture")  # Their utilization.memory is near 20%.
-NOTE = "Simulated, as in the other sections. Each figure is a change, in points if it is of a share."
+NOTE = "Simulated. Each figure is the one with the mechanism off, less that with it on. Shares are in points."
 COLUMNS = {
     "Saving": ("Saving", "Job's saving"),
     "Slowdown": ("Slowdown", "Extra busy time"),

@@ -76,7 +76,8 @@ class Response:
         ]
         self._bases: dict[int | None, _Basis] = {}
         # Each point's variance is taken to grow with its amounts. As in a ratio estimator, each cap's fitted
-        # total then equals its measured total, so noise in the amounts does not flatten the curve.
+        # total then equals its measured total, so noise in the amounts does not flatten the curve. A point
+        # with a blur counts for less in both totals.
         cases = [
             Case(self._terms(each.cap_mhz, each.amounts), each.value, each.size)
             for each in points

@@ -101,7 +101,9 @@ class TimeModel:
     @property
     def scatter(self) -> float:
         """The relative noise in one busy second."""
-        return self.response.fit.scatter * math.sqrt(sum(self.mix.amounts) / (self.mix.busy_s or 1.0))
+        if not self.mix.busy_s:
+            return 0.0
+        return self.response.fit.scatter * math.sqrt(self.point(self.mix).size / self.mix.busy_s)
 
     @staticmethod
     def point(row: Row) -> Point:

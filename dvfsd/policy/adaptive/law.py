@@ -7,7 +7,7 @@
 The wall clock is divided into rounds, each with one slot in which all of a job's nodes can take a reference
 together (`slots.py`). The account is a token bucket of delay (`account.py`). The safe bound is the lowest cap
 at which even work that follows the clock in full keeps the budget. The allowance is the slowdown that the
-account lets the job aim for now: above the budget with a surplus, and below it in debt.
+account lets the job aim for now: it rises with a surplus, and falls with a debt.
 """
 
 import math
@@ -193,7 +193,7 @@ class Law:
         # Every account is reviewed, so that its work is charged by the model of its own time.
         allowances = {
             uuid: keepers[uuid].account.allowance(
-                gpu.estimator, team.horizon_s, team.charges(gpu), team.headroom(gpu, self.budget)
+                gpu.estimator, team.horizon_s, team.charges(gpu), self._headroom(uuid)
             )
             for uuid, gpu in team.tuned.items()
         }
@@ -210,6 +210,10 @@ class Law:
             choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, sunk, bounded=bounded, sticky=sticky)
         for uuid, cap_mhz in team.shared_caps(choices, self.allowance).items():
             keepers[uuid].cap_mhz = cap_mhz
+
+    def _headroom(self, uuid: str) -> float:
+        """A GPU at the safe bound has none, since it makes no probes."""
+        return 0.0 if self.bound_reason(uuid) else self.team.headroom(self.team.tuned[uuid], self.budget)
 
     def _wish_mhz(self, uuid: str, start_s: float) -> int | None:
         """The cap that this GPU would like to probe in the step that starts now."""

@@ -13,6 +13,7 @@ from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.policy.adaptive.account import MAX_ALLOWANCE
 from dvfsd.policy.adaptive.slots import slot_at
+from dvfsd.policy.adaptive.teams import nodes
 from tests.support.policy import (
     BUDGET,
     COARSE,
@@ -528,3 +529,19 @@ def test_a_jobs_next_process_is_not_charged_again_for_the_work_of_the_last(first
     # The first process left a surplus, so the second has at least the room that a new job would have.
     assert node.run(40).gpu.saving > 0.9 * started(second, card=FINE).run(40).gpu.saving > 0
     assert node.gpu.slowdown <= MAX_ALLOWANCE * BUDGET
+
+
+@CARDS
+def test_only_a_node_with_gpm_plans_to_spend_what_its_references_leave(card, monkeypatch):
+    def slowdown():
+        node = started(MIXED, card=card)
+        gpus = Allocation(uuids=(card.uuid,))
+        node.engine.registry.start(Announcement("1", node.wall_s, gpus, node_count=2).request())
+        node.engine.invalidate()
+        return node.run(180).gpu.slowdown
+
+    planned = slowdown()
+    monkeypatch.setattr(nodes, "headroom", lambda *_: 0.0)
+    unplanned = slowdown()
+    assert unplanned <= planned <= BUDGET + POINT
+    assert (unplanned < planned) == (card is FINE)

@@ -46,12 +46,14 @@ def headroom(gpu: Tracked, budget: float) -> float:
     """The slowdown that a round's reference and higher probes leave unspent, as a mean over the round.
 
     Each node plans to spend this under its kept cap. Left to the accounts, it would be spent late, and only
-    by the boldest nodes, which are the ones that find a surplus.
+    by the boldest nodes, which are the ones that find a surplus. What the lower probes overspend is left to
+    the accounts, since only some of the nodes make those.
     """
-    curve, clocks_mhz = gpu.estimator.curve, probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
+    curve = gpu.estimator.curve
     # Without GPM the nodes' estimates lie so far apart that the boldest one's error uses all of it up.
     if not curve.model.expected.has_gpm:
         return 0.0
+    clocks_mhz = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
     by_probes = sum(max(budget - upper_slowdown(curve, mhz), 0.0) for mhz in clocks_mhz)
     return (budget + by_probes) * STEP_S / ROUND_S
 

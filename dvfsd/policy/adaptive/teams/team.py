@@ -235,7 +235,7 @@ class Team:
         return partial(nodes.charges if self.spans_nodes else charges_on_one_node, by_others)
 
     def headroom(self, gpu: Tracked, budget: float) -> float:
-        """How far a kept cap may pass the budget with no surplus. A job on one node seldom measures."""
+        """How far a kept cap may pass the budget with no surplus. On one node, a surplus is soon spent."""
         return nodes.headroom(gpu, budget) if self.spans_nodes else 0.0
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
