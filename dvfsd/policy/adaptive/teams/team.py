@@ -216,8 +216,9 @@ class Team:
             return wanted[0] if wanted else {}
         most_load = self._loads.of(self._groups[0][0]) * (1 + LOAD_TOLERANCE / 2)
 
+        # Just after the work has changed no load is known, and all read 0. No probe is then free.
         def is_free(uuid: str, cap_mhz: int) -> bool:
-            return self._loads.of(uuid) * (1 + self.tuned[uuid].estimator.model.stretch(cap_mhz)) <= most_load
+            return self._loads.of(uuid) * (1 + self.tuned[uuid].estimator.model.stretch(cap_mhz)) < most_load
 
         free = [probes for probes in wanted if all(map(is_free, probes, probes.values()))]
         return {uuid: mhz for probes in free or wanted[-1:] for uuid, mhz in probes.items()}
