@@ -12,7 +12,7 @@ because other work broke in.
 import math
 from collections.abc import Sequence
 from operator import mul
-from statistics import median_low
+from statistics import median_high
 
 from msgspec.structs import replace
 
@@ -38,10 +38,10 @@ BUSY_LINK_SHARE = 0.2
 ROUNDING_PCT = 0.4
 # Steady work keeps utilization.memory within this share of its highest rate. A lower reading is a dip.
 DIP_DEPTH = 0.12
-# If most of a window's readings would be dips, but none is lower than the highest by more than this share,
-# the highest is a brief burst of traffic, such as an optimizer's step, and the others are steady.
-BURST_HEIGHT = 0.25
-# The two utilizations are sampled apart, so their ratio shows dips only if some poll is about this busy.
+# One high reading among steady ones is a brief burst of traffic, such as an optimizer's step, if the others
+# are lower by at most this share. It takes this many others to show that they are steady.
+BURST_HEIGHT, STEADY_POLLS = 0.25, 3
+# The two utilizations are sampled apart, so their ratio shows dips only if most polls are this busy.
 STEADY_BUSY_PCT = 80
 # In a dip, compute-bound work still moves up to about this share of what memory-bound work does.
 RATE_IN_DIP = 0.5
@@ -142,7 +142,7 @@ def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: 
         rounding=0.0 if dithers or link else ROUNDING_PCT / (memory_pct / len(polls)),
         saturated_share=levels.count(100) / len(polls),
     )
-    if link or max(busy for busy, _ in polls) < STEADY_BUSY_PCT:
+    if link or median_high(busy for busy, _ in polls) < STEADY_BUSY_PCT:
         return work
     steady_rate, dip_share = _dips(polls)
     steady_rate, dip_s = steady_rate / UTILIZATION_PER_BANDWIDTH, dip_share * work.busy_s
@@ -167,11 +167,7 @@ def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     most = min((memory / busy for busy, memory in polls if memory == 100), default=math.inf)
     polls = [(busy, min(memory, most * busy)) for busy, memory in polls]
     busiest = max(busy for busy, _ in polls)
-    rates = [memory / busy for busy, memory in polls if busy >= busiest / 2]
-    top, usual = max(rates), median_low(rates)
-    # The highest rate is only a burst, so measure dips from the usual one: see `BURST_HEIGHT`.
-    if (1 - BURST_HEIGHT) * top <= min(rates) <= usual < (1 - DIP_DEPTH) * top:
-        top = usual
+    top = _top_rate([memory / busy for busy, memory in polls if busy >= busiest / 2])
     steady = [(busy, memory) for busy, memory in polls if memory >= (1 - DIP_DEPTH) * top * busy]
     dips = [(busy, memory) for busy, memory in polls if memory < (1 - DIP_DEPTH) * top * busy]
     # A poll with a dip mixes work at the top rate with work at `RATE_IN_DIP` of it. Solve for the latter's
@@ -179,3 +175,12 @@ def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     dipped = sum(min(busy, (busy - memory / top) / (1 - RATE_IN_DIP)) for busy, memory in dips)
     rate = sum(memory for _, memory in steady) / sum(busy for busy, _ in steady)
     return rate, dipped / sum(busy for busy, _ in polls)
+
+
+def _top_rate(rates: Sequence[float]) -> float:
+    """The rate that dips are measured from. It is the highest, unless that one is only a burst."""
+    *others, top = sorted(rates)
+    if len(others) < STEADY_POLLS:
+        return top
+    are_steady = others[0] >= max((1 - DIP_DEPTH) * others[-1], (1 - BURST_HEIGHT) * top)
+    return others[-1] if are_steady and others[-1] < (1 - DIP_DEPTH) * top else top

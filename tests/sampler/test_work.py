@@ -52,6 +52,16 @@ def test_a_brief_burst_of_traffic_does_not_make_dips_of_the_steady_readings():
     assert done.steady_rate == pytest.approx(0.414, abs=0.005)
 
 
+def test_a_burst_above_readings_that_are_not_steady_leaves_them_dips():
+    done = last_window(COARSE, *(work(watts=600, dram=dram) for dram in (20, 40, 40, 40, 47)))
+    assert done.amounts.opaque > 0
+
+
+def test_one_busy_poll_in_a_partly_idle_window_does_not_make_dips_of_the_others():
+    done = last_window(COARSE, work(watts=400, busy=90, dram=50), *[work(watts=300, busy=50, dram=20)] * 4)
+    assert done.amounts == pytest.approx(done.bytes_only)
+
+
 @pytest.mark.parametrize("memory_pct", [85, 100])
 def test_a_partly_busy_poll_does_not_make_dips_of_those_at_which_the_counter_is_stuck(memory_pct):
     done = last_window(COARSE, *[STREAM] * 4, replace(STREAM, util_gpu_pct=70, util_mem_pct=memory_pct))
