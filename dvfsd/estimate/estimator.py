@@ -37,8 +37,8 @@ PREDICTION_AGE_SHARE, PREDICTION_REFIT_S = 0.74, 120.0
 PREDICTION_TEST_S = 15.0
 # The mix of work that a cap is chosen for is a mean with this time constant.
 MIX_S = 150.0
-# When a new phase begins, its first window counts as this many, so that one odd window does not undo it.
-PHASE_WINDOWS = 5
+# A phase may begin with one odd window. So its curve is renewed whenever its mix has grown by this factor.
+MIX_GROWTH = 1.5
 # After a pause of this length, the work warms up for as long again, and its progress is no fair sample.
 OPENING_S = 5.0
 # A new source of counters, or work too brief to measure, is believed after this many windows in a row.
@@ -91,7 +91,7 @@ class Estimator:
 
     def begin_phase(self) -> None:
         """Forget the recent mix in favour of the last window's."""
-        self._mix = added(Amounts(), self.latest, PHASE_WINDOWS)
+        self._mix = self.latest
         self.curve = self.curve_for(self._mix)
 
     def forget_mix(self) -> None:
@@ -216,6 +216,8 @@ class Estimator:
             self._resumed_s = now_s
         self._began_s, self._busy_until_s, self._faint_windows = min(self._began_s, now_s), now_s, 0
         self.latest, self._mix = work.amounts, added(work.amounts, self._mix, math.exp(-work.seconds / MIX_S))
+        if sum(self._mix) > MIX_GROWTH * sum(self.curve.amounts):
+            self.curve = self.curve_for(self._mix)
         if cap_mhz is None:
             self._clocks = self._clocks.with_window(work, now_s, self.subject.card)
 

@@ -156,6 +156,17 @@ def test_a_heavier_opening_does_not_make_the_later_work_of_a_job_with_phases_opa
     assert job.estimator.curve.shares.opaque < 1 / 3
 
 
+def test_the_curve_soon_follows_the_usual_work_after_a_phase_that_began_with_one_odd_window():
+    job = Job().run(70, tensor_share=lambda: 0.1).run(1, tensor_share=lambda: 1.0)
+    job.estimator.refit()
+    job.estimator.begin_phase()
+    odd = job.estimator.curve.at(CAP_MHZ).slowdown
+    model = job.estimator.model
+    job.run(5, tensor_share=lambda: 0.1)
+    assert job.estimator.model is model  # No fit was due.
+    assert job.estimator.curve.at(CAP_MHZ).slowdown < 0.7 * odd
+
+
 def test_one_brief_burst_with_a_false_reading_does_not_rule_its_cap_out():
     job = Job()
     for _ in range(20):
