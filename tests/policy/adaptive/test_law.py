@@ -532,7 +532,7 @@ def test_a_jobs_next_process_is_not_charged_again_for_the_work_of_the_last(first
 
 
 @CARDS
-def test_only_a_node_with_gpm_plans_to_spend_what_its_references_leave(card, monkeypatch):
+def test_a_node_plans_to_spend_what_its_references_leave(card, monkeypatch):
     def slowdown():
         node = started(MIXED, card=card)
         gpus = Allocation(uuids=(card.uuid,))
@@ -543,5 +543,4 @@ def test_only_a_node_with_gpm_plans_to_spend_what_its_references_leave(card, mon
     planned = slowdown()
     monkeypatch.setattr(nodes, "headroom", lambda *_: 0.0)
     unplanned = slowdown()
-    assert unplanned <= planned <= BUDGET + POINT
-    assert (unplanned < planned) == (card is FINE)
+    assert unplanned < planned <= BUDGET + POINT

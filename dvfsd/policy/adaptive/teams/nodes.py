@@ -25,7 +25,7 @@ SPACING_FACTOR = 1.5
 NEAR_SHARE = 0.01
 # A node probes a second clock below its cap only if the lower estimate of its slowdown is at most this many
 # times the budget, since the whole job waits for that probe.
-MAX_TRIAL = 1.75
+MAX_TRIAL = 2.0
 # Without GPM, NVML's fine counters, a card samples only half of the time, and each card a different half. A
 # probe then lasts this many steps, so that the nodes' estimates agree better.
 STEPS_WITHOUT_GPM = 2
@@ -50,12 +50,9 @@ def headroom(gpu: Tracked, budget: float) -> float:
     the accounts, since only some of the nodes make those.
     """
     curve = gpu.estimator.curve
-    # Without GPM the nodes' estimates lie so far apart that the boldest one's error uses all of it up.
-    if not curve.model.expected.has_gpm:
-        return 0.0
     clocks_mhz = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
     by_probes = sum(max(budget - upper_slowdown(curve, mhz), 0.0) for mhz in clocks_mhz)
-    return (budget + by_probes) * STEP_S / ROUND_S
+    return (budget + by_probes * _probe_steps(curve)) * STEP_S / ROUND_S
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
@@ -63,15 +60,21 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
 
     Such a job learns only from probes, so it goes down the probe clocks after every reference. `step` counts
     the steps since then and names the probe clock, so that all nodes are on the same one. A node goes down to
-    the first clock that passes its cap and really binds, and then to at most one more, whose larger slowdown
-    stands out better from the noise.
+    the first clock that passes its cap and really binds. If that clock is likely to fit the budget, it goes
+    on to one more, whose larger slowdown stands out better from the noise.
     """
     clocks_mhz, curve = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR), gpu.estimator.curve
-    place = step // (1 if curve.model.expected.has_gpm else STEPS_WITHOUT_GPM)
+    place = step // _probe_steps(curve)
     if place >= len(clocks_mhz):
         return None
     near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[place]
     least_stretch = min(budget, probes.PROBE_SPACING)  # A clock that hardly binds shows nothing.
     passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
-    is_worth_trying = lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget
-    return next_mhz if passed == 0 or (passed == 1 and is_worth_trying) else None
+    if passed != 1:
+        return None if passed else next_mhz
+    last_fits = likely_slowdown(curve, clocks_mhz[place - 1]) <= budget
+    return next_mhz if last_fits and lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget else None
+
+
+def _probe_steps(curve: Curve) -> int:
+    return 1 if curve.model.expected.has_gpm else STEPS_WITHOUT_GPM
