@@ -63,6 +63,14 @@ def test_a_server_on_two_gpus_is_tuned_as_one_and_the_third_keeps_its_budget(sta
     assert server_of(node).tokens == pytest.approx(60 * 4.0 * 210, rel=0.25)  # A reply has 210 on average.
 
 
+def test_an_engine_with_few_requests_is_not_taken_to_wait_for_a_busy_one(start):
+    node = start(LOOSE, cards=2, per_second=lambda _: 8.0)
+    node.serve(chat(lambda _: 0.3, seed=2), [1], job=node.server.job)
+    node.run(120)
+    light = node.engine.ledger.totals(node.engine.cards[1].uuid)
+    assert light.busy_s == pytest.approx(node.node.truth(1).busy_s, rel=0.1)
+
+
 @pytest.mark.parametrize(("cards", "poll_s"), [(1, SLOW_POLL_S), (2, POLL_S)])
 def test_a_node_is_polled_slowly_only_while_targets_set_all_of_its_caps(start, cards, poll_s):
     node = start(LOOSE, cards=cards)

@@ -44,9 +44,8 @@ def advance_load(load: Load, before: ServerReading, reading: ServerReading) -> L
     if laters and tokens >= LEAST_TOKENS:
         step_s = min(step_s, seconds / laters)
     replies_s, engines = tokens * step_s if step_s < math.inf else 0.0, len(reading.queues) or 1
-    return Load(
-        reading.end_s, load.requests + arrived / engines, load.replies_s + replies_s / engines, step_s
-    )
+    requests, replies_s = load.requests + arrived / engines, load.replies_s + replies_s / engines
+    return Load(reading.end_s, requests, replies_s, step_s, engines)
 
 
 def traffic_of(minute: Sequence[ServerReading]) -> Traffic:

@@ -28,7 +28,10 @@ class Pace:
         A GPU that waits may take longer, as long as the job does not.
         `team` is None if the adaptive policy tunes none of the job's GPUs.
         """
-        busiest = self._busiest
+        busiest, serving = self._busiest, own.terms.serving
+        # An inference server's engine that is idle has no requests, and is not waiting for another.
+        if serving and serving.load.engines > 1:
+            return own_share
         if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
             return own_share
         ends_apart_s = abs(busiest.last_window_s - own.watch.last_window_s)
