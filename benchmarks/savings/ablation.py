@@ -31,6 +31,9 @@ from testbed.sweeps import Program, with_gpm
 
 Case = Callable[[int], Row | Score]  # From a seed.
 RUNS = 12  # Each kind of case takes as many seeds as make at least this many runs.
+# These kinds are quick, and noisy beside what their mechanisms earn, so they take more.
+NOISY_KINDS, NOISY_RUNS = ("real", "requests", "phases", "teams", "faint", "optimizer"), 60
+MANY_NODES = teams.Cluster(16, 1)  # The boldest node's error grows with their number.
 SHORT_S, LONG_S = 60.0, 1800.0
 # The mix of work in these jobs varies too much for a few references to show the true clock.
 VARIED = ("batch_inference", "rl_rollout_and_update", "solver_time_steps")
@@ -100,7 +103,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
             _synchronous,
             product(_jobs(["serve_chat_light", "solver_time_steps"]), [False], [teams.Cluster(1, 4)]),
         ),
-        "nodes": (_synchronous, product(_jobs(recorded.UNSEEN), [False], [teams.Cluster(4, 1)])),
+        "nodes": (_synchronous, product(_jobs(recorded.UNSEEN), [False], [MANY_NODES])),
         "nodes with GPM": (_synchronous, product(_jobs(recorded.UNSEEN), [True], [teams.Cluster(4, 1)])),
         "faint": (run_program, product(faint, [False], [control()])),
         "light": (run_program, product(light[::4], [True], [control()])),
@@ -158,7 +161,7 @@ def ablation(study: Study) -> Iterator[Table]:
     chosen = [name for name in MECHANISMS if study.wants(name)]
     for kind in dict.fromkeys(MECHANISMS[name].cases for name in chosen):
         cases = _cases(study, kind)
-        offsets = range(math.ceil(RUNS / len(cases)))
+        offsets = range(math.ceil((NOISY_RUNS if kind in NOISY_KINDS else RUNS) / len(cases)))
         with_all = study.map(_run, product(cases, [""], offsets))
         rows = [
             _row(name, with_all, study.map(_run, product(cases, [name], offsets)))

@@ -38,7 +38,6 @@ MECHANISMS = {
     "hysteresis": Mechanism("recorded", LAW + "keep.HYSTERESIS", 0.0),
     "reserve": Mechanism("short", LAW + "account.RESERVE_S", 0.0),
     "rarer references": Mechanism("long", LAW + "law.YOUNG_S", inf),
-    "longer horizon": Mechanism("long", LAW + "account.HORIZON_AGE_SHARE", 0.0),
     "dips": Mechanism("mixes", "dvfsd.sampler.work.STEADY_BUSY_PCT", inf),
     "bursts of traffic": Mechanism("optimizer", "dvfsd.sampler.work.BURST_HEIGHT", 0.0),
     "two balances": Mechanism("nodes", TEAMS + "nodes.charges", charges_on_one_node),
