@@ -67,8 +67,8 @@ def test_an_engine_with_few_requests_is_not_taken_to_wait_for_a_busy_one(start):
     node = start(LOOSE, cards=2, per_second=lambda _: 8.0)
     node.serve(chat(lambda _: 0.3, seed=2), [1], job=node.server.job)
     node.run(120)
-    light = node.engine.ledger.totals(node.engine.cards[1].uuid)
-    assert light.busy_s == pytest.approx(node.node.truth(1).busy_s, rel=0.1)
+    booked, truth = node.engine.ledger.totals(node.engine.cards[1].uuid), node.node.truth(1)
+    assert booked.delay_s == pytest.approx(truth.busy_s - truth.work_s, rel=0.2)
 
 
 @pytest.mark.parametrize(("cards", "poll_s"), [(1, SLOW_POLL_S), (2, POLL_S)])
