@@ -110,8 +110,8 @@ class Tail(Struct, frozen=True):
 
     @property
     def aim(self) -> float:
-        """The part of the allowed share of late requests that is aimed at."""
-        return min(max(AIM + AIM_PER_QUOTA * self.spendable / self.quota, LEAST_AIM), MOST_AIM)
+        """The part of the allowed share of late requests that the stream would aim at by itself."""
+        return _aim_with(self.spendable / self.quota)
 
     @property
     def overdrawn(self) -> bool:
@@ -191,7 +191,8 @@ def _replicas(tails: Mapping[Key, Tail]) -> Iterable[list[Key]]:
 
 def _with_corrections(tail: Tail, target: Percentile, pool: _Pool) -> Tail:
     window = pool.window if tail.credit + tail.loan >= 0 else tail.window
-    correction, used = (_correction(window, target, aim) for aim in (_aim(tail, target), USUAL_AIM))
+    aims = _aim(tail, target, pool.size), USUAL_AIM
+    correction, used = (_correction(window, target, aim) for aim in aims)
     return replace(tail, correction=correction, used=used)
 
 
@@ -226,12 +227,23 @@ def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, uncapped: 
     return replace(tail, credit=credit, uncapped_credit=balance, quota=quota)
 
 
-def _aim(tail: Tail, target: Percentile) -> float:
-    """For a time per token, credit is set against the window as it is, so a young stream soon aims high."""
+def _aim(tail: Tail, target: Percentile, replicas: int) -> float:
+    """The part of the allowed share of late requests that the clock is chosen for.
+
+    Credit is a reserve against bad luck. Replicas lend to each other, and the luck of their mean is smaller
+    by the square root of their number, so each one's credit goes that much further.
+    """
+    spendable = tail.spendable * math.sqrt(replicas)
+    aim = _aim_with(spendable / tail.quota)
     if target.latency is not Latency.TIME_PER_TOKEN:
-        return tail.aim
-    quotas = tail.spendable / (target.allowed_share * tail.window.count)
-    return max(tail.aim, min(AIM + TOKEN_AIM_PER_QUOTA * quotas, MOST_AIM))
+        return aim
+    # For a time per token, credit is set against the window as it is, so a young stream soon aims high.
+    quotas = spendable / (target.allowed_share * tail.window.count)
+    return max(aim, _aim_with(quotas, TOKEN_AIM_PER_QUOTA))
+
+
+def _aim_with(quotas: float, per_quota: float = AIM_PER_QUOTA) -> float:
+    return min(max(AIM + per_quota * quotas, LEAST_AIM), MOST_AIM)
 
 
 def _correction(window: Lateness, target: Percentile, aim: float) -> float:

@@ -116,6 +116,17 @@ def test_only_replicas_of_one_model_pool_the_evidence_of_a_cluster(label, pooled
     assert (ratio_after_cluster(4) < ratio_after_cluster(1)) is pooled
 
 
+def test_replicas_spend_their_credit_sooner_than_a_stream_that_is_alone():
+    def ratio_with(replicas):
+        server, streams = Driven({"p99": 1.0}), [frozenset({("engine", str(n))}) for n in range(replicas)]
+        for scrape in range(1, 601):  # Half of the allowed share is late, at any clock.
+            server.run(SCRAPE_S, dict.fromkeys(streams, 0.4), count=199)
+            server.run(SCRAPE_S, dict.fromkeys(streams, 0.4 if scrape % 2 else 1.5), count=2)
+        return server.ratio
+
+    assert ratio_with(8) < ratio_with(1)
+
+
 def test_one_replica_among_many_still_keeps_the_target_by_itself():
     server, quick = Driven({"p99": 1.0}), {frozenset({("engine", str(n))}): 0.05 for n in range(8)}
     scrapes, late = 3600, 0
