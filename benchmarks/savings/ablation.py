@@ -32,7 +32,7 @@ from testbed.sweeps import Program, with_gpm
 Case = Callable[[int], Row | Score]  # From a seed.
 RUNS = 12  # Each kind of case takes as many seeds as make at least this many runs.
 # These kinds are quick, and noisy beside what their mechanisms earn, so they take more.
-NOISY_KINDS, NOISY_RUNS = ("real", "requests", "phases", "teams", "faint", "optimizer"), 60
+NOISY_KINDS, NOISY_RUNS = ("real", "requests", "phases", "teams", "faint"), 60
 MANY_NODES = teams.Cluster(16, 1)  # The boldest node's error grows with their number.
 SHORT_S, LONG_S = 60.0, 1800.0
 # The mix of work in these jobs varies too much for a few references to show the true clock.
@@ -94,7 +94,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "slow lock": (_recorded, product(_jobs(VARIED, answer="slow lock"), both)),
         "bursts": (_recorded, product(_jobs(["serve_chat_light"]), [False])),
         "mixes": (_recorded, product(_jobs(VARIED), [False])),
-        "optimizer": (_recorded, product(_jobs(["train_accumulate_and_save"]), [False])),
+        "optimizer": (_synchronous, product(_jobs(["train_accumulate_and_save"]), [False], [MANY_NODES])),
         "short": (_recorded, product(_jobs(recorded.UNSEEN, duration_s=SHORT_S), both)),
         "long": (_recorded, product(_jobs(recorded.UNSEEN[::2], duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),

@@ -37,7 +37,8 @@ PREDICTION_AGE_SHARE, PREDICTION_REFIT_S = 0.74, 120.0
 PREDICTION_TEST_S = 15.0
 # The mix of work that a cap is chosen for is a mean with this time constant.
 MIX_S = 150.0
-# A phase may begin with one odd window. So its curve is renewed whenever its mix has grown by this factor.
+# A phase may begin with one odd window. So its curve is renewed whenever the work that is summed in its mix
+# has grown by this factor.
 MIX_GROWTH = 1.5
 # After a pause of this length, the work warms up for as long again, and its progress is no fair sample.
 OPENING_S = 5.0

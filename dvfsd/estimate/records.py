@@ -57,7 +57,7 @@ class Load(Struct, frozen=True):
     requests: float = 0.0
     replies_s: float = 0.0  # The time that their replies would take one by one, with no cap.
     step_s: float = math.inf  # The shortest time per token, which is that of a reply alone with no cap.
-    engines: int = 1  # Each has its own queue, and works through it without waiting for the others.
+    engines: int = 1  # As many as its page shows queues.
 
 
 class Effect(Struct, frozen=True):

@@ -41,7 +41,8 @@ DIP_DEPTH = 0.12
 # One high reading among steady ones is a brief burst of traffic, such as an optimizer's step, if the others
 # are lower by at most this share. It takes this many others to show that they are steady.
 BURST_HEIGHT, STEADY_POLLS = 0.25, 3
-# The two utilizations are sampled apart, so their ratio shows dips only if most polls are this busy.
+# The two utilizations are sampled apart, so their ratio shows dips only if at least half of the polls that
+# have work are this busy.
 STEADY_BUSY_PCT = 80
 # In a dip, compute-bound work still moves up to about this share of what memory-bound work does.
 RATE_IN_DIP = 0.5

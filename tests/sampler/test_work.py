@@ -52,9 +52,9 @@ def test_a_brief_burst_of_traffic_does_not_make_dips_of_the_steady_readings():
     assert done.steady_rate == pytest.approx(0.414, abs=0.005)
 
 
-def test_a_burst_above_readings_that_are_not_steady_leaves_them_dips():
+def test_a_high_reading_is_no_burst_unless_the_others_are_steady():
     done = last_window(COARSE, *(work(watts=600, dram=dram) for dram in (20, 40, 40, 40, 47)))
-    assert done.amounts.opaque > 0
+    assert done.steady_rate == pytest.approx(0.47, abs=0.005)
 
 
 def test_one_busy_poll_in_a_partly_idle_window_does_not_make_dips_of_the_others():

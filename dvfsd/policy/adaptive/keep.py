@@ -9,6 +9,7 @@ import math
 
 from msgspec.structs import replace
 
+from dvfsd.estimate.curve import Curve
 from dvfsd.policy.adaptive.account import Account
 from dvfsd.policy.choose import Feasible, choose, cost, floor_mhz, likely_slowdown
 from dvfsd.policy.tracked import Tracked
@@ -29,6 +30,7 @@ class Keeper:
     def __init__(self, account: Account) -> None:
         self.account = account
         self.cap_mhz: int | None = None
+        self._chosen_for: Curve | None = None  # The curve of the work at the last choice.
         self._easy_windows = 0
 
     def choice_mhz(
@@ -42,6 +44,7 @@ class Keeper:
         curve, terms, budget, kept_mhz = gpu.estimator.curve, gpu.terms, self.account.budget, self.cap_mhz
         if not curve.model.has_work:
             return None
+        self._chosen_for = curve
         feasible = Feasible(
             lowest_mhz=floor_mhz(terms, gpu.watch.classes),
             allowance=allowance,
@@ -59,7 +62,7 @@ class Keeper:
 
     def sees_new_phase(self, gpu: Tracked, allowance: float) -> bool:
         """Whether the window that just ended is quite unlike the work that the cap was chosen for."""
-        curves, budget = (gpu.window_curve, gpu.estimator.curve), self.account.budget
+        curves, budget = (gpu.window_curve, self._chosen_for or gpu.estimator.curve), self.account.budget
         latest, usual = (likely_slowdown(each, self.cap_mhz) for each in curves)
         # A counter at its maximum can hide a slowdown, so the most that could be hidden is counted too.
         hidden, usual_hidden = (each.at(self.cap_mhz).hidden for each in curves)

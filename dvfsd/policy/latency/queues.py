@@ -45,10 +45,10 @@ def _wait_share(labels: Labels, tails: Mapping[Key, Tail]) -> float:
     """The share of the target for the first token that a request may wait.
 
     Under a target for the mean, some requests may wait all of it. Under a percentile target the share is the
-    tail's `aim`, which grows with the number of late requests that the target could still absorb.
+    tail's `own_aim`, which grows with the number of late requests that the target could still absorb.
     """
     aims = (
-        min(tail.aim, 1.0)
+        min(tail.own_aim, 1.0)
         for (target, stream), tail in tails.items()
         if target.latency is Latency.TIME_TO_FIRST_TOKEN and overlap(labels, stream)
     )

@@ -69,6 +69,8 @@ MAX_DEBT = 2.0
 # replicas apart only as far as they have late requests, so one that is late alone can borrow nothing.
 LOAN_PER_LATE = 2.0
 MAX_LOAN = 1.0  # In quotas. Since a loan is bounded, each replica keeps the target in the long run.
+# Replicas behind one balancer meet some of the same bursts, so at most this many count as independent.
+MAX_INDEPENDENT = 8
 FORGOTTEN_S = 900.0  # A stream that has been silent this much longer than another no longer holds the clock.
 MAX_TAILS = 1024  # A page whose labels keep changing must not fill the memory.
 
@@ -109,9 +111,9 @@ class Tail(Struct, frozen=True):
         return self.credit + self.loan / 2
 
     @property
-    def aim(self) -> float:
-        """The part of the allowed share of late requests that the stream would aim at by itself."""
-        return _aim_with(self.spendable / self.quota)
+    def own_aim(self) -> float:
+        """The part of the allowed share of late requests that is aimed at, before replicas pool reserves."""
+        return _aim_for_credit(self.spendable / self.quota)
 
     @property
     def overdrawn(self) -> bool:
@@ -191,7 +193,7 @@ def _replicas(tails: Mapping[Key, Tail]) -> Iterable[list[Key]]:
 
 def _with_corrections(tail: Tail, target: Percentile, pool: _Pool) -> Tail:
     window = pool.window if tail.credit + tail.loan >= 0 else tail.window
-    aims = _aim(tail, target, pool.size), USUAL_AIM
+    aims = _pooled_aim(tail, target, pool.size), USUAL_AIM
     correction, used = (_correction(window, target, aim) for aim in aims)
     return replace(tail, correction=correction, used=used)
 
@@ -227,22 +229,22 @@ def _with_account(tail: Tail, allowed_share: float, new: Lateness, *, uncapped: 
     return replace(tail, credit=credit, uncapped_credit=balance, quota=quota)
 
 
-def _aim(tail: Tail, target: Percentile, replicas: int) -> float:
+def _pooled_aim(tail: Tail, target: Percentile, replicas: int) -> float:
     """The part of the allowed share of late requests that the clock is chosen for.
 
-    Credit is a reserve against bad luck. Replicas lend to each other, and the luck of their mean is smaller
-    by the square root of their number, so each one's credit goes that much further.
+    Credit is a reserve against bad luck. Replicas pool theirs through loans, and chance moves their mean
+    less by the square root of their number, so each one's credit goes that much further.
     """
-    spendable = tail.spendable * math.sqrt(replicas)
-    aim = _aim_with(spendable / tail.quota)
+    spendable = tail.spendable * math.sqrt(min(replicas, MAX_INDEPENDENT))
+    aim = _aim_for_credit(spendable / tail.quota)
     if target.latency is not Latency.TIME_PER_TOKEN:
         return aim
     # For a time per token, credit is set against the window as it is, so a young stream soon aims high.
     quotas = spendable / (target.allowed_share * tail.window.count)
-    return max(aim, _aim_with(quotas, TOKEN_AIM_PER_QUOTA))
+    return max(aim, _aim_for_credit(quotas, TOKEN_AIM_PER_QUOTA))
 
 
-def _aim_with(quotas: float, per_quota: float = AIM_PER_QUOTA) -> float:
+def _aim_for_credit(quotas: float, per_quota: float = AIM_PER_QUOTA) -> float:
     return min(max(AIM + per_quota * quotas, LEAST_AIM), MOST_AIM)
 
 

@@ -419,6 +419,17 @@ def test_a_phase_with_no_signal_gets_the_safe_bound_and_the_next_one_gets_its_ca
     assert lowest_mhz(node.run(3).gpu) < safe_mhz(COARSE, 0.3)
 
 
+@pytest.mark.parametrize("clock_bound", [0.1, 0.15, 0.2])
+def test_the_cap_comes_back_soon_after_a_moment_of_hard_work(clock_bound):
+    usual = replace(MEMORY, clock_bound=clock_bound)
+    node = started(usual, card=FINE).run(400)
+    before_mhz = node.gpu.usual_mhz
+    node.run_until_capped(1.05 * before_mhz).gpu.start(SIGNAL_FREE)
+    node.run(2).gpu.start(usual)
+    node.gpu.forget()
+    assert lowest_mhz(node.run(5).gpu) < 1.1 * before_mhz
+
+
 def test_a_lower_cap_that_was_tried_on_other_work_does_not_vouch_for_a_job_on_several_gpus():
     node = started(MEMORY, MEMORY, card=FINE, slowdown_budget=0.02).run(20)
     for gpu in node.gpus:

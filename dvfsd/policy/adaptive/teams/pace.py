@@ -29,7 +29,7 @@ class Pace:
         `team` is None if the adaptive policy tunes none of the job's GPUs.
         """
         busiest, serving = self._busiest, own.terms.serving
-        # An inference server's engine that is idle has no requests, and is not waiting for another.
+        # Each engine of an inference server has its own queue, so one that is idle lacks requests.
         if serving and serving.load.engines > 1:
             return own_share
         if not (own_share and busiest and own.watch.busy_share < busiest.busy_share >= MIN_PACE_SETTER_SHARE):
