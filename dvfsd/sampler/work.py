@@ -11,7 +11,6 @@ because other work broke in.
 
 import math
 from collections.abc import Sequence
-from operator import mul
 from statistics import median_high
 
 from msgspec.structs import replace
@@ -45,8 +44,6 @@ STEADY_BUSY_PCT = 80
 RATE_IN_DIP = 0.5
 # The instantaneous power of steady work varies by up to this factor, as a card hunts around its power limit.
 POWER_RIPPLE = 1.5
-# A poll whose clock is this share below the window's highest has twice the weight in that clock.
-THROTTLE_DEPTH = 0.12
 
 
 def work_done(
@@ -72,7 +69,7 @@ def work_done(
     busy_pct = mean(each.util_gpu_pct for each in settled) or 0.0
     if gpm and gpm.graphics_pct is not None and not link:  # A copy engine alone shows no graphics activity.
         busy_pct = min(gpm.graphics_pct, 100)
-    busy_s, clock_share = busy_pct / 100 * seconds, _arithmetic_clock_share(working)
+    busy_s, clock_share = busy_pct / 100 * seconds, mean(each.clock_share for each in working) or 1.0
     throttles = frozenset().union(*(each.throttles or () for each in readings))
     # These amounts stand unless GPM or utilization.memory shows more.
     unseen = _or_opaque(Amounts(link=link), busy_s, clock_share)
@@ -89,7 +86,7 @@ def work_done(
         swing_w=max(max(powers_w) - POWER_RIPPLE * min(powers_w), 0.0),
     )
     if gpm and gpm.graphics_pct is not None:
-        return _with_gpm(work, gpm, clock_share, mean(each.clock_share for each in working) or 1.0)
+        return _with_gpm(work, gpm, clock_share, mean(each.clock_share for each in readings) or 1.0)
     if link_share >= BUSY_LINK_SHARE and work_class not in (WorkClass.MEMORY, WorkClass.COMMUNICATION):
         return work
     return _with_utilization(work, settled, clock_share)
@@ -100,19 +97,20 @@ def _or_opaque(amounts: Amounts, busy_s: float, clock_share: float) -> Amounts:
     return amounts if sum(amounts) > MIN_SIGNAL_SHARE * busy_s else Amounts(opaque=busy_s * clock_share)
 
 
-def _with_gpm(work: WorkDone, gpm: Gpm, clock_share: float, mean_clock_share: float) -> WorkDone:
+def _with_gpm(work: WorkDone, gpm: Gpm, busy_clock_share: float, clock_share: float) -> WorkDone:
     """Fill in the window's amounts from GPM.
 
-    The integer pipe works out addresses for every kind of kernel, so its cycles pass at the mean clock.
+    GPM gives DRAM traffic as a mean over time, but each pipe's activity as a share of all of the window's
+    cycles, idle ones included. `clock_share` is therefore the mean over every poll.
     """
     dram, per_pct = (gpm.dram_pct or 0.0) / 100 * work.seconds, clock_share * work.seconds / 100
     moved = Amounts(dram, work.amounts.link)
     flops = sum(pipe or 0.0 for pipe in (gpm.fp16_pct, gpm.fp32_pct, gpm.fp64_pct)) * per_pct
-    integer = (gpm.int_pct or 0.0) / 100 * mean_clock_share * work.seconds
+    integer = (gpm.int_pct or 0.0) * per_pct
     amounts = moved._replace(tensor=(gpm.tensor_pct or 0.0) * per_pct, arithmetic=flops + integer)
     return replace(
         work,
-        amounts=_or_opaque(amounts, work.busy_s, clock_share),
+        amounts=_or_opaque(amounts, work.busy_s, busy_clock_share),
         bytes_only=moved if dram >= MIN_DRAM_SHARE * work.busy_s else work.bytes_only,
         from_gpm=True,
         flops=flops,
@@ -146,16 +144,6 @@ def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: 
     steady_rate, dip_s = steady_rate / UTILIZATION_PER_BANDWIDTH, dip_share * work.busy_s
     amounts = Amounts(steady_rate * (work.busy_s - dip_s), opaque=dip_s * clock_share)
     return replace(work, amounts=amounts, steady_rate=steady_rate)
-
-
-def _arithmetic_clock_share(readings: Sequence[Reading]) -> float:
-    """The clock at which the arithmetic was done, as a share of the top one.
-
-    A power limit lowers the clock just when arithmetic is heavy, so a poll counts more the lower its clock.
-    """
-    shares = [each.clock_share for each in readings if each.clock_share]
-    weights = [1 + ((1 - share / max(shares)) / THROTTLE_DEPTH) ** 2 for share in shares]
-    return sum(map(mul, shares, weights)) / sum(weights) if shares else 1.0
 
 
 def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dvfsd.gpu.records import Card
+from dvfsd.sim.cycles import CycleCounter
 from dvfsd.sim.kernels import IDLE, IDLE_RIPPLE
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.timeline import Timeline
@@ -63,6 +64,7 @@ class SimCard:
         self.point = self.empty_point()
         # Utilization is a mean over one refresh period, which may have ended a whole period ago.
         self.timeline = Timeline(now_s, self.point.activity, MEMORY_S + 2 * spec.refresh_s)
+        self.cycles = CycleCounter(now_s, self.point.sm_mhz)
         # The time and the temperature at the last change of activity.
         self._heat = (now_s, self._settling_c())
 
@@ -122,6 +124,8 @@ class SimCard:
         self._heat = (now_s, self.temperature_c(now_s))
         self.point = point
         self.timeline.switch(now_s, point.activity)
+        # A recording's pipes are shares of the cycles at its own clock.
+        self.cycles.switch(now_s, (point.glimpse or point).sm_mhz, point.activity)
 
     def temperature_c(self, now_s: float) -> float:
         since_s, start_c = self._heat

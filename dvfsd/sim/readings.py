@@ -37,6 +37,7 @@ class Readings:
         self._utilization: tuple[float, int, int | None] = (-math.inf, 0, None)
         windowed = (Counter.GPM, Counter.NVLINK, Counter.PROCESS_USE)
         self._marks = dict.fromkeys(windowed, card.timeline.mark(now_s))
+        self._cycles = card.cycles.at(now_s)  # As of the last reading of GPM.
         self.idle_pids: tuple[int, ...] = ()  # They hold a context, and do no work.
 
     def read(self, counters: Set[Counter], now_s: float) -> Sample:
@@ -151,20 +152,21 @@ class Readings:
 
     def _gpm(self, now_s: float) -> Gpm | None:
         window = self._since_last_read(Counter.GPM, now_s, SHORTEST_GPM_WINDOW_S)
+        before, self._cycles = self._cycles, self._card.cycles.at(now_s)
         if window is None:
             return None
         mean, noise = window
-        spec = self._card.spec
+        spec, pipes = self._card.spec, self._cycles.shares_since(before)
         shares = {
             "graphics_pct": mean.graphics,
             "sm_pct": mean.sm,
             "occupancy_pct": mean.occupancy,
             "dram_pct": mean.dram * noise,
-            "int_pct": mean.integer * noise,
-            "tensor_pct": mean.tensor * noise,
-            "fp64_pct": mean.fp64 * noise,
-            "fp32_pct": mean.fp32 * noise,
-            "fp16_pct": mean.fp16 * noise,
+            "int_pct": pipes.integer * noise,
+            "tensor_pct": pipes.tensor * noise,
+            "fp64_pct": pipes.fp64 * noise,
+            "fp32_pct": pipes.fp32 * noise,
+            "fp16_pct": pipes.fp16 * noise,
         }
         return Gpm(
             **{name: min(max(100 * shares[name], 0.0), 100.0) for name in spec.gpm_metrics},

@@ -24,12 +24,11 @@ def test_fine_counters_give_the_busy_time_bytes_and_operations():
     assert done.amounts == pytest.approx(Amounts(dram=0.5, tensor=0.24, arithmetic=0.06))
 
 
-def test_operations_are_counted_at_the_clock_of_the_polls_that_did_them():
-    """A power limit lowers the clock just while the arithmetic is heavy."""
-    computing, streaming = work(watts=700, pipe=50, mhz=1500), work(watts=500, dram=78, pipe=50, mhz=2000)
-    done = last_window(FINE, *[computing] * 2, *[streaming] * 3)
-    plain_mean_mhz = (2 * 1500 + 3 * 2000) / 5
-    assert 0.5 * 1500 / 2000 < done.amounts.arithmetic < 0.5 * (plain_mean_mhz - 150) / 2000
+def test_a_pipes_share_is_of_all_cycles_whether_the_card_worked_or_not():
+    """A power limit lowers the clock just while the card works."""
+    computing, idle = work(watts=700, pipe=50, mhz=1500), work(watts=100, busy=0, pipe=50, mhz=2000)
+    done = last_window(FINE, *[computing] * 2, *[replace(idle, gpm=computing.gpm)] * 3)
+    assert done.amounts.arithmetic == pytest.approx(0.5 * (2 * 1500 + 3 * 2000) / 5 / 2000)
 
 
 def test_without_fine_counters_memory_utilization_is_the_one_amount():

@@ -32,6 +32,19 @@ def test_memory_utilization_is_a_whole_percent_above_the_dram_share():
     assert sample.util_mem_pct == pytest.approx(1.28 * sample.gpm.dram_pct, abs=1.5)
 
 
+def test_gpm_weighs_a_pipe_by_cycles_and_dram_traffic_by_time():
+    """The power limit holds Tensor Core work at a lower clock than the rest that follows it."""
+    bench = Bench(H100)
+    bench.node.start([Step(KERNELS["tensor"], 8), rest(60)])
+    working = bench.read(after_s=4)
+    both = bench.read(after_s=8)
+    busy = both.gpm.graphics_pct / working.gpm.graphics_pct
+    cycles = busy * working.sm_mhz / (busy * working.sm_mhz + (1 - busy) * both.sm_mhz)
+    assert cycles < 0.92 * busy
+    assert both.gpm.tensor_pct == pytest.approx(cycles * working.gpm.tensor_pct, rel=0.04)
+    assert both.gpm.dram_pct == pytest.approx(busy * working.gpm.dram_pct, rel=0.02)
+
+
 def test_a_saturated_memory_counter_hides_a_slowdown():
     bench = running(H100, "stream")
     bench.cap(1155)
