@@ -35,7 +35,7 @@ def test_memory_utilization_is_a_whole_percent_above_the_dram_share():
 def test_gpm_weighs_a_pipe_by_cycles_and_dram_traffic_by_time():
     """The power limit holds Tensor Core work at a lower clock than the rest that follows it."""
     bench = Bench(H100)
-    bench.node.start([Step(KERNELS["tensor"], 8), rest(60)])
+    bench.node.start([Step(KERNELS["tensor"], 6), rest(60)])
     working = bench.read(after_s=4)
     both = bench.read(after_s=8)
     busy = both.gpm.graphics_pct / working.gpm.graphics_pct
