@@ -52,6 +52,7 @@ MECHANISMS = {
     "mixed windows": Mechanism("phases", ESTIMATE + "followed.PHASED_SHARE", inf),
     "hard phases": Mechanism("phases", LAW + "keep.HARD_PHASE", inf),
     "easy phases": Mechanism("phases", LAW + "keep.EASY_WINDOWS", inf),
+    "throttled polls": Mechanism("mixes", "dvfsd.sampler.work.THROTTLE_DEPTH", inf),
     "test for change": Mechanism("changes", ESTIMATE + "change.ROW_COUNTS", ()),
     "heat": Mechanism("throttled", ESTIMATE + "throttles.MIN_HOT_BUSY_SHARE", inf),
     "overlap": Mechanism("run time", ESTIMATE + "progress_model.ProgressModel.overlap", lambda *_: NOTHING),

@@ -11,6 +11,7 @@ because other work broke in.
 
 import math
 from collections.abc import Sequence
+from operator import mul
 from statistics import median_high
 
 from msgspec.structs import replace
@@ -44,6 +45,8 @@ STEADY_BUSY_PCT = 80
 RATE_IN_DIP = 0.5
 # The instantaneous power of steady work varies by up to this factor, as a card hunts around its power limit.
 POWER_RIPPLE = 1.5
+# A poll whose clock is this share below the window's highest counts twice in the clock of opaque work.
+THROTTLE_DEPTH = 0.12
 
 
 def work_done(
@@ -69,7 +72,7 @@ def work_done(
     busy_pct = mean(each.util_gpu_pct for each in settled) or 0.0
     if gpm and gpm.graphics_pct is not None and not link:  # A copy engine alone shows no graphics activity.
         busy_pct = min(gpm.graphics_pct, 100)
-    busy_s, clock_share = busy_pct / 100 * seconds, mean(each.clock_share for each in working) or 1.0
+    busy_s, clock_share = busy_pct / 100 * seconds, _opaque_clock_share(working)
     throttles = frozenset().union(*(each.throttles or () for each in readings))
     # These amounts stand unless GPM or utilization.memory shows more.
     unseen = _or_opaque(Amounts(link=link), busy_s, clock_share)
@@ -97,7 +100,7 @@ def _or_opaque(amounts: Amounts, busy_s: float, clock_share: float) -> Amounts:
     return amounts if sum(amounts) > MIN_SIGNAL_SHARE * busy_s else Amounts(opaque=busy_s * clock_share)
 
 
-def _with_gpm(work: WorkDone, gpm: Gpm, busy_clock_share: float, clock_share: float) -> WorkDone:
+def _with_gpm(work: WorkDone, gpm: Gpm, opaque_clock_share: float, clock_share: float) -> WorkDone:
     """Fill in the window's amounts from GPM.
 
     GPM gives DRAM traffic as a mean over time, but each pipe's activity as a share of all of the window's
@@ -110,7 +113,7 @@ def _with_gpm(work: WorkDone, gpm: Gpm, busy_clock_share: float, clock_share: fl
     amounts = moved._replace(tensor=(gpm.tensor_pct or 0.0) * per_pct, arithmetic=flops + integer)
     return replace(
         work,
-        amounts=_or_opaque(amounts, work.busy_s, busy_clock_share),
+        amounts=_or_opaque(amounts, work.busy_s, opaque_clock_share),
         bytes_only=moved if dram >= MIN_DRAM_SHARE * work.busy_s else work.bytes_only,
         from_gpm=True,
         flops=flops,
@@ -144,6 +147,17 @@ def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: 
     steady_rate, dip_s = steady_rate / UTILIZATION_PER_BANDWIDTH, dip_share * work.busy_s
     amounts = Amounts(steady_rate * (work.busy_s - dip_s), opaque=dip_s * clock_share)
     return replace(work, amounts=amounts, steady_rate=steady_rate)
+
+
+def _opaque_clock_share(readings: Sequence[Reading]) -> float:
+    """The clock at which the work that no counter shows was done, as a share of the top one.
+
+    Such work is taken for arithmetic. A power limit lowers the clock just when that is heavy, so a poll
+    counts more the lower its clock.
+    """
+    shares = [each.clock_share for each in readings if each.clock_share]
+    weights = [1 + ((1 - share / max(shares)) / THROTTLE_DEPTH) ** 2 for share in shares]
+    return sum(map(mul, shares, weights)) / sum(weights) if shares else 1.0
 
 
 def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:

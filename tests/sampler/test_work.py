@@ -31,6 +31,12 @@ def test_a_pipes_share_is_of_all_cycles_whether_the_card_worked_or_not():
     assert done.amounts.arithmetic == pytest.approx(0.5 * (2 * 1500 + 3 * 2000) / 5 / 2000)
 
 
+def test_opaque_work_is_counted_nearer_to_the_clock_of_the_throttled_polls():
+    done = last_window(COARSE, *[work(watts=700, mhz=1150)] * 2, *[work(watts=500, mhz=1500)] * 3)
+    plain_mean_mhz = (2 * 1150 + 3 * 1500) / 5
+    assert 1150 < done.amounts.opaque * COARSE.max_sm_mhz < plain_mean_mhz - 100
+
+
 def test_without_fine_counters_memory_utilization_is_the_one_amount():
     done = last_window(COARSE, work(watts=400, busy=80, dram=50))
     assert (done.busy_s, done.saturated_share) == pytest.approx((0.8, 0))
