@@ -176,8 +176,8 @@ def _slowest(points: Iterable[OperatingPoint]) -> float:
 def _in_turn(first: OperatingPoint, second: OperatingPoint, first_share: float) -> OperatingPoint:
     """The mean of two operating points that take turns, with `first_share` of the time in the first.
 
-    A power limit may give the two different clocks, so a pipe's activity is weighted by cycles and not by
-    time.
+    A power limit may give the two different clocks, so the Tensor Cores' activity is weighted by cycles
+    and not by time. The other pipes do too little here for that to matter.
     """
     sm_mhz = first.sm_mhz * first_share + second.sm_mhz * (1 - first_share)
     first_cycles = first.sm_mhz * first_share / sm_mhz

@@ -63,8 +63,9 @@ OVERDRAFT = 0.25
 OVERDRAFT_S = 2 * WINDOW_S  # That limit falls to nothing in this time, in which a stream can build up credit.
 # The account holds at most this many quotas, so that a quiet day does not pay for a bad hour.
 MAX_CREDIT = 2.0
-# Besides a loan, it owes at most this many quotas, so that a bad hour does not cost a day at full speed.
-MAX_DEBT = 2.0
+# Besides a loan, it owes at most this many quotas, which a busy server earns in an hour. That covers a burst
+# which met a low cap, while an overload does not cost a day at full speed.
+MAX_DEBT = 12.0
 # A replica may borrow this many times the late requests in the mean window of the others. Chance sets
 # replicas apart only as far as they have late requests, so one that is late alone can borrow nothing.
 LOAN_PER_LATE = 2.0

@@ -54,6 +54,16 @@ def test_a_quiet_hour_does_not_hide_one_stream_that_turns_late():
     assert server.ratio == 1
 
 
+def test_bursts_that_each_cost_several_quotas_under_a_cap_are_paid_for_in_full():
+    server, late, requests, burst = Driven({"p99": 1.0}), 0, 0, 90
+    for _ in range(24):
+        server.run(300, {STREAM: 0.05}, count=2)
+        is_capped = server.ratio < 1
+        server.run(SCRAPE_S, {STREAM: 2.0 if is_capped else 0.05}, count=burst)
+        late, requests = late + burst * is_capped, requests + 1200 + burst
+    assert 0 < late <= 0.01 * requests + burst  # The last burst may not have been paid for yet.
+
+
 def test_a_cluster_that_the_account_can_pay_for_raises_the_floor_but_does_not_lift_the_cap():
     server = Driven({"p99": 1.0})
     server.run(900, {STREAM: 0.05})
