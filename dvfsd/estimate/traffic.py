@@ -24,6 +24,9 @@ GOLDEN = (math.sqrt(5) - 1) / 2
 # At most this many seconds of extra steps are carried over to later polls. They must be carried, since a
 # burst of requests causes its extra steps early, and the delay that they are set against later.
 MAX_UNBOOKED_S = 60.0
+# An engine's share of the mean load moves by a factor of e for this much misfit in work, and stays above the
+# second figure, so that it soon recovers when requests return.
+SHARE_S, LEAST_SHARE = 10.0, 0.01
 
 
 def busy_share_at(busy_share: float, time_ratio: float, traffic: Traffic) -> float:
@@ -67,6 +70,9 @@ class ExtraSteps:
         # These sums fade, and give the mean request. Prompts are the work that the twin's steps leave over.
         self._requests = self._replies_s = self._prompts_s = 0.0
         self._draw = self._unbooked_s = 0.0
+        # A page does not say which engine is on this GPU, so the load is the mean of them all. The twins get
+        # this share of it, which shrinks while their steps alone take longer than all of the card's work.
+        self._share = 1.0
         self._random = Random(0)  # With a fixed seed, the same readings give the same figures.
 
     def refilled(self, load: Load, seconds: float, busy: float, slowdown: float) -> float:
@@ -78,9 +84,9 @@ class ExtraSteps:
         self._work_s += work_s
         before, self._load = self._load or load, load
         if load.end_s != before.end_s:
-            self._serve(
-                max(load.requests - before.requests, 0.0), max(load.replies_s - before.replies_s, 0.0)
-            )
+            share = self._share if load.engines > 1 else 1.0
+            requests, replies_s = load.requests - before.requests, load.replies_s - before.replies_s
+            self._serve(share * max(requests, 0.0), share * max(replies_s, 0.0))
         booked_s = min(max(self._unbooked_s, 0.0), busy_s - work_s)
         self._unbooked_s -= booked_s
         return booked_s / (busy_s - work_s) if booked_s else 0.0
@@ -99,6 +105,7 @@ class ExtraSteps:
             uncapped_s += self._uncapped.serve(*arriving, (end - start) * self._seconds)
         # Prompt work is not measured. It is the card's real work, less the capped twin's steps.
         self._prompts_s = kept * self._prompts_s + self._work_s - capped_s
+        self._share = min(max(self._share * math.exp((self._work_s - capped_s) / SHARE_S), LEAST_SHARE), 1.0)
         self._unbooked_s = min(max(self._unbooked_s + uncapped_s - capped_s, -MAX_UNBOOKED_S), MAX_UNBOOKED_S)
         self._seconds = self._capacity_s = self._busy_s = self._work_s = 0.0
 

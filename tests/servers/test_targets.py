@@ -87,6 +87,18 @@ def test_a_target_that_binds_is_kept(start):
     assert server_of(node).means_s[Latency.TIME_PER_TOKEN] > 0.008
 
 
+def test_the_saving_of_an_engine_with_less_than_the_mean_load_is_reported_truly(tmp_path):
+    tuned, twin = (ServedNode(control(servers=(LOOSE,)), tmp_path, [H100] * 2) for _ in range(2))
+    for node in (tuned, twin):
+        busy = node.serve(chat(lambda _: 6.0, seed=1), [0])
+        node.serve(chat(lambda _: 1.0, seed=2), [1], job=busy.job)
+    tuned.run(600)
+    twin.now_s = tuned.now_s  # Its time passes with no daemon.
+    saving = 1 - tuned.node.truth(1).energy_j / twin.node.truth(1).energy_j
+    totals = tuned.engine.ledger.totals(tuned.engine.cards[1].uuid)
+    assert totals.saved_j / totals.baseline_j == pytest.approx(saving, abs=0.02)
+
+
 def report_error(tmp_path, spec, per_second):
     """The reported saving less the true one, which is that against an untuned twin."""
     tuned, twin = (ServedNode(control(servers=(LOOSE,)), tmp_path, [spec]) for _ in range(2))
