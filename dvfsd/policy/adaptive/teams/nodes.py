@@ -70,10 +70,10 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[place]
     least_stretch = min(budget, probes.PROBE_SPACING)  # A clock that hardly binds shows nothing.
     passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
-    if passed != 1:
-        return None if passed else next_mhz
-    last_fits = likely_slowdown(curve, clocks_mhz[place - 1]) <= budget
-    return next_mhz if last_fits and lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget else None
+    if not passed:
+        return next_mhz
+    may_go_deeper = passed == 1 and likely_slowdown(curve, clocks_mhz[place - 1]) <= budget
+    return next_mhz if may_go_deeper and lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget else None
 
 
 def _probe_steps(curve: Curve) -> int:
