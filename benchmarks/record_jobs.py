@@ -19,6 +19,10 @@ JOBS = (
     "move_particles",
     "search_vectors",
     "train_recurrent",
+    "train_on_mixed_lengths",
+    "generate_and_judge",
+    "transform_and_factor",
+    "filter_and_embed",
 )
 WITH_ENERGY = {*COUNTERS, Counter.ENERGY}  # Instantaneous power is too brief a sample of work in bursts.
 GPM_COLUMNS = Row.__struct_fields__[Row.__struct_fields__.index("graphics_pct") :]

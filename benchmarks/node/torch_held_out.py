@@ -11,7 +11,7 @@ from random import Random
 import torch
 from torch import nn
 
-from benchmarks.node.torch_jobs import ON_GPU, Block
+from benchmarks.node.torch_jobs import ON_GPU, Block, serving
 
 
 def sample_images():
@@ -102,6 +102,62 @@ def train_recurrent():
         optimizer.zero_grad()
         torch.cuda.synchronize()
         time.sleep(0.04)
+
+    return step
+
+
+def train_on_mixed_lengths():
+    """Runs of batches with one length. The optimizer takes most of a short batch's time."""
+    model, random = nn.Sequential(*(Block(2048) for _ in range(20))), Random(0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step():
+        length = 64 << random.randint(0, 5)
+        for _ in range(random.randint(2, 12)):
+            model(torch.randn(8, length, 2048, **ON_GPU)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def generate_and_judge():
+    """A language model writes answers of uneven length, and a smaller one reads and scores them."""
+    generate, judge, random = serving(depth=24), nn.Sequential(*(Block(2048) for _ in range(24))), Random(0)
+
+    @torch.no_grad()
+    def step():
+        for _ in range(random.randint(50, 500)):
+            generate()
+        for _ in range(random.randint(2, 24)):
+            judge(torch.randn(16, 1024, 2048, **ON_GPU))
+
+    return step
+
+
+def transform_and_factor():
+    """Fourier transforms of a large grid, and then a dense FP64 system of uneven size."""
+    grid, random = torch.randn(640, 640, 640, device="cuda"), Random(0)
+
+    def step():
+        for _ in range(random.randint(50, 500)):
+            torch.fft.irfftn(torch.fft.rfftn(grid).mul_(0.99))
+        matrix = torch.randn(2 * [4096 * random.randint(3, 6)], device="cuda", dtype=torch.float64)
+        torch.linalg.lu_factor(matrix @ matrix.T)
+
+    return step
+
+
+def filter_and_embed():
+    """Each shard of a data set is sorted to find its duplicates, and an encoder then embeds the rest."""
+    encoder, random = nn.Sequential(*(Block(1024) for _ in range(24))), Random(0)
+
+    @torch.no_grad()
+    def step():
+        for _ in range(random.randint(5, 80)):
+            torch.randint(1 << 40, (1 << 27,), device="cuda").sort()
+        for _ in range(random.randint(2, 30)):
+            encoder(torch.randn(128, 256, 1024, **ON_GPU))
 
     return step
 
