@@ -1,11 +1,15 @@
 """The gap between the reported clock and the one that runs, as a slowdown of the time that goes to cycles.
 
 Under Tensor Core work an H100 runs up to 12% below the clock that it reports, by an amount that changes with
-the load. Cycles are then overcounted, and the slowdown that they give is too low. Bytes need no clock, so the
-difference between the two slowdowns measures the gap.
+the load. Cycles are then overcounted, and the slowdown that they give is too low. Bytes need no clock, so a
+fall in the bytes for each cycle measures the gap.
 
-    likeliest gap = that difference, shrunk towards 0 by a prior that is a mixture of two normal distributions
+    likeliest gap = that fall, shrunk towards 0 by a prior that is a mixture of two normal distributions
     largest gap   = the gap that such a load has been seen to open, or less if the bytes rule that out
+
+The totals of bytes and cycles show all of that fall, but also every chance difference in the mix of work. A
+fit on the pipes (`pipes.py`) allows for the mix, but may show only a part of the gap. It therefore gives a
+range, to which the totals' estimate is held.
 
 A cap limits the clock, by a clock lock or a power limit. GPU counters show work in two ways: as bytes moved,
 and as the share of cycles in which a pipe is active. A slowdown is the extra busy time under a cap, as a
@@ -15,7 +19,7 @@ share of the time with none.
 import math
 from typing import NamedTuple
 
-from dvfsd.estimate.regression import STANDARD_ERRORS, Normal
+from dvfsd.estimate.regression import MARGIN_ERRORS, Normal
 
 # A clock may run this share below the reported one, which is twice the most that has been seen.
 MAX_GAP = 0.24
@@ -40,6 +44,19 @@ class Cycles(NamedTuple):
     tensor_load: float  # The share of the busy time in which the Tensor Cores may be active.
 
 
+class Seen(NamedTuple):
+    """One measurement of a cap's change to the gap."""
+
+    mean: float
+    sd: float
+    least_part: float = 1.0  # It shows at least this share of the change.
+
+    @property
+    def largest(self) -> float:
+        """The largest change that it does not rule out."""
+        return (self.mean + MARGIN_ERRORS * self.sd) / self.least_part
+
+
 class Gap(NamedTuple):
     """The change that a cap makes to the gap."""
 
@@ -48,42 +65,46 @@ class Gap(NamedTuple):
     unresolved: float = 0.0  # How far the largest change that is still plausible lies above the mean.
 
 
-def clock_gap(by_all: Normal, by_bytes: Normal | None, cycles: Cycles) -> Gap:
-    """Estimate a cap's change to the gap from the slowdown that all counters give, and that which bytes give.
-
-    `by_bytes` is None if the job moves too few bytes, which then rule nothing out.
-    """
-    if cycles.share < NARROW_SD:  # So little of the work is counted in cycles that a gap would not matter.
-        return Gap()
-    plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
-    if by_bytes is None:
-        return Gap(0.0, NARROW_SD, plausible)
-    # The gap that would explain the difference, since only the time in cycles is miscounted.
-    seen = (by_bytes.mean - by_all.mean) / cycles.share
+def seen_in_totals(by_all: Normal, by_bytes: Normal, cycles: Cycles) -> Seen:
+    """The gap that explains the difference between the slowdown by all counters, and that by bytes."""
     # As in Hausman's test, this is the variance of the difference between a noisy and an efficient estimate.
     # Both are themselves estimated, so a floor keeps their difference from vanishing by chance.
-    noise = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12) / cycles.share**2
-    gain = _shrinkage(seen, noise)
+    variance = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12)
+    # Only the time in cycles is miscounted.
+    return Seen((by_bytes.mean - by_all.mean) / cycles.share, math.sqrt(variance) / cycles.share)
+
+
+def clock_gap(in_totals: Seen | None, in_pipes: Seen | None, cycles: Cycles, binding: float) -> Gap:
+    """Estimate a cap's change to the gap. `binding` is the share of the time in which it lowers the clock.
+
+    `in_totals` is None if the job moves too few bytes, which then rule nothing out.
+    """
+    plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part * binding
+    if in_totals is None:
+        return Gap(0.0, NARROW_SD, plausible)
+    (mean, sd), largest = _posterior(in_totals), in_totals.largest
+    if in_pipes:
+        # The change is at least what the pipes show, and at most what they would show least of.
+        least = _posterior(in_pipes).mean
+        mean = max(min(mean, in_pipes.largest), least)
+        largest = max(min(largest, in_pipes.largest), least + MARGIN_ERRORS * in_pipes.sd)
+        sd = min(sd, in_pipes.sd / in_pipes.least_part)
     # A negative estimate is limited, since a copy that runs beside the work moves its bytes at the same rate
     # under any cap, and so makes the bytes show too little slowdown.
-    mean = max(gain * seen, -NARROW_SD * cycles.tensor_part)
+    mean = max(mean, -NARROW_SD * cycles.tensor_part)
     # A gap has been seen only under Tensor Core work, so the error of other work is cut to the narrow one.
-    sd = math.sqrt(gain * noise)
     sd -= max(sd - NARROW_SD, 0.0) * (1 - cycles.tensor_part)
-    largest = min(seen + STANDARD_ERRORS * math.sqrt(noise), plausible)
-    return Gap(mean, sd, max(largest - mean, 0.0))
+    return Gap(mean, sd, max(min(largest, plausible) - mean, 0.0))
 
 
-def _shrinkage(seen: float, noise: float) -> float:
-    """The posterior mean as a share of what was seen, which is larger the likelier the wide prior is.
-
-    `noise` is the variance of `seen`.
-    """
-    narrow, wide = NARROW_SD**2, WIDE_SD**2
+def _posterior(seen: Seen) -> Normal:
+    """What was seen, shrunk towards 0. It is shrunk less the likelier it makes the wide prior."""
+    narrow, wide, noise = NARROW_SD**2, WIDE_SD**2, seen.sd**2
     log_odds = math.log(WIDE_CHANCE / (1 - WIDE_CHANCE))
-    log_odds += _log_density(seen, wide + noise) - _log_density(seen, narrow + noise)
+    log_odds += _log_density(seen.mean, wide + noise) - _log_density(seen.mean, narrow + noise)
     chance = (1 + math.tanh(log_odds / 2)) / 2  # The logistic function, in a form that cannot overflow.
-    return (1 - chance) * narrow / (narrow + noise) + chance * wide / (wide + noise)
+    gain = (1 - chance) * narrow / (narrow + noise) + chance * wide / (wide + noise)
+    return Normal(gain * seen.mean, math.sqrt(gain) * seen.sd)
 
 
 def _log_density(value: float, variance: float) -> float:

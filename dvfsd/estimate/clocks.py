@@ -57,6 +57,20 @@ class UncappedClocks(Struct, frozen=True):
         lost = sum(weight * (mhz / cap_mhz - 1) for mhz, weight in weights.items() if mhz > cap_mhz)
         return lost / sum(weights.values())
 
+    def binding(self, cap_mhz: int | None) -> float:
+        """The share of the busy time in which a cap lowers the clock."""
+        weights = self.busy_s or {self.boost_mhz: 1.0}
+        above = sum(weight for mhz, weight in weights.items() if mhz > (cap_mhz or math.inf))
+        return above / sum(weights.values())
+
+    def spread(self, cap_mhz: int | None) -> float:
+        """The standard deviation of the stretch over the busy time. It is 0 at a steady clock."""
+        if cap_mhz is None or not self.busy_s:
+            return 0.0
+        mean = self.stretch(cap_mhz)
+        squares = sum(weight * (max(mhz / cap_mhz - 1, 0) - mean) ** 2 for mhz, weight in self.busy_s.items())
+        return math.sqrt(squares / sum(self.busy_s.values()))
+
     def safe_bound(self, cap_mhz: int | None) -> float:
         """The most that a cap can slow any work: the stretch, with a margin while few clocks are known.
 

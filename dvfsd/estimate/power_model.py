@@ -57,7 +57,7 @@ class PowerModel:
         swings_w2 = sorted(row.swing_w2 / row.seconds for row in rows) or [0.0]
         self._least_swing_w2 = swings_w2[len(swings_w2) // 4]
         points = [self.point(row) for row in rows if row.shows_power]
-        self.response = Response(regressors, expected.stretch, points, self._scatter_j, STEP_SD)
+        self.response = Response(regressors, expected, points, self._scatter_j, STEP_SD)
 
     def busy_w(self, cap_mhz: int | None, amounts: Amounts) -> float:
         return max(self.response.value(cap_mhz, [*self._time.shares(amounts), 0.0]), 1.0)

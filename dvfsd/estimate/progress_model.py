@@ -41,7 +41,7 @@ class ProgressModel:
         # that is seldom busy departs little from the prior.
         seconds = Regressor(Normal(share, share), in_turn, departure_scale=share)
         points = [self.point(row) for row in self._rows if row.attributable and row.shows_progress]
-        return Response([seconds], self._expected.stretch, points, ASSUMED_SCATTER * share)
+        return Response([seconds], self._expected, points, ASSUMED_SCATTER * share)
 
     @property
     def busy_share(self) -> float:

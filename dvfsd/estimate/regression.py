@@ -11,8 +11,10 @@ from typing import NamedTuple
 Vector = Sequence[float]
 Matrix = Sequence[Vector]
 
-# An upper estimate is the 95th percentile, which lies this many standard errors above the likeliest one.
+# An estimate's 5th and 95th centiles lie this many standard errors from the likeliest value.
 STANDARD_ERRORS = 1.65
+# The margin on a slowdown is this many standard errors, since at most one job in 50 should pass it.
+MARGIN_ERRORS = 2.05
 # The first pass trusts the cases this many times too much, so that a wrong prior is not mistaken for noise.
 FIRST_PASS_TRUST = 4.0
 

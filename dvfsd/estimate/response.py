@@ -1,11 +1,14 @@
 """How a quantity y, such as time or energy, depends on amounts of work a and on the clock.
 
-    y = sum over amounts of a (w shape(cap) + v x + sum over knots k of u_k max(x - k, 0) + step [x > 0])
+    y = sum over amounts of a (w shape(cap) + v x + sum over knots k of u_k max(x - k, 0) + step b + tilt s c)
 
 An amount a is one kind of work, such as bytes of DRAM traffic or Tensor Core cycles, and its weight w is how
 much of y one unit of it takes with no cap. x is the *stretch*: the uncapped clock over the capped one, less
-1. The profile is the set of curves that the card's model is expected to follow, and `shape` is what it
-expects under a cap. So the slope v, the bends u and the step are the job's departures from the profile, and
+1. A power limit moves the uncapped clock, so x is a mean, its *spread* s is its standard deviation, and b is
+the share of the time in which the cap binds. The contrast c is positive for cycles and negative for bytes.
+
+The profile is the set of curves that the card's model is expected to follow, and `shape` is what it expects
+under a cap. So the slope v, the bends u, the step and the tilt are the job's departures from the profile, and
 their priors centre on 0. They are relative: each is multiplied by the mean of w's prior.
 """
 
@@ -14,14 +17,19 @@ from collections.abc import Callable, Sequence
 from operator import mul
 from typing import NamedTuple
 
+from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import Case, Normal, Vector, dot, regress
 
+BYTES, CYCLES = range(2)  # The first two groups of amounts.
 # The stretches at which a curve may bend. They lie closest where a usual budget ends.
 KNOTS = (0.06, 0.12, 0.19, 0.27, 0.36, 0.47, 0.6, 0.76, 0.95)
 # How far one job's slope lies from the profile's, where a slope of 1 follows the clock in full.
 SLOPE_SD = 0.35
 # How much the slope may change at a knot, as it does at a roofline's knee.
 BEND_SD = 0.25
+# A power limit holds heavy arithmetic at a lower clock than other work, so a cap stretches such work less. If
+# the cycles' share of the work is a sixth above the mean, its stretch may be off by about the whole spread.
+TILT_SD = 6.0
 
 
 class Regressor(NamedTuple):
@@ -29,8 +37,8 @@ class Regressor(NamedTuple):
 
     weight: Normal  # The prior of w.
     shape: Callable[[int | None], float]
-    group: int = 0  # The amounts of one group bend together, since the data could not tell their knees apart.
-    departure_scale: float = 1.0  # Scales the priors of v, u and the step.
+    group: int = BYTES  # The amounts of a group bend together, since no data could tell their knees apart.
+    departure_scale: float = 1.0  # Scales the priors of the departures from the profile.
 
 
 class Point(NamedTuple):
@@ -53,6 +61,7 @@ class _Basis(NamedTuple):
     shapes: Vector
     slopes: Vector
     bends: Vector
+    spread: float
     step: float
 
 
@@ -62,18 +71,20 @@ class Response:
     def __init__(
         self,
         regressors: Sequence[Regressor],
-        stretch: Callable[[int | None], float],
+        expected: Expected,
         points: Sequence[Point],
         assumed_scatter: float,
         step_sd: float = 0.0,
     ) -> None:
         """`step_sd` is the share by which the quantity may jump as soon as a cap binds."""
-        self._regressors, self._stretch, self._step_sd = regressors, stretch, step_sd
+        self._regressors, self._expected, self._step_sd = regressors, expected, step_sd
         self._scales = [each.weight.mean * each.departure_scale for each in regressors]
         self._group_scales = [
             [scale * (each.group == group) for each, scale in zip(regressors, self._scales, strict=True)]
             for group in sorted({each.group for each in regressors})
         ]
+        # Without GPM the cycles are opaque time, which is already counted at its own clock.
+        self._contrast = self._cycles_contrast(points) if expected.has_gpm else ()
         self._bases: dict[int | None, _Basis] = {}
         # Each point's variance is taken to grow with its amounts. As in a ratio estimator, each cap's fitted
         # total then equals its measured total, so noise in the amounts does not flatten the curve. A point
@@ -87,6 +98,7 @@ class Response:
             *(each.weight for each in regressors),
             *[Normal(0.0, SLOPE_SD)] * len(regressors),
             *[Normal(0.0, BEND_SD)] * (len(KNOTS) * len(self._group_scales)),
+            Normal(0.0, TILT_SD),
             Normal(0.0, 1.0),  # This is the step, whose term `_basis` has already scaled by `step_sd`.
         ]
         self.fit, self.cases = regress(cases, priors, assumed_scatter), len(cases)
@@ -99,7 +111,7 @@ class Response:
         """By what share the quantity grows from one cap to another."""
         before, after = self._terms(from_mhz, amounts), self._terms(to_mhz, amounts)
         if (base := self.fit.value(before)) <= 0:  # The fit says nothing of a mix so unlike those it saw.
-            return Normal(self._stretch(to_mhz), self._stretch(to_mhz))
+            return Normal(self._expected.stretch(to_mhz), self._expected.stretch(to_mhz))
         ratio = self.fit.value(after) / base
         # The standard error of the ratio is propagated from that of the weights, by the delta method.
         gradient = [one - ratio * other for one, other in zip(after, before, strict=True)]
@@ -112,24 +124,36 @@ class Response:
         excess = sum(each.value for each in points) - self.fit.value(terms)
         return Normal(excess, math.hypot(noise, self.fit.error(terms)))
 
+    def _cycles_contrast(self, points: Sequence[Point]) -> Vector:
+        """Factors on the bytes and the cycles that give c in the equation, which is 0 for the points' sum."""
+        if len(self._group_scales) <= CYCLES:
+            return ()
+        moved, counted = (
+            sum(dot(each.amounts, self._group_scales[group]) for each in points) for group in (BYTES, CYCLES)
+        )
+        cycles_share = counted / (moved + counted) if counted else 0.0
+        return -cycles_share, 1 - cycles_share
+
     def _terms(self, cap_mhz: int | None, amounts: Vector) -> Vector:
-        """What w, v, u and the step are multiplied by, in that order."""
+        """What w, v, u, the tilt and the step are multiplied by, in that order."""
         if cap_mhz not in self._bases:
             self._bases[cap_mhz] = self._basis(cap_mhz)
-        shapes, slopes, bends, step = self._bases[cap_mhz]
+        shapes, slopes, bends, spread, step = self._bases[cap_mhz]
         by_group = [dot(amounts, scales) for scales in self._group_scales]
         return [
             *map(mul, amounts, shapes),
             *map(mul, amounts, slopes),
             *[scaled * bend for scaled in by_group for bend in bends],
+            spread * dot(self._contrast, by_group),
             step * sum(by_group),
         ]
 
     def _basis(self, cap_mhz: int | None) -> _Basis:
-        x = self._stretch(cap_mhz)
+        x = self._expected.stretch(cap_mhz)
         return _Basis(
             shapes=[each.shape(cap_mhz) for each in self._regressors],
             slopes=[scale * x for scale in self._scales],
             bends=[max(x - knot, 0.0) for knot in KNOTS],
-            step=self._step_sd if x else 0.0,
+            spread=self._expected.spread(cap_mhz),
+            step=self._step_sd * self._expected.binding(cap_mhz),
         )

@@ -1,7 +1,7 @@
 """The busy time that a job's work takes under each cap.
 
 The main fit is on all of the amounts. It is precise, but trusts both the reported clock and the DRAM's
-traffic, so two noisier fits check it: one on bytes alone, and one on floating-point operations alone.
+traffic, so noisier fits check it: the bytes check the clock, and floating-point operations check the bytes.
 
     slowdown = the main fit's growth + the cycles' share of the time x the clock gap + the operations' excess
 
@@ -18,14 +18,14 @@ from functools import cache, cached_property, lru_cache, partial
 from operator import mul
 from typing import NamedTuple
 
-from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap
+from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap, seen_in_totals
+from dvfsd.estimate.pipes import BytesByPipes
 from dvfsd.estimate.prior import Expected
-from dvfsd.estimate.regression import STANDARD_ERRORS, Normal
-from dvfsd.estimate.response import Point, Regressor, Response
+from dvfsd.estimate.regression import MARGIN_ERRORS, Normal
+from dvfsd.estimate.response import BYTES, CYCLES, Point, Regressor, Response
 from dvfsd.estimate.rows import Row, total
 from dvfsd.sampler.records import Amounts
 
-BYTES, CYCLES = range(2)
 GROUPS = (BYTES, BYTES, CYCLES, CYCLES, CYCLES)  # Each field of Amounts counts either bytes or cycles.
 
 # The relative noise in one second's busy time, until the rows show otherwise.
@@ -62,7 +62,7 @@ class TimeModel:
         }
         self.response = self._fit(lambda row: row.amounts, NARROW_SD)
         self._seconds_per_unit = [max(weight, 0.0) for weight in self.response.weights]
-        # The two checks need rows both with a cap and with none.
+        # The checks need rows both with a cap and with none.
         self._can_check = bool(self.measured_mhz) and any(row.is_reference for row in self._rows)
         self._gap, self._excess = cache(self._clock_gap), cache(self._flops_excess)
         self.slowdown, self.shares = lru_cache(self._slowdown), lru_cache(self._shares)
@@ -80,7 +80,7 @@ class TimeModel:
         return Slowdown(
             mean=growth.mean + cycles_share * gap.mean + self._excess(from_mhz, to_mhz),
             error=growth.sd,
-            margin=max(STANDARD_ERRORS * whole_sd, cycles_share * gap.unresolved),
+            margin=max(MARGIN_ERRORS * whole_sd, cycles_share * gap.unresolved),
             gap=cycles_share * gap.unresolved if self._expected.has_gpm else 0.0,
         )
 
@@ -125,19 +125,26 @@ class TimeModel:
         regressors = list(map(Regressor, weights, expected.time_shapes(mix, busy_s), GROUPS))
         points = [_point(row, amounts_of(row)) for row in self._rows]
         scatter = ASSUMED_SCATTER * math.sqrt(busy_s / sum(mix) if any(mix) else 1.0)
-        return Response(regressors, expected.stretch, points, scatter, step_sd)
+        return Response(regressors, expected, points, scatter, step_sd)
 
     def _clock_gap(self, from_mhz: int | None, to_mhz: int | None) -> Gap:
         # `bytes_only` is a copy of the amounts if the work moved too few bytes to measure it by.
-        mix, has_bytes = self.mix, self.mix.bytes_only != self.mix.amounts
-        if self._expected.stretch(to_mhz) == self._expected.stretch(from_mhz):
+        expected, has_bytes = self._expected, self.mix.bytes_only != self.mix.amounts
+        if expected.stretch(to_mhz) == expected.stretch(from_mhz):
             return Gap()
         # There is no estimate until the fits can be compared. Without GPM, work that shows no bytes needs
         # none: it is opaque, and so is already taken to follow the clock in full.
-        if not (self._can_check and (has_bytes or self._expected.has_gpm)):
+        if not (self._can_check and (has_bytes or expected.has_gpm)):
             return Gap(sd=NARROW_SD)
-        by_bytes = self._by_bytes.growth(from_mhz, to_mhz, mix.bytes_only) if has_bytes else None
-        return clock_gap(self._by_all(from_mhz, to_mhz), by_bytes, self._cycles)
+        if self._cycles.share < NARROW_SD:  # So little is counted in cycles that a gap would not matter.
+            return Gap()
+        in_totals = in_pipes = None
+        if has_bytes:
+            by_bytes = self._by_bytes.growth(from_mhz, to_mhz, self.mix.bytes_only)
+            in_totals = seen_in_totals(self._by_all(from_mhz, to_mhz), by_bytes, self._cycles)
+            if in_totals.sd > NARROW_SD and self._by_pipes:  # Steady work needs no more than its totals.
+                in_pipes = self._by_pipes.seen_gap(from_mhz, to_mhz, self._cycles.share)
+        return clock_gap(in_totals, in_pipes, self._cycles, expected.binding(to_mhz))
 
     @cached_property
     def _cycles(self) -> Cycles:
@@ -157,6 +164,12 @@ class TimeModel:
     def _by_bytes(self) -> Response:
         return self._fit(lambda row: row.bytes_only, WIDE_SD)
 
+    @cached_property
+    def _by_pipes(self) -> BytesByPipes | None:
+        amounts = self.mix.amounts
+        has_all = amounts.dram and amounts.arithmetic and self.mix.tensor_bandwidth
+        return BytesByPipes(self._rows, self.mix, self._expected) if has_all else None
+
     def _flops_excess(self, from_mhz: int | None, to_mhz: int | None) -> float:
         """The slowdown that floating-point operations clearly show beyond the main fit's.
 
@@ -170,14 +183,16 @@ class TimeModel:
 
     @cached_property
     def _by_flops(self) -> Response | None:
-        if not (self._can_check and self.mix.flops > MIN_FLOPS_SHARE * self.mix.busy_s):
+        # Beside Tensor Core work, other operations are incidental, and come and go with the mix.
+        least = max(MIN_FLOPS_SHARE * self.mix.busy_s, self.mix.amounts.tensor)
+        if not (self._can_check and self.mix.flops > least):
             return None
         per_flop = self.mix.busy_s / self.mix.flops
         if not all(1 / FLOPS_RANGE < per_flop * row.flops / row.busy_s < FLOPS_RANGE for row in self._rows):
             return None
         flops = Regressor(Normal(per_flop, per_flop), lambda cap_mhz: 1 + self.mix_growth(cap_mhz))
         points = [Point(row.cap_mhz, [row.flops], row.busy_s) for row in self._rows]
-        return Response([flops], self._expected.stretch, points, ASSUMED_SCATTER * math.sqrt(per_flop))
+        return Response([flops], self._expected, points, ASSUMED_SCATTER * math.sqrt(per_flop))
 
 
 def _point(row: Row, amounts: Amounts) -> Point:
