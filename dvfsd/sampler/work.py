@@ -38,6 +38,9 @@ BUSY_LINK_SHARE = 0.2
 ROUNDING_PCT = 0.4
 # Steady work keeps utilization.memory within this share of its highest rate. A lower reading is a dip.
 DIP_DEPTH = 0.12
+# One high reading among steady ones is a brief burst of traffic, such as an optimizer's step, if the others
+# are lower by at most this share. It takes this many others to show that they are steady.
+BURST_HEIGHT, STEADY_POLLS = 0.25, 3
 # The two utilizations are sampled apart, so their ratio shows dips only if at least half of the polls that
 # have work are this busy.
 STEADY_BUSY_PCT = 80
@@ -175,7 +178,7 @@ def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     most = min((memory / busy for busy, memory in polls if memory == 100), default=math.inf)
     polls = [(busy, min(memory, most * busy)) for busy, memory in polls]
     busiest = max(busy for busy, _ in polls)
-    top = max(memory / busy for busy, memory in polls if busy >= busiest / 2)
+    top = _top_rate([memory / busy for busy, memory in polls if busy >= busiest / 2])
     steady = [(busy, memory) for busy, memory in polls if memory >= (1 - DIP_DEPTH) * top * busy]
     dips = [(busy, memory) for busy, memory in polls if memory < (1 - DIP_DEPTH) * top * busy]
     # A poll with a dip mixes work at the top rate with work at `RATE_IN_DIP` of it. Solve for the latter's
@@ -183,3 +186,12 @@ def _dips(polls: Sequence[tuple[float, float]]) -> tuple[float, float]:
     dipped = sum(min(busy, (busy - memory / top) / (1 - RATE_IN_DIP)) for busy, memory in dips)
     rate = sum(memory for _, memory in steady) / sum(busy for busy, _ in steady)
     return rate, dipped / sum(busy for busy, _ in polls)
+
+
+def _top_rate(rates: Sequence[float]) -> float:
+    """The rate that dips are measured from. It is the highest, unless that one is only a burst."""
+    *others, top = sorted(rates)
+    if len(others) < STEADY_POLLS:
+        return top
+    are_steady = others[0] >= max((1 - DIP_DEPTH) * others[-1], (1 - BURST_HEIGHT) * top)
+    return others[-1] if are_steady and others[-1] < (1 - DIP_DEPTH) * top else top

@@ -51,6 +51,17 @@ def test_a_dip_in_memory_utilization_is_set_apart_from_the_steady_rate():
     assert done.bytes_only == pytest.approx(Amounts(dram=0.43), abs=0.01)
 
 
+def test_a_brief_burst_of_traffic_does_not_make_dips_of_the_steady_readings():
+    done = last_window(COARSE, *[work(watts=600, dram=40)] * 4, work(watts=600, dram=47))
+    assert done.amounts == pytest.approx(done.bytes_only)
+    assert done.steady_rate == pytest.approx(0.414, abs=0.005)
+
+
+def test_a_high_reading_is_no_burst_unless_the_others_are_steady():
+    done = last_window(COARSE, *(work(watts=600, dram=dram) for dram in (20, 40, 40, 40, 47)))
+    assert done.steady_rate == pytest.approx(0.47, abs=0.005)
+
+
 def test_one_busy_poll_in_a_partly_idle_window_does_not_make_dips_of_the_others():
     done = last_window(COARSE, work(watts=400, busy=90, dram=50), *[work(watts=300, busy=50, dram=20)] * 4)
     assert done.amounts == pytest.approx(done.bytes_only)

@@ -23,9 +23,6 @@ HORIZON_S = 200.0
 SPACING_FACTOR = 1.5
 # A probe clock that is at most this share above the kept cap measures that cap well enough.
 NEAR_SHARE = 0.01
-# A node probes a second clock below its cap only if the lower estimate of its slowdown is at most this many
-# times the budget, since the whole job waits for that probe.
-MAX_TRIAL = 2.0
 # Without GPM, NVML's fine counters, a card samples only half of the time, and each card a different half. A
 # probe then lasts this many steps, so that the nodes' estimates agree better.
 STEPS_WITHOUT_GPM = 2
@@ -39,7 +36,7 @@ def charges(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float,
     Anything between may be this node's own noise, and acting on that would drive the caps apart.
     """
     by_others *= busy_share_of_measure(curve)
-    return likely_slowdown(curve, cap_mhz) + by_others, upper_slowdown(curve, cap_mhz) + by_others
+    return lower_slowdown(curve, cap_mhz) + by_others, upper_slowdown(curve, cap_mhz) + by_others
 
 
 def headroom(gpu: Tracked, budget: float) -> float:
@@ -70,10 +67,13 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[place]
     least_stretch = min(budget, probes.PROBE_SPACING)  # A clock that hardly binds shows nothing.
     passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
-    if not passed:
+    if passed == 1 and _is_within(curve, clocks_mhz[place - 1], budget):
         return next_mhz
-    may_go_deeper = passed == 1 and likely_slowdown(curve, clocks_mhz[place - 1]) <= budget
-    return next_mhz if may_go_deeper and lower_slowdown(curve, next_mhz) <= MAX_TRIAL * budget else None
+    return None if passed else next_mhz
+
+
+def _is_within(curve: Curve, cap_mhz: int, budget: float) -> bool:
+    return likely_slowdown(curve, cap_mhz) <= budget
 
 
 def _probe_steps(curve: Curve) -> int:
