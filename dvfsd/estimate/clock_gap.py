@@ -83,12 +83,10 @@ def clock_gap(in_totals: Seen | None, in_pipes: Seen | None, cycles: Cycles, bin
     if in_totals is None:
         return Gap(0.0, NARROW_SD, plausible)
     (mean, sd), largest = _posterior(in_totals), in_totals.largest
-    if in_pipes:
-        # The change is at least what the pipes show, and at most what they would show least of.
-        least = _posterior(in_pipes).mean
-        mean = max(min(mean, in_pipes.largest), least)
-        largest = max(min(largest, in_pipes.largest), least + MARGIN_ERRORS * in_pipes.sd)
-        sd = min(sd, in_pipes.sd / in_pipes.least_part)
+    if in_pipes and in_pipes.sd < in_totals.sd:
+        # The change is at least what the pipes show, and at most the largest that could show so little.
+        mean = max(min(mean, in_pipes.largest), _posterior(in_pipes).mean)
+        sd, largest = min(sd, in_pipes.sd / in_pipes.least_part), min(largest, in_pipes.largest)
     # A negative estimate is limited, since a copy that runs beside the work moves its bytes at the same rate
     # under any cap, and so makes the bytes show too little slowdown.
     mean = max(mean, -NARROW_SD * cycles.tensor_part)
