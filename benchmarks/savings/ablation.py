@@ -32,11 +32,20 @@ from testbed.sweeps import Program, with_gpm
 Case = Callable[[int], Row | Score]  # From a seed.
 RUNS = 12  # Each kind of case takes as many seeds as make at least this many runs.
 # These kinds are quick, and noisy beside what their mechanisms earn, so they take more.
-NOISY_KINDS, NOISY_RUNS = ("real", "requests", "phases", "teams", "faint"), 60
+NOISY_KINDS = (
+    "real",
+    "requests",
+    "phases",
+    "teams",
+    "faint",
+    "mixes",
+    "no GPM",
+    "varied",
+    "varied, slow lock",
+)
+NOISY_RUNS = 60
 MANY_NODES = teams.Cluster(16, 1)  # The boldest node's error grows with their number.
 SHORT_S, LONG_S = 60.0, 1800.0
-# The mix of work in these jobs varies too much for a few references to show the true clock.
-VARIED = ("batch_inference", "rl_rollout_and_update", "solver_time_steps")
 FAINT = ("sortingNetworks", "matrixMul", "convolutionTexture")  # Their utilization.memory is near 20%.
 NOTE = "Simulated. Each figure is the one with the mechanism off, less that with it on. Shares are in points."
 COLUMNS = {
@@ -88,23 +97,26 @@ def _cases(study: Study, kind: str) -> list[Case]:
     faint = [each for each in study.headline.programs if each.name.endswith(FAINT)]
     light = [each for suite in study.suites for each in suite.programs if _is_light(each)]
     real = [*((name, path) for path in (slowed.H100_FILE, H200_FILE) for name in slowed.jobs_in(path))]
+    varied = recorded.UNSEEN_VARIED
     function, arguments = {
         "real": (slowed.played_case, [(name, gpm, path) for (name, path), gpm in product(real[::2], both)]),
         "recorded": (_recorded, product(_jobs(recorded.UNSEEN), both)),
-        "slow lock": (_recorded, product(_jobs(VARIED, answer="slow lock"), both)),
+        "no GPM": (_recorded, product(_jobs(recorded.UNSEEN), [False])),
+        "varied": (_recorded, product(_jobs(varied), [True])),
+        "varied, slow lock": (_recorded, product(_jobs(varied, answer="slow lock"), [True])),
+        "slow lock": (_recorded, product(_jobs(varied, answer="slow lock"), both)),
         "bursts": (_recorded, product(_jobs(["serve_chat_light"]), [False])),
-        "mixes": (_recorded, product(_jobs(VARIED), [False])),
+        "mixes": (_recorded, product(_jobs(varied), [False])),
         "short": (_recorded, product(_jobs(recorded.UNSEEN, duration_s=SHORT_S), both)),
-        "long": (_recorded, product(_jobs(recorded.UNSEEN[::2], duration_s=LONG_S), [True])),
+        "long": (_recorded, product(_jobs(varied, duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
         "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
         "teams": (
             _synchronous,
             product(_jobs(["serve_chat_light", "solver_time_steps"]), [False], [teams.Cluster(1, 4)]),
         ),
-        "nodes": (_synchronous, product(_jobs(recorded.UNSEEN), [False], [MANY_NODES])),
-        "noisy nodes": (_synchronous, product(_jobs(VARIED[:2]), [False], [MANY_NODES])),
-        "nodes with GPM": (_synchronous, product(_jobs(recorded.UNSEEN), [True], [teams.Cluster(4, 1)])),
+        "noisy nodes": (_synchronous, product(_jobs(varied), [False], [MANY_NODES])),
+        "nodes with GPM": (_synchronous, product(_jobs(varied), [True], [MANY_NODES])),
         "faint": (run_program, product(faint, [False], [control()])),
         "light": (run_program, product(light[::4], [True], [control()])),
         "caches": (run_program, product(caches[::3], both, [control()])),

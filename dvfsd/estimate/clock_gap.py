@@ -74,12 +74,12 @@ def seen_in_totals(by_all: Normal, by_bytes: Normal, cycles: Cycles) -> Seen:
     return Seen((by_bytes.mean - by_all.mean) / cycles.share, math.sqrt(variance) / cycles.share)
 
 
-def clock_gap(in_totals: Seen | None, in_pipes: Seen | None, cycles: Cycles, binding: float) -> Gap:
-    """Estimate a cap's change to the gap. `binding` is the share of the time in which it lowers the clock.
+def clock_gap(in_totals: Seen | None, in_pipes: Seen | None, cycles: Cycles) -> Gap:
+    """Estimate a cap's change to the gap.
 
     `in_totals` is None if the job moves too few bytes, which then rule nothing out.
     """
-    plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part * binding
+    plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
     if in_totals is None:
         return Gap(0.0, NARROW_SD, plausible)
     (mean, sd), largest = _posterior(in_totals), in_totals.largest

@@ -144,7 +144,7 @@ class TimeModel:
             in_totals = seen_in_totals(self._by_all(from_mhz, to_mhz), by_bytes, self._cycles)
             if in_totals.sd > NARROW_SD and self._by_pipes:  # Steady work needs no more than its totals.
                 in_pipes = self._by_pipes.seen_gap(from_mhz, to_mhz, self._cycles.share)
-        return clock_gap(in_totals, in_pipes, self._cycles, expected.binding(to_mhz))
+        return clock_gap(in_totals, in_pipes, self._cycles)
 
     @cached_property
     def _cycles(self) -> Cycles:

@@ -38,6 +38,8 @@ EVERYDAY_BATCH = tuple(name for name in EVERYDAY if not name.startswith("serve")
 # These were recorded on an H200, after the policy was written. Do not tune on them.
 UNSEEN_FOLDER = Path(__file__).parents[1] / "data" / "held_out"
 UNSEEN = tuple(sorted(path.stem for path in UNSEEN_FOLDER.glob("*.csv")))
+# The mix of work in these varies widely.
+UNSEEN_VARIED = ("filter_and_embed", "generate_and_judge", "train_on_mixed_lengths", "transform_and_factor")
 UNSEEN_EVERYDAY = ("search_vectors", "train_recurrent")
 # With GPM and without.
 SHARE_OF_BEST = {JOB_S: {True: 0.88, False: 0.75}, HOUR_S: {True: 0.95, False: 0.85}}

@@ -23,6 +23,7 @@ HORIZON_S = 200.0
 SPACING_FACTOR = 1.5
 # A probe clock that is at most this share above the kept cap measures that cap well enough.
 NEAR_SHARE = 0.01
+DEEPER_PROBES = 1  # A node may probe this many clocks beyond the first that passes its cap.
 # Without GPM, NVML's fine counters, a card samples only half of the time, and each card a different half. A
 # probe then lasts this many steps, so that the nodes' estimates agree better.
 STEPS_WITHOUT_GPM = 2
@@ -67,13 +68,10 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     near_mhz, next_mhz = (kept_mhz or math.inf) * (1 + NEAR_SHARE), clocks_mhz[place]
     least_stretch = min(budget, probes.PROBE_SPACING)  # A clock that hardly binds shows nothing.
     passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
-    if passed == 1 and _is_within(curve, clocks_mhz[place - 1], budget):
+    if not passed:
         return next_mhz
-    return None if passed else next_mhz
-
-
-def _is_within(curve: Curve, cap_mhz: int, budget: float) -> bool:
-    return likely_slowdown(curve, cap_mhz) <= budget
+    may_go_deeper = passed <= DEEPER_PROBES and likely_slowdown(curve, clocks_mhz[place - 1]) <= budget
+    return next_mhz if may_go_deeper else None
 
 
 def _probe_steps(curve: Curve) -> int:
