@@ -23,6 +23,7 @@ JOBS = (
     "generate_and_judge",
     "transform_and_factor",
     "filter_and_embed",
+    "train_with_accumulation",
 )
 WITH_ENERGY = {*COUNTERS, Counter.ENERGY}  # Instantaneous power is too brief a sample of work in bursts.
 GPM_COLUMNS = Row.__struct_fields__[Row.__struct_fields__.index("graphics_pct") :]

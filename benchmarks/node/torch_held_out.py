@@ -162,6 +162,20 @@ def filter_and_embed():
     return step
 
 
+def train_with_accumulation():
+    """The gradients of several batches add up before each step of the optimizer."""
+    model = nn.Sequential(*(Block(2048) for _ in range(16)))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step():
+        for _ in range(6):
+            model(torch.randn(8, 2048, 2048, **ON_GPU)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 if __name__ == "__main__":
     next_step = globals()[sys.argv[1]]()
     for number in count():

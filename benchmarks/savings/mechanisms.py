@@ -5,7 +5,6 @@ from typing import NamedTuple
 from unittest import mock
 
 from dvfsd.estimate.clock_gap import Gap
-from dvfsd.estimate.clocks import UncappedClocks
 from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point
 from dvfsd.estimate.rows import Row
@@ -27,16 +26,11 @@ def _point_by_work_alone(row: Row, amounts: Amounts) -> Point:
     return Point(row.cap_mhz, amounts, row.busy_s)
 
 
-def _binds_always(clocks: UncappedClocks, cap_mhz: int | None) -> float:
-    return float(clocks.stretch(cap_mhz) > 0)
-
-
 MECHANISMS = {
     "bytes check cycles": Mechanism("real", ESTIMATE + "time_model.TimeModel._clock_gap", lambda *_: Gap()),
     "pipes": Mechanism("varied, slow lock", ESTIMATE + "time_model.TimeModel._by_pipes", None),
-    "tilt": Mechanism("varied", ESTIMATE + "response.TILT_SD", 1e-9),
-    "binding": Mechanism("varied", ESTIMATE + "clocks.UncappedClocks.binding", _binds_always),
-    "spared references": Mechanism("varied", ESTIMATE + "rows.SPARED_REFERENCES", 0),
+    "tilt": Mechanism("varied, clock", ESTIMATE + "response.TILT_SD", 1e-9),
+    "spared references": Mechanism("varied, slow lock", ESTIMATE + "rows.SPARED_REFERENCES", 0),
     "unresolved gap": Mechanism("slow lock", ESTIMATE + "clock_gap.SEEN_GAP", 0.0),
     "power swings": Mechanism("requests", ESTIMATE + "power_model.SKEW_S", 0.0),
     "idle noise": Mechanism("bursts", ESTIMATE + "time_model._point", _point_by_work_alone),
@@ -47,15 +41,15 @@ MECHANISMS = {
     "hysteresis": Mechanism("recorded", LAW + "keep.HYSTERESIS", 0.0),
     "reserve": Mechanism("short", LAW + "account.RESERVE_S", 0.0),
     "rarer references": Mechanism("long", LAW + "law.YOUNG_S", inf),
-    "longer horizon": Mechanism("long", LAW + "account.HORIZON_AGE_SHARE", 0.0),
+    "longer horizon": Mechanism("long", LAW + "account.HORIZON_OPEN_SHARE", 0.0),
     "dips": Mechanism("mixes", "dvfsd.sampler.work.STEADY_BUSY_PCT", inf),
     "two balances": Mechanism("noisy nodes", TEAMS + "nodes.charges", charges_on_one_node),
     "headroom": Mechanism("nodes with GPM", TEAMS + "nodes.headroom", lambda *_: 0.0),
-    "following": Mechanism("nodes with GPM", TEAMS + "team.recent_slowdown", lambda *_: 0.0),
+    "following": Mechanism("nodes with GPM", TEAMS + "nodes.recent_slowdown", lambda *_: 0.0),
     "deeper probes": Mechanism("noisy nodes", TEAMS + "nodes.DEEPER_PROBES", 0),
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("no GPM", "dvfsd.sampler.work.STEADY_POLLS", inf),
-    "slow accounts": Mechanism("noisy nodes", TEAMS + "nodes.HORIZON_S", HORIZON_S),
+    "slow accounts": Mechanism("nodes", TEAMS + "nodes.HORIZON_S", HORIZON_S),
     "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),

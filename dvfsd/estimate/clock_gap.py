@@ -44,17 +44,12 @@ class Cycles(NamedTuple):
     tensor_load: float  # The share of the busy time in which the Tensor Cores may be active.
 
 
-class Seen(NamedTuple):
+class Measurement(NamedTuple):
     """One measurement of a cap's change to the gap."""
 
     mean: float
     sd: float
     least_part: float = 1.0  # It shows at least this share of the change.
-
-    @property
-    def largest(self) -> float:
-        """The largest change that it does not rule out."""
-        return (self.mean + MARGIN_ERRORS * self.sd) / self.least_part
 
 
 class Gap(NamedTuple):
@@ -65,16 +60,16 @@ class Gap(NamedTuple):
     unresolved: float = 0.0  # How far the largest change that is still plausible lies above the mean.
 
 
-def seen_in_totals(by_all: Normal, by_bytes: Normal, cycles: Cycles) -> Seen:
+def gap_in_totals(by_all: Normal, by_bytes: Normal, cycles: Cycles) -> Measurement:
     """The gap that explains the difference between the slowdown by all counters, and that by bytes."""
     # As in Hausman's test, this is the variance of the difference between a noisy and an efficient estimate.
     # Both are themselves estimated, so a floor keeps their difference from vanishing by chance.
     variance = max(by_bytes.sd**2 - by_all.sd**2, (by_all.sd / 2) ** 2, 1e-12)
     # Only the time in cycles is miscounted.
-    return Seen((by_bytes.mean - by_all.mean) / cycles.share, math.sqrt(variance) / cycles.share)
+    return Measurement((by_bytes.mean - by_all.mean) / cycles.share, math.sqrt(variance) / cycles.share)
 
 
-def clock_gap(in_totals: Seen | None, in_pipes: Seen | None, cycles: Cycles) -> Gap:
+def clock_gap(in_totals: Measurement | None, in_pipes: Measurement | None, cycles: Cycles) -> Gap:
     """Estimate a cap's change to the gap.
 
     `in_totals` is None if the job moves too few bytes, which then rule nothing out.
@@ -82,11 +77,14 @@ def clock_gap(in_totals: Seen | None, in_pipes: Seen | None, cycles: Cycles) -> 
     plausible = SEEN_GAP * min(cycles.tensor_load / SEEN_GAP_LOAD, 1.0) * cycles.tensor_part
     if in_totals is None:
         return Gap(0.0, NARROW_SD, plausible)
-    (mean, sd), largest = _posterior(in_totals), in_totals.largest
+    (mean, sd), largest = _posterior(in_totals), in_totals.mean + MARGIN_ERRORS * in_totals.sd
     if in_pipes and in_pipes.sd < in_totals.sd:
         # The change is at least what the pipes show, and at most the largest that could show so little.
-        mean = max(min(mean, in_pipes.largest), _posterior(in_pipes).mean)
-        sd, largest = min(sd, in_pipes.sd / in_pipes.least_part), min(largest, in_pipes.largest)
+        if in_pipes.least_part:
+            most = (max(in_pipes.mean, 0.0) + MARGIN_ERRORS * in_pipes.sd) / in_pipes.least_part
+            mean, largest = min(mean, most), min(largest, most)
+            sd = min(sd, in_pipes.sd / in_pipes.least_part)
+        mean = max(mean, min(_posterior(in_pipes).mean, plausible))
     # A negative estimate is limited, since a copy that runs beside the work moves its bytes at the same rate
     # under any cap, and so makes the bytes show too little slowdown.
     mean = max(mean, -NARROW_SD * cycles.tensor_part)
@@ -95,7 +93,7 @@ def clock_gap(in_totals: Seen | None, in_pipes: Seen | None, cycles: Cycles) -> 
     return Gap(mean, sd, max(min(largest, plausible) - mean, 0.0))
 
 
-def _posterior(seen: Seen) -> Normal:
+def _posterior(seen: Measurement) -> Normal:
     """What was seen, shrunk towards 0. It is shrunk less the likelier it makes the wide prior."""
     narrow, wide, noise = NARROW_SD**2, WIDE_SD**2, seen.sd**2
     log_odds = math.log(WIDE_CHANCE / (1 - WIDE_CHANCE))

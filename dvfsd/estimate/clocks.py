@@ -45,23 +45,22 @@ class UncappedClocks(Struct, frozen=True):
         return UncappedClocks(self.boost_mhz, busy_s, end_s)
 
     @property
+    def _weights(self) -> Mapping[int, float]:
+        """The histogram or, until a clock has been seen, the boost clock alone."""
+        return self.busy_s or {self.boost_mhz: 1.0}
+
+    @property
     def mean_mhz(self) -> float:
-        weights = self.busy_s or {self.boost_mhz: 1.0}
+        weights = self._weights
         return sum(mhz * weight for mhz, weight in weights.items()) / sum(weights.values())
 
     def stretch(self, cap_mhz: int | None) -> float:
         """The mean of (uncapped clock / capped clock - 1): the slowdown of work that follows the clock."""
         if cap_mhz is None:
             return 0.0
-        weights = self.busy_s or {self.boost_mhz: 1.0}
+        weights = self._weights
         lost = sum(weight * (mhz / cap_mhz - 1) for mhz, weight in weights.items() if mhz > cap_mhz)
         return lost / sum(weights.values())
-
-    def binding(self, cap_mhz: int | None) -> float:
-        """The share of the busy time in which a cap lowers the clock."""
-        weights = self.busy_s or {self.boost_mhz: 1.0}
-        above = sum(weight for mhz, weight in weights.items() if mhz > (cap_mhz or math.inf))
-        return above / sum(weights.values())
 
     def spread(self, cap_mhz: int | None) -> float:
         """The standard deviation of the stretch over the busy time. It is 0 at a steady clock."""

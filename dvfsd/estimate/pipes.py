@@ -14,9 +14,9 @@ which move few bytes, in a job whose other kernels stream.
 import math
 from collections.abc import Sequence
 
-from dvfsd.estimate.clock_gap import WIDE_SD, Seen
+from dvfsd.estimate.clock_gap import WIDE_SD, Measurement
 from dvfsd.estimate.prior import Expected
-from dvfsd.estimate.regression import Normal
+from dvfsd.estimate.regression import MARGIN_ERRORS, Normal
 from dvfsd.estimate.response import Point, Regressor, Response
 from dvfsd.estimate.rows import Row
 
@@ -31,9 +31,8 @@ class BytesByPipes:
     def __init__(self, rows: Sequence[Row], mix: Row, expected: Expected) -> None:
         """`mix` is the sum of the rows. It must have bytes, and cycles in both pipes."""
         self._cycles, moved = _cycles(mix), mix.amounts.dram
-        # The Tensor Cores' time has at least this share of the job's mean bandwidth.
-        self._least_bandwidth = min(mix.tensor_bandwidth / mix.amounts.tensor / (moved / mix.busy_s), 1.0)
         per_cycle = moved / sum(self._cycles)
+        # Both are left in one group, so they share their bends and have no tilt.
         regressors = [
             Regressor(Normal(per_cycle, WEIGHT_SD * moved / each), lambda _cap_mhz: 1.0)
             for each in self._cycles
@@ -41,15 +40,16 @@ class BytesByPipes:
         points = [Point(row.cap_mhz, _cycles(row), row.amounts.dram) for row in rows]
         scatter = ASSUMED_SCATTER * math.sqrt(per_cycle * moved / mix.busy_s)
         self._response = Response(regressors, expected, points, scatter, WIDE_SD)
+        # A gap that opens under Tensor Core work may leave the other pipe's cycles as they are. It then shows
+        # only in the share of the bytes that the fit puts down to the Tensor Cores.
+        tensor = [mix.amounts.tensor, 0.0]
+        least = self._response.value(None, tensor) - MARGIN_ERRORS * self._response.error(None, tensor)
+        self._least_part = min(max(least / moved, 0.0), 1.0)
 
-    def seen_gap(self, from_mhz: int | None, to_mhz: int | None, cycles_share: float) -> Seen:
-        """The share by which the bytes for the same cycles fall from one cap to another.
-
-        `cycles_share` is the share of the time that goes to cycles. At worst the gap lies in that time alone,
-        and its bytes are then that share of the job's, times its relative bandwidth.
-        """
+    def measured_gap(self, from_mhz: int | None, to_mhz: int | None) -> Measurement:
+        """The share by which the bytes for the same cycles fall from one cap to another."""
         growth = self._response.growth(from_mhz, to_mhz, self._cycles)
-        return Seen(-growth.mean, growth.sd, cycles_share * self._least_bandwidth)
+        return Measurement(-growth.mean, growth.sd, self._least_part)
 
 
 def _cycles(row: Row) -> list[float]:

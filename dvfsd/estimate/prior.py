@@ -51,8 +51,7 @@ class Expected:
     ) -> None:
         """`load_ratio` is this GPU's part of the job, over that of the GPU which it waits for."""
         self.card, self.clocks, self.has_gpm = card, clocks, has_gpm
-        self.stretch, self.binding = cache(clocks.stretch), cache(clocks.binding)
-        self.spread = cache(clocks.spread)
+        self.stretch, self.spread = cache(clocks.stretch), cache(clocks.spread)
         self.safe_bound = cache(clocks.safe_bound)
         # The seconds that cycles take with no cap, for each second that they would take at the top clock.
         self.per_cycle = (card.max_sm_mhz or clocks.mean_mhz or 1) / (clocks.mean_mhz or 1)

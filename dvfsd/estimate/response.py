@@ -1,11 +1,13 @@
 """How a quantity y, such as time or energy, depends on amounts of work a and on the clock.
 
-    y = sum over amounts of a (w shape(cap) + v x + sum over knots k of u_k max(x - k, 0) + step b + tilt s c)
+    y = sum over amounts of a (w shape(cap) + v x + sum over knots k of u_k max(x - k, 0)
+                               + tilt s c + step [x > 0])
 
 An amount a is one kind of work, such as bytes of DRAM traffic or Tensor Core cycles, and its weight w is how
 much of y one unit of it takes with no cap. x is the *stretch*: the uncapped clock over the capped one, less
-1. A power limit moves the uncapped clock, so x is a mean, its *spread* s is its standard deviation, and b is
-the share of the time in which the cap binds. The contrast c is positive for cycles and negative for bytes.
+1. A power limit moves the uncapped clock, so x is a mean, and its *spread* s is its standard deviation. The
+contrast c is 1 for cycles and 0 for bytes, less its mean. So the tilt acts only on work that has a larger or
+a smaller share of cycles than the job's mean.
 
 The profile is the set of curves that the card's model is expected to follow, and `shape` is what it expects
 under a cap. So the slope v, the bends u, the step and the tilt are the job's departures from the profile, and
@@ -27,8 +29,9 @@ KNOTS = (0.06, 0.12, 0.19, 0.27, 0.36, 0.47, 0.6, 0.76, 0.95)
 SLOPE_SD = 0.35
 # How much the slope may change at a knot, as it does at a roofline's knee.
 BEND_SD = 0.25
-# A power limit holds heavy arithmetic at a lower clock than other work, so a cap stretches such work less. If
-# the cycles' share of the work is a sixth above the mean, its stretch may be off by about the whole spread.
+# A power limit holds heavy arithmetic at a lower clock than other work, so a cap stretches such work less,
+# while each stretch costs it more. Work whose share of cycles is a sixth above the mean may therefore slow
+# more or less than the mean by about the whole spread.
 TILT_SD = 6.0
 
 
@@ -107,6 +110,10 @@ class Response:
     def value(self, cap_mhz: int | None, amounts: Vector) -> float:
         return self.fit.value(self._terms(cap_mhz, amounts))
 
+    def error(self, cap_mhz: int | None, amounts: Vector) -> float:
+        """The standard error of `value`."""
+        return self.fit.error(self._terms(cap_mhz, amounts))
+
     def growth(self, from_mhz: int | None, to_mhz: int | None, amounts: Vector) -> Normal:
         """By what share the quantity grows from one cap to another."""
         before, after = self._terms(from_mhz, amounts), self._terms(to_mhz, amounts)
@@ -155,5 +162,5 @@ class Response:
             slopes=[scale * x for scale in self._scales],
             bends=[max(x - knot, 0.0) for knot in KNOTS],
             spread=self._expected.spread(cap_mhz),
-            step=self._step_sd * self._expected.binding(cap_mhz),
+            step=self._step_sd if x else 0.0,
         )

@@ -43,7 +43,6 @@ class Row(Struct, frozen=True):
     saturated_s: float = 0.0  # The busy time in which utilization.memory was stuck at 100.
     rounding_s: float = 0.0  # The error in busy time that comes from counters in whole percents.
     flops: float = 0.0
-    tensor_bandwidth: float = 0.0  # The sum of each window's Tensor Core cycles times its least bandwidth.
     # The sum of the squares of how far the power moved within each window. The more it moved, the less the
     # row's energy is trusted.
     swing_w2: float = 0.0
@@ -75,7 +74,6 @@ class Row(Struct, frozen=True):
             amounts=added(self.amounts, other.amounts, weight),
             bytes_only=added(self.bytes_only, other.bytes_only, weight),
             flops=self.flops + weight * other.flops,
-            tensor_bandwidth=self.tensor_bandwidth + weight * other.tensor_bandwidth,
             swing_w2=self.swing_w2 + weight * other.swing_w2,
             saturated_s=self.saturated_s + weight * other.saturated_s,
             rounding_s=self.rounding_s + weight * other.rounding_s,
@@ -117,7 +115,7 @@ def with_window(rows: Sequence[Row], window: Row) -> list[Row]:
 
 
 def _with_oldest_merged(rows: list[Row]) -> list[Row]:
-    """Merge the earliest two rows that have one key. If no two do, drop the oldest row."""
+    """Merge the earliest two rows that have one key and are not spared, or else drop the oldest row."""
     first: dict[object, int] = {}
     spares_references = sum(row.is_reference for row in rows) <= SPARED_REFERENCES
     for later, row in enumerate(rows):

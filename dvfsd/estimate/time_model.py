@@ -18,7 +18,7 @@ from functools import cache, cached_property, lru_cache, partial
 from operator import mul
 from typing import NamedTuple
 
-from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap, seen_in_totals
+from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap, gap_in_totals
 from dvfsd.estimate.pipes import BytesByPipes
 from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import MARGIN_ERRORS, Normal
@@ -141,9 +141,9 @@ class TimeModel:
         in_totals = in_pipes = None
         if has_bytes:
             by_bytes = self._by_bytes.growth(from_mhz, to_mhz, self.mix.bytes_only)
-            in_totals = seen_in_totals(self._by_all(from_mhz, to_mhz), by_bytes, self._cycles)
+            in_totals = gap_in_totals(self._by_all(from_mhz, to_mhz), by_bytes, self._cycles)
             if in_totals.sd > NARROW_SD and self._by_pipes:  # Steady work needs no more than its totals.
-                in_pipes = self._by_pipes.seen_gap(from_mhz, to_mhz, self._cycles.share)
+                in_pipes = self._by_pipes.measured_gap(from_mhz, to_mhz)
         return clock_gap(in_totals, in_pipes, self._cycles)
 
     @cached_property
@@ -167,7 +167,7 @@ class TimeModel:
     @cached_property
     def _by_pipes(self) -> BytesByPipes | None:
         amounts = self.mix.amounts
-        has_all = amounts.dram and amounts.arithmetic and self.mix.tensor_bandwidth
+        has_all = amounts.dram and amounts.tensor and amounts.arithmetic
         return BytesByPipes(self._rows, self.mix, self._expected) if has_all else None
 
     def _flops_excess(self, from_mhz: int | None, to_mhz: int | None) -> float:

@@ -44,8 +44,7 @@ class Feasible(Struct, frozen=True):
     safe_bound: float = math.inf  # The most that a cap may slow work which follows the clock in full.
     # The card's power limit. A cap under which the work would draw more does nothing.
     allotted_w: float = math.inf
-    # The job is slowed this much whatever is chosen here, so a cap adds run time, and needs a margin,
-    # only beyond it.
+    # The job is slowed this much whatever is chosen here, so a cap adds run time only beyond it.
     sunk_slowdown: float = 0.0
     only_lowest: bool = False  # The clock is prescribed, so take the lowest that is feasible.
 
@@ -82,25 +81,12 @@ def choose(curve: Curve, terms: Terms, feasible: Feasible) -> int | None:
 
 def cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int | None) -> float:
     """The energy under this cap over that with none, or infinity if it does not fit the allowance."""
-    if upper_slowdown(curve, cap_mhz) > feasible.allowance and not _is_sunk(curve, feasible, cap_mhz):
+    if upper_slowdown(curve, cap_mhz) > feasible.allowance:
         return math.inf
     # The job may wait for a slower GPU anyway. With no cap, this one is taken to draw its mean power during
     # that wait. So the uncapped energy grows by the part of the cap's slowdown that fits in the wait.
     sunk = min(likely_slowdown(curve, cap_mhz), feasible.sunk_slowdown) if feasible.sunk_slowdown else 0.0
     return curve.energy_ratio(cap_mhz, terms.host_w) / (1 + sunk)
-
-
-def _is_sunk(curve: Curve, feasible: Feasible, cap_mhz: int | None) -> bool:
-    """Whether the job is clearly slower already than this cap would make it, so that it needs no margin.
-
-    Only the fit's own error counts. Whatever misleads the counters about this cap misleads them about the
-    job's pace as well.
-    """
-    if not feasible.sunk_slowdown or (likely := likely_slowdown(curve, cap_mhz)) > feasible.allowance:
-        return False
-    impact = curve.at(cap_mhz)
-    doubt = (STANDARD_ERRORS * impact.error + impact.hidden) * busy_share_of_measure(curve)
-    return likely + doubt <= feasible.sunk_slowdown
 
 
 def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:

@@ -12,7 +12,7 @@ because other work broke in.
 import math
 from collections.abc import Sequence
 from operator import mul
-from statistics import fmean, median_high
+from statistics import median_high
 
 from msgspec.structs import replace
 
@@ -92,7 +92,7 @@ def work_done(
         swing_w=max(max(powers_w) - POWER_RIPPLE * min(powers_w), 0.0),
     )
     if gpm and gpm.graphics_pct is not None:
-        return _with_gpm(work, gpm, readings, clock_share)
+        return _with_gpm(work, gpm, clock_share, mean(each.clock_share for each in readings) or 1.0)
     if link_share >= BUSY_LINK_SHARE and work_class not in (WorkClass.MEMORY, WorkClass.COMMUNICATION):
         return work
     return _with_utilization(work, settled, clock_share)
@@ -103,13 +103,12 @@ def _or_opaque(amounts: Amounts, busy_s: float, clock_share: float) -> Amounts:
     return amounts if sum(amounts) > MIN_SIGNAL_SHARE * busy_s else Amounts(opaque=busy_s * clock_share)
 
 
-def _with_gpm(work: WorkDone, gpm: Gpm, readings: Sequence[Reading], opaque_clock_share: float) -> WorkDone:
+def _with_gpm(work: WorkDone, gpm: Gpm, opaque_clock_share: float, clock_share: float) -> WorkDone:
     """Fill in the window's amounts from GPM.
 
     GPM gives DRAM traffic as a mean over time, but each pipe's activity as a share of all of the window's
-    cycles, idle ones included. Their clock is therefore the mean over every poll.
+    cycles, idle ones included. `clock_share` is therefore the mean over every poll.
     """
-    clock_share = mean(each.clock_share for each in readings) or 1.0
     dram, per_pct = (gpm.dram_pct or 0.0) / 100 * work.seconds, clock_share * work.seconds / 100
     moved = Amounts(dram, work.amounts.link)
     flops = sum(pipe or 0.0 for pipe in (gpm.fp16_pct, gpm.fp32_pct, gpm.fp64_pct)) * per_pct
@@ -121,14 +120,7 @@ def _with_gpm(work: WorkDone, gpm: Gpm, readings: Sequence[Reading], opaque_cloc
         bytes_only=moved if dram >= MIN_DRAM_SHARE * work.busy_s else work.bytes_only,
         from_gpm=True,
         flops=flops,
-        least_bandwidth=dram / work.busy_s * _least_memory_share(readings) if work.busy_s else 0.0,
     )
-
-
-def _least_memory_share(readings: Sequence[Reading]) -> float:
-    """The lowest of the polls' utilization.memory for their busy time, as a share of the mean."""
-    rates = [(each.util_mem_pct or 0.0) / each.util_gpu_pct for each in readings if each.util_gpu_pct]
-    return min(rates) / fmean(rates) if any(rates) else 0.0
 
 
 def _with_utilization(work: WorkDone, readings: Sequence[Reading], clock_share: float) -> WorkDone:

@@ -18,11 +18,11 @@ from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MEMORY_S, Spent
 from dvfsd.policy.choose import busy_share_of_measure
 
-# A debt or a surplus is worked off in this much time.
+# A debt or a surplus is worked off in this much time, which is the horizon.
 HORIZON_S = 40.0
-# An older job works its balance off in this share of its age. That keeps its cap steady, which saves more for
-# the same delay.
-HORIZON_AGE_SHARE = 0.1
+# The horizon is at least this share of the open work's time. A small change in the model moves the balance in
+# proportion to that time, and would otherwise swing an old job's cap from one end to the other.
+HORIZON_OPEN_SHARE = 0.1
 # However large the surplus, the allowance is at most this many times the budget.
 MAX_ALLOWANCE = 1.5
 # Settled work carries over at most what this much time earns, so an easy hour does not pay for a slow one.
@@ -70,8 +70,8 @@ class Account:
         best_s, worst_s = map(add, self._settled_s, self._reviewed_s)
         # Of the balances from the worst to the best, this is the one nearest to 0.
         balance_s = min(max(worst_s, 0.0), best_s)
-        age_s = sum(spent.seconds for spent in self._open.values())
-        horizon_s = max(horizon_s, HORIZON_AGE_SHARE * age_s)
+        open_s = sum(spent.seconds for spent in self._open.values())
+        horizon_s = max(horizon_s, HORIZON_OPEN_SHARE * open_s)
         return min(max(self.budget + headroom + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
 
     def _settle(self, estimator: Estimator) -> None:

@@ -201,11 +201,12 @@ class Law:
         pace_setter, choices = team.pace_setters[0], {}
         pace = likely_slowdown(team.tuned[pace_setter].estimator.curve, keepers[pace_setter].cap_mhz)
         for uuid, gpu in team.tuned.items():
-            allowance, sunk = self.allowance, team.slowdown_by_nodes(gpu)
+            allowance, sunk = self.allowance, 0.0
             if uuid not in team.pace_setters:
                 # It may not spend a surplus, in case it runs a process that the job does not wait for. The
                 # pace setter's slowdown is sunk: the job bears that much whatever this GPU's cap is.
-                allowance, sunk = min(allowance, self.budget), max(sunk, pace)
+                allowance, sunk = min(allowance, self.budget), pace
+            allowance = team.own_allowance(gpu, keepers[uuid].cap_mhz, allowance)
             bounded = bool(self.bound_reason(uuid))
             choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, sunk, bounded=bounded, sticky=sticky)
         for uuid, cap_mhz in team.shared_caps(choices, self.allowance).items():

@@ -5,6 +5,7 @@ have slowed it, and the model is fitted to those rows alone. What the other rows
 down to the other GPUs.
 """
 
+from statistics import median
 from weakref import WeakKeyDictionary
 
 from dvfsd.estimate.curve import Curve
@@ -12,7 +13,7 @@ from dvfsd.estimate.model import Model
 from dvfsd.estimate.rows import Row
 from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, upper_slowdown
 
-RECENT_ROWS = 10  # These many rows make about the time from one round's probes to the next reference.
+RECENT_ROWS = 10  # This many rows make about the time from one round's probes to the next reference.
 
 # It is asked for at every poll, and changes only when the model is next fitted.
 _BY_MODEL: WeakKeyDictionary[Model, float] = WeakKeyDictionary()
@@ -30,16 +31,20 @@ def unexplained_slowdown(model: Model) -> float:
 
 
 def recent_slowdown(curve: Curve) -> float:
-    """The job's slowdown in its latest rows that any GPU may have slowed, in the measure of its budget."""
-    model = curve.model
+    """The job's slowdown in its latest rows that any GPU may have slowed, in the measure of its budget.
+
+    It is their median, since another node's deeper probe slows a few of them far more.
+    """
+    model, scale = curve.model, busy_share_of_measure(curve)
     rows = [row for row in model.rows if row.is_busy and _is_fair_sample(row) and not row.attributable]
     if not (len(rows) >= RECENT_ROWS and model.has_reference):
         return 0.0
-    own_s, scale = model.time.response.value, busy_share_of_measure(curve)
-    recent = rows[-RECENT_ROWS:]
-    by_own_s = sum(row.busy_s * likely_slowdown(curve, row.cap_mhz) for row in recent)
-    by_others_s = sum(row.busy_s - own_s(row.cap_mhz, row.amounts) for row in recent) * scale
-    return max((by_own_s + by_others_s) / sum(row.busy_s for row in recent), 0.0)
+
+    def slowdown(row: Row) -> float:
+        by_others = 1 - model.time.response.value(row.cap_mhz, row.amounts) / row.busy_s
+        return likely_slowdown(curve, row.cap_mhz) + by_others * scale
+
+    return median(map(slowdown, rows[-RECENT_ROWS:]))
 
 
 def _is_fair_sample(row: Row) -> bool:

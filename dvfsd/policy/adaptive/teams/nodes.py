@@ -10,9 +10,17 @@ that a node's account lets it aim for.
 import math
 
 from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.policy.adaptive import probes
 from dvfsd.policy.adaptive.slots import ROUND_S, STEP_S
-from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, lower_slowdown, upper_slowdown
+from dvfsd.policy.adaptive.teams.blame import recent_slowdown
+from dvfsd.policy.choose import (
+    TOLERANCE,
+    busy_share_of_measure,
+    likely_slowdown,
+    lower_slowdown,
+    upper_slowdown,
+)
 from dvfsd.policy.tracked import Tracked
 
 # A debt or a surplus of delay is worked off in this much time. Each node has its own account, and working
@@ -37,7 +45,24 @@ def charges(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float,
     Anything between may be this node's own noise, and acting on that would drive the caps apart.
     """
     by_others *= busy_share_of_measure(curve)
-    return lower_slowdown(curve, cap_mhz) + by_others, upper_slowdown(curve, cap_mhz) + by_others
+    least = max(lower_slowdown(curve, cap_mhz), likely_slowdown(curve, cap_mhz) - TOLERANCE)
+    return least + by_others, upper_slowdown(curve, cap_mhz) + by_others
+
+
+def following(curve: Curve, kept_mhz: int | None, allowance: float) -> float:
+    """The allowance, raised so that the margin does not hold a node back from the pace that the job has.
+
+    Whatever misleads the counters about this node's cap misleads them about that pace as well. So a cap whose
+    likeliest slowdown fits the allowance needs only to be clearly faster than the job, by the fit's error.
+    """
+    cap_mhz = kept_mhz or max(curve.model.measured_mhz, default=None)
+    impact, scale = curve.at(cap_mhz), busy_share_of_measure(curve)
+    margin = min(
+        (impact.margin * scale - TOLERANCE) * (1 - impact.overlap),
+        upper_slowdown(curve, cap_mhz) - likely_slowdown(curve, cap_mhz),
+    )
+    free = recent_slowdown(curve) - STANDARD_ERRORS * impact.error * scale
+    return max(allowance, min(free, allowance) + margin) if free > 0 else allowance
 
 
 def headroom(gpu: Tracked, budget: float) -> float:

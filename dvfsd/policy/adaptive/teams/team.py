@@ -22,7 +22,7 @@ from dvfsd.policy.adaptive.account import HORIZON_S, Charges
 from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.adaptive.teams import nodes
-from dvfsd.policy.adaptive.teams.blame import charges_on_one_node, recent_slowdown, unexplained_slowdown
+from dvfsd.policy.adaptive.teams.blame import charges_on_one_node, unexplained_slowdown
 from dvfsd.policy.adaptive.teams.loads import LOAD_TOLERANCE, Loads
 from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack
 from dvfsd.policy.choose import Feasible, choose, lower_slowdown
@@ -239,9 +239,9 @@ class Team:
         """How far a kept cap may pass the budget with no surplus. On one node, a surplus is soon spent."""
         return nodes.headroom(gpu, budget) if self.spans_nodes else 0.0
 
-    def slowdown_by_nodes(self, gpu: Tracked) -> float:
-        """The slowdown that the job has had lately, if it is the slowest of several nodes that sets it."""
-        return recent_slowdown(gpu.estimator.curve) if self.spans_nodes else 0.0
+    def own_allowance(self, gpu: Tracked, kept_mhz: int | None, allowance: float) -> float:
+        """What one GPU's cap is held to. It is the job's allowance, unless other nodes set the pace."""
+        return nodes.following(gpu.estimator.curve, kept_mhz, allowance) if self.spans_nodes else allowance
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
