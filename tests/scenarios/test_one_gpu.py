@@ -159,7 +159,7 @@ def test_a_clock_gap_that_uneven_bytes_cannot_rule_out_is_held_against_the_budge
         run = tuned([H100], lambda _now: steps, control(), str(seed))
         return run.slowdown(held([H100], lambda _now: steps))
 
-    # The margin is a 95th percentile, so an odd job may end just over it.
+    # The margin is a 98th centile, so an odd job may end just over it.
     *others, worst = slowdowns = sorted(map(slowdown, range(6)))
     assert max(others) <= BUDGET + POINT
     assert worst <= BUDGET + 2 * POINT

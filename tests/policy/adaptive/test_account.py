@@ -4,7 +4,7 @@ import pytest
 
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import Spent
-from dvfsd.policy.adaptive.account import MAX_ALLOWANCE, Account
+from dvfsd.policy.adaptive.account import HORIZON_S, MAX_ALLOWANCE, Account
 from dvfsd.sampler.records import Amounts
 from dvfsd.sim.specs import H100
 from testbed.scenarios.slowed import terms_for
@@ -29,6 +29,14 @@ def test_only_the_sure_part_of_a_surplus_is_spent():
 
 def test_only_the_sure_part_of_a_debt_is_repaid():
     assert BUDGET > allowance_after(1.1, 3.0) == allowance_after(1.1, 1.1)
+
+
+def test_a_small_change_in_what_old_work_cost_does_not_swing_the_allowance():
+    estimator = Estimator(terms_for(H100))
+    account = Account(BUDGET, estimator)
+    account.spend(None, Spent(1500.0, 1500.0, Amounts(dram=750.0)))
+    allowance = account.allowance(estimator, HORIZON_S, lambda *_: (1.02 * BUDGET,) * 2, 0.0)
+    assert BUDGET / 2 < allowance < BUDGET
 
 
 def test_no_surplus_raises_the_allowance_without_limit():
