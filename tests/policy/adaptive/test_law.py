@@ -487,7 +487,8 @@ def test_steady_traffic_does_not_vouch_for_faint_floating_point_work():
 
 
 def test_a_new_measure_opens_a_new_account():
-    node = started(replace(MIXED, busy_pct=30, dram_pct=15, pipe_pct=12), slowdown_of=SlowdownOf.RUN_TIME)
+    work = replace(MIXED, busy_pct=30, dram_pct=15, pipe_pct=12)
+    node = started(work, card=FINE, slowdown_of=SlowdownOf.RUN_TIME)
     assert node.run(120).gpu.slowdown > 2 * BUDGET
     node.configure(slowdown_of=SlowdownOf.BUSY_TIME)
     node.run(1).gpu.forget()
