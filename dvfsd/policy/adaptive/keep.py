@@ -68,7 +68,7 @@ class Keeper:
         hidden, usual_hidden = (each.at(self.cap_mhz).hidden for each in curves)
         easy = latest + hidden < EASY_SHARE * (usual + usual_hidden) and usual > EASY_SHARE * budget
         self._easy_windows = self._easy_windows + 1 if easy else 0
-        # An easy phase gets a low cap, which costs a second of delay when harder work returns. A job whose
-        # allowance is down to half of its budget cannot afford that.
-        eased = self._easy_windows >= EASY_WINDOWS and allowance > budget / 2
+        # An easy phase gets a low cap, which costs a second of delay when harder work returns. A job that
+        # is deep in debt cannot afford that.
+        eased = self._easy_windows >= EASY_WINDOWS and not self.account.is_deep_in_debt
         return eased or latest > allowance + HARD_PHASE

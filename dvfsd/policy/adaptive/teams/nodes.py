@@ -26,6 +26,8 @@ from dvfsd.policy.tracked import Tracked
 # A debt or a surplus of delay is worked off in this much time. Each node has its own account, and working
 # their differences off quickly would drive their caps apart.
 HORIZON_S = 200.0
+# Doubt excuses at most this share of a cap's likeliest slowdown, or a small budget could be far overspent.
+EXCUSED_SHARE = 0.2
 # After each reference the job probes every probe clock down to its cap. To make those fewer, they are this
 # many times as far apart as for a job on one node.
 SPACING_FACTOR = 1.5
@@ -45,7 +47,8 @@ def charges(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float,
     Anything between may be this node's own noise, and acting on that would drive the caps apart.
     """
     by_others *= busy_share_of_measure(curve)
-    least = max(lower_slowdown(curve, cap_mhz), likely_slowdown(curve, cap_mhz) - TOLERANCE)
+    likely = likely_slowdown(curve, cap_mhz)
+    least = max(lower_slowdown(curve, cap_mhz), likely - min(TOLERANCE, EXCUSED_SHARE * likely))
     return least + by_others, upper_slowdown(curve, cap_mhz) + by_others
 
 
