@@ -64,11 +64,11 @@ class UncappedClocks(Struct, frozen=True):
 
     def spread(self, cap_mhz: int | None) -> float:
         """The standard deviation of the stretch over the busy time. It is 0 at a steady clock."""
-        if cap_mhz is None or not self.busy_s:
+        if cap_mhz is None:
             return 0.0
-        mean = self.stretch(cap_mhz)
-        squares = sum(weight * (max(mhz / cap_mhz - 1, 0) - mean) ** 2 for mhz, weight in self.busy_s.items())
-        return math.sqrt(squares / sum(self.busy_s.values()))
+        mean, weights = self.stretch(cap_mhz), self._weights
+        squares = sum(weight * (max(mhz / cap_mhz - 1, 0) - mean) ** 2 for mhz, weight in weights.items())
+        return math.sqrt(squares / sum(weights.values()))
 
     def safe_bound(self, cap_mhz: int | None) -> float:
         """The most that a cap can slow any work: the stretch, with a margin while few clocks are known.
