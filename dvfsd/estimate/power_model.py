@@ -52,10 +52,7 @@ class PowerModel:
             Regressor(idle, expected.idle_power, group=max(GROUPS) + 1),
         ]
         self._scatter_j = ASSUMED_SCATTER * busy_w
-        # A swing is how far the power moved within a window. If nearly all rows swing, one that seems steady
-        # was only sampled at lucky moments. So each row is taken to swing at least by the lower quartile.
-        swings_w2 = sorted(row.swing_w2 / row.seconds for row in rows) or [0.0]
-        self._least_swing_w2 = swings_w2[len(swings_w2) // 4]
+        self._rise_w = busy_w - idle.mean  # How far the power moves when work starts or stops.
         points = [self.point(row) for row in rows if row.shows_power]
         self.response = Response(regressors, expected, points, self._scatter_j, STEP_SD)
 
@@ -68,6 +65,10 @@ class PowerModel:
     def point(self, row: Row) -> Point:
         """A row as a measurement of energy. It counts as noisier the more its power swung: see `SKEW_S`."""
         busy_s = [row.busy_s * share for share in self._time.shares(row.amounts)]
+        idle_s = max(row.seconds - row.busy_s, 0.0)
+        # A swing is how far the power moved within a window. Work started or stopped in a row that is partly
+        # busy, so its power swung even if no poll caught that.
+        swing_w2 = max(row.swing_w2, self._rise_w**2 * min(row.busy_s, idle_s))
         # A swing misplaces about swing * SKEW_S joules. This many seconds of usual noise have that variance.
-        blur_s = max(row.swing_w2, self._least_swing_w2 * row.seconds) * (SKEW_S / self._scatter_j) ** 2
-        return Point(row.cap_mhz, [*busy_s, max(row.seconds - row.busy_s, 0.0)], row.energy_j, blur_s)
+        blur_s = swing_w2 * (SKEW_S / self._scatter_j) ** 2
+        return Point(row.cap_mhz, [*busy_s, idle_s], row.energy_j, blur_s)
