@@ -38,6 +38,7 @@ NOISY_KINDS = (
     "phases",
     "teams",
     "faint",
+    "opaque slack",
     "mixes",
     "no GPM",
     "varied, clock",
@@ -131,6 +132,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
             teams.slack_case,
             product(list(teams.SLACK)[1:], ["training"], teams.WAYS_OF_WAITING, [True]),
         ),
+        "opaque slack": (teams.slack_case, product(list(teams.SLACK)[1:2], ["fp32"], ["idle"], both)),
     }[kind]
     return [partial(function, *each) for each in arguments]
 

@@ -51,6 +51,7 @@ MECHANISMS = {
     "bursts of traffic": Mechanism("no GPM", "dvfsd.sampler.work.STEADY_POLLS", inf),
     "slow accounts": Mechanism("nodes", TEAMS + "nodes.HORIZON_S", HORIZON_S),
     "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
+    "tensor witness": Mechanism("real", ESTIMATE + "time_model.MIN_TENSOR_SHARE", inf),
     "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
     "kinds": Mechanism("phases", ESTIMATE + "followed.FollowedKind.follows", lambda *_: True),
@@ -64,6 +65,7 @@ MECHANISMS = {
     "longer references": Mechanism("slack", TEAMS + "team.UNEQUAL_WINDOWS", 0),
     "cheap caps": Mechanism("slack", TEAMS + "team.CHEAP", -inf),
     "unseen delay": Mechanism("slack", TEAMS + "team.UNSEEN_DELAY", 0.0),
+    "probes into slack": Mechanism("opaque slack", TEAMS + "team.slack_probe_mhz", lambda *_: None),
     "slack as a prior": Mechanism("slack", TEAMS + "slack.SAME_SHARE", inf),
 }
 

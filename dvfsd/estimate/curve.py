@@ -48,12 +48,11 @@ class Watts(NamedTuple):
 class Impact(Struct, frozen=True):
     """What one cap does to the work's time, against no cap."""
 
-    worst: float = 0.0  # The slowdown if the work follows the true clock in full, less any slack once tried.
+    worst: float = 0.0  # The slowdown if the work follows the true clock in full, less any slack that it has.
     slowdown: float = 0.0  # The likeliest extra busy time, as a share of the uncapped busy time.
     error: float = 0.0  # The part of its standard error that more time under the cap would shrink.
     margin: float = 0.0  # How far the upper estimate of what the counters show lies above `slowdown`.
     hidden: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
-    worst_with_slack: float = 0.0  # The same as `worst`, less the slack even if the cap is untried.
     overlap: float = 0.0  # The share of the extra busy time that adds no run time.
     overlap_error: float = 0.0  # The standard error of `overlap`.
 
@@ -165,19 +164,18 @@ class Curve:
         # A cap at or above the baseline's clock is expected to cost nothing.
         if model.stretch(cap_mhz) <= model.stretch(self.baseline_mhz):
             return Impact(max(self.safe_bound(cap_mhz), 0.0))
-        slowdown, error, margin, gap = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
+        slowdown, error, margin, unresolved = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
         bound = self.safe_bound(cap_mhz)
         hidden = self._hidden_by_saturation(cap_mhz) + self._unseen_share * max(bound - slowdown, 0.0)
-        # The worst case is work that follows the true clock in full, and `gap` is the slowdown that a true
-        # clock below the reported one may add. A GPU that waits for its peers has slack, which makes its
-        # `load_ratio` less than 1, and can slow down without slowing the job.
-        with_slack = model.expected.load_ratio * (1 + bound) - 1 + gap
-        # Slack is judged by bytes, and peers may run other kernels. So the worst case allows for it only once
-        # a cap this low has been tried.
+        # A GPU that waits for its peers has slack, and can slow down without slowing the job. Slack is judged
+        # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
+        # The worst case is work that follows the true clock in full. `load_ratio` is below 1 if this GPU has
+        # slack, and `unresolved` is the slowdown that a clock gap may still add.
+        slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + unresolved
         # No work slows more than the true clock does, and that is at most `MAX_GAP` below the reported one.
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
-        impact = Impact(with_slack if tried else bound + gap, likeliest, error, margin, hidden, with_slack)
+        impact = Impact(slowest, likeliest, error, margin, hidden)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)

@@ -66,8 +66,8 @@ class PowerModel:
         """A row as a measurement of energy. It counts as noisier the more its power swung: see `SKEW_S`."""
         busy_s = [row.busy_s * share for share in self._time.shares(row.amounts)]
         idle_s = max(row.seconds - row.busy_s, 0.0)
-        # A swing is how far the power moved within a window. Work started or stopped in a row that is partly
-        # busy, so its power swung even if no poll caught that.
+        # A swing is how far the power moved within a window. In a row that is partly busy, the power moved
+        # between its idle and its busy level, even if no poll caught that.
         swing_w2 = max(row.swing_w2, self._rise_w**2 * min(row.busy_s, idle_s))
         # A swing misplaces about swing * SKEW_S joules. This many seconds of usual noise have that variance.
         blur_s = swing_w2 * (SKEW_S / self._scatter_j) ** 2

@@ -100,9 +100,8 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     impact = curve.at(cap_mhz)
     overlap = min(impact.overlap + STANDARD_ERRORS * impact.overlap_error, 1.0)
     # A probe is a short trial of a cap, and a noisy one may show more slowdown than the cap can cause. Only
-    # caps with a low enough lower estimate are probed again, so this is held to the worst case. That
-    # allows for a GPU's slack under an untried cap too, or the cap might never be tried.
-    lowest = min(impact.slowdown - STANDARD_ERRORS * impact.error, impact.worst_with_slack)
+    # caps with a low enough lower estimate are probed again, so this is held to the worst case.
+    lowest = min(impact.slowdown - STANDARD_ERRORS * impact.error, impact.worst)
     return lowest * (1 - overlap) * busy_share_of_measure(curve)
 
 

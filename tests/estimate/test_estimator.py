@@ -26,13 +26,15 @@ class Job:
     def __init__(self, seed=0):
         self.estimator, self.random, self.seconds = Estimator(terms_for(H100)), Random(seed), count(1)
 
-    def run(self, windows, cap_mhz=None, tensor_share=lambda: 0.5, gap=0.0, pace=1.0, from_gpm=True):
+    def run(
+        self, windows, cap_mhz=None, tensor_share=lambda: 0.5, gap=0.0, pace=1.0, from_gpm=True, misses=0
+    ):
         mhz = cap_mhz or TOP_MHZ
         real_mhz = mhz * (1 - gap)
         for _ in range(windows):
             share = tensor_share()
             speed = self.random.gauss(pace, 0.003) / (1 - share + share * TOP_MHZ / real_mhz)
-            dram = speed * ((1 - share) * 0.9 + share * 0.3)
+            dram = speed * ((1 - share) * 0.9 + share * 0.3) * (1 + misses)
             amounts = Amounts(dram=dram, tensor=speed * share * 0.9 * mhz / real_mhz)
             work = WorkDone(
                 1.0,
@@ -68,6 +70,27 @@ class Job:
 def test_bytes_correct_a_clock_that_is_reported_too_high(gap):
     impact = Job().run(10).run(20, CAP_MHZ, gap=gap).impact()
     assert impact.slowdown == pytest.approx(((1 + STRETCH) / (1 - gap) - 1) / 2, abs=0.007)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bytes_that_a_slower_cache_adds_do_not_pass_for_work_beside_the_tensor_cores(seed):
+    impact = Job(seed).run(20).run(20, CAP_MHZ, misses=0.08).impact()
+    assert impact.slowdown == pytest.approx(STRETCH / 2, abs=0.01)
+
+
+def test_a_pipe_whose_cycles_have_all_but_faded_from_the_rows_is_left_out():
+    job = Job()
+    for cap_mhz in (None, CAP_MHZ) * 20:
+        amounts = Amounts(
+            job.random.uniform(0.2, 0.8), tensor=1e-160, arithmetic=job.random.uniform(0.2, 0.8)
+        )
+        mhz = cap_mhz or TOP_MHZ
+        job.add(
+            WorkDone(1.0, 1.0, BUSY_W, (mhz,), frozenset(), 1.0, amounts, Amounts(amounts.dram), True),
+            cap_mhz,
+        )
+    job.estimator.refit()
+    assert 0 <= job.estimator.curve.upper(CAP_MHZ) < 2 * STRETCH
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -120,14 +143,16 @@ def test_a_long_job_keeps_its_references_in_bounded_memory():
     assert len(job.estimator.model.rows) <= MAX_ROWS
 
 
-def test_windows_in_which_work_starts_or_stops_do_not_spoil_the_baseline_power():
-    job, swing_w = Job(), BUSY_W - IDLE_W
+@pytest.mark.parametrize("polls_caught_it", [True, False])
+def test_windows_in_which_work_starts_or_stops_do_not_spoil_the_baseline_power(polls_caught_it):
+    job, rise_w = Job(), BUSY_W - IDLE_W
+    swing_w = rise_w if polls_caught_it else 0.0
     for _ in range(4):
         # Power lags the counters, so a burst's first window shows too little and its last too much.
-        job.stream(0.6, busy_s=0.6, energy_j=IDLE_W + 0.2 * swing_w, swing_w=swing_w)
+        job.stream(0.6, busy_s=0.6, energy_j=IDLE_W + 0.2 * rise_w, swing_w=swing_w)
         for _ in range(3):
             job.stream(0.6)
-        job.stream(0.6, busy_s=0.4, energy_j=IDLE_W + 0.5 * swing_w, swing_w=swing_w)
+        job.stream(0.6, busy_s=0.4, energy_j=IDLE_W + 0.5 * rise_w, swing_w=swing_w)
         for _ in range(2):
             job.stream(0.0, busy_s=0.0, energy_j=IDLE_W)
     job.estimator.refit()

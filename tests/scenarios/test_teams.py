@@ -3,13 +3,14 @@
 from random import Random
 
 import pytest
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import IDLE, KERNELS
 from dvfsd.sim.specs import H100, V100
 from testbed.figures import POINT, TARGET_BUDGET, misses
-from testbed.harness import control, held, safe_mhz, tuned
+from testbed.harness import control, held, safe_mhz, steady, tuned
 from testbed.scenarios import recorded, teams
 
 TWO_CARDS, V100_STAGES, H100_STAGES = teams.SLACK
@@ -58,6 +59,31 @@ def test_the_power_of_a_phase_that_no_counter_follows_is_not_the_baseline_of_ano
 @pytest.mark.parametrize("name", [TWO_CARDS, V100_STAGES])
 def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown(name):
     assert misses([teams.slack_case(name, "fp32", "idle", True, 0)]) == []
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_stage_whose_work_no_counter_follows_still_tries_the_clocks_that_its_slack_covers(seed):
+    specs, shares = teams.SLACK[V100_STAGES]
+    script = steady(KERNELS["fp32"], 60.0, shares=shares, waiting=IDLE)
+    run = tuned(specs, script, control(), str(seed))
+    for card, share in zip(run.cards, shares, strict=True):
+        assert min(cap_mhz for _, cap_mhz in card.caps if cap_mhz) <= share * V100.boost_mhz
+    assert run.slowdown(held(specs, script)) <= TARGET_BUDGET
+
+
+class OnItsOwnCard(Struct, frozen=True):
+    """Work that is decoding on an H100, and FP32 arithmetic on any other card."""
+
+    def at(self, spec, sm_mhz):
+        return KERNELS["decode" if spec == H100 else "fp32"].at(spec, sm_mhz)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_gpu_that_only_moves_fewer_bytes_than_its_peer_stops_probing_once_that_delays_the_job(seed):
+    specs, script = [H100, replace(H100, power_scale=1.01)], steady(OnItsOwnCard(), 120.0, shares=(1.0, 0.95))
+    run = tuned(specs, script, control(), str(seed))
+    assert min(cap_mhz for _, cap_mhz in run.cards[1].caps if cap_mhz) > 0.8 * H100.boost_mhz
+    assert run.slowdown(held(specs, script)) <= TARGET_BUDGET + POINT
 
 
 def test_stages_that_spin_do_not_give_up_their_slack_for_the_pace_setters_delay():
