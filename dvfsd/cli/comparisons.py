@@ -20,8 +20,8 @@ def comparison_text(comparisons: Sequence[Comparison]) -> str:
     if found := accuracy(comparisons):
         lines.append(
             f"The estimates are of run time too. Their mean error was {100 * found.mean_error_ratio:.2f} "
-            f"points, and the upper estimate covered the measured slowdown "
-            f"in {found.covered} of {found.compared}."
+            f"points and their worst {100 * found.worst_error_ratio:.2f}. The upper estimate covered the "
+            f"measured slowdown in {found.covered} of {found.compared}."
         )
     remarks = dict.fromkeys(each.remark for each in comparisons if each.remark)
     lines += [f"A dash means no estimate, since {', or '.join(remarks)}."] if remarks else []

@@ -205,7 +205,8 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_gpu_predicted_saving_by_measure_joules_total",
-        "Likely saving on observed work with a budget of busy time, and with the same budget of run time.",
+        "Likely saving on observed work with a budget of busy time, and with the same budget of run time. "
+        "Where a latency target takes the budget's place, both are the saving under that target.",
         _predicted_by_measure,
     ),
     Metric(

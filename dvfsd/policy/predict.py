@@ -62,16 +62,21 @@ class Forecaster:
                 self._inputs, self._savings = (curve, terms), _adaptive_savings(gpu, terms)
             by_busy_time, by_run_time = self._savings
         saving = by_run_time if terms.slowdown_of is SlowdownOf.RUN_TIME else by_busy_time
+        low, high = saving_range(saving)
         trusted = not latest.doubt and latest.busy_share is not None
         return Prediction(
-            low_share=saving / RANGE,
+            low_share=low,
             likely_share=saving,
-            high_share=min(saving * RANGE, 1.0),
+            high_share=high,
             signal_share=1 - curve.shares.opaque if trusted else 0.0,
             scatter=curve.model.time.scatter if curve.shares.opaque < 1 else None,
             busy_time_share=by_busy_time,
             run_time_share=by_run_time,
         )
+
+
+def saving_range(likely_share: float) -> tuple[float, float]:
+    return likely_share / RANGE, min(likely_share * RANGE, 1.0)
 
 
 def _saving_in_any_measure(gpu: Tracked, terms: Terms) -> float | None:

@@ -8,6 +8,7 @@ from dvfsd.base.instant import Instant
 from dvfsd.base.paths import runtime_dir
 from dvfsd.config.records import Mode, PolicyName, SlowdownOf
 from dvfsd.config.schema import Config, GpuOverride, JobRule, Jobs, Match, Schedule
+from dvfsd.daemon.control.status import node_status
 from dvfsd.engine.engine import Condition, Engine
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.stepper import Stepper
@@ -19,6 +20,7 @@ from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.nodes import build_node
+from dvfsd.sim.recorded import looped, recording
 from testbed.harness import shipped_profiles
 
 FIXED = Config(mode=Mode.CONTROL, policy=PolicyName.FIXED, timezone="UTC")
@@ -109,6 +111,22 @@ def test_a_new_configuration_keeps_the_totals(bench):
     bench.engine.configure(Config(), shipped_profiles())
     assert bench.run(POLL_S) == [False, False, False]
     assert bench.engine.snapshot().gpus[0].totals.energy_j > before_j
+
+
+def test_the_predicted_range_is_in_the_measure_that_a_reload_brings():
+    bench = Bench(Config())
+    bench.node.start(looped(recording("train_waiting_for_loader"), 60), [2], Job("12", JobKind.SLURM))
+    bench.run(30)
+    bench.engine.configure(Config(slowdown_of=SlowdownOf.RUN_TIME), shipped_profiles())
+    bench.run(1)
+    gpu = node_status(bench.engine.snapshot(), (), "", bench.now_s, simulated=False).gpus[2]
+    predicted = gpu.predicted_saving_ratio
+    assert (
+        gpu.predicted_busy_time_saving_ratio
+        < predicted.low
+        < gpu.predicted_run_time_saving_ratio
+        < predicted.high
+    )
 
 
 def test_a_schedule_follows_the_time_that_the_engine_is_given():

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dvfsd import __version__
-from dvfsd.config.records import Latency, Mode, Percentile, Server
+from dvfsd.config.records import Latency, Mode, Percentile, Server, SlowdownOf
 from dvfsd.config.values import format_latency
 from dvfsd.daemon.control.protocol import (
     GpuStatus,
@@ -29,6 +29,7 @@ from dvfsd.engine.holds import Hold
 from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
 from dvfsd.gpu.records import Lever
 from dvfsd.ledger.records import Totals
+from dvfsd.policy.predict import saving_range
 
 LEAST_J = 1.0  # No saving is given for a smaller baseline, since it would show only rounding.
 RELOAD_REFUSED = "the last reload was refused, so the old configuration applies"
@@ -148,7 +149,7 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         hidden_delay_seconds=totals.hidden_delay_s,
         predicted_busy_time_saving_ratio=totals.predicted_busy_time_j / compared_j if compared_j else None,
         predicted_run_time_saving_ratio=totals.predicted_run_time_j / compared_j if compared_j else None,
-        predicted_saving_ratio=_predicted(totals) if gpu.terms.mode is Mode.OBSERVE else None,
+        predicted_saving_ratio=_predicted(totals, measure) if compared_j else None,
     )
 
 
@@ -175,10 +176,10 @@ def _less_observed(totals: Totals) -> Totals:
     )
 
 
-def _predicted(totals: Totals) -> ShareRange | None:
-    if not totals.observed_j:
-        return None
-    return ShareRange(totals.predicted_low_j / totals.observed_j, totals.predicted_high_j / totals.observed_j)
+def _predicted(totals: Totals, measure: SlowdownOf) -> ShareRange:
+    """The saving on all of the observed work under this measure, whichever was in force at the time."""
+    likely_j = totals.predicted_run_time_j if measure is SlowdownOf.RUN_TIME else totals.predicted_busy_time_j
+    return ShareRange(*saving_range(likely_j / totals.compared_j))
 
 
 def _hold_status(hold: Hold, now_s: float) -> HoldStatus:
