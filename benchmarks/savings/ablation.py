@@ -40,7 +40,6 @@ NOISY_KINDS = (
     "faint",
     "opaque slack",
     "mixes",
-    "no GPM",
     "varied, clock",
     "varied, slow lock",
 )
@@ -102,7 +101,6 @@ def _cases(study: Study, kind: str) -> list[Case]:
     function, arguments = {
         "real": (slowed.played_case, [(name, gpm, path) for (name, path), gpm in product(real[::2], both)]),
         "recorded": (_recorded, product(_jobs(recorded.UNSEEN), both)),
-        "no GPM": (_recorded, product(_jobs(recorded.UNSEEN), [False])),
         "varied, clock": (_recorded, product(_jobs(varied, answer="clock"), [True])),
         "varied, slow lock": (_recorded, product(_jobs(varied, answer="slow lock"), [True])),
         "slow lock": (_recorded, product(_jobs(varied, answer="slow lock"), both)),
@@ -116,7 +114,10 @@ def _cases(study: Study, kind: str) -> list[Case]:
             _synchronous,
             product(_jobs(["serve_chat_light", "solver_time_steps"]), [False], [teams.Cluster(1, 4)]),
         ),
-        "nodes": (_synchronous, product(_jobs(recorded.UNSEEN), [False], [MANY_NODES])),
+        "accumulating nodes": (
+            _synchronous,
+            product(_jobs(["train_with_accumulation"]), [False], [MANY_NODES]),
+        ),
         "noisy nodes": (_synchronous, product(_jobs(varied), [False], [MANY_NODES])),
         "nodes with GPM": (_synchronous, product(_jobs(varied), [True], [MANY_NODES])),
         "faint": (run_program, product(faint, [False], [control()])),

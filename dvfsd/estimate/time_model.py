@@ -1,7 +1,7 @@
 """The busy time that a job's work takes under each cap.
 
 The main fit is on all of the amounts. It is precise, but trusts both the reported clock and the DRAM's
-traffic, so noisier fits check it: the bytes check the clock, and arithmetic operations check the bytes.
+traffic, so noisier fits check it: the bytes check the clock, and floating-point operations check the bytes.
 
     slowdown = the main fit's growth + the cycles' share of the time x the clock gap + the operations' excess
 
@@ -15,7 +15,7 @@ is NVML's set of fine counters, and a card without it shows only utilization.mem
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache, partial
-from operator import attrgetter, mul
+from operator import mul
 from typing import NamedTuple
 
 from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap, gap_in_totals
@@ -36,13 +36,11 @@ WEIGHT_SD = 0.4
 UTILIZATION_SD = 0.09
 # Floating-point operations check the main fit if they keep their pipes busy for this share of the time.
 MIN_FLOPS_SHARE = 0.005
-# Tensor Core cycles need this share. Lighter ones, as in a server's decoding, vary with the size of a batch.
-MIN_TENSOR_SHARE = 0.25
-# The rate of operations must stay within this factor of its mean in every row. Otherwise the job has phases
-# without them, and they are no check.
-OPERATIONS_RANGE = 1.6
-# Operations add only the slowdown that they show by more than this many standard errors.
-OPERATIONS_ERRORS = 2.0
+# The rate of floating-point operations must stay within this factor of its mean in every row. Otherwise the
+# job has phases without them, and they are no check.
+FLOPS_RANGE = 1.6
+# Floating-point operations add only the slowdown that they show by more than this many standard errors.
+FLOPS_ERRORS = 2.0
 # The bytes are fitted to the pipes only if each is active for this share of the time.
 MIN_PIPE_SHARE = 0.001
 
@@ -69,7 +67,7 @@ class TimeModel:
         self._seconds_per_unit = [max(weight, 0.0) for weight in self.response.weights]
         # The checks need rows both with a cap and with none.
         self._can_check = bool(self.measured_mhz) and any(row.is_reference for row in self._rows)
-        self._gap, self._excess = cache(self._clock_gap), cache(self._operations_excess)
+        self._gap, self._excess = cache(self._clock_gap), cache(self._flops_excess)
         self.slowdown, self.shares = lru_cache(self._slowdown), lru_cache(self._shares)
         self._by_all = cache(partial(self.response.growth, amounts=self.mix.amounts))
 
@@ -175,35 +173,30 @@ class TimeModel:
         has_all = amounts.dram and min(amounts.tensor, amounts.arithmetic) > MIN_PIPE_SHARE * self.mix.busy_s
         return BytesByPipes(self._rows, self.mix, self._expected) if has_all else None
 
-    def _operations_excess(self, from_mhz: int | None, to_mhz: int | None) -> float:
-        """The slowdown that operations clearly show beyond the main fit's and the clock gap.
+    def _flops_excess(self, from_mhz: int | None, to_mhz: int | None) -> float:
+        """The slowdown that floating-point operations clearly show beyond the main fit's.
 
-        A slower L2 cache can add traffic to DRAM, which passes for work, while the operations stay the same.
+        A slower L2 cache can change the traffic to DRAM, while the operations stay the same.
         """
-        if not self._by_operations:
+        if not self._by_flops:
             return 0.0
-        shown = self._by_operations.growth(from_mhz, to_mhz, [1.0])
-        known = self._by_all(from_mhz, to_mhz).mean + self._cycles.share * self._gap(from_mhz, to_mhz).mean
-        return max(shown.mean - OPERATIONS_ERRORS * shown.sd - known, 0.0)
+        by_flops = self._by_flops.growth(from_mhz, to_mhz, [1.0])
+        by_all = self._by_all(from_mhz, to_mhz)
+        return max(by_flops.mean - FLOPS_ERRORS * by_flops.sd - by_all.mean, 0.0)
 
     @cached_property
-    def _by_operations(self) -> Response | None:
-        """The fit on Tensor Core cycles or on floating-point operations, whichever the job has more of.
-
-        The other kind is incidental, and comes and goes with the mix.
-        """
-        mix, count, least_share = self.mix, attrgetter("flops"), MIN_FLOPS_SHARE
-        if mix.amounts.tensor > mix.flops:
-            count, least_share = attrgetter("amounts.tensor"), MIN_TENSOR_SHARE
-        if not (self._can_check and count(mix) > least_share * mix.busy_s):
+    def _by_flops(self) -> Response | None:
+        # Beside Tensor Core work, other operations are incidental, and come and go with the mix. The Tensor
+        # Cores' own cycles are no check either, since the clock gap makes them err more often than bytes do.
+        least = max(MIN_FLOPS_SHARE * self.mix.busy_s, self.mix.amounts.tensor)
+        if not (self._can_check and self.mix.flops > least):
             return None
-        per_unit = mix.busy_s / count(mix)
-        rates = (per_unit * count(row) / row.busy_s for row in self._rows)
-        if not all(1 / OPERATIONS_RANGE < rate < OPERATIONS_RANGE for rate in rates):
+        per_flop = self.mix.busy_s / self.mix.flops
+        if not all(1 / FLOPS_RANGE < per_flop * row.flops / row.busy_s < FLOPS_RANGE for row in self._rows):
             return None
-        operations = Regressor(Normal(per_unit, per_unit), lambda cap_mhz: 1 + self.mix_growth(cap_mhz))
-        points = [Point(row.cap_mhz, [count(row)], row.busy_s) for row in self._rows]
-        return Response([operations], self._expected, points, ASSUMED_SCATTER * math.sqrt(per_unit))
+        flops = Regressor(Normal(per_flop, per_flop), lambda cap_mhz: 1 + self.mix_growth(cap_mhz))
+        points = [Point(row.cap_mhz, [row.flops], row.busy_s) for row in self._rows]
+        return Response([flops], self._expected, points, ASSUMED_SCATTER * math.sqrt(per_flop))
 
 
 def _point(row: Row, amounts: Amounts) -> Point:

@@ -26,15 +26,13 @@ class Job:
     def __init__(self, seed=0):
         self.estimator, self.random, self.seconds = Estimator(terms_for(H100)), Random(seed), count(1)
 
-    def run(
-        self, windows, cap_mhz=None, tensor_share=lambda: 0.5, gap=0.0, pace=1.0, from_gpm=True, misses=0
-    ):
+    def run(self, windows, cap_mhz=None, tensor_share=lambda: 0.5, gap=0.0, pace=1.0, from_gpm=True):
         mhz = cap_mhz or TOP_MHZ
         real_mhz = mhz * (1 - gap)
         for _ in range(windows):
             share = tensor_share()
             speed = self.random.gauss(pace, 0.003) / (1 - share + share * TOP_MHZ / real_mhz)
-            dram = speed * ((1 - share) * 0.9 + share * 0.3) * (1 + misses)
+            dram = speed * ((1 - share) * 0.9 + share * 0.3)
             amounts = Amounts(dram=dram, tensor=speed * share * 0.9 * mhz / real_mhz)
             work = WorkDone(
                 1.0,
@@ -70,12 +68,6 @@ class Job:
 def test_bytes_correct_a_clock_that_is_reported_too_high(gap):
     impact = Job().run(10).run(20, CAP_MHZ, gap=gap).impact()
     assert impact.slowdown == pytest.approx(((1 + STRETCH) / (1 - gap) - 1) / 2, abs=0.007)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_bytes_that_a_slower_cache_adds_do_not_pass_for_work_beside_the_tensor_cores(seed):
-    impact = Job(seed).run(20).run(20, CAP_MHZ, misses=0.08).impact()
-    assert impact.slowdown == pytest.approx(STRETCH / 2, abs=0.01)
 
 
 def test_a_pipe_whose_cycles_have_all_but_faded_from_the_rows_is_left_out():
