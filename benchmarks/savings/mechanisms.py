@@ -8,7 +8,6 @@ from dvfsd.estimate.clock_gap import Gap
 from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point
 from dvfsd.estimate.rows import Row
-from dvfsd.policy.adaptive.account import HORIZON_S
 from dvfsd.policy.adaptive.teams.blame import charges_on_one_node
 from dvfsd.sampler.records import Amounts
 
@@ -37,7 +36,7 @@ MECHANISMS = {
     "limit follows clock": Mechanism("faint", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
     "paired test": Mechanism("teams", TEAMS + "loads.MIN_STANDARD_ERRORS", 0.0),
     "revisions": Mechanism("recorded", ESTIMATE + "revisions.REVISED_S", 0.0),
-    "weak first pass": Mechanism("real", ESTIMATE + "regression.FIRST_PASS_TRUST", 1.0),
+    "weak first pass": Mechanism("short, slow lock", ESTIMATE + "regression.FIRST_PASS_TRUST", 1.0),
     "hysteresis": Mechanism("recorded", LAW + "keep.HYSTERESIS", 0.0),
     "reserve": Mechanism("short", LAW + "account.RESERVE_S", 0.0),
     "rarer references": Mechanism("long", LAW + "law.YOUNG_S", inf),
@@ -49,7 +48,6 @@ MECHANISMS = {
     "deeper probes": Mechanism("noisy nodes", TEAMS + "nodes.DEEPER_PROBES", 0),
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("accumulating nodes", "dvfsd.sampler.work.STEADY_POLLS", inf),
-    "slow accounts": Mechanism("nodes", TEAMS + "nodes.HORIZON_S", HORIZON_S),
     "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
