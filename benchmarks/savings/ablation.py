@@ -23,7 +23,7 @@ from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.recorded import OVERLAPPING
 from dvfsd.sim.specs import H100
-from testbed.figures import Row, percent
+from testbed.figures import POINT, TARGET_BUDGET, Row, percent
 from testbed.harness import control, held, tuned
 from testbed.scenarios import dynamics, recorded, slowed, teams
 from testbed.scenarios.steady import Score
@@ -32,18 +32,8 @@ from testbed.sweeps import Program, with_gpm
 Case = Callable[[int], Row | Score]  # From a seed.
 RUNS = 12  # Each kind of case takes as many seeds as make at least this many runs.
 # These kinds are quick, and noisy beside what their mechanisms earn, so they take more.
-NOISY_KINDS = (
-    "real",
-    "requests",
-    "phases",
-    "teams",
-    "faint",
-    "opaque slack",
-    "mixes",
-    "varied, clock",
-    "varied, slow lock",
-)
-NOISY_RUNS = 60
+NOISY = ("real", "requests", "phases", "teams", "faint", "opaque slack", "mixes")
+MORE_RUNS = dict.fromkeys((*NOISY, "varied, clock", "varied, slow lock"), 60) | {"short, slow lock": 550}
 MANY_NODES = teams.Cluster(16, 1)  # The boldest node's error grows with their number.
 SHORT_S, LONG_S = 60.0, 1800.0
 FAINT = ("sortingNetworks", "matrixMul", "convolutionTexture")  # Their utilization.memory is near 20%.
@@ -107,6 +97,10 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "bursts": (_recorded, product(_jobs(["serve_chat_light"]), [False])),
         "mixes": (_recorded, product(_jobs(varied), [False])),
         "short": (_recorded, product(_jobs(recorded.UNSEEN, duration_s=SHORT_S), both)),
+        "short, slow lock": (
+            _recorded,
+            product(_jobs(recorded.UNSEEN, duration_s=SHORT_S, answer="slow lock"), [False]),
+        ),
         "long": (_recorded, product(_jobs(varied, duration_s=LONG_S), [True])),
         "requests": (dynamics.serving_case, product([H100], (0.3, 0.6, 0.9), [False])),
         "run time": (_recorded, product(_jobs(OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both)),
@@ -162,6 +156,7 @@ def _change(before: Sequence[float], after: Sequence[float], scale: float) -> st
 
 def _row(mechanism: str, with_all: Sequence[Result], without_it: Sequence[Result]) -> Row:
     before, after = (Result(*zip(*results, strict=True)) for results in (with_all, without_it))
+    over = (sum(each > TARGET_BUDGET + POINT for each in runs.slowdown) for runs in (before, after))
     return {
         "Switched off": mechanism,
         "Saving": _change(before.saving, after.saving, 100),
@@ -169,6 +164,7 @@ def _row(mechanism: str, with_all: Sequence[Result], without_it: Sequence[Result
         "Reporting error": _change(before.error, after.error, 100),
         "Changes a minute": _change(before.changes, after.changes, 1),
         "Worst slowdown, on and off": f"{percent(max(before.slowdown))}, {percent(max(after.slowdown))}",
+        "Runs over, on and off": "{}, {} of {}".format(*over, len(with_all)),
     }
 
 
@@ -177,7 +173,7 @@ def ablation(study: Study) -> Iterator[Table]:
     chosen = [name for name in MECHANISMS if study.wants(name)]
     for kind in dict.fromkeys(MECHANISMS[name].cases for name in chosen):
         cases = _cases(study, kind)
-        offsets = range(math.ceil((NOISY_RUNS if kind in NOISY_KINDS else RUNS) / len(cases)))
+        offsets = range(math.ceil(MORE_RUNS.get(kind, RUNS) / len(cases)))
         with_all = study.map(_run, product(cases, [""], offsets))
         rows = [
             _row(name, with_all, study.map(_run, product(cases, [name], offsets)))

@@ -16,7 +16,7 @@ def allowance_after(least, most, headroom=0.0):
     estimator = Estimator(terms_for(H100))
     account = Account(BUDGET, estimator)
     account.spend(None, Spent(600.0, 600.0, Amounts(dram=300.0)))
-    return account.allowance(estimator, 200.0, lambda *_: (least * BUDGET, most * BUDGET), headroom)
+    return account.allowance(estimator, lambda *_: (least * BUDGET, most * BUDGET), headroom)
 
 
 def test_a_surplus_or_a_debt_that_is_in_doubt_leaves_the_allowance_at_the_budget():
