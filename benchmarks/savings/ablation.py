@@ -16,6 +16,7 @@ from benchmarks.savings.slowed import H200_FILE
 from benchmarks.savings.steady import run_program
 from benchmarks.savings.study import Study
 from benchmarks.savings.tables import Table
+from benchmarks.savings.teams import LARGE_CLUSTER
 from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.curve import FULL_LOAD
 from dvfsd.sampler.work import MIN_SIGNAL_SHARE
@@ -112,6 +113,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
             _synchronous,
             product(_jobs(["train_with_accumulation"]), [False], [MANY_NODES]),
         ),
+        "fleet": (_synchronous, product(_jobs(varied), [False], [LARGE_CLUSTER])),
         "noisy nodes": (_synchronous, product(_jobs(varied), [False], [MANY_NODES])),
         "nodes with GPM": (_synchronous, product(_jobs(varied), [True], [MANY_NODES])),
         "faint": (run_program, product(faint, [False], [control()])),

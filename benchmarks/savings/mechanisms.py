@@ -8,6 +8,7 @@ from dvfsd.estimate.clock_gap import Gap
 from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point
 from dvfsd.estimate.rows import Row
+from dvfsd.policy.adaptive.account import HORIZON_S
 from dvfsd.policy.adaptive.teams.blame import charges_on_one_node
 from dvfsd.sampler.records import Amounts
 
@@ -48,6 +49,7 @@ MECHANISMS = {
     "deeper probes": Mechanism("noisy nodes", TEAMS + "nodes.DEEPER_PROBES", 0),
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("accumulating nodes", "dvfsd.sampler.work.STEADY_POLLS", inf),
+    "slow accounts": Mechanism("fleet", TEAMS + "nodes.HORIZON_S", HORIZON_S),
     "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),

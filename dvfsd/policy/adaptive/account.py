@@ -44,6 +44,8 @@ class Account:
         self.budget, self.slowdown_of = budget, estimator.subject.slowdown_of
         # The two balances of the work that is no longer estimated afresh.
         self._settled_s = [-budget * RESERVE_S] * 2
+        # Whether repaying within the usual horizon would take half of the budget, as of the last review.
+        self.is_deep_in_debt = False
         self._open: dict[int | None, Spent] = {}
         self._reviewed_s = [0.0, 0.0]  # The open work's two balances, as of the last review.
         self._unreviewed: dict[int | None, Spent] = {}
@@ -53,7 +55,7 @@ class Account:
         """Record time under a cap, which the next review will charge for."""
         self._unreviewed[cap_mhz] = self._unreviewed.get(cap_mhz, Spent()).plus(spent, weight)
 
-    def allowance(self, estimator: Estimator, charges: Charges, headroom: float) -> float:
+    def allowance(self, estimator: Estimator, horizon_s: float, charges: Charges, headroom: float) -> float:
         """Review the account, and give the slowdown that would work its balance off within the horizon.
 
         `headroom` is added to that, for a job that will spend part of the horizon well under its budget.
@@ -71,7 +73,9 @@ class Account:
         # Of the balances from the worst to the best, this is the one nearest to 0.
         balance_s = min(max(worst_s, 0.0), best_s)
         open_s = sum(spent.seconds for spent in self._open.values())
-        horizon_s = max(HORIZON_S, HORIZON_OPEN_SHARE * open_s)
+        least_horizon_s = max(HORIZON_S, HORIZON_OPEN_SHARE * open_s)
+        self.is_deep_in_debt = -balance_s >= self.budget * least_horizon_s / 2
+        horizon_s = max(horizon_s, least_horizon_s)
         return min(max(self.budget + headroom + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
 
     def _settle(self, estimator: Estimator) -> None:

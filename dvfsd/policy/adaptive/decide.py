@@ -27,7 +27,7 @@ def decide_adaptive(law: Law, uuid: str) -> Decision:
         cause, clause = _why_capped(law, uuid, cap_mhz)
         return Decision(Setting(cap_mhz), f"Capped at {cap_mhz} MHz{clause}.", cause.value)
     cause, clause = _UNCAPPED[law.step]
-    if law.step is Step.KEEP and law.budget and law.is_deep_in_debt:
+    if law.step is Step.KEEP and law.allowance < law.budget / 2:
         clause = "until the job has made up for the delay beyond its budget"
     return Decision(
         FULL_SPEED, f"At full speed {'because the GPU is idle' if gpu.watch.idle_s else clause}.", cause.value

@@ -60,7 +60,7 @@ class Keeper:
         loss = cost(curve, terms, lenient, kept_mhz) - cost(curve, terms, lenient, best_mhz)
         return kept_mhz if permitted and loss <= MIN_GAIN else best_mhz
 
-    def sees_new_phase(self, gpu: Tracked, allowance: float, is_deep_in_debt: bool) -> bool:
+    def sees_new_phase(self, gpu: Tracked, allowance: float) -> bool:
         """Whether the window that just ended is quite unlike the work that the cap was chosen for."""
         curves, budget = (gpu.window_curve, self._chosen_for or gpu.estimator.curve), self.account.budget
         latest, usual = (likely_slowdown(each, self.cap_mhz) for each in curves)
@@ -70,5 +70,5 @@ class Keeper:
         self._easy_windows = self._easy_windows + 1 if easy else 0
         # An easy phase gets a low cap, which costs a second of delay when harder work returns. A job that
         # is deep in debt cannot afford that.
-        eased = self._easy_windows >= EASY_WINDOWS and not is_deep_in_debt
+        eased = self._easy_windows >= EASY_WINDOWS and not self.account.is_deep_in_debt
         return eased or latest > allowance + HARD_PHASE

@@ -54,11 +54,6 @@ class Law:
         self._probed: set[str] = set()  # The GPUs that have had a probe since the reference.
         self._reviewed: object = None  # The value of `_inputs` at the last review.
 
-    @property
-    def is_deep_in_debt(self) -> bool:
-        """Whether repaying the job's delay takes half of its budget or more."""
-        return self.allowance <= self.budget / 2
-
     def cap_mhz(self, uuid: str) -> int | None:
         if self.step is Step.PROBE:
             return self._probes.get(uuid) or self._cheap_mhz.get(uuid)
@@ -160,8 +155,7 @@ class Law:
         due = now_s >= self._until_s or (self.step is not Step.REFERENCE and self._inputs() != self._reviewed)
         for uuid, gpu in self.team.tuned.items():
             work = gpu.watch.latest.work
-            keeper = self.keepers[uuid]
-            if work and work.is_busy and keeper.sees_new_phase(gpu, self.allowance, self.is_deep_in_debt):
+            if work and work.is_busy and self.keepers[uuid].sees_new_phase(gpu, self.allowance):
                 gpu.estimator.begin_phase()
                 due |= self.step is Step.KEEP
         return due
@@ -198,7 +192,9 @@ class Law:
         team, keepers = self.team, self.keepers
         # Every account is reviewed, so that its work is charged by the model of its own time.
         allowances = {
-            uuid: keepers[uuid].account.allowance(gpu.estimator, team.charges(gpu), self._headroom(uuid))
+            uuid: keepers[uuid].account.allowance(
+                gpu.estimator, team.horizon_s, team.charges(gpu), self._headroom(uuid)
+            )
             for uuid, gpu in team.tuned.items()
         }
         self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
@@ -228,6 +224,6 @@ class Law:
             return None
         step = round((start_s - self._reference_end_s) / STEP_S)
         mhz = self.team.probe_mhz(uuid, self.budget, kept_mhz, step, has_probed=uuid in self._probed)
-        # A job that is deep in debt may not probe below the cap that it keeps.
-        affordable = not self.is_deep_in_debt or (mhz or 0) >= (kept_mhz or math.inf)
+        # A job whose debt has halved its allowance may not probe below the cap that it keeps.
+        affordable = self.allowance > self.budget / 2 or (mhz or 0) >= (kept_mhz or math.inf)
         return mhz if affordable else None

@@ -4,7 +4,7 @@ import pytest
 
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import Spent
-from dvfsd.policy.adaptive.account import MAX_ALLOWANCE, Account
+from dvfsd.policy.adaptive.account import HORIZON_S, MAX_ALLOWANCE, Account
 from dvfsd.sampler.records import Amounts
 from dvfsd.sim.specs import H100
 from testbed.scenarios.slowed import terms_for
@@ -16,7 +16,7 @@ def allowance_after(least, most, headroom=0.0):
     estimator = Estimator(terms_for(H100))
     account = Account(BUDGET, estimator)
     account.spend(None, Spent(600.0, 600.0, Amounts(dram=300.0)))
-    return account.allowance(estimator, lambda *_: (least * BUDGET, most * BUDGET), headroom)
+    return account.allowance(estimator, 200.0, lambda *_: (least * BUDGET, most * BUDGET), headroom)
 
 
 def test_a_surplus_or_a_debt_that_is_in_doubt_leaves_the_allowance_at_the_budget():
@@ -35,7 +35,7 @@ def test_a_small_change_in_what_old_work_cost_does_not_swing_the_allowance():
     estimator = Estimator(terms_for(H100))
     account = Account(BUDGET, estimator)
     account.spend(None, Spent(1500.0, 1500.0, Amounts(dram=750.0)))
-    allowance = account.allowance(estimator, lambda *_: (1.02 * BUDGET,) * 2, 0.0)
+    allowance = account.allowance(estimator, HORIZON_S, lambda *_: (1.02 * BUDGET,) * 2, 0.0)
     assert BUDGET / 2 < allowance < BUDGET
 
 

@@ -18,7 +18,7 @@ from functools import partial
 from dvfsd.base.instant import Instant
 from dvfsd.estimate.slack import Slack
 from dvfsd.gpu.records import Card
-from dvfsd.policy.adaptive.account import Charges
+from dvfsd.policy.adaptive.account import HORIZON_S, Charges
 from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.adaptive.teams import nodes
@@ -54,6 +54,10 @@ class Team:
         self._loads = Loads()
         self._in_doubt = False  # Their shares seem unequal, but have not been watched for long enough.
         self._groups: list[list[str]] = []  # The UUIDs in each group, with the largest share first.
+
+    @property
+    def horizon_s(self) -> float:
+        return nodes.HORIZON_S if self.spans_nodes else HORIZON_S
 
     @property
     def mature_rounds(self) -> int:
