@@ -36,7 +36,8 @@ def expected_ratios(profile: Profile, work_class: WorkClass, from_mhz: float, to
         return Ratios(*(1 / ratio for ratio in expected_ratios(profile, work_class, to_mhz, from_mhz)))
     if not 0 < to_mhz < from_mhz:
         return Ratios(1.0, 1.0)
-    before, after = (point_at(profile.curves[work_class], round(mhz)) for mhz in (from_mhz, to_mhz))
+    curve = profile.curves[work_class]
+    before, after = point_at(curve, round(from_mhz)), point_at(curve, round(to_mhz))
     # Whatever the profile says, a lower clock cannot speed work up, nor slow it by more than the clock.
     most = 1.0 if work_class is WorkClass.IDLE else from_mhz / to_mhz
     time_ratio = min(max(after.relative_time / before.relative_time, 1.0), most)
@@ -52,9 +53,9 @@ class Expected:
         """`load_ratio` is this GPU's part of the job, over that of the GPU which it waits for."""
         self.card, self.clocks, self.has_gpm = card, clocks, has_gpm
         self.stretch, self.spread = cache(clocks.stretch), cache(clocks.spread)
-        self.safe_bound = cache(clocks.safe_bound)
+        self.safe_bound, self._mean_mhz = cache(clocks.safe_bound), clocks.mean_mhz
         # The seconds that cycles take with no cap, for each second that they would take at the top clock.
-        self.per_cycle = (card.max_sm_mhz or clocks.mean_mhz or 1) / (clocks.mean_mhz or 1)
+        self.per_cycle = (card.max_sm_mhz or self._mean_mhz or 1) / (self._mean_mhz or 1)
         self._profile, self.load_ratio = profile, load_ratio
         self._ratios = cache(self._class_ratios)
 
@@ -100,8 +101,11 @@ class Expected:
             return self._ratios(WorkClass.COMPUTE, cap_mhz)
 
         def dram(cap_mhz: int | None) -> Ratios:
-            both = zip(self._ratios(WorkClass.MEMORY, cap_mhz), compute(cap_mhz), strict=True)
-            return Ratios(*(memory_bound * one + (1 - memory_bound) * other for one, other in both))
+            one, other = self._ratios(WorkClass.MEMORY, cap_mhz), compute(cap_mhz)
+            return Ratios(
+                memory_bound * one.power + (1 - memory_bound) * other.power,
+                memory_bound * one.time + (1 - memory_bound) * other.time,
+            )
 
         def link(cap_mhz: int | None) -> Ratios:
             return self._ratios(WorkClass.COMMUNICATION, cap_mhz)
@@ -112,5 +116,5 @@ class Expected:
         return [dram, link, compute, compute, opaque]
 
     def _class_ratios(self, work_class: WorkClass, cap_mhz: int | None) -> Ratios:
-        mhz = self.clocks.mean_mhz
+        mhz = self._mean_mhz
         return expected_ratios(self._profile, work_class, mhz, mhz / (1 + self.stretch(cap_mhz)))

@@ -101,7 +101,7 @@ class TimeModel:
         """The busy time that a row's work would have taken with no cap."""
         return self.response.value(None, row.amounts) if row.cap_mhz else row.busy_s
 
-    @property
+    @cached_property
     def scatter(self) -> float:
         """The relative noise in one busy second."""
         if not self.mix.busy_s:

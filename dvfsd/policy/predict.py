@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from dvfsd.config.records import Mode, PolicyName, SlowdownOf, WorkClass
 from dvfsd.estimate.curve import Curve, Impact
+from dvfsd.estimate.model import Model
+from dvfsd.estimate.rows import total
 from dvfsd.policy.choose import Feasible, choose, floor_mhz
 from dvfsd.policy.fixed import fixed_cap_mhz
 from dvfsd.policy.idle import idle_cap_mhz
@@ -25,6 +27,7 @@ RANGE = 1.4
 # In an hour, `control` makes this share of the best cap's saving. The rest goes to its safety margins, and to
 # the moments in which it lifts the cap to measure the work.
 REALISED = 0.95
+ALWAYS_BUSY = 0.99  # Above this busy share, a budget of run time allows hardly any more delay.
 
 
 class _AsIfMeasured(Curve):
@@ -36,16 +39,16 @@ class _AsIfMeasured(Curve):
         # comes unstuck, so it is taken to stay at 100 down to the lowest cap.
         self.saturated_until = curve.model.stretch(lowest_mhz)
 
-    def at(self, cap_mhz: int | None) -> Impact:
+    def _impact(self, cap_mhz: int | None) -> Impact:
         # The margin is for the estimate's uncertainty, which measuring is taken to remove.
-        return replace(super().at(cap_mhz), margin=0.0)
+        return replace(super()._impact(cap_mhz), margin=0.0)
 
 
 class Forecaster:
-    """Predicts one GPU's saving. It chooses a cap again only when the curve or the terms have changed."""
+    """Predicts one GPU's saving. It chooses a cap again only when the model or the terms have changed."""
 
     def __init__(self) -> None:
-        self._inputs: tuple[Curve, Terms] | None = None
+        self._inputs: object = None
         self._savings = (0.0, 0.0)  # Under a budget of busy time, and under one of run time.
 
     def predict(self, gpu: Tracked) -> Prediction | None:
@@ -58,8 +61,9 @@ class Forecaster:
         if (unbudgeted := _saving_in_any_measure(gpu, terms)) is not None:
             by_busy_time = by_run_time = max(unbudgeted, 0.0)
         else:
-            if self._inputs != (curve, terms):
-                self._inputs, self._savings = (curve, terms), _adaptive_savings(gpu, terms)
+            # Work that is too brief to measure turns the curve opaque, and brings no new model.
+            if self._inputs != (inputs := (curve.model, curve.is_opaque, terms)):
+                self._inputs, self._savings = inputs, _adaptive_savings(gpu, terms)
             by_busy_time, by_run_time = self._savings
         saving = by_run_time if terms.slowdown_of is SlowdownOf.RUN_TIME else by_busy_time
         low, high = saving_range(saving)
@@ -101,9 +105,15 @@ def _saving_in_any_measure(gpu: Tracked, terms: Terms) -> float | None:
 def _adaptive_savings(gpu: Tracked, terms: Terms) -> tuple[float, float]:
     """The saving under a budget of busy time, and that under one of run time."""
     by_busy_time = _adaptive_saving(gpu, terms, SlowdownOf.BUSY_TIME)
-    if terms.latency_sensitive:  # Such work is always held to its busy time.
+    # Latency-sensitive work is always held to its busy time. For work that never pauses, the two are one.
+    if terms.latency_sensitive or _never_pauses(gpu.estimator.model):
         return by_busy_time, by_busy_time
     return by_busy_time, _adaptive_saving(gpu, terms, SlowdownOf.RUN_TIME)
+
+
+def _never_pauses(model: Model) -> bool:
+    whole = total(row for row in model.rows if row.shows_power)  # The first window began before the work.
+    return whole.busy_s >= ALWAYS_BUSY * whole.seconds
 
 
 def _adaptive_saving(gpu: Tracked, terms: Terms, slowdown_of: SlowdownOf) -> float:
