@@ -45,7 +45,7 @@ class _AsIfMeasured(Curve):
 
 
 class Forecaster:
-    """Predicts one GPU's saving. It chooses a cap again only when the model or the terms have changed."""
+    """Predicts one GPU's saving. It chooses a cap again only for a new model, opaque share or terms."""
 
     def __init__(self) -> None:
         self._inputs: object = None
@@ -61,8 +61,8 @@ class Forecaster:
         if (unbudgeted := _saving_in_any_measure(gpu, terms)) is not None:
             by_busy_time = by_run_time = max(unbudgeted, 0.0)
         else:
-            # Work that is too brief to measure turns the curve opaque, and brings no new model.
-            if self._inputs != (inputs := (curve.model, curve.is_opaque, terms)):
+            # Work that is too brief to measure makes the mix opaque for a while, and brings no new model.
+            if self._inputs != (inputs := (curve.model, round(curve.shares.opaque, 1), terms)):
                 self._inputs, self._savings = inputs, _adaptive_savings(gpu, terms)
             by_busy_time, by_run_time = self._savings
         saving = by_run_time if terms.slowdown_of is SlowdownOf.RUN_TIME else by_busy_time

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from dvfsd.config.records import Mode, PolicyName
 from dvfsd.gpu.records import FULL_SPEED, Lever
+from dvfsd.sim.jobs import Step, rest
+from dvfsd.sim.kernels import KERNELS
 from dvfsd.sim.specs import H100
-from testbed.harness import control, tuned
+from testbed.harness import control, held, tuned
 from testbed.scenarios.recorded import Played
 from tests.support.policy import COARSE, COMPUTE, IDLE, MEMORY, MIXED, SIGNAL_FREE, Node, started
 
@@ -41,6 +43,15 @@ def test_a_job_that_follows_another_at_once_is_not_promised_what_that_one_was():
     assert node.run(12).estimate.prediction.high_share == pytest.approx(
         prediction(COMPUTE).high_share, rel=0.1
     )
+
+
+def test_the_promise_recovers_soon_after_a_spell_of_work_that_is_too_brief_to_measure():
+    def script(_now):
+        return [Step(KERNELS["decode"], 55.0), *[Step(KERNELS["decode"], 0.002), rest(0.098)] * 50] * 10
+
+    totals = tuned([H100], script, control(mode=Mode.OBSERVE), "0").cards[0].reported
+    saving = tuned([H100], script, control(), "0").saving(held([H100], script))
+    assert totals.predicted_low_j < saving * totals.observed_j < totals.predicted_high_j
 
 
 def test_a_larger_budget_promises_more():
