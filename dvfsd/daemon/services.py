@@ -30,9 +30,9 @@ from dvfsd.policy.power.budgets import check_power_budgets
 
 log = logging.getLogger(__name__)
 
-# Chores run this often. It is just under a second, so that they fall on the cycle at each full second, which
-# is often enough for any watchdog.
-CHORES_S = 0.95
+# Chores run this often, which is enough for the log and the watchdog. A round costs about as much CPU as a
+# cycle. It is just under two seconds, so that they do not slip to the cycle after.
+CHORES_S = 1.95
 # At a stop, the history's last write may take this long, since its disk may be busy with a job's checkpoint.
 # The wait is safe, as the GPUs are already restored, and a daemon in a pod has 20 s to stop.
 HISTORY_CLOSE_S = 10.0
@@ -67,7 +67,7 @@ class Services:
         log.info("serving metrics at %s", self._metrics.url)
 
     def do_chores(self) -> None:
-        """About once a second, log changes, feed systemd's watchdog and pass the ledger on to the history.
+        """Every two seconds, log changes, feed systemd's watchdog and pass the ledger on to the history.
 
         This runs on the loop's thread, so that the watchdog is fed only while the loop turns.
         """
