@@ -33,8 +33,19 @@ from testbed.sweeps import Program, with_gpm
 Case = Callable[[int], Row | Score]  # From a seed.
 RUNS = 12  # Each kind of case takes as many seeds as make at least this many runs.
 # These kinds are quick, and noisy beside what their mechanisms earn, so they take more.
-NOISY = ("real", "requests", "phases", "teams", "faint", "opaque slack", "mixes")
-MORE_RUNS = dict.fromkeys((*NOISY, "varied, clock", "varied, slow lock"), 60) | {"short, slow lock": 550}
+NOISY_KINDS = (
+    "real",
+    "requests",
+    "phases",
+    "teams",
+    "faint",
+    "opaque slack",
+    "mixes",
+    "varied, clock",
+    "varied, slow lock",
+)
+# Short jobs under a slow lock are judged by their overruns, which are rare, so they take the most.
+MORE_RUNS = dict.fromkeys(NOISY_KINDS, 60) | {"short, slow lock": 550}
 MANY_NODES = teams.Cluster(16, 1)  # The boldest node's error grows with their number.
 SHORT_S, LONG_S = 60.0, 1800.0
 FAINT = ("sortingNetworks", "matrixMul", "convolutionTexture")  # Their utilization.memory is near 20%.
