@@ -24,6 +24,13 @@ JOBS = (
     "transform_and_factor",
     "filter_and_embed",
     "train_with_accumulation",
+    "answer_now_and_then",
+    "transcribe_uploads",
+    "tune_behind_a_loader",
+    "denoise_behind_a_decoder",
+    "scan_columns",
+    "relax_small_grids",
+    "diffuse_then_fit",
 )
 WITH_ENERGY = {*COUNTERS, Counter.ENERGY}  # Instantaneous power is too brief a sample of work in bursts.
 GPM_COLUMNS = Row.__struct_fields__[Row.__struct_fields__.index("graphics_pct") :]

@@ -6,7 +6,9 @@ Each function builds a job with random weights and gives its next step. The job 
 import sys
 import time
 from itertools import count
+from queue import Queue
 from random import Random
+from threading import Thread
 
 import torch
 from torch import nn
@@ -174,6 +176,122 @@ def train_with_accumulation():
         optimizer.zero_grad()
 
     return step
+
+
+def answer_now_and_then():
+    """A language model answers one request at a time, with long pauses between them."""
+    generate, random = serving(depth=20), Random(0)
+
+    def step():
+        for _ in range(random.randint(30, 400)):
+            generate()
+        torch.cuda.synchronize()
+        time.sleep(random.expovariate(1 / 1.5))
+
+    return step
+
+
+def transcribe_uploads():
+    """An encoder reads recordings of uneven length as they come in."""
+    encoder, random = nn.Sequential(*(Block(1280) for _ in range(32))), Random(0)
+
+    @torch.no_grad()
+    def step():
+        for _ in range(random.randint(4, 50)):
+            encoder(torch.randn(8, 1500, 1280, **ON_GPU))
+        torch.cuda.synchronize()
+        time.sleep(random.uniform(0.2, 2.5))
+
+    return step
+
+
+def _loader(mean_s):
+    """A thread that has a batch ready about this often. The function that it gives waits for the next."""
+    batches, random = Queue(4), Random(0)
+
+    def load():
+        while True:
+            time.sleep(mean_s * random.uniform(0.7, 1.3))
+            batches.put(None)
+
+    Thread(target=load, daemon=True).start()
+    return batches.get
+
+
+def tune_behind_a_loader():
+    """A small transformer trains on one batch while the host prepares the next, which takes longer."""
+    model, wait = nn.Sequential(*(Block(1024) for _ in range(12))), _loader(0.13)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step():
+        wait()
+        model(torch.randn(32, 768, 1024, **ON_GPU)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def denoise_behind_a_decoder():
+    """A shallow network filters frames of a video while the host decodes the next ones."""
+    layers = ((nn.Conv2d(32, 32, 3, padding=1, **ON_GPU), nn.ReLU()) for _ in range(6))
+    model, wait = nn.Sequential(*(each for layer in layers for each in layer)), _loader(0.07)
+
+    @torch.no_grad()
+    def step():
+        wait()
+        model(torch.randn(8, 32, 1080, 1920, **ON_GPU)).mean()
+
+    return step
+
+
+def scan_columns():
+    """Filters and sums over the columns of a large table, at nearly the DRAM's full rate."""
+    price, quantity, discount = torch.rand(3, 1 << 29, device="cuda")
+
+    def step():
+        (price * quantity * (1 - discount) * (discount < 0.5)).sum()
+
+    return step
+
+
+def relax_small_grids():
+    """A graph of small kernels keeps the card busy, but hardly loads it."""
+    grid = torch.rand(96, 1 << 15, device="cuda")
+
+    def relax():
+        for _ in range(100):
+            grid.copy_((grid.roll(1, 1) + grid.roll(-1, 1)).mul_(0.5).cumsum(1).sin_())
+
+    relax()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        relax()
+
+    def step():
+        graph.replay()
+
+    step.relax = relax  # The graph reads its tensors, but holds no reference to them.
+    return step
+
+
+def diffuse_then_fit():
+    """A stencil runs for some seconds, and a network is then fitted to its result for about as long."""
+    grid, random = torch.rand(16384, 16384, device="cuda"), Random(0)
+    model = nn.Sequential(*(Block(4096) for _ in range(4)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+
+    def steps():
+        while True:
+            for _ in range(random.randint(1000, 3000)):
+                grid[1:-1, 1:-1] = (grid[2:, 1:-1] + grid[:-2, 1:-1] + grid[1:-1, 2:] + grid[1:-1, :-2]) / 4
+                yield
+            for _ in range(random.randint(30, 90)):
+                model(torch.randn(8, 2048, 4096, **ON_GPU)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                yield
+
+    return steps().__next__
 
 
 if __name__ == "__main__":

@@ -220,11 +220,15 @@ def _gains(path: Path) -> Gains:
 
 @cache
 def recording(
-    name: str, answer: str = "blend", host_time: float = 1.0, folder: Path = FOLDER
+    name: str,
+    answer: str = "blend",
+    host_time: float = 1.0,
+    folder: Path = FOLDER,
+    overlapping_names: tuple[str, ...] = OVERLAPPING,
 ) -> Sequence[Step]:
     """A recording as a job's steps, one for each row. `answer` is a key of `ANSWERS`."""
     path = folder / f"{name}.csv"
-    overlapping = path if name in OVERLAPPING else None
+    overlapping = path if name in overlapping_names else None
     return [
         Step(RecordedWork(row, _gains(path), copying, ANSWERS[answer], overlapping, host_time), ROW_S)
         for row, copying in zip(_rows(path), _copying(path), strict=True)

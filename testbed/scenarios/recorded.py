@@ -40,7 +40,11 @@ UNSEEN_FOLDER = Path(__file__).parents[1] / "data" / "held_out"
 UNSEEN = tuple(sorted(path.stem for path in UNSEEN_FOLDER.glob("*.csv")))
 # The mix of work in these varies widely.
 UNSEEN_VARIED = ("filter_and_embed", "generate_and_judge", "train_on_mixed_lengths", "transform_and_factor")
-UNSEEN_EVERYDAY = ("search_vectors", "train_recurrent")
+# These serve requests, with long pauses between them.
+UNSEEN_BURSTS = ("answer_now_and_then", "transcribe_uploads")
+# Their hosts prepare the next batch while the GPU works.
+UNSEEN_OVERLAPPING = ("denoise_behind_a_decoder", "tune_behind_a_loader")
+UNSEEN_EVERYDAY = ("search_vectors", "train_recurrent", *UNSEEN_OVERLAPPING)
 # With GPM and without.
 SHARE_OF_BEST = {JOB_S: {True: 0.88, False: 0.75}, HOUR_S: {True: 0.95, False: 0.85}}
 EVERYDAY_SHARE = {JOB_S: 0.75, HOUR_S: 0.88}  # With GPM, under a budget of run time.
@@ -67,9 +71,9 @@ class Played(Struct, frozen=True):
 
     def steps(self, _now: object = None) -> list[Step]:
         random = Random(f"{self.name} {self.seed}")
-        played = partial(
-            recording, self.name, self.answer, folder=UNSEEN_FOLDER if self.name in UNSEEN else FOLDER
-        )
+        played = partial(recording, self.name, self.answer)
+        if self.name in UNSEEN:
+            played = partial(played, folder=UNSEEN_FOLDER, overlapping_names=UNSEEN_OVERLAPPING)
         rows = len(played(1.0))
         start, steps = int(random.random() * rows), []
         while (done := len(steps)) < round(self.duration_s / ROW_S):
