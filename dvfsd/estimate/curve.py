@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.clock_gap import MAX_GAP
 from dvfsd.estimate.model import Model
-from dvfsd.estimate.records import BaselineSource
+from dvfsd.estimate.records import BaselineSource, Doubt
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.estimate.throttles import Heat
 from dvfsd.sampler.records import Amounts
@@ -53,12 +53,23 @@ class Impact(Struct, frozen=True):
     error: float = 0.0  # The part of its standard error that more time under the cap would shrink.
     margin: float = 0.0  # How far the upper estimate of what the counters show lies above `slowdown`.
     hidden: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
+    assumed: float = 0.0  # The part of `slowdown` that comes from taking opaque time to follow the clock.
+    unresolved: float = 0.0  # What a clock gap may still add to `slowdown`.
     overlap: float = 0.0  # The share of the extra busy time that adds no run time.
     overlap_error: float = 0.0  # The standard error of `overlap`.
 
     @property
     def least_overlap(self) -> float:
         return max(self.overlap - STANDARD_ERRORS * self.overlap_error, 0.0)
+
+    @property
+    def most_overlap(self) -> float:
+        return min(self.overlap + STANDARD_ERRORS * self.overlap_error, 1.0)
+
+    @property
+    def doubt(self) -> Doubt:
+        """What the counters' blind spots leave open about `slowdown`. It leaves out their noise."""
+        return Doubt(self.assumed, min(self.hidden + self.unresolved, max(self.worst - self.slowdown, 0.0)))
 
 
 class Curve:
@@ -175,7 +186,8 @@ class Curve:
         slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + unresolved
         # No work slows more than the true clock does, and that is at most `MAX_GAP` below the reported one.
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
-        impact = Impact(slowest, likeliest, error, margin, hidden)
+        assumed = min(self.shares.opaque * max(bound, 0.0), likeliest)
+        impact = Impact(slowest, likeliest, error, margin, hidden, assumed, unresolved)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)

@@ -11,10 +11,12 @@ expected of the card's model.
 import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dvfsd.config.records import SlowdownOf, WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
-from dvfsd.estimate.records import BaselineSource, Effect, Subject
+from dvfsd.estimate.records import BaselineSource, Doubt, Effect, Subject
 from dvfsd.estimate.revisions import Revisions
 from dvfsd.estimate.server_baseline import ServedPoll
 from dvfsd.sampler.records import Observation
@@ -96,7 +98,7 @@ class Effects:
         ratio = used_j / max(used_j + cost.saved_j, used_j / 2) if used_j else 1.0
         # A server whose requests come whatever its speed runs no longer for its delay.
         overlap = 1.0 if poll.served else curve.at(poll.cap_mhz).overlap
-        return Effect(slowdown, ratio, curve.source, overlap)
+        return Effect(slowdown, ratio, curve.source, overlap, *_doubts(curve, poll))
 
 
 def _saved_j(curve: Curve, cap_mhz: int | None, seconds: float, busy: float) -> float:
@@ -105,20 +107,43 @@ def _saved_j(curve: Curve, cap_mhz: int | None, seconds: float, busy: float) -> 
 
 def _cost(curve: Curve, poll: Poll) -> Cost:
     """The delay and the saving of one poll, against the same work with no cap."""
-    capped, base, impact = curve.watts(poll.cap_mhz), curve.watts(curve.baseline_mhz), curve.at(poll.cap_mhz)
+    impact = curve.at(poll.cap_mhz)
     slowdown = max(impact.slowdown, poll.job_slowdown)
     if curve.baseline_mhz and curve.baseline_mhz < (poll.cap_mhz or math.inf):
         # A card that has cooled under a cap runs faster, and draws more, than its baseline for a while.
         # Its slowdown is then negative, and is limited so that it counts as at most twice as fast.
         faster = curve.model.time.slowdown(curve.baseline_mhz, poll.cap_mhz, curve.amounts).mean
         slowdown = min(max(faster, -1 / 2), 0.0)
+    return _cost_if(curve, poll, slowdown, impact.overlap)
+
+
+def _doubts(curve: Curve, poll: Poll) -> tuple[Doubt, Doubt]:
+    """What the counters leave open about the delay and the saving of each second of this poll."""
+    impact, second = curve.at(poll.cap_mhz), poll._replace(seconds=1.0)
+    below, above = impact.doubt
+    if not (below or above or impact.overlap_error):
+        return Doubt(), Doubt()
+
+    def outcome(slowdown: float, overlap: float) -> Cost:
+        """The cost, with its delay in the budget's measure. A budget of busy time has no overlap."""
+        delay_s, saved_j = _cost_if(curve, second, slowdown, overlap)
+        return Cost(delay_s * (1 - overlap), saved_j)
+
+    likely = outcome(impact.slowdown, impact.overlap)
+    best = outcome(impact.slowdown - below, impact.most_overlap).plus(likely, -1)
+    worst = outcome(impact.slowdown + above, impact.least_overlap).plus(likely, -1)
+    return Doubt(-best.delay_s, worst.delay_s), Doubt(-worst.saved_j, best.saved_j)
+
+
+def _cost_if(curve: Curve, poll: Poll, slowdown: float, overlap: float) -> Cost:
+    capped, base = curve.watts(poll.cap_mhz), curve.watts(curve.baseline_mhz)
     # `work` is the busy share that it would take with no cap.
     busy, work = poll.busy, poll.busy / (1 + slowdown)
     if poll.served:
         baseline_w = poll.served.baseline_w(curve, busy, slowdown)
     else:
         # With no cap, the GPU would have idled through the delay that overlaps the host's work.
-        baseline_w = work * base.busy + (1 - busy + impact.overlap * (busy - work)) * base.idle
+        baseline_w = work * base.busy + (1 - busy + overlap * (busy - work)) * base.idle
     saved_w = baseline_w - busy * capped.busy - (1 - busy) * capped.idle
     return Cost((busy - work) * poll.seconds, saved_w * poll.seconds)
 
@@ -136,8 +161,14 @@ def with_limit(effect: Effect, limited: Observation, work_class: WorkClass, subj
     while free_mhz > held_mhz:
         power, time = expected_ratios(subject.profile, work_class, free_mhz, held_mhz)
         if limit_w / power <= card.default_power_limit_w:
-            return Effect(
-                (1 + effect.slowdown) * time - 1, effect.energy_ratio * power * time, BaselineSource.PROFILE
+            slowdown, energy_ratio = (1 + effect.slowdown) * time - 1, effect.energy_ratio * power * time
+            # The overlap was measured for the cap's delay alone, so none is claimed.
+            return replace(
+                effect,
+                slowdown=slowdown,
+                energy_ratio=energy_ratio,
+                source=BaselineSource.PROFILE,
+                overlap=0.0,
             )
         free_mhz /= CLOCK_STEP
     return effect

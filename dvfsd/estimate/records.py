@@ -6,7 +6,7 @@ profile holds the curves expected of the card's model, and a lever is the driver
 
 import math
 from enum import Enum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -60,6 +60,13 @@ class Load(Struct, frozen=True):
     engines: int = 1  # As many as its page shows queues.
 
 
+class Doubt(NamedTuple):
+    """How far below and above an estimate the truth may lie, for want of a counter that would show it."""
+
+    below: float = 0.0
+    above: float = 0.0
+
+
 class Effect(Struct, frozen=True):
     """What the setting in force is estimated to do to the work, against no cap."""
 
@@ -68,3 +75,6 @@ class Effect(Struct, frozen=True):
     source: BaselineSource = BaselineSource.REFERENCE
     # The share of the extra busy time that overlaps the host's work, and so adds no run time.
     overlap: float = 0.0
+    # In seconds of delay a second, of busy time or of run time as the budget is.
+    delay_doubt: Doubt = Doubt()
+    saving_doubt_w: Doubt = Doubt()

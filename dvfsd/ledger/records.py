@@ -16,6 +16,7 @@ from msgspec.structs import astuple
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.jobs.records import Job
+from dvfsd.ledger.ranges import Ranged
 
 
 class Slowdown(Struct, frozen=True, gc=False):
@@ -27,6 +28,9 @@ class Slowdown(Struct, frozen=True, gc=False):
     seconds: float
     tuned_s: float
     delay_s: float
+    # How far below and above delay_s the truth may lie.
+    below_s: float = 0.0
+    above_s: float = 0.0
 
     @property
     def uncapped_s(self) -> float:
@@ -40,6 +44,15 @@ class Slowdown(Struct, frozen=True, gc=False):
     def tuned_ratio(self) -> float | None:
         uncapped_s = self.tuned_s - self.delay_s
         return self.delay_s / uncapped_s if uncapped_s > 0 else None
+
+    @property
+    def delay_ends_s(self) -> tuple[float, float]:
+        return max(self.delay_s - self.below_s, 0.0), self.delay_s + self.above_s
+
+    def ranged(self, *, tuned: bool = False) -> Ranged | None:
+        """`ratio` or `tuned_ratio`, with its range."""
+        seconds, delays_s = self.tuned_s if tuned else self.seconds, (self.delay_s, *self.delay_ends_s)
+        return Ranged(*(each / (seconds - each) for each in delays_s)) if seconds > max(delays_s) else None
 
 
 class Totals(Struct, frozen=True):
@@ -79,6 +92,14 @@ class Totals(Struct, frozen=True):
     # beyond predicted_likely_j.
     held_idle_j: float = 0.0
     predicted_deep_idle_j: float = 0.0
+    # How far below and above an estimate the truth may lie, where no counter shows it. The three estimates
+    # are the delay of the work whose budget was of busy time, run_delay_s, and saved_j.
+    delay_below_s: float = 0.0
+    delay_above_s: float = 0.0
+    run_delay_below_s: float = 0.0
+    run_delay_above_s: float = 0.0
+    saved_below_j: float = 0.0
+    saved_above_j: float = 0.0
 
     @property
     def saved_j(self) -> float:
@@ -109,15 +130,29 @@ class Totals(Struct, frozen=True):
         baseline_j = self.tuned_j + self.saved_j
         return self.saved_j / baseline_j if self.tuned_j > 0 and baseline_j > 0 else None
 
+    @property
+    def saved_ends_j(self) -> tuple[float, float]:
+        return self.saved_j - self.saved_below_j, self.saved_j + self.saved_above_j
+
+    def ranged_saving(self, *, tuned: bool = False) -> Ranged | None:
+        """The saving as a share of the baseline of all work, or of the tuned work, with its range."""
+        used_j, saved_j = self.tuned_j if tuned else self.energy_j, (self.saved_j, *self.saved_ends_j)
+        known = used_j > 0 and used_j + min(saved_j) > 0
+        return Ranged(*(each / (used_j + each) for each in saved_j)) if known else None
+
     def slowdown_in(self, measure: SlowdownOf) -> Slowdown:
         """The work in this measure. That in busy time is what is left once that in run time is taken out."""
         if measure is SlowdownOf.RUN_TIME:
-            return Slowdown(self.run_s, self.tuned_run_s, self.run_delay_s)
+            return Slowdown(
+                self.run_s, self.tuned_run_s, self.run_delay_s, self.run_delay_below_s, self.run_delay_above_s
+            )
         tuned_s = self.tuned_busy_s - self.tuned_run_busy_s
         delay_s = self.delay_s - self.run_delay_s - self.hidden_delay_s
         if self.run_busy_s and (tuned_s <= 0 or delay_s < 0):  # All that is left of the delay is rounding.
             delay_s = 0.0
-        return Slowdown(self.busy_s - self.run_busy_s, tuned_s, delay_s)
+        return Slowdown(
+            self.busy_s - self.run_busy_s, tuned_s, delay_s, self.delay_below_s, self.delay_above_s
+        )
 
 
 class Answers(Struct, frozen=True):

@@ -98,11 +98,10 @@ def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:
 def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The lower estimate of a cap's slowdown, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
-    overlap = min(impact.overlap + STANDARD_ERRORS * impact.overlap_error, 1.0)
     # A probe is a short trial of a cap, and a noisy one may show more slowdown than the cap can cause. Only
     # caps with a low enough lower estimate are probed again, so this is held to the worst case.
     lowest = min(impact.slowdown - STANDARD_ERRORS * impact.error, impact.worst)
-    return lowest * (1 - overlap) * busy_share_of_measure(curve)
+    return lowest * (1 - impact.most_overlap) * busy_share_of_measure(curve)
 
 
 def upper_slowdown(curve: Curve, cap_mhz: int | None) -> float:

@@ -20,7 +20,7 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
 from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import SPIN
-from dvfsd.sim.recorded import DECODE_32, FOLDER, RECORDINGS, ROW_S, looped, recording
+from dvfsd.sim.recorded import DECODE_32, RECORDINGS, ROW_S, looped, recording
 from dvfsd.sim.specs import H100
 from dvfsd.sim.work import Activity, Work
 from testbed.figures import POINT, TARGET_BUDGET, Figure, Row, at_least, at_most, counters, percent, points

@@ -1,0 +1,32 @@
+"""An estimated saving or slowdown, with the range in which the counters leave it open.
+
+A card's counters have blind spots, such as work that shows no progress. The likeliest figure then rests on an
+assumption, so people are shown the range in its place. The range does not cover ordinary noise.
+"""
+
+from typing import NamedTuple
+
+# A figure is known if neither end of its range is further from it than this. It is the point by which a job
+# may pass its budget.
+MAX_DOUBT = 0.01
+
+
+class Ranged(NamedTuple):
+    """A share, and the least and the most that it may be."""
+
+    likely: float
+    low: float
+    high: float
+
+    @property
+    def is_known(self) -> bool:
+        return max(self.likely - self.low, self.high - self.likely) <= MAX_DOUBT
+
+    @property
+    def words(self) -> str:
+        return f"{self.likely:.1%}" if self.is_known else f"{self.low:.1%} to {self.high:.1%}"
+
+    def around(self, likely: float) -> "Ranged":
+        """A range as wide as this one, for another slowdown."""
+        shift = likely - self.likely
+        return Ranged(likely, max(self.low + shift, 0.0), self.high + shift)
