@@ -27,12 +27,14 @@ def _point_by_work_alone(row: Row, amounts: Amounts) -> Point:
 
 
 MECHANISMS = {
-    "bytes check cycles": Mechanism("real", ESTIMATE + "time_model.TimeModel._clock_gap", lambda *_: Gap()),
+    "bytes check cycles": Mechanism(
+        "slow lock", ESTIMATE + "time_model.TimeModel._clock_gap", lambda *_: Gap()
+    ),
     "pipes": Mechanism("varied, slow lock", ESTIMATE + "time_model.TimeModel._by_pipes", None),
     "tilt": Mechanism("varied, clock", ESTIMATE + "response.TILT_SD", 1e-9),
     "spared references": Mechanism("varied, slow lock", ESTIMATE + "rows.SPARED_REFERENCES", 0),
     "unresolved gap": Mechanism("slow lock", ESTIMATE + "clock_gap.SEEN_GAP", 0.0),
-    "power swings": Mechanism("requests", ESTIMATE + "power_model.SKEW_S", 0.0),
+    "power swings": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
     "idle noise": Mechanism("bursts", ESTIMATE + "time_model._point", _point_by_work_alone),
     "limit follows clock": Mechanism("faint", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
     "paired test": Mechanism("teams", TEAMS + "loads.MIN_STANDARD_ERRORS", 0.0),
@@ -50,16 +52,16 @@ MECHANISMS = {
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("accumulating nodes", "dvfsd.sampler.work.STEADY_POLLS", inf),
     "slow accounts": Mechanism("fleet", TEAMS + "nodes.HORIZON_S", HORIZON_S),
-    "floating-point witness": Mechanism("caches", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
+    "floating-point witness": Mechanism("other cards", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light", ESTIMATE + "curve.FULL_LOAD", 1e-9),
-    "saturation": Mechanism("caches", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
+    "saturation": Mechanism("saturated", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
     "kinds": Mechanism("phases", ESTIMATE + "followed.FollowedKind.follows", lambda *_: True),
     "mixed windows": Mechanism("phases", ESTIMATE + "followed.PHASED_SHARE", inf),
     "hard phases": Mechanism("phases", LAW + "keep.HARD_PHASE", inf),
     "easy phases": Mechanism("phases", LAW + "keep.EASY_WINDOWS", inf),
     "throttled polls": Mechanism("mixes", "dvfsd.sampler.work.THROTTLE_DEPTH", inf),
     "test for change": Mechanism("changes", ESTIMATE + "change.ROW_COUNTS", ()),
-    "heat": Mechanism("throttled", ESTIMATE + "throttles.MIN_HOT_BUSY_SHARE", inf),
+    "heat": Mechanism("hot cards", ESTIMATE + "throttles.MIN_HOT_BUSY_SHARE", inf),
     "overlap": Mechanism("run time", ESTIMATE + "progress_model.ProgressModel.overlap", lambda *_: NOTHING),
     "longer references": Mechanism("slack", TEAMS + "team.UNEQUAL_WINDOWS", 0),
     "cheap caps": Mechanism("slack", TEAMS + "team.CHEAP", -inf),
