@@ -92,6 +92,19 @@ def _if_run_time(totals: Totals, measure: SlowdownOf, seconds: float) -> float |
     return seconds if totals.run_s or measure is SlowdownOf.RUN_TIME else None
 
 
+def _delay_doubts(gpu: GpuSnapshot) -> Series:
+    for measure in SlowdownOf:
+        if (work := gpu.totals.slowdown_in(measure)).tuned_s > 0:
+            yield {"slowdown_of": measure.value, "side": "below"}, work.below_s
+            yield {"slowdown_of": measure.value, "side": "above"}, work.above_s
+
+
+def _saving_doubts(gpu: GpuSnapshot) -> Series:
+    if gpu.totals.tuned_j:
+        yield {"side": "below"}, gpu.totals.saved_below_j
+        yield {"side": "above"}, gpu.totals.saved_above_j
+
+
 def _throttles(seen: Observation) -> Series:
     if seen.throttles is None:
         return []
@@ -167,6 +180,16 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
         "dvfsd_gpu_run_time_delay_seconds_total",
         "Estimated run time that caps added to the work whose budget is of run time.",
         lambda gpu: _if_run_time(gpu.totals, gpu.terms.slowdown_of, gpu.totals.run_delay_s),
+    ),
+    Metric(
+        "dvfsd_gpu_delay_doubt_seconds_total",
+        "How far below and above the estimated delay the truth may lie, where no counter shows it.",
+        _delay_doubts,
+    ),
+    Metric(
+        "dvfsd_gpu_saving_doubt_joules_total",
+        "How far below and above the estimated saving the truth may lie, where no counter shows it.",
+        _saving_doubts,
     ),
     Metric(
         "dvfsd_gpu_host_delay_joules_total",

@@ -49,6 +49,7 @@ def job_record(
     Joules and seconds add up across a job's nodes, but the slowdown ratio is this node's alone.
     """
     totals = job.totals if job else Totals()
+    slowdown, (low_j, high_j) = totals.slowdown_in(totals.slowdown_of).ranged(), totals.saved_ends_j
     return {
         "format": FORMAT,
         "job_id": job_id,
@@ -77,6 +78,11 @@ def job_record(
         "run_time_delay_seconds": totals.run_delay_s,
         "run_time_busy_seconds": totals.run_busy_s,
         "hidden_delay_seconds": totals.hidden_delay_s,
+        # The ranges in which the counters leave the slowdown and the saving open.
+        "slowdown_low_ratio": slowdown.low if slowdown else totals.slowdown,
+        "slowdown_high_ratio": slowdown.high if slowdown else totals.slowdown,
+        "energy_saved_low_joules": low_j,
+        "energy_saved_high_joules": high_j,
     }
 
 

@@ -23,8 +23,9 @@ class Ranged(NamedTuple):
         return max(self.likely - self.low, self.high - self.likely) <= MAX_DOUBT
 
     @property
-    def words(self) -> str:
-        return f"{self.likely:.1%}" if self.is_known else f"{self.low:.1%} to {self.high:.1%}"
+    def shown(self) -> tuple[float, ...]:
+        """The figure if it is known, and otherwise the two ends."""
+        return (self.likely,) if self.is_known else (self.low, self.high)
 
     def around(self, likely: float) -> "Ranged":
         """A range as wide as this one, for another slowdown."""

@@ -9,15 +9,20 @@ import math
 from collections.abc import Iterator
 
 from dvfsd.config.records import SlowdownOf
+from dvfsd.ledger.ranges import MAX_DOUBT
 from dvfsd.report.figures import JUDGED_BUSY_S, Row
 from dvfsd.report.outlook import ENOUGH_HOURS, PROVISIONAL_BUSY_S, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
 from dvfsd.report.records import Report
 from dvfsd.report.store import BUDGET_TOLERANCE
-from dvfsd.report.wording import duration, kwh, percent, which_work, worth_of
+from dvfsd.report.wording import duration, kwh, percent, ranged, saved_kwh, slowdown, which_work, worth_of
 
 BASELINE = (
     "The baseline is the energy that the same work would have used had dvfsd left the clocks alone. "
     "It cannot be metered, so dvfsd estimates it. The saving is the baseline less the energy used."
+)
+RANGES = (
+    "An estimate is given as a range where the cards' counters cannot show how much a cap slowed the work. "
+    "Money, CO2 and the time added follow the likeliest figure."
 )
 
 # A saving is only estimated to within a point or two, so a smaller shortfall does not refute a prediction.
@@ -36,12 +41,9 @@ def summary(report: Report) -> str:
     """The whole report in one sentence."""
     total = report.total
     opening = "In this simulation, dvfsd" if report.simulated else "dvfsd"
-    if total.capped_seconds and (saved_j := total.estimated_saved_joules) is not None:
-        saving = total.estimated_tuned_saved_ratio or 0.0
+    if total.capped_seconds and total.estimated_saved_joules is not None:
         return (
-            f"{opening} {'saved' if saved_j >= 0 else 'cost'} an estimated {kwh(abs(saved_j))} kWh: the work "
-            f"that it tuned used {percent(abs(saving))} {'less' if saving >= 0 else 'more'} energy and took "
-            f"{_more_time(total)}, and that work used "
+            f"{opening} {_less_energy(total)} and took {_more_time(total)}, and that work used "
             f"{percent(total.tuned_energy_ratio)} of the GPUs' energy."
         )
     if total.capped_seconds:
@@ -55,26 +57,37 @@ def summary(report: Report) -> str:
     return f"{opening} set no cap, so nothing was saved and nothing was slowed."
 
 
+def _less_energy(total: Row) -> str:
+    saved_j, saving = total.totals.saved_j, total.totals.ranged_saving(tuned=True)
+    if saving and not saving.is_known:
+        verb, amount, share = "saved", saved_kwh(total), f"{ranged(saving)} less"
+    else:
+        verb, amount = "saved" if saved_j >= 0 else "cost", kwh(abs(saved_j))
+        share = f"{percent(abs(saving.likely) if saving else 0.0)} {'less' if saved_j >= 0 else 'more'}"
+    return f"{verb} an estimated {amount} kWh: the work that it tuned used {share} energy"
+
+
 def _more_time(total: Row) -> str:
     """The tuned work's slowdown in words, such as "2.9% more busy time".
 
     Work with no budget can take that figure past every budget, so the words say if there was any.
     """
     main, *others = total.measures
-    text = f"{percent(total.ratios(main).tuned_slowdown or 0.0)} more {main.words}"
+    share = total.ranged_slowdown(main, tuned=True)
+    text = f"{ranged(share) if share else percent(0.0)} more {main.words}"
     asides = []
     if main is SlowdownOf.BUSY_TIME and (budgeted := total.budgeted):
         # Some work had no budget. If the tuned time is all accounted for, that was only observed work.
         if not math.isclose(
             budgeted.tuned_s + total.tuned_run_time_busy_seconds, total.tuned_busy_seconds or 0
         ):
-            share = percent(budgeted.tuned_ratio)
-            asides.append(f"{share} where it had a budget, but some had none, as under a latency target")
+            its = ranged(budgeted.ranged())
+            asides.append(f"{its} where it had a budget, but some had none, as under a latency target")
     elif total.lacks_budget(main):
         asides.append("some or all of it had no budget, as under a latency target")
     for measure in others:
-        share = percent(total.ratios(measure).tuned_slowdown)
-        asides.append(f"or {share} more {measure.words}, for the work {which_work(total, measure)}")
+        its = slowdown(total, measure, tuned=True)
+        asides.append(f"or {its} more {measure.words}, for the work {which_work(total, measure)}")
     return f"{text} ({'; '.join(asides)})" if asides else text
 
 
@@ -105,6 +118,8 @@ def notes(report: Report) -> Iterator[str]:
         yield f"This is one of {len(others) + 1:,} runs with that id. For another, give --job {names}."
     if total.capped_seconds and not rates.net_of_host:
         yield f"The host's power is not set{where} (host_watts_per_gpu), so the saving is of the GPUs alone."
+    if any(map(_has_range, (total, *report.jobs.most_slowed))):
+        yield RANGES
     if total.estimated_saved_from_profile_joules:
         yield (
             f"{kwh(total.estimated_saved_from_profile_joules)} kWh of the saving is modelled from a profile, "
@@ -117,6 +132,11 @@ def notes(report: Report) -> Iterator[str]:
         yield f"Set price_per_kwh and co2_grams_per_kwh{where} to see money and CO2."
 
 
+def _has_range(row: Row) -> bool:
+    slowdowns = (row.ranged_slowdown(measure, tuned=True) for measure in row.measures)
+    return any(each and not each.is_known for each in (row.totals.ranged_saving(tuned=True), *slowdowns))
+
+
 def _job_answer(report: Report) -> list[str]:
     total = report.total
     if not total.capped_seconds:
@@ -124,14 +144,16 @@ def _job_answer(report: Report) -> list[str]:
     details = [f"Its GPUs were capped for {total.capped_seconds / total.gpu_seconds:.0%} of its time."]
     if limited := any(cap.cause == "power_budget" for cap in report.caps):
         details.append("A power budget limited them, and that outranks the slowdown budget.")
-    if not total.estimated_delay_seconds:
+    share = total.ranged_slowdown(total.slowdown_of)
+    if not total.estimated_delay_seconds and (not share or share.is_known):
         return [
             "Perhaps, but dvfsd cannot say by how much." if limited else "Not that dvfsd could measure.",
             *details,
         ]
     first, *others = (_against_budget(report, measure) for measure in total.measures)
     other_part = [f"A part of it had the other measure, and was slowed {each}." for each in others]
-    return [f"Yes, {first}.", *other_part, *details]
+    surely = not share or share.is_known or share.low > MAX_DOUBT
+    return [f"{'Yes' if surely else 'Perhaps'}, {first}.", *other_part, *details]
 
 
 def _against_budget(report: Report, measure: SlowdownOf) -> str:
@@ -143,13 +165,15 @@ def _against_budget(report: Report, measure: SlowdownOf) -> str:
     else:
         terms = "its budget was unlimited"
     where = " on its slowest node" if report.fleet and report.fleet.node_count > 1 else ""
-    return f"by an estimated {percent(ratios.slowdown)} of its {measure.words}{where}; {terms}"
+    return f"by an estimated {slowdown(report.total, measure)} of its {measure.words}{where}; {terms}"
 
 
 def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
     saving = total.estimated_tuned_saved_ratio
     low, high = outcome.predicted_low_ratio, outcome.predicted_high_ratio
-    saved = f"Saved: an estimated {percent(saving)} on the work that was tuned."
+    saved = (
+        f"Saved: an estimated {ranged(total.totals.ranged_saving(tuned=True))} on the work that was tuned."
+    )
     if low is None or high is None:
         unknown = "There is no prediction to compare with, since no work ran in mode observe."
         return [unknown] if saving is None else [unknown, saved]

@@ -19,7 +19,8 @@ from msgspec.structs import astuple
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
-from dvfsd.ledger.records import Slowdown
+from dvfsd.ledger.ranges import Ranged
+from dvfsd.ledger.records import Slowdown, Totals
 from dvfsd.ledger.store import Usage
 
 JOULES_PER_KWH = 3.6e6
@@ -39,9 +40,11 @@ class Sums(Usage, frozen=True, gc=False):
     saved_cost: float = 0.0
     co2_g: float = 0.0
     saved_co2_g: float = 0.0
-    # The last four are known only for whole nodes, and are zero in any other row.
+    # The last six are known only for whole nodes, and are zero in any other row.
     budgeted_tuned_s: float = 0.0  # The tuned busy time that had a finite budget of busy time.
     budgeted_delay_s: float = 0.0  # The estimated part of that which caps added.
+    budgeted_below_s: float = 0.0  # How far below and above that the truth may lie.
+    budgeted_above_s: float = 0.0
     target_observed_j: float = 0.0  # The part of observed_j that went to servers with a latency target.
     predicted_target_j: float = 0.0  # Their likely saving.
 
@@ -116,13 +119,23 @@ class Row(Struct, gc=False):
     # The observed energy of GPUs that a process held idle, and what deep idle might add to the likely saving.
     held_idle_energy_joules: Amount | None = None
     predicted_deep_idle_saving_joules: Amount | None = None
+    # How far below and above an estimate the truth may lie, where no counter shows it. The first two are of
+    # the work whose budget was of busy time.
+    estimated_delay_below_seconds: Amount = 0.0
+    estimated_delay_above_seconds: Amount = 0.0
+    estimated_run_time_delay_below_seconds: Amount = 0.0
+    estimated_run_time_delay_above_seconds: Amount = 0.0
+    estimated_saved_below_joules: Amount | None = None
+    estimated_saved_above_joules: Amount | None = None
     # Only a job that Slurm's prolog announced has these. They tell apart runs that have the same job id.
     cluster: str | None = None
     start_time: Amount | None = None
-    # These are the last four fields of Sums. Only the row of a node, or the total of whole nodes, has them,
+    # These are the last six fields of Sums. Only the row of a node, or the total of whole nodes, has them,
     # and only if there was such work.
     budgeted_tuned_busy_seconds: Amount | UnsetType = UNSET
     estimated_budgeted_delay_seconds: Amount | UnsetType = UNSET
+    estimated_budgeted_delay_below_seconds: Amount | UnsetType = UNSET
+    estimated_budgeted_delay_above_seconds: Amount | UnsetType = UNSET
     latency_target_observed_joules: Amount | UnsetType = UNSET
     predicted_latency_target_saving_joules: Amount | UnsetType = UNSET
     # Only a server's row has these. Being unset keeps them out of other reports. A request or token is judged
@@ -156,6 +169,17 @@ class Row(Struct, gc=False):
             self.estimated_other_slowdown_ratio, self.estimated_other_tuned_slowdown_ratio = ratios[:2]
             self.other_slowdown_budget_ratio = ratios.budget
 
+    @property
+    def totals(self) -> Totals:
+        names = FIELD_OF_SUM.keys() & Totals.__struct_fields__
+        return Totals(**{name: getattr(self, FIELD_OF_SUM[name]) or 0.0 for name in names})
+
+    def ranged_slowdown(self, measure: SlowdownOf, *, tuned: bool = False) -> Ranged | None:
+        """A slowdown with its range. A job has its slowest node's figure, and its nodes' mean doubt."""
+        ratios, ranged = self.ratios(measure), self.totals.slowdown_in(measure).ranged(tuned=tuned)
+        likely = ratios.tuned_slowdown if tuned else ratios.slowdown
+        return None if likely is None else (ranged or Ranged(likely, likely, likely)).around(likely)
+
     def forecast(self, measure: SlowdownOf) -> float | None:
         """The likely saving under a budget in this measure, as a share of `compared_energy_joules`."""
         if not self.compared_energy_joules:
@@ -177,7 +201,13 @@ class Row(Struct, gc=False):
         if not (self.budgeted_tuned_busy_seconds and self.lacks_budget(SlowdownOf.BUSY_TIME)):
             return None
         tuned_s = self.budgeted_tuned_busy_seconds
-        return Slowdown(tuned_s, tuned_s, self.estimated_budgeted_delay_seconds or 0.0)
+        return Slowdown(
+            tuned_s,
+            tuned_s,
+            self.estimated_budgeted_delay_seconds or 0.0,
+            self.estimated_budgeted_delay_below_seconds or 0.0,
+            self.estimated_budgeted_delay_above_seconds or 0.0,
+        )
 
     @property
     def measures(self) -> list[SlowdownOf]:
@@ -217,6 +247,12 @@ FIELD_OF_SUM = {
     "run_delay_s": "estimated_run_time_delay_seconds",
     "hidden_delay_s": "estimated_hidden_delay_seconds",
     "allowed_run_delay_s": "allowed_run_time_delay_seconds",
+    "delay_below_s": "estimated_delay_below_seconds",
+    "delay_above_s": "estimated_delay_above_seconds",
+    "run_delay_below_s": "estimated_run_time_delay_below_seconds",
+    "run_delay_above_s": "estimated_run_time_delay_above_seconds",
+    "saved_below_j": "estimated_saved_below_joules",
+    "saved_above_j": "estimated_saved_above_joules",
     "cost": "cost",
     "saved_cost": "estimated_saved_cost",
     "co2_g": "co2_grams",
@@ -226,6 +262,8 @@ FIELD_OF_SUM = {
 NODE_FIELD_OF_SUM = {
     "budgeted_tuned_s": "budgeted_tuned_busy_seconds",
     "budgeted_delay_s": "estimated_budgeted_delay_seconds",
+    "budgeted_below_s": "estimated_budgeted_delay_below_seconds",
+    "budgeted_above_s": "estimated_budgeted_delay_above_seconds",
     "target_observed_j": "latency_target_observed_joules",
     "predicted_target_j": "predicted_latency_target_saving_joules",
 }
@@ -261,6 +299,8 @@ def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
     """The row for these sums, with None for what is not known. It must be quick enough for a million jobs."""
     row = Row(key, label, sums.seconds, sums.busy_s, sums.capped_s)
     row.estimated_delay_seconds = sums.delay_s
+    row.estimated_delay_below_seconds = sums.delay_below_s
+    row.estimated_delay_above_seconds = sums.delay_above_s
     row.observed_busy_seconds = sums.observed_busy_s
     row.tuned_busy_seconds = sums.tuned_busy_s
     row.no_signal_seconds = sums.no_signal_s
@@ -284,6 +324,8 @@ def make_row(key: str, label: str, sums: Sums, rates: Rates) -> Row:
     if sums.budgeted_tuned_s > 0:
         row.budgeted_tuned_busy_seconds = sums.budgeted_tuned_s
         row.estimated_budgeted_delay_seconds = sums.budgeted_delay_s
+        row.estimated_budgeted_delay_below_seconds = sums.budgeted_below_s
+        row.estimated_budgeted_delay_above_seconds = sums.budgeted_above_s
     if sums.target_observed_j > 0:
         row.latency_target_observed_joules = sums.target_observed_j
         row.predicted_latency_target_saving_joules = sums.predicted_target_j
@@ -328,6 +370,8 @@ def _add_run_time(row: Row, sums: Sums) -> None:
     row.run_time_busy_seconds = sums.run_busy_s
     row.tuned_run_time_busy_seconds = sums.tuned_run_busy_s
     row.estimated_run_time_delay_seconds = sums.run_delay_s
+    row.estimated_run_time_delay_below_seconds = sums.run_delay_below_s
+    row.estimated_run_time_delay_above_seconds = sums.run_delay_above_s
     row.estimated_hidden_delay_seconds = sums.hidden_delay_s
     allowed_s = sums.allowed_run_delay_s
     row.allowed_run_time_delay_seconds = allowed_s if allowed_s < math.inf else None
@@ -338,6 +382,8 @@ def _add_energy(row: Row, sums: Sums, rates: Rates) -> None:
     row.estimated_baseline_joules = sums.baseline_j
     row.estimated_saved_joules = saved_j = sums.saved_j
     row.estimated_saved_ratio = saved_j / sums.baseline_j
+    row.estimated_saved_below_joules = sums.saved_below_j
+    row.estimated_saved_above_joules = sums.saved_above_j
     row.estimated_saved_from_profile_joules = sums.profile_saved_j
     row.tuned_energy_joules = sums.tuned_j
     row.tuned_energy_ratio = sums.tuned_j / sums.energy_j

@@ -42,6 +42,8 @@ _SLOWDOWN_SUMS = (
     "delay_s",
     "run_delay_s",
     "hidden_delay_s",
+    "delay_below_s",
+    "delay_above_s",
 )
 _IN_SPAN = "hour >= :since AND hour < :until"
 _RAN_IN_SPAN = f"EXISTS (SELECT 1 FROM usage WHERE usage.job = jobs.job AND {_IN_SPAN})"
@@ -149,7 +151,12 @@ class HistoryReader:
             )
             total = Usage(**dict(zip(_SLOWDOWN_SUMS, found.fetchone(), strict=True)))
         work = total.slowdown_in(SlowdownOf.BUSY_TIME)
-        return {"budgeted_tuned_s": max(work.tuned_s, 0.0), "budgeted_delay_s": max(work.delay_s, 0.0)}
+        return {
+            "budgeted_tuned_s": max(work.tuned_s, 0.0),
+            "budgeted_delay_s": max(work.delay_s, 0.0),
+            "budgeted_below_s": work.below_s,
+            "budgeted_above_s": work.above_s,
+        }
 
     def _target_sums(self) -> dict[str, float]:
         """The observed energy of servers with a latency target, and its likely saving.

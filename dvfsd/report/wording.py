@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf
+from dvfsd.ledger.ranges import Ranged
 from dvfsd.ledger.records import Slowdown
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.groupings import By
@@ -66,6 +67,28 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def ranged(share: Ranged | None) -> str:
+    """An estimate, or its range if the counters leave it open."""
+    return " to ".join(map(percent, share.shown)) if share else "-"
+
+
+def saving(row: Row, *, tuned: bool = False) -> str:
+    return ranged(row.totals.ranged_saving(tuned=tuned))
+
+
+def slowdown(row: Row, measure: SlowdownOf, *, tuned: bool = False) -> str:
+    return ranged(row.ranged_slowdown(measure, tuned=tuned))
+
+
+def saved_kwh(row: Row, less_j: float = 0.0) -> str:
+    """The energy saved, which is a range whenever the tuned work's saving is."""
+    if row.estimated_saved_joules is None:
+        return "-"
+    share = row.totals.ranged_saving(tuned=True)
+    shown_j = row.totals.saved_ends_j if share and not share.is_known else (row.estimated_saved_joules,)
+    return " to ".join(kwh(each - less_j) for each in shown_j)
+
+
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
@@ -90,9 +113,9 @@ def budget(share: float | None) -> str:
 
 _USED = Column("Used kWh", Origin.MEASURED, lambda row: kwh(row.energy_joules))
 _TUNED = Column("Tuned share", Origin.MEASURED, lambda row: percent(row.tuned_energy_ratio))
-_SAVED = Column("Saved kWh", Origin.ESTIMATED, lambda row: kwh(row.estimated_saved_joules))
-_NET = Column("Net kWh", Origin.ESTIMATED, lambda row: kwh(row.estimated_net_saved_joules))
-_SAVING = Column("Tuned saving", Origin.ESTIMATED, lambda row: percent(row.estimated_tuned_saved_ratio))
+_SAVED = Column("Saved kWh", Origin.ESTIMATED, saved_kwh)
+_NET = Column("Net kWh", Origin.ESTIMATED, lambda row: saved_kwh(row, row.estimated_host_delay_joules or 0.0))
+_SAVING = Column("Tuned saving", Origin.ESTIMATED, lambda row: saving(row, tuned=True))
 _ADDED = Column("Busy time added", Origin.ESTIMATED, lambda row: duration(row.estimated_delay_seconds))
 
 
@@ -107,7 +130,7 @@ def _measures(rows: Sequence[Row]) -> list[SlowdownOf]:
 
 def _tuned_slowdown(measure: SlowdownOf) -> Column:
     title = f"Tuned {_slowdown_words(measure)}"
-    return Column(title, Origin.ESTIMATED, lambda row: percent(row.ratios(measure).tuned_slowdown))
+    return Column(title, Origin.ESTIMATED, lambda row: slowdown(row, measure, tuned=True))
 
 
 def _overall_slowdown(measure: SlowdownOf) -> Column:
@@ -119,7 +142,7 @@ def _overall_slowdown(measure: SlowdownOf) -> Column:
             return "-"
         # `row.budgeted` is set only if some of the work had a budget and some had none.
         mixed = measure is SlowdownOf.BUSY_TIME and row.budgeted
-        return f"{percent(ratios.slowdown)} ({'none for some work' if mixed else budget(ratios.budget)})"
+        return f"{slowdown(row, measure)} ({'none for some work' if mixed else budget(ratios.budget)})"
 
     return Column(f"Overall {_slowdown_words(measure)} (budget)", Origin.ESTIMATED, cell)
 
@@ -127,8 +150,8 @@ def _overall_slowdown(measure: SlowdownOf) -> Column:
 def _budgeted_slowdown(row: Row) -> str:
     """The busy-time slowdown of only the tuned work that had a budget."""
     if row.lacks_budget(SlowdownOf.BUSY_TIME):
-        return percent(row.budgeted.tuned_ratio if row.budgeted else None)
-    return percent(row.ratios(SlowdownOf.BUSY_TIME).tuned_slowdown)
+        return ranged(row.budgeted.ranged() if row.budgeted else None)
+    return slowdown(row, SlowdownOf.BUSY_TIME, tuned=True)
 
 
 _BUDGETED = Column("Budgeted busy-time slowdown", Origin.ESTIMATED, _budgeted_slowdown)
@@ -176,7 +199,7 @@ def job_delay_columns(jobs: Sequence[Row]) -> list[Column]:
     return [
         _ADDED,
         *map(_overall_slowdown, _measures(jobs)),
-        Column("Saved", Origin.ESTIMATED, lambda row: percent(row.estimated_saved_ratio)),
+        Column("Saved", Origin.ESTIMATED, saving),
     ]
 
 
@@ -210,7 +233,7 @@ def _saving_headlines(report: Report) -> list[Headline]:
     net = total.estimated_net_saved_joules is not None
     saved = [
         f"{_SAVING.cell(total)} of the tuned work's baseline",
-        f"{percent(total.estimated_saved_ratio)} overall",
+        f"{saving(total)} overall",
         "" if net else value,
     ]
     return [
@@ -236,24 +259,27 @@ def _without_budget(total: Row, measure: SlowdownOf) -> str:
 
 def _slowdown_headline(report: Report, measure: SlowdownOf) -> Headline:
     total = report.total
-    ratios, work = total.ratios(measure), report.total_sums.slowdown_in(measure)
-    tuned, overall = percent(ratios.tuned_slowdown), percent(ratios.slowdown)
+    tuned, overall = slowdown(total, measure, tuned=True), slowdown(total, measure)
     # Work in the other measure is no part of this figure, even if it was only observed.
     if total.ratios(measure.other).slowdown is not None:
         scope = f" {which_work(total, measure)}"
     else:
         scope = f", {_without_budget(total, measure)}" if total.lacks_budget(measure) else ""
     whose = f"of all work{scope}" if tuned == overall else f"of the tuned work{scope}, {overall} overall"
-    detail = f"{whose}: {duration(work.delay_s)} added to {duration(work.uncapped_s)}"
+    detail = f"{whose}: {_added(report.total_sums.slowdown_in(measure))}"
     return Headline(_slowdown_words(measure).capitalize(), Origin.ESTIMATED, tuned, detail)
 
 
 def _budgeted_headline(work: Slowdown) -> Headline:
-    detail = (
-        "of the tuned work with a budget of busy time: "
-        f"{duration(work.delay_s)} added to {duration(work.uncapped_s)}"
-    )
-    return Headline(_BUDGETED.title, Origin.ESTIMATED, percent(work.tuned_ratio), detail)
+    detail = f"of the tuned work with a budget of busy time: {_added(work)}"
+    return Headline(_BUDGETED.title, Origin.ESTIMATED, ranged(work.ranged()), detail)
+
+
+def _added(work: Slowdown) -> str:
+    share = work.ranged(tuned=True)
+    if share and not share.is_known:
+        return f"between {' and '.join(map(duration, work.delay_ends_s))} of {duration(work.seconds)}"
+    return f"{duration(work.delay_s)} added to {duration(work.uncapped_s)}"
 
 
 def cap_cells(cap: Cap) -> tuple[str, ...]:

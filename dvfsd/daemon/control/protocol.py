@@ -133,6 +133,9 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     delay_seconds: float | None = None
     saving_ratio: float | None = None
     slowdown_ratio: float | None = None
+    # Each of these is set only if the counters leave that figure open by more than a point.
+    saving_range_ratio: ShareRange | None = None
+    slowdown_range_ratio: ShareRange | None = None
     predicted_saving_ratio: ShareRange | None = None
     cause: str | None = None  # The reason in a word or two.
     pods: tuple[PodStatus, ...] = ()

@@ -28,6 +28,7 @@ from dvfsd.daemon.control.protocol import (
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
 from dvfsd.gpu.records import Lever
+from dvfsd.ledger.ranges import Ranged
 from dvfsd.ledger.records import Totals
 from dvfsd.policy.predict import saving_range
 
@@ -137,6 +138,8 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         if tuned and controlled.baseline_j > LEAST_J
         else None,
         slowdown_ratio=(controlled.slowdown_in(measure).ratio or 0.0) if tuned else None,
+        saving_range_ratio=_open_range(controlled.ranged_saving()),
+        slowdown_range_ratio=_open_range(controlled.slowdown_in(measure).ranged()),
         slowdown_budget_ratio=gpu.terms.slowdown_budget if gpu.terms.slowdown_budget < math.inf else None,
         slowdown_of=measure,
         slowdown_budget_ignored=gpu.terms.policy.ignores_budget(
@@ -174,6 +177,10 @@ def _less_observed(totals: Totals) -> Totals:
         run_s=totals.tuned_run_s,
         run_busy_s=totals.tuned_run_busy_s,
     )
+
+
+def _open_range(share: Ranged | None) -> ShareRange | None:
+    return ShareRange(share.low, share.high) if share and not share.is_known else None
 
 
 def _predicted(totals: Totals, measure: SlowdownOf) -> ShareRange:
