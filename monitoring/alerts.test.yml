@@ -323,6 +323,45 @@ tests:
           - {labels: '{simulated="false"}', value: 50}
           - {labels: '{simulated="true"}', value: 100}
 
+  - name: the ranges of a saving and of a slowdown in each measure
+    interval: 1m
+    input_series:
+      - series: dvfsd_node_info{instance="a", simulated="false"}
+        values: 1x10
+      - series: dvfsd_gpu_energy_joules_total{instance="a", uuid="a0"}
+        values: 0+9000x10
+      - series: dvfsd_gpu_tuned_energy_joules_total{instance="a", uuid="a0"}
+        values: 0+9000x10
+      - series: dvfsd_gpu_baseline_energy_joules_total{instance="a", uuid="a0"}
+        values: 0+10000x10
+      - series: dvfsd_gpu_saving_doubt_joules_total{instance="a", uuid="a0", side="below"}
+        values: 0+625x10
+      - series: dvfsd_gpu_saving_doubt_joules_total{instance="a", uuid="a0", side="above"}
+        values: 0+2000x10
+      - series: dvfsd_gpu_tuned_busy_seconds_total{instance="a", uuid="a0"}
+        values: 0+60x10
+      - series: dvfsd_gpu_delay_seconds_total{instance="a", uuid="a0"}
+        values: 0+5x10
+      - series: dvfsd_gpu_delay_doubt_seconds_total{instance="a", uuid="a0", slowdown_of="busy_time", side="above"}
+        values: 0+5x10
+      - series: dvfsd_gpu_tuned_run_time_seconds_total{instance="a", uuid="a0"}
+        values: 0+55x10
+      - series: dvfsd_gpu_run_time_delay_seconds_total{instance="a", uuid="a0"}
+        values: 0+8x10
+      - series: dvfsd_gpu_delay_doubt_seconds_total{instance="a", uuid="a0", slowdown_of="run_time", side="below"}
+        values: 0+3x10
+    promql_expr_test:
+      - eval_time: 10m
+        expr: round(100 * fleet:dvfsd_gpu_tuned_saved_range:ratio_rate5m)
+        exp_samples:
+          - {labels: '{simulated="false", side="below"}', value: 4}
+          - {labels: '{simulated="false", side="above"}', value: 25}
+      - eval_time: 10m
+        expr: round(100 * fleet:dvfsd_gpu_tuned_slowdown_range:ratio_rate5m)
+        exp_samples:
+          - {labels: '{simulated="false", slowdown_of="busy_time", side="above"}', value: 20}
+          - {labels: '{simulated="false", slowdown_of="run_time", side="below"}', value: 10}
+
   - name: an overrun in a pilot that is a hundredth of the fleet
     interval: 1m
     input_series:

@@ -168,6 +168,46 @@ groups:
             ) * on (instance) group_left (simulated) instance:dvfsd_node:info
           ) / sum without (instance) (instance:dvfsd_gpu_uncapped_run_time_seconds:rate5m)
 
+      # The two ends of the range in which the counters leave each of the tuned work's figures open. The label
+      # `side` tells them apart, and a doubt below a figure is negative.
+      - record: fleet:dvfsd_gpu_saving_doubt_joules:rate5m
+        expr: |
+          sum by (simulated, side) (
+            (
+              -rate(dvfsd_gpu_saving_doubt_joules_total{side="below"}[5m])
+              or rate(dvfsd_gpu_saving_doubt_joules_total[5m])
+            ) * on (instance) group_left (simulated) instance:dvfsd_node:info
+          )
+      - record: fleet:dvfsd_gpu_delay_doubt_seconds:rate5m
+        expr: |
+          sum by (simulated, side, slowdown_of) (
+            (
+              -rate(dvfsd_gpu_delay_doubt_seconds_total{side="below"}[5m])
+              or rate(dvfsd_gpu_delay_doubt_seconds_total[5m])
+            ) * on (instance) group_left (simulated) instance:dvfsd_node:info
+          )
+      - record: fleet:dvfsd_gpu_tuned_saved_range:ratio_rate5m
+        expr: |
+          1 - (fleet:dvfsd_gpu_tuned_energy_joules:rate5m > 0) / on (simulated) group_right () (
+            fleet:dvfsd_gpu_saving_doubt_joules:rate5m + on (simulated) group_left ()
+            (fleet:dvfsd_gpu_saved_joules:rate5m + fleet:dvfsd_gpu_tuned_energy_joules:rate5m)
+          )
+      - record: fleet:dvfsd_gpu_tuned_slowdown_range:ratio_rate5m
+        expr: |
+          (
+            fleet:dvfsd_gpu_delay_doubt_seconds:rate5m{slowdown_of="busy_time"}
+            + on (simulated) group_left () fleet:dvfsd_gpu_delay_seconds:rate5m
+          ) / (
+            sum by (simulated) (instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m)
+            - on (simulated) group_right () fleet:dvfsd_gpu_delay_doubt_seconds:rate5m
+          ) or (
+            fleet:dvfsd_gpu_delay_doubt_seconds:rate5m{slowdown_of="run_time"}
+            + on (simulated) group_left () sum by (simulated) (instance:dvfsd_gpu_run_time_delay_seconds:rate5m)
+          ) / (
+            sum by (simulated) (instance:dvfsd_gpu_uncapped_run_time_seconds:rate5m)
+            - on (simulated) group_right () fleet:dvfsd_gpu_delay_doubt_seconds:rate5m
+          )
+
       - record: fleet:dvfsd_gpus:count
         expr: count by (simulated, mode) (dvfsd_gpu_info and on (instance, uuid) dvfsd_gpu_up == 1)
 

@@ -19,11 +19,14 @@ from msgspec.structs import replace
 from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.clock_gap import MAX_GAP
 from dvfsd.estimate.model import Model
-from dvfsd.estimate.records import BaselineSource, Doubt
+from dvfsd.estimate.records import BaselineSource
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.estimate.throttles import Heat
 from dvfsd.sampler.records import Amounts
 
+# The margin between the likeliest and the upper estimate counts only beyond this slowdown. So the likeliest
+# slowdown keeps the budget, and the upper estimate may pass it by this much.
+TOLERANCE = 0.01
 # Work can slow by this share while utilization.memory stays at 100. That counter reads 100 from about 78% of
 # peak bandwidth, while streaming kernels reach 92%.
 HIDDEN_SLOWDOWN = 92 / 78 - 1
@@ -54,7 +57,6 @@ class Impact(Struct, frozen=True):
     margin: float = 0.0  # How far the upper estimate of what the counters show lies above `slowdown`.
     hidden: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
     assumed: float = 0.0  # The part of `slowdown` that comes from taking opaque time to follow the clock.
-    unresolved: float = 0.0  # What a clock gap may still add to `slowdown`.
     overlap: float = 0.0  # The share of the extra busy time that adds no run time.
     overlap_error: float = 0.0  # The standard error of `overlap`.
 
@@ -65,11 +67,6 @@ class Impact(Struct, frozen=True):
     @property
     def most_overlap(self) -> float:
         return min(self.overlap + STANDARD_ERRORS * self.overlap_error, 1.0)
-
-    @property
-    def doubt(self) -> Doubt:
-        """What the counters' blind spots leave open about `slowdown`. It leaves out their noise."""
-        return Doubt(self.assumed, min(self.hidden + self.unresolved, max(self.worst - self.slowdown, 0.0)))
 
 
 class Curve:
@@ -103,6 +100,16 @@ class Curve:
         if self.slowdown_of is SlowdownOf.BUSY_TIME:
             return self.model.progress.busy_share_in_turn
         return min(max(self.model.progress.busy_share, 0.01), 1.0)
+
+    @property
+    def busy_share_of_measure(self) -> float:
+        """The uncapped busy time, as a share of the time that the budget is of."""
+        return self.busy_share if self.slowdown_of is SlowdownOf.RUN_TIME else 1.0
+
+    @property
+    def tolerance(self) -> float:
+        """`TOLERANCE`, which is in the budget's measure, as a share of busy time."""
+        return TOLERANCE / self.busy_share_of_measure
 
     @cached_property
     def shares(self) -> Amounts:
@@ -152,6 +159,12 @@ class Curve:
         past_worst = max(CLOCK_DOUBT - tolerance, 0.0)
         return min(impact.slowdown + doubt, max(impact.slowdown, impact.worst) + past_worst)
 
+    def reported_range(self, cap_mhz: int | None) -> tuple[float, float]:
+        """The least and the most slowdown to report. The most is what the cap is chosen and paid for by."""
+        impact = self.at(cap_mhz)
+        noise = max(STANDARD_ERRORS * impact.error - self.tolerance, 0.0)
+        return max(impact.slowdown - impact.assumed - noise, 0.0), self.upper(cap_mhz, self.tolerance)
+
     def watts(self, cap_mhz: int | None) -> Watts:
         if cap_mhz not in self._watts:
             self._watts[cap_mhz] = Watts(
@@ -187,7 +200,7 @@ class Curve:
         # No work slows more than the true clock does, and that is at most `MAX_GAP` below the reported one.
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
         assumed = min(self.shares.opaque * max(bound, 0.0), likeliest)
-        impact = Impact(slowest, likeliest, error, margin, hidden, assumed, unresolved)
+        impact = Impact(slowest, likeliest, error, margin, hidden, assumed)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)

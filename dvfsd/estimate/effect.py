@@ -120,18 +120,18 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
 def _doubts(curve: Curve, poll: Poll) -> tuple[Doubt, Doubt]:
     """What the counters leave open about the delay and the saving of each second of this poll."""
     impact, second = curve.at(poll.cap_mhz), poll._replace(seconds=1.0)
-    below, above = impact.doubt
-    if not (below or above or impact.overlap_error):
+    low, high = curve.reported_range(poll.cap_mhz)
+    if low == high and not impact.overlap_error:
         return Doubt(), Doubt()
 
     def outcome(slowdown: float, overlap: float) -> Cost:
         """The cost, with its delay in the budget's measure. A budget of busy time has no overlap."""
-        delay_s, saved_j = _cost_if(curve, second, slowdown, overlap)
+        delay_s, saved_j = _cost_if(curve, second, max(slowdown, poll.job_slowdown), overlap)
         return Cost(delay_s * (1 - overlap), saved_j)
 
     likely = outcome(impact.slowdown, impact.overlap)
-    best = outcome(impact.slowdown - below, impact.most_overlap).plus(likely, -1)
-    worst = outcome(impact.slowdown + above, impact.least_overlap).plus(likely, -1)
+    best = outcome(low, impact.most_overlap).plus(likely, -1)
+    worst = outcome(high, impact.least_overlap).plus(likely, -1)
     return Doubt(-best.delay_s, worst.delay_s), Doubt(-worst.saved_j, best.saved_j)
 
 

@@ -61,7 +61,7 @@ class Load(Struct, frozen=True):
 
 
 class Doubt(NamedTuple):
-    """How far below and above an estimate the truth may lie, for want of a counter that would show it."""
+    """How far below and above an estimate the truth may lie, where the counters leave that open."""
 
     below: float = 0.0
     above: float = 0.0

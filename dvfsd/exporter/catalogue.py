@@ -183,12 +183,12 @@ GPU_METRICS: tuple[Metric[GpuSnapshot], ...] = (
     ),
     Metric(
         "dvfsd_gpu_delay_doubt_seconds_total",
-        "How far below and above the estimated delay the truth may lie, where no counter shows it.",
+        "How far below and above the estimated delay the truth may lie, where the counters leave it open.",
         _delay_doubts,
     ),
     Metric(
         "dvfsd_gpu_saving_doubt_joules_total",
-        "How far below and above the estimated saving the truth may lie, where no counter shows it.",
+        "How far below and above the estimated saving the truth may lie, where the counters leave it open.",
         _saving_doubts,
     ),
     Metric(

@@ -1,7 +1,7 @@
 """An estimated saving or slowdown, with the range in which the counters leave it open.
 
-A card's counters have blind spots, such as work that shows no progress. The likeliest figure then rests on an
-assumption, so people are shown the range in its place. The range does not cover ordinary noise.
+A card's counters are noisy, and have blind spots such as work that shows no progress. If the likeliest figure
+is much in doubt, people are shown the range in its place.
 """
 
 from typing import NamedTuple

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from dvfsd.config.records import SlowdownOf, WorkClass
+from dvfsd.config.records import WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.gpu.records import Card
@@ -23,9 +23,6 @@ from dvfsd.policy.records import Terms
 
 BUSY_CLASSES = tuple(work_class for work_class in WorkClass if work_class is not WorkClass.IDLE)
 
-# The margin between the likeliest and the upper estimate counts only beyond this slowdown. So the likeliest
-# slowdown keeps the budget, and the upper estimate may pass it by this much.
-TOLERANCE = 0.01
 # A cap must save this share of the energy, since less is within the noise of the power readings.
 MIN_SAVING = 0.005
 # The search stops at a cap whose slowdown is this far over the allowance, since no lower one will fit.
@@ -92,7 +89,7 @@ def cost(curve: Curve, terms: Terms, feasible: Feasible, cap_mhz: int | None) ->
 def likely_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The likeliest slowdown under a cap, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
-    return impact.slowdown * (1 - impact.overlap) * busy_share_of_measure(curve)
+    return impact.slowdown * (1 - impact.overlap) * curve.busy_share_of_measure
 
 
 def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
@@ -101,18 +98,13 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     # A probe is a short trial of a cap, and a noisy one may show more slowdown than the cap can cause. Only
     # caps with a low enough lower estimate are probed again, so this is held to the worst case.
     lowest = min(impact.slowdown - STANDARD_ERRORS * impact.error, impact.worst)
-    return lowest * (1 - impact.most_overlap) * busy_share_of_measure(curve)
+    return lowest * (1 - impact.most_overlap) * curve.busy_share_of_measure
 
 
 def upper_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The upper estimate less the tolerance, in the budget's measure. This must fit the allowance."""
-    scale = busy_share_of_measure(curve)
-    return curve.upper(cap_mhz, TOLERANCE / scale) * scale * (1 - curve.at(cap_mhz).least_overlap)
-
-
-def busy_share_of_measure(curve: Curve) -> float:
-    """The uncapped busy time, as a share of the time that the budget is of."""
-    return curve.busy_share if curve.slowdown_of is SlowdownOf.RUN_TIME else 1.0
+    scale = curve.busy_share_of_measure * (1 - curve.at(cap_mhz).least_overlap)
+    return curve.upper(cap_mhz, curve.tolerance) * scale
 
 
 def floor_mhz(terms: Terms, classes: Iterable[WorkClass]) -> int:

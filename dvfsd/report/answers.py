@@ -171,9 +171,8 @@ def _against_budget(report: Report, measure: SlowdownOf) -> str:
 def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
     saving = total.estimated_tuned_saved_ratio
     low, high = outcome.predicted_low_ratio, outcome.predicted_high_ratio
-    saved = (
-        f"Saved: an estimated {ranged(total.totals.ranged_saving(tuned=True))} on the work that was tuned."
-    )
+    shown = ranged(total.totals.ranged_saving(tuned=True))
+    saved = f"Saved: an estimated {shown} on the work that was tuned."
     if low is None or high is None:
         unknown = "There is no prediction to compare with, since no work ran in mode observe."
         return [unknown] if saving is None else [unknown, saved]

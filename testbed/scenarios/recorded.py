@@ -164,6 +164,18 @@ def _worst_share(scores: Sequence[Score]) -> float:
     )
 
 
+def _shown(scores: Sequence[Score]) -> dict[str, str]:
+    """How true the slowdown and the saving are as a person sees them, which may be as ranges."""
+    errors = list(zip(*(each.shown_errors for each in scores), strict=True))
+    return {
+        "Slowdown shown as a range": percent(fmean(not each.shown[0].is_known for each in scores)),
+        "Slowdown, saving shown within a point": ", ".join(
+            percent(fmean(error <= POINT for error in each)) for each in errors
+        ),
+        "Their worst errors": ", ".join(points(max(each)) for each in errors),
+    }
+
+
 def summary(
     scores: Sequence[Score], budget: float, gpm: bool, least_share: float | None
 ) -> dict[str, Figure | str]:
@@ -180,6 +192,7 @@ def summary(
         errors = [each.reporting_error for each in scores]
         figures["Mean reporting error"] = at_most(fmean(errors), MEAN_ERROR[gpm], points)
         figures["Worst reporting error"] = points(max(errors))
+        figures |= _shown(scores)
         figures["Most changes a minute"] = f"{max(each.changes_a_minute for each in scores):.1f}"
     return figures
 

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
+from dvfsd.ledger.ranges import Ranged
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.work import Work
 from testbed.figures import (
@@ -46,6 +47,18 @@ class Score(Struct, frozen=True):
     @property
     def reporting_error(self) -> float:
         return abs(self.outcome.reported_saving - self.saving)
+
+    @property
+    def shown(self) -> tuple[Ranged, Ranged]:
+        """The slowdown and the saving that dvfsd gives for the first card, each with its range."""
+        totals, nothing = self.outcome.cards[0].reported, Ranged(0.0, 0.0, 0.0)
+        return totals.slowdown_in(totals.slowdown_of).ranged() or nothing, totals.ranged_saving() or nothing
+
+    @property
+    def shown_errors(self) -> tuple[float, ...]:
+        """How far the true slowdown and saving lie from the figure or the range that a person is shown."""
+        pairs = zip((each.shown for each in self.shown), (self.slowdown, self.saving), strict=True)
+        return tuple(max(ends[0] - truth, truth - ends[-1], 0.0) for ends, truth in pairs)
 
     @property
     def changes_a_minute(self) -> float:

@@ -53,7 +53,8 @@ def test_the_json_status_keeps_its_shape(simulated):
     assert (status["format"], status["simulated"]) == (1, True)
     fields = """index up reason uuid name mode lever class job_ids sm_clock_mhz clock_cap_mhz power_watts
         power_limit_watts energy_joules baseline_energy_joules busy_seconds delay_seconds saving_ratio
-        slowdown_ratio predicted_saving_ratio cause pods slowdown_budget_ratio slowdown_of
+        slowdown_ratio saving_range_ratio slowdown_range_ratio predicted_saving_ratio cause pods
+        slowdown_budget_ratio slowdown_of
         other_slowdown_ratio hidden_delay_seconds predicted_busy_time_saving_ratio
         predicted_run_time_saving_ratio slowdown_budget_ignored slowdown_budget_replaced
         run_time_overridden memory_lock_refused"""

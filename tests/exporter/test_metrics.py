@@ -55,6 +55,9 @@ def with_gpu(**changes):
         ("tuned_busy_seconds_total", {}, 50),
         ("host_delay_joules_total", {}, 300),
         ("no_signal_ratio", {}, 0.25),
+        ("delay_doubt_seconds_total", {"slowdown_of": "busy_time", "side": "above"}, 3),
+        ("delay_doubt_seconds_total", {"slowdown_of": "run_time", "side": "below"}, 0.5),
+        ("saving_doubt_joules_total", {"side": "below"}, 700),
     ],
 )
 def test_values_are_in_base_units_under_gpu_and_uuid(name, labels, value):

@@ -226,7 +226,7 @@ def test_every_panel_gets_data(prometheus, title):
 
 def test_the_manuals_queries_get_data(prometheus):
     queries = re.findall(r"\| `((?:fleet:|sum).*)` \|$", MANUAL.read_text(), re.M)
-    assert len(queries) == 12
+    assert len(queries) == 14
     for query in queries:
         prometheus.wait_for(query.replace('"false"', '"true"'))
 

@@ -36,6 +36,27 @@ def test_a_job_keeps_its_budget_if_a_lock_runs_below_the_reported_clock(name, gp
     assert run_recorded(Played(name, "slow lock"), gpm, control()).slowdown <= LIMIT
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        Played("scan_columns", "clock"),
+        Played("relax_small_grids"),
+        Played("train_waiting_for_loader", slowdown_of=SlowdownOf.RUN_TIME),
+    ],
+    ids=["saturated", "opaque", "overlapping"],
+)
+def test_a_slowdown_that_no_counter_shows_is_given_as_a_range_that_holds_it(job):
+    score = run_recorded(job, False, control())
+    slowdown, _ = score.shown
+    assert not slowdown.is_known
+    assert score.shown_errors[0] <= POINT
+    assert slowdown.high <= LIMIT
+
+
+def test_a_slowdown_that_the_counters_show_is_given_as_one_figure():
+    assert all(each.is_known for each in run_recorded(Played("train_short_steps"), True, control()).shown)
+
+
 @pytest.mark.parametrize("wander", [0.0, 0.1])
 @pytest.mark.parametrize("name", EVERYDAY_BATCH)
 def test_a_budget_of_run_time_is_kept_and_saves_at_least_as_much_as_one_of_busy_time(name, wander):

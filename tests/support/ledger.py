@@ -106,6 +106,7 @@ def full_snapshot() -> Snapshot:
     totals = Totals(100, 80, 2, 50, 20_000, 25_000, 5000, 250, 750, 5, 20, 400, 12_000, 50, 80, 300)
     totals = replace(totals, run_s=40, tuned_run_s=40, run_delay_s=1, run_busy_s=20, tuned_run_busy_s=20)
     totals = replace(totals, compared_j=5000, predicted_busy_time_j=400, predicted_run_time_j=900)
+    totals = replace(totals, delay_above_s=3, run_delay_below_s=0.5, saved_below_j=700)
     estimate = replace(CAPPED.estimate, prediction=Prediction(0.05, 0.07, 0.1, 1.0, scatter=0.02))
     by_class = {WorkClass.MEMORY: totals}
     gpu = GpuSnapshot(

@@ -16,7 +16,6 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MEMORY_S, Spent
-from dvfsd.policy.choose import busy_share_of_measure
 
 # A debt or a surplus is worked off in this much time, which is the horizon.
 HORIZON_S = 40.0
@@ -66,7 +65,7 @@ class Account:
             curve = estimator.curve_for(spent.amounts if any(spent.amounts) else estimator.latest)
             work_s = spent.busy_s / (1 + curve.at(cap_mhz).slowdown)
             for which, charge in enumerate(charges(curve, cap_mhz)):
-                delay_s = work_s * charge / busy_share_of_measure(curve)
+                delay_s = work_s * charge / curve.busy_share_of_measure
                 earning_s = spent.seconds - delay_s if self.slowdown_of is SlowdownOf.RUN_TIME else work_s
                 self._reviewed_s[which] += self.budget * earning_s - delay_s
         best_s, worst_s = map(add, self._settled_s, self._reviewed_s)

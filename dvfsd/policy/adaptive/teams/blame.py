@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.model import Model
 from dvfsd.estimate.rows import Row
-from dvfsd.policy.choose import busy_share_of_measure, likely_slowdown, upper_slowdown
+from dvfsd.policy.choose import likely_slowdown, upper_slowdown
 
 RECENT_ROWS = 10  # This many rows make about the time from one round's probes to the next reference.
 
@@ -35,7 +35,7 @@ def recent_slowdown(curve: Curve) -> float:
 
     It is their median, since another node's deeper probe slows a few of them far more.
     """
-    model, scale = curve.model, busy_share_of_measure(curve)
+    model, scale = curve.model, curve.busy_share_of_measure
     rows = [row for row in model.rows if row.is_busy and _is_fair_sample(row) and not row.attributable]
     if not (len(rows) >= RECENT_ROWS and model.has_reference):
         return 0.0
@@ -63,6 +63,6 @@ def charges_on_one_node(by_others: float, curve: Curve, cap_mhz: int | None) -> 
     The two differ only when unseen caps on other nodes may have slowed the job, so here they are the same.
     `by_others` is the slowdown that the job's other GPUs cause, as a share of busy time.
     """
-    with_others = likely_slowdown(curve, cap_mhz) + by_others * busy_share_of_measure(curve)
+    with_others = likely_slowdown(curve, cap_mhz) + by_others * curve.busy_share_of_measure
     charge = max(upper_slowdown(curve, cap_mhz), with_others)
     return charge, charge

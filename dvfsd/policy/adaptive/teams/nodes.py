@@ -9,14 +9,12 @@ that a node's account lets it aim for.
 
 import math
 
-from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.curve import TOLERANCE, Curve
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.policy.adaptive import probes
 from dvfsd.policy.adaptive.slots import ROUND_S, STEP_S
 from dvfsd.policy.adaptive.teams.blame import recent_slowdown
 from dvfsd.policy.choose import (
-    TOLERANCE,
-    busy_share_of_measure,
     likely_slowdown,
     lower_slowdown,
     upper_slowdown,
@@ -46,7 +44,7 @@ def charges(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float,
     surplus even when charged the most, and raises it only if it is in debt even when charged the least.
     Anything between may be this node's own noise, and acting on that would drive the caps apart.
     """
-    by_others *= busy_share_of_measure(curve)
+    by_others *= curve.busy_share_of_measure
     likely = likely_slowdown(curve, cap_mhz)
     least = max(lower_slowdown(curve, cap_mhz), likely - min(TOLERANCE, EXCUSED_SHARE * likely))
     return least + by_others, upper_slowdown(curve, cap_mhz) + by_others
@@ -59,7 +57,7 @@ def following(curve: Curve, kept_mhz: int | None, allowance: float) -> float:
     likeliest slowdown fits the allowance needs only to be clearly faster than the job, by the fit's error.
     """
     cap_mhz = kept_mhz or max(curve.model.measured_mhz, default=None)
-    impact, scale = curve.at(cap_mhz), busy_share_of_measure(curve)
+    impact, scale = curve.at(cap_mhz), curve.busy_share_of_measure
     margin = min(
         (impact.margin * scale - TOLERANCE) * (1 - impact.overlap),
         upper_slowdown(curve, cap_mhz) - likely_slowdown(curve, cap_mhz),
