@@ -92,8 +92,8 @@ class Totals(Struct, frozen=True):
     # beyond predicted_likely_j.
     held_idle_j: float = 0.0
     predicted_deep_idle_j: float = 0.0
-    # How far below and above an estimate the truth may lie, where no counter shows it. The three estimates
-    # are the delay of the work whose budget was of busy time, run_delay_s, and saved_j.
+    # How far below and above an estimate the truth may lie, where the counters leave it open. The three
+    # estimates are the delay of the work whose budget was of busy time, run_delay_s, and saved_j.
     delay_below_s: float = 0.0
     delay_above_s: float = 0.0
     run_delay_below_s: float = 0.0

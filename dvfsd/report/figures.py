@@ -119,8 +119,8 @@ class Row(Struct, gc=False):
     # The observed energy of GPUs that a process held idle, and what deep idle might add to the likely saving.
     held_idle_energy_joules: Amount | None = None
     predicted_deep_idle_saving_joules: Amount | None = None
-    # How far below and above an estimate the truth may lie, where no counter shows it. The first two are of
-    # the work whose budget was of busy time.
+    # How far below and above an estimate the truth may lie, where the counters leave it open. The first two
+    # are of the work whose budget was of busy time.
     estimated_delay_below_seconds: Amount = 0.0
     estimated_delay_above_seconds: Amount = 0.0
     estimated_run_time_delay_below_seconds: Amount = 0.0

@@ -48,9 +48,8 @@ def test_a_figure_that_is_known_to_a_point_is_shown_alone(node, tmp_path):
 
 @pytest.mark.parametrize("measure", SlowdownOf)
 def test_a_range_takes_the_place_of_a_figure_that_is_not_known(node, tmp_path, measure):
-    for text in reports(hour(MARCH, capped_with(OPEN), terms(slowdown_of=measure), jobs=["a"]))(
-        "--by", "job"
-    ):
+    report = node(hour(MARCH, capped_with(OPEN), terms(slowdown_of=measure), jobs=["a"]))
+    for text in own_and_merged(report, tmp_path):
         assert "saved an estimated 0.200 to 0.280 kWh" in text
         assert f"used 16.7% to 21.9% less energy and took 0.0% to 5.3% more {measure.words}" in text
         assert not re.search(r"2\.9%|20\.0%|0\.250", text)
