@@ -34,7 +34,7 @@ MECHANISMS = {
     "tilt": Mechanism("varied, clock", ESTIMATE + "response.TILT_SD", 1e-9),
     "spared references": Mechanism("varied, slow lock", ESTIMATE + "rows.SPARED_REFERENCES", 0),
     "unresolved gap": Mechanism("slow lock", ESTIMATE + "clock_gap.SEEN_GAP", 0.0),
-    "power swings": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
+    "starts and stops": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
     "idle noise": Mechanism("bursts", ESTIMATE + "time_model._point", _point_by_work_alone),
     "limit follows clock": Mechanism("faint", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
     "paired test": Mechanism("teams", TEAMS + "loads.MIN_STANDARD_ERRORS", 0.0),

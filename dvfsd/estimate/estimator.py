@@ -149,7 +149,6 @@ class Estimator:
             amounts=work.amounts,
             bytes_only=work.bytes_only,
             flops=work.flops,
-            swing_w2=work.swing_w**2,
             saturated_s=work.saturated_share * work.busy_s,
             rounding_s=work.rounding * work.busy_s,
         )

@@ -18,8 +18,8 @@ from dvfsd.sampler.records import Amounts
 
 # The relative noise in one second's energy, until the rows show otherwise.
 ASSUMED_SCATTER = 0.015
-# The power and the counters are read over times that differ by about this much. Where the power swings, as
-# when work starts or stops, that puts some of a window's energy into its neighbour.
+# The power and the counters are read over times that differ by about this much. When work starts or stops,
+# that puts some of a window's energy into its neighbour.
 SKEW_S = 0.1
 # How much the power in one amount's time may differ from the job's mean, as a share.
 WEIGHT_SD = 0.3
@@ -63,12 +63,17 @@ class PowerModel:
         return max(self.response.value(cap_mhz, [*Amounts(), 1.0]), 1.0)
 
     def point(self, row: Row) -> Point:
-        """A row as a measurement of energy. It counts as noisier the more its power swung: see `SKEW_S`."""
+        """A row as a measurement of energy. One that is partly busy counts as noisier."""
         busy_s = [row.busy_s * share for share in self._time.shares(row.amounts)]
         idle_s = max(row.seconds - row.busy_s, 0.0)
-        # A swing is how far the power moved within a window. In a row that is partly busy, the power moved
-        # between its idle and its busy level, even if no poll caught that.
-        swing_w2 = max(row.swing_w2, self._rise_w**2 * min(row.busy_s, idle_s))
-        # A swing misplaces about swing * SKEW_S joules. This many seconds of usual noise have that variance.
-        blur_s = swing_w2 * (SKEW_S / self._scatter_j) ** 2
-        return Point(row.cap_mhz, [*busy_s, idle_s], row.energy_j, blur_s)
+        blur = blur_s(row.busy_s, idle_s, self._rise_w, self._scatter_j)
+        return Point(row.cap_mhz, [*busy_s, idle_s], row.energy_j, blur)
+
+
+def blur_s(busy_s: float, idle_s: float, rise_w: float, scatter_j: float) -> float:
+    """The seconds of usual noise that have the variance which starts and stops add to a measured energy.
+
+    Each misplaces about `rise_w * SKEW_S` joules. The power readings must not decide this: polls that
+    missed every pause would look steadiest, and so their high power would count most.
+    """
+    return min(busy_s, idle_s) * (rise_w * SKEW_S / scatter_j) ** 2

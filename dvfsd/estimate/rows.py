@@ -43,9 +43,6 @@ class Row(Struct, frozen=True):
     saturated_s: float = 0.0  # The busy time in which utilization.memory was stuck at 100.
     rounding_s: float = 0.0  # The error in busy time that comes from counters in whole percents.
     flops: float = 0.0
-    # The sum of the squares of how far the power moved within each window. The more it moved, the less the
-    # row's energy is trusted.
-    swing_w2: float = 0.0
     # These two are False if the row's power, or its progress, is no fair sample of the job as it is now.
     shows_power: bool = True
     shows_progress: bool = True
@@ -74,7 +71,6 @@ class Row(Struct, frozen=True):
             amounts=added(self.amounts, other.amounts, weight),
             bytes_only=added(self.bytes_only, other.bytes_only, weight),
             flops=self.flops + weight * other.flops,
-            swing_w2=self.swing_w2 + weight * other.swing_w2,
             saturated_s=self.saturated_s + weight * other.saturated_s,
             rounding_s=self.rounding_s + weight * other.rounding_s,
         )

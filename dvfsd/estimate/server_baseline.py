@@ -12,7 +12,7 @@ from collections import deque
 from typing import NamedTuple
 
 from dvfsd.estimate.curve import Curve
-from dvfsd.estimate.power_model import ASSUMED_SCATTER, SKEW_S
+from dvfsd.estimate.power_model import ASSUMED_SCATTER, blur_s
 from dvfsd.estimate.records import Load, Traffic
 from dvfsd.estimate.regression import Case, Normal, regress
 from dvfsd.estimate.traffic import ExtraSteps
@@ -80,13 +80,13 @@ class ServerBaseline:
 
     def _fitted(self, curve: Curve) -> WorkPower:
         limit_w = curve.model.expected.card.default_power_limit_w or max(w.power_w for w in self._uncapped)
-        idle_w, scatter_j = curve.watts(None).idle, ASSUMED_SCATTER * limit_w
+        (busy_w, idle_w), scatter_j = curve.watts(None), ASSUMED_SCATTER * limit_w
         cases = [
             Case(
                 terms=(work.busy_s, work.amounts.tensor),
                 target=work.energy_j - idle_w * (work.seconds - work.busy_s),
-                # A window counts as noisier the more its power swung.
-                size=work.seconds + (work.swing_w * SKEW_S / scatter_j) ** 2,
+                size=work.seconds
+                + blur_s(work.busy_s, max(work.seconds - work.busy_s, 0.0), busy_w - idle_w, scatter_j),
             )
             for work in self._uncapped
         ]

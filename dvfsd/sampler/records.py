@@ -57,7 +57,6 @@ class WorkDone(Struct, frozen=True):
     bytes_only: Amounts  # The same work without its cycles, unless it moved too few bytes to measure it by.
     from_gpm: bool = False
     flops: float = 0.0  # The floating-point part of the arithmetic. Busy-waiting for a peer adds none.
-    swing_w: float = 0.0  # How far the power moved between its polls, beyond the ripple of steady work.
     # These describe utilization.memory, where there is no GPM. That counter dips when other work breaks into
     # memory-bound work.
     steady_rate: float | None = None  # The DRAM amount in a busy second, outside the counter's dips.

@@ -46,8 +46,6 @@ BURST_HEIGHT, STEADY_POLLS = 0.25, 3
 STEADY_BUSY_PCT = 80
 # In a dip, compute-bound work still moves up to about this share of what memory-bound work does.
 RATE_IN_DIP = 0.5
-# The instantaneous power of steady work varies by up to this factor, as a card hunts around its power limit.
-POWER_RIPPLE = 1.5
 # A poll whose clock is this share below the window's highest counts twice in the clock of opaque work.
 THROTTLE_DEPTH = 0.12
 
@@ -79,7 +77,6 @@ def work_done(
     throttles = frozenset().union(*(each.throttles or () for each in readings))
     # These amounts stand unless GPM or utilization.memory shows more.
     unseen = _or_opaque(Amounts(link=link), busy_s, clock_share)
-    powers_w = [each.power_w for each in readings if each.power_w] or [power_w]
     work = WorkDone(
         seconds=seconds,
         busy_s=busy_s,
@@ -89,7 +86,6 @@ def work_done(
         busy_cycles=busy_s * clock_share,
         amounts=unseen,
         bytes_only=unseen,
-        swing_w=max(max(powers_w) - POWER_RIPPLE * min(powers_w), 0.0),
     )
     if gpm and gpm.graphics_pct is not None:
         return _with_gpm(work, gpm, clock_share, mean(each.clock_share for each in readings) or 1.0)

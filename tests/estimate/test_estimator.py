@@ -48,11 +48,11 @@ class Job:
             self.add(work, cap_mhz)
         return self
 
-    def stream(self, dram, cap_mhz=None, busy_s=1.0, energy_j=BUSY_W, swing_w=0.0):
+    def stream(self, dram, cap_mhz=None, busy_s=1.0, energy_j=BUSY_W):
         """One window of work that only moves bytes, at this share of the peak rate while it is busy."""
         mhz, moved = cap_mhz or TOP_MHZ, Amounts(dram * busy_s * self.random.gauss(1, 0.003))
         work = WorkDone(1.0, busy_s, energy_j, (mhz,), frozenset(), busy_s * mhz / TOP_MHZ, moved, moved)
-        self.add(replace(work, from_gpm=True, swing_w=swing_w), cap_mhz)
+        self.add(replace(work, from_gpm=True), cap_mhz)
 
     def add(self, work, cap_mhz):
         end_s = float(next(self.seconds))
@@ -135,16 +135,14 @@ def test_a_long_job_keeps_its_references_in_bounded_memory():
     assert len(job.estimator.model.rows) <= MAX_ROWS
 
 
-@pytest.mark.parametrize("polls_caught_it", [True, False])
-def test_windows_in_which_work_starts_or_stops_do_not_spoil_the_baseline_power(polls_caught_it):
+def test_windows_in_which_work_starts_or_stops_do_not_spoil_the_baseline_power():
     job, rise_w = Job(), BUSY_W - IDLE_W
-    swing_w = rise_w if polls_caught_it else 0.0
     for _ in range(4):
         # Power lags the counters, so a burst's first window shows too little and its last too much.
-        job.stream(0.6, busy_s=0.6, energy_j=IDLE_W + 0.2 * rise_w, swing_w=swing_w)
+        job.stream(0.6, busy_s=0.6, energy_j=IDLE_W + 0.2 * rise_w)
         for _ in range(3):
             job.stream(0.6)
-        job.stream(0.6, busy_s=0.4, energy_j=IDLE_W + 0.5 * rise_w, swing_w=swing_w)
+        job.stream(0.6, busy_s=0.4, energy_j=IDLE_W + 0.5 * rise_w)
         for _ in range(2):
             job.stream(0.0, busy_s=0.0, energy_j=IDLE_W)
     job.estimator.refit()

@@ -61,6 +61,14 @@ def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown(name):
     assert misses([teams.slack_case(name, "fp32", "idle", True, 0)]) == []
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_polls_that_miss_a_stages_waits_do_not_inflate_its_saving(seed):
+    iteration = Step(KERNELS["tensor"], 0.39, (1.0, 0.78), IDLE, one_iteration=True)
+    specs, steps = [V100] * 2, [iteration] * 700
+    run = tuned(specs, lambda _now: steps, control(), str(seed))
+    assert run.reported_saving == pytest.approx(run.saving(held(specs, lambda _now: steps)), abs=2 * POINT)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_stage_whose_work_no_counter_follows_still_tries_the_clocks_that_its_slack_covers(seed):
     specs, shares = teams.SLACK[V100_STAGES]
