@@ -169,7 +169,8 @@ groups:
           ) / sum without (instance) (instance:dvfsd_gpu_uncapped_run_time_seconds:rate5m)
 
       # The two ends of the range in which the counters leave each of the tuned work's figures open. The label
-      # `side` tells them apart, and a doubt below a figure is negative.
+      # `side` tells them apart, and a doubt below a figure is negative. Work with a budget of run time has
+      # a range only in that measure.
       - record: fleet:dvfsd_gpu_saving_doubt_joules:rate5m
         expr: |
           sum by (simulated, side) (
@@ -194,15 +195,15 @@ groups:
           )
       - record: fleet:dvfsd_gpu_tuned_slowdown_range:ratio_rate5m
         expr: |
-          (
+          clamp_min(
             fleet:dvfsd_gpu_delay_doubt_seconds:rate5m{slowdown_of="busy_time"}
-            + on (simulated) group_left () fleet:dvfsd_gpu_delay_seconds:rate5m
+            + on (simulated) group_left () fleet:dvfsd_gpu_delay_seconds:rate5m, 0
           ) / (
             sum by (simulated) (instance:dvfsd_gpu_tuned_uncapped_seconds:rate5m)
             - on (simulated) group_right () fleet:dvfsd_gpu_delay_doubt_seconds:rate5m
-          ) or (
+          ) or clamp_min(
             fleet:dvfsd_gpu_delay_doubt_seconds:rate5m{slowdown_of="run_time"}
-            + on (simulated) group_left () sum by (simulated) (instance:dvfsd_gpu_run_time_delay_seconds:rate5m)
+            + on (simulated) group_left () sum by (simulated) (instance:dvfsd_gpu_run_time_delay_seconds:rate5m), 0
           ) / (
             sum by (simulated) (instance:dvfsd_gpu_uncapped_run_time_seconds:rate5m)
             - on (simulated) group_right () fleet:dvfsd_gpu_delay_doubt_seconds:rate5m

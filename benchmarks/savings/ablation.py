@@ -99,7 +99,6 @@ def _cases(study: Study, kind: str) -> list[Case]:
             product(_jobs(recorded.UNSEEN_OVERLAPPING, slowdown_of=SlowdownOf.RUN_TIME), both),
         ),
         "saturated": (_recorded, product(_jobs(["scan_columns"], answer="clock"), [False])),
-        "light": (_recorded, product(_jobs(["relax_small_grids"]), [True])),
         "teams": (
             _synchronous,
             product(_jobs([*varied, *recorded.UNSEEN_BURSTS]), [False], [teams.Cluster(1, 4)]),
@@ -117,7 +116,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "changes": (drawn.change, product(both)),
         "hot cards": (drawn.hot_card, product(both)),
         "slack": (drawn.pipeline, product([("training", "tensor", "decode")], teams.WAYS_OF_WAITING, both)),
-        "opaque slack": (drawn.pipeline, product([("fp16", "fp64")], ["idle"], [False])),
+        "opaque slack": (drawn.pipeline, product([("fp16", "fp32", "fp64")], ["idle"], both)),
     }[kind]
     return [partial(function, *each) for each in arguments]
 

@@ -42,10 +42,10 @@ def phases(programs: Sequence[Program], gpm: bool, seed: int) -> Score:
 
 
 def change(gpm: bool, seed: int) -> Score:
-    """A held-out recording's counters stay the same, but come to stand for work that follows the clock."""
+    """One process turns from one held-out recording to another, whose work follows the clock in full."""
     random = Random(f"{seed} change")
     before = Played(random.choice(UNSEEN), seed=seed, duration_s=random.uniform(*BEFORE_CHANGE_S))
-    after = replace(before, answer="clock", duration_s=AFTER_CHANGE_S)
+    after = Played(random.choice(UNSEEN), "clock", seed, AFTER_CHANGE_S)
     return _score([H100], gpm, before.steps() + after.steps(), random)
 
 
@@ -62,5 +62,6 @@ def pipeline(kernels: Sequence[str], waiting: str, gpm: bool, seed: int) -> Scor
     shares = [1.0, *(random.uniform(*STAGE_SHARE) for _ in range(random.choice(STAGES) - 1))]
     random.shuffle(shares)
     work, iteration_s = KERNELS[random.choice(kernels)], random.uniform(*ITERATION_S)
-    step = Step(work, iteration_s, tuple(shares), WAYS_OF_WAITING[waiting], one_iteration=True)
+    is_long = random.random() < 1 / 2  # Otherwise single waits are too short to show in the counters.
+    step = Step(work, iteration_s, tuple(shares), WAYS_OF_WAITING[waiting], one_iteration=is_long)
     return _score([random.choice(CARDS)] * len(shares), gpm, [step] * round(JOB_S / iteration_s), random)

@@ -226,13 +226,15 @@ def _mean_forecasts(gpus: Sequence[GpuStatus]) -> tuple[str, str]:
 
 def _other_slowdowns(gpus: Iterable[GpuStatus]) -> list[str]:
     """Lines on the slowdown of earlier work whose budget was in the other measure, busy time or run time."""
-    slowdowns: dict[str, dict[int, float]] = {}
+    slowdowns: dict[str, dict[int, ShareRange]] = {}
     for gpu in gpus:
-        if gpu.slowdown_of and gpu.other_slowdown_ratio:
-            slowdowns.setdefault(gpu.slowdown_of.other.words, {})[gpu.index] = gpu.other_slowdown_ratio
+        if gpu.slowdown_of and (likely := gpu.other_slowdown_ratio):
+            ends = gpu.other_slowdown_range_ratio or ShareRange(likely, likely)
+            slowdowns.setdefault(gpu.slowdown_of.other.words, {})[gpu.index] = ends
     lines = []
     for time, by_index in slowdowns.items():
-        low, high = format_percent(min(by_index.values())), format_percent(max(by_index.values()))
+        low = format_percent(min(each.low for each in by_index.values()))
+        high = format_percent(max(each.high for each in by_index.values()))
         amount = high if low == high else f"{low} to {high}"
         lines.append(f"{_named(by_index)}: earlier work, with a budget of {time}, took {amount} more {time}.")
     return lines

@@ -19,14 +19,12 @@ from msgspec.structs import replace
 from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.clock_gap import MAX_GAP
 from dvfsd.estimate.model import Model
+from dvfsd.estimate.ranges import TOLERANCE, Ranged
 from dvfsd.estimate.records import BaselineSource
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.estimate.throttles import Heat
 from dvfsd.sampler.records import Amounts
 
-# The margin between the likeliest and the upper estimate counts only beyond this slowdown. So the likeliest
-# slowdown keeps the budget, and the upper estimate may pass it by this much.
-TOLERANCE = 0.01
 # Work can slow by this share while utilization.memory stays at 100. That counter reads 100 from about 78% of
 # peak bandwidth, while streaming kernels reach 92%.
 HIDDEN_SLOWDOWN = 92 / 78 - 1
@@ -155,15 +153,16 @@ class Curve:
         further above.
         """
         impact = self.at(cap_mhz)
-        doubt = max(impact.margin - tolerance, 0.0) + impact.hidden
+        extra = max(impact.margin - tolerance, 0.0) + impact.hidden
         past_worst = max(CLOCK_DOUBT - tolerance, 0.0)
-        return min(impact.slowdown + doubt, max(impact.slowdown, impact.worst) + past_worst)
+        return min(impact.slowdown + extra, max(impact.slowdown, impact.worst) + past_worst)
 
-    def reported_range(self, cap_mhz: int | None) -> tuple[float, float]:
-        """The least and the most slowdown to report. The most is what the cap is chosen and paid for by."""
+    def ranged(self, cap_mhz: int | None) -> Ranged:
+        """A cap's slowdown with the range to report. Noise within the tolerance is left out at each end."""
         impact = self.at(cap_mhz)
         noise = max(STANDARD_ERRORS * impact.error - self.tolerance, 0.0)
-        return max(impact.slowdown - impact.assumed - noise, 0.0), self.upper(cap_mhz, self.tolerance)
+        low = max(impact.slowdown - impact.assumed - noise, 0.0)
+        return Ranged(impact.slowdown, low, self.upper(cap_mhz, self.tolerance))
 
     def watts(self, cap_mhz: int | None) -> Watts:
         if cap_mhz not in self._watts:

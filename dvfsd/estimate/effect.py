@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from dvfsd.config.records import SlowdownOf, WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.estimate.records import BaselineSource, Doubt, Effect, Subject
 from dvfsd.estimate.revisions import Revisions
 from dvfsd.estimate.server_baseline import ServedPoll
@@ -33,7 +34,7 @@ class Poll(NamedTuple):
     cap_mhz: int | None
     seconds: float
     busy: float  # The share of those seconds in which the job was busy.
-    job_slowdown: float  # The slowdown that the job's other GPUs cause. It counts if it is above this one's.
+    job_slowdown: Ranged  # The slowdown that the job's other GPUs cause. It counts if it is the larger.
     served: ServedPoll | None  # Only for an inference server whose requests come whatever its speed.
 
 
@@ -102,13 +103,13 @@ class Effects:
 
 
 def _saved_j(curve: Curve, cap_mhz: int | None, seconds: float, busy: float) -> float:
-    return _cost(curve, Poll(cap_mhz, seconds, busy, 0.0, None)).saved_j
+    return _cost(curve, Poll(cap_mhz, seconds, busy, Ranged(), None)).saved_j
 
 
 def _cost(curve: Curve, poll: Poll) -> Cost:
     """The delay and the saving of one poll, against the same work with no cap."""
     impact = curve.at(poll.cap_mhz)
-    slowdown = max(impact.slowdown, poll.job_slowdown)
+    slowdown = max(impact.slowdown, poll.job_slowdown.likely)
     if curve.baseline_mhz and curve.baseline_mhz < (poll.cap_mhz or math.inf):
         # A card that has cooled under a cap runs faster, and draws more, than its baseline for a while.
         # Its slowdown is then negative, and is limited so that it counts as at most twice as fast.
@@ -118,20 +119,20 @@ def _cost(curve: Curve, poll: Poll) -> Cost:
 
 
 def _doubts(curve: Curve, poll: Poll) -> tuple[Doubt, Doubt]:
-    """What the counters leave open about the delay and the saving of each second of this poll."""
+    """What the counters leave open about the delay of each busy second, and about the watts saved."""
     impact, second = curve.at(poll.cap_mhz), poll._replace(seconds=1.0)
-    low, high = curve.reported_range(poll.cap_mhz)
-    if low == high and not impact.overlap_error:
+    slowdown = max(curve.ranged(poll.cap_mhz), poll.job_slowdown)
+    if not poll.busy or (slowdown.low == slowdown.high and not impact.overlap_error):
         return Doubt(), Doubt()
 
-    def outcome(slowdown: float, overlap: float) -> Cost:
+    def outcome(share: float, overlap: float) -> Cost:
         """The cost, with its delay in the budget's measure. A budget of busy time has no overlap."""
-        delay_s, saved_j = _cost_if(curve, second, max(slowdown, poll.job_slowdown), overlap)
-        return Cost(delay_s * (1 - overlap), saved_j)
+        delay_s, saved_j = _cost_if(curve, second, share, overlap)
+        return Cost(delay_s * (1 - overlap) / poll.busy, saved_j)
 
-    likely = outcome(impact.slowdown, impact.overlap)
-    best = outcome(low, impact.most_overlap).plus(likely, -1)
-    worst = outcome(high, impact.least_overlap).plus(likely, -1)
+    likely = outcome(slowdown.likely, impact.overlap)
+    best = outcome(slowdown.low, impact.most_overlap).plus(likely, -1)
+    worst = outcome(slowdown.high, impact.least_overlap).plus(likely, -1)
     return Doubt(-best.delay_s, worst.delay_s), Doubt(-worst.saved_j, best.saved_j)
 
 

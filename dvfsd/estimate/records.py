@@ -75,6 +75,6 @@ class Effect(Struct, frozen=True):
     source: BaselineSource = BaselineSource.REFERENCE
     # The share of the extra busy time that overlaps the host's work, and so adds no run time.
     overlap: float = 0.0
-    # In seconds of delay a second, of busy time or of run time as the budget is.
+    # In seconds of delay for each busy second. The delay is of busy time or of run time, as the budget is.
     delay_doubt: Doubt = Doubt()
     saving_doubt_w: Doubt = Doubt()

@@ -119,6 +119,10 @@ ADDITIONS: dict[int, tuple[Addition, ...]] = {
         NewColumn(_WITH_SERVERS, "predicted_run_time_j"),
         NewColumn(_WITH_SERVERS, "held_idle_j"),
         NewColumn(_WITH_SERVERS, "predicted_deep_idle_j"),
+        NewColumn(("jobs",), "cluster", "TEXT NOT NULL DEFAULT ''", "''"),
+        NewColumn(("jobs",), "start", "REAL", "NULL"),
+    ),
+    4: (
         # Earlier estimates had no range.
         NewColumn(_WITH_SERVERS, "delay_below_s"),
         NewColumn(_WITH_SERVERS, "delay_above_s"),
@@ -126,8 +130,6 @@ ADDITIONS: dict[int, tuple[Addition, ...]] = {
         NewColumn(_WITH_SERVERS, "run_delay_above_s"),
         NewColumn(_WITH_SERVERS, "saved_below_j"),
         NewColumn(_WITH_SERVERS, "saved_above_j"),
-        NewColumn(("jobs",), "cluster", "TEXT NOT NULL DEFAULT ''", "''"),
-        NewColumn(("jobs",), "start", "REAL", "NULL"),
     ),
 }
 FORMAT = max(ADDITIONS)

@@ -15,8 +15,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from dvfsd.config.records import SlowdownOf
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.jobs.records import Job
-from dvfsd.ledger.ranges import Ranged
 
 
 class Slowdown(Struct, frozen=True, gc=False):
@@ -133,6 +133,16 @@ class Totals(Struct, frozen=True):
     @property
     def saved_ends_j(self) -> tuple[float, float]:
         return self.saved_j - self.saved_below_j, self.saved_j + self.saved_above_j
+
+    @property
+    def net_saved_ends_j(self) -> tuple[float, float]:
+        """The same less the host's energy, which is most where the delay is longest and the saving least."""
+        host_w = self.host_delay_j / self.added_run_s if self.added_run_s > 0 else 0.0
+        low_j, high_j = (each - self.host_delay_j for each in self.saved_ends_j)
+        return (
+            low_j - host_w * (self.delay_above_s + self.run_delay_above_s),
+            high_j + host_w * (self.delay_below_s + self.run_delay_below_s),
+        )
 
     def ranged_saving(self, *, tuned: bool = False) -> Ranged | None:
         """The saving as a share of the baseline of all work, or of the tuned work, with its range."""

@@ -93,9 +93,8 @@ def _with_delay(window: Totals, effect: Effect, terms: Terms) -> Totals:
 
 
 def _with_doubts(window: Totals, effect: Effect, measure: SlowdownOf) -> Totals:
-    below_s, above_s, below_j, above_j = (
-        positive(rate) * window.seconds for rate in (*effect.delay_doubt, *effect.saving_doubt_w)
-    )
+    below_s, above_s = (positive(rate) * window.busy_s for rate in effect.delay_doubt)
+    below_j, above_j = (positive(watts) * window.seconds for watts in effect.saving_doubt_w)
     if window.energy_j:  # A card that gives no power reading claims no saving.
         window = replace(window, saved_below_j=below_j, saved_above_j=above_j)
     if measure is SlowdownOf.RUN_TIME:

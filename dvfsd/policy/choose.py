@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from dvfsd.config.records import WorkClass
 from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.gpu.records import Card
 from dvfsd.policy.records import Terms
@@ -105,6 +106,12 @@ def upper_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The upper estimate less the tolerance, in the budget's measure. This must fit the allowance."""
     scale = curve.busy_share_of_measure * (1 - curve.at(cap_mhz).least_overlap)
     return curve.upper(cap_mhz, curve.tolerance) * scale
+
+
+def ranged_slowdown(curve: Curve, cap_mhz: int | None) -> Ranged:
+    """The slowdown and the range that is reported for it, in the budget's measure."""
+    low = curve.ranged(cap_mhz).low * (1 - curve.at(cap_mhz).most_overlap) * curve.busy_share_of_measure
+    return Ranged(likely_slowdown(curve, cap_mhz), low, upper_slowdown(curve, cap_mhz))
 
 
 def floor_mhz(terms: Terms, classes: Iterable[WorkClass]) -> int:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from dvfsd.base.instant import Instant
 from dvfsd.config.records import Mode, PolicyName, SlowdownOf
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.estimate.rows import Spent
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.decide import decide_adaptive
@@ -126,10 +127,10 @@ class Policy:
                 attributable=attributable,
                 shows_power=not held_back,
             )
-        busy_share, job_slowdown = pace.busy_share(gpu, seen.busy_share or 0.0, team), 0.0
+        busy_share, job_slowdown = pace.busy_share(gpu, seen.busy_share or 0.0, team), Ranged()
         if law and seen.uuid in law.team.tuned:
             _charge(law, gpu, seen, cap_mhz, busy_share)
-            job_slowdown = pace.slowdown(gpu, cap_mhz, law.team) if cap_mhz else 0.0
+            job_slowdown = pace.slowdown(gpu, cap_mhz, law.team) if cap_mhz else Ranged()
         if effect := gpu.deep_idle.effect(seen, gpu.terms.card):
             return Estimate(effect, tuned=True, deep_idle=True)
         prediction = self._forecasters[seen.uuid].predict(gpu)

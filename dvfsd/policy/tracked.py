@@ -15,6 +15,7 @@ from dvfsd.config.records import Mode, PolicyName
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.effect import Effects, Poll, with_limit
 from dvfsd.estimate.estimator import Estimator
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.estimate.records import Effect
 from dvfsd.estimate.server_baseline import ServedPoll, ServerBaseline
 from dvfsd.gpu.records import FULL_SPEED, Lever
@@ -78,7 +79,7 @@ class Tracked:
         below = seen.busy_share == 0 and (held_mhz or 0) * REPORTED_CLOCK_MARGIN < cap_mhz and seen.settled
         return None if below else cap_mhz
 
-    def effect(self, seen: Observation, job_busy_share: float, job_slowdown: float) -> Effect:
+    def effect(self, seen: Observation, job_busy_share: float, job_slowdown: Ranged) -> Effect:
         """What the setting in force did to this poll's time and energy.
 
         `job_busy_share` is this GPU's busy share or, if it waits for a busier GPU of its job, that one's.

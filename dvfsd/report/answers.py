@@ -9,11 +9,10 @@ import math
 from collections.abc import Iterator
 
 from dvfsd.config.records import SlowdownOf
-from dvfsd.ledger.ranges import MAX_DOUBT
+from dvfsd.estimate.ranges import TOLERANCE
 from dvfsd.report.figures import JUDGED_BUSY_S, Row
 from dvfsd.report.outlook import ENOUGH_HOURS, PROVISIONAL_BUSY_S, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
 from dvfsd.report.records import Report
-from dvfsd.report.store import BUDGET_TOLERANCE
 from dvfsd.report.wording import duration, kwh, percent, ranged, saved_kwh, slowdown, which_work, worth_of
 
 BASELINE = (
@@ -22,7 +21,7 @@ BASELINE = (
 )
 RANGES = (
     "An estimate is given as a range where the cards' counters cannot show how much a cap slowed the work. "
-    "Money, CO2 and the time added follow the likeliest figure."
+    "Money, CO2 and the column of busy time added follow the likeliest figure."
 )
 
 # A saving is only estimated to within a point or two, so a smaller shortfall does not refute a prediction.
@@ -61,10 +60,16 @@ def _less_energy(total: Row) -> str:
     saved_j, saving = total.totals.saved_j, total.totals.ranged_saving(tuned=True)
     if saving and not saving.is_known:
         verb, amount, share = "saved", saved_kwh(total), f"{ranged(saving)} less"
+        if saving.low < 0:
+            share = f"from {_change(saving.low)} to {_change(saving.high)}"
     else:
         verb, amount = "saved" if saved_j >= 0 else "cost", kwh(abs(saved_j))
-        share = f"{percent(abs(saving.likely) if saving else 0.0)} {'less' if saved_j >= 0 else 'more'}"
+        share = _change(saving.likely if saving else 0.0)
     return f"{verb} an estimated {amount} kWh: the work that it tuned used {share} energy"
+
+
+def _change(saving: float) -> str:
+    return f"{percent(abs(saving))} {'less' if saving >= 0 else 'more'}"
 
 
 def _more_time(total: Row) -> str:
@@ -104,7 +109,7 @@ def question(report: Report) -> tuple[str, list[str]] | None:
 
 def jobs_sentence(report: Report) -> str:
     return (
-        f"Jobs that ran: {report.jobs.count:,}. Over a budget by more than {BUDGET_TOLERANCE * 100:g} point: "
+        f"Jobs that ran: {report.jobs.count:,}. Over a budget by more than {TOLERANCE * 100:g} point: "
         f"{report.jobs.over_budget:,}. A job is not judged if it had no budget, as under a latency target, "
         f"or was busy for under {JUDGED_BUSY_S:g} s."
     )
@@ -152,7 +157,7 @@ def _job_answer(report: Report) -> list[str]:
         ]
     first, *others = (_against_budget(report, measure) for measure in total.measures)
     other_part = [f"A part of it had the other measure, and was slowed {each}." for each in others]
-    surely = not share or share.is_known or share.low > MAX_DOUBT
+    surely = not share or share.is_known or share.low > TOLERANCE
     return [f"{'Yes' if surely else 'Perhaps'}, {first}.", *other_part, *details]
 
 

@@ -19,7 +19,7 @@ from msgspec.structs import astuple
 
 from dvfsd.config.records import SlowdownOf
 from dvfsd.config.schema import Config
-from dvfsd.ledger.ranges import Ranged
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.ledger.records import Slowdown, Totals
 from dvfsd.ledger.store import Usage
 

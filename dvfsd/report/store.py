@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from dvfsd.config.values import quoted
+from dvfsd.estimate.ranges import TOLERANCE
 from dvfsd.ledger.store import NO_JOB
 from dvfsd.report.bounds import checked, checked_sums
 from dvfsd.report.figures import (
@@ -26,8 +27,6 @@ from dvfsd.report.figures import (
 )
 from dvfsd.report.groupings import GROUPINGS, By
 
-# The policy aims to stay within a percentage point of the budget.
-BUDGET_TOLERANCE = 0.01
 # A node's year of jobs fits in this much memory, so its report needs no room on disk.
 CACHE_KIB = 64 * 1024
 
@@ -47,7 +46,7 @@ _MEASURES = (
     ("run_busy_s", "run_s", "run_delay_s", "allowed_run_delay_s"),
 )
 _OVER_BUDGET = " OR ".join(
-    f"({busy} >= {JUDGED_BUSY_S} AND {delay} > {allowed} + {BUDGET_TOLERANCE} * ({time} - {delay}))"
+    f"({busy} >= {JUDGED_BUSY_S} AND {delay} > {allowed} + {TOLERANCE} * ({time} - {delay}))"
     for busy, time, delay, allowed in _MEASURES
 )
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf
-from dvfsd.ledger.ranges import Ranged
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.ledger.records import Slowdown
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.groupings import By
@@ -80,13 +80,12 @@ def slowdown(row: Row, measure: SlowdownOf, *, tuned: bool = False) -> str:
     return ranged(row.ranged_slowdown(measure, tuned=tuned))
 
 
-def saved_kwh(row: Row, less_j: float = 0.0) -> str:
+def saved_kwh(row: Row, *, net: bool = False) -> str:
     """The energy saved, which is a range whenever the tuned work's saving is."""
-    if row.estimated_saved_joules is None:
-        return "-"
-    share = row.totals.ranged_saving(tuned=True)
-    shown_j = row.totals.saved_ends_j if share and not share.is_known else (row.estimated_saved_joules,)
-    return " to ".join(kwh(each - less_j) for each in shown_j)
+    totals = row.totals
+    if (share := totals.ranged_saving(tuned=True)) and not share.is_known:
+        return " to ".join(map(kwh, totals.net_saved_ends_j if net else totals.saved_ends_j))
+    return kwh(row.estimated_net_saved_joules if net else row.estimated_saved_joules)
 
 
 def duration(seconds: float) -> str:
@@ -114,7 +113,7 @@ def budget(share: float | None) -> str:
 _USED = Column("Used kWh", Origin.MEASURED, lambda row: kwh(row.energy_joules))
 _TUNED = Column("Tuned share", Origin.MEASURED, lambda row: percent(row.tuned_energy_ratio))
 _SAVED = Column("Saved kWh", Origin.ESTIMATED, saved_kwh)
-_NET = Column("Net kWh", Origin.ESTIMATED, lambda row: saved_kwh(row, row.estimated_host_delay_joules or 0.0))
+_NET = Column("Net kWh", Origin.ESTIMATED, lambda row: saved_kwh(row, net=True))
 _SAVING = Column("Tuned saving", Origin.ESTIMATED, lambda row: saving(row, tuned=True))
 _ADDED = Column("Busy time added", Origin.ESTIMATED, lambda row: duration(row.estimated_delay_seconds))
 
@@ -278,7 +277,7 @@ def _budgeted_headline(work: Slowdown) -> Headline:
 def _added(work: Slowdown) -> str:
     share = work.ranged(tuned=True)
     if share and not share.is_known:
-        return f"between {' and '.join(map(duration, work.delay_ends_s))} of {duration(work.seconds)}"
+        return f"{' to '.join(map(duration, work.delay_ends_s))} added, in {duration(work.seconds)}"
     return f"{duration(work.delay_s)} added to {duration(work.uncapped_s)}"
 
 

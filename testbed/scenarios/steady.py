@@ -6,7 +6,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from dvfsd.ledger.ranges import Ranged
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.sim.specs import CardSpec
 from dvfsd.sim.work import Work
 from testbed.figures import (
@@ -51,7 +51,7 @@ class Score(Struct, frozen=True):
     @property
     def shown(self) -> tuple[Ranged, Ranged]:
         """The slowdown and the saving that dvfsd gives for the first card, each with its range."""
-        totals, nothing = self.outcome.cards[0].reported, Ranged(0.0, 0.0, 0.0)
+        totals, nothing = self.outcome.cards[0].reported, Ranged()
         return totals.slowdown_in(totals.slowdown_of).ranged() or nothing, totals.ranged_saving() or nothing
 
     @property

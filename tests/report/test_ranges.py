@@ -56,6 +56,17 @@ def test_a_range_takes_the_place_of_a_figure_that_is_not_known(node, tmp_path, m
         assert RANGES in text
 
 
+def test_the_net_saving_is_least_where_the_host_is_kept_on_longest(node):
+    # The host's 360 W run for between 0 and 180 s more.
+    text = node(hour(MARCH, capped_with(OPEN), terms(host_w=360.0)))()
+    assert re.search("Net of the host +0.182 to 0.280 kWh", text)
+
+
+def test_a_range_that_spans_a_loss_says_so(node):
+    text = node(hour(MARCH, capped_with(replace(OPEN, saving_doubt_w=Doubt(300.0, 0.0)))))()
+    assert "used from 5.3% more to 20.0% less energy" in text
+
+
 def test_programs_get_the_likeliest_figure_with_its_doubt(node):
     total = json.loads(node(hour(MARCH, capped_with(OPEN)))("--json"))["total"]
     names = ("delay_seconds", "delay_below_seconds", "delay_above_seconds", "saved_below_joules")

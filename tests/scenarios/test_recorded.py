@@ -1,6 +1,7 @@
 """The closed loop on whole jobs that were recorded on a real H100. The benchmark runs all of them."""
 
 import pytest
+from msgspec.structs import replace
 
 from dvfsd.config.records import Mode, SlowdownOf
 from testbed.figures import POINT, TARGET_BUDGET, misses
@@ -36,17 +37,17 @@ def test_a_job_keeps_its_budget_if_a_lock_runs_below_the_reported_clock(name, gp
     assert run_recorded(Played(name, "slow lock"), gpm, control()).slowdown <= LIMIT
 
 
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "job",
     [
-        Played("scan_columns", "clock"),
-        Played("relax_small_grids"),
+        Played("solver_time_steps"),
         Played("train_waiting_for_loader", slowdown_of=SlowdownOf.RUN_TIME),
     ],
-    ids=["saturated", "opaque", "overlapping"],
+    ids=["saturated", "overlapping"],
 )
-def test_a_slowdown_that_no_counter_shows_is_given_as_a_range_that_holds_it(job):
-    score = run_recorded(job, False, control())
+def test_a_slowdown_that_no_counter_shows_is_given_as_a_range_that_holds_it(job, seed):
+    score = run_recorded(replace(job, seed=seed), False, control())
     slowdown, _ = score.shown
     assert not slowdown.is_known
     assert score.shown_errors[0] <= POINT

@@ -61,6 +61,15 @@ def test_a_wait_that_falls_across_the_edge_of_a_window_is_no_slowdown(name):
     assert misses([teams.slack_case(name, "fp32", "idle", True, 0)]) == []
 
 
+@pytest.mark.parametrize(("kernel", "is_known"), [("fp64", False), ("stencil", True)])
+def test_every_stage_is_given_the_range_of_the_one_that_sets_the_pace(kernel, is_known):
+    run = tuned([V100] * 2, steady(KERNELS[kernel], shares=(1.0, 0.6), waiting=IDLE), control(), "0")
+    for card in run.cards:
+        slowdown = card.reported.slowdown_in(card.reported.slowdown_of).ranged()
+        assert slowdown.is_known == is_known
+        assert slowdown.high <= TARGET_BUDGET + POINT
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_polls_that_miss_a_stages_waits_do_not_inflate_its_saving(seed):
     iteration = Step(KERNELS["tensor"], 0.39, (1.0, 0.78), IDLE, one_iteration=True)

@@ -143,6 +143,7 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     slowdown_of: SlowdownOf | None = None  # The measure of the budget, the slowdown and the prediction.
     # The slowdown of earlier work whose budget was in the other measure.
     other_slowdown_ratio: float | None = None
+    other_slowdown_range_ratio: ShareRange | None = None
     # The part of delay_seconds that overlapped the host's work, and so added no run time.
     hidden_delay_seconds: float | None = None
     # The likely share of energy saved if the budget were of busy time, and if it were of run time.

@@ -27,8 +27,8 @@ from dvfsd.daemon.control.protocol import (
 )
 from dvfsd.engine.holds import Hold
 from dvfsd.engine.snapshot import GpuSnapshot, ServerSnapshot, Snapshot
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.gpu.records import Lever
-from dvfsd.ledger.ranges import Ranged
 from dvfsd.ledger.records import Totals
 from dvfsd.policy.predict import saving_range
 
@@ -149,6 +149,7 @@ def _gpu_status(gpu: GpuSnapshot) -> GpuStatus:
         run_time_overridden=gpu.terms.run_time_asked and gpu.terms.latency_sensitive,
         memory_lock_refused=Lever.MEMORY_LOCK in gpu.refused,
         other_slowdown_ratio=controlled.slowdown_in(measure.other).ratio or None,
+        other_slowdown_range_ratio=_open_range(controlled.slowdown_in(measure.other).ranged()),
         hidden_delay_seconds=totals.hidden_delay_s,
         predicted_busy_time_saving_ratio=totals.predicted_busy_time_j / compared_j if compared_j else None,
         predicted_run_time_saving_ratio=totals.predicted_run_time_j / compared_j if compared_j else None,

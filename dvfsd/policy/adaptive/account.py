@@ -22,6 +22,8 @@ HORIZON_S = 40.0
 # The horizon is at least this share of the open work's time. A small change in the model moves the balance in
 # proportion to that time, and would otherwise swing an old job's cap from one end to the other.
 HORIZON_OPEN_SHARE = 0.1
+# A debt is deep if repaying it within the usual horizon would take this share of the budget.
+DEEP_DEBT = 0.5
 # However large the surplus, the allowance is at most this many times the budget.
 MAX_ALLOWANCE = 1.5
 # Settled work carries over at most what this much time earns, so an easy hour does not pay for a slow one.
@@ -43,8 +45,7 @@ class Account:
         self.budget, self.slowdown_of = budget, estimator.subject.slowdown_of
         # The two balances of the work that is no longer estimated afresh.
         self._settled_s = [-budget * RESERVE_S] * 2
-        # Whether repaying within the usual horizon would take half of the budget, as of the last review.
-        self.is_deep_in_debt = False
+        self.is_deep_in_debt = False  # As of the last review.
         self._open: dict[int | None, Spent] = {}
         self._reviewed_s = [0.0, 0.0]  # The open work's two balances, as of the last review.
         self._unreviewed: dict[int | None, Spent] = {}
@@ -73,7 +74,7 @@ class Account:
         balance_s = min(max(worst_s, 0.0), best_s)
         open_s = sum(spent.seconds for spent in self._open.values())
         least_horizon_s = max(HORIZON_S, HORIZON_OPEN_SHARE * open_s)
-        self.is_deep_in_debt = -balance_s >= self.budget * least_horizon_s / 2
+        self.is_deep_in_debt = -balance_s >= DEEP_DEBT * self.budget * least_horizon_s
         horizon_s = max(horizon_s, least_horizon_s)
         return min(max(self.budget + headroom + balance_s / horizon_s, 0.0), MAX_ALLOWANCE * self.budget)
 

@@ -29,6 +29,8 @@ from dvfsd.sampler.records import Observation
 REVIEW_S = 5.0
 # A step may begin or end this late. A slot that is joined any later is too short to measure in.
 LATE_S = 0.5
+# A job whose debt has cut its allowance to this share of its budget may not probe below its cap.
+PROBING_ALLOWANCE = 0.5
 
 
 class Step(Enum):
@@ -224,6 +226,5 @@ class Law:
             return None
         step = round((start_s - self._reference_end_s) / STEP_S)
         mhz = self.team.probe_mhz(uuid, self.budget, kept_mhz, step, has_probed=uuid in self._probed)
-        # A job whose debt has halved its allowance may not probe below the cap that it keeps.
-        affordable = self.allowance > self.budget / 2 or (mhz or 0) >= (kept_mhz or math.inf)
+        affordable = self.allowance > PROBING_ALLOWANCE * self.budget or (mhz or 0) >= (kept_mhz or math.inf)
         return mhz if affordable else None

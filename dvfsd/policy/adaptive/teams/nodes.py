@@ -9,7 +9,8 @@ that a node's account lets it aim for.
 
 import math
 
-from dvfsd.estimate.curve import TOLERANCE, Curve
+from dvfsd.estimate.curve import Curve
+from dvfsd.estimate.ranges import TOLERANCE
 from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.policy.adaptive import probes
 from dvfsd.policy.adaptive.slots import ROUND_S, STEP_S

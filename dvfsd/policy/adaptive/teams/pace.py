@@ -6,6 +6,7 @@ A team is one job's GPUs on this node. They are equals if they are known to have
 from collections.abc import Collection
 from functools import cached_property
 
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
 from dvfsd.policy.adaptive.teams.team import Team
 from dvfsd.policy.tracked import Tracked
@@ -46,21 +47,23 @@ class Pace:
             waits = same_time or team is not None
         return max(own_share, busiest.busy_share) if waits else own_share
 
-    def slowdown(self, own: Tracked, cap_mhz: int, team: Team) -> float:
+    def slowdown(self, own: Tracked, cap_mhz: int, team: Team) -> Ranged:
         """The job's slowdown while this GPU has this cap, or 0 if no other GPU can be to blame for it.
 
         It is the larger of what the job's other nodes seem to cause, and what its slowest GPU here causes.
         """
         # Delay that this GPU's own cap does not explain is put down to the other nodes' caps.
         beyond_own = unexplained_slowdown(own.estimator.model) if own.terms.spans_nodes else 0.0
-        by_nodes = own.window_curve.at(cap_mhz).slowdown + beyond_own if beyond_own else 0.0
+        by_nodes = Ranged()
+        if beyond_own:
+            by_nodes = Ranged(*(each + beyond_own for each in own.window_curve.ranged(cap_mhz)))
         # Equal GPUs share a cap, so the largest of their estimates would only be the noisiest.
         return by_nodes if team.is_among_equals(own.terms.card.uuid) else max(by_nodes, self._slowest)
 
     @cached_property
-    def _slowest(self) -> float:
+    def _slowest(self) -> Ranged:
         """The largest slowdown that any busy GPU's cap causes, or 0 if the job has only one GPU here."""
         busy = (gpu for gpu in self._gpus if gpu.watch.latest.is_busy and len(self._gpus) > 1)
         return max(
-            (gpu.window_curve.at(gpu.watch.latest.setting.cap_mhz).slowdown for gpu in busy), default=0.0
+            (gpu.window_curve.ranged(gpu.watch.latest.setting.cap_mhz) for gpu in busy), default=Ranged()
         )

@@ -6,21 +6,22 @@ is much in doubt, people are shown the range in its place.
 
 from typing import NamedTuple
 
-# A figure is known if neither end of its range is further from it than this. It is the point by which a job
-# may pass its budget.
-MAX_DOUBT = 0.01
+# dvfsd aims to be right to within this, which is a percentage point. So a cap is chosen by its upper estimate
+# less this, a job is over its budget only beyond this, and a figure is known if both ends of its range are
+# this close to it.
+TOLERANCE = 0.01
 
 
 class Ranged(NamedTuple):
-    """A share, and the least and the most that it may be."""
+    """A share, and the least and the most that it may be. Of two, `max` takes the likelier to be larger."""
 
-    likely: float
-    low: float
-    high: float
+    likely: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
 
     @property
     def is_known(self) -> bool:
-        return max(self.likely - self.low, self.high - self.likely) <= MAX_DOUBT
+        return max(self.likely - self.low, self.high - self.likely) <= TOLERANCE
 
     @property
     def shown(self) -> tuple[float, ...]:
