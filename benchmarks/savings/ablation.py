@@ -74,7 +74,8 @@ def _is_faint(program: Program) -> bool:
 
 def _cases(study: Study, kind: str) -> list[Case]:
     both, unseen, varied = (True, False), recorded.UNSEEN, recorded.UNSEEN_VARIED
-    # The mechanisms that only measured curves can show were tuned on the headline card's.
+    # Only measured curves have counters that mislead. None is held out, so these at least leave out the card
+    # that the targets are set for.
     others = [each for suite in study.suites for each in suite.programs if "V100" not in each.spec.name]
     unpaired = [
         each

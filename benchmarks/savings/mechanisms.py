@@ -57,7 +57,7 @@ MECHANISMS = {
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("accumulating nodes", "dvfsd.sampler.work.STEADY_POLLS", inf),
     "slow accounts": Mechanism("fleet", TEAMS + "nodes.HORIZON_S", HORIZON_S),
-    "floating-point witness": Mechanism("other cards", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
+    "FLOPs' excess": Mechanism("other cards", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("other cards", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("saturated", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
     "kinds": Mechanism("phases", ESTIMATE + "followed.FollowedKind.follows", lambda *_: True),

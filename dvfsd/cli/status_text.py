@@ -130,19 +130,19 @@ def _title(node: Status) -> str:
 def _cells(gpu: GpuStatus) -> tuple[object, ...]:
     work_class = gpu.work_class and SHORT_CLASSES.get(gpu.work_class, gpu.work_class.value)
     clock = gpu.sm_clock_mhz and f"{gpu.sm_clock_mhz}{'*' if gpu.clock_cap_mhz else ''}"
-    predicted = gpu.predicted_saving_ratio
-    saved = f"~{_span(predicted)}" if predicted else _estimate(gpu.saving_ratio, gpu.saving_range_ratio)
+    if predicted := gpu.predicted_saving_ratio:
+        low, high = round(predicted.low * 100), round(predicted.high * 100)
+        saved: str | None = f"~{high}%" if low == high else f"~{low}-{high}%"
+    else:
+        saved = _estimate(gpu.saving_ratio, gpu.saving_range_ratio)
     watts = None if gpu.power_watts is None else round(gpu.power_watts)
     return gpu.index, work_class, clock, watts, saved, _estimate(gpu.slowdown_ratio, gpu.slowdown_range_ratio)
 
 
 def _estimate(likely: float | None, ends: ShareRange | None) -> str | None:
-    return _span(ends) if ends else format_percent(likely)
-
-
-def _span(ends: ShareRange) -> str:
-    low, high = round(ends.low * 100), round(ends.high * 100)
-    return f"{high}%" if low == high else f"{low}{'-' if low >= 0 else ' to '}{high}%"
+    if not ends:
+        return format_percent(likely)
+    return f"{100 * ends.low:.1f}{'-' if ends.low >= 0 else ' to '}{ends.high:.1%}"
 
 
 def _legend(node: Status) -> str:
@@ -152,7 +152,7 @@ def _legend(node: Status) -> str:
     if any(gpu.saving_ratio is not None for gpu in node.gpus):
         parts.append("SAVED and SLOWER are estimates, for the time in mode control.")
     if any(gpu.saving_range_ratio or gpu.slowdown_range_ratio for gpu in node.gpus):
-        parts.append("A range means that the counters cannot tell.")
+        parts.append("A range is as closely as the counters show the figure.")
     if any(gpu.predicted_saving_ratio for gpu in node.gpus):
         parts.append("~ predicted for mode control; observing saves nothing.")
     return " ".join(parts)

@@ -1,4 +1,4 @@
-"""What one window adds to the ledger's sums. A window here is the time between two polls of one GPU.
+"""What one observation adds to the ledger's sums. Its window is the time between two polls of one GPU.
 
 Delay is the time that caps added, and the baseline is the energy that the same work would have used with no
 cap. The terms are the settings in force for a GPU. Time is tuned if dvfsd chose the clock in it.

@@ -79,7 +79,7 @@ def _more_time(total: Row) -> str:
     """
     main, *others = total.measures
     share = total.ranged_slowdown(main, tuned=True)
-    text = f"{ranged(share) if share else percent(0.0)} more {main.words}"
+    text = f"{ranged(share)} more {main.words}" if share else "no more time"  # It was idle throughout.
     asides = []
     if main is SlowdownOf.BUSY_TIME and (budgeted := total.budgeted):
         # Some work had no budget. If the tuned time is all accounted for, that was only observed work.
@@ -92,7 +92,7 @@ def _more_time(total: Row) -> str:
         asides.append("some or all of it had no budget, as under a latency target")
     for measure in others:
         its = slowdown(total, measure, tuned=True)
-        asides.append(f"or {its} more {measure.words}, for the work {which_work(total, measure)}")
+        asides.append(f"and {its} more {measure.words}, for the work {which_work(total, measure)}")
     return f"{text} ({'; '.join(asides)})" if asides else text
 
 

@@ -277,7 +277,7 @@ def _budgeted_headline(work: Slowdown) -> Headline:
 def _added(work: Slowdown) -> str:
     share = work.ranged(tuned=True)
     if share and not share.is_known:
-        return f"{' to '.join(map(duration, work.delay_ends_s))} added, in {duration(work.seconds)}"
+        return f"{' to '.join(map(duration, work.delay_ends_s))} added to about {duration(work.uncapped_s)}"
     return f"{duration(work.delay_s)} added to {duration(work.uncapped_s)}"
 
 

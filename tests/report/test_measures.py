@@ -67,7 +67,7 @@ def test_a_period_with_both_measures_gives_each_apart(node, tmp_path):
         (0.1, 0.05)
     )
     text = report("--by", "job")
-    assert "4.0% more busy time (or 2.9% more run time" in text
+    assert "4.0% more busy time (and 2.9% more run time" in text
     assert re.search(r"^Busy-time slowdown +4.0% .*\nRun-time slowdown +2.9% ", text, re.M)
     assert "of all work with a budget of run time: 100.0 s added to 58 min" in text
     assert re.search(r"^light .* - +2.9% \(5.0%\)", text, re.M)

@@ -90,14 +90,15 @@ def test_the_doubt_of_work_with_no_budget_stays_out_of_the_budgeted_works_figure
 
 
 @pytest.mark.parametrize(
-    ("effect", "cells", "explained"), [(KNOWN, r"20\.0% +2\.9%", False), (OPEN, "17-22% +0-5%", True)]
+    ("effect", "cells", "explained"),
+    [(KNOWN, r"20\.0% +2\.9%", False), (OPEN, r"16\.7-21\.9% +0\.0-5\.3%", True)],
 )
 def test_status_follows_the_same_rule(effect, cells, explained):
     snapshot, (entry,) = full_snapshot(), hour(MARCH, capped_with(effect))
     gpu = replace(snapshot.gpus[0], totals=entry.totals, terms=terms(mode=Mode.CONTROL))
     text = render(node_status(replace(snapshot, gpus=(gpu,), servers=()), (), "", 0.0, simulated=False))
     assert re.search(cells, text)
-    assert ("A range means" in text) == explained
+    assert ("A range is" in text) == explained
 
 
 def test_a_jobs_record_has_both_ends():
