@@ -115,6 +115,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "other cards": (run_program, product([e for e in others if e.has_counters], [True], [control()])),
         "phases": (drawn.phases, product([unpaired], both)),
         "changes": (drawn.change, product(both)),
+        "limited cards": (drawn.limited_card, product(both)),
         "hot cards": (drawn.hot_card, product(both)),
         "slack": (drawn.pipeline, product([("training", "tensor", "decode")], teams.WAYS_OF_WAITING, both)),
         "opaque slack": (drawn.pipeline, product([("fp16", "fp32", "fp64")], ["idle"], both)),

@@ -1,7 +1,7 @@
 """Cases that the seed draws, so that nothing can have been tuned on them.
 
 They stand in where no held-out recording has what a mechanism is for: regular phases, a sudden change, a
-hot card, or GPUs with unequal work.
+throttled card, or GPUs with unequal work.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ from testbed.sweeps import Program, with_gpm
 CARDS = (V100, A100, H100)
 PHASE_S = (4.0, 25.0)
 BEFORE_CHANGE_S, AFTER_CHANGE_S = (100.0, 300.0), 100.0
-POOR_COOLING_RISE_C = (75.0, 90.0)
+HUNGRY = ("tensor", "training", "fp32", "fp64")
+POOR_COOLING_RISE_C, LOWERED_LIMIT = (75.0, 90.0), (0.55, 0.85)
 STAGES, STAGE_SHARE, ITERATION_S = (2, 3, 4), (0.6, 0.95), (0.2, 0.8)
 
 
@@ -52,8 +53,14 @@ def change(gpm: bool, seed: int) -> Score:
 def hot_card(gpm: bool, seed: int) -> Score:
     random = Random(f"{seed} hot card")
     spec = replace(random.choice(CARDS), full_load_rise_c=random.uniform(*POOR_COOLING_RISE_C))
-    kernel = KERNELS[random.choice(("tensor", "training", "fp32", "fp64"))]
-    return _score([spec], gpm, [Step(kernel, JOB_S)], random)
+    return _score([spec], gpm, [Step(KERNELS[random.choice(HUNGRY)], JOB_S)], random)
+
+
+def limited_card(gpm: bool, seed: int) -> Score:
+    random = Random(f"{seed} limited card")
+    card = random.choice(CARDS)
+    spec = replace(card, limit_w=round(card.limit_w * random.uniform(*LOWERED_LIMIT)))
+    return _score([spec], gpm, [Step(KERNELS[random.choice(HUNGRY)], JOB_S)], random)
 
 
 def pipeline(kernels: Sequence[str], waiting: str, gpm: bool, seed: int) -> Score:
