@@ -114,11 +114,11 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "faint": (run_program, product(filter(_is_faint, others), [False], [control()])),
         "other cards": (run_program, product([e for e in others if e.has_counters], [True], [control()])),
         "phases": (drawn.phases, product([unpaired], both)),
+        "phases on nodes": (drawn.phases_on_nodes, product([unpaired], both)),
         "changes": (drawn.change, product(both)),
         "limited cards": (drawn.limited_card, product(both)),
         "hot cards": (drawn.hot_card, product(both)),
-        "slack": (drawn.pipeline, product([("training", "tensor", "decode")], teams.WAYS_OF_WAITING, both)),
-        "opaque slack": (drawn.pipeline, product([("fp16", "fp32", "fp64")], ["idle"], both)),
+        "slack": (drawn.pipeline, product(teams.WAYS_OF_WAITING, both)),
     }[kind]
     return [partial(function, *each) for each in arguments]
 
@@ -146,7 +146,7 @@ def _row(mechanism: str, with_all: Sequence[Result], without_it: Sequence[Result
         "Reporting error": _change(before.error, after.error, 100),
         "Changes a minute": _change(before.changes, after.changes, 1),
         "Worst slowdown, on and off": f"{percent(max(before.slowdown))}, {percent(max(after.slowdown))}",
-        "Runs over, on and off": "{}, {} of {}".format(*over, len(with_all)),
+        "Runs over 6%, on and off": "{}, {} of {}".format(*over, len(with_all)),
     }
 
 

@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dvfsd.config.records import SlowdownOf, WorkClass
+from dvfsd.config.records import WorkClass
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.prior import expected_ratios
 from dvfsd.estimate.ranges import Ranged
 from dvfsd.estimate.records import BaselineSource, Doubt, Effect, Subject
-from dvfsd.estimate.revisions import Revisions
 from dvfsd.estimate.server_baseline import ServedPoll
 from dvfsd.sampler.records import Observation
 
@@ -59,22 +58,15 @@ class Effects:
         # The corrections that the last window found, and the earlier ones that are due to be booked.
         self._found = self._owed = Cost()
         self._missed_s = 0.0
-        self._revisions = Revisions(_saved_j)
 
-    def close_window(self, curve: Curve, missed_s: float, changes: int) -> None:
+    def close_window(self, curve: Curve, missed_s: float) -> None:
         """Work out the polls' costs again by the window that has just ended, and note the corrections.
 
-        `missed_s` is all the delay so far that the estimator found only when the work changed, and `changes`
-        is how often it has.
+        `missed_s` is all the delay so far that the estimator found only when the work changed.
         """
         self._owed, self._found = self._owed.plus(self._found), Cost(missed_s - self._missed_s)
-        self._revisions.revise(curve, changes)
         for poll, assumed in self._open:
             self._found = self._found.plus(_cost(curve, poll)).plus(assumed, -1)
-            # A server's baseline rests on its load, and one of run time on the host's speed. Both wander, so
-            # a later model knows their past no better.
-            if not poll.served and curve.slowdown_of is SlowdownOf.BUSY_TIME:
-                self._revisions.add(poll.cap_mhz, poll.seconds, poll.busy, curve.amounts)
         self._open, self._missed_s = [], missed_s
 
     def of(self, curve: Curve, poll: Poll, used_j: float) -> Effect:
@@ -88,7 +80,7 @@ class Effects:
             self._owed = self._owed.plus(Cost(cost.delay_s))
         elif busy_s and poll.cap_mhz:
             self._open = [*self._open[-MAX_OPEN_POLLS:], (poll, cost)]
-            due = cost.plus(self._owed).plus(Cost(saved_j=self._revisions.take_j(poll.seconds)))
+            due = cost.plus(self._owed)
             delay_s = min(max(due.delay_s, 0.0), max(cost.delay_s, MAX_DELAY_SHARE * busy_s))
             # Corrections may bring the saving down to minus half of the energy used, or up to all of it. What
             # does not fit stays owed.
@@ -100,10 +92,6 @@ class Effects:
         # A server whose requests come whatever its speed runs no longer for its delay.
         overlap = 1.0 if poll.served else curve.at(poll.cap_mhz).overlap
         return Effect(slowdown, ratio, curve.source, overlap, *_doubts(curve, poll))
-
-
-def _saved_j(curve: Curve, cap_mhz: int | None, seconds: float, busy: float) -> float:
-    return _cost(curve, Poll(cap_mhz, seconds, busy, Ranged(), None)).saved_j
 
 
 def _cost(curve: Curve, poll: Poll) -> Cost:

@@ -20,8 +20,6 @@ ROW_S = 1.5
 # Beyond this many rows, the oldest are merged. That keeps what they say of each cap, but loses how the mix of
 # work varied between them.
 MAX_ROWS = 80
-# This many references are left unmerged. They are few, and only they show each mix of work with no cap.
-SPARED_REFERENCES = 20
 # A merged row loses weight with this time constant, since a real job drifts.
 MEMORY_S = 1800.0
 
@@ -111,12 +109,9 @@ def with_window(rows: Sequence[Row], window: Row) -> list[Row]:
 
 
 def _with_oldest_merged(rows: list[Row]) -> list[Row]:
-    """Merge the earliest two rows that have one key and are not spared, or else drop the oldest row."""
+    """Merge the earliest two rows that have one key, or else drop the oldest row."""
     first: dict[object, int] = {}
-    spares_references = sum(row.is_reference for row in rows) <= SPARED_REFERENCES
     for later, row in enumerate(rows):
-        if spares_references and row.is_reference:
-            continue
         if (earlier := first.setdefault(row.key, later)) != later:
             merged = row.plus(rows[earlier], math.exp((rows[earlier].end_s - row.end_s) / MEMORY_S))
             return [*rows[:earlier], *rows[earlier + 1 : later], merged, *rows[later + 1 :]]

@@ -97,7 +97,7 @@ def lower_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     """The lower estimate of a cap's slowdown, as a share of busy time or of run time, as the budget is."""
     impact = curve.at(cap_mhz)
     # A probe is a short trial of a cap, and a noisy one may show more slowdown than the cap can cause. Only
-    # caps with a low enough lower estimate are probed again, so this is held to the worst case.
+    # caps with a low enough lower estimate are probed, so this is held to the worst case.
     lowest = min(impact.slowdown - STANDARD_ERRORS * impact.error, impact.worst)
     return lowest * (1 - impact.most_overlap) * curve.busy_share_of_measure
 

@@ -89,7 +89,7 @@ class Tracked:
             return Effect()
         curve, cap_mhz = self.window_curve, self.cap_in_force(seen)
         if seen.work and seen.work.busy_s:
-            self._effects.close_window(curve, self.estimator.missed_s, self.estimator.changes)
+            self._effects.close_window(curve, self.estimator.missed_s)
         served = self._served(seen, curve, cap_mhz, job_busy_share)
         effect, baseline_mhz = Effect(), curve.baseline_mhz
         # `baseline_mhz` is the clock that heat alone would impose. While heat binds, the cap changes nothing.

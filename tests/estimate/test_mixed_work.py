@@ -8,7 +8,6 @@ import pytest
 
 from dvfsd.config.records import WorkClass
 from dvfsd.estimate.estimator import Estimator
-from dvfsd.estimate.rows import MAX_ROWS
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.policy.adaptive.teams.nodes import following
 from dvfsd.policy.choose import likely_slowdown, upper_slowdown
@@ -112,12 +111,6 @@ def test_a_phase_that_its_power_limit_holds_below_the_cap_is_not_charged_for_the
     job = Job((light, heavy), seed).rounds(phases, rounds=16)
     assert job.curve(0.0).at(CAP_MHZ).slowdown == pytest.approx(job.slowdown(0.0), abs=0.01)
     assert job.curve(1.0).at(CAP_MHZ).slowdown < 0.01
-
-
-def test_references_are_the_last_rows_to_be_merged():
-    rows = Job((DECODE, UPDATE), 0).rounds(any_share, rounds=15).estimator.model.rows
-    assert len(rows) == MAX_ROWS
-    assert sum(row.is_reference for row in rows) >= 15
 
 
 def follower(paces_mhz):

@@ -159,10 +159,10 @@ def test_a_clock_gap_that_uneven_bytes_cannot_rule_out_is_held_against_the_budge
         run = tuned([H100], lambda _now: steps, control(), str(seed))
         return run.slowdown(held([H100], lambda _now: steps))
 
-    # The margin is a 98th centile, so an odd job may end just over it.
-    *others, worst = slowdowns = sorted(map(slowdown, range(6)))
-    assert max(others) <= BUDGET + POINT
-    assert worst <= BUDGET + 2 * POINT
+    # The bytes' noise lasts for a whole phase, so now and then they rule the gap out by chance.
+    slowdowns = list(map(slowdown, range(60)))
+    assert fmean(each > BUDGET + POINT for each in slowdowns) <= 1 / 6
+    assert max(slowdowns) <= BUDGET + 2 * POINT
     assert fmean(slowdowns) <= BUDGET + POINT / 2
 
 

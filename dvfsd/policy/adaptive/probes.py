@@ -6,19 +6,17 @@ A reference is a moment with no cap, against which the probes are measured.
 import math
 from itertools import pairwise, takewhile
 
-from dvfsd.policy.choose import floor_mhz, likely_slowdown, lower_slowdown
+from dvfsd.policy.choose import floor_mhz, lower_slowdown
 from dvfsd.policy.tracked import Tracked
 
 # Each probe clock adds at most this much slowdown to the one above it, and at most four times the budget.
 PROBE_SPACING = 0.07
-# A clock is probed again while its slowdown may be lower than the likeliest by this share of the budget.
-MIN_DOUBT = 0.4
 
 
 def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed: bool) -> int | None:
     """The next probe clock that has never been tried and might fit the budget.
 
-    If there is none, a reference is followed by one more look at the lowest clock that is in doubt.
+    If there is none, a reference may be followed by one more look at a clock that has been tried.
     `has_probed` says whether there has been a probe since that reference. `kept_mhz` is the cap that the GPU
     keeps between probes, if any. Only clocks below that, and below the work's own clock, are probed.
     """
@@ -39,10 +37,8 @@ def next_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, has_probed
         return max(candidates, default=None)
     # While utilization.memory is stuck at 100, it can hide slowdown. How much depends on the clock at which
     # it comes unstuck, so go back to any clock whose probe met too little DRAM traffic to tell.
-    if curve.saturated_share and (missed := set(hopeful) - curve.model.saturated_shares.keys()):
-        return max(missed)
-    doubts = ((mhz, likely_slowdown(curve, mhz) - lower_slowdown(curve, mhz)) for mhz in hopeful)
-    return min((mhz for mhz, doubt in doubts if doubt > MIN_DOUBT * budget), default=None)
+    missed = set(hopeful) - curve.model.saturated_shares.keys() if curve.saturated_share else ()
+    return max(missed, default=None)
 
 
 def probe_clocks_mhz(gpu: Tracked, budget: float, spacing: float = 1.0) -> list[int]:
