@@ -39,6 +39,7 @@ OTHER_RUNS = {
     "fleet": 12,
     "long": 12,
     "slack": 48,
+    "opaque slack": 120,
     "teams": 36,
     "short, slow lock": 900,
 }
@@ -119,6 +120,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "limited cards": (drawn.limited_card, product(both)),
         "hot cards": (drawn.hot_card, product(both)),
         "slack": (drawn.pipeline, product(teams.WAYS_OF_WAITING, both)),
+        "opaque slack": (drawn.opaque_pipeline, [()]),
     }[kind]
     return [partial(function, *each) for each in arguments]
 

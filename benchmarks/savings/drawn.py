@@ -10,8 +10,9 @@ from random import Random
 from msgspec.structs import replace
 
 from dvfsd.sim.jobs import Step
-from dvfsd.sim.kernels import KERNELS, SPIN
+from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
 from dvfsd.sim.specs import A100, H100, V100, CardSpec
+from dvfsd.sim.work import Work
 from testbed.harness import JOB_S, Outcome, Placement, control, held, play, tuned
 from testbed.scenarios.recorded import UNSEEN, Played
 from testbed.scenarios.steady import Score
@@ -26,6 +27,7 @@ BEFORE_CHANGE_S, AFTER_CHANGE_S = (100.0, 300.0), 100.0
 HUNGRY = ("tensor", "training", "fp32", "fp64")
 POOR_COOLING_RISE_C, LOWERED_LIMIT = (75.0, 90.0), (0.55, 0.85)
 STAGE_KERNELS = ("training", "tensor", "decode")
+OPAQUE_KNEE = (0.9, 1.5)
 STAGES, STAGE_SHARE, ITERATION_S = (2, 3, 4), (0.6, 0.95), (0.2, 0.8)
 
 
@@ -84,12 +86,22 @@ def limited_card(gpm: bool, seed: int) -> Score:
     return _score([spec], gpm, [Step(KERNELS[random.choice(HUNGRY)], JOB_S)], random)
 
 
-def pipeline(waiting: str, gpm: bool, seed: int) -> Score:
+def _pipeline(work: Work, waiting: Work, gpm: bool, random: Random) -> Score:
     """One stage sets the pace, and the others have slack."""
-    random = Random(f"{seed} pipeline {waiting}")
     shares = [1.0, *(random.uniform(*STAGE_SHARE) for _ in range(random.choice(STAGES) - 1))]
     random.shuffle(shares)
-    work, iteration_s = KERNELS[random.choice(STAGE_KERNELS)], random.uniform(*ITERATION_S)
+    iteration_s = random.uniform(*ITERATION_S)
     is_long = random.random() < 1 / 2  # Otherwise single waits are too short to show in the counters.
-    step = Step(work, iteration_s, tuple(shares), WAYS_OF_WAITING[waiting], one_iteration=is_long)
+    step = Step(work, iteration_s, tuple(shares), waiting, one_iteration=is_long)
     return _score([random.choice(CARDS)] * len(shares), gpm, [step] * round(JOB_S / iteration_s), random)
+
+
+def pipeline(waiting: str, gpm: bool, seed: int) -> Score:
+    random = Random(f"{seed} pipeline {waiting}")
+    return _pipeline(KERNELS[random.choice(STAGE_KERNELS)], WAYS_OF_WAITING[waiting], gpm, random)
+
+
+def opaque_pipeline(seed: int) -> Score:
+    """No counter follows the stages' work, which slows somewhat less than the clock."""
+    random = Random(f"{seed} opaque pipeline")
+    return _pipeline(replace(KERNELS["fp32"], knee=random.uniform(*OPAQUE_KNEE)), IDLE, False, random)

@@ -68,6 +68,7 @@ MECHANISMS = {
     "longer references": Mechanism("slack", TEAMS + "team.UNEQUAL_WINDOWS", 0),
     "cheap caps": Mechanism("slack", TEAMS + "team.CHEAP", -inf),
     "unseen delay": Mechanism("slack", TEAMS + "team.UNSEEN_DELAY", 0.0),
+    "probes into slack": Mechanism("opaque slack", TEAMS + "team.slack_probe_mhz", lambda *_: None),
     "slack as a prior": Mechanism("slack", TEAMS + "slack.SAME_SHARE", inf),
 }
 

@@ -78,6 +78,16 @@ def test_polls_that_miss_a_stages_waits_do_not_inflate_its_saving(seed):
     assert run.reported_saving == pytest.approx(run.saving(held(specs, lambda _now: steps)), abs=2 * POINT)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_stage_whose_work_no_counter_follows_still_tries_the_clocks_that_its_slack_covers(seed):
+    specs, shares = teams.SLACK[V100_STAGES]
+    script = steady(KERNELS["fp32"], 60.0, shares=shares, waiting=IDLE)
+    run = tuned(specs, script, control(), str(seed))
+    for card, share in zip(run.cards, shares, strict=True):
+        assert min(cap_mhz for _, cap_mhz in card.caps if cap_mhz) <= share * V100.boost_mhz
+    assert run.slowdown(held(specs, script)) <= TARGET_BUDGET
+
+
 class OnItsOwnCard(Struct, frozen=True):
     """Work that is decoding on an H100, and FP32 arithmetic on any other card."""
 

@@ -24,7 +24,7 @@ from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.adaptive.teams import nodes
 from dvfsd.policy.adaptive.teams.blame import charges_on_one_node, unexplained_slowdown
 from dvfsd.policy.adaptive.teams.loads import LOAD_TOLERANCE, Loads
-from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack
+from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack, slack_probe_mhz
 from dvfsd.policy.choose import Feasible, choose, lower_slowdown
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.records import WorkDone
@@ -197,7 +197,7 @@ class Team:
         # A GPU that waits for another starts at the highest probe clock. That costs nothing, and gives it a
         # measured cap to keep while others probe.
         below_mhz = kept_mhz if gpu.estimator.model.measured_mhz else None
-        return next_probe_mhz(gpu, budget, below_mhz, has_probed)
+        return next_probe_mhz(gpu, budget, below_mhz, has_probed) or slack_probe_mhz(gpu, budget, kept_mhz)
 
     def is_held_back(self, work: WorkDone, cap_mhz: int | None, *, attributable: bool) -> bool:
         """Whether an uncapped GPU may have waited for capped nodes, and so drawn less than its baseline."""
