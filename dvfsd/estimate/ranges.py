@@ -13,7 +13,7 @@ TOLERANCE = 0.01
 
 
 class Ranged(NamedTuple):
-    """A share, and the least and the most that it may be. Of two, `max` takes the likelier to be larger."""
+    """A share, and the least and the most that it may be. `max` compares two by their likeliest figures."""
 
     likely: float = 0.0
     low: float = 0.0
@@ -32,3 +32,8 @@ class Ranged(NamedTuple):
         """A range as wide as this one, for another slowdown."""
         shift = likely - self.likely
         return Ranged(likely, max(self.low + shift, 0.0), self.high + shift)
+
+
+def is_open(share: Ranged | None) -> bool:
+    """Whether there is a figure, and people are shown its range in its place."""
+    return share is not None and not share.is_known

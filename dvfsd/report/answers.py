@@ -9,11 +9,21 @@ import math
 from collections.abc import Iterator
 
 from dvfsd.config.records import SlowdownOf
-from dvfsd.estimate.ranges import TOLERANCE
+from dvfsd.estimate.ranges import TOLERANCE, is_open
 from dvfsd.report.figures import JUDGED_BUSY_S, Row
 from dvfsd.report.outlook import ENOUGH_HOURS, PROVISIONAL_BUSY_S, WORTHWHILE_SHARE, Outcome, Outlook, Verdict
 from dvfsd.report.records import Report
-from dvfsd.report.wording import duration, kwh, percent, ranged, saved_kwh, slowdown, which_work, worth_of
+from dvfsd.report.wording import (
+    duration,
+    kwh,
+    percent,
+    ranged,
+    saved_kwh,
+    shown_saving,
+    slowdown,
+    which_work,
+    worth_of,
+)
 
 BASELINE = (
     "The baseline is the energy that the same work would have used had dvfsd left the clocks alone. "
@@ -139,7 +149,7 @@ def notes(report: Report) -> Iterator[str]:
 
 def _has_range(row: Row) -> bool:
     slowdowns = (row.ranged_slowdown(measure, tuned=True) for measure in row.measures)
-    return any(each and not each.is_known for each in (row.totals.ranged_saving(tuned=True), *slowdowns))
+    return any(map(is_open, (row.totals.ranged_saving(tuned=True), *slowdowns)))
 
 
 def _job_answer(report: Report) -> list[str]:
@@ -150,7 +160,7 @@ def _job_answer(report: Report) -> list[str]:
     if limited := any(cap.cause == "power_budget" for cap in report.caps):
         details.append("A power budget limited them, and that outranks the slowdown budget.")
     share = total.ranged_slowdown(total.slowdown_of)
-    if not total.estimated_delay_seconds and (not share or share.is_known):
+    if not total.estimated_delay_seconds and not is_open(share):
         return [
             "Perhaps, but dvfsd cannot say by how much." if limited else "Not that dvfsd could measure.",
             *details,
@@ -176,8 +186,7 @@ def _against_budget(report: Report, measure: SlowdownOf) -> str:
 def _outcome_answer(total: Row, outcome: Outcome) -> list[str]:
     saving = total.estimated_tuned_saved_ratio
     low, high = outcome.predicted_low_ratio, outcome.predicted_high_ratio
-    shown = ranged(total.totals.ranged_saving(tuned=True))
-    saved = f"Saved: an estimated {shown} on the work that was tuned."
+    saved = f"Saved: an estimated {shown_saving(total, tuned=True)} on the work that was tuned."
     if low is None or high is None:
         unknown = "There is no prediction to compare with, since no work ran in mode observe."
         return [unknown] if saving is None else [unknown, saved]

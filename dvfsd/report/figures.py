@@ -171,14 +171,13 @@ class Row(Struct, gc=False):
 
     @property
     def totals(self) -> Totals:
-        names = FIELD_OF_SUM.keys() & Totals.__struct_fields__
-        return Totals(**{name: getattr(self, FIELD_OF_SUM[name]) or 0.0 for name in names})
+        return Totals(**{name: getattr(self, field) or 0.0 for name, field in _FIELD_OF_TOTAL.items()})
 
     def ranged_slowdown(self, measure: SlowdownOf, *, tuned: bool = False) -> Ranged | None:
         """A slowdown with its range. A job has its slowest node's figure, and its nodes' mean doubt."""
         ratios, ranged = self.ratios(measure), self.totals.slowdown_in(measure).ranged(tuned=tuned)
         likely = ratios.tuned_slowdown if tuned else ratios.slowdown
-        return None if likely is None else (ranged or Ranged(likely, likely, likely)).around(likely)
+        return None if likely is None else (ranged or Ranged()).around(likely)
 
     def forecast(self, measure: SlowdownOf) -> float | None:
         """The likely saving under a budget in this measure, as a share of `compared_energy_joules`."""
@@ -258,7 +257,8 @@ FIELD_OF_SUM = {
     "co2_g": "co2_grams",
     "saved_co2_g": "estimated_saved_co2_grams",
 }
-# The same for the sums that only whole nodes have.
+_FIELD_OF_TOTAL = {name: field for name, field in FIELD_OF_SUM.items() if name in Totals.__struct_fields__}
+# The fields for the sums that only whole nodes have.
 NODE_FIELD_OF_SUM = {
     "budgeted_tuned_s": "budgeted_tuned_busy_seconds",
     "budgeted_delay_s": "estimated_budgeted_delay_seconds",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dvfsd.config.records import SlowdownOf
-from dvfsd.estimate.ranges import Ranged
+from dvfsd.estimate.ranges import Ranged, is_open
 from dvfsd.ledger.records import Slowdown
 from dvfsd.report.figures import JOULES_PER_KWH, Row
 from dvfsd.report.groupings import By
@@ -72,7 +72,7 @@ def ranged(share: Ranged | None) -> str:
     return " to ".join(map(percent, share.shown)) if share else "-"
 
 
-def saving(row: Row, *, tuned: bool = False) -> str:
+def shown_saving(row: Row, *, tuned: bool = False) -> str:
     return ranged(row.totals.ranged_saving(tuned=tuned))
 
 
@@ -83,7 +83,7 @@ def slowdown(row: Row, measure: SlowdownOf, *, tuned: bool = False) -> str:
 def saved_kwh(row: Row, *, net: bool = False) -> str:
     """The energy saved, which is a range whenever the tuned work's saving is."""
     totals = row.totals
-    if (share := totals.ranged_saving(tuned=True)) and not share.is_known:
+    if is_open(totals.ranged_saving(tuned=True)):
         return " to ".join(map(kwh, totals.net_saved_ends_j if net else totals.saved_ends_j))
     return kwh(row.estimated_net_saved_joules if net else row.estimated_saved_joules)
 
@@ -114,7 +114,7 @@ _USED = Column("Used kWh", Origin.MEASURED, lambda row: kwh(row.energy_joules))
 _TUNED = Column("Tuned share", Origin.MEASURED, lambda row: percent(row.tuned_energy_ratio))
 _SAVED = Column("Saved kWh", Origin.ESTIMATED, saved_kwh)
 _NET = Column("Net kWh", Origin.ESTIMATED, lambda row: saved_kwh(row, net=True))
-_SAVING = Column("Tuned saving", Origin.ESTIMATED, lambda row: saving(row, tuned=True))
+_SAVING = Column("Tuned saving", Origin.ESTIMATED, lambda row: shown_saving(row, tuned=True))
 _ADDED = Column("Busy time added", Origin.ESTIMATED, lambda row: duration(row.estimated_delay_seconds))
 
 
@@ -198,7 +198,7 @@ def job_delay_columns(jobs: Sequence[Row]) -> list[Column]:
     return [
         _ADDED,
         *map(_overall_slowdown, _measures(jobs)),
-        Column("Saved", Origin.ESTIMATED, saving),
+        Column("Saved", Origin.ESTIMATED, shown_saving),
     ]
 
 
@@ -232,7 +232,7 @@ def _saving_headlines(report: Report) -> list[Headline]:
     net = total.estimated_net_saved_joules is not None
     saved = [
         f"{_SAVING.cell(total)} of the tuned work's baseline",
-        f"{saving(total)} overall",
+        f"{shown_saving(total)} overall",
         "" if net else value,
     ]
     return [
@@ -275,8 +275,7 @@ def _budgeted_headline(work: Slowdown) -> Headline:
 
 
 def _added(work: Slowdown) -> str:
-    share = work.ranged(tuned=True)
-    if share and not share.is_known:
+    if is_open(work.ranged(tuned=True)):
         return f"{' to '.join(map(duration, work.delay_ends_s))} added to about {duration(work.uncapped_s)}"
     return f"{duration(work.delay_s)} added to {duration(work.uncapped_s)}"
 
