@@ -242,8 +242,10 @@ class Loop:
             "" if workers or pool.detached or self._detached else "the NVIDIA driver has not answered yet."
         )
         # A restore is pending where a worker's undo failed, and on each orphan, which is a GPU with settings
-        # that no live process answers for.
-        failed_undos = sum(step.undo_pending for worker in workers if (step := worker.step))
+        # that no live process answers for. Orphans are read first, since one that a worker takes up is then
+        # sure to be in one of the two sets.
+        orphans = self._exchange.orphans
+        undoing = {step.card.uuid for worker in workers if (step := worker.step) and step.undo_pending}
         known = {card.index for card in self._cards.values()}
         return replace(
             self._noted,
@@ -251,7 +253,7 @@ class Loop:
             detached=self._detached,
             loop_lag_s=self._lag_s,
             cycles=self._cycles,
-            pending_restores=len(self._exchange.orphans) + failed_undos,
+            pending_restores=len(orphans | undoing),
             unopened_gpus={
                 w.index: why for w in workers if w.index not in known and (why := w.trouble(now_s))
             },

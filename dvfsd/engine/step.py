@@ -54,6 +54,7 @@ class GpuStep:
         self._borrowed = False
         self._retry_s = self._restore_retry_s = -math.inf
         self._problem = self._restore_problem = ""
+        self._has_leftovers = False  # `clear_leftovers` has begun an undo, which has not yet succeeded.
         self._clock_changes = earlier.clock_changes
         self._write_failures = earlier.write_failures
 
@@ -64,7 +65,7 @@ class GpuStep:
     @property
     def undo_pending(self) -> bool:
         actuator = self._actuator
-        return actuator is not None and actuator.undo_pending
+        return self._has_leftovers or (actuator is not None and actuator.undo_pending)
 
     @property
     def condition(self) -> Condition:
@@ -125,18 +126,19 @@ class GpuStep:
     def clear_leftovers(self, any_left: bool, now_s: float) -> None:
         """Undo what an earlier run, a failed undo or a dead `calibrate` left, whatever the mode.
 
-        `any_left` says whether the journal has such entries for this card.
+        `any_left` says whether the journal has such entries for this card. It may be false while an attempt
+        holds the card's claim, so an undo that has begun is retried until it succeeds.
         """
         # While the actuator has a setting in force, the entries are its own and must stay. They only look
         # left over if somebody has deleted the file of its claim.
-        if not any_left or self.setting != FULL_SPEED:
-            self._restore_problem = ""
-        elif now_s >= self._restore_retry_s:
-            self._restore_retry_s = now_s + RETRY_S
+        if self.setting != FULL_SPEED:
+            self._has_leftovers, self._restore_problem = False, ""
+        elif (any_left or self._has_leftovers) and now_s >= self._restore_retry_s:
+            self._has_leftovers, self._restore_retry_s = True, now_s + RETRY_S
             try:
                 with suppress(CardBusy):  # Whoever has claimed it undoes them first.
                     restore_card(self._journal, self.card.uuid, self._controls())
-                self._restore_problem = ""
+                self._has_leftovers, self._restore_problem = False, ""
             except DvfsdError as error:
                 self._restore_problem = f"a setting could not be undone yet: {error}"
 

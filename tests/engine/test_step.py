@@ -72,6 +72,19 @@ def test_what_is_deleted_from_the_journal_is_put_back(step, gpu, runtime_dir, de
     assert (journal.entries(), journal.orphans(), gpu.writes()) == (entries, set(), writes)
 
 
+def test_an_undo_of_leftovers_stays_pending_until_it_succeeds(step, gpu, runtime_dir):
+    step.obey(Orders(Lever.LOCKED_CLOCKS, BOTH), 0)
+    gpu.fail(Code.TIMEOUT, "Reset")
+    step.close()
+    step.clear_leftovers(True, 0)
+    # While that attempt held the claim, a look at the journal would have found no orphan.
+    step.clear_leftovers(False, 1)
+    assert step.undo_pending
+    gpu.recover()
+    step.clear_leftovers(False, 10)
+    assert (step.undo_pending, gpu.lock_mhz) == (False, None)
+
+
 def test_settings_whose_journal_cannot_be_put_back_are_lifted(step, gpu, runtime_dir):
     found, orders = gpu.settings(), Orders(Lever.LOCKED_CLOCKS, BOTH)
     step.obey(orders, 0)
