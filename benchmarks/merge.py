@@ -21,9 +21,10 @@ from typing import NamedTuple
 from dvfsd.cli.common import format_table
 from dvfsd.report.build import MOST_SLOWED
 from dvfsd.report.export import write_json
-from dvfsd.report.figures import JOULES_PER_KWH, Rates, Sums, add_up, make_row
+from dvfsd.report.figures import JOULES_PER_KWH, Rates, Sums, add_up
 from dvfsd.report.groupings import By
 from dvfsd.report.records import Jobs, Period, Report
+from dvfsd.report.rows import make_row
 
 TARGET_S = 10.0
 TARGET_MB = 500

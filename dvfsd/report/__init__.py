@@ -4,5 +4,5 @@ node.py (for a history) and fleet/ (for many nodes' files) each load their sums 
 build.py queries that store for a Report, which terminal.py, page.py and export.py then print.
 
 To add a grouping, name it in groupings.py and give its query in HistoryReader._source. To add a sum, give
-it a field in figures.Row and an entry in FIELD_OF_SUM, and fill it in make_row. Merging then follows.
+it a field in figures.Row and an entry in FIELD_OF_SUM, and fill it in rows.make_row. Merging then follows.
 """

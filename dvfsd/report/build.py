@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from msgspec.structs import asdict, replace
 
 from dvfsd.ledger.store import Usage
-from dvfsd.report.figures import make_row
 from dvfsd.report.groupings import By
 from dvfsd.report.outlook import Observed, judge, outcome
 from dvfsd.report.records import Jobs, Report, Subject
+from dvfsd.report.rows import make_row
 from dvfsd.report.store import ReportStore
 
 MOST_SLOWED = 5  # A report names this many of the most delayed jobs.

@@ -14,18 +14,9 @@ from dvfsd.config.values import quoted
 from dvfsd.estimate.ranges import TOLERANCE
 from dvfsd.ledger.store import NO_JOB
 from dvfsd.report.bounds import checked, checked_sums
-from dvfsd.report.figures import (
-    JUDGED_BUSY_S,
-    SUM_NAMES,
-    Amount,
-    Rates,
-    Row,
-    Sums,
-    add_own_sums,
-    make_row,
-    take_slowest_node,
-)
+from dvfsd.report.figures import JUDGED_BUSY_S, SUM_NAMES, Amount, Rates, Row, Sums
 from dvfsd.report.groupings import GROUPINGS, By
+from dvfsd.report.rows import add_own_sums, make_row, take_slowest_node
 
 # A node's year of jobs fits in this much memory, so its report needs no room on disk.
 CACHE_KIB = 64 * 1024
