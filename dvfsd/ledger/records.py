@@ -18,6 +18,16 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.ranges import Ranged
 from dvfsd.jobs.records import Job
 
+# Doubts are summed apart from the figure, so an end of its range may leave nothing of the work's time or
+# energy with no cap. It is then taken to leave this share of the likeliest amount.
+LEAST_BASELINE_SHARE = 0.1
+
+
+def _ranged(fractions: list[tuple[float, float]]) -> Ranged | None:
+    """From the likeliest change and its two ends, each paired with the baseline that it implies."""
+    least = LEAST_BASELINE_SHARE * fractions[0][1]
+    return Ranged(*(change / max(baseline, least) for change, baseline in fractions)) if least > 0 else None
+
 
 class Slowdown(Struct, frozen=True, gc=False):
     """The slowdown of the work whose budget was in one measure: busy time, or run time.
@@ -51,8 +61,8 @@ class Slowdown(Struct, frozen=True, gc=False):
 
     def ranged(self, *, tuned: bool = False) -> Ranged | None:
         """`ratio` or `tuned_ratio`, with its range."""
-        seconds, delays_s = self.tuned_s if tuned else self.seconds, (self.delay_s, *self.delay_ends_s)
-        return Ranged(*(each / (seconds - each) for each in delays_s)) if seconds > max(delays_s) else None
+        seconds = self.tuned_s if tuned else self.seconds
+        return _ranged([(each, seconds - each) for each in (self.delay_s, *self.delay_ends_s)])
 
 
 class Totals(Struct, frozen=True):
@@ -146,9 +156,9 @@ class Totals(Struct, frozen=True):
 
     def ranged_saving(self, *, tuned: bool = False) -> Ranged | None:
         """The saving as a share of the baseline of all work, or of the tuned work, with its range."""
-        used_j, saved_j = self.tuned_j if tuned else self.energy_j, (self.saved_j, *self.saved_ends_j)
-        known = used_j > 0 and used_j + min(saved_j) > 0
-        return Ranged(*(each / (used_j + each) for each in saved_j)) if known else None
+        if (used_j := self.tuned_j if tuned else self.energy_j) <= 0:
+            return None
+        return _ranged([(each, used_j + each) for each in (self.saved_j, *self.saved_ends_j)])
 
     def slowdown_in(self, measure: SlowdownOf) -> Slowdown:
         """The work in this measure. That in busy time is what is left once that in run time is taken out."""

@@ -18,7 +18,7 @@ from dvfsd.sim.jobs import Step
 from dvfsd.sim.kernels import KERNELS
 from testbed.harness import control
 from testbed.serving import ServedNode
-from tests.support.ledger import KWH, Booking, capped_with, hour, observed, terms, write_history
+from tests.support.ledger import KWH, Booking, capped_with, hour, observed, terms
 from tests.support.traces import invoke
 
 MARCH = "2026-03-01 10:00"
@@ -27,21 +27,6 @@ RUN_TIME = terms(1, slowdown_of=SlowdownOf.RUN_TIME)
 LIGHT = hour(MARCH, capped_with(Effect(0.2, 0.8, overlap=0.5)), RUN_TIME, jobs=["light"], busy_share=1 / 3)
 OVER = hour(MARCH, capped_with(Effect(0.2, 0.8)), RUN_TIME, jobs=["over"], busy_share=0.5)
 SERVER = hour(MARCH, capped_with(Effect(0.04, 0.8)), terms(slowdown_budget=0.1), jobs=["server"])
-
-
-@pytest.fixture
-def node(tmp_path, monkeypatch):
-    """Write a node's history, and return a function that reports on it."""
-
-    def write(*hours, name="a"):
-        (tmp_path / name).mkdir()
-        monkeypatch.setenv("DVFSD_NODE_NAME", name)
-        write_history(tmp_path / name / "history.sqlite", *hours)
-        config = tmp_path / name / "config.yaml"
-        config.write_text(f"state_dir: {tmp_path / name}\ntimezone: UTC\nhost_watts_per_gpu: 100\n")
-        return lambda *arguments: invoke("report", "--config", config, *arguments)
-
-    return write
 
 
 def test_a_job_is_held_against_its_budget_in_its_own_measure(node):

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -14,25 +13,13 @@ from dvfsd.daemon.control.status import node_status
 from dvfsd.estimate.records import Doubt, Effect
 from dvfsd.ledger.job_record import job_record
 from dvfsd.report.answers import RANGES
-from tests.support.ledger import capped_with, full_snapshot, hour, terms, write_history
+from tests.support.ledger import capped_with, full_snapshot, hour, terms
 from tests.support.traces import invoke
 
 MARCH = "2026-03-01 10:00"
 # In an hour at 1000 W, 100 s are likely to be delay, and the baseline is likely to be 1250 W.
 KNOWN = Effect(1 / 35, 0.8, delay_doubt=Doubt(0.005, 0.005), saving_doubt_w=Doubt(5.0, 5.0))
 OPEN = replace(KNOWN, delay_doubt=Doubt(1 / 36, 1 / 45), saving_doubt_w=Doubt(50.0, 30.0))
-
-
-@pytest.fixture
-def node(tmp_path):
-    """Write a node's history, and return a function that reports on it."""
-
-    def write(*hours):
-        write_history(tmp_path / "history.sqlite", *hours)
-        (tmp_path / "config.yaml").write_text(f"state_dir: {tmp_path}\ntimezone: UTC\n")
-        return partial(invoke, "report", "--config", tmp_path / "config.yaml")
-
-    return write
 
 
 def own_and_merged(report, tmp_path):
@@ -65,6 +52,13 @@ def test_the_net_saving_is_least_where_the_host_is_kept_on_longest(node):
 def test_a_range_that_spans_a_loss_says_so(node):
     text = node(hour(MARCH, capped_with(replace(OPEN, saving_doubt_w=Doubt(300.0, 0.0)))))()
     assert "used from 5.3% more to 20.0% less energy" in text
+
+
+def test_a_doubt_as_large_as_the_whole_time_or_energy_is_still_shown_as_a_range(node):
+    vast = replace(KNOWN, delay_doubt=Doubt(0.0, 1.0), saving_doubt_w=Doubt(1300.0, 0.0))
+    text = " ".join(node(hour(MARCH, capped_with(vast), jobs=["a"]))().split())
+    assert re.search(r"took 2\.9% to [\d,.]+% more busy time", text)
+    assert re.search(r"-[\d,.]+% to 20\.0%", text)
 
 
 def test_programs_get_the_likeliest_figure_with_its_doubt(node):
