@@ -13,17 +13,14 @@ from msgspec.structs import replace
 from benchmarks.savings import drawn
 from benchmarks.savings.dynamics import PHASE_PAIRS
 from benchmarks.savings.mechanisms import MECHANISMS, without
-from benchmarks.savings.steady import run_program
 from benchmarks.savings.study import Study
 from benchmarks.savings.tables import Table
 from benchmarks.savings.teams import LARGE_CLUSTER
 from dvfsd.config.records import SlowdownOf
-from dvfsd.sampler.work import MIN_MEMORY_SHARE
 from testbed.figures import POINT, TARGET_BUDGET, Row, percent
 from testbed.harness import control
 from testbed.scenarios import recorded, teams
 from testbed.scenarios.steady import Score
-from testbed.sweeps import Program
 
 Case = Callable[[int], Score]  # From a seed.
 # Each kind of case takes as many seeds as make at least this many runs. Those on many nodes are slow. Short
@@ -32,10 +29,15 @@ RUNS = 60
 OTHER_RUNS = {
     "recorded": 144,
     "varied, slow lock": 120,
-    "bursts": 120,
+    "bursts": 480,
+    "changes": 120,
+    "misleading bytes": 120,
+    "light work": 120,
+    "faint work": 120,
     "noisy nodes": 24,
     "nodes with GPM": 12,
     "accumulating nodes": 12,
+    "saturated nodes": 24,
     "fleet": 12,
     "long": 12,
     "slack": 48,
@@ -45,7 +47,6 @@ OTHER_RUNS = {
 }
 MANY_NODES = teams.Cluster(16, 1)  # The boldest node's error grows with their number.
 SHORT_S, LONG_S = 60.0, 1800.0
-FAINT_BAND = 1.25  # A program is faint if its utilization.memory is this close to the least that is trusted.
 NOTE = "Simulated. Each figure is the one with the mechanism off, less that with it on. Shares are in points."
 
 
@@ -68,16 +69,8 @@ def _synchronous(job: recorded.Played, gpm: bool, cluster: teams.Cluster, seed: 
     return recorded.run_synchronous(replace(job, seed=seed), gpm, cluster)
 
 
-def _is_faint(program: Program) -> bool:
-    reading = program.at(program.spec, program.spec.boost_mhz).dram * (program.spec.memory_gain or 0.0)
-    return MIN_MEMORY_SHARE < reading < MIN_MEMORY_SHARE * FAINT_BAND
-
-
 def _cases(study: Study, kind: str) -> list[Case]:
     both, unseen, varied = (True, False), recorded.UNSEEN, recorded.UNSEEN_VARIED
-    # Only measured curves have counters that mislead. None is held out, so these at least leave out the card
-    # that the targets are set for.
-    others = [each for suite in study.suites for each in suite.programs if "V100" not in each.spec.name]
     unpaired = [
         each
         for each in study.headline.programs
@@ -109,14 +102,16 @@ def _cases(study: Study, kind: str) -> list[Case]:
             _synchronous,
             product(_jobs(["train_with_accumulation"]), [False], [MANY_NODES]),
         ),
+        "saturated nodes": (drawn.saturating_on_nodes, [(MANY_NODES,)]),
         "fleet": (_synchronous, product(_jobs(varied), [False], [LARGE_CLUSTER])),
         "noisy nodes": (_synchronous, product(_jobs(varied), [False], [MANY_NODES])),
         "nodes with GPM": (_synchronous, product(_jobs(varied), [True], [MANY_NODES])),
-        "faint": (run_program, product(filter(_is_faint, others), [False], [control()])),
-        "other cards": (run_program, product([e for e in others if e.has_counters], [True], [control()])),
         "phases": (drawn.phases, product([unpaired], both)),
         "phases on nodes": (drawn.phases_on_nodes, product([unpaired], both)),
-        "changes": (drawn.change, product(both)),
+        "changes": (drawn.change, product([unpaired], both)),
+        "misleading bytes": (drawn.misleading_bytes, [()]),
+        "light work": (drawn.light_work, [()]),
+        "faint work": (drawn.faint_work, [()]),
         "limited cards": (drawn.limited_card, product(both)),
         "hot cards": (drawn.hot_card, product(both)),
         "slack": (drawn.pipeline, product(teams.WAYS_OF_WAITING, both)),

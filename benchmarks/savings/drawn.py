@@ -1,40 +1,70 @@
 """Cases that the seed draws, so that nothing can have been tuned on them.
 
-They stand in where no held-out recording has what a mechanism is for: regular phases, a sudden change, a
-throttled card, or GPUs with unequal work.
+They stand in where no held-out recording has what a mechanism is for: regular phases, a sudden change,
+counters that mislead, a throttled card, or GPUs with unequal work.
 """
 
+import math
 from collections.abc import Sequence
 from random import Random
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from dvfsd.sampler.work import MIN_MEMORY_SHARE
 from dvfsd.sim.jobs import Step
-from dvfsd.sim.kernels import IDLE, KERNELS, SPIN
+from dvfsd.sim.kernels import IDLE, KERNELS, SPIN, Kernel
 from dvfsd.sim.specs import A100, H100, V100, CardSpec
-from dvfsd.sim.work import Work
+from dvfsd.sim.work import Activity, Work
 from testbed.harness import JOB_S, Outcome, Placement, control, held, play, tuned
-from testbed.scenarios.recorded import UNSEEN, Played
 from testbed.scenarios.steady import Score
 from testbed.scenarios.teams import WAYS_OF_WAITING, Cluster, hosts_of
-from testbed.sweeps import Program, with_gpm
+from testbed.sweeps import RIPPLE, Program, with_gpm
 
 CARDS = (V100, A100, H100)
 PHASE_S = (4.0, 25.0)
 # A few probes, or one misjudged phase, put such a job in debt.
 TWO_NODES, TIGHT_BUDGET = Cluster(2, 1), 0.02
-BEFORE_CHANGE_S, AFTER_CHANGE_S = (100.0, 300.0), 100.0
+BEFORE_CHANGE_S, AFTER_CHANGE_S = (100.0, 400.0), 200.0
 HUNGRY = ("tensor", "training", "fp32", "fp64")
 POOR_COOLING_RISE_C, LOWERED_LIMIT = (75.0, 90.0), (0.55, 0.85)
 STAGE_KERNELS = ("training", "tensor", "decode")
 OPAQUE_KNEE = (0.9, 1.5)
 STAGES, STAGE_SHARE, ITERATION_S = (2, 3, 4), (0.6, 0.95), (0.2, 0.8)
+KNEE, SHARPNESS, INTENSITY = (0.5, 1.5), (2.0, 12.0), (0.15, 0.6)
+STREAM_KNEE = (0.5, 0.9)
+# These are shares of the card's peak.
+HEAVY_DRAM, FLOPS, LIGHT_DRAM, LIGHT_INTEGER = (0.3, 0.75), (0.02, 0.3), (0.03, 0.2), (0.01, 0.1)
+STEADY_DRAM, BANDWIDTH_ROOF = (0.0, 0.05), 0.92
+# On real cards, a job's bytes for each step changed by -3% to +8% at a stretch of about a quarter.
+BYTES_DRIFT = (-0.12, 0.32)
+FAINT_BAND = 1.25  # Faint work has a utilization.memory within this factor of the least that is trusted.
+
+
+class Misleading(Struct, frozen=True):
+    """A kernel whose DRAM traffic does not quite follow its progress."""
+
+    kernel: Kernel
+    drift: float  # Its bytes for each unit of work grow by this share of the stretch.
+    steady_dram: float  # Traffic beside it, such as a copy, which no cap slows.
+
+    def at(self, spec: CardSpec, sm_mhz: int) -> Activity:
+        activity, stretch = self.kernel.at(spec, sm_mhz), spec.boost_mhz / sm_mhz - 1
+        return activity._replace(dram=activity.dram * (1 + self.drift * stretch) + self.steady_dram)
 
 
 def _score(specs: Sequence[CardSpec], gpm: bool, steps: Sequence[Step], random: Random) -> Score:
     specs = [with_gpm(spec, gpm) for spec in specs]
     run = tuned(specs, lambda _now: steps, control(), str(random.random()))
     return _against_no_cap(run, specs, steps)
+
+
+def _on_nodes(
+    cluster: Cluster, spec: CardSpec, steps: Sequence[Step], random: Random, **settings: object
+) -> Score:
+    hosts = hosts_of(cluster, spec, random, **settings)
+    (run,) = play(hosts, [Placement(lambda _now: steps, announced=True)], str(random.random()))
+    return _against_no_cap(run, [spec] * cluster.nodes, steps)
 
 
 def _against_no_cap(run: Outcome, specs: Sequence[CardSpec], steps: Sequence[Step]) -> Score:
@@ -59,18 +89,48 @@ def phases(programs: Sequence[Program], gpm: bool, seed: int) -> Score:
 def phases_on_nodes(programs: Sequence[Program], gpm: bool, seed: int) -> Score:
     random = Random(f"{seed} phases on nodes")
     steps = _phases(programs, random)
-    spec = with_gpm(steps[0].work.spec, gpm)
-    hosts = hosts_of(TWO_NODES, spec, random, slowdown_budget=TIGHT_BUDGET)
-    (run,) = play(hosts, [Placement(lambda _now: steps, announced=True)], str(random.random()))
-    return _against_no_cap(run, [spec] * TWO_NODES.nodes, steps)
+    return _on_nodes(
+        TWO_NODES, with_gpm(steps[0].work.spec, gpm), steps, random, slowdown_budget=TIGHT_BUDGET
+    )
 
 
-def change(gpm: bool, seed: int) -> Score:
-    """One process turns from one held-out recording to another, whose work follows the clock in full."""
+def change(programs: Sequence[Program], gpm: bool, seed: int) -> Score:
+    """One process turns from one program to another."""
     random = Random(f"{seed} change")
-    before = Played(random.choice(UNSEEN), seed=seed, duration_s=random.uniform(*BEFORE_CHANGE_S))
-    after = Played(random.choice(UNSEEN), "clock", seed, AFTER_CHANGE_S)
-    return _score([H100], gpm, before.steps() + after.steps(), random)
+    before, after = random.sample(programs, 2)
+    steps = [Step(before, random.uniform(*BEFORE_CHANGE_S)), Step(after, AFTER_CHANGE_S)]
+    return _score([before.spec], gpm, steps, random)
+
+
+def _kernel(random: Random, **counters: float) -> Kernel:
+    knee, sharpness, intensity, ripple = (
+        random.uniform(*each) for each in (KNEE, SHARPNESS, INTENSITY, RIPPLE)
+    )
+    return Kernel(knee, sharpness, intensity, ripple=ripple, **counters)
+
+
+def _misleading(kernel: Kernel, random: Random) -> Score:
+    work = Misleading(kernel, random.uniform(*BYTES_DRIFT), random.uniform(*STEADY_DRAM))
+    return _score([random.choice(CARDS)], True, [Step(work, JOB_S)], random)
+
+
+def misleading_bytes(seed: int) -> Score:
+    random = Random(f"{seed} misleading bytes")
+    return _misleading(_kernel(random, dram=random.uniform(*HEAVY_DRAM), fp32=random.uniform(*FLOPS)), random)
+
+
+def light_work(seed: int) -> Score:
+    """It waits on latency, and does no floating-point work."""
+    random = Random(f"{seed} light work")
+    kernel = _kernel(random, dram=random.uniform(*LIGHT_DRAM), integer=random.uniform(*LIGHT_INTEGER))
+    return _misleading(kernel, random)
+
+
+def faint_work(seed: int) -> Score:
+    random = Random(f"{seed} faint work")
+    card = random.choice(CARDS)
+    dram = MIN_MEMORY_SHARE * random.uniform(1, FAINT_BAND) / card.memory_gain
+    return _score([card], False, [Step(_kernel(random, dram=dram), JOB_S)], random)
 
 
 def hot_card(gpm: bool, seed: int) -> Score:
@@ -84,6 +144,15 @@ def limited_card(gpm: bool, seed: int) -> Score:
     card = random.choice(CARDS)
     spec = replace(card, limit_w=round(card.limit_w * random.uniform(*LOWERED_LIMIT)))
     return _score([spec], gpm, [Step(KERNELS[random.choice(HUNGRY)], JOB_S)], random)
+
+
+def saturating_on_nodes(cluster: Cluster, seed: int) -> Score:
+    """A stream that nearly always holds utilization.memory at 100, though it slows as its clock falls."""
+    random = Random(f"{seed} saturating on nodes")
+    kernel = replace(_kernel(random), knee=random.uniform(*STREAM_KNEE))
+    # It would reach the roof at an infinite clock, so a soft knee leaves it less bandwidth.
+    kernel = replace(kernel, dram=BANDWIDTH_ROOF * kernel.relative_time(math.inf))
+    return _on_nodes(cluster, with_gpm(H100, False), [Step(kernel, JOB_S, waiting=SPIN)], random)
 
 
 def _pipeline(work: Work, waiting: Work, gpm: bool, random: Random) -> Score:
