@@ -108,6 +108,12 @@ def upper_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     return curve.upper(cap_mhz, curve.tolerance) * scale
 
 
+def hidden_slowdown(curve: Curve, cap_mhz: int | None) -> float:
+    """The most that a cap could add to its likeliest slowdown with no counter showing it, in that measure."""
+    impact = curve.at(cap_mhz)
+    return impact.hidden * (1 - impact.overlap) * curve.busy_share_of_measure
+
+
 def ranged_slowdown(curve: Curve, cap_mhz: int | None) -> Ranged:
     """The slowdown and the range that is reported for it, in the budget's measure."""
     low = curve.ranged(cap_mhz).low * (1 - curve.at(cap_mhz).most_overlap) * curve.busy_share_of_measure

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dvfsd.config.records import Mode, SlowdownOf
+from dvfsd.policy.adaptive.teams import nodes
 from testbed.figures import POINT, TARGET_BUDGET, misses
 from testbed.harness import control
 from testbed.scenarios import recorded, steady
@@ -82,6 +83,17 @@ def test_jobs_on_several_gpus_keep_their_budget_and_most_of_one_gpus_saving(clus
     scores = [run_synchronous(Played(name), True, cluster) for name in names]
     assert max(each.slowdown for each in scores) <= LIMIT
     assert recorded.share_of_best(scores) >= recorded.SHARE_OF_ONE_GPU
+
+
+def test_nodes_spend_less_on_a_job_whose_slowdown_a_saturated_counter_may_hide(monkeypatch):
+    def slowdowns():
+        jobs = (Played("solver_time_steps", seed=seed) for seed in range(3))
+        return [run_synchronous(job, False, Cluster(2, 1)).slowdown for job in jobs]
+
+    wary = slowdowns()
+    monkeypatch.setattr(nodes, "hidden_slowdown", lambda *_: 0.0)
+    assert max(wary) <= LIMIT
+    assert sum(wary) < sum(slowdowns())
 
 
 @pytest.mark.parametrize("cluster", [Cluster(1, 2), Cluster(2, 1)], ids=str)

@@ -15,11 +15,7 @@ from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.policy.adaptive import probes
 from dvfsd.policy.adaptive.slots import ROUND_S, STEP_S
 from dvfsd.policy.adaptive.teams.blame import recent_slowdown
-from dvfsd.policy.choose import (
-    likely_slowdown,
-    lower_slowdown,
-    upper_slowdown,
-)
+from dvfsd.policy.choose import hidden_slowdown, likely_slowdown, lower_slowdown, upper_slowdown
 from dvfsd.policy.tracked import Tracked
 
 # A debt or a surplus of delay is worked off in this much time. Each node has its own account, and working
@@ -72,12 +68,14 @@ def headroom(gpu: Tracked, budget: float) -> float:
 
     Each node plans to spend this under its kept cap. Left to the accounts, it would be spent late, and only
     by the boldest nodes, which are the ones that find a surplus. What the lower probes overspend is left to
-    the accounts, since only some of the nodes make those.
+    the accounts, since only some of the nodes make those. But an account repays only what the counters show,
+    so the slowdown that a probe may hide comes out of the headroom.
     """
     curve = gpu.estimator.curve
     clocks_mhz = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
     by_probes = sum(max(budget - upper_slowdown(curve, mhz), 0.0) for mhz in clocks_mhz)
-    return (budget + by_probes * _probe_steps(curve)) * STEP_S / ROUND_S
+    by_probes -= max((hidden_slowdown(curve, mhz) for mhz in curve.model.measured_mhz), default=0.0)
+    return max(budget + by_probes * _probe_steps(curve), 0.0) * STEP_S / ROUND_S
 
 
 def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: int) -> int | None:
@@ -87,6 +85,9 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     the steps since then and names the probe clock, so that all nodes are on the same one. A node goes down to
     the first clock that passes its cap and really binds. If that clock is likely to fit the budget, it goes
     on to one more, whose larger slowdown stands out better from the noise.
+
+    A clock at which utilization.memory sticks at 100 may only seem to fit. The next one is then tried just
+    until it has shown whether the counter comes unstuck there.
     """
     clocks_mhz, curve = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR), gpu.estimator.curve
     place = step // _probe_steps(curve)
@@ -97,7 +98,9 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     passed = sum(mhz < near_mhz and curve.safe_bound(mhz) > least_stretch for mhz in clocks_mhz[:place])
     if not passed:
         return next_mhz
-    may_go_deeper = passed <= DEEPER_PROBES and likely_slowdown(curve, clocks_mhz[place - 1]) <= budget
+    last_mhz = clocks_mhz[place - 1]
+    hidden = hidden_slowdown(curve, last_mhz) if next_mhz in curve.model.saturated_shares else 0.0
+    may_go_deeper = passed <= DEEPER_PROBES and likely_slowdown(curve, last_mhz) + hidden <= budget
     return next_mhz if may_go_deeper else None
 
 
