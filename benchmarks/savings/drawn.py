@@ -1,7 +1,8 @@
-"""Cases that the seed draws, so that nothing can have been tuned on them.
+"""Cases that the seed draws, so that no constant of the law was tuned on them.
 
 They stand in where no held-out recording has what a mechanism is for: regular phases, a sudden change,
-counters that mislead, a throttled card, or GPUs with unequal work.
+counters that mislead, a throttled card, or GPUs with unequal work. Each family of cases was written to call
+on its mechanism, so it shows that the mechanism works, and not how often real jobs need it.
 """
 
 import math
@@ -31,9 +32,10 @@ POOR_COOLING_RISE_C, LOWERED_LIMIT = (75.0, 90.0), (0.55, 0.85)
 STAGE_KERNELS = ("training", "tensor", "decode")
 OPAQUE_KNEE = (0.9, 1.5)
 STAGES, STAGE_SHARE, ITERATION_S = (2, 3, 4), (0.6, 0.95), (0.2, 0.8)
+# These span the simulator's own kernels that move many bytes, from decoding to single-precision products.
 KNEE, SHARPNESS, INTENSITY = (0.5, 1.5), (2.0, 12.0), (0.15, 0.6)
-STREAM_KNEE = (0.5, 0.9)
-# These are shares of the card's peak.
+STREAM_KNEE = (0.5, 0.9)  # A stream is still limited by memory at the boost clock.
+# The next two lines are shares of the card's peak.
 HEAVY_DRAM, FLOPS, LIGHT_DRAM, LIGHT_INTEGER = (0.3, 0.75), (0.02, 0.3), (0.03, 0.2), (0.01, 0.1)
 STEADY_DRAM, BANDWIDTH_ROOF = (0.0, 0.05), 0.92
 # On real cards, a job's bytes for each step changed by -3% to +8% at a stretch of about a quarter.
@@ -146,7 +148,7 @@ def limited_card(gpm: bool, seed: int) -> Score:
     return _score([spec], gpm, [Step(KERNELS[random.choice(HUNGRY)], JOB_S)], random)
 
 
-def saturating_on_nodes(cluster: Cluster, seed: int) -> Score:
+def stream(cluster: Cluster, seed: int) -> Score:
     """A stream that nearly always holds utilization.memory at 100, though it slows as its clock falls."""
     random = Random(f"{seed} saturating on nodes")
     kernel = replace(_kernel(random), knee=random.uniform(*STREAM_KNEE))

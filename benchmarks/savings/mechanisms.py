@@ -8,8 +8,7 @@ from dvfsd.estimate.clock_gap import Gap
 from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point
 from dvfsd.estimate.rows import Row
-from dvfsd.policy.adaptive.account import HORIZON_S
-from dvfsd.policy.adaptive.teams.blame import charges_on_one_node
+from dvfsd.policy.adaptive.account import HORIZON_S, charges_on_one_node
 from dvfsd.sampler.records import Amounts
 
 NOTHING = Normal(0.0, 0.0)
@@ -51,13 +50,14 @@ MECHANISMS = {
     "headroom": Mechanism("nodes with GPM", TEAMS + "nodes.headroom", lambda *_: 0.0),
     "following": Mechanism("nodes with GPM", TEAMS + "nodes.recent_slowdown", lambda *_: 0.0),
     "deeper probes": Mechanism("noisy nodes", TEAMS + "nodes.DEEPER_PROBES", 0),
-    "hidden by probes": Mechanism("saturated nodes", TEAMS + "nodes.hidden_slowdown", lambda *_: 0.0),
+    "masked probes": Mechanism("saturated nodes", TEAMS + "nodes.masked_slowdown", lambda *_: 0.0),
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("accumulating nodes", "dvfsd.sampler.work.STEADY_POLLS", inf),
     "slow accounts": Mechanism("fleet", TEAMS + "nodes.HORIZON_S", HORIZON_S),
     "FLOPs' excess": Mechanism("misleading bytes", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light work", ESTIMATE + "curve.FULL_LOAD", 1e-9),
-    "saturation": Mechanism("saturated", ESTIMATE + "curve.HIDDEN_SLOWDOWN", 0.0),
+    "saturation": Mechanism("saturated", ESTIMATE + "curve.MASKED_SLOWDOWN", 0.0),
+    "saturation in streams": Mechanism("streams", ESTIMATE + "curve.MASKED_SLOWDOWN", 0.0),
     "kinds": Mechanism("phases", ESTIMATE + "followed.FollowedKind.follows", lambda *_: True),
     "mixed windows": Mechanism("phases", ESTIMATE + "followed.PHASED_SHARE", inf),
     "hard phases": Mechanism("phases", LAW + "keep.HARD_PHASE", inf),

@@ -1,7 +1,7 @@
 """What each cap would do to one mix of work. Every policy, the prediction and the ledger read this curve.
 
 The mix is given as amounts: the bytes and cycles that the counters show. Busy time that no counter explains
-is opaque. A cap's stretch is the uncapped clock over the capped one, less 1. In this file, "hidden" means
+is opaque. A cap's stretch is the uncapped clock over the capped one, less 1. In this file, "masked" means
 slowdown that no counter shows, and "overlap" means delay that the host's own work covers.
 
 The baseline is the same work with no cap from dvfsd. The profile holds the curves expected of the card's
@@ -27,11 +27,14 @@ from dvfsd.sampler.records import Amounts
 
 # Work can slow by this share while utilization.memory stays at 100. That counter reads 100 from about 78% of
 # peak bandwidth, while streaming kernels reach 92%.
-HIDDEN_SLOWDOWN = 92 / 78 - 1
-# The slowdown that a saturated counter conceals grows with this power of the stretch, up to the lowest cap
-# that still reads 100. It is an assumption: a roofline loses nothing until its knee, a mix of kernels loses
-# in a line (a power of 1), and streaming programs lie between.
+MASKED_SLOWDOWN = 92 / 78 - 1
+# The slowdown that a saturated counter masks grows with this power of the stretch, up to the lowest cap that
+# still reads 100. It is an assumption: a roofline loses nothing until its knee, a mix of kernels loses in a
+# line (a power of 1), and streaming programs lie between.
 KNEE_POWER = 3.0
+# The reported range allows for a softer knee. Only work at full bandwidth can have all of that slowdown
+# masked, and such work loses nothing to the first small stretch, so its power is at least this.
+SOFTEST_KNEE_POWER = 2.0
 # Work whose amounts add up to less than this share of its time spends most of that where no counter looks.
 FULL_LOAD = 0.5
 # The safe bound is the slowdown of work that follows the clock in full. It may be this much too low, since it
@@ -53,7 +56,7 @@ class Impact(Struct, frozen=True):
     slowdown: float = 0.0  # The likeliest extra busy time, as a share of the uncapped busy time.
     error: float = 0.0  # The part of its standard error that more time under the cap would shrink.
     margin: float = 0.0  # How far the upper estimate of what the counters show lies above `slowdown`.
-    hidden: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
+    masked: float = 0.0  # The most slowdown beyond `slowdown` that could pass with no counter showing it.
     assumed: float = 0.0  # The part of `slowdown` that comes from taking opaque time to follow the clock.
     overlap: float = 0.0  # The share of the extra busy time that adds no run time.
     overlap_error: float = 0.0  # The standard error of `overlap`.
@@ -153,7 +156,7 @@ class Curve:
         further above.
         """
         impact = self.at(cap_mhz)
-        extra = max(impact.margin - tolerance, 0.0) + impact.hidden
+        extra = max(impact.margin - tolerance, 0.0) + impact.masked
         past_worst = max(CLOCK_DOUBT - tolerance, 0.0)
         return min(impact.slowdown + extra, max(impact.slowdown, impact.worst) + past_worst)
 
@@ -162,7 +165,9 @@ class Curve:
         impact = self.at(cap_mhz)
         noise = max(STANDARD_ERRORS * impact.error - self.tolerance, 0.0)
         low = max(impact.slowdown - impact.assumed - noise, 0.0)
-        return Ranged(impact.slowdown, low, self.upper(cap_mhz, self.tolerance))
+        high = self.upper(cap_mhz, self.tolerance)
+        soft, usual = (self._masked_by_saturation(cap_mhz, each) for each in (SOFTEST_KNEE_POWER, KNEE_POWER))
+        return Ranged(impact.slowdown, low, min(high + soft - usual, max(high, impact.worst)))
 
     def watts(self, cap_mhz: int | None) -> Watts:
         if cap_mhz not in self._watts:
@@ -189,7 +194,8 @@ class Curve:
             return Impact(max(self.safe_bound(cap_mhz), 0.0))
         slowdown, error, margin, unresolved = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
         bound = self.safe_bound(cap_mhz)
-        hidden = self._hidden_by_saturation(cap_mhz) + self._unseen_share * max(bound - slowdown, 0.0)
+        masked = self._masked_by_saturation(cap_mhz, KNEE_POWER)
+        masked += self._unseen_share * max(bound - slowdown, 0.0)
         # A GPU that waits for its peers has slack, and can slow down without slowing the job. Slack is judged
         # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
@@ -199,7 +205,7 @@ class Curve:
         # No work slows more than the true clock does, and that is at most `MAX_GAP` below the reported one.
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
         assumed = min(self.shares.opaque * max(bound, 0.0), likeliest)
-        impact = Impact(slowest, likeliest, error, margin, hidden, assumed)
+        impact = Impact(slowest, likeliest, error, margin, masked, assumed)
         if self.slowdown_of is SlowdownOf.BUSY_TIME or slowdown <= 0:
             return impact
         overlap, error = model.progress.overlap(cap_mhz)
@@ -219,7 +225,7 @@ class Curve:
             return 0.0
         return (1 - self.shares.opaque) * max(1 - sum(counted) / time_s / FULL_LOAD, 0.0)
 
-    def _hidden_by_saturation(self, cap_mhz: int | None) -> float:
+    def _masked_by_saturation(self, cap_mhz: int | None, power: float) -> float:
         """The slowdown that may pass unseen under this cap because utilization.memory is stuck at 100.
 
         It is largest at the lowest cap at which the counter still reads 100, and shrinks above that cap.
@@ -228,4 +234,4 @@ class Curve:
             return 0.0
         edge = self.saturated_until
         nearness = min(self.model.stretch(cap_mhz) / edge, 1.0) if edge else 1.0
-        return float(self.saturated_share * HIDDEN_SLOWDOWN * nearness**KNEE_POWER)
+        return float(self.saturated_share * MASKED_SLOWDOWN * nearness**power)

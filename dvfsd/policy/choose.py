@@ -108,16 +108,21 @@ def upper_slowdown(curve: Curve, cap_mhz: int | None) -> float:
     return curve.upper(cap_mhz, curve.tolerance) * scale
 
 
-def hidden_slowdown(curve: Curve, cap_mhz: int | None) -> float:
-    """The most that a cap could add to its likeliest slowdown with no counter showing it, in that measure."""
+def masked_slowdown(curve: Curve, cap_mhz: int | None) -> float:
+    """What a cap may add to its likeliest slowdown with no counter showing it, in the budget's measure."""
     impact = curve.at(cap_mhz)
-    return impact.hidden * (1 - impact.overlap) * curve.busy_share_of_measure
+    masked = min(impact.masked, max(impact.worst - impact.slowdown, 0.0))
+    return masked * (1 - impact.overlap) * curve.busy_share_of_measure
 
 
 def ranged_slowdown(curve: Curve, cap_mhz: int | None) -> Ranged:
     """The slowdown and the range that is reported for it, in the budget's measure."""
-    low = curve.ranged(cap_mhz).low * (1 - curve.at(cap_mhz).most_overlap) * curve.busy_share_of_measure
-    return Ranged(likely_slowdown(curve, cap_mhz), low, upper_slowdown(curve, cap_mhz))
+    impact, (_, low, high), scale = curve.at(cap_mhz), curve.ranged(cap_mhz), curve.busy_share_of_measure
+    return Ranged(
+        likely_slowdown(curve, cap_mhz),
+        low * (1 - impact.most_overlap) * scale,
+        high * (1 - impact.least_overlap) * scale,
+    )
 
 
 def floor_mhz(terms: Terms, classes: Iterable[WorkClass]) -> int:

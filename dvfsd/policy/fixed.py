@@ -39,7 +39,9 @@ def _setting(gpu: Tracked, uncapped: Observation) -> Setting:
         return Setting(cap_mhz)
     if not (cap_mhz and uncapped.power_w and uncapped.sm_mhz) or cap_mhz >= uncapped.sm_mhz:
         return FULL_SPEED
-    # The card finds the clock by itself when it is allowed the power that this work draws there.
+    # The card finds the clock by itself when it is allowed the power that this work draws there. This
+    # limit is a prescribed setting, as the clock is, so it comes from the profile. One taken from the fitted
+    # curve would move at every refit.
     power_ratio = expected_ratios(terms.profile, gpu.watch.latest.work_class, uncapped.sm_mhz, cap_mhz).power
     return Setting(
         power_limit_w=round(max(uncapped.power_w * power_ratio, terms.card.min_power_limit_w or 0))

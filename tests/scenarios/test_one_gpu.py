@@ -8,7 +8,7 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dvfsd.config.records import Mode, WorkClass
+from dvfsd.config.records import Mode, SlowdownOf, WorkClass
 from dvfsd.sampler.records import UTILIZATION_PER_BANDWIDTH
 from dvfsd.sampler.work import MIN_MEMORY_SHARE
 from dvfsd.sim.jobs import Step
@@ -19,6 +19,7 @@ from testbed.figures import POINT, misses
 from testbed.harness import control, held, safe_mhz, tuned
 from testbed.harness import steady as steady_job
 from testbed.scenarios import dynamics, steady
+from testbed.sweeps import with_gpm
 from tests.support.policy import Work
 
 BUDGET = 0.05
@@ -175,3 +176,13 @@ def test_work_that_utilization_barely_shows_is_not_probed_far_past_its_budget(cl
     lowest_mhz = min(cap_mhz for _, cap_mhz in run.cards[0].caps if cap_mhz)
     assert held([V100], script, [lowest_mhz]).slowdown(uncapped) <= 4 * BUDGET
     assert run.slowdown(uncapped) <= BUDGET + POINT
+
+
+@pytest.mark.parametrize(("knee", "sharpness"), [(0.7, 6), (0.8, 6), (0.88, 8)])
+def test_the_range_holds_the_slowdown_of_a_stream_with_a_soft_knee(knee, sharpness):
+    kernel = replace(KERNELS["stream"], knee=knee, sharpness=sharpness)
+    spec = with_gpm(H100, False)
+    script = steady_job(replace(kernel, dram=0.92 * kernel.relative_time(math.inf)))
+    run = tuned([spec], script, control(), "soft knee")
+    shown = run.cards[0].reported.slowdown_in(SlowdownOf.BUSY_TIME).ranged()
+    assert shown.low - POINT <= run.slowdown(held([spec], script)) <= shown.high + POINT / 2

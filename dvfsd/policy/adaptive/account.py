@@ -16,6 +16,7 @@ from dvfsd.config.records import SlowdownOf
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.estimator import Estimator
 from dvfsd.estimate.rows import MEMORY_S, Spent
+from dvfsd.policy.choose import likely_slowdown, upper_slowdown
 
 # A debt or a surplus is worked off in this much time, which is the horizon.
 HORIZON_S = 40.0
@@ -38,6 +39,18 @@ UNLIMITED = 100.0
 
 # The least and the most slowdown that work with this curve is charged for under a cap.
 Charges = Callable[[Curve, int | None], tuple[float, float]]
+
+
+def charges_on_one_node(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
+    """The least and the most slowdown to count against a job's budget for a cap, if it runs on one node.
+
+    The two differ only when unseen caps on other nodes may have slowed the job, so here they are the same.
+    `by_others` is the slowdown that the job's other GPUs cause, as a share of busy time. A GPU that
+    works alone has none, and pays its upper estimate.
+    """
+    with_others = likely_slowdown(curve, cap_mhz) + by_others * curve.busy_share_of_measure
+    charge = max(upper_slowdown(curve, cap_mhz), with_others)
+    return charge, charge
 
 
 class Account:

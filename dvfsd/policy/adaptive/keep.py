@@ -64,9 +64,9 @@ class Keeper:
         """Whether the window that just ended is quite unlike the work that the cap was chosen for."""
         curves, budget = (gpu.window_curve, self._chosen_for or gpu.estimator.curve), self.account.budget
         latest, usual = (likely_slowdown(each, self.cap_mhz) for each in curves)
-        # A counter at its maximum can hide a slowdown, so the most that could be hidden is counted too.
-        hidden, usual_hidden = (each.at(self.cap_mhz).hidden for each in curves)
-        easy = latest + hidden < EASY_SHARE * (usual + usual_hidden) and usual > EASY_SHARE * budget
+        # A counter at its maximum can hide a slowdown, so the most that could be masked is counted too.
+        masked, usual_masked = (each.at(self.cap_mhz).masked for each in curves)
+        easy = latest + masked < EASY_SHARE * (usual + usual_masked) and usual > EASY_SHARE * budget
         self._easy_windows = self._easy_windows + 1 if easy else 0
         # An easy phase gets a low cap, which costs a second of delay when harder work returns. A job that
         # is deep in debt cannot afford that.

@@ -1,4 +1,4 @@
-"""The control law, for the GPUs that one job has on this node. `teams/` has what only several GPUs need.
+"""The control law, for the GPUs that one job has on this node.
 
 1. Reference: lift the cap for a moment, when the job starts, when its work changes, and in its slots.
 2. Probe: after a reference, try lower clocks that might fit the budget.
@@ -8,6 +8,10 @@ The wall clock is divided into rounds, each with one slot in which all of a job'
 together (`slots.py`). The account is a token bucket of delay (`account.py`). The safe bound is the lowest cap
 at which even work that follows the clock in full keeps the budget. The allowance is the slowdown that the
 account lets the job aim for now: it rises with a surplus, and falls with a debt.
+
+Every rule that only several GPUs need is in `teams/`, behind the class `Team`. For a GPU that works alone,
+the team changes nothing: each window is attributable, the GPU makes the probe that it wishes for
+(`probes.py`), and its own account and its own choice (`keep.py`) decide its cap.
 """
 
 import math
@@ -19,7 +23,6 @@ from dvfsd.policy.adaptive.account import UNLIMITED, Account
 from dvfsd.policy.adaptive.keep import Keeper
 from dvfsd.policy.adaptive.slots import RARE_ROUNDS, STEP_S, YOUNG_S, slot_at
 from dvfsd.policy.adaptive.teams.team import Team, cheap_mhz
-from dvfsd.policy.choose import likely_slowdown
 from dvfsd.policy.idle import IDLE_S
 from dvfsd.policy.reasons import BoundReason
 from dvfsd.policy.tracked import Tracked
@@ -199,16 +202,10 @@ class Law:
             )
             for uuid, gpu in team.tuned.items()
         }
-        self.allowance = min(allowances[uuid] for uuid in team.pace_setters)
-        pace_setter, choices = team.pace_setters[0], {}
-        pace = likely_slowdown(team.tuned[pace_setter].estimator.curve, keepers[pace_setter].cap_mhz)
+        self.allowance, choices = team.allowance(allowances), {}
+        kept_mhz = {uuid: keepers[uuid].cap_mhz for uuid in team.tuned}
         for uuid, gpu in team.tuned.items():
-            allowance, sunk = self.allowance, 0.0
-            if uuid not in team.pace_setters:
-                # It may not spend a surplus, in case it runs a process that the job does not wait for. The
-                # pace setter's slowdown is sunk: the job bears that much whatever this GPU's cap is.
-                allowance, sunk = min(allowance, self.budget), pace
-            allowance = team.own_allowance(gpu, keepers[uuid].cap_mhz, allowance)
+            allowance, sunk = team.held_to(uuid, kept_mhz, self.allowance, self.budget)
             bounded = bool(self.bound_reason(uuid))
             choices[uuid] = keepers[uuid].choice_mhz(gpu, allowance, sunk, bounded=bounded, sticky=sticky)
         for uuid, cap_mhz in team.shared_caps(choices, self.allowance).items():

@@ -46,7 +46,7 @@ class _ServerCurve(Curve):
         self._choices: dict[tuple[Feasible, float], int | None] = {}
 
     def at(self, cap_mhz: int | None) -> Impact:
-        return replace(super().at(cap_mhz), margin=0.0, hidden=0.0)
+        return replace(super().at(cap_mhz), margin=0.0, masked=0.0)
 
     def watts(self, cap_mhz: int | None) -> Watts:
         """Below the clocks that were measured, the power of work falls at least in step with the clock.

@@ -556,3 +556,13 @@ def test_a_node_plans_to_spend_what_its_references_leave(card, monkeypatch):
     monkeypatch.setattr(nodes, "headroom", lambda *_: 0.0)
     unplanned = slowdown()
     assert unplanned < planned <= BUDGET + POINT
+
+
+def test_a_node_does_not_keep_probing_where_a_saturated_counter_masks_the_cost():
+    node = started(Work(0.7, clock_bound=0.15, dram_pct=91))
+    gpus = Allocation(uuids=(COARSE.uuid,))
+    node.engine.registry.start(Announcement("1", node.wall_s, gpus, node_count=2).request())
+    node.engine.invalidate()
+    deepest_mhz = lowest_mhz(node.run(150).gpu)
+    node.gpu.forget()
+    assert lowest_mhz(node.run(150).gpu) > deepest_mhz

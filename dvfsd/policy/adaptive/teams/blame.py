@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from dvfsd.estimate.curve import Curve
 from dvfsd.estimate.model import Model
 from dvfsd.estimate.rows import Row
-from dvfsd.policy.choose import likely_slowdown, upper_slowdown
+from dvfsd.policy.choose import likely_slowdown
 
 RECENT_ROWS = 10  # This many rows make about the time from one round's probes to the next reference.
 
@@ -55,14 +55,3 @@ def _is_fair_sample(row: Row) -> bool:
     for capped ones, which lowers its power, and that wait is the delay to be measured.
     """
     return row.shows_power or (row.shows_progress and not (row.attributable or row.cap_mhz))
-
-
-def charges_on_one_node(by_others: float, curve: Curve, cap_mhz: int | None) -> tuple[float, float]:
-    """The least and the most slowdown to count against a job's budget for a cap, if it runs on one node.
-
-    The two differ only when unseen caps on other nodes may have slowed the job, so here they are the same.
-    `by_others` is the slowdown that the job's other GPUs cause, as a share of busy time.
-    """
-    with_others = likely_slowdown(curve, cap_mhz) + by_others * curve.busy_share_of_measure
-    charge = max(upper_slowdown(curve, cap_mhz), with_others)
-    return charge, charge

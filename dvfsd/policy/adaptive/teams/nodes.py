@@ -15,7 +15,7 @@ from dvfsd.estimate.regression import STANDARD_ERRORS
 from dvfsd.policy.adaptive import probes
 from dvfsd.policy.adaptive.slots import ROUND_S, STEP_S
 from dvfsd.policy.adaptive.teams.blame import recent_slowdown
-from dvfsd.policy.choose import hidden_slowdown, likely_slowdown, lower_slowdown, upper_slowdown
+from dvfsd.policy.choose import likely_slowdown, lower_slowdown, masked_slowdown, upper_slowdown
 from dvfsd.policy.tracked import Tracked
 
 # A debt or a surplus of delay is worked off in this much time. Each node has its own account, and working
@@ -68,13 +68,15 @@ def headroom(gpu: Tracked, budget: float) -> float:
 
     Each node plans to spend this under its kept cap. Left to the accounts, it would be spent late, and only
     by the boldest nodes, which are the ones that find a surplus. What the lower probes overspend is left to
-    the accounts, since only some of the nodes make those. But an account repays only what the counters show,
-    so the slowdown that a probe may hide comes out of the headroom.
+    the accounts, since only some of the nodes make those. But a node repays only what its counters show, so
+    the largest overspending that they may mask comes out of the headroom.
     """
     curve = gpu.estimator.curve
     clocks_mhz = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
     by_probes = sum(max(budget - upper_slowdown(curve, mhz), 0.0) for mhz in clocks_mhz)
-    by_probes -= max((hidden_slowdown(curve, mhz) for mhz in curve.model.measured_mhz), default=0.0)
+    tried_mhz = curve.model.measured_mhz.intersection(clocks_mhz)
+    unpaid = [min(upper_slowdown(curve, mhz) - budget, masked_slowdown(curve, mhz)) for mhz in tried_mhz]
+    by_probes -= max([0.0, *unpaid])
     return max(budget + by_probes * _probe_steps(curve), 0.0) * STEP_S / ROUND_S
 
 
@@ -99,8 +101,8 @@ def common_probe_mhz(gpu: Tracked, budget: float, kept_mhz: int | None, step: in
     if not passed:
         return next_mhz
     last_mhz = clocks_mhz[place - 1]
-    hidden = hidden_slowdown(curve, last_mhz) if next_mhz in curve.model.saturated_shares else 0.0
-    may_go_deeper = passed <= DEEPER_PROBES and likely_slowdown(curve, last_mhz) + hidden <= budget
+    masked = masked_slowdown(curve, last_mhz) if next_mhz in curve.model.saturated_shares else 0.0
+    may_go_deeper = passed <= DEEPER_PROBES and likely_slowdown(curve, last_mhz) + masked <= budget
     return next_mhz if may_go_deeper else None
 
 

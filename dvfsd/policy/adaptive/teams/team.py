@@ -18,14 +18,14 @@ from functools import partial
 from dvfsd.base.instant import Instant
 from dvfsd.estimate.slack import Slack
 from dvfsd.gpu.records import Card
-from dvfsd.policy.adaptive.account import HORIZON_S, Charges
+from dvfsd.policy.adaptive.account import HORIZON_S, Charges, charges_on_one_node
 from dvfsd.policy.adaptive.probes import next_probe_mhz
 from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
 from dvfsd.policy.adaptive.teams import nodes
-from dvfsd.policy.adaptive.teams.blame import charges_on_one_node, unexplained_slowdown
+from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
 from dvfsd.policy.adaptive.teams.loads import LOAD_TOLERANCE, Loads
 from dvfsd.policy.adaptive.teams.slack import forget_waits, note_slack, slack_probe_mhz
-from dvfsd.policy.choose import Feasible, choose, lower_slowdown
+from dvfsd.policy.choose import Feasible, choose, likely_slowdown, lower_slowdown
 from dvfsd.policy.tracked import Tracked
 from dvfsd.sampler.records import WorkDone
 
@@ -225,10 +225,9 @@ class Team:
         free = [probes for probes in wanted if all(map(is_free, probes, probes.values()))]
         return {uuid: mhz for probes in free or wanted[-1:] for uuid, mhz in probes.items()}
 
-    @property
-    def pace_setters(self) -> list[str]:
-        """The GPUs with the most to do. They measure the job's delay best, so their accounts decide."""
-        return self._groups[0]
+    def allowance(self, allowances: Mapping[str, float]) -> float:
+        """The GPUs with the most to do measure the job's delay best, so their accounts decide."""
+        return min(allowances[uuid] for uuid in self._groups[0])
 
     def charges(self, gpu: Tracked) -> Charges:
         """How a GPU's account is charged. The job pays for its delay, whichever of its GPUs caused it."""
@@ -241,9 +240,21 @@ class Team:
         """How far a kept cap may pass the budget with no surplus. On one node, a surplus is soon spent."""
         return nodes.headroom(gpu, budget) if self.spans_nodes else 0.0
 
-    def own_allowance(self, gpu: Tracked, kept_mhz: int | None, allowance: float) -> float:
-        """What one GPU's cap is held to. It is the job's allowance, unless other nodes set the pace."""
-        return nodes.following(gpu.estimator.curve, kept_mhz, allowance) if self.spans_nodes else allowance
+    def held_to(
+        self, uuid: str, kept_mhz: Mapping[str, int | None], allowance: float, budget: float
+    ) -> tuple[float, float]:
+        """One GPU's own allowance, and the slowdown that is sunk, since the job bears it at any cap there.
+
+        They are the job's allowance and 0, unless another GPU or node sets the pace.
+        """
+        sunk, pace_setter = 0.0, self._groups[0][0]
+        if uuid not in self._groups[0]:
+            # It may not spend a surplus, in case it runs a process that the job does not wait for.
+            allowance = min(allowance, budget)
+            sunk = likely_slowdown(self.tuned[pace_setter].estimator.curve, kept_mhz[pace_setter])
+        if self.spans_nodes:
+            allowance = nodes.following(self.tuned[uuid].estimator.curve, kept_mhz[uuid], allowance)
+        return allowance, sunk
 
     def waits_for(self, uuid: str, caps_mhz: Mapping[str, int | None]) -> Card | None:
         """The GPU that this one waits for, if it has slack.
