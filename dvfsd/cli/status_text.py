@@ -142,7 +142,8 @@ def _cells(gpu: GpuStatus) -> tuple[object, ...]:
 def _estimate(likely: float | None, ends: ShareRange | None) -> str | None:
     if not ends:
         return format_percent(likely)
-    return f"{100 * ends.low:.1f}{'-' if ends.low >= 0 else ' to '}{ends.high:.1%}"
+    low = round(100 * ends.low, 1) + 0.0  # Adding zero keeps a tiny loss from showing as -0.0.
+    return f"{low:.1f}{'-' if low >= 0 else ' to '}{ends.high:.1%}"
 
 
 def _legend(node: Status) -> str:
@@ -152,7 +153,7 @@ def _legend(node: Status) -> str:
     if any(gpu.saving_ratio is not None for gpu in node.gpus):
         parts.append("SAVED and SLOWER are estimates, for the time in mode control.")
     if any(gpu.saving_range_ratio or gpu.slowdown_range_ratio for gpu in node.gpus):
-        parts.append("A range is as closely as the counters show the figure.")
+        parts.append("A range means that the counters cannot show the figure more closely.")
     if any(gpu.predicted_saving_ratio for gpu in node.gpus):
         parts.append("~ predicted for mode control; observing saves nothing.")
     return " ".join(parts)
@@ -236,7 +237,9 @@ def _other_slowdowns(gpus: Iterable[GpuStatus]) -> list[str]:
         low = format_percent(min(each.low for each in by_index.values()))
         high = format_percent(max(each.high for each in by_index.values()))
         amount = high if low == high else f"{low} to {high}"
-        lines.append(f"{_named(by_index)}: earlier work, with a budget of {time}, took {amount} more {time}.")
+        by_gpu = ", depending on the GPU" if len(by_index) > 1 and low != high else ""
+        took = f"took {amount} more {time}{by_gpu}"
+        lines.append(f"{_named(by_index)}: earlier work, with a budget of {time}, {took}.")
     return lines
 
 

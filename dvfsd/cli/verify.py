@@ -44,6 +44,7 @@ from dvfsd.config.matching import for_card
 from dvfsd.config.records import Mode, PolicyName
 from dvfsd.config.schema import Config
 from dvfsd.config.values import format_budget
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import Card
 from dvfsd.sim.world import SimNode
@@ -168,13 +169,17 @@ def _table(result: Outcome) -> str:
     def change(estimate: Estimate, sign: int) -> str:
         return f"{sign * estimate.measured:+.1%} +/- {100 * estimate.standard_error:.1f}"
 
+    def claim(estimate: Estimate, sign: int) -> str:
+        shown = Ranged(estimate.claimed, estimate.claimed_low, estimate.claimed_high).shown
+        # Adding zero keeps a tiny negative share from showing as -0.0%.
+        return " to ".join(f"{round(sign * each, 3) + 0.0:+.1%}" for each in shown)
+
     slowdown, saving = result.slowdown_ratio, result.saving_ratio
     rows = [
         side("held", result.held),
         side("tuned", result.tuned),
         ["change by stopwatch and meter", change(slowdown, 1), change(saving, -1)],
-        # Unlike negation, subtracting from 0 keeps a saving of zero from showing as -0.0%.
-        ["change that dvfsd claimed", f"{slowdown.claimed:+.1%}", f"{0 - saving.claimed:+.1%}"],
+        ["change that dvfsd claimed", claim(slowdown, 1), claim(saving, -1)],
     ]
     legend = "+/- is the standard deviation between runs, and for a change its standard error."
     return f"{format_table(['', 'run time', 'GPU energy'], rows)}\n\n{legend}"

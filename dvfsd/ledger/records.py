@@ -121,6 +121,14 @@ class Totals(Struct, frozen=True):
         return self.delay_s - self.hidden_delay_s
 
     @property
+    def added_run_below_s(self) -> float:
+        return self.delay_below_s + self.run_delay_below_s
+
+    @property
+    def added_run_above_s(self) -> float:
+        return self.delay_above_s + self.run_delay_above_s
+
+    @property
     def slowdown_of(self) -> SlowdownOf:
         """The measure of most of the tuned work or, if there was none, of most of the work."""
         if self.tuned_busy_s > 0:
@@ -150,8 +158,8 @@ class Totals(Struct, frozen=True):
         host_w = self.host_delay_j / self.added_run_s if self.added_run_s > 0 else 0.0
         low_j, high_j = (each - self.host_delay_j for each in self.saved_ends_j)
         return (
-            low_j - host_w * (self.delay_above_s + self.run_delay_above_s),
-            high_j + host_w * (self.delay_below_s + self.run_delay_below_s),
+            low_j - host_w * self.added_run_above_s,
+            high_j + host_w * self.added_run_below_s,
         )
 
     def ranged_saving(self, *, tuned: bool = False) -> Ranged | None:

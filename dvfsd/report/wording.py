@@ -275,9 +275,10 @@ def _budgeted_headline(work: Slowdown) -> Headline:
 
 
 def _added(work: Slowdown) -> str:
+    whole = f"{duration(work.uncapped_s)} of GPU time"
     if is_open(work.ranged(tuned=True)):
-        return f"{' to '.join(map(duration, work.delay_ends_s))} added to about {duration(work.uncapped_s)}"
-    return f"{duration(work.delay_s)} added to {duration(work.uncapped_s)}"
+        return f"{' to '.join(map(duration, work.delay_ends_s))} added to about {whole}"
+    return f"{duration(work.delay_s)} added to {whole}"
 
 
 def cap_cells(cap: Cap) -> tuple[str, ...]:

@@ -55,7 +55,8 @@ def test_the_json_status_keeps_its_shape(simulated):
         power_limit_watts energy_joules baseline_energy_joules busy_seconds delay_seconds saving_ratio
         slowdown_ratio saving_range_ratio slowdown_range_ratio predicted_saving_ratio cause pods
         slowdown_budget_ratio slowdown_of
-        other_slowdown_ratio other_slowdown_range_ratio hidden_delay_seconds predicted_busy_time_saving_ratio
+        other_slowdown_ratio other_slowdown_range_ratio hidden_delay_seconds delay_below_seconds
+        delay_above_seconds saved_below_joules saved_above_joules predicted_busy_time_saving_ratio
         predicted_run_time_saving_ratio slowdown_budget_ignored slowdown_budget_replaced
         run_time_overridden memory_lock_refused"""
     assert list(status["gpus"][3]) == fields.split()

@@ -60,6 +60,15 @@ def test_the_spread_and_the_claim_are_worked_out_apart():
     assert (result.slowdown_ratio.measured, result.slowdown_ratio.claimed) == pytest.approx((0.05, 0.25))
 
 
+def test_a_claim_that_the_counters_leave_open_is_a_range_that_holds_the_stopwatch():
+    arguments = ("--simulate", "--runs", 2, "--gpu", 0, "--", "stream", 60)
+    slowdown = dvfsd("verify", "--json", *arguments).json["slowdown_ratio"]
+    assert slowdown["claimed_low"] <= slowdown["measured"] <= slowdown["claimed_high"]
+    assert re.search(
+        r"claimed +\+[\d.]+% to \+[\d.]+% +-[\d.]+% to -[\d.]+%", dvfsd("verify", *arguments).out
+    )
+
+
 def test_the_report_says_what_it_rests_on():
     out = dvfsd("verify", "--simulate", "h100", "--runs", 2, "--", "fp32", 5).out
     for part in (

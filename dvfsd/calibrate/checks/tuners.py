@@ -59,6 +59,10 @@ class RunningTuner:
                 baseline_j=gpu.baseline_energy_joules or 0.0,
                 delay_s=gpu.delay_seconds or 0.0,
                 hidden_delay_s=gpu.hidden_delay_seconds or 0.0,
+                delay_below_s=gpu.delay_below_seconds or 0.0,
+                delay_above_s=gpu.delay_above_seconds or 0.0,
+                saved_below_j=gpu.saved_below_joules or 0.0,
+                saved_above_j=gpu.saved_above_joules or 0.0,
             )
             for gpu in self.status().gpus
             if gpu.uuid

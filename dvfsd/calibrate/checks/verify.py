@@ -8,10 +8,12 @@ fixed policy gives each class of work one clock, so under it the estimate for a 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import sub
 from statistics import fmean, stdev
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.command import Launch
@@ -19,9 +21,10 @@ from dvfsd.calibrate.comparison import Comparison, busy_share, compare_cap
 from dvfsd.calibrate.measuring import poll_until_end, polls
 from dvfsd.calibrate.meter import Meter
 from dvfsd.calibrate.rig import Rig
+from dvfsd.estimate.ranges import Ranged
 from dvfsd.gpu.protocol import Gpu
 from dvfsd.gpu.records import FULL_SPEED, Card, Setting
-from dvfsd.ledger.records import Totals
+from dvfsd.ledger.records import Slowdown, Totals
 from dvfsd.policy.records import Terms
 from dvfsd.sampler.records import Observation
 
@@ -54,6 +57,11 @@ class Run(Struct, frozen=True):
     # This is of the GPU that was delayed most, since the job waits for that one.
     claimed_delay_seconds: float
     uuids: tuple[str, ...]  # These are the GPUs that the job used.
+    # How far below and above each claim the daemon says that the truth may lie.
+    claimed_saved_below_joules: float = 0.0
+    claimed_saved_above_joules: float = 0.0
+    claimed_delay_below_seconds: float = 0.0
+    claimed_delay_above_seconds: float = 0.0
 
 
 class ObservedRun(Struct, frozen=True):
@@ -73,6 +81,9 @@ class Estimate(Struct, frozen=True):
     measured: float
     standard_error: float
     claimed: float
+    # The range in which the counters leave the claim open.
+    claimed_low: float
+    claimed_high: float
 
 
 class RunSummary(Struct, frozen=True):
@@ -106,13 +117,25 @@ def compare(runs: Sequence[Run]) -> Outcome:
     held, tuned = _summarise([run for run in runs if not run.tuned]), _summarise(tuned_runs)
     energy, energy_error = _ratio(tuned.energy_joules, held.energy_joules)
     time, time_error = _ratio(tuned.seconds, held.seconds)
-    saved_j = fmean(run.claimed_saved_joules for run in tuned_runs)
-    delay_s = fmean(run.claimed_delay_seconds for run in tuned_runs)
+    used_j, seconds = tuned.energy_joules.mean, tuned.seconds.mean
+    saving = Totals(
+        energy_j=used_j,
+        baseline_j=used_j + fmean(run.claimed_saved_joules for run in tuned_runs),
+        saved_below_j=fmean(run.claimed_saved_below_joules for run in tuned_runs),
+        saved_above_j=fmean(run.claimed_saved_above_joules for run in tuned_runs),
+    ).ranged_saving()
+    slowdown = Slowdown(
+        seconds,
+        seconds,
+        fmean(run.claimed_delay_seconds for run in tuned_runs),
+        fmean(run.claimed_delay_below_seconds for run in tuned_runs),
+        fmean(run.claimed_delay_above_seconds for run in tuned_runs),
+    ).ranged()
     return Outcome(
         held,
         tuned,
-        saving_ratio=Estimate(1 - energy, energy_error, saved_j / (tuned.energy_joules.mean + saved_j)),
-        slowdown_ratio=Estimate(time - 1, time_error, delay_s / (tuned.seconds.mean - delay_s)),
+        saving_ratio=Estimate(1 - energy, energy_error, *(saving or Ranged())),
+        slowdown_ratio=Estimate(time - 1, time_error, *(slowdown or Ranged())),
     )
 
 
@@ -181,13 +204,19 @@ def _run(
         raise DvfsdError(
             "the daemon restarted or lost a GPU during a run. See `dvfsd status`, then try again."
         )
+    claims = [Totals(*map(sub, astuple(after[uuid]), astuple(before[uuid]))) for uuid in uuids]
+    slowest = max(claims, key=lambda each: each.added_run_s)
     run = Run(
         tuned=tuned,
         seconds=end_s - start_s,
         energy_joules=energy_j,
-        claimed_saved_joules=sum(after[uuid].saved_j - before[uuid].saved_j for uuid in uuids),
-        claimed_delay_seconds=max(after[uuid].added_run_s - before[uuid].added_run_s for uuid in uuids),
+        claimed_saved_joules=sum(each.saved_j for each in claims),
+        claimed_delay_seconds=slowest.added_run_s,
         uuids=uuids,
+        claimed_saved_below_joules=sum(each.saved_below_j for each in claims),
+        claimed_saved_above_joules=sum(each.saved_above_j for each in claims),
+        claimed_delay_below_seconds=slowest.added_run_below_s,
+        claimed_delay_above_seconds=slowest.added_run_above_s,
     )
     return ObservedRun(run, {meter.card.uuid: meter.observations for meter in used})
 

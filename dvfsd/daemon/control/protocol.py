@@ -146,6 +146,11 @@ class GpuStatus(Struct, frozen=True, rename={"work_class": "class"}):
     other_slowdown_range_ratio: ShareRange | None = None
     # The part of delay_seconds that overlapped the host's work, and so added no run time.
     hidden_delay_seconds: float | None = None
+    # How far below and above the truth may lie, for the rest of delay_seconds and for the energy saved.
+    delay_below_seconds: float | None = None
+    delay_above_seconds: float | None = None
+    saved_below_joules: float | None = None
+    saved_above_joules: float | None = None
     # The likely share of energy saved if the budget were of busy time, and if it were of run time.
     predicted_busy_time_saving_ratio: float | None = None
     predicted_run_time_saving_ratio: float | None = None

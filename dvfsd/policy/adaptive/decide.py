@@ -7,7 +7,7 @@ delayed less than the budget permits, and below it if the job has been delayed m
 from dvfsd.estimate.records import BaselineSource
 from dvfsd.gpu.records import FULL_SPEED, Setting
 from dvfsd.policy.adaptive.law import Law, Step
-from dvfsd.policy.choose import likely_slowdown, ranged_slowdown
+from dvfsd.policy.choose import ranged_slowdown
 from dvfsd.policy.idle import decide_idle
 from dvfsd.policy.obstacles import SILENT
 from dvfsd.policy.reasons import Cause
@@ -55,12 +55,14 @@ def _why_capped(law: Law, uuid: str, cap_mhz: int) -> tuple[Cause, str]:
             Cause.SATURATED,
             ", with a margin, because this work saturates the counter that would show a slowdown",
         )
-    saving, slowdown = 1 - curve.energy_ratio(cap_mhz), likely_slowdown(curve, cap_mhz)
+    saving = 1 - curve.energy_ratio(cap_mhz)
     # A curve that comes from the card's profile is a prediction, and was not measured on this work.
     takes = "should take" if curve.source is BaselineSource.PROFILE else "takes"
     ranged = ranged_slowdown(curve, cap_mhz)
     time = f"{' to '.join(f'{each:.1%}' for each in ranged.shown)} more {curve.slowdown_of.words}"
     about = "" if ranged.is_known else "about "
     energy = f"{about}{abs(saving):.0%} {'less' if saving > 0 else 'more'} energy"
-    surplus = ", from budget that it left unspent" if law.budget < min(slowdown, law.allowance) else ""
+    surplus = (
+        ", from budget that it left unspent" if law.budget < min(ranged.shown[-1], law.allowance) else ""
+    )
     return Cause.MEASURED, f", where this work {takes} {energy} for {time}{surplus}"

@@ -58,7 +58,8 @@ def test_gpus_share_one_line_on_their_earlier_work():
 
     text = shown(earlier(0, 4), earlier(1, 2), earlier(2, 3))
     assert [line for line in text.splitlines() if "earlier" in line] == [
-        "GPU 0-2: earlier work, with a budget of run time, took 2.0% to 4.0% more run time."
+        "GPU 0-2: earlier work, with a budget of run time, took 2.0% to 4.0% more run time, "
+        "depending on the GPU."
     ]
 
 
