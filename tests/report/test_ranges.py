@@ -92,7 +92,7 @@ def test_status_follows_the_same_rule(effect, cells, explained):
     gpu = replace(snapshot.gpus[0], totals=entry.totals, terms=terms(mode=Mode.CONTROL))
     text = render(node_status(replace(snapshot, gpus=(gpu,), servers=()), (), "", 0.0, simulated=False))
     assert re.search(cells, text)
-    assert ("A range is" in text) == explained
+    assert ("A range means" in text) == explained
 
 
 def test_a_jobs_record_has_both_ends():
