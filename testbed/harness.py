@@ -10,7 +10,6 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from dvfsd.actuator.journal import Journal
 from dvfsd.base.instant import Instant
@@ -173,12 +172,11 @@ class _Stopwatch:
             self._daemons.items(), self._before, strict=True
         ):
             truth = card.truth(self._world.now_s)
-            totals = zip(astuple(self._totals(card)), astuple(totals_before), strict=True)
             cards.append(
                 CardOutcome(
                     energy_j=truth.energy_j - truth_before.energy_j,
                     busy_s=truth.busy_s - truth_before.busy_s,
-                    reported=Totals(*(after - before for after, before in totals)),
+                    reported=self._totals(card).since(totals_before),
                     caps=tuple(daemon.caps[card.card.uuid]),
                     reasons=frozenset(daemon.reasons[card.card.uuid]),
                     by_class=daemon.engine.ledger.class_totals(card.card.uuid),

@@ -60,6 +60,11 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
     return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
+def rounded_share(share: float) -> float:
+    """A share to a tenth of a percent. Adding zero keeps a tiny negative one from showing as -0.0%."""
+    return round(share, 3) + 0.0
+
+
 def format_percent(share: float | None) -> str | None:
-    """Format a share as in "4.2%". Adding zero keeps a tiny negative share from showing as -0.0%."""
-    return None if share is None else f"{round(share, 3) + 0.0:.1%}"
+    """Format a share as in "4.2%"."""
+    return None if share is None else f"{rounded_share(share):.1%}"

@@ -14,7 +14,7 @@ from os import terminal_size
 
 from dvfsd.base.access import GROUP
 from dvfsd.base.text import printable
-from dvfsd.cli.common import format_percent, format_table
+from dvfsd.cli.common import format_percent, format_table, rounded_share
 from dvfsd.config.records import Mode, WorkClass
 from dvfsd.config.values import format_budget, format_latency
 from dvfsd.daemon.control.protocol import (
@@ -142,7 +142,7 @@ def _cells(gpu: GpuStatus) -> tuple[object, ...]:
 def _estimate(likely: float | None, ends: ShareRange | None) -> str | None:
     if not ends:
         return format_percent(likely)
-    low = round(100 * ends.low, 1) + 0.0  # Adding zero keeps a tiny loss from showing as -0.0.
+    low = 100 * rounded_share(ends.low)
     return f"{low:.1f}{'-' if low >= 0 else ' to '}{ends.high:.1%}"
 
 

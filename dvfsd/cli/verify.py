@@ -35,7 +35,7 @@ from dvfsd.calibrate.occupancy import occupant
 from dvfsd.calibrate.rig import Rig
 from dvfsd.calibrate.simulated import second_reader
 from dvfsd.cli.choosing import SIMULATED_NOTICE, GpusOption, SimulateOption, open_gpus
-from dvfsd.cli.common import JsonOption, SimulationConfigOption, format_table, print_json
+from dvfsd.cli.common import JsonOption, SimulationConfigOption, format_table, print_json, rounded_share
 from dvfsd.cli.comparisons import comparison_fields, comparison_text
 from dvfsd.cli.rig import SIMULATED_JOB_HELP, launcher, node_and_command, open_experiment
 from dvfsd.cli.settings import load_config_or_defaults
@@ -171,8 +171,7 @@ def _table(result: Outcome) -> str:
 
     def claim(estimate: Estimate, sign: int) -> str:
         shown = Ranged(estimate.claimed, estimate.claimed_low, estimate.claimed_high).shown
-        # Adding zero keeps a tiny negative share from showing as -0.0%.
-        return " to ".join(f"{round(sign * each, 3) + 0.0:+.1%}" for each in shown)
+        return " to ".join(f"{rounded_share(sign * each):+.1%}" for each in shown)
 
     slowdown, saving = result.slowdown_ratio, result.saving_ratio
     rows = [

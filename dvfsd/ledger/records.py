@@ -9,7 +9,7 @@ whole run time. Deep idle lowers the memory clock of a GPU that a process holds 
 """
 
 from collections.abc import Mapping
-from operator import add
+from operator import add, sub
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -110,6 +110,10 @@ class Totals(Struct, frozen=True):
     run_delay_above_s: float = 0.0
     saved_below_j: float = 0.0
     saved_above_j: float = 0.0
+
+    def since(self, earlier: "Totals") -> "Totals":
+        """What has been added to these sums since they were `earlier`."""
+        return Totals(*map(sub, astuple(self), astuple(earlier)))
 
     @property
     def saved_j(self) -> float:

@@ -1,18 +1,16 @@
 """Deep idle on a simulated L40S, held against the simulator's truth."""
 
-from operator import sub
 from random import Random
 from unittest.mock import patch
 
 import pytest
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from dvfsd.base.errors import Fault, GpuError
 from dvfsd.config.records import Mode, PolicyName
 from dvfsd.config.schema import Config, GpuOverride, Match, ServerTarget
 from dvfsd.engine.holds import Hold
 from dvfsd.gpu.records import Lever
-from dvfsd.ledger.records import Totals
 from dvfsd.sampler.sampler import POLL_S
 from dvfsd.sim.jobs import Step, rest
 from dvfsd.sim.kernels import KERNELS
@@ -179,7 +177,7 @@ def test_observing_forecasts_what_control_would_save(node_with, spec):
         node.run(WAIT_S + 10)
         before = totals_of(node)
         node.run(60)
-        totals[mode] = Totals(*map(sub, astuple(totals_of(node)), astuple(before)))
+        totals[mode] = totals_of(node).since(before)
     observed = totals[Mode.OBSERVE]
     assert observed.held_idle_j == pytest.approx(observed.energy_j)
     if spec is H100:

@@ -8,12 +8,10 @@ fixed policy gives each class of work one clock, so under it the estimate for a 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from operator import sub
 from statistics import fmean, stdev
 from typing import Protocol
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from dvfsd.base.errors import DvfsdError
 from dvfsd.calibrate.command import Launch
@@ -204,7 +202,7 @@ def _run(
         raise DvfsdError(
             "the daemon restarted or lost a GPU during a run. See `dvfsd status`, then try again."
         )
-    claims = [Totals(*map(sub, astuple(after[uuid]), astuple(before[uuid]))) for uuid in uuids]
+    claims = [after[uuid].since(before[uuid]) for uuid in uuids]
     slowest = max(claims, key=lambda each: each.added_run_s)
     run = Run(
         tuned=tuned,

@@ -73,10 +73,10 @@ def headroom(gpu: Tracked, budget: float) -> float:
     """
     curve = gpu.estimator.curve
     clocks_mhz = probes.probe_clocks_mhz(gpu, budget, SPACING_FACTOR)
-    by_probes = sum(max(budget - upper_slowdown(curve, mhz), 0.0) for mhz in clocks_mhz)
+    unspent = {mhz: budget - upper_slowdown(curve, mhz) for mhz in clocks_mhz}
     tried_mhz = curve.model.measured_mhz.intersection(clocks_mhz)
-    unpaid = [min(upper_slowdown(curve, mhz) - budget, masked_slowdown(curve, mhz)) for mhz in tried_mhz]
-    by_probes -= max([0.0, *unpaid])
+    unpaid = max([0.0, *(min(-unspent[mhz], masked_slowdown(curve, mhz)) for mhz in tried_mhz)])
+    by_probes = sum(max(each, 0.0) for each in unspent.values()) - unpaid
     return max(budget + by_probes * _probe_steps(curve), 0.0) * STEP_S / ROUND_S
 
 
