@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from benchmarks.savings import drawn
 from benchmarks.savings.dynamics import PHASE_PAIRS
 from benchmarks.savings.mechanisms import MECHANISMS, without
+from benchmarks.savings.steady import run_program
 from benchmarks.savings.study import Study
 from benchmarks.savings.tables import Table
 from benchmarks.savings.teams import LARGE_CLUSTER
@@ -71,6 +72,8 @@ def _synchronous(job: recorded.Played, gpm: bool, cluster: teams.Cluster, seed: 
 
 def _cases(study: Study, kind: str) -> list[Case]:
     both, unseen, varied = (True, False), recorded.UNSEEN, recorded.UNSEEN_VARIED
+    # No measured curve is held out, so these at least leave out the card that the targets are set for.
+    others = [each for suite in study.suites for each in suite.programs if "V100" not in each.spec.name]
     unpaired = [
         each
         for each in study.headline.programs
@@ -107,6 +110,7 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "fleet": (_synchronous, product(_jobs(varied), [False], [LARGE_CLUSTER])),
         "noisy nodes": (_synchronous, product(_jobs(varied), [False], [MANY_NODES])),
         "nodes with GPM": (_synchronous, product(_jobs(varied), [True], [MANY_NODES])),
+        "other cards": (run_program, product([e for e in others if e.has_counters], [True], [control()])),
         "phases": (drawn.phases, product([unpaired], both)),
         "phases on nodes": (drawn.phases_on_nodes, product([unpaired], both)),
         "changes": (drawn.change, product([unpaired], both)),

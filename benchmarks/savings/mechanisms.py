@@ -56,6 +56,8 @@ MECHANISMS = {
     "slow accounts": Mechanism("fleet", TEAMS + "nodes.HORIZON_S", HORIZON_S),
     "FLOPs' excess": Mechanism("misleading bytes", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
     "light load": Mechanism("light work", ESTIMATE + "curve.FULL_LOAD", 1e-9),
+    "excess on curves": Mechanism("other cards", ESTIMATE + "time_model.MIN_FLOPS_SHARE", inf),
+    "load on curves": Mechanism("other cards", ESTIMATE + "curve.FULL_LOAD", 1e-9),
     "saturation": Mechanism("saturated", ESTIMATE + "curve.MASKED_SLOWDOWN", 0.0),
     "saturation in streams": Mechanism("streams", ESTIMATE + "curve.MASKED_SLOWDOWN", 0.0),
     "kinds": Mechanism("phases", ESTIMATE + "followed.FollowedKind.follows", lambda *_: True),
