@@ -202,7 +202,7 @@ class Estimator:
         if is_reference:
             before, self._followed = self._followed, self._followed.with_reference(work)
             # The rows describe the kind that was followed so far, and are of no use for another.
-            if before.top_rate not in (0, self._followed.top_rate):
+            if before.is_left_for(self._followed, work):
                 self.start_again()
         stretch = self.model.stretch(cap_mhz)
         self._followed = self._followed.with_window(work, stretch)

@@ -10,8 +10,6 @@ its rate is the work that the counters show in a busy second. Opaque work is tha
 A cap's stretch is the uncapped clock over the capped one, less 1. GPM is NVML's set of fine counters.
 """
 
-import math
-
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -36,16 +34,23 @@ class FollowedKind(Struct, frozen=True):
     other_share: float = 0.0  # The share of the recent windows that were plainly of another kind.
 
     def with_reference(self, work: WorkDone) -> "FollowedKind":
-        """Take in a window that ran with no cap, and choose again which kind of work to follow."""
-        rate, ratio = _rate(work)
+        """Take in a window that ran with no cap, and choose again which kind of work to follow.
+
+        The kind's rate moves with each such window. If it stayed at that of a slow first one, the fastest
+        references would pass for another kind, and every cap would then seem to cost less than it does.
+        """
+        rate, _ = _rate(work)
         if not rate:
             return self
         rates = (*self.rates, rate)[-WINDOWS:]
         # The highest rate that `COMMON_SHARE` of the windows reach, and at least two if there are two.
         top_rate = sorted(rates)[-max(round(COMMON_SHARE * len(rates)), 2) :][0]
-        # While the kind stays the same, so does its rate.
-        same = math.isclose(top_rate, self.top_rate, rel_tol=1 - ratio)
-        return replace(self, top_rate=self.top_rate if same else top_rate, rates=rates)
+        return replace(self, top_rate=top_rate, rates=rates)
+
+    def is_left_for(self, after: "FollowedKind", work: WorkDone) -> bool:
+        """Whether `after`, which took in this window, follows another kind, and not just a corrected rate."""
+        _, ratio = _rate(work)
+        return not self._is_near(after.top_rate, ratio, 0.0)
 
     def with_window(self, work: WorkDone, stretch: float) -> "FollowedKind":
         """Take in any busy window, to learn how common other kinds are."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dvfsd.config.records import WorkClass
 from dvfsd.estimate.clock_gap import SEEN_GAP
-from dvfsd.estimate.estimator import Estimator
+from dvfsd.estimate.estimator import PERSISTENT_WINDOWS, Estimator
 from dvfsd.estimate.rows import MAX_ROWS
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
@@ -53,6 +53,12 @@ class Job:
         mhz, moved = cap_mhz or TOP_MHZ, Amounts(dram * busy_s * self.random.gauss(1, 0.003))
         work = WorkDone(1.0, busy_s, energy_j, (mhz,), frozenset(), busy_s * mhz / TOP_MHZ, moved, moved)
         self.add(replace(work, from_gpm=True), cap_mhz)
+
+    def utilize(self, rate):
+        """One uncapped window on a card without GPM, whose utilization.memory is steady at this rate."""
+        moved = Amounts(rate)
+        work = WorkDone(1.0, 1.0, BUSY_W, (TOP_MHZ,), frozenset(), 1.0, moved, moved, steady_rate=rate)
+        self.add(work, None)
 
     def add(self, work, cap_mhz):
         end_s = float(next(self.seconds))
@@ -169,6 +175,30 @@ def test_a_heavier_opening_does_not_make_the_later_work_of_a_job_with_phases_opa
         job.stream(dram)
     # Only the light phases are opaque, and they have 3 windows in 11.
     assert job.estimator.curve.shares.opaque < 1 / 3
+
+
+def started_without_gpm(rate):
+    job = Job()
+    for _ in range(PERSISTENT_WINDOWS):
+        job.utilize(rate)
+    return job
+
+
+def test_a_slow_first_window_does_not_make_the_usual_work_another_kind():
+    job = started_without_gpm(0.62)
+    changes = job.estimator.changes
+    for rate in (0.68, 0.69, 0.74, 0.70, 0.75, 0.74):
+        job.utilize(rate)
+        assert job.estimator.latest == Amounts(rate)
+    assert job.estimator.changes == changes
+
+
+def test_a_far_heavier_kind_of_work_is_followed_once_it_is_common():
+    job = started_without_gpm(0.3)
+    changes = job.estimator.changes
+    for _ in range(2):
+        job.utilize(0.7)
+    assert (job.estimator.latest, job.estimator.changes) == (Amounts(0.7), changes + 1)
 
 
 def test_the_curve_soon_follows_the_usual_work_after_a_phase_that_began_with_one_odd_window():
