@@ -181,12 +181,14 @@ class Law:
             return
         self._keep(sticky=not measured)
         wishes = {uuid: self._wish_mhz(uuid, start_s) for uuid in team.tuned if measured and team.joint}
-        self._probes = team.probes_now(wishes)
+        before, self._probes = self._probes, team.probes_now(wishes)
         self._probed.update(self._probes)
         others = team.tuned.keys() - self._probes if self._probes else ()
         self._cheap_mhz = {uuid: cheap_mhz(team.tuned[uuid], self.keepers[uuid].cap_mhz) for uuid in others}
         self.step, self._reviewed = Step.PROBE if self._probes else Step.KEEP, self._inputs()
-        self._since_s = start_s
+        # A probe that goes on at the same clock is one step, so that the window across the join counts too.
+        if not self._probes or self._probes != before:
+            self._since_s = start_s
         self._until_s = start_s + (STEP_S if self._probes else REVIEW_S * self._rounds(now_s))
 
     def _keep(self, *, sticky: bool) -> None:

@@ -1,6 +1,8 @@
 """The adaptive policy against the true speed of toy GPUs."""
 
 import math
+from itertools import groupby
+from statistics import median
 
 import pytest
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.jobs.request import Allocation
 from dvfsd.jobs.slurm.announcement import Announcement
 from dvfsd.policy.adaptive.account import MAX_ALLOWANCE
-from dvfsd.policy.adaptive.slots import slot_at
+from dvfsd.policy.adaptive.slots import STEP_S, slot_at
 from dvfsd.policy.adaptive.teams import nodes
 from tests.support.policy import (
     BUDGET,
@@ -556,6 +558,23 @@ def test_a_node_plans_to_spend_what_its_references_leave(card, monkeypatch):
     monkeypatch.setattr(nodes, "headroom", lambda *_: 0.0)
     unplanned = slowdown()
     assert unplanned < planned <= BUDGET + POINT
+
+
+def test_a_node_learns_from_every_window_of_a_probe_that_lasts_two_steps(monkeypatch):
+    windows, add = [], Estimator.add
+
+    def noted(estimator, seen, work, cap_mhz, **how):
+        windows.append((cap_mhz, how["attributable"]))
+        add(estimator, seen, work, cap_mhz, **how)
+
+    monkeypatch.setattr(Estimator, "add", noted)
+    node = started(MEMORY, card=COARSE)
+    gpus = Allocation(uuids=(COARSE.uuid,))
+    node.engine.registry.start(Announcement("1", node.wall_s, gpus, node_count=2).request())
+    node.engine.invalidate()
+    node.run(60)
+    unbroken = [len(list(same)) for (cap_mhz, learned), same in groupby(windows) if cap_mhz and learned]
+    assert median(unbroken) > STEP_S + 1
 
 
 def test_a_node_does_not_keep_probing_where_a_saturated_counter_masks_the_cost():
