@@ -36,16 +36,19 @@ class FollowedKind(Struct, frozen=True):
     def with_reference(self, work: WorkDone) -> "FollowedKind":
         """Take in a window that ran with no cap, and choose again which kind of work to follow.
 
-        The kind's rate moves with each such window. If it stayed at that of a slow first one, the fastest
-        references would pass for another kind, and every cap would then seem to cost less than it does.
+        The kind's rate moves until it rests on `WINDOWS` of them. If it stayed at that of a slow first one,
+        the fastest references would pass for another kind, and every cap would seem cheaper than it is.
+        From then on it holds, so that the work cannot turn into another kind by small steps.
         """
-        rate, _ = _rate(work)
+        rate, ratio = _rate(work)
         if not rate:
             return self
         rates = (*self.rates, rate)[-WINDOWS:]
-        # The highest rate that `COMMON_SHARE` of the windows reach, and at least two if there are two.
+        # An upper quantile: the highest rate that about `COMMON_SHARE` of the windows reach. It is never the
+        # highest of several, so that one false reading cannot set it.
         top_rate = sorted(rates)[-max(round(COMMON_SHARE * len(rates)), 2) :][0]
-        return replace(self, top_rate=top_rate, rates=rates)
+        holds = len(self.rates) == WINDOWS and self._is_near(top_rate, ratio, 0.0)
+        return replace(self, top_rate=self.top_rate if holds else top_rate, rates=rates)
 
     def is_left_for(self, after: "FollowedKind", work: WorkDone) -> bool:
         """Whether `after`, which took in this window, follows another kind, and not just a corrected rate."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dvfsd.config.records import WorkClass
 from dvfsd.estimate.clock_gap import SEEN_GAP
 from dvfsd.estimate.estimator import PERSISTENT_WINDOWS, Estimator
+from dvfsd.estimate.followed import WINDOWS
 from dvfsd.estimate.rows import MAX_ROWS
 from dvfsd.gpu.records import FULL_SPEED
 from dvfsd.sampler.records import Amounts, Observation, WorkDone
@@ -199,6 +200,16 @@ def test_a_far_heavier_kind_of_work_is_followed_once_it_is_common():
     for _ in range(2):
         job.utilize(0.7)
     assert (job.estimator.latest, job.estimator.changes) == (Amounts(0.7), changes + 1)
+
+
+def test_a_well_known_kind_of_work_does_not_turn_into_another_by_small_steps():
+    job = started_without_gpm(0.5)
+    for _ in range(WINDOWS):
+        job.utilize(0.5)
+    changes = job.estimator.changes
+    for rate in (0.55, *[0.61] * 4):
+        job.utilize(rate)
+    assert job.estimator.changes == changes + 1
 
 
 def test_the_curve_soon_follows_the_usual_work_after_a_phase_that_began_with_one_odd_window():
