@@ -1,6 +1,7 @@
 """The control law, for the GPUs that one job has on this node.
 
-1. Reference: lift the cap for a moment, when the job starts, when its work changes, and in its slots.
+1. Reference: lift the cap for a moment, when the job starts and in its slots. A job on one node also does so
+   at once if a change in its work has cost it its references.
 2. Probe: after a reference, try lower clocks that might fit the budget.
 3. Keep the cap of least energy whose upper estimate of slowdown fits what the account allows.
 
@@ -49,7 +50,8 @@ class Law:
         self.step = Step.REFERENCE
         self.budget = self.allowance = 0.0
         self.keepers: dict[str, Keeper] = {}
-        self._since_s, self._until_s = -math.inf, now_s + STEP_S  # The present step's start and end.
+        self._since_s = -math.inf  # When the present reference or probe clock began, maybe some steps ago.
+        self._until_s = now_s + STEP_S  # When the present step ends.
         self._slot = 0  # The last round in which it took a reference.
         self._reference_end_s = self._until_s
         # How many changes of work each GPU had seen when that reference began.
@@ -173,8 +175,7 @@ class Law:
         if not any(gpu.estimator.model.has_work for gpu in team.tuned.values()):
             self._reference(now_s, joint=team.shares_extra_reference)
             return
-        # Steps follow on exactly, so that the job's nodes stay together from one probe to the next.
-        start_s = max(min(self._until_s, now_s), now_s - LATE_S)
+        start_s = self._next_start_s(now_s)
         team.regroup()
         if self.step is Step.REFERENCE and team.needs_more_reference():
             self._reference(start_s, joint=True)
@@ -186,10 +187,20 @@ class Law:
         others = team.tuned.keys() - self._probes if self._probes else ()
         self._cheap_mhz = {uuid: cheap_mhz(team.tuned[uuid], self.keepers[uuid].cap_mhz) for uuid in others}
         self.step, self._reviewed = Step.PROBE if self._probes else Step.KEEP, self._inputs()
-        # A probe that goes on at the same clock is one step, so that the window across the join counts too.
+        # If a probe goes on at the same clock, the window that lies across the two steps counts too.
         if not self._probes or self._probes != before:
             self._since_s = start_s
         self._until_s = start_s + (STEP_S if self._probes else REVIEW_S * self._rounds(now_s))
+
+    def _next_start_s(self, now_s: float) -> float:
+        """When the step that is now being chosen begins.
+
+        Steps follow on exactly, so that the job's nodes stay together from one probe to the next. So if such
+        a job's probe is reviewed early, that same step is chosen again.
+        """
+        if self.team.keeps_to_slots and self.step is Step.PROBE and now_s < self._until_s:
+            return self._until_s - STEP_S
+        return max(min(self._until_s, now_s), now_s - LATE_S)
 
     def _keep(self, *, sticky: bool) -> None:
         """Review the accounts, and choose the cap that each GPU keeps.

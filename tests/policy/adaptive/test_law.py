@@ -545,14 +545,18 @@ def test_a_jobs_next_process_is_not_charged_again_for_the_work_of_the_last(first
     assert node.gpu.slowdown <= MAX_ALLOWANCE * BUDGET
 
 
+def one_of_two(node):
+    """The node, told that its job has another."""
+    gpus = Allocation(uuids=(node.gpu.card.uuid,))
+    node.engine.registry.start(Announcement("1", node.wall_s, gpus, node_count=2).request())
+    node.engine.invalidate()
+    return node
+
+
 @CARDS
 def test_a_node_plans_to_spend_what_its_references_leave(card, monkeypatch):
     def slowdown():
-        node = started(MIXED, card=card)
-        gpus = Allocation(uuids=(card.uuid,))
-        node.engine.registry.start(Announcement("1", node.wall_s, gpus, node_count=2).request())
-        node.engine.invalidate()
-        return node.run(180).gpu.slowdown
+        return one_of_two(started(MIXED, card=card)).run(180).gpu.slowdown
 
     planned = slowdown()
     monkeypatch.setattr(nodes, "headroom", lambda *_: 0.0)
@@ -568,20 +572,25 @@ def test_a_node_learns_from_every_window_of_a_probe_that_lasts_two_steps(monkeyp
         add(estimator, seen, work, cap_mhz, **how)
 
     monkeypatch.setattr(Estimator, "add", noted)
-    node = started(MEMORY, card=COARSE)
-    gpus = Allocation(uuids=(COARSE.uuid,))
-    node.engine.registry.start(Announcement("1", node.wall_s, gpus, node_count=2).request())
-    node.engine.invalidate()
+    node = one_of_two(started(MEMORY, card=COARSE))
     node.run(60)
     unbroken = [len(list(same)) for (cap_mhz, learned), same in groupby(windows) if cap_mhz and learned]
     assert median(unbroken) > STEP_S + 1
 
 
+def test_a_node_whose_terms_change_during_a_probe_stays_in_step_with_the_others():
+    def caps(**settings):
+        node = one_of_two(started(MEMORY, card=COARSE)).run(4)
+        node.configure(**settings)
+        return [node.run(0.5).gpu.setting.cap_mhz for _ in range(20)]
+
+    undisturbed = caps()
+    assert len(set(undisturbed)) > 1
+    assert caps(host_watts_per_gpu=1) == undisturbed
+
+
 def test_a_node_does_not_keep_probing_where_a_saturated_counter_masks_the_cost():
-    node = started(Work(0.7, clock_bound=0.15, dram_pct=91))
-    gpus = Allocation(uuids=(COARSE.uuid,))
-    node.engine.registry.start(Announcement("1", node.wall_s, gpus, node_count=2).request())
-    node.engine.invalidate()
+    node = one_of_two(started(Work(0.7, clock_bound=0.15, dram_pct=91)))
     deepest_mhz = lowest_mhz(node.run(150).gpu)
     node.gpu.forget()
     assert lowest_mhz(node.run(150).gpu) > deepest_mhz

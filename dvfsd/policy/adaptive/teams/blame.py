@@ -41,6 +41,7 @@ def recent_slowdown(curve: Curve) -> float:
         return 0.0
 
     def slowdown(row: Row) -> float:
+        # This is a share of the slowed time, and so a little less than one of the uncapped time would be.
         by_others = 1 - model.time.response.value(row.cap_mhz, row.amounts) / row.busy_s
         return likely_slowdown(curve, row.cap_mhz) + by_others * scale
 

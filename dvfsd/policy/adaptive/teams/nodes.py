@@ -52,9 +52,14 @@ def following(curve: Curve, kept_mhz: int | None, allowance: float) -> float:
 
     Whatever misleads the counters about this node's cap misleads them about that pace as well. So a cap whose
     likeliest slowdown fits the allowance needs only to be clearly faster than the job, by the fit's error.
+
+    `free` is a lower bound on the slowdown that the job has anyway. `choose` tests the likeliest slowdown
+    plus its margin. With that margin added here, the likeliest alone must fit both `free` and the allowance.
     """
+    # A node with no cap takes the margin of the highest one that it has measured.
     cap_mhz = kept_mhz or max(curve.model.measured_mhz, default=None)
     impact, scale = curve.at(cap_mhz), curve.busy_share_of_measure
+    # This is the part of the upper estimate that comes from noise. Masked slowdown is never excused.
     margin = min(
         (impact.margin * scale - TOLERANCE) * (1 - impact.overlap),
         upper_slowdown(curve, cap_mhz) - likely_slowdown(curve, cap_mhz),
