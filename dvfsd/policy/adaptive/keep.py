@@ -20,6 +20,8 @@ HYSTERESIS = 0.015
 MIN_GAIN = 0.0075
 # A window that is slowed this much more than is allowed begins a new phase, and the cap follows at once.
 HARD_PHASE = 0.08
+# Below this budget, `HARD_PHASE` shrinks in proportion. The caps are shallower, so little would pass it.
+SMALL_BUDGET = 0.04
 # A window is easy if it is slowed by less than this share of what the cap was chosen for.
 EASY_SHARE = 0.25
 # This many easy windows in a row begin a new phase too.
@@ -71,4 +73,4 @@ class Keeper:
         # An easy phase gets a low cap, which costs a second of delay when harder work returns. A job that
         # is deep in debt cannot afford that.
         eased = self._easy_windows >= EASY_WINDOWS and not self.account.is_deep_in_debt
-        return eased or latest > allowance + HARD_PHASE
+        return eased or latest > allowance + HARD_PHASE * min(budget / SMALL_BUDGET, 1.0)

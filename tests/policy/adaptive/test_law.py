@@ -589,6 +589,14 @@ def test_a_node_whose_terms_change_during_a_probe_stays_in_step_with_the_others(
     assert caps(host_watts_per_gpu=1) == undisturbed
 
 
+def test_a_node_with_a_small_budget_leaves_a_shallow_cap_as_soon_as_a_hard_phase_begins():
+    settings = {"slowdown_budget": 0.02, "min_clocks_mhz": dict.fromkeys(WorkClass, safe_mhz(COARSE, 0.08))}
+    node = one_of_two(started(MEMORY, card=COARSE, **settings)).run(20)
+    assert node.gpu.setting.cap_mhz < safe_mhz(COARSE, 0.06)
+    node.gpu.start(SIGNAL_FREE)
+    assert node.run(3).gpu.setting.cap_mhz > safe_mhz(COARSE, 0.04)
+
+
 def test_a_node_does_not_keep_probing_where_a_saturated_counter_masks_the_cost():
     node = one_of_two(started(Work(0.7, clock_bound=0.15, dram_pct=91)))
     deepest_mhz = lowest_mhz(node.run(150).gpu)
