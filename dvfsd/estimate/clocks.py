@@ -54,6 +54,12 @@ class UncappedClocks(Struct, frozen=True):
         weights = self._weights
         return sum(mhz * weight for mhz, weight in weights.items()) / sum(weights.values())
 
+    @property
+    def held_back_share(self) -> float:
+        """The share of the busy time in which the card ran below its boost clock."""
+        weights = self._weights
+        return sum(weight for mhz, weight in weights.items() if mhz < self.boost_mhz) / sum(weights.values())
+
     def stretch(self, cap_mhz: int | None) -> float:
         """The mean of (uncapped clock / capped clock - 1): the slowdown of work that follows the clock."""
         if cap_mhz is None:

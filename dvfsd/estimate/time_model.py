@@ -18,7 +18,7 @@ from functools import cache, cached_property, lru_cache, partial
 from operator import mul
 from typing import NamedTuple
 
-from dvfsd.estimate.clock_gap import NARROW_SD, WIDE_SD, Cycles, Gap, clock_gap, gap_in_totals
+from dvfsd.estimate.clock_gap import NARROW_SD, SEEN_GAP, WIDE_SD, Cycles, Gap, clock_gap, gap_in_totals
 from dvfsd.estimate.pipes import BytesByPipes
 from dvfsd.estimate.prior import Expected
 from dvfsd.estimate.regression import MARGIN_ERRORS, Normal
@@ -50,8 +50,7 @@ class Slowdown(NamedTuple):
     # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
     error: float
     margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
-    # What a clock gap may add to the mean. It is 0 without GPM, which shows Tensor Core work.
-    unresolved: float
+    unresolved: float  # What a clock gap may add to the slowdown of work that follows the clock in full.
 
 
 class TimeModel:
@@ -75,6 +74,7 @@ class TimeModel:
         """The extra busy time that this work takes under one cap, as a share of its time under another."""
         growth, gap = self.response.growth(from_mhz, to_mhz, amounts), self._gap(from_mhz, to_mhz)
         cycles_share = self.shares(amounts).cycles
+        unresolved = cycles_share * gap.unresolved
         # The error of the counters of bytes. It bears on the share of the time that does not go to cycles.
         counter_sd = self.mix.rounding_s / (self.mix.busy_s or 1.0)
         if not self._expected.has_gpm:
@@ -83,9 +83,18 @@ class TimeModel:
         return Slowdown(
             mean=growth.mean + cycles_share * gap.mean + self._excess(from_mhz, to_mhz),
             error=growth.sd,
-            margin=max(MARGIN_ERRORS * whole_sd, cycles_share * gap.unresolved),
-            unresolved=cycles_share * gap.unresolved if self._expected.has_gpm else 0.0,
+            margin=max(MARGIN_ERRORS * whole_sd, unresolved),
+            unresolved=unresolved if self._expected.has_gpm else (1 - cycles_share) * self._gap_without_gpm,
         )
+
+    @cached_property
+    def _gap_without_gpm(self) -> float:
+        """The largest plausible clock gap, where no counter shows the Tensor Cores.
+
+        Heavy work on them is what holds a card below its boost clock, so that time is taken for such work.
+        The safe bound then no longer limits what the bytes may have missed.
+        """
+        return SEEN_GAP * self._expected.clocks.held_back_share if self._can_check else 0.0
 
     def mix_growth(self, cap_mhz: int | None) -> float:
         """The main fit's slowdown of the job's mean work."""
