@@ -34,7 +34,7 @@ WITH_SWEEPS = (
 LONG = (*WITHOUT_SWEEPS[-5:], *WITH_SWEEPS[3:])
 SECTIONS = {section.__name__: section for section in (*WITHOUT_SWEEPS, *WITH_SWEEPS)}
 # The law was tuned on seeds below this.
-FIRST_SEED = 16000
+FIRST_SEED = 17000
 
 
 def _arguments() -> argparse.Namespace:

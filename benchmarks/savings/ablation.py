@@ -84,6 +84,10 @@ def _cases(study: Study, kind: str) -> list[Case]:
         "varied, clock": (_recorded, product(_jobs(varied, answer="clock"), [True])),
         "varied, slow lock": (_recorded, product(_jobs(varied, answer="slow lock"), [True])),
         "slow lock": (_recorded, product(_jobs(unseen, answer="slow lock"), both)),
+        "throttled, slow lock": (
+            _recorded,
+            product(_jobs(recorded.UNSEEN_THROTTLED, answer="slow lock"), [False]),
+        ),
         "bursts": (_recorded, product(_jobs(recorded.UNSEEN_BURSTS), both)),
         "mixes": (_recorded, product(_jobs(varied), [False])),
         "short": (_recorded, product(_jobs(unseen, duration_s=SHORT_S), both)),

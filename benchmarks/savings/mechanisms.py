@@ -32,6 +32,9 @@ MECHANISMS = {
     "pipes": Mechanism("varied, slow lock", ESTIMATE + "time_model.TimeModel._by_pipes", None),
     "tilt": Mechanism("varied, clock", ESTIMATE + "response.TILT_SD", 1e-9),
     "unresolved gap": Mechanism("slow lock", ESTIMATE + "clock_gap.SEEN_GAP", 0.0),
+    "gap without GPM": Mechanism(
+        "throttled, slow lock", ESTIMATE + "time_model.TimeModel._gap_without_gpm", 0.0
+    ),
     "starts and stops": Mechanism("bursts", ESTIMATE + "power_model.SKEW_S", 0.0),
     "idle noise": Mechanism("bursts", ESTIMATE + "time_model._point", _point_by_work_alone),
     "limit follows clock": Mechanism("faint work", "dvfsd.sampler.work.KEPT_SHARE", 1.0),
@@ -51,6 +54,7 @@ MECHANISMS = {
     "following": Mechanism("nodes with GPM", TEAMS + "nodes.recent_slowdown", lambda *_: 0.0),
     "deeper probes": Mechanism("noisy nodes", TEAMS + "nodes.DEEPER_PROBES", 0),
     "masked probes": Mechanism("saturated nodes", TEAMS + "nodes.masked_slowdown", lambda *_: 0.0),
+    "first reference": Mechanism("noisy nodes", TEAMS + "nodes.FIRST_REFERENCE_S", 0.0),
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("accumulating nodes", "dvfsd.sampler.work.STEADY_POLLS", inf),
     "slow accounts": Mechanism("fleet", TEAMS + "nodes.HORIZON_S", HORIZON_S),

@@ -40,6 +40,8 @@ UNSEEN_FOLDER = Path(__file__).parents[1] / "data" / "held_out"
 UNSEEN = tuple(sorted(path.stem for path in UNSEEN_FOLDER.glob("*.csv")))
 # The mix of work in these varies widely.
 UNSEEN_VARIED = ("filter_and_embed", "generate_and_judge", "train_on_mixed_lengths", "transform_and_factor")
+# The power limit holds these below the boost clock throughout.
+UNSEEN_THROTTLED = ("sample_images", "train_and_evaluate", "train_with_accumulation", "tune_behind_a_loader")
 # These serve requests, with long pauses between them.
 UNSEEN_BURSTS = ("answer_now_and_then", "transcribe_uploads")
 # Their hosts prepare the next batch while the GPU works.

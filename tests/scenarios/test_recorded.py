@@ -1,5 +1,7 @@
 """The closed loop on whole jobs that were recorded on a real H100. The benchmark runs all of them."""
 
+from statistics import fmean
+
 import pytest
 from msgspec.structs import replace
 
@@ -67,6 +69,11 @@ def test_a_budget_of_run_time_is_kept_and_saves_at_least_as_much_as_one_of_busy_
     )
     assert run.slowdown <= LIMIT
     assert run.saving >= busy.saving - POINT / 2
+
+
+def test_a_throttled_card_without_gpm_keeps_its_budget_under_a_slow_lock():
+    jobs = [Played("train_accumulate_and_save", "slow lock", seed) for seed in range(4)]
+    assert fmean(run_recorded(job, False, control()).slowdown for job in jobs) <= TARGET_BUDGET + POINT / 4
 
 
 def test_a_job_that_overlaps_with_its_host_comes_to_use_more_than_its_idle_share_allows():

@@ -564,6 +564,13 @@ def test_a_node_plans_to_spend_what_its_references_leave(card, monkeypatch):
     assert unplanned < planned <= BUDGET + POINT
 
 
+def test_only_a_job_on_several_nodes_begins_with_a_long_reference():
+    alone, one = started(MEMORY), one_of_two(started(MEMORY))
+    assert alone.run(STEP_S + 1).gpu.setting.cap_mhz
+    assert not any(one.run(0.5).gpu.setting.cap_mhz for _ in range(round(2 * nodes.FIRST_REFERENCE_S) - 1))
+    assert one.run(STEP_S + 1).gpu.setting.cap_mhz
+
+
 def test_a_node_learns_from_every_window_of_a_probe_that_lasts_two_steps(monkeypatch):
     windows, add = [], Estimator.add
 
@@ -580,7 +587,7 @@ def test_a_node_learns_from_every_window_of_a_probe_that_lasts_two_steps(monkeyp
 
 def test_a_node_whose_terms_change_during_a_probe_stays_in_step_with_the_others():
     def caps(**settings):
-        node = one_of_two(started(MEMORY, card=COARSE)).run(4)
+        node = one_of_two(started(MEMORY, card=COARSE)).run(nodes.FIRST_REFERENCE_S + 1.5)
         node.configure(**settings)
         return [node.run(0.5).gpu.setting.cap_mhz for _ in range(20)]
 
@@ -598,7 +605,8 @@ def test_a_node_with_a_small_budget_leaves_a_shallow_cap_as_soon_as_a_hard_phase
 
 
 def test_a_node_does_not_keep_probing_where_a_saturated_counter_masks_the_cost():
-    node = one_of_two(started(Work(0.7, clock_bound=0.15, dram_pct=91)))
+    # At this budget the cap lies between two probe clocks, so the node has a deeper one to try.
+    node = one_of_two(started(Work(0.7, clock_bound=0.15, dram_pct=91), slowdown_budget=0.055))
     deepest_mhz = lowest_mhz(node.run(150).gpu)
     node.gpu.forget()
     assert lowest_mhz(node.run(150).gpu) > deepest_mhz

@@ -65,6 +65,11 @@ class Team:
         return 1 if self.spans_nodes else MATURE_ROUNDS
 
     @property
+    def first_reference_s(self) -> float:
+        """How much of the job's first work its first reference must cover."""
+        return nodes.FIRST_REFERENCE_S if self.spans_nodes and self._saw_start and self.joint else 0.0
+
+    @property
     def keeps_to_slots(self) -> bool:
         """Whether a reference must wait for its slot, since other nodes would not share one sooner."""
         return self.spans_nodes
