@@ -9,6 +9,7 @@ from dvfsd.estimate.regression import Normal
 from dvfsd.estimate.response import Point
 from dvfsd.estimate.rows import Row
 from dvfsd.policy.adaptive.account import HORIZON_S, charges_on_one_node
+from dvfsd.policy.adaptive.slots import STEP_S
 from dvfsd.sampler.records import Amounts
 
 NOTHING = Normal(0.0, 0.0)
@@ -54,7 +55,7 @@ MECHANISMS = {
     "following": Mechanism("nodes with GPM", TEAMS + "nodes.recent_slowdown", lambda *_: 0.0),
     "deeper probes": Mechanism("noisy nodes", TEAMS + "nodes.DEEPER_PROBES", 0),
     "masked probes": Mechanism("saturated nodes", TEAMS + "nodes.masked_slowdown", lambda *_: 0.0),
-    "first reference": Mechanism("noisy nodes", TEAMS + "nodes.FIRST_REFERENCE_S", 0.0),
+    "first reference": Mechanism("noisy nodes", TEAMS + "nodes.FIRST_REFERENCE_S", STEP_S),
     "longer probes": Mechanism("noisy nodes", TEAMS + "nodes.STEPS_WITHOUT_GPM", 1),
     "bursts of traffic": Mechanism("accumulating nodes", "dvfsd.sampler.work.STEADY_POLLS", inf),
     "slow accounts": Mechanism("fleet", TEAMS + "nodes.HORIZON_S", HORIZON_S),

@@ -26,6 +26,7 @@ class UncappedClocks(Struct, frozen=True):
     boost_mhz: int  # What the card holds when nothing restrains it.
     busy_s: Mapping[int, float] = {}  # The busy time at each clock, which fades with age.
     seen_s: float = -math.inf  # When the histogram was last added to.
+    throttled_s: float = 0.0  # The part of that time in which the power limit held the clock below boost.
 
     @classmethod
     def of(cls, card: Card) -> "UncappedClocks":
@@ -39,10 +40,12 @@ class UncappedClocks(Struct, frozen=True):
         loaded = work.throttles or work.power_w >= LOADED_POWER_SHARE * (card.default_power_limit_w or 0)
         fading = math.exp((self.seen_s - end_s) / MEMORY_S)
         busy_s = {mhz: fading * seconds for mhz, seconds in self.busy_s.items()}
+        throttled_s, poll_s = fading * self.throttled_s, work.busy_s / len(work.clocks_mhz)
         for mhz in work.clocks_mhz:
             held_mhz = mhz if loaded else max(mhz, self.boost_mhz)
-            busy_s[held_mhz] = busy_s.get(held_mhz, 0.0) + work.busy_s / len(work.clocks_mhz)
-        return UncappedClocks(self.boost_mhz, busy_s, end_s)
+            busy_s[held_mhz] = busy_s.get(held_mhz, 0.0) + poll_s
+            throttled_s += poll_s if "power" in work.throttles and mhz < self.boost_mhz else 0.0
+        return UncappedClocks(self.boost_mhz, busy_s, end_s, throttled_s)
 
     @property
     def _weights(self) -> Mapping[int, float]:
@@ -55,10 +58,8 @@ class UncappedClocks(Struct, frozen=True):
         return sum(mhz * weight for mhz, weight in weights.items()) / sum(weights.values())
 
     @property
-    def held_back_share(self) -> float:
-        """The share of the busy time in which the card ran below its boost clock."""
-        weights = self._weights
-        return sum(weight for mhz, weight in weights.items() if mhz < self.boost_mhz) / sum(weights.values())
+    def throttled_share(self) -> float:
+        return self.throttled_s / sum(self._weights.values())
 
     def stretch(self, cap_mhz: int | None) -> float:
         """The mean of (uncapped clock / capped clock - 1): the slowdown of work that follows the clock."""

@@ -192,7 +192,7 @@ class Curve:
         # A cap at or above the baseline's clock is expected to cost nothing.
         if model.stretch(cap_mhz) <= model.stretch(self.baseline_mhz):
             return Impact(max(self.safe_bound(cap_mhz), 0.0))
-        slowdown, error, margin, unresolved = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
+        slowdown, error, margin, worst_gap = model.time.slowdown(self.baseline_mhz, cap_mhz, self.amounts)
         bound = self.safe_bound(cap_mhz)
         masked = self._masked_by_saturation(cap_mhz, KNEE_POWER)
         masked += self._unseen_share * max(bound - slowdown, 0.0)
@@ -200,8 +200,8 @@ class Curve:
         # by bytes, and peers may run other kernels, so it counts only once a cap this low has been tried.
         tried = (cap_mhz or 0) >= min(model.measured_mhz, default=math.inf)
         # The worst case is work that follows the true clock in full. `load_ratio` is below 1 if this GPU has
-        # slack, and `unresolved` is the slowdown that a clock gap may still add.
-        slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + unresolved
+        # slack, and `worst_gap` is the slowdown that a clock gap may still add.
+        slowest = (model.expected.load_ratio if tried else 1.0) * (1 + bound) - 1 + worst_gap
         # No work slows more than the true clock does, and that is at most `MAX_GAP` below the reported one.
         likeliest = min(max(slowdown, 0.0), (1 + bound) / (1 - MAX_GAP) - 1)
         assumed = min(self.shares.opaque * max(bound, 0.0), likeliest)

@@ -50,7 +50,7 @@ class Slowdown(NamedTuple):
     # The main fit's standard error, which is the doubt that more rows under the cap would shrink.
     error: float
     margin: float  # How far the upper estimate lies above the mean. It covers the counters' own faults too.
-    unresolved: float  # What a clock gap may add to the slowdown of work that follows the clock in full.
+    worst_gap: float  # What a clock gap may add to the safe bound, which rests on the reported clock.
 
 
 class TimeModel:
@@ -84,17 +84,19 @@ class TimeModel:
             mean=growth.mean + cycles_share * gap.mean + self._excess(from_mhz, to_mhz),
             error=growth.sd,
             margin=max(MARGIN_ERRORS * whole_sd, unresolved),
-            unresolved=unresolved if self._expected.has_gpm else (1 - cycles_share) * self._gap_without_gpm,
+            worst_gap=unresolved if self._expected.has_gpm else (1 - cycles_share) * self._gap_without_gpm,
         )
 
     @cached_property
     def _gap_without_gpm(self) -> float:
-        """The largest plausible clock gap, where no counter shows the Tensor Cores.
+        """The largest plausible clock gap in work that is measured by its bytes, on a card without GPM.
 
-        Heavy work on them is what holds a card below its boost clock, so that time is taken for such work.
-        The safe bound then no longer limits what the bytes may have missed.
+        No counter shows the Tensor Cores there. So work that meets the power limit is taken to use them,
+        unless it saturates the DRAM, as a stream does. Opaque work gets no gap, and so keeps the safe bound.
         """
-        return SEEN_GAP * self._expected.clocks.held_back_share if self._can_check else 0.0
+        if not self._can_check:
+            return 0.0
+        return SEEN_GAP * self._expected.clocks.throttled_share * (1 - self.mix.saturated_s / self.mix.busy_s)
 
     def mix_growth(self, cap_mhz: int | None) -> float:
         """The main fit's slowdown of the job's mean work."""

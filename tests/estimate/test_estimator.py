@@ -135,6 +135,21 @@ def test_windows_without_gpm_are_skipped_unless_it_is_gone_for_good():
     assert job.run(5, CAP_MHZ, from_gpm=False).estimator.changes == 1
 
 
+@pytest.mark.parametrize(
+    ("throttles", "saturated", "has_gap"), [({"power"}, 0.0, True), ({"power"}, 1.0, False), ((), 0.0, False)]
+)
+def test_without_gpm_only_throttled_work_that_is_no_stream_may_pass_the_safe_bound(
+    throttles, saturated, has_gap
+):
+    job, moved = Job(), Amounts(0.4)
+    for cap_mhz in [None] * 10 + [CAP_MHZ] * 10:
+        clocks_mhz = (cap_mhz or TOP_MHZ - 60,)
+        work = WorkDone(1.0, 1.0, BUSY_W, clocks_mhz, frozenset(throttles), 1.0, moved, moved)
+        job.add(replace(work, saturated_share=saturated), cap_mhz)
+    curve = job.estimator.curve
+    assert (curve.at(CAP_MHZ).worst > curve.safe_bound(CAP_MHZ) + 0.01) == has_gap
+
+
 def test_a_long_job_keeps_its_references_in_bounded_memory():
     job = Job().run(6).run(600, CAP_MHZ)
     assert job.impact().slowdown == pytest.approx(STRETCH / 2, abs=0.005)

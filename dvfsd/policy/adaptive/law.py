@@ -6,9 +6,9 @@
 3. Keep the cap of least energy whose upper estimate of slowdown fits what the account allows.
 
 The wall clock is divided into rounds, each with one slot in which all of a job's nodes can take a reference
-together (`slots.py`). The account is a token bucket of delay (`account.py`). The safe bound is the lowest cap
-at which even work that follows the clock in full keeps the budget. The allowance is the slowdown that the
-account lets the job aim for now: it rises with a surplus, and falls with a debt.
+together (`slots.py`). The account is a token bucket of delay (`account.py`). A GPU at the safe bound has the
+lowest cap at which even work that follows the clock in full keeps the budget. The allowance is the slowdown
+that the account lets the job aim for now: it rises with a surplus, and falls with a debt.
 
 Every rule that only several GPUs need is in `teams/`, behind the class `Team`. For a GPU that works alone,
 the team changes nothing: each window is attributable, the GPU makes the probe that it wishes for
@@ -52,7 +52,7 @@ class Law:
         self.keepers: dict[str, Keeper] = {}
         self._since_s = -math.inf  # When the present reference or probe clock began, maybe some steps ago.
         self._until_s = now_s + STEP_S  # When the present step ends.
-        self._worked_since_s: float | None = None  # When one of its GPUs was first busy.
+        self._first_due_s = math.inf  # When the first step ended, after any pauses had prolonged it.
         self._slot = 0  # The last round in which it took a reference.
         self._reference_end_s = self._until_s
         # How many changes of work each GPU had seen when that reference began.
@@ -98,8 +98,6 @@ class Law:
         joined = bool(tuned.keys() - team.tuned.keys())
         team.follow(tuned, untuned, now)
         self._open_accounts()
-        if self._worked_since_s is None and any(gpu.watch.latest.is_busy for gpu in tuned.values()):
-            self._worked_since_s = now_s
         # In a long pause the cap is lifted before the idle cap is due, to measure the idle card. The
         # reference is joint, since the pause ends on all of the job's nodes at once.
         if team.idle_s >= IDLE_S - STEP_S:
@@ -173,7 +171,8 @@ class Law:
     def _review(self, now_s: float) -> None:
         """End the present step: bring the estimates and the account up to date, and choose the next step."""
         team, measured = self.team, self.step is not Step.KEEP
-        if self._reviewed is None and now_s < (end_s := self._first_reference_end_s):
+        self._first_due_s = min(self._first_due_s, self._until_s)
+        if self._reviewed is None and now_s < (end_s := self._first_due_s + team.longer_first_s):
             self._until_s = self._reference_end_s = end_s
             return
         for gpu in team.tuned.values() if measured else ():
@@ -197,12 +196,6 @@ class Law:
         if not self._probes or self._probes != before:
             self._since_s = start_s
         self._until_s = start_s + (STEP_S if self._probes else REVIEW_S * self._rounds(now_s))
-
-    @property
-    def _first_reference_end_s(self) -> float:
-        """The first reference lasts at least until this moment, on which all of the job's nodes agree."""
-        since_s = self._worked_since_s
-        return -math.inf if since_s is None else since_s + self.team.first_reference_s
 
     def _next_start_s(self, now_s: float) -> float:
         """When the step that is now being chosen begins.

@@ -1,7 +1,7 @@
 """The adaptive policy against the true speed of toy GPUs."""
 
 import math
-from itertools import groupby
+from itertools import groupby, takewhile
 from statistics import median
 
 import pytest
@@ -569,6 +569,17 @@ def test_only_a_job_on_several_nodes_begins_with_a_long_reference():
     assert alone.run(STEP_S + 1).gpu.setting.cap_mhz
     assert not any(one.run(0.5).gpu.setting.cap_mhz for _ in range(round(2 * nodes.FIRST_REFERENCE_S) - 1))
     assert one.run(STEP_S + 1).gpu.setting.cap_mhz
+
+
+def test_a_moment_of_work_before_a_pause_does_not_move_the_end_of_a_nodes_first_reference():
+    def uncapped_s(first):
+        node = one_of_two(started(first)).run(0.5)
+        node.gpu.start(IDLE)
+        node.run(5).gpu.start(MEMORY)
+        return sum(0.25 for _ in takewhile(lambda _: not node.run(0.25).gpu.setting.cap_mhz, range(80)))
+
+    assert uncapped_s(MEMORY) == pytest.approx(uncapped_s(IDLE), abs=0.5)
+    assert uncapped_s(MEMORY) == pytest.approx(nodes.FIRST_REFERENCE_S, abs=1)
 
 
 def test_a_node_learns_from_every_window_of_a_probe_that_lasts_two_steps(monkeypatch):

@@ -21,8 +21,8 @@ from dvfsd.policy.tracked import Tracked
 # A debt or a surplus of delay is worked off in this much time. Each node has its own account, and working
 # their differences off quickly would drive their caps apart.
 HORIZON_S = 200.0
-# The job's first reference lasts until it has worked for this long. Nodes that chose their first caps from
-# two seconds of it would differ widely, and the next reference may be a minute away.
+# The job's first reference lasts this long. Nodes that chose their first caps from two seconds of work would
+# differ widely, and the next reference may be a minute away.
 FIRST_REFERENCE_S = 10.0
 # Doubt excuses at most this share of a cap's likeliest slowdown, or a small budget could be far overspent.
 EXCUSED_SHARE = 0.2

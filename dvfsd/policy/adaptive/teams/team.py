@@ -20,7 +20,7 @@ from dvfsd.estimate.slack import Slack
 from dvfsd.gpu.records import Card
 from dvfsd.policy.adaptive.account import HORIZON_S, Charges, charges_on_one_node
 from dvfsd.policy.adaptive.probes import next_probe_mhz
-from dvfsd.policy.adaptive.slots import MATURE_ROUNDS
+from dvfsd.policy.adaptive.slots import MATURE_ROUNDS, STEP_S
 from dvfsd.policy.adaptive.teams import nodes
 from dvfsd.policy.adaptive.teams.blame import unexplained_slowdown
 from dvfsd.policy.adaptive.teams.loads import LOAD_TOLERANCE, Loads
@@ -65,9 +65,14 @@ class Team:
         return 1 if self.spans_nodes else MATURE_ROUNDS
 
     @property
-    def first_reference_s(self) -> float:
-        """How much of the job's first work its first reference must cover."""
-        return nodes.FIRST_REFERENCE_S if self.spans_nodes and self._saw_start and self.joint else 0.0
+    def longer_first_s(self) -> float:
+        """How much longer than a step the first reference lasts.
+
+        A daemon that missed the job's start waits too, since a cap would slow the other nodes' reference. But
+        if it meets a slot, it ends that with them.
+        """
+        waits = self.spans_nodes and (self._saw_start or not self.joint)
+        return nodes.FIRST_REFERENCE_S - STEP_S if waits else 0.0
 
     @property
     def keeps_to_slots(self) -> bool:
