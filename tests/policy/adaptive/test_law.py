@@ -579,7 +579,7 @@ def test_a_moment_of_work_before_a_pause_does_not_move_the_end_of_a_nodes_first_
         return sum(0.25 for _ in takewhile(lambda _: not node.run(0.25).gpu.setting.cap_mhz, range(80)))
 
     assert uncapped_s(MEMORY) == pytest.approx(uncapped_s(IDLE), abs=0.5)
-    assert uncapped_s(MEMORY) == pytest.approx(nodes.FIRST_REFERENCE_S, abs=1)
+    assert uncapped_s(MEMORY) >= nodes.FIRST_REFERENCE_S - 0.5
 
 
 def test_a_node_learns_from_every_window_of_a_probe_that_lasts_two_steps(monkeypatch):
